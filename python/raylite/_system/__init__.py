@@ -1,0 +1,1 @@
+"""What this machine offers and refuses: cgroups, limits, memory, GPUs and session folders."""
