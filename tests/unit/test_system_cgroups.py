@@ -1,0 +1,215 @@
+"""CPU and memory figures under each cgroup layout, made up and real."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from raylite._system import cgroups, limits, memory
+from raylite._system.memory import MemoryGauge, Usage
+
+MIB = 1 << 20
+V1_UNLIMITED = 9223372036854771712
+MACHINE = Usage(1024 * MIB, 4096 * MIB, "this machine")
+
+
+def v1(controllers, point, top="/"):
+    return f"37 36 0:33 {top} {point} rw shared:9 - cgroup cgroup rw,{controllers}\n"
+
+
+def v2(point="/cg", top="/"):
+    return f"46 36 0:42 {top} {point} rw - cgroup2 cgroup2 rw,nsdelegate\n"
+
+
+@pytest.fixture
+def machine(tmp_path):
+    def build(membership, mounts, files):
+        proc = {
+            "proc/self/cgroup": membership,
+            "proc/self/mountinfo": "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n" + mounts,
+            "proc/meminfo": "MemTotal: 4194304 kB\nMemFree: 4 kB\nMemAvailable: 3145728 kB",
+        }
+        for name, content in (proc | files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+        return str(tmp_path)
+
+    return build
+
+
+def v1_quota(folder, quota_us):
+    return {f"{folder}/cpu.cfs_quota_us": quota_us, f"{folder}/cpu.cfs_period_us": 100}
+
+
+LAYOUTS = {
+    "v2 nested": ("0::/a/b", v2(), {"cg/a/cpu.max": "150 100", "cg/a/b/cpu.max": "400 100"}),
+    "v2 namespace": ("0::/", v2(), {"cg/cpu.max": "150 100"}),
+    "v2 mounted above the namespace": ("0::/", v2(top="/.."), {"cg/cpu.max": "150 100"}),
+    "v2 odd names": ("0::/a:b", v2("/c\\040g"), {"c g/a:b/cpu.max": "150 100"}),
+    "v2 hidden leaf": ("0::/docker/1", v2(), {"cg/cpu.max": "150 100"}),
+    "v1 nested": (
+        "3:cpuset:/x\n2:cpu,cpuacct:/a/b",
+        v1("cpuset", "/set") + v1("cpu,cpuacct", "/cg"),
+        v1_quota("cg/a", 150) | v1_quota("cg/a/b", -1) | v1_quota("set/a/b", 10),
+    ),
+    "v1 container": ("2:cpu:/docker/1/a", v1("cpu", "/cg", "/docker/1"), v1_quota("cg/a", 150)),
+    "v1 neighbour": (
+        "2:cpu:/ab",
+        v1("cpu", "/cg", "/ab") + v1("cpu", "/other", "/a"),
+        v1_quota("cg", 150) | v1_quota("other/b", 10),
+    ),
+    "hybrid": (
+        "0::/x\n2:cpu:/a",
+        v2("/unified") + v1("cpu", "/cg"),
+        v1_quota("cg/a", 150) | {"unified/x/cgroup.procs": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_tightest_quota_is_found(machine, layout):
+    root = machine(*LAYOUTS[layout])
+    assert cgroups.cpu_quota(root) == 1.5
+    assert cgroups.default_cpu_count(root) == 1
+
+
+@pytest.mark.parametrize(("quota", "count"), [("max", None), ("10", 1), ("900000", None)])
+def test_cpu_count_is_between_one_and_the_affinity(machine, quota, count):
+    root = machine("0::/", v2(), {"cg/cpu.max": f"{quota} 100"})
+    assert cgroups.default_cpu_count(root) == (count or len(os.sched_getaffinity(0)))
+
+
+def test_nothing_readable_means_no_limits(tmp_path):
+    gauge = MemoryGauge(str(tmp_path))
+    assert cgroups.cpu_quota(str(tmp_path)) is None
+    assert gauge.available_bytes() == gauge.limit_bytes() > 0
+    assert gauge.oom_kills() == 0
+
+
+def test_v2_memory_is_judged_over_all_ancestors(machine):
+    files = {
+        "cg/a/memory.max": 1000 * MIB,
+        "cg/a/memory.current": 1000 * MIB,
+        "cg/a/memory.stat": f"shmem {500 * MIB}\nactive_file {40 * MIB}\ninactive_file {60 * MIB}",
+        "cg/a/b/memory.max": 200 * MIB,
+        "cg/a/b/memory.current": 150 * MIB,
+        "cg/a/b/memory.events": "oom 5\noom_kill 2",
+        "cg/a/b/c/memory.max": "max",
+        "proc/vmstat": "oom_kill 9",
+    }
+    gauge = MemoryGauge(machine("0::/a/b/c", v2(), files))
+    assert gauge.usage() == Usage(900 * MIB, 1000 * MIB, "cgroup /a (memory.max)")
+    assert (gauge.limit_bytes(), gauge.available_bytes()) == (200 * MIB, 50 * MIB)
+    assert gauge.oom_kills() == 2
+
+    machine("0::/a/b/c", v2(), {"cg/a/b/memory.high": 100 * MIB})
+    assert gauge.usage() == Usage(150 * MIB, 100 * MIB, "cgroup /a/b (memory.high)")
+    assert gauge.available_bytes() == 0
+
+
+def test_the_machine_can_be_fuller_than_the_cgroup(machine):
+    files = {"cg/memory.max": 100 * MIB, "cg/memory.current": MIB, "proc/vmstat": "oom_kill 9"}
+    gauge = MemoryGauge(machine("0::/", v2(), files))
+    assert (gauge.usage(), gauge.limit_bytes(), gauge.oom_kills()) == (MACHINE, 100 * MIB, 9)
+
+
+def test_v1_reveals_the_limit_of_a_hidden_ancestor(machine):
+    files = {
+        "cg/memory.limit_in_bytes": V1_UNLIMITED,
+        "cg/memory.usage_in_bytes": 90 * MIB,
+        "cg/memory.stat": f"hierarchical_memory_limit {100 * MIB}\ntotal_active_file {10 * MIB}",
+        "cg/memory.oom_control": "oom_kill_disable 0\noom_kill 3",
+    }
+    gauge = MemoryGauge(machine("4:memory:/task/1", v1("memory", "/cg", "/task/1"), files))
+    assert gauge.usage() == Usage(80 * MIB, 100 * MIB, "cgroup /task/1 (hierarchical_memory_limit)")
+    assert gauge.oom_kills() == 3
+
+
+def test_a_v1_ancestor_without_hierarchy_does_not_bind(machine):
+    files = {
+        "cg/a/memory.limit_in_bytes": MIB,
+        "cg/a/memory.use_hierarchy": 0,
+        "cg/a/b/memory.limit_in_bytes": V1_UNLIMITED,
+    }
+    gauge = MemoryGauge(machine("4:memory:/a/b", v1("memory", "/cg"), files))
+    assert gauge.limit_bytes() == MACHINE.limit_bytes
+
+
+@pytest.mark.parametrize(("membership", "mount"), [("0::/a/b", v2()), ("8:pids:/a/b", None)])
+def test_eagain_is_blamed_only_on_a_limit_that_is_reached(machine, membership, mount):
+    mount = mount or v1("pids", "/cg")
+    files = {"cg/a/pids.max": 100, "cg/a/b/pids.max": 50, "cg/a/b/pids.current": 10}
+    root = machine(membership, mount, files | {"cg/a/pids.current": 60})
+    error = BlockingIOError(11, "Resource temporarily unavailable")
+    assert limits.explain_refusal(error, root) is None
+
+    machine(membership, mount, {"cg/a/pids.current": 99})
+    text = limits.explain_refusal(error, root)
+    assert text == limits.process_limit_reached(root)
+    for part in ("100 processes", "99 are", f"{root}/cg/a/pids.max", "TasksMax", "--pids-limit"):
+        assert part in text
+
+
+@pytest.fixture
+def run_in_cgroup():
+    """Run code in a new child of our own cgroup, with settings given for v1 and for v2."""
+    folders = []
+
+    def run(controller, v1_setting, v2_setting, code):
+        try:
+            own = cgroups.ancestry(controller)[0]
+            folder = f"{own.folder}/raylite-test-{os.getpid()}"
+            os.mkdir(folder)
+            folders.append(folder)
+            name, value = v1_setting if own.version == 1 else v2_setting
+            with open(f"{folder}/{name}", "r+") as file:
+                file.write(str(value))
+        except (IndexError, OSError) as error:
+            pytest.skip(f"cannot make a {controller} cgroup: {error}")
+        enter = f'echo $$ > "{folder}/cgroup.procs" || exit 77; exec "$@"'
+        command = ["sh", "-c", enter, "sh", sys.executable, "-c", code]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode == 77:
+            pytest.skip(f"cannot enter a {controller} cgroup")
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    yield run
+    for folder in folders:
+        os.rmdir(folder)
+
+
+def test_a_real_cpu_quota(run_in_cgroup):
+    code = "from raylite._system.cgroups import *; print(cpu_quota(), default_cpu_count())"
+    assert run_in_cgroup("cpu", ("cpu.cfs_quota_us", 50000), ("cpu.max", 50000), code) == "0.5 1\n"
+
+
+def test_a_real_pids_limit(run_in_cgroup):
+    code = """if True:
+        import os, threading
+        from raylite._system.limits import describe_failure
+        for start in (os.fork, threading.Thread().start):
+            try:
+                start()
+            except Exception as error:
+                print(describe_failure("start", error))
+    """
+    fork, thread = run_in_cgroup("pids", ("pids.max", 1), ("pids.max", 1), code).splitlines()
+    assert fork.startswith("Could not start: EAGAIN") and "(pids.max), and 1 are" in fork
+    assert "can't start new thread" in thread and "(pids.max), and 1 are" in thread
+
+
+def test_a_real_memory_limit_counts_shared_memory(run_in_cgroup):
+    code = """if True:
+        import os
+        from raylite._system.memory import MemoryGauge
+        gauge = MemoryGauge()
+        before = gauge.available_bytes()
+        os.posix_fallocate(os.memfd_create("store"), 0, 32 << 20)
+        print(gauge.limit_bytes(), before - gauge.available_bytes())
+    """
+    settings = ("memory.limit_in_bytes", 96 * MIB), ("memory.max", 96 * MIB)
+    limit, taken = map(int, run_in_cgroup("memory", *settings, code).split())
+    assert memory.format_bytes(limit) == "96.0 MiB"
+    assert 28 * MIB < taken < 40 * MIB
