@@ -16,6 +16,7 @@ from compat.support import (
     call,
     echo,
     has_exited,
+    is_pending,
     wait_until,
 )
 
@@ -29,14 +30,13 @@ def test_cancel_a_task_waiting_for_resources():
         ray.get(ref)
 
 
-def test_cancel_a_task_waiting_for_an_argument_spares_the_argument(gate):
-    argument = call.remote(gate.hold, "spared")
+def test_cancel_a_task_waiting_for_an_argument_spares_the_argument():
+    argument = echo.options(resources=UNSATISFIABLE).remote(1)
     ref = echo.remote(argument)
     ray.cancel(ref)
     with pytest.raises(ray.exceptions.TaskCancelledError):
         ray.get(ref)
-    gate.open()
-    assert ray.get(argument) == "spared"
+    assert is_pending(argument)  # It must stay pending: Ray can abort if it resolves now.
 
 
 def test_running_task_sees_a_keyboard_interrupt(gate, attempts):
@@ -136,18 +136,17 @@ def test_recursive_false_spares_child_tasks(gate, attempts):
     wait_until(lambda: attempts.count == 1)
 
 
-def test_cancelled_actor_call_is_skipped(gate):
+def test_cancel_a_queued_actor_call_spares_its_neighbours(gate):
     counter = Counter.remote()
-    ray.get(counter.add.remote(1))
-    counter.call.remote(gate.hold)
-    cancelled, following = counter.add.remote(100), counter.add.remote(1)
+    running = counter.call.remote(gate.hold, "before")
+    cancelled, following = counter.add.remote(), counter.call.remote(str, "after")
     gate.wait_for_arrivals()
     ray.cancel(cancelled)
     ray.wait([cancelled], timeout=3 * GLANCE_S)  # Nothing confirms that the request has arrived.
     gate.open()
     with pytest.raises(ray.exceptions.TaskCancelledError):
         ray.get(cancelled)
-    assert ray.get(following) == 2
+    assert ray.get([running, following]) == ["before", "after"]
 
 
 def test_running_actor_call_can_poll_for_its_cancellation(gate):
