@@ -1,0 +1,342 @@
+"""Checks the options of tasks, actors and methods, and works out the resources they ask for.
+
+Every option that Ray knows has a rule here: it is honoured, or refused with a remedy, or, if
+harmless, ignored with one warning. A rule is a function of the option's name and value.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+    Rule = Callable[[str, Any], object]
+
+RESOURCE_STEP = 0.0001
+ACCELERATOR_SHARE = 0.001
+# Resources are counted in steps and, like the counts below, must fit in 64 bits.
+MAX_QUANTITY = 9e14
+MAX_COUNT = 2**63 - 1
+
+_PACKAGE_DIR = os.path.dirname(__file__) + os.sep
+_OPTION_FOR_RESOURCE = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+_warned: set[str] = set()
+
+
+class OptionTypeError(TypeError, AssertionError):
+    """A `TypeError` in a place where Ray may fail an assertion instead."""
+
+
+def warn_ignored(name: str, reason: str) -> None:
+    """Warn that an option has no effect, once per process, pointing at the user's line."""
+    if name in _warned:
+        return
+    _warned.add(name)
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE_DIR):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"raylite ignores {name}: {reason.rstrip('.')}.", stacklevel=level)
+
+
+def show(value: Any) -> str:
+    """Return a repr that is short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known name, or else all the public ones."""
+    import difflib
+
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(str(name), names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"The options are: {', '.join(name for name in names if not name.startswith('_'))}."
+
+
+def require(name: str, value: Any, kinds: tuple[type, ...], expected: str) -> None:
+    """Raise `TypeError` unless the value is one of `kinds`. A bool is not a number."""
+    if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+        raise TypeError(f"{name} must be {expected}, not {show(value)} ({type(value).__name__}).")
+
+
+def optional(rule: Rule) -> Rule:
+    """Extend a rule to accept None, which stands for the default."""
+    return lambda name, value: value is None or rule(name, value)
+
+
+def _is_default(value: Any, defaults: tuple[Any, ...]) -> bool:
+    return value is None or any(isinstance(value, type(d)) and value == d for d in defaults)
+
+
+def refused(remedy: str, *defaults: Any, error: type[Exception] = ValueError) -> Rule:
+    """Make the rule for an unsupported option: only None and `defaults` pass."""
+
+    def rule(name: str, value: Any) -> None:
+        if not _is_default(value, defaults):
+            raise error(f"raylite does not support {name}={show(value)}. {remedy}")
+
+    return rule
+
+
+def ignored(reason: str, *defaults: Any) -> Rule:
+    """Make the rule for a harmless option: anything but None and `defaults` warns."""
+
+    def rule(name: str, value: Any) -> None:
+        if not _is_default(value, defaults):
+            warn_ignored(name, reason)
+
+    return rule
+
+
+def flag(name: str, value: Any) -> None:
+    require(name, value, (bool,), "True or False")
+
+
+def text(name: str, value: Any) -> None:
+    require(name, value, (str,), "a string")
+
+
+def nonempty_text(name: str, value: Any) -> None:
+    text(name, value)
+    if not value:
+        raise ValueError(f"{name} cannot be an empty string. Give it a value, or leave it out.")
+
+
+def quantity(name: str, value: Any) -> None:
+    require(name, value, (int, float), "a number")
+    if not 0 <= value <= MAX_QUANTITY:  # NaN fails every comparison.
+        raise ValueError(f"{name} must be between 0 and {MAX_QUANTITY:g}, not {show(value)}.")
+    if 0 < value < RESOURCE_STEP:
+        raise ValueError(f"{name} must be 0 or at least {RESOURCE_STEP}, not {value}.")
+
+
+def _gpus(name: str, value: Any) -> None:
+    quantity(name, value)
+    if value > 1 and value % 1:
+        raise ValueError(
+            f"{name} must be a whole number when above 1, not {value}. "
+            "Ask for part of one GPU, or for whole GPUs."
+        )
+
+
+def _resources(name: str, value: Any) -> None:
+    require(name, value, (dict,), "a dict from resource names to quantities")
+    for resource, amount in value.items():
+        nonempty_text(f"A name in {name}", resource)
+        if resource in _OPTION_FOR_RESOURCE:
+            remedy = f"Pass {_OPTION_FOR_RESOURCE[resource]}={show(amount)} instead."
+            raise ValueError(f"{name} cannot contain {resource!r}. {remedy}")
+        if resource in ("object_store_memory", "bundle"):
+            raise ValueError(f"{name} cannot contain {resource!r}, a reserved name. Remove it.")
+        quantity(f"{name}[{resource!r}]", amount)
+
+
+def _count(name: str, value: Any) -> None:
+    require(name, value, (int,), "an integer")
+    if not 0 <= value <= MAX_COUNT:
+        raise ValueError(f"{name} must be 0 or a positive 64-bit integer, not {show(value)}.")
+
+
+def _limit(name: str, value: Any) -> None:
+    require(name, value, (int,), "an integer")
+    if not -1 <= value <= MAX_COUNT:
+        raise ValueError(
+            f"{name} must be 0, a positive 64-bit integer, or -1 for no limit, not {show(value)}."
+        )
+
+
+def _num_returns(name: str, value: Any) -> None:
+    if isinstance(value, str) and value in ("streaming", "dynamic"):
+        refused("Give a fixed number, or return a list of refs made with put().")(name, value)
+    _count(name, value)
+
+
+def _retry_exceptions(name: str, value: Any) -> None:
+    require(name, value, (bool, list, tuple), "True, False or a list of exception classes")
+    for item in () if isinstance(value, bool) else value:
+        if not (isinstance(item, type) and issubclass(item, Exception)):
+            raise ValueError(f"{name} may list only subclasses of Exception, not {show(item)}.")
+
+
+def _lifetime(name: str, value: Any) -> None:
+    text(name, value)
+    if value not in ("detached", "non_detached"):
+        raise ValueError(f"{name} must be 'detached', 'non_detached' or None, not {show(value)}.")
+
+
+def _scheduling_strategy(name: str, value: Any) -> None:
+    if type(value).__name__.endswith("SchedulingStrategy"):
+        refused(f"Use 'DEFAULT' or 'SPREAD'. {_USE_RESOURCES}")(name, value)
+    require(name, value, (str,), "'DEFAULT' or 'SPREAD'")
+    if value not in ("DEFAULT", "SPREAD"):
+        raise ValueError(f"{name} must be 'DEFAULT' or 'SPREAD', not {show(value)}.")
+
+
+def check_runtime_env(value: Any) -> dict[str, str]:
+    """Check a `runtime_env` and return a copy of its environment variables."""
+    if value is None:
+        return {}
+    require("runtime_env", value, (dict,), "a dict such as {'env_vars': {'NAME': 'value'}}")
+    for key, setting in value.items():
+        if key != "env_vars" and setting is not None:
+            raise ValueError(
+                f"raylite does not support runtime_env[{show(key)}], only 'env_vars'. Workers use "
+                "the Python environment of their node, so install packages and files there."
+            )
+    variables = value.get("env_vars")
+    if variables is None:
+        return {}
+    where = "runtime_env['env_vars']"
+    require(where, variables, (dict,), "a dict from strings to strings")
+    for name, setting in variables.items():
+        nonempty_text(f"A name in {where}", name)
+        text(f"{where}[{name!r}]", setting)
+        if "=" in name or "\0" in name:
+            raise ValueError(f"A name in {where} cannot contain '=' or NUL, as {name!r} does.")
+        if "\0" in setting:  # The value is left out of the message, since it may be a secret.
+            raise ValueError(f"{where}[{name!r}] cannot contain NUL. Encode it, say as base64.")
+    return dict(variables)
+
+
+def runtime_env(name: str, value: Any) -> None:
+    check_runtime_env(value)
+
+
+_USE_RESOURCES = "To choose where work runs, give nodes custom resources and use resources={...}."
+_NO_GROUPS = "There are no placement groups: ask for num_cpus, num_gpus or resources directly."
+_NO_STREAMS = "It applies to streaming generators; return a list instead."
+_NO_CONCURRENCY_GROUPS = "Use max_concurrency, or split the work between actors."
+_NO_TRANSPORT = "Leave it out: tensors travel through the object store."
+
+_SHARED_RULES: dict[str, Rule] = {
+    "enable_task_events": ignored("it records no task events", True),
+    "_labels": ignored("it has no dashboard to show labels on", {}),
+}
+_PLACEMENT_RULES: dict[str, Rule] = {
+    **_SHARED_RULES,
+    "num_cpus": optional(quantity),
+    "num_gpus": optional(_gpus),
+    "memory": optional(quantity),
+    "resources": optional(_resources),
+    "accelerator_type": optional(text),
+    "runtime_env": runtime_env,
+    "scheduling_strategy": optional(_scheduling_strategy),
+    "label_selector": refused(_USE_RESOURCES, {}),
+    "fallback_strategy": refused(_USE_RESOURCES, []),
+    "object_store_memory": refused("Size the store with init(object_store_memory=...)."),
+    "placement_group": refused(_NO_GROUPS, "default"),
+    "placement_group_bundle_index": refused(_NO_GROUPS, -1),
+    "placement_group_capture_child_tasks": refused(_NO_GROUPS, False),
+    "_metadata": ignored("nothing reads it", {}),
+}
+_TASK_RULES: dict[str, Rule] = {
+    **_PLACEMENT_RULES,
+    "name": optional(text),
+    "num_returns": optional(_num_returns),
+    "max_retries": optional(_limit),
+    "retry_exceptions": _retry_exceptions,
+    "max_calls": optional(_count),
+    "_generator_backpressure_num_objects": refused(_NO_STREAMS, -1),
+    "_num_objects_per_yield": refused(_NO_STREAMS, 1),
+}
+_ACTOR_RULES: dict[str, Rule] = {
+    **_PLACEMENT_RULES,
+    "name": optional(nonempty_text),
+    "namespace": optional(nonempty_text),
+    "lifetime": optional(_lifetime),
+    "get_if_exists": flag,
+    "max_restarts": optional(_limit),
+    "max_task_retries": optional(_limit),
+    "max_concurrency": optional(_count),
+    "allow_out_of_order_execution": optional(flag),
+    "concurrency_groups": refused(_NO_CONCURRENCY_GROUPS, {}, []),
+    "max_pending_calls": refused("Bound the calls in flight with wait().", -1),
+    "enable_tensor_transport": refused(_NO_TRANSPORT, False),
+    "_actor_generator_backpressure_num_objects": refused(_NO_STREAMS, -1),
+}
+_METHOD_RULES: dict[str, Rule] = {
+    **_SHARED_RULES,
+    "name": optional(text),
+    "num_returns": optional(_num_returns),
+    "max_task_retries": optional(_limit),
+    "retry_exceptions": optional(_retry_exceptions),
+    "concurrency_group": refused(_NO_CONCURRENCY_GROUPS),
+    "tensor_transport": refused(_NO_TRANSPORT),
+    "_generator_backpressure_num_objects": refused(_NO_STREAMS, -1),
+    "_num_objects_per_yield": refused(_NO_STREAMS, 1),
+}
+_RULES = {"tasks": _TASK_RULES, "actors": _ACTOR_RULES, "actor methods": _METHOD_RULES}
+
+
+def _check(options: dict[str, Any], kind: str, unknown_error: type[Exception]) -> None:
+    rules = _RULES[kind]
+    for name, value in options.items():
+        if name not in rules:
+            owners = " and ".join(other for other in _RULES if name in _RULES[other])
+            hint = f"It applies to {owners}. " if owners else ""
+            raise unknown_error(
+                f"{name!r} is not an option of {kind}. {hint}{suggest(name, rules)}"
+            )
+        rules[name](name, value)
+
+
+def check_task_options(options: dict[str, Any]) -> None:
+    """Check the options of a remote function."""
+    _check(options, "tasks", ValueError)
+
+
+def check_actor_options(options: dict[str, Any]) -> None:
+    """Check an actor's options. Some depend on others, so pass the class's own merged in."""
+    _check(options, "actors", ValueError)
+    if options.get("get_if_exists") and not options.get("name"):
+        raise ValueError("get_if_exists=True needs a name to look for. Pass name=... as well.")
+    concurrency = options.get("max_concurrency") or 1
+    if concurrency > 1 and options.get("allow_out_of_order_execution") is False:
+        raise ValueError(
+            f"An actor with max_concurrency={concurrency} cannot keep its calls in order. "
+            "Leave out allow_out_of_order_execution=False, or set max_concurrency=1."
+        )
+
+
+def check_method_options(options: dict[str, Any]) -> None:
+    """Check the options of `@method(...)` or `handle.method.options(...)`."""
+    # For an unknown name, Ray raises AssertionError in the first and TypeError in the second.
+    _check(options, "actor methods", OptionTypeError)
+
+
+def _demand(options: dict[str, Any], default_cpus: float) -> dict[str, float]:
+    cpus = options.get("num_cpus")
+    demand = {
+        "CPU": default_cpus if cpus is None else cpus,
+        "GPU": options.get("num_gpus"),
+        "memory": int(options.get("memory") or 0),
+        **(options.get("resources") or {}),
+    }
+    if accelerator := options.get("accelerator_type"):
+        demand[f"accelerator_type:{accelerator}"] = ACCELERATOR_SHARE
+    return {name: float(amount) for name, amount in demand.items() if amount}
+
+
+def task_resources(options: dict[str, Any]) -> dict[str, float]:
+    """Return what a task with these checked options holds while it runs."""
+    return _demand(options, 1)
+
+
+def actor_resources(options: dict[str, Any]) -> dict[str, float]:
+    """Return what an actor with these checked options holds for life.
+
+    As in Ray, that is no CPU by default, but one once any resource other than memory is named,
+    even with a quantity of zero.
+    """
+    names_resource = (
+        options.get("num_gpus") is not None
+        or options.get("resources")
+        or options.get("accelerator_type")
+    )
+    return _demand(options, 1 if names_resource else 0)
