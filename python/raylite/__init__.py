@@ -1,0 +1,45 @@
+"""Ray's tasks, actors and object store in a few megabytes: `import raylite as ray`."""
+
+from raylite import actor, exceptions, remote_function, runtime_context
+from raylite._api import (
+    available_resources,
+    cancel,
+    cluster_resources,
+    explain,
+    get,
+    nodes,
+    put,
+    wait,
+)
+from raylite._core.client.refs import ObjectRef
+from raylite._lifecycle import init, is_initialized, shutdown
+from raylite._remote import remote
+from raylite._version import __version__
+from raylite.actor import get_actor, kill, method
+from raylite.runtime_context import get_gpu_ids, get_runtime_context
+
+__all__ = [
+    "ObjectRef",
+    "__version__",
+    "actor",
+    "available_resources",
+    "cancel",
+    "cluster_resources",
+    "exceptions",
+    "explain",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "put",
+    "remote",
+    "remote_function",
+    "runtime_context",
+    "shutdown",
+    "wait",
+]

@@ -48,3 +48,14 @@ class RotatingLog:
             newer = f"{self.path}.{number - 1}" if number > 1 else self.path
             if os.path.exists(newer):
                 os.replace(newer, f"{self.path}.{number}")
+
+
+def log_tail(path: str, size: int = 2000) -> str:
+    """Return the end of a log, ready to follow a sentence, or nothing if it is empty."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+            text = file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""
+    return f" It ends:\n{text}" if text else ""

@@ -65,6 +65,7 @@ class Session:
         self.path = os.path.realpath(path) if os.path.islink(path) else path  # session_latest
         self.name = os.path.basename(self.path)
         self.logs = f"{self.path}/logs"
+        self.daemon_log = f"{self.logs}/daemon.log"
         self.spill = f"{self.path}/spill"
         self._lock_path = f"{self.path}/{_LOCK_NAME}"
 

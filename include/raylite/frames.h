@@ -1,0 +1,130 @@
+/* The layout of every frame.
+ *
+ * Fields are fixed-width and little-endian, with explicit padding, so that each struct has the
+ * same size and offsets on every architecture. Frames, and the parts inside them, start at
+ * multiples of 8 bytes.
+ */
+#ifndef RAYLITE_FRAMES_H
+#define RAYLITE_FRAMES_H
+
+#include <stdint.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raylite needs a little-endian CPU");
+
+#define RL_PROTOCOL_VERSION 1
+#define RL_INLINE_LIMIT_BYTES (100 * 1024)
+#define RL_FRAME_LIMIT_BYTES 0x7ffffff8u
+
+/* Names an object. A task has the id of its first result; its other results follow by serial.
+ * Definitions and actors are objects too, so one reference count serves all three. */
+typedef struct {
+    uint32_t node;   /* the first home; never 0 */
+    uint32_t client; /* the process that chose the id, numbered by that node */
+    uint64_t serial;
+} rl_id;
+
+enum {
+    /* From a client to its daemon. */
+    RL_SUBMIT = 1, /* rl_submit, the ids of the dependencies, the arguments as one value */
+    RL_DONE,       /* rl_subject (the task), then a value for each result, or one error */
+    RL_PUT,        /* rl_subject, a value */
+    RL_HOLD,       /* rl_subject */
+    RL_RELEASE,    /* rl_subject */
+    RL_PIN,        /* rl_subject: keep a located value where it is */
+    RL_UNPIN,      /* rl_subject */
+    RL_WATCH,      /* rl_subject: send RL_OBJECT when it is ready */
+    RL_BLOCKED,    /* rl_blocked */
+    RL_RESUMED,    /* rl_subject (the task) */
+    RL_FETCH,      /* rl_request: locate and pin a stored value */
+    RL_ALLOCATE,   /* rl_request: make room for `size` bytes */
+    RL_ABANDON,    /* rl_request: give that room back unused */
+    RL_REQUEST,    /* rl_request, a plain value (name, arguments); number 0 wants no reply */
+    /* From the daemon to a client. */
+    RL_EXECUTE = 32, /* rl_execute, the arguments, then an id and a value for each dependency */
+    RL_OBJECT,       /* rl_subject, a value */
+    RL_REPLY,        /* rl_request, a value */
+    RL_ORDER,        /* rl_frame, a plain value, obeyed in turn with RL_EXECUTE */
+    RL_NOTICE,       /* rl_frame, a plain value, handled at once by the service thread */
+};
+
+enum {
+    RL_PACKED_ARGUMENTS = 1, /* SUBMIT, EXECUTE: the last dependency holds the arguments */
+    RL_FAILED = 2,           /* DONE */
+    RL_RETRYABLE = 4,        /* DONE: retry_exceptions covers the error */
+    RL_CERTAIN = 8,          /* BLOCKED: nothing but this object ends the wait */
+};
+
+enum {
+    RL_INLINE = 1, /* the bytes follow */
+    RL_STORED,     /* in the store; from a client, `place` is the number of its RL_ALLOCATE */
+    RL_IN_ARENA,   /* `place` is the offset in the shared memory file */
+    RL_IN_FILE,    /* `place` names a file in the spill folder */
+};
+
+typedef struct {
+    uint32_t size; /* of the whole frame */
+    uint16_t kind;
+    uint16_t flags;
+} rl_frame;
+
+/* Followed by `ref_count` ids (the refs nested in the value), then any inline bytes. */
+typedef struct {
+    uint16_t form;
+    uint16_t is_error;
+    uint32_t ref_count;
+    uint64_t size;
+    uint64_t place;
+} rl_value;
+
+typedef struct {
+    rl_frame frame;
+    rl_id id;
+} rl_subject;
+
+typedef struct {
+    rl_frame frame;
+    rl_id task;
+    rl_id definition;
+    rl_id actor;  /* nil for a plain task */
+    rl_id parent; /* the task that is submitting, or nil */
+    uint32_t dependency_count;
+    uint32_t padding;
+} rl_submit;
+
+typedef struct {
+    rl_frame frame;
+    rl_id task;
+    rl_id definition;
+    uint32_t ticket;
+    uint32_t dependency_count;
+} rl_execute;
+
+typedef struct {
+    rl_frame frame;
+    rl_id task;
+    rl_id awaited;
+} rl_blocked;
+
+typedef struct {
+    rl_frame frame;
+    uint64_t number;
+    uint64_t size;
+    rl_id id;
+} rl_request;
+
+_Static_assert(sizeof(rl_id) == 16, "rl_id");
+_Static_assert(sizeof(rl_frame) == 8, "rl_frame");
+_Static_assert(sizeof(rl_value) == 24, "rl_value");
+_Static_assert(sizeof(rl_subject) == 24, "rl_subject");
+_Static_assert(sizeof(rl_submit) == 80, "rl_submit");
+_Static_assert(sizeof(rl_execute) == 48, "rl_execute");
+_Static_assert(sizeof(rl_blocked) == 40, "rl_blocked");
+_Static_assert(sizeof(rl_request) == 40, "rl_request");
+
+static inline uint64_t rl_padded(uint64_t size) { return (size + 7) & ~(uint64_t)7; }
+
+static inline int rl_same_id(const rl_id *a, const rl_id *b) {
+    return a->serial == b->serial && a->client == b->client && a->node == b->node;
+}
+
+#endif

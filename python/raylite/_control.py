@@ -1,0 +1,94 @@
+"""Messages on the Unix sockets between a node's processes: plain values, with descriptors."""
+
+from __future__ import annotations
+
+import array
+import errno
+import os
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from fcntl import F_DUPFD_CLOEXEC, fcntl
+from typing import Any
+
+from raylite._core.serialization.decoder import decode_plain
+from raylite._core.serialization.encoder import encode_plain
+
+CHILD_SOCKET_FD = 3
+_MESSAGE_BYTES = 1 << 16
+_MAX_FDS = 8
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in pair:
+        end.setblocking(True)  # Whatever the program gave to setdefaulttimeout.
+    return pair
+
+
+def send(sock: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    sock.sendmsg([encode_plain(message)], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(sock: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
+    """Return the next message and its descriptors. The message is empty if the peer has gone."""
+    fds = array.array("i")
+    try:
+        data, extras, flags, _ = sock.recvmsg(
+            _MESSAGE_BYTES, socket.CMSG_SPACE(_MAX_FDS * fds.itemsize), socket.MSG_CMSG_CLOEXEC
+        )
+    except ConnectionResetError:
+        return (), []
+    for _, _, payload in extras:
+        fds.frombytes(payload)
+    if flags & socket.MSG_CTRUNC:
+        close_all(fds)
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    return decode_plain(data) if data else (), list(fds)
+
+
+def close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def python_command(module: str) -> list[str]:
+    """Return a command that runs `module.main()` with the libraries that this process sees.
+
+    The script's own folder is left out, so that a user's queue.py cannot stand in for Python's.
+    """
+    script_folder = sys.path[0] if sys.path and not sys.path[0].endswith(".zip") else ""
+    folders = [os.path.abspath(p) for p in sys.path if p and p != script_folder]
+    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    if home not in folders:
+        folders.append(home)
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
+    return [sys.executable, "-u", "-c", code, *folders]
+
+
+def spawn(module: str, sock: socket.socket, output_fd: int, environment: Mapping[str, str]) -> int:
+    """Start `module.main()` outside the terminal's process group, and return its pid."""
+    # If this process has closed its standard streams, the sources may be among the targets.
+    sources = [fcntl(fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (sock.fileno(), output_fd)]
+    actions: list[tuple[Any, ...]] = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_DUP2, sources[1], 1),
+        (os.POSIX_SPAWN_DUP2, sources[1], 2),
+        (os.POSIX_SPAWN_DUP2, sources[0], CHILD_SOCKET_FD),
+    ]
+    command = python_command(module)
+    try:
+        return os.posix_spawn(
+            command[0], command, environment, file_actions=actions, setsid=True, setsigmask=()
+        )
+    finally:
+        close_all(sources)
+
+
+def inherited_socket() -> socket.socket:
+    """In a process that `spawn` started: take its socket, and close what else it inherited."""
+    for name in os.listdir("/proc/self/fd"):
+        os.closerange(max(int(name), CHILD_SOCKET_FD + 1), int(name) + 1)
+    os.set_inheritable(CHILD_SOCKET_FD, False)
+    return socket.socket(fileno=CHILD_SOCKET_FD)

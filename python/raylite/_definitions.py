@@ -1,0 +1,169 @@
+"""Tells the daemon what a function, actor class or method is, once, so that calls can be short."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from raylite import _runtime, _signatures
+from raylite._core.client.client import Client
+from raylite._core.client.refs import ObjectRef
+from raylite._core.client.submission import Target
+from raylite._options import check_runtime_env
+from raylite._runtime import Runtime
+
+_TARGET_CACHE_LIMIT = 64
+_GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
+
+_module_specs: dict[str, object] = {}
+_reload_count = 0
+
+
+class Code:
+    """A function or class. It is pickled at its first call, and is known by what that gave."""
+
+    def __init__(self, value: Callable[..., Any]) -> None:
+        self.value = value
+        self._client: Client | None = None
+        self._export: tuple[ObjectRef[Any], bytes, int] | None = None
+
+    @cached_property
+    def name(self) -> str:
+        return str(self.value.__name__)
+
+    def describe(self, runtime: Runtime, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the part of a description that says which code runs, and in what worker."""
+        if self._export is None or self._client is not runtime.client:
+            self._export, self._client = self._put(runtime.client), runtime.client
+        ref, digest, reload_count = self._export
+        inherited = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
+        env_vars = {**inherited, **check_runtime_env(options.get("runtime_env") or {})}
+        if reload_count and runtime.worker is None:
+            # Workers keep the modules that they have imported, so this needs new workers.
+            env_vars[_GENERATION_VARIABLE] = str(reload_count)
+        return {
+            "code": ref.binary(),
+            "digest": digest,
+            "function_name": f"{self.value.__module__}.{self.value.__qualname__}",
+            "env_vars": env_vars,
+            "sys_path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+            "uses_numpy": "numpy" in sys.modules,
+        }
+
+    def _put(self, client: Client) -> tuple[ObjectRef[Any], bytes, int]:
+        from hashlib import blake2b
+
+        refs: list[ObjectRef[Any]] = []
+        try:
+            data = _runtime.dumps(self.value, refs)
+        except Exception as error:
+            kind = "class" if isinstance(self.value, type) else "function"
+            raise _runtime.unpicklable(self.value, f"the {kind} {self.name}", error) from error
+        return client.put((data, refs)), blake2b(data, digest_size=16).digest(), _count_reloads()
+
+
+class Source:
+    """What a `Target` needs from Python: its signature, and a way to define it."""
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Callable[[], _signatures.Outline],
+        describe: Callable[[Runtime], dict[str, Any]],
+    ) -> None:
+        self._name = name
+        self._parameters = parameters
+        self._describe = describe
+
+    def define(self) -> tuple[Client, ObjectRef[Any]]:
+        runtime = _runtime.require()
+        description = self._describe(runtime)
+        definition = runtime.client.refs.fresh()
+        runtime.client.tell("define", definition.binary(), description)
+        return runtime.client, definition
+
+    def check_call(self, count: int, keywords: tuple[str, ...]) -> None:
+        _signatures.check_call(self._name, self._parameters(), count, keywords)
+
+    def unpicklable(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
+    ) -> BaseException:
+        parameters = self._parameters()
+        named = [(_signatures.positional_name(parameters, i), arg) for i, arg in enumerate(args)]
+        for name, value in named + [(repr(key), value) for key, value in kwargs.items()]:
+            try:
+                _runtime.dumps(value)
+            except Exception as own_error:
+                return _runtime.unpicklable(value, f"argument {name} of {self._name}()", own_error)
+        return _runtime.unpicklable((args, kwargs), f"the arguments of {self._name}()", error)
+
+
+class TargetCache:
+    """Spares `.options(...)` in a loop from checking and defining the same thing each time."""
+
+    def __init__(self) -> None:
+        self._targets: dict[Any, Target] = {}
+
+    def get(self, options: dict[str, Any], make: Callable[[], Target]) -> Target:
+        try:
+            key = _frozen(options)
+            target = self._targets.get(key)
+        except TypeError:
+            return make()
+        if target is None:
+            target = make()
+            if len(self._targets) >= _TARGET_CACHE_LIMIT:
+                self._targets = dict(list(self._targets.items())[_TARGET_CACHE_LIMIT // 2 :])
+            self._targets[key] = target
+        return target
+
+
+def snapshot(options: dict[str, Any]) -> dict[str, Any]:
+    """Copy options, which are read at the first call, out of reach of later changes."""
+    return {
+        name: snapshot(value) if isinstance(value, dict) else value
+        for name, value in options.items()
+    }
+
+
+def describe_retries(retry_exceptions: Any) -> bool | bytes:
+    if isinstance(retry_exceptions, (list, tuple)):
+        return _runtime.dumps(tuple(retry_exceptions))
+    return bool(retry_exceptions)
+
+
+def setting(options: dict[str, Any], name: str, default: int) -> int:
+    value = options.get(name)
+    return default if value is None else min(int(value), 1 << 62)
+
+
+def result_count(options: dict[str, Any], name: str, is_generator: bool) -> int:
+    if is_generator and options.get("num_returns") is None:
+        raise ValueError(
+            f"{name}() is a generator, and raylite does not stream results. Return a list, or "
+            "set num_returns to the number of values that it yields."
+        )
+    return setting(options, "num_returns", 1)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict, *((key, _frozen(item)) for key, item in value.items())
+    return type(value), tuple(value) if isinstance(value, list) else value
+
+
+def _count_reloads() -> int:
+    """Return how often a module has been seen to be reloaded, which gives it a new spec."""
+    global _reload_count
+    has_changed = False
+    for name, module in list(sys.modules.items()):
+        # Not getattr, which makes a lazy module load itself.
+        spec = vars(module).get("__spec__") if type(module) is type(sys) else None
+        if spec is not None and _module_specs.setdefault(name, spec) is not spec:
+            _module_specs[name] = spec
+            has_changed = True
+    _reload_count += has_changed
+    return _reload_count

@@ -1,0 +1,240 @@
+"""`init` and `shutdown`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from raylite import _control, _runtime, exceptions
+from raylite._init_options import check_attach_options, check_init_options
+from raylite._node import launch
+from raylite._options import check_runtime_env
+from raylite._runtime import Runtime
+from raylite._system.limits import describe_failure
+from raylite._system.sessions import Session, live_sessions, temp_root
+from raylite._version import __version__
+
+_LEAVE_S = 10.0
+
+
+class RayContext(Mapping[str, Any]):
+    """What `init` returns: facts about the session. As a context manager, it shuts down."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.dashboard_url = ""
+        self.python_version = "{}.{}.{}".format(*sys.version_info)
+        self.ray_version = __version__
+        self.address_info: dict[str, Any] = {
+            "address": runtime.session.path,
+            "gcs_address": runtime.session.path,
+            "node_id": runtime.node["node_id"],
+            "node_ip_address": runtime.node["ip"],
+            "redis_address": None,
+            "session_dir": runtime.session.path,
+            "webui_url": "",
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self.address_info[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.address_info)
+
+    def __len__(self) -> int:
+        return len(self.address_info)
+
+    def __repr__(self) -> str:
+        return f"RayContext(address={self['address']!r})"
+
+    def __enter__(self) -> RayContext:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutdown()
+
+    def disconnect(self) -> None:
+        shutdown()
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: int | None = None,
+    num_gpus: int | None = None,
+    resources: dict[str, float] | None = None,
+    labels: dict[str, str] | None = None,
+    object_store_memory: int | None = None,
+    ignore_reinit_error: bool = False,
+    include_dashboard: bool | None = None,
+    log_to_driver: bool | None = None,
+    namespace: str | None = None,
+    runtime_env: dict[str, Any] | None = None,
+    stall_timeout: float | None = None,
+    **other_options: Any,
+) -> RayContext:
+    """Start a node that ends with this program, or attach to one that runs.
+
+    Args:
+        address: "local" starts a node. "auto" attaches to this user's newest one, and a session
+            folder to that one. None means $RAYLITE_ADDRESS or $RAY_ADDRESS, else a node started
+            by `python -m raylite.start --head`, else "local".
+        num_cpus: By default, what the affinity mask and the cgroup quota allow.
+        num_gpus: By default, the visible NVIDIA GPUs.
+        resources: Custom resources, by name.
+        labels: Shown by `nodes`.
+        object_store_memory: Bytes of shared memory; by default 30% of what is available. What
+            does not fit is spilled to disk.
+        ignore_reinit_error: Makes a second call do nothing.
+        include_dashboard: raylite has no dashboard; True is ignored with a warning.
+        log_to_driver: Whether workers' output is printed here. It is by default.
+        namespace: Where this job's named actors live.
+        runtime_env: `{"env_vars": {...}}`, for all of this job's tasks and actors.
+        stall_timeout: Seconds after which work that cannot go on fails, instead of waiting.
+        other_options: Ray's other options; docs/api.md says what becomes of each.
+    """
+    options = {
+        "num_cpus": num_cpus,
+        "num_gpus": num_gpus,
+        "resources": resources,
+        "labels": labels,
+        "object_store_memory": object_store_memory,
+        "include_dashboard": include_dashboard,
+        "log_to_driver": log_to_driver,
+        "namespace": namespace,
+        "runtime_env": runtime_env,
+        "stall_timeout": stall_timeout,
+        **other_options,
+    }
+    check_init_options(options)
+    with _runtime.lock:
+        if is_initialized():
+            if not ignore_reinit_error:
+                raise RuntimeError(
+                    "init() was called twice. Call shutdown() first, or pass "
+                    "ignore_reinit_error=True."
+                )
+        else:
+            shutdown()  # What a dead daemon or a fork has left.
+            try:
+                _runtime.current = _connect(address, options)
+            except (OSError, RuntimeError) as error:
+                if isinstance(error, ConnectionError):
+                    raise
+                raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
+        return RayContext(_runtime.require())
+
+
+def is_initialized() -> bool:
+    """Return whether this process is connected to a living node."""
+    return _runtime.current is not None and not _runtime.current.client.closed
+
+
+def shutdown(*, wait_for_processes: bool = False) -> None:
+    """End this job, and its node if `init` started that. It always waits for the processes."""
+    with _runtime.lock:
+        runtime = _runtime.current
+        if runtime is None or runtime.worker is not None:
+            return
+        try:
+            if not runtime.client.closed:
+                with suppress(TimeoutError, exceptions.RayError):
+                    runtime.client.request("leave", timeout_s=_LEAVE_S)
+        finally:
+            _runtime.current = None
+            runtime.close()
+            if runtime.daemon_pid is not None:
+                launch.await_exit(runtime.daemon_pid, runtime.session)
+
+
+def _connect(address: str | None, options: dict[str, Any]) -> Runtime:
+    session = _find_session(address, options)
+    with ExitStack() as undo:
+        if session is None:
+            pid, sock, session = launch.start_daemon(options, is_standalone=False)
+            undo.callback(launch.await_exit, pid, session)
+        else:
+            check_attach_options(options)
+            pid, sock = None, _dial(session)
+        undo.enter_context(sock)
+        welcome, fds = launch.await_welcome(sock, session)
+        with ExitStack() as undo_descriptors:
+            undo_descriptors.callback(_control.close_all, fds)
+            _check_python(welcome)
+            runtime = Runtime(sock, welcome, fds)
+            undo_descriptors.pop_all()
+        runtime.daemon_pid = pid
+        undo.callback(runtime.close)
+        runtime.service.start()
+        runtime.job = runtime.client.request("join", _job_settings(options))
+        undo.pop_all()
+    return runtime
+
+
+def _find_session(address: str | None, options: dict[str, Any]) -> Session | None:
+    """Return the session to attach to, or None to start one."""
+    if address is None:
+        address = os.environ.get("RAYLITE_ADDRESS") or os.environ.get("RAY_ADDRESS") or None
+    if address == "local":
+        return None
+    if address is not None and address != "auto":
+        if not isinstance(address, str):
+            raise TypeError(f"address must be a string, not {address!r}.")
+        if not os.path.isabs(address):
+            raise ValueError(
+                f"Cannot connect to address={address!r}: raylite runs on one machine. Pass "
+                "'auto', 'local', or the session folder of a running node."
+            )
+        return Session(address)
+    root = temp_root(options.get("_temp_dir"))
+    sessions = live_sessions(root)
+    standalone = [session for session in sessions if launch.is_standalone(session)]
+    if address is None:
+        return standalone[0] if standalone else None
+    if not sessions:
+        raise ConnectionError(
+            f"No raylite node of this user is running in {root}. Start one with "
+            "`python -m raylite.start --head`, or leave address out."
+        )
+    return (standalone or sessions)[0]
+
+
+def _dial(session: Session) -> socket.socket:
+    try:
+        return session.connect()
+    except (FileNotFoundError, NotADirectoryError, ConnectionError, PermissionError) as error:
+        raise ConnectionError(
+            f"No raylite node of this user answers in {session.path} ({error.strerror}). Start "
+            "one with `python -m raylite.start --head`."
+        ) from None
+
+
+def _check_python(welcome: dict[str, Any]) -> None:
+    ours = "{}.{}".format(*sys.version_info)
+    if welcome["python"] != ours:
+        raise ConnectionError(
+            f"The node runs Python {welcome['python']} and this program {ours}, and functions "
+            "cannot pass between those. Use one version, or pass address='local'."
+        )
+
+
+def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
+    namespace, stall_timeout = options["namespace"], options["stall_timeout"]
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        folder = "/"
+    return {
+        "namespace": os.urandom(16).hex() if namespace is None else namespace,
+        "log_to_driver": options["log_to_driver"] is None or bool(options["log_to_driver"]),
+        "stall_timeout": None if stall_timeout is None else float(stall_timeout),
+        "env_vars": check_runtime_env(options["runtime_env"] or {}),
+        "folder": folder,
+    }
+
+
+atexit.register(shutdown)

@@ -1,0 +1,102 @@
+"""The store's disk jobs. A spill file holds an object's bytes; its CRC-32 stays in the daemon."""
+
+from __future__ import annotations
+
+import errno
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from raylite._core.node.loop import Loop
+from raylite._core.node.syscalls import punch_hole
+from raylite._node.threads import Done, Threads
+
+_CHUNK_BYTES = 4 << 20
+
+
+class Disk:
+    def __init__(self, loop: Loop, threads: Threads, arena_fd: int, folder: str) -> None:
+        self.later: Callable[[float, Callable[[], None]], object] = loop.later
+        self._threads = threads
+        self._arena_fd = arena_fd
+        self._folder = folder
+
+    def spill(self, file: int, offset: int, size: int, done: Done) -> None:
+        def write() -> int:
+            with self._create(file) as fd:
+                return _copy(self._arena_fd, offset, fd, 0, size)
+
+        self._threads.run(write, done)
+
+    def restore(self, file: int, offset: int | None, size: int, checksum: int, done: Done) -> None:
+        """Check a file, copying it to `offset` in the arena unless that is None."""
+
+        def read() -> None:
+            if self._read(file, offset, size) != checksum:
+                raise OSError(errno.EIO, "its checksum does not match", self._path(file))
+
+        self._threads.run(read, done)
+
+    def create(self, file: int, size: int, done: Done) -> None:
+        """Make a file with all its blocks, since a full disk would crash a writer that maps it."""
+
+        def allocate() -> None:
+            with self._create(file) as fd:
+                facts = os.fstatvfs(fd)
+                # Failing later would fill the disk for everyone meanwhile.
+                if facts.f_blocks and facts.f_bfree * facts.f_frsize < size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                os.posix_fallocate(fd, 0, size)
+
+        self._threads.run(allocate, done)
+
+    def checksum(self, file: int, size: int, done: Done) -> None:
+        self._threads.run(partial(self._read, file, None, size), done)
+
+    def remove(self, file: int) -> None:
+        self._threads.run(partial(os.unlink, self._path(file)))
+
+    def punch(self, offset: int, size: int, done: Done) -> None:
+        self._threads.run(partial(punch_hole, self._arena_fd, offset, size), done)
+
+    def _path(self, file: int) -> str:
+        return f"{self._folder}/{file}"
+
+    def _read(self, file: int, offset: int | None, size: int) -> int:
+        with open(self._path(file), "rb", buffering=0) as source:
+            target = None if offset is None else self._arena_fd
+            return _copy(source.fileno(), 0, target, offset or 0, size)
+
+    @contextmanager
+    def _create(self, file: int) -> Iterator[int]:
+        path = self._path(file)
+        # Cleaners of temporary folders remove those that have long been empty.
+        os.makedirs(os.path.realpath(self._folder), 0o700, exist_ok=True)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            try:
+                yield fd
+            finally:
+                os.close(fd)
+        except OSError as error:
+            error.filename = path
+            with suppress(OSError):
+                os.unlink(path)
+            raise
+
+
+def _copy(source: int, source_at: int, target: int | None, target_at: int, size: int) -> int:
+    """Return the checksum of `size` bytes, and write them to `target` if there is one."""
+    buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+    checksum = copied = 0
+    while copied < size:
+        count = os.preadv(source, [buffer[: size - copied]], source_at + copied)
+        if not count:
+            raise OSError(errno.EIO, f"it ends after {copied} of {size} bytes")
+        if target is not None:
+            count = os.pwrite(target, buffer[:count], target_at + copied)
+        checksum = zlib.crc32(buffer[:count], checksum)
+        copied += count
+    return checksum

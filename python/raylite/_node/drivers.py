@@ -1,0 +1,111 @@
+"""Drivers: letting them attach, and ending their jobs when they go."""
+
+from __future__ import annotations
+
+import os
+import socket
+import struct
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raylite import _control
+from raylite._core.scheduler.records import Job, Process
+from raylite._node.exit_watch import ExitWatch
+from raylite._system.limits import describe_failure
+
+if TYPE_CHECKING:
+    from raylite._node.daemon import Node
+    from raylite._node.links import Link
+
+_CREDENTIALS = struct.Struct("iII")
+_ACCEPT_PAUSE_S = 0.5
+
+
+class _Driver(NamedTuple):
+    link: Link
+    watch: ExitWatch | None
+    owns_node: bool
+
+
+class Drivers:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._drivers: dict[Process, _Driver] = {}
+        self._job_count = 0
+        self._listener = node.session.listen()
+        self._listener.setblocking(False)
+        self._listen()
+
+    def processes(self) -> list[Process]:
+        return list(self._drivers)
+
+    def link_of(self, process: Process) -> Link:
+        return self._drivers[process].link
+
+    def admit(self, sock: socket.socket, owns_node: bool) -> None:
+        """Welcome a driver. If it owns the node, the node ends with it."""
+        node = self._node
+        process = Process(node.scheduler.placer.next_number())
+        process.pid, uid, _ = _CREDENTIALS.unpack(
+            sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )
+        try:
+            if uid != os.geteuid():
+                raise PermissionError(f"the node belongs to user {os.geteuid()}, not {uid}")
+            link = node.link(process, sock)
+        except OSError as error:
+            with sock, suppress(OSError):
+                _control.send(sock, ("refused", describe_failure("attach to the node", error)))
+            if owns_node:
+                node.stop("its driver could not attach")
+            return
+        link.on_hangup = gone = partial(self._gone, process)
+        # A driver in another pid namespace has no pid here.
+        watch = ExitWatch(node.loop, process.pid, gone) if process.pid else None
+        self._drivers[process] = _Driver(link, watch, owns_node)
+        try:
+            node.welcome(link)
+        except OSError:
+            gone()
+
+    def join(self, process: Process, settings: dict[str, Any]) -> dict[str, Any]:
+        self._job_count += 1
+        settings["job_id"] = self._job_count.to_bytes(4, "little").hex()
+        process.job = Job(self._job_count, settings)
+        process.job.driver = process
+        return settings
+
+    def close(self) -> None:
+        self._node.loop.unwatch(self._listener.fileno())
+        self._listener.close()
+
+    def _listen(self) -> None:
+        if not self._node.is_stopping:
+            self._node.loop.watch(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            self._node.output.log(describe_failure("accept a driver", error))
+            self._node.loop.unwatch(self._listener.fileno())
+            self._node.loop.later(_ACCEPT_PAUSE_S, self._listen)
+            return
+        self.admit(sock, owns_node=False)
+
+    def _gone(self, process: Process) -> None:
+        if process not in self._drivers:
+            return
+        link, watch, owns_node = self._drivers[process]
+        if watch is not None:
+            watch.close()
+        link.close()
+        del self._drivers[process]
+        if process.job is not None:
+            self._node.scheduler.driver_gone(process)
+            self._node.output.forget_driver(process)
+        if owns_node:
+            self._node.stop("its driver has gone")

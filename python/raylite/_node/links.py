@@ -1,0 +1,77 @@
+"""The descriptors that tie one client to the daemon."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite import _control
+
+if TYPE_CHECKING:
+    from raylite._core.node.outbox import Peer
+    from raylite._core.wire.ids import IdTable
+    from raylite._node.daemon import Node
+
+
+class Link:
+    def __init__(
+        self, node: Node, peer: Peer, sock: socket.socket, channel_fd: int, service_fd: int
+    ) -> None:
+        self.peer = peer
+        self.on_hangup: Callable[[], None] | None = None
+        self._node = node
+        self._socket = sock
+        self._fds = [service_fd, channel_fd]
+        self._keepers: deque[int] = deque()
+        sock.setblocking(False)
+        node.loop.watch(sock.fileno(), self._read)
+
+    def welcome(self, facts: dict[str, Any], board: int, doorbell: int, arena: int) -> None:
+        service, channel = self._fds
+        _control.send(self._socket, ("welcome", facts), [channel, board, doorbell, service, arena])
+        os.close(self._fds.pop())
+
+    def keep_pins(self) -> None:
+        """Keep the client's present pins until the pipe that it has just sent is closed.
+
+        That is how array views outlive a fork, or a `shutdown` on a node that goes on.
+        """
+        if not self._keepers:
+            self._read()
+        if self._keepers:
+            fd = self._keepers.popleft()
+            pins = self._node.server.storage.copy_pins(self.peer)
+            self._node.loop.watch(fd, partial(self._drop_pins, fd, pins))
+
+    def close(self) -> None:
+        """Handle what the client has sent, and then let go of it."""
+        if self.peer.is_open:
+            self._node.server.drain(self.peer)
+            self._node.server.disconnect(self.peer)
+            self._node.loop.unwatch(self._socket.fileno())
+            self._socket.close()
+            _control.close_all([*self._fds, *self._keepers])
+
+    def _drop_pins(self, fd: int, pins: IdTable) -> None:
+        self._node.loop.unwatch(fd)
+        os.close(fd)
+        self._node.server.storage.unpin_all(pins)
+
+    def _read(self) -> None:
+        try:
+            message, fds = _control.receive(self._socket)
+        except BlockingIOError:
+            return
+        except OSError:
+            # With no descriptor to learn of their end by, the pins can only be kept for good.
+            self._node.server.storage.copy_pins(self.peer)
+            return
+        self._keepers.extend(fds)
+        if not message:
+            self._node.loop.unwatch(self._socket.fileno())
+            if self.on_hangup is not None:
+                self._node.loop.later(0, self.on_hangup)

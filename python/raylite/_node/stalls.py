@@ -1,0 +1,183 @@
+"""Finds work that cannot go on, and says so: queues that do not move, and cycles of waiting."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
+
+from raylite._core.scheduler.records import Kind
+from raylite._node import explanations
+from raylite._node.explanations import is_running, running_tasks, waits_for
+from raylite._system.memory import cpu_seconds
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Job, Queue, Task
+    from raylite._node.daemon import Node
+
+_REPORT_AFTER_S = 2.0
+# Waiting behind running tasks is ordinary, unless they do nothing, or it goes on for very long.
+_IDLE_AFTER_S = 3.5
+_IDLE_CPU_S = 0.05
+_BUSY_AFTER_S = 600.0
+_REPEAT_AFTER_S = 600.0
+_REPORTS_PER_CHECK = 5
+_SAMPLED_TASKS = 1000
+_FOLLOWED_STEPS = 1000
+
+
+class _Standstill(NamedTuple):
+    moves: int
+    since: float
+    cpu_s: float  # What the holders had used by then.
+
+
+class Stalls:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._scheduler = node.scheduler
+        self._standstills: dict[Queue, _Standstill] = {}
+        self._cycles: dict[frozenset[Task], float] = {}
+        self._reported_at: dict[Hashable, float] = {}
+        self._reported_now: set[Hashable] = set()
+        self._budget = 0
+
+    def check(self, now: float) -> None:
+        self._budget = _REPORTS_PER_CHECK
+        self._reported_now = set()
+        self._check_queues(now)
+        self._check_cycles(now)
+        for key, reported_at in list(self._reported_at.items()):
+            if key in self._reported_now:
+                self._reported_at[key] = now
+            elif now - reported_at > _REPEAT_AFTER_S:
+                del self._reported_at[key]
+
+    def _is_news(self, key: Hashable, now: float) -> bool:
+        """A stall is reported once, and its like again only after a long spell without any."""
+        self._reported_now.add(key)
+        if key in self._reported_at:
+            return False
+        self._reported_at[key] = now
+        self._budget -= 1
+        return self._budget >= 0
+
+    def _check_queues(self, now: float) -> None:
+        previous, self._standstills = self._standstills, {}
+        for queue in list(self._scheduler.placer.queues):
+            if not queue.tasks.count:
+                continue
+            before = previous.get(queue)
+            if before is None or before.moves != queue.moves:
+                self._standstills[queue] = _Standstill(queue.moves, now, -1)
+                continue
+            found = explanations.shortage(self._scheduler, queue)
+            if found is None:
+                continue
+            kind, short = found
+            waited_s = now - before.since
+            is_stalled = waited_s >= _REPORT_AFTER_S
+            if kind == "busy":
+                cpu_s = self._cpu_seconds(short)
+                if before.cpu_s < 0:
+                    before = before._replace(cpu_s=cpu_s)
+                is_idle = abs(cpu_s - before.cpu_s) < _IDLE_CPU_S
+                is_stalled = waited_s >= (_IDLE_AFTER_S if is_idle else _BUSY_AFTER_S)
+            self._standstills[queue] = before
+            job = queue.work_class.pool.job
+            key = job.number, kind, tuple(queue.work_class.shape.amounts.items())
+            if is_stalled and self._is_news(key, now):
+                self._node.report(job, self._describe(queue, waited_s))
+            if kind != "busy" and _has_timed_out(job, waited_s):
+                self._give_up(queue.tasks.tasks(), self._describe(queue, waited_s))
+
+    def _cpu_seconds(self, names: list[str]) -> float:
+        workers = explanations.holders(self._scheduler, names)
+        # They are all idle or they are not, so on a large machine a few will do.
+        return sum(cpu_seconds(worker.pid) for worker in workers[:16])
+
+    def _describe(self, queue: Queue, waited_s: float) -> str:
+        names = Counter(task.definition.name for task in queue.tasks.tasks(_SAMPLED_TASKS))
+        count, is_actor = queue.tasks.count, queue.work_class.is_for_actors
+        what = ("actor" if is_actor else "task") + ("" if count == 1 else "s")
+        listed = ", ".join(name for name, _ in names.most_common(3))
+        return (
+            f"{count} {what} ({listed}) could not start for {waited_s:.0f} s. "
+            f"{'It' if count == 1 else 'Each'} "
+            f"{explanations.describe_queue(self._scheduler, queue)}"
+        )
+
+    def _check_cycles(self, now: float) -> None:
+        previous, self._cycles = self._cycles, {}
+        for cycle in self._find_cycles():
+            members = frozenset(cycle)
+            since = self._cycles[members] = previous.get(members, now)
+            job = cycle[0].definition.job
+            key = job.number, frozenset(task.definition.name for task in cycle)
+            is_news = now - since >= _REPORT_AFTER_S and self._is_news(key, now)
+            if is_news or _has_timed_out(job, now - since):
+                steps = [explanations.describe_wait(self._scheduler, task) for task in cycle]
+                text = "\n  ".join(
+                    ["Deadlock: these calls wait for each other in a cycle.", *steps]
+                )
+                text += (
+                    "\nReturn the ref instead of calling get() on it, await it in an async "
+                    "method, or raise the actor's max_concurrency."
+                )
+                if is_news:
+                    self._node.report(job, text)
+                if _has_timed_out(job, now - since):
+                    self._give_up([task for task in cycle if not is_running(task)][:1], text)
+
+    def _find_cycles(self) -> list[list[Task]]:
+        # Start from every task that is blocked without a timeout. Strike out those that wait for
+        # anything else, until the rest wait only for each other.
+        paths: dict[Task, tuple[list[Task], list[Task]]] = {}
+        for worker in self._scheduler.placer.workers:
+            for task in running_tasks(worker):
+                if task.awaited is not None and task.awaits_for_certain:
+                    paths[task] = _path_to_running(task)
+        while free := [
+            task
+            for task, (_, ends) in paths.items()
+            if not ends or not all(end in paths for end in ends)
+        ]:
+            for task in free:
+                del paths[task]
+
+        cycles = []
+        visited: set[Task] = set()
+        for task in sorted(paths, key=lambda each: each.result.binary()):
+            walk = []
+            while task not in visited:
+                visited.add(task)
+                walk.append(task)
+                task = paths[task][1][0]
+            if task in walk:
+                cycles.append(
+                    [step for each in walk[walk.index(task) :] for step in paths[each][0]]
+                )
+        return cycles
+
+    def _give_up(self, tasks: list[Task], text: str) -> None:
+        for task in tasks:
+            is_actor = task.definition.kind == Kind.CONSTRUCTOR
+            kind = "ActorUnschedulableError" if is_actor else "TaskUnschedulableError"
+            self._scheduler.give_up(task, kind, f"stall_timeout has passed. {text}")
+
+
+def _has_timed_out(job: Job, waited_s: float) -> bool:
+    timeout_s = job.settings["stall_timeout"]
+    return timeout_s is not None and waited_s >= timeout_s
+
+
+def _path_to_running(task: Task) -> tuple[list[Task], list[Task]]:
+    """Follow what a blocked task waits for. Return the path, and the running tasks at its end."""
+    path = [task]
+    ends = waits_for(task)
+    while ends and not is_running(ends[0]):
+        if len(path) > _FOLLOWED_STEPS:
+            return path, []
+        path.append(ends[0])
+        ends = waits_for(ends[0])
+    return path, ends

@@ -1,0 +1,171 @@
+"""The daemon's templates: one process for each environment, from which workers are forked."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from raylite import _control
+from raylite._system.exits import describe_exit, kill_group, reap_children
+from raylite._system.limits import describe_failure
+from raylite._system.logfile import log_tail
+
+if TYPE_CHECKING:
+    from raylite._node.daemon import Node
+    from raylite._node.workers import WorkerProcess
+
+Environment = tuple[tuple[str, str], ...]
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+)
+_DEFAULT_KEY = (), 1
+_FORKS_IN_FLIGHT = 8
+_UNUSED_LIFE_S = 10.0
+
+
+class Template:
+    def __init__(self, node: Node, environment: Environment, thread_count: int) -> None:
+        variables = {**os.environ, **dict(environment)}
+        # Most pools fall back on OMP_NUM_THREADS, so a user who sets that has set them all.
+        given = variables.get("OMP_NUM_THREADS", "")
+        for name in THREAD_VARIABLES:
+            variables.setdefault(name, given if given.isdigit() else str(thread_count))
+        # numpy would start threads, and those do not survive a fork.
+        self._may_preload = all(variables[name] == "1" for name in THREAD_VARIABLES[:4])
+        self._node = node
+        self._waiting: deque[WorkerProcess] = deque()
+        self._forking: deque[WorkerProcess] = deque()
+        self.workers: set[WorkerProcess] = set()
+        self.last_used_at = time.monotonic()
+        self._socket, theirs = _control.socket_pair()
+        with theirs:
+            try:
+                self.pid = _control.spawn("raylite._worker.template", theirs, 2, variables)
+            except BaseException:
+                self._socket.close()
+                raise
+        self._socket.setblocking(False)
+        node.loop.watch(self._socket.fileno(), self._read)
+
+    def preload_numpy(self) -> None:
+        if self._may_preload:
+            self._may_preload = False
+            with suppress(OSError):
+                _control.send(self._socket, ("preload",))
+
+    def fork(self, worker: WorkerProcess) -> None:
+        self.workers.add(worker)
+        self._waiting.append(worker)
+        self._ask()
+
+    def died(self, code: int) -> None:
+        while self._read():
+            pass
+        self._node.loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        log = self._node.session.daemon_log
+        for worker in list(self.workers):
+            worker.orphan(
+                f"The template process that forks workers (pid {self.pid}) {describe_exit(code)}. "
+                f"Its log is {log}.{log_tail(log)}"
+            )
+
+    def _ask(self) -> None:
+        while self._waiting and len(self._forking) < _FORKS_IN_FLIGHT:
+            worker = self._waiting.popleft()
+            try:
+                fds = worker.open_descriptors()
+                try:
+                    _control.send(self._socket, ("fork",), fds)
+                finally:
+                    _control.close_all(fds)
+            except ConnectionError:
+                return  # It has died, and `died` will say how.
+            except OSError as error:
+                worker.refuse(describe_failure("start a worker", error))
+            else:
+                self._forking.append(worker)
+
+    def _read(self) -> bool:
+        try:
+            message, _ = _control.receive(self._socket)
+        except BlockingIOError:
+            return False
+        if not message:
+            self._node.loop.unwatch(self._socket.fileno())
+            return False
+        if message[0] == "exited":
+            self._node.workers.exited(*message[1:])
+        elif message[0] == "forked":
+            self._forking.popleft().forked(message[1])
+        else:
+            self._forking.popleft().refuse(message[1])
+        self._ask()
+        return True
+
+
+class Templates:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._templates: dict[tuple[Environment, int], Template] = {}
+        self._uses_numpy = False
+
+    def prepare(self, uses_numpy: bool) -> None:
+        """Start the template that most tasks use, so that it is ready by the first of them."""
+        self.get(*_DEFAULT_KEY)
+        if uses_numpy:
+            self.preload_numpy()
+
+    def preload_numpy(self) -> None:
+        """A client has imported numpy, so workers are likely to. They can share one import."""
+        if not self._uses_numpy:
+            self._uses_numpy = True
+            for template in self._templates.values():
+                template.preload_numpy()
+
+    def get(self, environment: Environment, thread_count: int) -> Template:
+        key = environment, thread_count
+        if key not in self._templates:
+            self._templates[key] = Template(self._node, environment, thread_count)
+            if self._uses_numpy:
+                self._templates[key].preload_numpy()
+        return self._templates[key]
+
+    def pids(self) -> list[int]:
+        return [template.pid for template in self._templates.values()]
+
+    def reap(self) -> None:
+        """Collect the daemon's children: templates, and the workers of those that died."""
+        for pid, code in reap_children():
+            key = next((k for k, each in self._templates.items() if each.pid == pid), None)
+            if key is None:
+                self._node.workers.exited(pid, code)
+            else:
+                self._templates.pop(key).died(code)
+
+    def retire_unused(self) -> None:
+        now = time.monotonic()
+        for key, template in self._templates.items():
+            if template.workers:
+                template.last_used_at = now
+            elif key != _DEFAULT_KEY and now - template.last_used_at > _UNUSED_LIFE_S:
+                kill_group(template.pid)
+
+    def close(self) -> None:
+        for pid in self.pids():
+            kill_group(pid)
+        for pid in self.pids():
+            os.waitpid(pid, 0)
+        reap_children()

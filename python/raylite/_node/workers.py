@@ -1,0 +1,189 @@
+"""Worker processes: starting them, ending them, and telling the scheduler how they died."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from raylite import _control
+from raylite._node.deaths import describe_death
+from raylite._node.exit_watch import ExitWatch
+from raylite._system.exits import kill_group
+from raylite._system.gpus import visible_gpu_ids
+from raylite._system.limits import describe_failure
+
+if TYPE_CHECKING:
+    import socket
+
+    from raylite._core.node.loop import Timer
+    from raylite._core.scheduler.records import Worker
+    from raylite._node.daemon import Node
+    from raylite._node.links import Link
+    from raylite._node.output import Stream
+    from raylite._node.templates import Template
+
+_EXIT_GRACE_S = 10.0
+
+
+class WorkerProcess:
+    """One worker, from the scheduler's wish for it until its exit."""
+
+    def __init__(self, node: Node, worker: Worker) -> None:
+        self.worker = worker
+        self.link: Link | None = None
+        self.streams: list[Stream] = []
+        self.memory_report: str | None = None  # Set if the memory monitor killed it.
+        self.was_killed = False
+        self._node = node
+        self._their_socket: socket.socket | None = None
+        self._template: Template | None = None
+        self._deadline: Timer | None = None
+        self._watch: ExitWatch | None = None
+        self._is_over = False
+
+    def start(self) -> None:
+        node, pool = self._node, self.worker.pool
+        visible = visible_gpu_ids()
+        gpu_ids = [gpu if visible is None else visible[gpu] for gpu in pool.gpus]
+        try:
+            ours, self._their_socket = _control.socket_pair()
+            try:
+                self.link = node.link(self.worker, ours)
+            except OSError:
+                ours.close()
+                raise
+            node.server.outbox.order(
+                self.worker, "begin", pool.job.settings, dict(pool.environment), gpu_ids
+            )
+            self._template = node.templates.get(pool.environment, pool.thread_count)
+        except OSError as error:
+            self.refuse(describe_failure("start a worker", error))
+        else:
+            self._template.fork(self)
+
+    def open_descriptors(self) -> list[int]:
+        """Return the worker's socket, stdout and stderr, for the caller to send and close."""
+        assert self.link is not None and self._their_socket is not None
+        self._node.welcome(self.link)
+        fds = [self._their_socket.detach()]
+        try:
+            for is_stderr in (False, True):
+                reader, writer = os.pipe()
+                fds.append(writer)
+                self.streams.append(self._node.output.open(self.worker, reader, is_stderr))
+        except OSError:
+            _control.close_all(fds)
+            raise
+        return fds
+
+    def forked(self, pid: int) -> None:
+        self.worker.pid = pid
+        self._node.workers.by_pid[pid] = self
+        if self.was_killed:
+            kill_group(pid)
+
+    def refuse(self, report: str) -> None:
+        """It could not be started. The scheduler hears of that in a turn of its own."""
+        self._node.workers.note_refusal(self.worker, report)
+        self._node.loop.later(0, partial(self._end, report, False))
+
+    def orphan(self, report: str) -> None:
+        """Its template has died, and will report no exit."""
+        if not self.worker.pid:
+            self.refuse(report)
+            return
+        self._watch = ExitWatch(self._node.loop, self.worker.pid, self._reap_orphan)
+
+    def stop(self, at_once: bool) -> None:
+        if at_once:
+            self.was_killed = True
+            if self.worker.pid:
+                kill_group(self.worker.pid)
+        elif self._deadline is None:
+            self._node.server.outbox.order(self.worker, "exit")
+            self._deadline = self._node.loop.later(_EXIT_GRACE_S, partial(self.stop, True))
+
+    def exited(self, code: int | None) -> None:
+        assert self.link is not None
+        self.link.close()  # Its last results count.
+        for stream in self.streams:
+            stream.close()
+        if self.worker.is_leaving and self.memory_report is None and not self.worker.sent.count:
+            self._end("", False)
+        else:
+            self._end(*describe_death(self._node, self, code))
+
+    def _reap_orphan(self) -> None:
+        self._node.templates.reap()
+        if not self._is_over:
+            self.exited(None)
+
+    def _end(self, report: str, lacked_memory: bool) -> None:
+        if self._is_over:
+            return
+        self._is_over = True
+        for resource in (self.link, self._their_socket, self._watch, *self.streams):
+            if resource is not None:
+                resource.close()
+        if self._deadline is not None:
+            self._deadline.cancel()
+        if self._template is not None:
+            self._template.workers.remove(self)
+        self._node.workers.remove(self)
+        self._node.scheduler.worker_died(self.worker, report, lacked_memory)
+        self.worker.peer = None
+
+
+class Workers:
+    def __init__(self, node: Node) -> None:
+        self.processes: dict[Worker, WorkerProcess] = {}
+        self.by_pid: dict[int, WorkerProcess] = {}
+        self._node = node
+        self._refused_jobs: set[int] = set()
+        self._when_empty: Callable[[], None] | None = None
+
+    def start(self, worker: Worker) -> None:
+        process = self.processes[worker] = WorkerProcess(self._node, worker)
+        if self._node.is_stopping:
+            process.refuse("The node is stopping.")
+        else:
+            process.start()
+
+    def stop(self, worker: Worker, at_once: bool) -> None:
+        self.processes[worker].stop(at_once)
+
+    def exited(self, pid: int, code: int) -> None:
+        if pid in self.by_pid:
+            self.by_pid[pid].exited(code)
+
+    def note_refusal(self, worker: Worker, report: str) -> None:
+        """Say once that workers are short, since tasks may go on with fewer and hide it."""
+        job = worker.pool.job
+        if job.number not in self._refused_jobs and not self._node.is_stopping:
+            self._refused_jobs.add(job.number)
+            self._node.report(job, report)
+
+    def remove(self, process: WorkerProcess) -> None:
+        del self.processes[process.worker]
+        self.by_pid.pop(process.worker.pid, None)
+        if self._when_empty is not None and not self.processes:
+            self._when_empty()
+
+    def end_all(self, when_done: Callable[[], None]) -> None:
+        """Let idle workers run their exit handlers, and kill the others."""
+        self._when_empty = when_done
+        scheduler = self._node.scheduler
+        for actor in list(scheduler.actors.living):
+            is_busy = actor.worker is not None and actor.worker.sent.count > 0
+            scheduler.actors.end(actor, "its node was stopped.", is_busy)
+        for worker in list(self.processes):
+            if not worker.is_leaving:
+                scheduler.end_worker(worker, worker.sent.count > 0)
+        if not self.processes:
+            when_done()
+
+    def kill_all(self) -> None:
+        for process in self.processes.values():
+            process.stop(True)

@@ -1,0 +1,47 @@
+"""Signatures as plain data, so that an actor handle can check calls without the actor's class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+# For each parameter: its name, its inspect.Parameter kind, and whether it has a default.
+# None stands for a signature that cannot be read, and accepts every call.
+Outline = tuple[tuple[str, int, bool], ...] | None
+
+
+def outline(function: Callable[..., Any], skip_first: bool = False) -> Outline:
+    import inspect
+
+    try:
+        parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    if skip_first and parameters and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:
+        del parameters[0]
+    return tuple((p.name, int(p.kind), p.default is not p.empty) for p in parameters)
+
+
+def check_call(name: str, parameters: Outline, count: int, keywords: tuple[str, ...]) -> None:
+    """Raise `TypeError` unless `count` positional arguments and these keywords fit."""
+    from inspect import Parameter, Signature
+
+    if parameters is None:
+        return
+    kinds = type(Parameter.POSITIONAL_ONLY)
+    signature = Signature(
+        [
+            Parameter(each, kinds(kind), default=... if optional else Parameter.empty)
+            for each, kind, optional in parameters
+        ]
+    )
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        shown = str(signature).replace("=Ellipsis", "=...")
+        raise TypeError(f"Cannot call {name}{shown} remotely: {error}.") from None
+
+
+def positional_name(parameters: Outline, index: int) -> str:
+    positional = [name for name, kind, _ in parameters or () if kind <= 1]
+    return repr(positional[index]) if index < len(positional) else str(index + 1)

@@ -1,0 +1,63 @@
+"""How processes end: noticing it, and saying it in words."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+
+def describe_exit(code: int | None) -> str:
+    """Return words such as "exited with code 1". A negative code is a signal."""
+    if code is None:
+        return "ended, with an exit status that could not be learned"
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return f"was killed by {name} ({signal.strsignal(-code)})"
+
+
+def open_pidfd(pid: int) -> int | None:
+    """Return a descriptor that is readable once the process has exited, if one can be had."""
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def has_exited(pid: int) -> bool:
+    """Return whether the process is gone, or is only waiting to be reaped."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0] in (b"Z", b"X")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except OSError:
+        return False
+
+
+def kill_group(leader: int) -> None:
+    """Kill one of our own processes, and whatever it has started in its process group."""
+    for kill in (os.kill, os.killpg):
+        try:
+            kill(leader, signal.SIGKILL)
+        except (ProcessLookupError, PermissionError):
+            continue
+
+
+def reap_children() -> list[tuple[int, int]]:
+    """Collect the children that have exited, and return their pids and exit codes.
+
+    What a child has left in its group is killed first, while the group's id cannot be reused.
+    """
+    reaped = []
+    try:
+        while info := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            kill_group(info.si_pid)
+            _, status = os.waitpid(info.si_pid, 0)
+            reaped.append((info.si_pid, os.waitstatus_to_exitcode(status)))
+    except ChildProcessError:
+        pass
+    return reaped

@@ -1,0 +1,1 @@
+"""Worker processes, and the templates that they are forked from."""

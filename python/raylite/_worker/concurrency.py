@@ -1,0 +1,154 @@
+"""Actors that run several calls at once: on threads, or as coroutines.
+
+A call is claimed only when it can start, so until then the daemon can still take it back.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from queue import SimpleQueue
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from raylite._core.client.execution import Call
+    from raylite._worker.main import Worker
+
+_running: ContextVar[Call | None] = ContextVar("raylite_running")
+
+
+class ThreadedCalls:
+    """The main thread claims calls, and starts threads for them as they are needed."""
+
+    def __init__(self, worker: Worker, limit: int) -> None:
+        self._worker = worker
+        self._executor = worker.executor
+        self._limit = limit
+        self._thread_count = 0
+        self._calls: SimpleQueue[Call] = SimpleQueue()
+        self._idle_threads: SimpleQueue[None] = SimpleQueue()  # One item for each.
+
+    def serve(self) -> NoReturn:
+        self._executor.share_among(_running)
+        while True:
+            self._executor.await_inbox()
+            if self._thread_count == self._limit:
+                self._idle_threads.put(self._idle_threads.get())
+            self._start(self._executor.claim_next())
+
+    def _start(self, call: Call | None) -> None:
+        if call is None:
+            return
+        if not self._idle_threads.empty():
+            self._idle_threads.get()
+        else:
+            try:
+                threading.Thread(target=self._work, daemon=True).start()
+            except RuntimeError as error:
+                self._worker.handle_failure(call, error)
+                return
+            self._thread_count += 1
+        self._calls.put(call)
+
+    def _work(self) -> None:
+        while True:
+            self._run(self._calls.get())
+            self._idle_threads.put(None)
+
+    def _run(self, call: Call) -> None:
+        _running.set(call)
+        self._executor.run(call)
+        _running.set(None)
+
+
+class AsyncCalls:
+    """The event loop claims calls. A second thread only wakes it when some have come."""
+
+    def __init__(self, worker: Worker, loop: asyncio.AbstractEventLoop, limit: int) -> None:
+        self._worker = worker
+        self._executor = worker.executor
+        self._loop = loop
+        self._limit = limit
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._inbox_emptied: SimpleQueue[None] = SimpleQueue()
+        self._is_backed_up = False
+
+    def serve(self) -> NoReturn:
+        self._executor.share_among(_running)
+        self._worker.cancel_coroutine = self._cancel_soon
+        threading.Thread(target=self._watch_inbox, name="raylite-inbox", daemon=True).start()
+        while True:
+            try:
+                self._loop.run_forever()
+            except SystemExit as error:  # From a task that the actor made itself.
+                self._worker.exit_on(error)
+
+    def _watch_inbox(self) -> None:
+        while True:
+            self._executor.await_inbox()
+            self._loop.call_soon_threadsafe(self._start_calls)
+            self._inbox_emptied.get()
+
+    def _start_calls(self) -> None:
+        self._is_backed_up = False
+        while len(self._tasks) < self._limit:
+            call = self._executor.claim_next()
+            if call is None:
+                self._inbox_emptied.put(None)
+                return
+            self._tasks[call] = self._loop.create_task(self._run(call))
+        self._is_backed_up = True
+
+    async def _run(self, call: Call) -> None:
+        _running.set(call)
+        try:
+            if call.is_cancelled:
+                raise KeyboardInterrupt
+            args, kwargs = self._executor.prepare(call)
+            call.is_interruptible = True
+            result = call.callee.function(*args, **(kwargs or {}))
+            if type(result) is CoroutineType:
+                result = await result
+            elif call.callee.result_count > 1 and hasattr(result, "__aiter__"):
+                result = [value async for value in result]
+        except BaseException as error:
+            self._worker.handle_failure(call, error)
+        else:
+            self._executor.succeed(call, result)
+        finally:
+            args, kwargs, result = (), None, None
+            del self._tasks[call]
+            if self._is_backed_up:
+                self._is_backed_up = False
+                self._loop.call_soon(self._start_calls)
+
+    def _cancel_soon(self, call: Call) -> None:
+        self._loop.call_soon_threadsafe(self._cancel, call)
+
+    def _cancel(self, call: Call) -> None:
+        # A task that is cancelled before its first step would never report back.
+        if call.is_interruptible and call in self._tasks:
+            self._tasks[call].cancel()
+
+
+def construct_in_loop(
+    cls: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[asyncio.AbstractEventLoop, Any]:
+    """Make an async actor's event loop, and its instance while that loop is running."""
+    import asyncio
+    import inspect
+
+    async def construct() -> Any:
+        if not inspect.iscoroutinefunction(cls.__init__):  # type: ignore[misc]
+            return cls(*args, **kwargs)
+        instance = cls.__new__(cls)  # type: ignore[arg-type]
+        await instance.__init__(*args, **kwargs)  # type: ignore[misc]
+        return instance
+
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop, loop.run_until_complete(construct())

@@ -1,0 +1,280 @@
+"""A worker process: it runs tasks, or becomes one actor, until the daemon ends it."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import fcntl
+import os
+import signal
+import socket
+import sys
+import termios
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
+
+from setproctitle import setproctitle
+
+from raylite import _control, _runtime, exceptions
+from raylite._core.client.execution import Call, DependencyFailed, Executor
+from raylite._errors import pack_task_error
+from raylite._system.limits import describe_failure, explain_refusal
+from raylite._worker.callees import Routine
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from raylite._core.client.refs import ObjectRef
+
+_INTERRUPT = signal.SIGRTMIN + 5
+_OOM_SCORE_ADJUSTMENT = "1000"
+_OUTPUT_WAIT_S = 0.5
+
+
+class Identity(NamedTuple):
+    binary: bytes
+    name: tuple[str, str] | None
+    interface: bytes
+    restart_count: int
+
+
+def main() -> None:
+    run(_control.inherited_socket())
+
+
+def run(sock: socket.socket) -> NoReturn:
+    (_, welcome), fds = _control.receive(sock)
+    _die_with(sock)
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGTERM, 2, chain=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write(_OOM_SCORE_ADJUSTMENT)
+    sys.argv[:] = [""]
+    try:
+        runtime = _runtime.current = _runtime.Runtime(sock, welcome, fds)
+        worker = runtime.worker = Worker(runtime)
+        runtime.service.start()
+    except (OSError, RuntimeError, MemoryError) as error:
+        print(describe_failure("start a worker", error), file=sys.stderr)
+        os._exit(1)
+    worker.serve()
+
+
+def _die_with(sock: socket.socket) -> None:
+    """Have the kernel kill this process group when the daemon's end of the socket closes.
+
+    That needs no thread and no GIL, so it ends an endless C loop too. The daemon writes nothing
+    after its welcome, since that would have the same effect.
+    """
+    fcntl.fcntl(sock, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(sock, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(sock, fcntl.F_SETFL, fcntl.fcntl(sock, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+class Worker:
+    def __init__(self, runtime: _runtime.Runtime) -> None:
+        self.client = runtime.client
+        self.executor = Executor(runtime.client, self)
+        self.env_vars: dict[str, str] = {}
+        self.gpu_ids: list[Any] = []
+        self.actor: Identity | None = None
+        self.constructor: Routine | None = None
+        self.instance: Any = None
+        self.event_loop: asyncio.AbstractEventLoop | None = None
+        self.cancel_coroutine: Callable[[Call], None] | None = None
+        self._runtime = runtime
+        self._pid = os.getpid()
+        self._label = ""
+        self._is_exiting = False
+        self._to_interrupt: Call | None = None
+        runtime.service.handlers["cancel"] = self._cancel
+        signal.signal(_INTERRUPT, self._on_interrupt)
+
+    def serve(self) -> NoReturn:
+        self.client.tell("started", self._pid)
+        self.show(None)
+        self.executor.serve()
+        # Only an actor that runs several calls at once gets here.
+        from raylite._worker import concurrency
+
+        assert self.constructor is not None
+        limit = self.constructor.description["concurrency"]
+        if self.event_loop is None:
+            concurrency.ThreadedCalls(self, limit).serve()
+        concurrency.AsyncCalls(self, self.event_loop, limit).serve()
+
+    def current_call(self) -> Call | None:
+        return cast("Call | None", self.client.current_task())
+
+    def constructing(self, cls: Callable[..., Any]) -> Callable[..., None]:
+        """Return a function that makes this actor's instance."""
+        assert self.constructor is not None
+        description = self.constructor.description
+
+        def construct(*args: Any, **kwargs: Any) -> None:
+            if description["is_async"]:
+                from raylite._worker import concurrency
+
+                self.event_loop, self.instance = concurrency.construct_in_loop(cls, args, kwargs)
+            else:
+                self.instance = cls(*args, **kwargs)
+            if description["is_async"] or description["concurrency"] > 1:
+                self.executor.stop_serving()
+
+        return construct
+
+    def exit_actor(self, reason: str) -> None:
+        if not self._is_exiting:
+            self._is_exiting = True
+            self.client.request("exit_actor", reason)
+
+    # Orders from the daemon, and the executor's callbacks.
+
+    def obey(self, order: str, *arguments: Any) -> None:
+        getattr(self, f"_{order}")(*arguments)
+
+    def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
+        self._runtime.job = job
+        self.env_vars = env_vars
+        self.gpu_ids = gpu_ids
+        if gpu_ids:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_ids))
+        with suppress(OSError):
+            os.chdir(job["folder"])
+
+    def _define(self, binary: bytes, description: dict[str, Any]) -> None:
+        routine = self.executor.callees[binary] = Routine(self, description)
+        if routine.kind == "constructor":
+            self.constructor = routine
+
+    def _forget(self, binary: bytes) -> None:
+        self.executor.forget(binary)
+
+    def _become(self, *identity: Any) -> None:
+        self.actor = Identity(*identity)
+
+    def _exit(self, code: int = 0) -> NoReturn:
+        try:
+            if self._pid == os.getpid():
+                self.executor.drop_callees()
+                self.instance = None
+                atexit._run_exitfuncs()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code)
+
+    def show(self, routine: Routine | None) -> None:
+        """Say what runs now: in the process title, and before each line of output."""
+        named = routine or self.constructor
+        setproctitle(f"raylite::{'IDLE' if named is None else named.name}")
+        labelled = self.constructor or routine
+        if labelled is not None and labelled.name != self._label:
+            _await_output_read()
+            self._label = self._runtime.channel.label = labelled.name
+
+    def split_result(self, call: Call, result: Any) -> list[Any]:
+        count, name = call.callee.result_count, call.callee.name
+        if count == 0:
+            return []
+        if not hasattr(result, "__iter__"):
+            raise TypeError(
+                f"{name}() has num_returns={count}, so it must return that many values, but it "
+                f"returned {result!r:.80}."
+            )
+        values = list(islice(result, count + 1))
+        if len(values) != count:
+            given = len(values) if len(values) < count else "more"
+            raise ValueError(f"{name}() has num_returns={count}, but it returned {given} values.")
+        return values
+
+    def unpicklable_result(self, call: Call, value: Any, error: Exception) -> BaseException:
+        return _runtime.unpicklable(value, f"the result of {call.callee.name}()", error)
+
+    def handle_failure(self, call: Call, error: BaseException) -> None:
+        if isinstance(error, SystemExit) or self._pid != os.getpid():
+            self.exit_on(error)
+            return
+        is_retryable = False
+        if isinstance(error, DependencyFailed):
+            error = error.args[0]
+        elif not isinstance(error, Exception) and call.is_cancelled:
+            message = f"The task {call.callee.name}() was cancelled while it ran."
+            error = exceptions.TaskCancelledError(call.hex(), message).with_traceback(
+                error.__traceback__
+            )
+        else:
+            is_retryable = call.callee.retries(error)
+        refs: list[ObjectRef[Any]] = []
+        packed = pack_task_error(
+            error,
+            call.callee.name,
+            self._runtime.node["ip"],
+            lambda value: _runtime.dumps(value, refs),
+            explain_refusal(error),
+            None if self.actor is None else self.actor.binary.hex(),
+        )
+        # The frames hold the arguments, and may be in a cycle with the error.
+        traceback.clear_frames(error.__traceback__)
+        self.executor.fail(call, packed, refs, is_retryable)
+
+    def exit_on(self, error: BaseException) -> None:
+        """User code has asked to exit, or a child that it forked has run past its end."""
+        code = error.code if isinstance(error, SystemExit) else 1
+        if self._pid != os.getpid():
+            if not isinstance(error, SystemExit):
+                traceback.print_exception(error)
+        elif self.actor is not None and not code:
+            self.exit_actor("it called sys.exit(0).")
+            if self.event_loop is not None or threading.current_thread() is not _main_thread():
+                return  # Other calls may finish until the daemon's order to exit comes.
+        else:
+            traceback.print_exception(error)
+        self._exit(code if isinstance(code, int) else int(code is not None))
+
+    # Cancellation. The first two run on the service thread.
+
+    def _cancel(self, binary: bytes) -> None:
+        for call in self.executor.calls_in_progress():
+            if call.binary() == binary and not call.is_cancelled:
+                call.is_cancelled = True
+                if self.actor is None:
+                    self._to_interrupt = call
+                    self._runtime.service.repeat = self._interrupt
+                elif self.cancel_coroutine is not None:
+                    self.cancel_coroutine(call)
+
+    def _interrupt(self) -> bool:
+        # Repeated, because a signal that lands just before a sleep does not end that sleep.
+        if self._to_interrupt is None or self._to_interrupt is not self.current_call():
+            self._to_interrupt = None
+            return False
+        signal.pthread_kill(cast(int, _main_thread().ident), _INTERRUPT)
+        return True
+
+    def _on_interrupt(self, *_: object) -> None:
+        # The signal says nothing of which task it is for, and a later one may be running now.
+        call = self._to_interrupt
+        if call is not None and call.is_interruptible:
+            self._to_interrupt = None
+            raise KeyboardInterrupt
+
+
+_main_thread = threading.main_thread
+
+
+def _await_output_read() -> None:
+    """Let the daemon read what was printed so far, so that it goes under the right label."""
+    deadline = time.monotonic() + _OUTPUT_WAIT_S
+    for fd in (1, 2):
+        with suppress(OSError):
+            while any(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0")):
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.0001)

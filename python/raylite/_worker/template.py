@@ -1,0 +1,93 @@
+"""A template: a process that has imported raylite, and forks workers when the daemon asks.
+
+It has no threads, no user modules and no CUDA state. It reports each worker's pid and exit.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from setproctitle import setproctitle
+
+from raylite import _control
+from raylite._core.serialization import pickling
+from raylite._system.exits import reap_children
+from raylite._system.limits import describe_failure
+from raylite._worker import main as worker
+
+
+def main() -> None:
+    sock = _control.inherited_socket()
+    setproctitle("raylite::template")
+    pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
+    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+    with suppress(ConnectionError):
+        while True:
+            readable, _, _ = select.select([sock.fileno(), wakeup], [], [])
+            if wakeup in readable:
+                os.read(wakeup, 4096)
+                for pid, code in reap_children():
+                    _control.send(sock, ("exited", pid, code))
+            if sock.fileno() in readable:
+                message, fds = _control.receive(sock)
+                if not message:
+                    break
+                if message[0] == "preload":
+                    _preload_numpy()
+                else:
+                    _control.send(sock, _fork(fds, [sock.fileno(), wakeup, wakeup_writer]))
+    os._exit(0)
+
+
+def _preload_numpy() -> None:
+    with suppress(ImportError):
+        import numpy  # noqa: F401
+
+
+def _fork(fds: list[int], own_fds: list[int]) -> tuple[Any, ...]:
+    # A thread here (from sitecustomize, say) may hold a lock that a child would then never get.
+    must_exec = (
+        os.environ.get("RAYLITE_WORKER_START") == "exec" or len(os.listdir("/proc/self/task")) > 1
+    )
+    gc.freeze()
+    try:
+        pid = os.fork()
+    except OSError as error:
+        return "refused", describe_failure("fork a worker", error)
+    else:
+        if pid == 0:
+            _become_worker(fds, own_fds, must_exec)
+        return "forked", pid
+    finally:
+        _control.close_all(fds)
+
+
+def _become_worker(fds: list[int], own_fds: list[int], must_exec: bool) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _control.close_all(own_fds)
+        for fd, target in zip(fds, (_control.CHILD_SOCKET_FD, 1, 2), strict=True):
+            os.dup2(fd, target)
+            os.close(fd)
+        if must_exec:
+            command = _control.python_command("raylite._worker.main")
+            os.execv(command[0], command)
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+        os.set_inheritable(_control.CHILD_SOCKET_FD, False)
+        worker.run(socket.socket(fileno=_control.CHILD_SOCKET_FD))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)

@@ -1,0 +1,288 @@
+"""Actors: what `@remote` makes of a class, and the handles to its instances."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+from raylite import _actor_interface, _definitions, _runtime, exceptions
+from raylite._actor_interface import Interface
+from raylite._core.client.refs import ObjectRef
+from raylite._core.client.submission import Invoker, Target
+from raylite._definitions import setting
+from raylite._options import (
+    actor_resources,
+    check_actor_options,
+    check_method_options,
+    nonempty_text,
+    suggest,
+)
+from raylite._runtime import Runtime
+from raylite.remote_function import _Configured
+
+__all__ = [
+    "ActorClass",
+    "ActorClassInheritanceException",
+    "ActorHandle",
+    "ActorMethod",
+    "exit_actor",
+    "method",
+]
+
+_DEFAULT_ASYNC_CONCURRENCY = 1000
+_PER_ACTOR_OPTIONS = ("name", "namespace", "get_if_exists")
+
+
+class ActorClassInheritanceException(TypeError):
+    """A class tried to inherit from an actor class."""
+
+
+class ActorClass:
+    """A class whose instances live in workers. `remote(...)` creates one."""
+
+    def __init__(self, cls: type, options: dict[str, Any]) -> None:
+        check_actor_options(options)
+        self.__setstate__((cls, _definitions.snapshot(options)))
+        self.__doc__ = cls.__doc__
+
+    def __getstate__(self) -> tuple[type, dict[str, Any]]:
+        return self._class, self._options
+
+    def __setstate__(self, state: tuple[type, dict[str, Any]]) -> None:
+        # A class that refers to itself is not whole yet, so nothing here may look into it.
+        self._class, self._options = state
+        self._code = _definitions.Code(self._class)
+        self._variants = _definitions.TargetCache()
+        self._interfaces: dict[int, Interface] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_class" or (name.startswith("__") and name != "__name__"):
+            raise AttributeError(name)
+        return getattr(self._class, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._code.name
+        raise TypeError(f"An actor class cannot be called directly. Use {name}.remote(...).")
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> NoReturn:
+        raise ActorClassInheritanceException(
+            f"Cannot inherit from the actor class {self._code.name}. Put the shared code in a "
+            "plain class, and apply @remote to its subclasses."
+        )
+
+    def __repr__(self) -> str:
+        return f"ActorClass({self._code.name})"
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
+        """Create an actor, and return its handle at once."""
+        return self._create(self._options, *args, **kwargs)
+
+    def options(self, **options: Any) -> _Configured:
+        """Return this class with other options, for one or more calls of `.remote`."""
+        merged = {**self._options, **_definitions.snapshot(options)}
+        check_actor_options(merged)
+        return _Configured(self, options, partial(self._create, merged))
+
+    @cached_property
+    def _methods(self) -> dict[str, _actor_interface.Method]:
+        return _actor_interface.find_methods(self._class)
+
+    def _create(self, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> ActorHandle:
+        shared = {key: value for key, value in options.items() if key not in _PER_ACTOR_OPTIONS}
+        target = self._variants.get(shared, partial(self._target, shared))
+        target.source.check_call(len(args), tuple(kwargs))
+        retries = setting(options, "max_task_retries", 0)
+        if retries not in self._interfaces:
+            made = _actor_interface.make_interface(self._class, self._methods, retries)
+            self._interfaces[retries] = made
+        interface = self._interfaces[retries]
+
+        definition = target.defined()
+        runtime = _runtime.require()
+        name = options.get("name")
+        full_name = None if name is None else _full_name(runtime, name, options.get("namespace"))
+        ref = runtime.client.refs.fresh()
+        arguments = "declare_actor", ref.binary(), definition.binary(), full_name, interface.data
+        if full_name is None:
+            runtime.client.tell(*arguments)
+        elif (existing := runtime.client.request(*arguments)) is not None:
+            handle = _granted_handle(runtime, *existing)
+            if options.get("get_if_exists"):
+                return handle
+            del handle
+            raise exceptions.ActorAlreadyExistsError(
+                f"An actor named {name!r} exists already in the namespace {full_name[0]!r}. Use "
+                "get_actor(), pass get_if_exists=True, or choose another name."
+            )
+        try:
+            Invoker(target, ref)(*args, **kwargs)
+        except BaseException:
+            del ref  # Or the traceback would keep the name taken.
+            raise
+        return ActorHandle(ref, interface.data)
+
+    def _target(self, options: dict[str, Any]) -> Target:
+        is_async = any(method.is_async for method in self._methods.values())
+        concurrency = setting(options, "max_concurrency", 0)
+        concurrency = concurrency or (_DEFAULT_ASYNC_CONCURRENCY if is_async else 1)
+        is_concurrent = is_async or concurrency > 1
+        out_of_order = options.get("allow_out_of_order_execution")
+        if is_concurrent and out_of_order is False:
+            raise ValueError(
+                f"{self._code.name} runs several calls at once, so it cannot have "
+                "allow_out_of_order_execution=False. Leave that out."
+            )
+        settings = {
+            "kind": "constructor",
+            "name": self._code.name,
+            "result_count": 0,
+            "resources": actor_resources(options),
+            "max_retries": 0,
+            "max_calls": 0,
+            "retry_exceptions": False,
+            "max_restarts": setting(options, "max_restarts", 0),
+            "is_detached": options.get("lifetime") == "detached",
+            "is_async": is_async,
+            "is_ordered": not (is_concurrent or out_of_order),
+            "concurrency": min(concurrency, 1 << 30),
+        }
+        code = self._code
+        source = _definitions.Source(
+            code.name,
+            partial(_actor_interface.constructor_outline, self._class),
+            lambda runtime: {**code.describe(runtime, options), **settings},
+        )
+        return Target(source, 0)
+
+
+class ActorHandle:
+    """Names an actor. `handle.method.remote(...)` calls it. Handles can be passed anywhere.
+
+    An actor that is not detached ends when its last handle has gone and its calls are done.
+    """
+
+    def __init__(self, ref: ObjectRef[Any], interface: bytes) -> None:
+        self.__ref = ref
+        self.__interface = _actor_interface.load_interface(interface)
+
+    def __getattr__(self, name: str) -> ActorMethod:
+        if name.startswith("_ActorHandle__"):
+            raise AttributeError(name)
+        interface = self.__interface
+        if name not in interface.methods:
+            hint = "" if name.startswith("_") else f" {suggest(name, interface.methods)}"
+            raise AttributeError(f"The actor {interface.class_name} has no method {name!r}.{hint}")
+        self.__dict__[name] = method = ActorMethod(self.__ref, interface.data, name)
+        return method
+
+    def __dir__(self) -> list[str]:
+        return list(self.__interface.methods)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and self.__ref == other.__ref
+
+    def __hash__(self) -> int:
+        return hash(self.__ref)
+
+    def __repr__(self) -> str:
+        return f"Actor({self.__interface.class_name}, {self.__ref.hex()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self.__ref, self.__interface.data)
+
+
+class ActorMethod:
+    """One method of one actor. `remote(...)` submits a call and returns its ref."""
+
+    remote: Callable[..., Any]
+
+    def __init__(self, ref: ObjectRef[Any], interface: bytes, name: str) -> None:
+        self._ref = ref
+        self._interface = _actor_interface.load_interface(interface)
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "remote":
+            raise AttributeError(f"An actor method has no attribute {name!r}.")
+        self.remote = Invoker(self._interface.target(self._name, {}), self._ref)
+        return self.remote
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"An actor method cannot be called directly. Use handle.{self._name}.remote(...)."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorMethod, (self._ref, self._interface.data, self._name)
+
+    def options(self, **options: Any) -> _Configured:
+        """Return this method with other options, for one or more calls of `.remote`."""
+        invoker = Invoker(self._interface.target(self._name, options), self._ref)
+        return _Configured(self, options, invoker)
+
+
+def method(*args: Any, **options: Any) -> Any:
+    """Set the default options of an actor's method: `@method(num_returns=2)`."""
+    check_method_options(options)
+
+    def decorate(function: Any) -> Any:
+        setattr(function, _actor_interface.METHOD_OPTIONS, options)
+        return function
+
+    if not args:
+        return decorate
+    if len(args) == 1 and not options and (callable(args[0]) or isinstance(args[0], classmethod)):
+        return decorate(args[0])
+    raise AssertionError(f"method() got {args!r}. Give options by name: @method(num_returns=2).")
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
+    """Return a handle to the actor of this name, by default in this job's namespace."""
+    if not name:
+        raise ValueError(f"get_actor() needs an actor's name, but got {name!r}.")
+    runtime = _runtime.require()
+    full_name = _full_name(runtime, name, namespace)
+    found = runtime.client.request("find_actor", full_name)
+    if found is None:
+        raise ValueError(
+            f"There is no living actor named {name!r} in the namespace {full_name[0]!r}. If "
+            "another job made it, pass its namespace here or to init(). An actor ends with its "
+            "last handle unless it has lifetime='detached'."
+        )
+    return _granted_handle(runtime, *found)
+
+
+def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
+    """Kill an actor at once. With `no_restart=False` it restarts, if `max_restarts` allows."""
+    if not isinstance(actor, ActorHandle):
+        raise ValueError(
+            f"kill() takes an actor handle, but got {type(actor).__name__}: {actor!r:.80}. To stop "
+            "a task, use cancel()."
+        )
+    ref = vars(actor)["_ActorHandle__ref"]
+    _runtime.require().client.tell("kill_actor", ref.binary(), bool(no_restart))
+
+
+def exit_actor() -> NoReturn:
+    """End the actor that calls this, for good. Its exit handlers run."""
+    runtime = _runtime.current
+    if runtime is None or runtime.worker is None or runtime.worker.actor is None:
+        raise TypeError("exit_actor() was called outside an actor. Call it from one's method.")
+    runtime.worker.exit_actor("it called exit_actor().")
+    raise SystemExit(0)
+
+
+def _full_name(runtime: Runtime, name: str, namespace: str | None) -> tuple[str, str]:
+    nonempty_text("name", name)
+    if namespace is None:
+        return runtime.job["namespace"], str(name)
+    nonempty_text("namespace", namespace)
+    return str(namespace), str(name)
+
+
+def _granted_handle(runtime: Runtime, binary: bytes, interface: bytes) -> ActorHandle:
+    """Make a handle to an actor that the daemon is holding for us, and let go of that hold."""
+    handle = ActorHandle(runtime.client.refs.from_binary(binary), interface)
+    runtime.client.tell("release", binary)
+    return handle

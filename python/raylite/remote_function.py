@@ -1,0 +1,114 @@
+"""Remote functions: what `@remote` makes of a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from raylite import _definitions, _signatures
+from raylite._core.client.submission import Invoker, Target
+from raylite._definitions import setting
+from raylite._options import check_task_options, task_resources
+from raylite._runtime import Runtime
+
+__all__ = ["RemoteFunction"]
+
+_DEFAULT_MAX_RETRIES = 3
+_GENERATOR, _COROUTINE, _ASYNC_GENERATOR = 0x20, 0x80, 0x200  # Flags of a code object.
+
+
+class RemoteFunction:
+    """A function that runs in a worker. `remote(...)` submits a call and returns its ref."""
+
+    remote: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        check_task_options(options)
+        if _flags(function) & (_COROUTINE | _ASYNC_GENERATOR):
+            raise ValueError(
+                f"{function.__name__}() is async, and a task cannot be. Make it a method of an "
+                "actor, or wrap it in a function that calls asyncio.run()."
+            )
+        self.__setstate__((function, _definitions.snapshot(options)))
+        self.__doc__ = function.__doc__
+
+    def __getstate__(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        return self._code.value, self._options
+
+    def __setstate__(self, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
+        # A function that refers to itself is not whole yet, so nothing here may look into it.
+        function, self._options = state
+        self._code = _definitions.Code(function)
+        self._variants = _definitions.TargetCache()
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "remote":
+            raise AttributeError(f"A remote function has no attribute {name!r}.")
+        self.remote = Invoker(_target(self._code, self._options))
+        return self.remote
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._code.name
+        raise TypeError(f"A remote function cannot be called directly. Use {name}.remote(...).")
+
+    def __repr__(self) -> str:
+        return f"RemoteFunction({self._code.name})"
+
+    def options(self, **options: Any) -> _Configured:
+        """Return this function with other options, for one or more calls of `.remote`."""
+
+        def make() -> Target:
+            check_task_options(options)
+            if "max_calls" in options:
+                raise ValueError(
+                    "max_calls cannot be set in options(). Give it to the @remote decorator."
+                )
+            return _target(self._code, merged)
+
+        merged = {**self._options, **_definitions.snapshot(options)}
+        return _Configured(self, options, Invoker(self._variants.get(options, make)))
+
+
+class _Configured:
+    """A remote function, actor class or method with other options."""
+
+    def __init__(self, origin: Any, options: dict[str, Any], remote: Callable[..., Any]) -> None:
+        self._origin = origin
+        self._options = options
+        self.remote = remote
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _configure, (self._origin, self._options)
+
+
+def _configure(origin: Any, options: dict[str, Any]) -> Any:
+    return origin.options(**options)
+
+
+def _flags(function: Callable[..., Any]) -> int:
+    return int(getattr(getattr(function, "__code__", None), "co_flags", 0))
+
+
+def _target(code: _definitions.Code, options: dict[str, Any]) -> Target:
+    count = _definitions.result_count(options, code.name, bool(_flags(code.value) & _GENERATOR))
+    describe = partial(_describe, code, options, count)
+    source = _definitions.Source(code.name, partial(_signatures.outline, code.value), describe)
+    return Target(source, count)
+
+
+def _describe(
+    code: _definitions.Code, options: dict[str, Any], result_count: int, runtime: Runtime
+) -> dict[str, Any]:
+    resources = task_resources(options)
+    return {
+        **code.describe(runtime, options),
+        "kind": "function",
+        "name": str(options.get("name") or code.name),
+        "result_count": result_count,
+        "resources": resources,
+        "max_retries": setting(options, "max_retries", _DEFAULT_MAX_RETRIES),
+        "retry_exceptions": _definitions.describe_retries(options.get("retry_exceptions")),
+        # Libraries seldom give GPU memory back, so by default such a worker runs one task.
+        "max_calls": setting(options, "max_calls", int("GPU" in resources)),
+    }

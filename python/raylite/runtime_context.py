@@ -1,0 +1,192 @@
+"""Where the calling code runs: its job, node, worker, task and actor."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from raylite import _runtime
+from raylite.actor import ActorHandle
+
+if TYPE_CHECKING:
+    from raylite._worker.callees import Routine
+    from raylite._worker.main import Identity, Worker
+
+__all__ = ["RuntimeContext", "get_runtime_context"]
+
+
+class _Id:
+    """An id, as the older properties of `RuntimeContext` give it."""
+
+    def __init__(self, kind: str, text: str) -> None:
+        self._kind = kind
+        self._text = text
+
+    def hex(self) -> str:
+        return self._text
+
+    def binary(self) -> bytes:
+        return bytes.fromhex(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Id) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return f"{self._kind}({self._text})"
+
+
+class RuntimeContext:
+    """Answers for whichever thread or coroutine asks. Ids are hex strings."""
+
+    def get_job_id(self) -> str:
+        return str(_runtime.require().job["job_id"])
+
+    def get_node_id(self) -> str:
+        return str(_runtime.require().node["node_id"])
+
+    def get_worker_id(self) -> str:
+        node = _runtime.require().node
+        return f"{node['node_id'][:48]}{node['number']:08x}"
+
+    def get_task_id(self) -> str | None:
+        task = _runtime.require().client.current_task()
+        return None if task is None else task.hex()
+
+    def get_task_name(self) -> str | None:
+        routine = _routine()
+        return None if routine is None else routine.name
+
+    def get_task_function_name(self) -> str | None:
+        routine = _routine()
+        return None if routine is None else routine.function_name
+
+    def get_actor_id(self) -> str | None:
+        actor = _actor()
+        return None if actor is None else actor.binary.hex()
+
+    def get_actor_name(self) -> str | None:
+        """Return None outside an actor, and "" in one that has no name."""
+        actor = _actor()
+        return None if actor is None else actor.name[1] if actor.name else ""
+
+    def get_assigned_resources(self) -> dict[str, float]:
+        worker = _runtime.require().worker
+        if worker is None:
+            raise AssertionError("A driver has no resources. Ask from a task or an actor.")
+        routine = worker.constructor or _routine()
+        return {} if routine is None else dict(routine.description["resources"])
+
+    def get_accelerator_ids(self) -> dict[str, list[str]]:
+        return {"GPU": [str(gpu) for gpu in get_gpu_ids()]}
+
+    def get_node_labels(self) -> dict[str, str]:
+        return dict(_runtime.require().client.request("nodes")[0]["Labels"])
+
+    def get_placement_group_id(self) -> None:
+        """Return None: raylite has no placement groups."""
+
+    def get_runtime_env_string(self) -> str:
+        import json
+
+        return json.dumps(self.runtime_env)
+
+    def get_session_name(self) -> str:
+        return _runtime.require().session.name
+
+    def get_temp_dir(self) -> str:
+        return os.path.dirname(_runtime.require().session.path)
+
+    def is_canceled(self) -> bool:
+        """Return whether `cancel` has been called on the task or actor call that asks."""
+        worker = _worker("is_canceled()")
+        call = worker.current_call()
+        return call is not None and call.is_cancelled
+
+    def get(self) -> dict[str, Any]:
+        names = "job_id", "node_id", "namespace", "task_id", "actor_id"
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def namespace(self) -> str:
+        return str(_runtime.require().job["namespace"])
+
+    @property
+    def gcs_address(self) -> str:
+        """The address that `init` takes to attach to this node."""
+        return _runtime.require().session.path
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        runtime = _runtime.require()
+        env_vars = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
+        return {"env_vars": dict(env_vars)} if env_vars else {}
+
+    @property
+    def current_actor(self) -> ActorHandle:
+        actor = _actor()
+        if actor is None:
+            raise RuntimeError("current_actor exists only in an actor. Ask from one's method.")
+        return ActorHandle(
+            _runtime.require().client.refs.from_binary(actor.binary), actor.interface
+        )
+
+    @property
+    def was_current_actor_reconstructed(self) -> bool:
+        actor = _actor()
+        if actor is None:
+            raise AssertionError("Only an actor can have been restarted. Ask from one's method.")
+        return actor.restart_count > 0
+
+    @property
+    def job_id(self) -> _Id:
+        return _Id("JobID", self.get_job_id())
+
+    @property
+    def node_id(self) -> _Id:
+        return _Id("NodeID", self.get_node_id())
+
+    @property
+    def task_id(self) -> _Id | None:
+        text = self.get_task_id()
+        return None if text is None else _Id("TaskID", text)
+
+    @property
+    def actor_id(self) -> _Id | None:
+        text = self.get_actor_id()
+        return None if text is None else _Id("ActorID", text)
+
+
+def get_runtime_context() -> RuntimeContext:
+    """Return the context of the calling driver, task or actor."""
+    _runtime.require()
+    return RuntimeContext()
+
+
+def get_gpu_ids() -> list[int] | list[str]:
+    """Return the GPUs of this task or actor.
+
+    They are numbers, or, if the node was started with CUDA_VISIBLE_DEVICES, entries of that.
+    """
+    worker = _runtime.require().worker
+    return [] if worker is None else list(worker.gpu_ids)
+
+
+def _worker(what: str) -> Worker:
+    worker = _runtime.require().worker
+    if worker is None:
+        raise RuntimeError(f"{what} has no meaning in a driver. Ask from a task or an actor.")
+    return worker
+
+
+def _actor() -> Identity | None:
+    worker = _runtime.require().worker
+    return None if worker is None else worker.actor
+
+
+def _routine() -> Routine | None:
+    worker = _runtime.require().worker
+    call = None if worker is None else worker.current_call()
+    return None if call is None else call.callee

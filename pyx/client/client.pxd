@@ -1,0 +1,57 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.client.connection cimport Connection, Waiter
+from raylite._core.client.refs cimport ObjectRef, Pin, RefTable
+from raylite._core.serialization.decoder cimport Decoder
+from raylite._core.serialization.encoder cimport Encoder
+from raylite._core.store.windows cimport Windows
+from raylite._core.wire.ids cimport Identified
+from raylite._core.wire.layout cimport rl_frame, rl_id, rl_value
+
+
+@cython.no_gc
+cdef class Running(Identified):
+    # A task, as far as its own calls to the API need to know it.
+    cdef bint lends_cpu  # while it waits
+    cdef int wait_count
+    cdef unsigned long thread  # that runs it
+
+
+@cython.final
+@cython.no_gc
+cdef class Reply(Waiter):
+    cdef uint64_t number
+    cdef bint has_arrived
+    cdef rl_value value
+    cdef bytes data
+    cdef Pin pin
+
+
+cdef class Client(Connection):
+    cdef readonly RefTable refs
+    cdef readonly Windows windows
+    cdef dict replies  # by request number
+    cdef uint64_t last_request
+    cdef uint64_t arrival_count
+    cdef uint64_t error_count
+    cdef Running running  # the task of a worker that runs one at a time
+    cdef object running_here  # otherwise, a context variable that holds it
+    cdef list inbox  # EXECUTE and ORDER frames, from inbox_at on
+    cdef Py_ssize_t inbox_at
+    cdef list notices  # for the service thread: NOTICE payloads and refs with callbacks
+
+    cpdef Running current_task(self)
+    cdef int check_own(self, ObjectRef ref) except -1
+    cdef bint watch(self, ObjectRef ref) except -1
+    cdef int tell_blocked(self, Running task, ObjectRef ref, bint is_certain) except -1
+    cdef int tell_resumed(self, Running task) except -1
+    cdef Reply ask(self, int kind, const rl_id* id, uint64_t size, bytes payload)
+    cdef bint await_reply(self, Reply reply, uint64_t deadline_ns) except -1
+    cdef Decoder open_pin(self, Pin pin)
+    cdef object open_error(self, bytes data)
+    cdef uint64_t store(self, Encoder encoder) except? 0
+    cdef ObjectRef put_encoded(self, Encoder encoder)
+    cdef int abandon_allocation(self, uint64_t number) except -1
+    cdef int _receive_object(self, const rl_frame* frame) except -1
+    cdef int _receive_reply(self, const rl_frame* frame) except -1

@@ -1,0 +1,269 @@
+"""A driver's or worker's conversation with its daemon: requests, replies and stored values."""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.client.connection cimport Connection, Waiter, deadline_after
+from raylite._core.client.refs cimport AWAITED, READY, UNWATCHED, ObjectRef, Pin, RefTable
+from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_over
+from raylite._core.serialization.encoder cimport Encoder, encode_plain
+from raylite._core.store.windows cimport Windows
+from raylite._core.wire.cursor cimport (
+    Cursor, inline_size, over_frame, take, take_value, value_bytes, write_inline,
+)
+from raylite._core.wire.ids cimport Identified
+from raylite._core.wire.layout cimport (
+    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_FOREVER, RL_INLINE,
+    RL_INLINE_LIMIT_BYTES, RL_NOTICE, RL_OBJECT, RL_PUT, RL_REPLY, RL_REQUEST, RL_RESUMED,
+    RL_WATCH, rl_blocked, rl_event_ring, rl_frame, rl_id, rl_request, rl_subject,
+    rl_value,
+)
+
+cdef enum:
+    CACHED_PUT_BYTES = 8192  # a process keeps its own copy of what it puts, up to this size
+    GIL_FREE_COPY_BYTES = 1 << 20
+
+
+@cython.no_gc
+cdef class Running(Identified):
+    pass
+
+
+@cython.final
+@cython.no_gc
+cdef class Reply(Waiter):
+    cdef bint is_ready(self) noexcept:
+        return self.has_arrived
+
+
+cdef class Client(Connection):
+    def __init__(self, *link, uint32_t node, uint32_t number, Windows windows not None):
+        Connection.__init__(self, *link)
+        self.refs = RefTable(self, node, number)
+        self.windows = windows
+        self.replies = {}
+        self.inbox = []
+        self.notices = []
+
+    def request(self, str name, *arguments, timeout_s=None):
+        """Calls one of the daemon's handlers (raylite._node.requests) and returns its answer."""
+        cdef Reply reply = self.ask(RL_REQUEST, NULL, 0, encode_plain((name, arguments)))
+        if not self.await_reply(reply, deadline_after(timeout_s)):
+            raise TimeoutError(f"The daemon did not answer '{name}' within {timeout_s} s.")
+        return decode_plain(reply.data)
+
+    def tell(self, str name, *arguments):
+        """The same, without waiting for an answer."""
+        cdef bytes payload = encode_plain((name, arguments))
+        cdef char* frame
+        self.check_open()
+        frame = self.channel.begin(RL_REQUEST, 0, sizeof(rl_request) + inline_size(payload))
+        (<rl_request*>frame).number = 0
+        write_inline(frame + sizeof(rl_request), payload, False)
+        self.commit()
+
+    def put(self, value):
+        cdef Encoder encoder = Encoder.__new__(Encoder)
+        if isinstance(value, ObjectRef):
+            raise TypeError(
+                f"put() got {value!r}, which is a ref already. Pass it on as it is, or, to store "
+                "the ref itself, put a list that holds it."
+            )
+        try:
+            encoder.write(value)
+        except Exception as error:
+            raise self.host.unpicklable(value, "the value given to put()", error) from error
+        return self.put_encoded(encoder)
+
+    def subscribe(self, ObjectRef ref not None):
+        """Has take_notices() return the ref once it is ready. Returns whether it is already."""
+        self.check_open()
+        self.watch(ref)
+        ref.has_callbacks = ref.state != READY
+        return ref.state == READY
+
+    def take_notices(self):
+        cdef list empty = []
+        taken, self.notices = self.notices, empty
+        return [decode_plain(item) if type(item) is bytes else item for item in taken]
+
+    def begin_waiting(self, ObjectRef ref not None):
+        """Lends the current task's CPU until end_waiting() is given the result."""
+        cdef Running task = self.current_task()
+        if task is None or not task.lends_cpu:
+            return None
+        task.wait_count += 1
+        self.tell_blocked(task, ref, False)
+        return task
+
+    def end_waiting(self, Running task not None):
+        self.tell_resumed(task)
+
+    cpdef Running current_task(self):
+        return self.running if self.running_here is None else self.running_here.get(None)
+
+    cdef int check_own(self, ObjectRef ref) except -1:
+        if ref.table is not self.refs:
+            raise ValueError(
+                f"{ref!r} belongs to a session that has been shut down, and its object or actor "
+                "ended with it. Create it again after init()."
+            )
+        return 0
+
+    cdef bint watch(self, ObjectRef ref) except -1:
+        """Asks to be told when the object is ready. Returns whether that had not been asked."""
+        if ref.state != UNWATCHED:
+            return False
+        ref.state = AWAITED
+        self.send_id(RL_WATCH, &ref.id)
+        return True
+
+    cdef int tell_blocked(self, Running task, ObjectRef ref, bint is_certain) except -1:
+        cdef rl_blocked* frame
+        if not self.closed:
+            frame = <rl_blocked*>self.channel.begin(
+                RL_BLOCKED, RL_CERTAIN if is_certain else 0, sizeof(rl_blocked)
+            )
+            frame.task = task.id
+            frame.awaited = ref.id
+            self.commit_without_waiting()
+        return 0
+
+    cdef int tell_resumed(self, Running task) except -1:
+        task.wait_count -= 1
+        if task.wait_count == 0:
+            self.send_id(RL_RESUMED, &task.id)
+        return 0
+
+    cdef Reply ask(self, int kind, const rl_id* id, uint64_t size, bytes payload):
+        cdef Reply reply = Reply.__new__(Reply)
+        cdef rl_request* frame
+        self.check_open()
+        self.last_request += 1
+        reply.number = self.last_request
+        self.replies[reply.number] = reply
+        frame = <rl_request*>self.channel.begin(
+            kind, 0, sizeof(rl_request) + (0 if payload is None else inline_size(payload))
+        )
+        frame.number = reply.number
+        frame.size = size
+        frame.id = rl_id(0, 0, 0) if id == NULL else id[0]
+        if payload is not None:
+            write_inline(<char*>(frame + 1), payload, False)
+        self.commit_without_waiting()
+        return reply
+
+    cdef bint await_reply(self, Reply reply, uint64_t deadline_ns) except -1:
+        if not self.wait(reply, deadline_ns, False):
+            return False
+        if reply.value.is_error:
+            raise self.open_error(reply.data)
+        return True
+
+    cdef Decoder open_pin(self, Pin pin):
+        cdef char* address = NULL
+        try:
+            pin.mapping = self.windows.open(&pin.location, False, &address)
+        except OSError as error:
+            raise self.host.unmappable(pin.location.size, error) from None
+        return decoder_over(address, pin.location.size, pin, self.refs)
+
+    cdef object open_error(self, bytes data):
+        return self.host.unpack_error(decode_plain(data))
+
+    cdef uint64_t store(self, Encoder encoder) except? 0:
+        """Copies a value that is too large for a frame into the store.
+
+        Returns the number of its allocation, or 0 if the value travels inline.
+        """
+        cdef uint64_t size = encoder.total_size()
+        cdef char* address = NULL
+        cdef Reply reply
+        if size <= RL_INLINE_LIMIT_BYTES:
+            return 0
+        reply = self.ask(RL_ALLOCATE, NULL, size, None)
+        try:
+            self.await_reply(reply, RL_FOREVER)
+            try:
+                _mapping = self.windows.open(&reply.value, True, &address)
+            except OSError as error:
+                raise self.host.unmappable(size, error) from None
+            encoder.copy_to(address, size >= GIL_FREE_COPY_BYTES)
+        except BaseException:
+            self.abandon_allocation(reply.number)
+            raise
+        return reply.number
+
+    cdef int abandon_allocation(self, uint64_t number) except -1:
+        if number and not self.closed:
+            (<rl_request*>self.channel.begin(RL_ABANDON, 0, sizeof(rl_request))).number = number
+            self.commit_without_waiting()
+        return 0
+
+    cdef ObjectRef put_encoded(self, Encoder encoder):
+        cdef uint64_t allocation = self.store(encoder)
+        cdef rl_id id = self.refs.reserve(1)
+        cdef ObjectRef ref = self.refs.adopt(&id, READY)
+        cdef rl_subject* frame
+        if encoder.total_size() <= CACHED_PUT_BYTES:
+            ref.data = encoder.to_bytes()
+        self.check_open()
+        frame = <rl_subject*>self.channel.begin(
+            RL_PUT, 0, sizeof(rl_subject) + encoder.framed_size(allocation)
+        )
+        frame.id = id
+        encoder.frame_into(<char*>(frame + 1), False, allocation)
+        ref.is_held = True
+        self.commit()
+        return ref
+
+    cdef int receive(self, const rl_frame* frame) except -1:
+        cdef Cursor cursor
+        cdef const rl_value* value
+        if frame.kind == RL_OBJECT:
+            return self._receive_object(frame)
+        if frame.kind == RL_REPLY:
+            return self._receive_reply(frame)
+        if frame.kind == RL_NOTICE:
+            cursor = over_frame(frame)
+            take(&cursor, sizeof(rl_frame))
+            value = take_value(&cursor)
+            self.notices.append(value_bytes(value)[:value.size])
+            rl_event_ring(self.service_fd)
+        else:
+            self.inbox.append((<const char*>frame)[:frame.size])
+        return 0
+
+    cdef int _receive_object(self, const rl_frame* frame) except -1:
+        cdef Cursor cursor = over_frame(frame)
+        cdef const rl_subject* head = <const rl_subject*>take(&cursor, sizeof(rl_subject))
+        cdef const rl_value* value = take_value(&cursor)
+        cdef ObjectRef ref = self.refs.find(&head.id)
+        if ref is None or ref.state == READY:
+            return 0
+        if value.form == RL_INLINE:
+            ref.data = value_bytes(value)[:value.size]
+        ref.is_error = value.is_error
+        ref.state = READY
+        self.arrival_count += 1
+        self.error_count += value.is_error
+        if ref.has_callbacks:
+            ref.has_callbacks = False
+            if not self.notices:
+                rl_event_ring(self.service_fd)
+            self.notices.append(ref)
+        return 0
+
+    cdef int _receive_reply(self, const rl_frame* frame) except -1:
+        cdef Cursor cursor = over_frame(frame)
+        cdef const rl_request* head = <const rl_request*>take(&cursor, sizeof(rl_request))
+        cdef const rl_value* value = take_value(&cursor)
+        # If its asker has given up, the reply dies here, and with it any pin.
+        cdef Reply reply = self.replies.pop(head.number)
+        reply.value = value[0]
+        if value.form == RL_INLINE:
+            reply.data = value_bytes(value)[:value.size]
+        elif head.id.node:
+            reply.pin = self.refs.adopt_pin(&head.id, value)
+        reply.has_arrived = True
+        return 0

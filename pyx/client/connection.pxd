@@ -1,0 +1,42 @@
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.wire.channel cimport Board, Channel
+from raylite._core.wire.layout cimport rl_frame, rl_id, rl_spinner
+
+
+@cython.no_gc
+cdef class Waiter:
+    cdef uint32_t bell  # the futex on which it sleeps as a follower
+
+    cdef bint is_ready(self) noexcept
+    cdef int about_to_sleep(self) except -1
+
+
+cdef class Connection:
+    cdef Channel channel
+    cdef Board board
+    cdef uint32_t slot  # on the board
+    cdef int socket_fd  # borrowed; the daemon's end closes when it dies
+    cdef int service_fd  # borrowed; wakes the service thread
+    cdef rl_spinner spinner
+    cdef bint has_leader
+    cdef list followers
+    cdef object host  # the Python side: see raylite._runtime.Runtime
+    cdef readonly bint closed
+    cdef readonly object make_error  # once closed: what every later call raises; None after a fork
+
+    cdef int check_open(self) except -1
+    cdef int commit(self) except -1
+    cdef void commit_without_waiting(self) noexcept
+    cdef int send_id(self, int kind, const rl_id* id) except -1
+    cdef int pump(self) except -1
+    cdef int receive(self, const rl_frame* frame) except -1
+    cdef bint wait(self, Waiter waiter, uint64_t deadline_ns, bint is_idle) except -1
+    cdef int _lead(self, Waiter waiter, uint64_t timeout_ns) except? -1
+    cdef int _follow(self, Waiter waiter, uint64_t timeout_ns) except? -1
+    cdef void _hand_over(self) noexcept
+    cdef int _check_daemon(self) except -1
+
+
+cdef uint64_t deadline_after(object timeout_s) except? 0

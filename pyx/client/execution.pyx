@@ -1,0 +1,280 @@
+"""A worker's side of a task: claim it, read its arguments, run it, and send what came of it.
+
+Plain tasks and the calls of an ordinary actor run in `Executor.serve`. Threaded and async actors
+(raylite._worker.concurrency) take the same steps one by one.
+"""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.client.client cimport Client, Running
+from raylite._core.client.connection cimport Waiter, deadline_after
+from raylite._core.client.results cimport open_reply
+from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_over
+from raylite._core.serialization.encoder cimport Encoder
+from raylite._core.wire.cursor cimport Cursor, over_frame, take, take_value, value_bytes
+from raylite._core.wire.ids cimport id_to_bytes
+from raylite._core.wire.layout cimport (
+    RL_DONE, RL_EXECUTE, RL_FAILED, RL_FETCH, RL_FOREVER, RL_INLINE, RL_PACKED_ARGUMENTS, RL_PIN,
+    RL_RETRYABLE, RL_STORED, rl_execute, rl_frame, rl_id, rl_same_id, rl_subject, rl_value,
+)
+
+
+class DependencyFailed(Exception):
+    """An argument is an error. That error is `args[0]`."""
+
+
+cdef class Callee:
+    """What a definition means in this worker. raylite._worker.callees fills it in."""
+
+    cdef public object function  # None until load() has set it
+    cdef public uint32_t result_count
+    cdef public bint lends_cpu
+
+    def load(self):
+        raise NotImplementedError
+
+
+@cython.final
+@cython.no_gc
+cdef class Call(Running):
+    cdef bytes frame
+    cdef readonly Callee callee
+    cdef public bint is_cancelled
+    cdef public bint is_interruptible  # user code is running, and may get KeyboardInterrupt
+
+
+@cython.final
+@cython.no_gc
+cdef class InboxWatch(Waiter):
+    cdef Executor executor
+
+    cdef bint is_ready(self) noexcept:
+        return self.executor.client.inbox_at < len(self.executor.client.inbox)
+
+    cdef int about_to_sleep(self) except -1:
+        return self.executor._show(None)
+
+
+@cython.final
+cdef class Executor:
+    """`worker` is a raylite._worker.main.Worker: it obeys orders and words errors."""
+
+    cdef Client client
+    cdef object worker
+    cdef InboxWatch inbox_watch
+    cdef readonly dict callees  # by definition id
+    cdef Callee last_callee
+    cdef rl_id last_definition
+    cdef Callee shown  # in the process title
+    cdef bint is_serving
+    cdef set shared_calls  # those in progress, once several may be
+
+    def __cinit__(self, Client client not None, worker):
+        self.client = client
+        self.worker = worker
+        self.callees = {}
+        self.inbox_watch = InboxWatch.__new__(InboxWatch)
+        self.inbox_watch.executor = self
+
+    def serve(self):
+        """Runs one call after another, until `stop_serving`."""
+        cdef Call call
+        self.is_serving = True
+        while self.is_serving:
+            call = self.claim_next()
+            if call is None:
+                if self.is_serving:
+                    self.client.wait(self.inbox_watch, RL_FOREVER, True)
+                continue
+            self.client.running = call
+            if call.callee is not self.shown:
+                self._show(call.callee)
+            self.run(call)
+            self.client.running = call = None
+
+    def stop_serving(self):
+        self.is_serving = False
+
+    def share_among(self, running_here):
+        """From now on several calls run at once, and this context variable names each."""
+        self.client.running_here = running_here
+        self.shared_calls = set()
+        self._show(None)
+
+    def calls_in_progress(self):
+        if self.shared_calls is not None:
+            return list(self.shared_calls)
+        return [] if self.client.running is None else [self.client.running]
+
+    def await_inbox(self, timeout_s=None):
+        return self.client.wait(self.inbox_watch, deadline_after(timeout_s), True)
+
+    def forget(self, bytes definition):
+        self.last_callee = None
+        self._show(None)
+        self.callees.pop(definition, None)
+
+    def drop_callees(self):
+        """Lets go of all user code, and so of an actor's instance."""
+        for callee in self.callees.values():
+            (<Callee>callee).function = None
+
+    cpdef Call claim_next(self):
+        """Obeys the orders that have come, and returns the next call that is still ours."""
+        cdef Client client = self.client
+        cdef const rl_execute* head
+        cdef const rl_value* order
+        cdef bytes frame
+        cdef Call call
+        while True:
+            if client.inbox_at == len(client.inbox):
+                del client.inbox[:]
+                client.inbox_at = 0
+                client.pump()
+                if not client.inbox:
+                    return None
+            frame = <bytes>client.inbox[client.inbox_at]
+            client.inbox[client.inbox_at] = None
+            client.inbox_at += 1
+            if client.inbox_at > 4096:
+                del client.inbox[:client.inbox_at]
+                client.inbox_at = 0
+            head = <const rl_execute*><const char*>frame
+            if head.frame.kind != RL_EXECUTE:
+                order = <const rl_value*>(<const char*>frame + sizeof(rl_frame))
+                self.worker.obey(*decode_plain(value_bytes(order)[:order.size]))
+            elif client.channel.claim(head.ticket):
+                break
+        if self.last_callee is None or not rl_same_id(&head.definition, &self.last_definition):
+            self.last_callee = self.callees[id_to_bytes(&head.definition)]
+            self.last_definition = head.definition
+        call = Call.__new__(Call)
+        call.id = head.task
+        call.frame = frame
+        call.callee = self.last_callee
+        call.lends_cpu = call.callee.lends_cpu
+        if self.shared_calls is not None:
+            self.shared_calls.add(call)
+        return call
+
+    cpdef int run(self, Call call) except -1:
+        try:
+            try:
+                args, kwargs = self.prepare(call)
+                call.is_interruptible = True
+                if kwargs is None:
+                    result = call.callee.function(*<tuple>args)
+                else:
+                    result = call.callee.function(*<tuple>args, **<dict>kwargs)
+            finally:
+                call.is_interruptible = False
+                args = kwargs = None
+        except BaseException as error:
+            self.worker.handle_failure(call, error)
+        else:
+            self.succeed(call, result)
+        return 0
+
+    cpdef tuple prepare(self, Call call):
+        """Loads the function, and returns its positional and keyword (or None) arguments."""
+        cdef Cursor cursor = over_frame(<const rl_frame*><const char*>call.frame)
+        cdef const rl_execute* head = <const rl_execute*>take(&cursor, sizeof(rl_execute))
+        cdef const rl_value* given = take_value(&cursor)
+        cdef uint32_t count = head.dependency_count
+        cdef list dependencies = None
+        cdef Decoder decoder
+        call.thread = PyThread_get_thread_ident()
+        if call.callee.function is None:
+            call.callee.load()
+        if head.frame.flags & RL_PACKED_ARGUMENTS:
+            count -= 1
+        if count:
+            dependencies = [self._dependency(call, &cursor).read(0) for _ in range(count)]
+        if head.frame.flags & RL_PACKED_ARGUMENTS:
+            decoder = self._dependency(call, &cursor)
+        else:
+            decoder = decoder_over(value_bytes(given), given.size, call.frame, self.client.refs)
+        decoder.dependencies = dependencies
+        args = decoder.read(0)
+        return args, None if decoder.at_end() else decoder.read(0)
+
+    cdef Decoder _dependency(self, Call call, Cursor* cursor):
+        cdef Client client = self.client
+        cdef const rl_id* id = <const rl_id*>take(cursor, sizeof(rl_id))
+        cdef const rl_value* value = take_value(cursor)
+        if value.is_error:
+            raise DependencyFailed(client.open_error(value_bytes(value)[:value.size]))
+        if value.form == RL_INLINE:
+            return decoder_over(value_bytes(value), value.size, call.frame, client.refs)
+        if value.form == RL_STORED:
+            return open_reply(client, client.ask(RL_FETCH, id, 0, None), RL_FOREVER)
+        # The daemon's pin ends with the task, but an array view may live on.
+        client.send_id(RL_PIN, id)
+        return client.open_pin(client.refs.adopt_pin(id, value))
+
+    cpdef int succeed(self, Call call, object result) except -1:
+        cdef uint32_t count = call.callee.result_count
+        cdef list encoders = []
+        cdef list allocations = []
+        cdef Encoder encoder
+        try:
+            if count == 1:
+                encoder = self._encode(call, result)
+                return self._send_one(call, 0, encoder, self.client.store(encoder))
+            for value in self.worker.split_result(call, result):
+                encoders.append(self._encode(call, value))
+                allocations.append(self.client.store(encoders[-1]))
+            self._send_many(call, encoders, allocations)
+        except BaseException as error:
+            for allocation in allocations:
+                self.client.abandon_allocation(allocation)
+            self.worker.handle_failure(call, error)
+        return 0
+
+    def fail(self, Call call not None, packed_error, list refs, bint is_retryable):
+        cdef Encoder encoder = Encoder.__new__(Encoder)
+        encoder.plain = True
+        encoder.write(packed_error)
+        encoder.refs = refs
+        self._send_one(call, RL_FAILED | (RL_RETRYABLE if is_retryable else 0), encoder, 0)
+
+    cdef Encoder _encode(self, Call call, object value):
+        cdef Encoder encoder = Encoder.__new__(Encoder)
+        try:
+            encoder.write(value)
+        except Exception as error:
+            raise self.worker.unpicklable_result(call, value, error) from error
+        return encoder
+
+    cdef char* _begin_done(self, Call call, int flags, uint64_t size) except NULL:
+        cdef rl_subject* frame
+        self.client.check_open()
+        if self.shared_calls is not None:
+            self.shared_calls.discard(call)
+        frame = <rl_subject*>self.client.channel.begin(RL_DONE, flags, sizeof(rl_subject) + size)
+        frame.id = call.id
+        return <char*>(frame + 1)
+
+    cdef int _send_one(self, Call call, int flags, Encoder encoder, uint64_t allocation) except -1:
+        cdef char* at = self._begin_done(call, flags, encoder.framed_size(allocation))
+        encoder.frame_into(at, flags & RL_FAILED != 0, allocation)
+        return self.client.commit()
+
+    cdef int _send_many(self, Call call, list encoders, list allocations) except -1:
+        cdef uint64_t size = 0
+        cdef Py_ssize_t index
+        cdef char* at
+        for index in range(len(encoders)):
+            size += (<Encoder>encoders[index]).framed_size(allocations[index])
+        at = self._begin_done(call, 0, size)
+        for index in range(len(encoders)):
+            at = (<Encoder>encoders[index]).frame_into(at, False, allocations[index])
+        return self.client.commit()
+
+    cdef int _show(self, Callee callee) except -1:
+        if callee is not self.shown:
+            self.shown = callee
+            self.worker.show(callee)
+        return 0

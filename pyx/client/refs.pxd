@@ -1,0 +1,47 @@
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.client.connection cimport Connection
+from raylite._core.wire.ids cimport Identified, IdTable, Resolver
+from raylite._core.wire.layout cimport rl_id, rl_value
+
+cdef enum State:
+    UNWATCHED  # the daemon has not been asked about it
+    AWAITED
+    READY
+
+
+@cython.final
+cdef class RefTable(Resolver):
+    cdef Connection connection
+    cdef IdTable refs  # borrowed pointers; a ref takes itself out when it dies
+    cdef rl_id last_id
+    cdef readonly size_t pin_count
+    cdef public object keeper  # dropped with the last pin: see raylite._runtime
+
+    cdef rl_id reserve(self, uint32_t count) noexcept
+    cdef ObjectRef adopt(self, const rl_id* id, State state)
+    cdef ObjectRef find(self, const rl_id* id)
+    cdef Pin adopt_pin(self, const rl_id* id, const rl_value* value)
+
+
+@cython.final
+@cython.no_gc
+cdef class ObjectRef(Identified):
+    cdef RefTable table
+    cdef State state
+    cdef bint is_held  # the daemon counts this process as a holder
+    cdef bint is_error
+    cdef bint has_callbacks
+    cdef bytes data  # the inline value; None if it must be fetched
+    cdef uint64_t stamp  # lets wait() find duplicates without a set
+    cdef object __weakref__
+
+
+@cython.final
+@cython.no_gc
+cdef class Pin:
+    cdef RefTable table
+    cdef rl_id id
+    cdef rl_value location
+    cdef object mapping

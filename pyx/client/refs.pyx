@@ -1,0 +1,150 @@
+"""Object refs and pins: what a process holds.
+
+A process has at most one ObjectRef for each id, so Python's own count does the local counting
+and the daemon sees one hold. Only the process itself takes and releases its holds, in order, on
+its ring. That is safe because it only learns of an id through something that holds it already:
+a value that it has a ref to, or the task that it is running.
+"""
+
+cimport cython
+from libc.stdint cimport uint32_t, uintptr_t
+
+from raylite._core.client.connection cimport Connection
+from raylite._core.wire.ids cimport Identified, IdTable, Resolver, id_from_bytes
+from raylite._core.wire.layout cimport RL_HOLD, RL_RELEASE, RL_UNPIN, rl_id, rl_same_id, rl_value
+
+from types import GenericAlias
+
+
+cdef extern from "Python.h":
+    Py_ssize_t reference_count "Py_REFCNT"(void* pointer)
+
+
+@cython.final
+cdef class RefTable(Resolver):
+    def __cinit__(self, Connection connection not None, uint32_t node, uint32_t client):
+        self.connection = connection
+        self.refs = IdTable()
+        self.last_id = rl_id(node, client, 0)
+
+    def from_binary(self, bytes binary):
+        cdef rl_id id = id_from_bytes(binary)
+        return self.resolve(&id)
+
+    def fresh(self):
+        """A ref to a new id, for a request that makes the daemon create and hold it."""
+        cdef rl_id id = self.reserve(1)
+        cdef ObjectRef ref = self.adopt(&id, UNWATCHED)
+        ref.is_held = True
+        return ref
+
+    cdef rl_id reserve(self, uint32_t count) noexcept:
+        """The first of `count` consecutive new ids."""
+        cdef rl_id first = self.last_id
+        first.serial += 1
+        self.last_id.serial += count
+        return first
+
+    cdef ObjectRef adopt(self, const rl_id* id, State state):
+        cdef ObjectRef ref = ObjectRef.__new__(ObjectRef)
+        ref.id = id[0]
+        ref.state = state
+        self.refs.set(id, <uintptr_t><void*>ref)
+        ref.table = self
+        return ref
+
+    cdef ObjectRef find(self, const rl_id* id):
+        cdef void* ref = <void*>self.refs.get(id)
+        # A dying ref is still listed while the callbacks of its weak references run.
+        return None if ref == NULL or reference_count(ref) == 0 else <ObjectRef>ref
+
+    cdef object resolve(self, const rl_id* id):
+        cdef ObjectRef ref = self.find(id)
+        if ref is None:
+            ref = self.adopt(id, UNWATCHED)
+            self.connection.send_id(RL_HOLD, id)
+            ref.is_held = True
+        return ref
+
+    cdef Pin adopt_pin(self, const rl_id* id, const rl_value* value):
+        """Takes charge of a pin that the daemon counts, or is about to."""
+        cdef Pin pin = Pin.__new__(Pin)
+        pin.table = self
+        pin.id = id[0]
+        pin.location = value[0]
+        self.pin_count += 1
+        return pin
+
+
+@cython.final
+@cython.no_gc
+cdef class ObjectRef(Identified):
+    """A value that may not exist yet. Pass it to `get`, `wait` or another task, or await it."""
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("An ObjectRef cannot be made directly. Use put() or .remote().")
+
+    def __dealloc__(self):
+        if self.table is None or self.table.refs is None:
+            return
+        if self.table.refs.get(&self.id) == <uintptr_t><void*>self:
+            self.table.refs.remove(&self.id)
+        if self.is_held and self.table.connection is not None:
+            self.table.connection.send_id(RL_RELEASE, &self.id)
+
+    def __hash__(self):
+        return <Py_hash_t>((self.id.serial * 1000003) ^ self.id.client) & 0x7fffffff
+
+    def __eq__(self, other):
+        if not isinstance(other, ObjectRef):
+            return NotImplemented
+        return rl_same_id(&self.id, &(<ObjectRef>other).id)
+
+    def __repr__(self):
+        return f"ObjectRef({self.hex()})"
+
+    @classmethod
+    def __class_getitem__(cls, item):
+        return GenericAlias(cls, item)
+
+    def __copy__(self):
+        return self
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce__(self):
+        # Nobody can tell when bytes pickled outside raylite are last loaded.
+        return self.table.connection.host.keep_for_job(self)
+
+    def _reduce_nested(self):
+        return self.table.connection.host.reduce_ref(self)
+
+    def future(self):
+        """A `concurrent.futures.Future` that gets this object's value or error."""
+        return self.table.connection.host.future_for(self, False)
+
+    def as_future(self):
+        """The same as an asyncio future, in the current event loop."""
+        from asyncio import wrap_future
+        return wrap_future(self.table.connection.host.future_for(self, True))
+
+    def __await__(self):
+        return self.as_future().__await__()
+
+    def is_nil(self):
+        return self.id.node == 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Pin:
+    """Keeps a stored value in place, and mapped, for as long as any view of it lives."""
+
+    def __dealloc__(self):
+        if self.table is None or self.table.connection is None:
+            return
+        self.table.connection.send_id(RL_UNPIN, &self.id)
+        self.table.pin_count -= 1
+        if self.table.pin_count == 0:
+            self.table.keeper = None

@@ -1,0 +1,143 @@
+"""`.remote()`: checks a call against its signature, serializes it and sends it."""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.client.client cimport Client, Running
+from raylite._core.client.refs cimport AWAITED, ObjectRef
+from raylite._core.serialization.encoder cimport Encoder
+from raylite._core.wire.layout cimport (
+    RL_INLINE_LIMIT_BYTES, RL_PACKED_ARGUMENTS, RL_SUBMIT, rl_id, rl_submit,
+)
+
+cdef enum:
+    SHAPE_CACHE_LIMIT = 256
+
+
+@cython.final
+cdef class Target:
+    """A function, actor class or method with one set of options, analysed once.
+
+    `source` is a raylite._definitions.Source. The daemon learns of the target at its first call
+    in each session, and calls then name it by id.
+    """
+
+    cdef readonly object source
+    cdef uint32_t result_count
+    cdef uint64_t checked_counts  # bit n: n positional arguments alone fit the signature
+    cdef set checked_shapes  # (count, *keywords) that fit it
+    cdef Client client
+    cdef ObjectRef definition
+
+    def __cinit__(self, source, uint32_t result_count):
+        self.source = source
+        self.result_count = result_count
+        self.checked_shapes = set()
+
+    def defined(self):
+        """The ref of this target's definition in the current session."""
+        self._connect()
+        return self.definition
+
+    cdef int _connect(self) except -1:
+        if self.client is None or self.client.closed:
+            client, definition = self.source.define()
+            if self.client is not client:  # unless another thread was quicker
+                self.definition = definition
+                self.client = client
+        return 0
+
+    cdef int _check(self, tuple args, dict kwargs) except -1:
+        cdef Py_ssize_t count = len(args)
+        if not kwargs and count < 64:
+            if not self.checked_counts >> count & 1:
+                self.source.check_call(count, ())
+                self.checked_counts |= 1ULL << count
+            return 0
+        shape = (count, *kwargs)
+        if shape not in self.checked_shapes:
+            self.source.check_call(count, shape[1:])
+            if len(self.checked_shapes) < SHAPE_CACHE_LIMIT:
+                self.checked_shapes.add(shape)
+        return 0
+
+    cdef object submit(self, ObjectRef actor, tuple args, dict kwargs):
+        cdef Encoder encoder = Encoder.__new__(Encoder)
+        cdef list dependencies
+        cdef int flags = 0
+        cdef Client client
+        self._check(args, kwargs)
+        self._connect()
+        client, definition = self.client, self.definition
+        if actor is not None:
+            client.check_own(actor)
+        try:
+            dependencies = encoder.write_arguments(args, kwargs)
+        except Exception as error:
+            raise self.source.unpicklable(args, kwargs, error) from error
+        for dependency in dependencies:
+            client.check_own(dependency)
+        if encoder.total_size() > RL_INLINE_LIMIT_BYTES:
+            dependencies.append(client.put_encoded(encoder))
+            encoder = Encoder.__new__(Encoder)
+            flags = RL_PACKED_ARGUMENTS
+        return send(client, definition, actor, dependencies, encoder, flags, self.result_count)
+
+
+cdef object send(
+    Client client, ObjectRef definition, ObjectRef actor, list dependencies, Encoder arguments,
+    int flags, uint32_t result_count,
+):
+    # Whatever can run Python code comes first. From begin() to commit(), nothing does.
+    cdef Running parent = client.current_task()
+    cdef rl_id first = client.refs.reserve(max(result_count, <uint32_t>1))
+    cdef rl_id id = first
+    cdef rl_submit* frame
+    cdef rl_id* ids
+    cdef Py_ssize_t index
+    cdef object results = None
+    if result_count == 1:
+        results = client.refs.adopt(&id, AWAITED)
+    elif result_count:
+        results = []
+        for index in range(result_count):
+            id.serial = first.serial + index
+            results.append(client.refs.adopt(&id, AWAITED))
+    client.check_open()
+    frame = <rl_submit*>client.channel.begin(
+        RL_SUBMIT,
+        flags,
+        sizeof(rl_submit) + len(dependencies) * sizeof(rl_id) + arguments.framed_size(0),
+    )
+    frame.task = first
+    frame.definition = definition.id
+    frame.actor = rl_id(0, 0, 0) if actor is None else actor.id
+    frame.parent = rl_id(0, 0, 0) if parent is None else parent.id
+    frame.dependency_count = len(dependencies)
+    frame.padding = 0
+    ids = <rl_id*>(frame + 1)
+    for index in range(len(dependencies)):
+        ids[index] = (<ObjectRef>dependencies[index]).id
+    arguments.frame_into(<char*>(ids + len(dependencies)), False, 0)
+    if result_count == 1:
+        (<ObjectRef>results).is_held = True
+    else:
+        for index in range(result_count):
+            (<ObjectRef>(<list>results)[index]).is_held = True
+    client.commit()
+    return results
+
+
+@cython.final
+cdef class Invoker:
+    """Submits a call and returns its ObjectRef, or a list of them."""
+
+    cdef Target target
+    cdef ObjectRef actor
+
+    def __cinit__(self, Target target not None, ObjectRef actor=None):
+        self.target = target
+        self.actor = actor
+
+    def __call__(self, /, *args, **kwargs):
+        return self.target.submit(self.actor, args, kwargs)

@@ -1,0 +1,112 @@
+"""The C event loop, with Python callbacks. The GIL is free whenever none of them runs.
+
+An exception in a callback is a broken invariant: it stops the loop, and run() raises it.
+"""
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from os import strerror
+
+
+cdef int check(int result, str call) except -1:
+    if result < 0:
+        raise OSError(-result, f"{strerror(-result)} in {call}")
+    return 0
+
+
+cdef class Turn:
+    cdef bint take(self) except -1:
+        """Runs before every sleep. Returns whether there is more to do at once."""
+        return False
+
+
+cdef void on_readable(void* data, int fd, int events) noexcept with gil:
+    (<Loop>data)._call((<Loop>data).readers.get(fd))
+
+
+cdef void on_signal(void* data, int number) noexcept with gil:
+    (<Loop>data)._call((<Loop>data).signal_handlers.get(number))
+
+
+cdef void on_timer(void* data) noexcept with gil:
+    cdef Timer timer = <Timer>data
+    callback = timer.callback
+    timer.cancel()
+    timer.loop._call(callback)
+
+
+cdef int on_turn(void* data) noexcept with gil:
+    try:
+        return (<Loop>data).turn.take()
+    except BaseException as error:
+        (<Loop>data)._fail(error)
+        return 1
+
+
+@cython.final
+cdef class Timer:
+    def cancel(self):
+        evl_timer_stop(self.loop.loop, &self.timer)
+        self.loop.timers.discard(self)
+        self.callback = None
+
+
+@cython.final
+cdef class Loop:
+    def __cinit__(self):
+        self.readers = {}
+        self.signal_handlers = {}
+        self.timers = set()
+        check(evl_new(&self.loop), "epoll_create1")
+
+    def watch(self, int fd, callback):
+        check(evl_watch(self.loop, fd, EVL_READ, on_readable, <void*>self), "epoll_ctl")
+        self.readers[fd] = callback
+
+    def unwatch(self, int fd):
+        """Must come before the descriptor is closed. Does nothing if it is not watched."""
+        if self.readers.pop(fd, None) is not None:
+            check(evl_unwatch(self.loop, fd), "epoll_ctl")
+
+    def later(self, double delay_s, callback):
+        cdef Timer timer = Timer()
+        timer.loop = self
+        timer.callback = callback
+        check(
+            evl_timer_start(
+                self.loop, &timer.timer, <uint64_t>(delay_s * 1e9), on_timer, <void*>timer
+            ),
+            "evl_timer_start",
+        )
+        self.timers.add(timer)
+        return timer
+
+    def on_signal(self, int number, callback):
+        self.signal_handlers[number] = callback
+        check(evl_signal(self.loop, number, on_signal, <void*>self), "sigaction")
+
+    def stop(self):
+        evl_stop(self.loop)
+
+    def run(self, Turn turn not None):
+        """Runs until stop(). A loop lasts as long as its process."""
+        cdef int result
+        self.turn = turn
+        evl_before_sleep(self.loop, on_turn, <void*>self)
+        with nogil:
+            result = evl_run(self.loop)
+        if self.failure is not None:
+            raise self.failure
+        check(result, "epoll_wait")
+
+    cdef void _call(self, object callback) noexcept:
+        if self.failure is None:
+            try:
+                callback()
+            except BaseException as error:
+                self._fail(error)
+
+    cdef void _fail(self, object error) noexcept:
+        self.failure = error
+        evl_stop(self.loop)

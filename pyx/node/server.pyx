@@ -1,0 +1,282 @@
+"""The daemon's turn: read the flagged rings, give their frames to the scheduler, and reply."""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.node.loop cimport Loop, Turn
+from raylite._core.node.outbox cimport Outbox, Peer
+from raylite._core.node.storage cimport Storage
+from raylite._core.scheduler.objects cimport ObjectTable, error_value
+from raylite._core.scheduler.records cimport (
+    DEAD, FUNCTION, Actor, Definition, Process, Record, Task,
+)
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.scheduler.tasks cimport result_at
+from raylite._core.serialization.decoder cimport decode_plain
+from raylite._core.serialization.encoder cimport encode_plain
+from raylite._core.store.store cimport Store
+from raylite._core.wire.channel cimport Board, Channel
+from raylite._core.wire.cursor cimport (
+    Cursor, over_frame, take, take_value, value_bytes, value_refs,
+)
+from raylite._core.wire.layout cimport (
+    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_BOARD_SLOTS, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH,
+    RL_FOREVER, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED, RL_RETRYABLE,
+    RL_SUBMIT, RL_UNPIN, RL_WATCH, rl_blocked, rl_event_clear, rl_event_ring, rl_fence, rl_frame,
+    rl_id, rl_load, rl_lowest_bit, rl_now_ns, rl_request, rl_set_bits, rl_spin, rl_spin_start,
+    rl_spinner, rl_subject, rl_submit, rl_swap, rl_value,
+)
+
+from heapq import heappop, heappush
+
+from raylite._core.scheduler.scheduler import TICK_S
+
+cdef enum:
+    FRAMES_PER_VISIT = 512
+    TURN_NS = 500_000  # then descriptors and timers get their chance
+
+
+@cython.final
+cdef class Server(Turn):
+    """`workers` starts and stops processes, and `requests` answers all that is not hot."""
+
+    cdef Loop loop
+    cdef Board board
+    cdef readonly Outbox outbox
+    cdef readonly Scheduler scheduler
+    cdef readonly Storage storage
+    cdef ObjectTable objects
+    cdef object requests
+    cdef list peers  # by slot; None where it is free
+    cdef list free_slots  # a heap, so that the part of the board in use stays short
+    cdef rl_spinner spinner
+    cdef bint is_warm  # a frame has come since the last sleep
+    cdef bint is_ticking
+
+    def __cinit__(
+        self, Loop loop not None, Board board not None, Store store not None, int arena_fd,
+        dict resources not None, bint may_spin, workers, requests, store_errors,
+    ):
+        self.loop = loop
+        self.board = board
+        self.outbox = Outbox(workers, store)
+        self.scheduler = Scheduler(self.outbox, resources)
+        self.objects = self.outbox.objects = self.scheduler.objects
+        self.storage = Storage(self.outbox, arena_fd, store_errors)
+        self.requests = requests
+        self.peers = []
+        self.free_slots = []
+        self.spinner.resume_at_ns = 0 if may_spin else RL_FOREVER
+        loop.watch(board.doorbell_fd, self._clear_doorbell)
+
+    def _clear_doorbell(self):
+        rl_event_clear(self.board.doorbell_fd)
+
+    def connect(self, Process process not None, Channel channel not None, int service_fd):
+        if not self.free_slots:
+            if len(self.peers) == RL_BOARD_SLOTS:
+                raise OSError(f"A node serves at most {<int>RL_BOARD_SLOTS} processes")
+            self.free_slots.append(len(self.peers))
+            self.peers.append(None)
+        slot = heappop(self.free_slots)
+        process.peer = self.peers[slot] = Peer(process, channel, slot, service_fd)
+        return process.peer
+
+    def drain(self, Peer peer not None):
+        """Handles all that the peer has sent."""
+        while self._visit(peer):
+            pass
+
+    def disconnect(self, Peer peer not None):
+        """The process has gone, and has been drained."""
+        peer.is_open = False
+        self.peers[peer.slot] = None
+        heappush(self.free_slots, peer.slot)
+        for number in list(peer.allocations):
+            self.storage.abandon(peer, number)
+        self.storage.unpin_all(peer.pins)
+        for definition in peer.definitions:
+            (<Definition>definition).workers.discard(peer.process)
+        peer.definitions.clear()
+
+    cdef bint take(self) except -1:
+        cdef uint64_t started_ns = rl_now_ns()
+        cdef uint64_t now_ns = started_ns
+        cdef uint32_t word_count
+        cdef bint has_more
+        self.board.announce_waking()
+        while True:
+            self._visit_flagged()
+            has_more = self.scheduler.settle(now_ns * 1e-9)
+            self.outbox.flush()
+            if not self.is_ticking and self.scheduler.placer.queues:
+                self.is_ticking = True
+                self.loop.later(TICK_S, self._tick)
+            word_count = (len(self.peers) + 31) // 32
+            if has_more or now_ns - started_ns > TURN_NS:
+                return True
+            if not self.is_warm:
+                break
+            with nogil:
+                rl_spin_start(&self.spinner)
+                self.is_warm = self.board.any_flag(word_count)
+                while not self.is_warm and rl_spin(&self.spinner):
+                    self.is_warm = self.board.any_flag(word_count)
+            if not self.is_warm:
+                break
+            now_ns = self.spinner.now_ns
+        return not self.board.announce_nap(word_count)
+
+    def _tick(self):
+        self.is_ticking = self.scheduler.tick(rl_now_ns() * 1e-9)
+        if self.is_ticking:
+            self.loop.later(TICK_S, self._tick)
+
+    cdef int _visit_flagged(self) except -1:
+        cdef uint32_t* words = self.board.shared.flags
+        cdef uint32_t index, bits, slot
+        cdef Peer peer
+        for index in range((len(self.peers) + 31) // 32):
+            if rl_load(&words[index]) == 0:
+                continue
+            bits = rl_swap(&words[index], 0)
+            rl_fence()
+            self.is_warm = True
+            while bits:
+                slot = index * 32 + rl_lowest_bit(bits)
+                bits &= bits - 1
+                peer = self.peers[slot]
+                if peer is not None and self._visit(peer):
+                    rl_set_bits(&words[index], <uint32_t>1 << (slot % 32))
+        return 0
+
+    cdef bint _visit(self, Peer peer) except -1:
+        """Returns whether frames may be left."""
+        cdef const rl_frame* frame = NULL
+        cdef int _count
+        for _count in range(FRAMES_PER_VISIT):
+            frame = peer.channel.next_frame()
+            if frame == NULL:
+                break
+            self._handle(peer, frame)
+        if peer.channel.finish_reading():
+            rl_event_ring(peer.service_fd)
+        if peer.channel.backlog.size:
+            self.outbox.list_for_flush(peer)
+        return frame != NULL
+
+    cdef int _handle(self, Peer peer, const rl_frame* frame) except -1:
+        cdef Cursor cursor = over_frame(frame)
+        cdef int kind = frame.kind
+        cdef const rl_id* id
+        cdef const rl_id* awaited
+        cdef Record record
+        cdef Task task
+        if kind == RL_SUBMIT:
+            return self._submit(peer, &cursor)
+        if kind in (RL_FETCH, RL_ALLOCATE, RL_ABANDON, RL_REQUEST):
+            return self._request(peer, &cursor)
+        id = &(<const rl_subject*>take(&cursor, sizeof(rl_subject))).id
+        if kind == RL_RELEASE:
+            self.objects.give_up(peer.process, self.objects.find(id))
+        elif kind == RL_DONE:
+            self._done(peer, self._task_on(peer, id), frame.flags, &cursor)
+        elif kind == RL_PUT:
+            record = self.objects.create(id)
+            self.objects.take(peer.process, record)
+            self.storage.accept(peer, record, take_value(&cursor))
+        elif kind == RL_HOLD:
+            self.objects.take(peer.process, self.objects.require(id))
+        elif kind == RL_WATCH:
+            self.objects.watch(peer.process, self.objects.require(id))
+        elif kind == RL_PIN:
+            self.storage.pin(peer.pins, self.objects.find(id))
+        elif kind == RL_UNPIN:
+            self.storage.unpin(peer.pins, self.objects.find(id))
+        elif kind == RL_BLOCKED:
+            awaited = <const rl_id*>take(&cursor, sizeof(rl_blocked) - sizeof(rl_subject))
+            task = self._task_on(peer, id)
+            if task is not None:
+                self.scheduler.blocked(task, self.objects.find(awaited), frame.flags & RL_CERTAIN)
+        elif kind == RL_RESUMED:
+            task = self._task_on(peer, id)
+            if task is not None:
+                self.scheduler.resumed(task)
+        else:
+            raise ValueError(f"Malformed frame: its kind is {kind}.")
+        return 0
+
+    cdef Task _task_on(self, Peer peer, const rl_id* id):
+        """The task, if this peer is running it. A thread may outlive the task that began it."""
+        cdef Record record = self.objects.find(id) if id.node else None
+        if record is None or record.task is None or record.task.worker is not peer.process:
+            return None
+        return record.task
+
+    cdef int _submit(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_submit* head = <const rl_submit*>take(cursor, sizeof(rl_submit))
+        cdef const rl_id* dependencies = <const rl_id*>take(
+            cursor, <uint64_t>head.dependency_count * sizeof(rl_id)
+        )
+        cdef const rl_value* arguments = take_value(cursor)
+        cdef Definition definition = <Definition?>self.objects.require(&head.definition).attachment
+        self.scheduler.submit(
+            peer.process,
+            &head.task,
+            definition,
+            None if definition.kind == FUNCTION else self._actor(&head.actor),
+            self._task_on(peer, &head.parent),
+            self.storage.records_of(dependencies, head.dependency_count),
+            self.storage.records_of(value_refs(arguments), arguments.ref_count),
+            value_bytes(arguments)[:arguments.size],
+            head.frame.flags,
+        )
+        return 0
+
+    cdef Actor _actor(self, const rl_id* id):
+        cdef Record record = self.objects.require(id)
+        cdef Actor actor = record.attachment
+        if actor is None:
+            actor = Actor()
+            actor.record = record
+            actor.state = DEAD
+            actor.death = error_value(
+                "ActorDiedError",
+                f"The actor with id {record.hex()} is dead: its session or job has ended, and "
+                "this handle was pickled outside raylite. Use a detached actor and get_actor().",
+                {"actor_id": record.hex()},
+            )
+        return actor
+
+    cdef int _done(self, Peer peer, Task task, int flags, Cursor* cursor) except -1:
+        cdef const rl_value* value
+        cdef uint32_t index
+        assert task is not None, "a worker finished a task that it did not have"
+        if flags & RL_FAILED:
+            value = take_value(cursor)
+            return self.scheduler.failed(
+                task,
+                value_bytes(value)[:value.size],
+                self.storage.records_of(value_refs(value), value.ref_count),
+                flags & RL_RETRYABLE,
+            )
+        for index in range(task.definition.result_count):
+            self.storage.accept(
+                peer, None if task.is_cancelled else result_at(task, index), take_value(cursor)
+            )
+        return self.scheduler.succeeded(task)
+
+    cdef int _request(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_request* head = <const rl_request*>take(cursor, sizeof(rl_request))
+        cdef uint64_t number = head.number
+        cdef const rl_value* value
+        if head.frame.kind == RL_FETCH:
+            return self.storage.fetch(peer, number, &head.id)
+        if head.frame.kind == RL_ALLOCATE:
+            return self.storage.allocate(peer, number, head.size)
+        if head.frame.kind == RL_ABANDON:
+            return self.storage.abandon(peer, number)
+        value = take_value(cursor)
+        name, arguments = decode_plain(value_bytes(value)[:value.size])
+        answer = getattr(self.requests, name)(peer.process, *arguments)
+        return self.outbox.reply(peer, number, encode_plain(answer), False) if number else 0

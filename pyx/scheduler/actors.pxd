@@ -1,0 +1,36 @@
+cimport cython
+
+from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.records cimport (
+    Actor, Definition, Process, Record, Task, TaskList, Worker,
+)
+from raylite._core.scheduler.tasks cimport TaskBook
+
+
+@cython.final
+cdef class ActorTable:
+    cdef TaskBook book
+    cdef Placer placer
+    cdef readonly set living
+    cdef readonly dict names  # (namespace, name) -> Actor
+    cdef list listed  # actors that may have calls to send
+
+    cpdef Actor declare(
+        self, Process creator, Record record, Definition definition, tuple name, bytes interface
+    )
+    cdef int add_constructor(self, Actor actor, Task constructor) except -1
+    cdef int constructed(self, Actor actor, bytes error) except -1
+    cdef int add_call(self, Task task) except -1
+    cdef int unblock(self, Task task) except -1
+    cdef int requeue(self, Task task) except -1
+    cdef int withdraw(self, Task task, bytes error) except -1
+    cdef int take_back(self, Actor actor) except -1
+    cdef int send_calls(self) except -1
+    cdef int list_for_sending(self, Actor actor) except -1
+    cpdef int end(
+        self, Actor actor, str reason, bint at_once, dict fields=*, str kind=*
+    ) except -1
+    cdef int worker_died(self, Worker worker, str report) except -1
+    cdef int _advance(self, Actor actor, TaskList lane) except -1
+    cdef int _fail_all(self, TaskList tasks, bytes error) except -1
+    cdef int _drop_constructor(self, Actor actor) except -1

@@ -1,0 +1,40 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.records cimport Process, Record
+from raylite._core.wire.ids cimport IdTable
+from raylite._core.wire.layout cimport rl_id
+
+
+@cython.final
+cdef class ObjectTable:
+    cdef Effects effects
+    cdef IdTable records  # owns a reference to each
+    cdef list doomed  # records that have lost their last hold
+    cdef list unblocked  # tasks whose last missing argument has come; the scheduler takes them
+    cdef list orphans  # attachments of freed records; likewise
+    cdef readonly uint64_t inline_bytes
+
+    cdef Record find(self, const rl_id* id)
+    cdef Record require(self, const rl_id* id)
+    cdef Record create(self, const rl_id* id)
+    cpdef int take(self, Process process, Record record) except -1
+    cpdef int give_up(self, Process process, Record record) except -1
+    cpdef int give_up_all(self, Process process) except -1
+    cdef int release(self, Record record) except -1
+    cdef int release_each(self, list records) except -1
+    cpdef int watch(self, Process process, Record record) except -1
+    cpdef int complete(
+        self, Record record, bytes data, object blob, list nested, bint is_error
+    ) except -1
+    cdef bint collect(self, int budget) except -1
+
+
+cdef inline void hold_each(list records):
+    if records is not None:
+        for record in records:
+            (<Record>record).holds += 1
+
+
+cpdef bytes error_value(str kind, str message, dict fields=*)

@@ -1,0 +1,173 @@
+"""The table of objects, and their reference counts.
+
+The node owns every object; a process is one more holder, beside pending tasks and the values
+that nest a ref. Freeing goes through a work list, so that a chain of any length needs neither
+a deep stack nor a long turn of the loop.
+"""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uintptr_t
+
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.records cimport Process, Record, Task
+from raylite._core.serialization.encoder cimport encode_plain
+from raylite._core.wire.ids cimport IdTable, id_from_bytes, id_to_bytes
+from raylite._core.wire.layout cimport rl_id
+
+
+cpdef bytes error_value(str kind, str message, dict fields=None):
+    """The value that makes a reader raise raylite.exceptions.<kind>."""
+    return encode_plain((kind, {"message": message, **(fields or {})}))
+
+
+@cython.final
+cdef class ObjectTable:
+    def __cinit__(self, Effects effects not None):
+        self.effects = effects
+        self.records = IdTable()
+        self.doomed = []
+        self.unblocked = []
+        self.orphans = []
+
+    def __len__(self):
+        return self.records.count
+
+    def lookup(self, bytes binary):
+        cdef rl_id id = id_from_bytes(binary)
+        return self.find(&id)
+
+    def add(self, Process holder not None, bytes binary):
+        cdef rl_id id = id_from_bytes(binary)
+        cdef Record record = self.create(&id)
+        self.take(holder, record)
+        return record
+
+    def all_records(self):
+        return [self.lookup(binary) for binary in self.records.keys()]
+
+    cdef Record find(self, const rl_id* id):
+        cdef void* record = <void*>self.records.get(id)
+        return None if record == NULL else <Record>record
+
+    cdef Record require(self, const rl_id* id):
+        """The record of an id that a client names. An unknown one becomes an error object."""
+        cdef Record record = self.find(id)
+        if record is None:
+            record = self.create(id)
+            name = id_to_bytes(id).hex()
+            message = (
+                f"Object {name} is unknown to this node. Its ref was pickled outside raylite, in "
+                "a session or by a job that has since ended. Create the object again, or keep "
+                "its ref in a detached actor."
+            )
+            lost = error_value("ObjectLostError", message, {"object_id": name})
+            self.complete(record, lost, None, None, True)
+            record.holds += 1
+            self.release(record)
+        return record
+
+    cdef Record create(self, const rl_id* id):
+        cdef Record record = Record.__new__(Record)
+        if self.records.get(id):
+            raise ValueError(f"The id {id_to_bytes(id).hex()} is in use already.")
+        record.id = id[0]
+        self.records.set(id, <uintptr_t><void*>record)
+        Py_INCREF(record)
+        return record
+
+    cpdef int take(self, Process process, Record record) except -1:
+        process.holds.increment(&record.id)
+        record.holds += 1
+        return 0
+
+    cpdef int give_up(self, Process process, Record record) except -1:
+        if record is not None and process.holds.decrement(&record.id):
+            self.release(record)
+        return 0
+
+    cpdef int give_up_all(self, Process process) except -1:
+        cdef IdTable holds = process.holds
+        cdef Record record
+        cdef size_t index
+        process.holds = IdTable()
+        for index in range(holds.capacity):
+            if holds.slots[index].value:
+                record = self.find(&holds.slots[index].id)
+                record.holds -= holds.slots[index].value - 1
+                self.release(record)
+        return 0
+
+    cdef int release(self, Record record) except -1:
+        assert record.holds, "an object was released too often"
+        record.holds -= 1
+        if record.holds == 0 and not record.is_doomed:
+            record.is_doomed = True
+            self.doomed.append(record)
+        return 0
+
+    cdef int release_each(self, list records) except -1:
+        if records is not None:
+            for record in records:
+                self.release(<Record>record)
+        return 0
+
+    cpdef int watch(self, Process process, Record record) except -1:
+        if record.is_ready:
+            self.effects.deliver(process, record)
+        elif record.watcher is None or record.watcher is process:
+            record.watcher = process
+        elif record.other_watchers is None:
+            record.other_watchers = [process]
+        elif process not in record.other_watchers:
+            record.other_watchers.append(process)
+        return 0
+
+    cpdef int complete(
+        self, Record record, bytes data, object blob, list nested, bint is_error
+    ) except -1:
+        cdef Task task
+        cdef Process watcher = record.watcher
+        assert not record.is_ready, "an object was completed twice"
+        record.is_ready = True
+        record.is_error = is_error
+        record.data = data
+        record.blob = blob
+        record.nested = nested
+        hold_each(nested)
+        if data is not None:
+            self.inline_bytes += len(data)
+        if watcher is not None and watcher.holds.get(&record.id):
+            self.effects.deliver(watcher, record)
+        if record.other_watchers is not None:
+            for watcher in record.other_watchers:
+                if watcher.holds.get(&record.id):
+                    self.effects.deliver(watcher, record)
+        if record.dependents is not None:
+            for task in record.dependents:
+                task.missing_count -= 1
+                if task.missing_count == 0:
+                    self.unblocked.append(task)
+        record.watcher = record.other_watchers = record.dependents = None
+        return 0
+
+    cdef bint collect(self, int budget) except -1:
+        """Frees up to `budget` records that nothing holds. Returns whether more may be left."""
+        cdef Record record
+        while self.doomed and budget:
+            budget -= 1
+            record = self.doomed.pop()
+            record.is_doomed = False
+            if record.holds:
+                continue
+            self.records.remove(&record.id)
+            Py_DECREF(record)
+            if record.blob is not None:
+                self.effects.discard(record)
+            if record.data is not None:
+                self.inline_bytes -= len(record.data)
+            self.release_each(record.nested)
+            if record.attachment is not None:
+                self.orphans.append(record.attachment)
+            record.nested = record.attachment = record.dependents = None
+        return len(self.doomed) > 0

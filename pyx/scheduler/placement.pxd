@@ -1,0 +1,49 @@
+cimport cython
+from libc.stdint cimport uint32_t
+
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.records cimport Job, Pool, Queue, Task, WorkClass, Worker
+from raylite._core.scheduler.resources cimport Resources
+from raylite._core.scheduler.tasks cimport TaskBook
+
+
+@cython.final
+cdef class Placer:
+    cdef Effects effects
+    cdef TaskBook book
+    cdef readonly Resources resources
+    cdef object work_classes  # weakly, by what makes them alike
+    cdef object pools  # likewise
+    cdef readonly list queues  # those with tasks or workers
+    cdef readonly set workers
+    cdef dict blocked_counts  # by depth
+    cdef Py_ssize_t blocked_limit  # for each depth
+    cdef Py_ssize_t idle_count
+    cdef Py_ssize_t idle_limit
+    cdef uint32_t last_number
+    cdef bint has_news
+    cdef double now
+
+    cdef WorkClass work_class(self, Job job, dict description, bint is_for_actors)
+    cpdef uint32_t next_number(self) noexcept
+    cdef int enqueue(self, Task task, bint is_returning) except -1
+    cdef int place(self) except -1
+    cdef int finished(self, Worker worker, Task task) except -1
+    cdef int take_back(self, Worker worker) except -1
+    cdef int set_blocked(self, Worker worker, bint is_blocked) except -1
+    cdef int dismiss(self, Worker worker, bint at_once) except -1
+    cdef int dismiss_idle(self, Job job) except -1
+    cdef bint note_failed_start(self, Queue queue) except -1
+    cdef int remove(self, Worker worker) except -1
+    cdef bint tick(self) except -1
+
+    cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus)
+    cdef int _sort_queues(self) except -1
+    cdef int _lease_while_possible(self, Queue queue) except -1
+    cdef bint _is_wise(self, Queue queue) except -1
+    cdef bint _lease(self, Queue queue) except -1
+    cdef bint _steal(self, Queue queue) except -1
+    cdef Queue _rival(self, Py_ssize_t position)
+    cdef int _send_ahead(self, Queue queue) except -1
+    cdef int _end_lease(self, Worker worker) except -1
+    cdef int _rest_if_done(self, Worker worker) except -1

@@ -1,0 +1,369 @@
+"""Gives queued tasks to workers.
+
+A worker leases one queue's resources, and keeps them while it has that queue's tasks. More
+tasks are sent ahead to it, so that it never waits for the daemon between two. Those are taken
+back when it blocks or turns out slow, when resources come free, and when deeper work waits.
+
+Deeper queues go first, so children finish before new parents start; among equals, the oldest
+task goes first. A pass costs time in proportion to the active queues and their workers.
+"""
+
+cimport cython
+from libc.stdint cimport int32_t, uint32_t, uint64_t
+
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.records cimport Job, Pool, Queue, Task, TaskList, WorkClass, Worker
+from raylite._core.scheduler.resources cimport Resources, Shape
+from raylite._core.scheduler.tasks cimport TaskBook
+
+from weakref import WeakValueDictionary
+
+cdef enum:
+    MAX_WINDOW = 64
+    PATIENCE_TICKS = 2  # a queue that is held back for this long gets one more worker anyway
+    START_ATTEMPTS = 10
+    KEPT_DEPTH = 16  # deeper queues are dropped when they empty
+
+cdef double START_RETRY_S = 0.25
+cdef double IDLE_LIFE_S = 2  # for workers beyond one for each CPU
+
+
+cdef inline uint64_t age_rank(Queue queue) noexcept:
+    return <uint64_t>-1 if queue.tasks.head == NULL else (<Task>queue.tasks.head).sequence
+
+
+cdef inline bint goes_before(Queue a, Queue b) noexcept:
+    return a.depth > b.depth if a.depth != b.depth else age_rank(a) < age_rank(b)
+
+
+@cython.final
+cdef class Placer:
+    def __cinit__(self, Effects effects not None, TaskBook book not None, dict totals not None):
+        self.effects = effects
+        self.book = book
+        self.resources = Resources(totals)
+        self.work_classes = WeakValueDictionary()
+        self.pools = WeakValueDictionary()
+        self.queues = []
+        self.workers = set()
+        self.blocked_counts = {}
+        self.idle_limit = max(int(totals.get("CPU", 0)), 1)
+        self.blocked_limit = 2 * self.idle_limit
+
+    cdef WorkClass work_class(self, Job job, dict description, bint is_for_actors):
+        amounts = description["resources"]
+        environment = tuple(sorted(description["env_vars"].items()))
+        # A worker must stop after its last allowed call, so nothing may be waiting behind that.
+        cdef bint sends_ahead = not (is_for_actors or description["max_calls"])
+        key = (job, tuple(sorted(amounts.items())), environment, is_for_actors, sends_ahead)
+        cdef WorkClass work_class = self.work_classes.get(key)
+        if work_class is None:
+            work_class = self.work_classes[key] = WorkClass()
+            work_class.shape = self.resources.shape(amounts)
+            thread_count = min(max(int(amounts.get("CPU", 0)), 1), self.idle_limit)
+            work_class.pool = self._pool(job, environment, thread_count, ())
+            work_class.is_for_actors = is_for_actors
+            work_class.max_window = MAX_WINDOW if sends_ahead else 1
+            work_class.queues = {}
+        return work_class
+
+    cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus):
+        key = (job, environment, thread_count, gpus)
+        cdef Pool pool = self.pools.get(key)
+        if pool is None:
+            pool = self.pools[key] = Pool()
+            pool.job, pool.environment, pool.thread_count, pool.gpus = key
+            pool.idle = []
+        return pool
+
+    cpdef uint32_t next_number(self) noexcept:
+        """Numbers a process: every id that it makes carries this."""
+        self.last_number += 1
+        return self.last_number
+
+    cdef int enqueue(self, Task task, bint is_returning) except -1:
+        cdef WorkClass work_class = task.definition.work_class
+        cdef Queue queue = work_class.queues.get(task.depth)
+        if queue is None:
+            queue = work_class.queues[task.depth] = Queue()
+            queue.work_class = work_class
+            queue.depth = task.depth
+            queue.tasks = TaskList(queue)
+            queue.workers = []
+            queue.window = work_class.max_window
+        if is_returning:
+            queue.tasks.insert_in_order(task)
+        else:
+            queue.tasks.push(task)
+        if not queue.is_active:
+            queue.is_active = True
+            self.queues.append(queue)
+        self.has_news = True
+        return 0
+
+    cdef int place(self) except -1:
+        cdef Py_ssize_t position
+        cdef Queue queue, rival
+        if not self.has_news:
+            return 0
+        self._sort_queues()
+        for position in range(len(self.queues)):
+            queue = self.queues[position]
+            self._lease_while_possible(queue)
+            rival = self._rival(position)
+            if rival is None:
+                self._send_ahead(queue)
+            elif rival.depth > queue.depth:
+                for worker in queue.workers[:]:
+                    if (<Worker>worker).sent.count > 1:
+                        self.take_back(<Worker>worker)
+                        if (<Worker>worker).lease is None:
+                            return self.place()  # that freed resources for the rival
+        self.has_news = False
+        return 0
+
+    cdef int _sort_queues(self) except -1:
+        """Drops the queues that have emptied, and sorts the rest, which are nearly in order."""
+        cdef Py_ssize_t kept = 0
+        cdef Py_ssize_t position, slot
+        cdef Queue queue
+        for position in range(len(self.queues)):
+            queue = self.queues[position]
+            if queue.tasks.count == 0 and not queue.workers:
+                queue.is_active = queue.is_held_back = False
+                if queue.depth > KEPT_DEPTH:
+                    del queue.work_class.queues[queue.depth]
+                continue
+            slot = kept
+            while slot and goes_before(queue, <Queue>self.queues[slot - 1]):
+                self.queues[slot] = self.queues[slot - 1]
+                slot -= 1
+            self.queues[slot] = queue
+            kept += 1
+        if kept < len(self.queues):
+            del self.queues[kept:]
+        return 0
+
+    cdef int _lease_while_possible(self, Queue queue) except -1:
+        queue.is_held_back = False
+        while self.resources.fits(queue.work_class.shape) and self.now >= queue.paused_until:
+            if queue.tasks.count == 0 and not self._steal(queue):
+                break
+            if not self._is_wise(queue) and queue.held_ticks < PATIENCE_TICKS:
+                queue.is_held_back = True
+                return 0
+            if not self._lease(queue):
+                break
+            queue.held_ticks = 0
+        queue.held_ticks = 0
+        return 0
+
+    cdef bint _is_wise(self, Queue queue) except -1:
+        """Whether to start one more task, given that its resources are free.
+
+        Blocked workers are capped for each depth. That cannot deadlock a tree of tasks, whose
+        deepest level blocks on nothing; for other patterns there is PATIENCE_TICKS.
+        """
+        if queue.work_class.is_for_actors:
+            return True
+        if self.blocked_counts and self.blocked_counts.get(queue.depth, 0) >= self.blocked_limit:
+            return False
+        return not queue.workers or self.effects.has_room_for(queue.tasks.first())
+
+    cdef bint _lease(self, Queue queue) except -1:
+        cdef WorkClass work_class = queue.work_class
+        cdef Pool pool = work_class.pool
+        cdef Task task = queue.tasks.first()
+        cdef tuple gpus = self.resources.acquire(work_class.shape)
+        cdef Worker worker
+        if gpus:
+            pool = self._pool(pool.job, pool.environment, pool.thread_count, gpus)
+        if pool.idle and not work_class.is_for_actors:
+            worker = pool.idle.pop()
+            self.idle_count -= 1
+        elif self.now < work_class.pool.retry_at:
+            self.resources.release(work_class.shape, gpus)
+            return False
+        else:
+            worker = Worker(self.next_number(), pool)
+            self.workers.add(worker)
+            self.effects.start_worker(worker)
+        worker.lease = queue
+        worker.is_stuck = False
+        if work_class.is_for_actors:
+            worker.actor = task.actor
+            task.actor.worker = worker
+        else:
+            queue.workers.append(worker)
+        queue.moves += 1
+        self.book.send(task, worker)
+        return True
+
+    cdef bint _steal(self, Queue queue) except -1:
+        cdef Worker busiest = None
+        cdef Worker worker
+        for worker in queue.workers:
+            if worker.sent.count > (1 if busiest is None else busiest.sent.count):
+                busiest = worker
+        if busiest is not None:
+            self.take_back(busiest)
+        return queue.tasks.count > 0
+
+    cdef Queue _rival(self, Py_ssize_t position):
+        """An earlier queue that waits for what this one's workers hold, or None."""
+        cdef Queue queue = self.queues[position]
+        cdef Shape shape = queue.work_class.shape
+        cdef Queue other
+        cdef Py_ssize_t index
+        if not queue.workers:
+            return None
+        for index in range(position):
+            other = self.queues[index]
+            if (
+                other.tasks.count
+                and not self.resources.fits(other.work_class.shape)
+                and self.resources.would_fit(other.work_class.shape, shape, len(queue.workers))
+            ):
+                return other
+        return None
+
+    cdef int _send_ahead(self, Queue queue) except -1:
+        """Deals tasks out, so that the workers' backlogs rise evenly."""
+        cdef size_t level = queue.window
+        cdef Worker worker
+        if queue.tasks.count == 0:
+            return 0
+        for worker in queue.workers:
+            if not (worker.is_blocked or worker.is_stuck):
+                level = min(level, worker.sent.count)
+        while level < queue.window:
+            level += 1
+            for worker in queue.workers:
+                if worker.sent.count < level and not (worker.is_blocked or worker.is_stuck):
+                    self.book.send(queue.tasks.first(), worker)
+                    if queue.tasks.count == 0:
+                        return 0
+        return 0
+
+    cdef int finished(self, Worker worker, Task task) except -1:
+        """A plain task has left its worker."""
+        cdef Queue queue = worker.lease
+        self.set_blocked(worker, False)
+        self.has_news = True
+        worker.is_stuck = False
+        queue.moves += 1
+        if not task.has_blocked:
+            queue.window = min(queue.window * 2, queue.work_class.max_window)
+        if task.definition.max_calls:
+            function = task.definition.description["digest"]
+            worker.call_counts[function] = worker.call_counts.get(function, 0) + 1
+            if worker.call_counts[function] >= task.definition.max_calls:
+                return self.dismiss(worker, False)
+        return self._rest_if_done(worker)
+
+    cdef int take_back(self, Worker worker) except -1:
+        for task in self.book.revoke(worker):
+            self.enqueue(<Task>task, True)
+        return self._rest_if_done(worker)
+
+    cdef int _rest_if_done(self, Worker worker) except -1:
+        if worker.sent.count or worker.is_leaving or worker.lease is None:
+            return 0
+        self._end_lease(worker)
+        worker.idle_since = self.now
+        worker.pool.idle.append(worker)
+        self.idle_count += 1
+        return 0
+
+    cdef int set_blocked(self, Worker worker, bint is_blocked) except -1:
+        cdef Queue queue = worker.lease
+        if worker.is_blocked == is_blocked:
+            return 0
+        worker.is_blocked = is_blocked
+        self.has_news = True
+        self.resources.lend_cpu(queue.work_class.shape, 1 if is_blocked else -1)
+        count = self.blocked_counts.pop(queue.depth, 0) + (1 if is_blocked else -1)
+        if count:
+            self.blocked_counts[queue.depth] = count
+        if is_blocked:
+            queue.window = 1
+            self.take_back(worker)
+        return 0
+
+    cdef int dismiss(self, Worker worker, bint at_once) except -1:
+        """Ends a worker. Its lease lasts until it is gone, since a GPU is not free before."""
+        if not worker.is_leaving:
+            worker.is_leaving = True
+            worker.is_retiring = worker.is_alive and not at_once and worker.actor is None
+            if worker.lease is None:
+                worker.pool.idle.remove(worker)
+                self.idle_count -= 1
+            elif worker.actor is None:
+                worker.lease.workers.remove(worker)
+                self.take_back(worker)
+        return self.effects.stop_worker(worker, at_once) if worker.is_alive else 0
+
+    cdef int dismiss_idle(self, Job job) except -1:
+        """Ends the idle workers of one job, or of all."""
+        cdef Worker worker
+        for worker in list(self.workers):
+            if worker.lease is None and not worker.is_leaving and job in (None, worker.job):
+                self.dismiss(worker, False)
+        return 0
+
+    cdef bint note_failed_start(self, Queue queue) except -1:
+        """Delays the next attempt. Returns whether it is time to give the queue up."""
+        cdef Pool pool = queue.work_class.pool
+        if self.now >= pool.retry_at:
+            pool.retry_at = self.now + START_RETRY_S
+            pool.failed_starts += 1
+            self.dismiss_idle(None)  # they may be using up whatever is short
+        if pool.failed_starts < START_ATTEMPTS:
+            return False
+        for worker in queue.workers:
+            if (<Worker>worker).has_started and not (<Worker>worker).is_blocked:
+                return False
+        pool.failed_starts = 0
+        return True
+
+    cdef int remove(self, Worker worker) except -1:
+        """Forgets a worker that has died and been dismissed."""
+        self.workers.remove(worker)
+        if worker.lease is not None:
+            self.set_blocked(worker, False)
+            self._end_lease(worker)
+        return 0
+
+    cdef int _end_lease(self, Worker worker) except -1:
+        self.resources.release(worker.lease.work_class.shape, worker.pool.gpus)
+        if not worker.is_leaving:
+            worker.lease.workers.remove(worker)
+        worker.lease = None
+        self.has_news = True
+        return 0
+
+    cdef bint tick(self) except -1:
+        """Returns whether there is reason to tick again."""
+        cdef Queue queue
+        cdef Worker worker
+        cdef bint has_guests = False
+        self.has_news = True
+        for queue in self.queues[:]:
+            queue.held_ticks += queue.is_held_back
+            for worker in queue.workers[:]:
+                if worker.sent.count > 1 and (
+                    <int32_t>((<Task>worker.sent.first().next).ticket - worker.ticket_at_tick) < 0
+                ):
+                    worker.is_stuck = True
+                    queue.window = 1
+                    self.take_back(worker)
+                worker.ticket_at_tick = worker.next_ticket
+        if self.idle_count:
+            for worker in list(self.workers):
+                if worker.lease is not None or worker.is_leaving:
+                    continue
+                if self.idle_count > self.idle_limit or worker.job.driver is None:
+                    has_guests = True
+                    if self.now - worker.idle_since > IDLE_LIFE_S:
+                        self.dismiss(worker, False)
+        return has_guests or len(self.queues) > 0

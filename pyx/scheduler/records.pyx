@@ -1,0 +1,130 @@
+"""The records of records.pxd. They hold state; the other modules here change it."""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uint32_t
+
+from raylite._core.wire.ids cimport Identified, IdTable
+
+
+cdef class Job:
+    def __init__(self, uint32_t number, dict settings not None):
+        self.number = number
+        self.settings = settings
+
+
+cdef class Process:
+    def __init__(self, uint32_t number):
+        self.number = number
+        self.is_alive = True
+        self.holds = IdTable()
+        self.actors = set()
+
+    def held_ids(self):
+        return self.holds.keys()
+
+
+cdef class Worker(Process):
+    def __init__(self, uint32_t number, Pool pool not None):
+        Process.__init__(self, number)
+        self.pool = pool
+        self.job = pool.job
+        self.sent = TaskList(None)
+        self.call_counts = {}
+
+
+@cython.final
+@cython.no_gc
+cdef class Record(Identified):
+    pass
+
+
+@cython.final
+cdef class Definition:
+    pass
+
+
+@cython.final
+@cython.no_gc
+cdef class Task:
+    pass
+
+
+@cython.final
+cdef class TaskList:
+    """A doubly linked list. A task stands in one at most, and can leave it from any place."""
+
+    def __cinit__(self, owner):
+        self.owner = owner
+
+    def tasks(self, size_t limit=0x7fffffff):
+        cdef list found = []
+        cdef void* task = self.head
+        while task != NULL and <size_t>len(found) < limit:
+            found.append(<Task>task)
+            task = (<Task>task).next
+        return found
+
+    cdef void push(self, Task task) noexcept:
+        self._link(task, self.tail, NULL)
+
+    cdef void insert_in_order(self, Task task) noexcept:
+        """For a task that comes back, and so belongs near the front."""
+        cdef void* next = self.head
+        while next != NULL and (<Task>next).sequence < task.sequence:
+            next = (<Task>next).next
+        self._link(task, self.tail if next == NULL else (<Task>next).previous, next)
+
+    cdef void remove(self, Task task) noexcept:
+        if task.previous == NULL:
+            self.head = task.next
+        else:
+            (<Task>task.previous).next = task.next
+        if task.next == NULL:
+            self.tail = task.previous
+        else:
+            (<Task>task.next).previous = task.previous
+        self.count -= 1
+        task.line = None
+        Py_DECREF(task)
+
+    cpdef Task first(self):
+        return None if self.head == NULL else <Task>self.head
+
+    cpdef Task last(self):
+        return None if self.tail == NULL else <Task>self.tail
+
+    cdef void _link(self, Task task, void* previous, void* next) noexcept:
+        Py_INCREF(task)
+        task.line = self
+        task.previous = previous
+        task.next = next
+        if previous == NULL:
+            self.head = <void*>task
+        else:
+            (<Task>previous).next = <void*>task
+        if next == NULL:
+            self.tail = <void*>task
+        else:
+            (<Task>next).previous = <void*>task
+        self.count += 1
+
+
+@cython.final
+cdef class Actor:
+    pass
+
+
+@cython.final
+cdef class Pool:
+    pass
+
+
+@cython.final
+cdef class WorkClass:
+    pass
+
+
+@cython.final
+cdef class Queue:
+    pass

@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+
+ctypedef struct Need:
+    Py_ssize_t index
+    int64_t amount
+
+
+@cython.final
+cdef class Shape:
+    cdef readonly dict amounts  # by name, as the user gave them
+    cdef Need* needs
+    cdef Py_ssize_t count
+    cdef int64_t cpu
+    cdef int64_t gpu
+
+
+@cython.final
+cdef class Resources:
+    cdef dict indexes  # by name
+    cdef list totals
+    cdef int64_t* available  # the CPU's is negative while resumed tasks oversubscribe it
+    cdef list gpu_shares  # what is left of each GPU
+
+    cpdef Shape shape(self, dict amounts)
+    cpdef bint fits(self, Shape shape) except -1
+    cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept
+    cpdef tuple acquire(self, Shape shape)
+    cpdef int release(self, Shape shape, tuple gpus) except -1
+    cdef void lend_cpu(self, Shape shape, int direction) noexcept
+    cdef Py_ssize_t _index(self, str name) except -1
+    cdef tuple _choose_gpus(self, int64_t amount)

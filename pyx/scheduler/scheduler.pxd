@@ -1,0 +1,32 @@
+cimport cython
+
+from raylite._core.scheduler.actors cimport ActorTable
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.objects cimport ObjectTable
+from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.records cimport Actor, Definition, Process, Record, Task, Worker
+from raylite._core.scheduler.tasks cimport TaskBook
+from raylite._core.wire.layout cimport rl_id
+
+
+@cython.final
+cdef class Scheduler:
+    cdef Effects effects
+    cdef readonly ObjectTable objects
+    cdef readonly TaskBook book
+    cdef readonly Placer placer
+    cdef readonly ActorTable actors
+
+    cdef Task submit(
+        self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
+        list dependencies, list nested, bytes arguments, int flags,
+    )
+    cpdef int succeeded(self, Task task) except -1
+    cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1
+    cpdef int blocked(self, Task task, Record awaited, bint is_certain) except -1
+    cpdef int resumed(self, Task task) except -1
+    cpdef bint settle(self, double now) except -1
+    cdef int _start(self, Task task) except -1
+    cdef int _left_worker(self, Worker worker, Task task) except -1
+    cdef int _cancel(self, Task task, bint force, str reason) except -1
+    cdef int _bury(self, object attachment) except -1

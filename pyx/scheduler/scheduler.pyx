@@ -1,0 +1,308 @@
+"""The scheduler's events. Each changes the records; settle() then acts on all that changed.
+
+Nothing here does I/O or reads a clock (see effects.pyx), so the same code runs in the daemon and
+in a seeded simulation.
+"""
+
+cimport cython
+
+from raylite._core.scheduler.actors cimport ActorTable
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.objects cimport ObjectTable, error_value, hold_each
+from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.records cimport (
+    CONSTRUCTOR, ENDED, FUNCTION, METHOD, QUEUED, SENT, WAITING, Actor, Definition, Job, Process,
+    Queue, Record, Task, Worker,
+)
+from raylite._core.scheduler.tasks cimport TaskBook, may_retry
+from raylite._core.wire.ids cimport id_from_bytes
+from raylite._core.wire.layout cimport rl_id
+
+cdef enum:
+    FREES_PER_TURN = 4096
+
+cdef double MEMORY_PAUSE_S = 1
+cdef dict KINDS = {"function": FUNCTION, "constructor": CONSTRUCTOR, "method": METHOD}
+cdef str JOB_ENDED = "its job ended"
+
+
+cdef bytes cancellation(Task task, str reason):
+    message = f"The task {task.definition.name}() was cancelled: {reason}."
+    return error_value("TaskCancelledError", message, {"task_id": task.result.hex()})
+
+
+@cython.final
+cdef class Scheduler:
+    def __cinit__(self, Effects effects not None, dict resources not None):
+        self.effects = effects
+        self.objects = ObjectTable(effects)
+        self.book = TaskBook(effects, self.objects)
+        self.placer = Placer(effects, self.book, resources)
+        self.actors = ActorTable(self.book, self.placer)
+
+    def define(self, Process process not None, Record record not None, dict description):
+        """Makes `record` name a function, constructor or method, with its options."""
+        cdef Definition definition = Definition()
+        definition.record = record
+        definition.description = description
+        definition.kind = KINDS[description["kind"]]
+        definition.name = description["name"]
+        definition.job = process.job
+        definition.result_count = description["result_count"]
+        definition.max_retries = description["max_retries"]
+        definition.workers = set()
+        if definition.kind != METHOD:
+            definition.max_calls = description["max_calls"]
+            definition.work_class = self.placer.work_class(
+                process.job, description, definition.kind == CONSTRUCTOR
+            )
+            record.nested = [self.objects.lookup(description["code"])]
+            hold_each(record.nested)
+        record.attachment = definition
+        return definition
+
+    def submit_by_id(
+        self, Process caller not None, bytes binary, Definition definition not None,
+        Actor actor, Task parent, list dependencies,
+    ):
+        cdef rl_id id = id_from_bytes(binary)
+        return self.submit(caller, &id, definition, actor, parent, dependencies, None, b"", 0)
+
+    cdef Task submit(
+        self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
+        list dependencies, list nested, bytes arguments, int flags,
+    ):
+        cdef Task task = self.book.open(caller, id, definition, actor, parent, dependencies, nested)
+        task.arguments = arguments
+        task.flags = flags
+        if definition.kind == METHOD:
+            self.actors.add_call(task)
+            return task
+        if definition.kind == CONSTRUCTOR:
+            self.actors.add_constructor(actor, task)
+            if definition.job.driver is None and not actor.outlives_job:
+                self.actors.end(actor, f"{JOB_ENDED}.", True)
+        elif definition.job.driver is None and not task.outlives_job:
+            self._cancel(task, True, JOB_ENDED)
+        if task.missing_count == 0:
+            self._start(task)
+        return task
+
+    cdef int _start(self, Task task) except -1:
+        if task.state != WAITING:
+            return 0
+        if task.definition.kind == METHOD:
+            return self.actors.unblock(task)
+        self.book.move(task, QUEUED)
+        return self.placer.enqueue(task, False)
+
+    cpdef int succeeded(self, Task task) except -1:
+        """The task has returned. Its results have been completed, unless it was cancelled."""
+        cdef Worker worker = task.worker
+        if task.definition.kind == CONSTRUCTOR:
+            return self.actors.constructed(task.actor, None)
+        if task.is_cancelled:
+            self.book.fail(task, cancellation(task, "cancel() was called while it ran"))
+        else:
+            self.book.close(task)
+        return self._left_worker(worker, task)
+
+    cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1:
+        cdef Worker worker = task.worker
+        if task.definition.kind == CONSTRUCTOR:
+            return self.actors.constructed(task.actor, error)
+        if is_retryable and may_retry(task):
+            task.retries_used += 1
+            self.book.move(task, QUEUED)
+            if task.actor is None:
+                self.placer.enqueue(task, True)
+            else:
+                self.actors.requeue(task)
+        else:
+            self.book.fail(task, error, nested)
+        return self._left_worker(worker, task)
+
+    cdef int _left_worker(self, Worker worker, Task task) except -1:
+        if task.actor is None:
+            return self.placer.finished(worker, task)
+        return self.actors.list_for_sending(task.actor)
+
+    cpdef int blocked(self, Task task, Record awaited, bint is_certain) except -1:
+        """A running task waits for an object. A plain task lends out its CPUs meanwhile."""
+        if awaited is None or awaited.is_ready:
+            return 0
+        task.awaited = awaited
+        task.awaits_for_certain = is_certain
+        task.has_blocked = True
+        return 0 if task.actor is not None else self.placer.set_blocked(task.worker, True)
+
+    cpdef int resumed(self, Task task) except -1:
+        task.awaited = None
+        return 0 if task.actor is not None else self.placer.set_blocked(task.worker, False)
+
+    def cancel(self, Task task not None, bint force, bint recursive, str reason):
+        cdef list pending = [task]
+        while pending:
+            task = pending.pop()
+            if recursive and task.children:
+                pending.extend(task.children)
+            self._cancel(task, force, reason)
+
+    cdef int _cancel(self, Task task, bint force, str reason) except -1:
+        cdef Worker worker = task.worker
+        if task.state == SENT:
+            if task.actor is None:
+                self.placer.take_back(worker)
+            else:
+                self.actors.take_back(task.actor)
+        if task.state == ENDED:
+            return 0
+        if task.state != SENT:
+            self.placer.has_news = True
+            if task.actor is None:
+                return self.book.fail(task, cancellation(task, reason))
+            return self.actors.withdraw(task, cancellation(task, reason))
+        task.is_cancelled = True
+        if not force or task.actor is not None:
+            return self.effects.interrupt(worker, task)
+        # If the worker has claimed a later task, this one is over, and a kill would hit that.
+        return self.placer.dismiss(worker, True) if task is worker.sent.last() else 0
+
+    def give_up(self, Task task not None, str kind, str message):
+        """Fails a task that cannot get a worker, or the actor that it is to construct."""
+        if task.state == SENT and task.definition.kind == METHOD:
+            self.actors.take_back(task.actor)
+        if task.state == SENT or task.state == ENDED:
+            return
+        if task.definition.kind == CONSTRUCTOR:
+            self.actors.end(task.actor, message, True, None, kind)
+        elif task.definition.kind == METHOD:
+            self.actors.withdraw(task, error_value(kind, message))
+        else:
+            self.book.fail(task, error_value(kind, message))
+            self.placer.has_news = True
+
+    def end_worker(self, Worker worker not None, bint at_once):
+        """What it runs is retried or restarted as after any other death."""
+        self.placer.dismiss(worker, at_once)
+
+    def worker_started(self, Worker worker not None):
+        worker.has_started = True
+        if worker.lease is not None:
+            worker.lease.work_class.pool.failed_starts = 0
+
+    def worker_died(self, Worker worker not None, str report, bint lacked_memory):
+        """Every frame that it sent has been handled. `report` says how it died."""
+        cdef Queue queue = worker.lease
+        cdef bint failed_to_start = not (worker.has_started or worker.is_leaving)
+        worker.is_alive = False
+        self.placer.dismiss(worker, True)
+        if worker.actor is not None:
+            self.actors.worker_died(worker, report)
+        else:
+            for task in worker.sent.tasks():
+                self._task_died(task, report, lacked_memory)
+        self.placer.remove(worker)
+        self._process_gone(worker, f"the worker that created it (pid {worker.pid}) died")
+        if failed_to_start and queue is not None and self.placer.note_failed_start(queue):
+            for task in queue.tasks.tasks():
+                kind = "WorkerCrashedError" if task.actor is None else "ActorDiedError"
+                message = f"No worker could be started for {task.definition.name}().\n{report}"
+                self.give_up(task, kind, message)
+
+    def _task_died(self, Task task, str report, bint lacked_memory):
+        cdef Queue queue = task.worker.lease
+        if task.is_cancelled:
+            self.book.fail(task, cancellation(task, "its worker was ended while it ran"))
+        elif may_retry(task):
+            # Beside others, it may just have been unlucky. Alone, it is the cause.
+            task.retries_used += not (lacked_memory and self._has_company(task.worker))
+            if lacked_memory:
+                queue.paused_until = self.placer.now + MEMORY_PAUSE_S
+            self.book.move(task, QUEUED)
+            self.placer.enqueue(task, True)
+        else:
+            message = (
+                f"The worker running {task.definition.name}() died, and the task has no retries "
+                f"left (max_retries={task.definition.max_retries}).\n{report}"
+            )
+            kind = "OutOfMemoryError" if lacked_memory else "WorkerCrashedError"
+            self.book.fail(task, error_value(kind, message))
+
+    def _has_company(self, Worker worker):
+        return any(
+            other is not worker and other.has_started and not other.is_blocked
+            for queue in self.placer.queues
+            for other in queue.workers
+        )
+
+    def driver_gone(self, Process driver not None):
+        """Ends its job: all its tasks and actors, but for detached actors and their offspring."""
+        cdef Job job = driver.job
+        cdef Actor actor
+        cdef Record record
+        cdef Task task
+        driver.is_alive = False
+        job.driver = None
+        for actor in list(self.actors.living):
+            if actor.definition.job is job and not actor.outlives_job:
+                self.actors.end(actor, f"{JOB_ENDED}.", is_busy(actor))
+        self._process_gone(driver, JOB_ENDED)
+        for record in self.objects.all_records():
+            task = record.task
+            if task is None or task.actor is not None:
+                continue
+            if task.definition.job is job and not task.outlives_job:
+                self._cancel(task, True, JOB_ENDED)
+        self.placer.dismiss_idle(job)
+
+    def _process_gone(self, Process process, str reason):
+        cdef Actor actor
+        cdef bint is_retiring = isinstance(process, Worker) and (<Worker>process).is_retiring
+        for actor in list(process.actors):
+            if is_retiring:
+                # That this worker is no longer needed says nothing about its actors.
+                process.actors.remove(actor)
+                actor.owner = None if actor.outlives_job else process.job.driver
+                if actor.owner is not None:
+                    actor.owner.actors.add(actor)
+            else:
+                remedy = "Give it lifetime='detached' to have it outlive its creator."
+                self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
+        self.objects.give_up_all(process)
+
+    cpdef bint settle(self, double now) except -1:
+        """Frees, queues and sends what the events call for. Returns whether more is left."""
+        cdef ObjectTable objects = self.objects
+        cdef list batch
+        self.placer.now = now
+        objects.collect(FREES_PER_TURN)
+        while objects.orphans:
+            self._bury(objects.orphans.pop())
+        while objects.unblocked:
+            batch, objects.unblocked = objects.unblocked, []
+            for task in batch:
+                self._start(<Task>task)
+        self.placer.place()
+        self.actors.send_calls()
+        return len(objects.doomed) > 0
+
+    cdef int _bury(self, object attachment) except -1:
+        if isinstance(attachment, Actor):
+            return self.actors.end(attachment, "its last handle was deleted.", False)
+        for worker in (<Definition>attachment).workers:
+            self.effects.forget(worker, attachment)
+        (<Definition>attachment).workers.clear()
+        return 0
+
+    def tick(self, double now):
+        """To be called every TICK_S for as long as it returns True, and after any new work."""
+        self.placer.now = now
+        return self.placer.tick()
+
+
+cdef bint is_busy(Actor actor) noexcept:
+    return actor.worker is not None and actor.worker.sent.count > 0
+
+
+TICK_S = 0.05

@@ -1,0 +1,35 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.objects cimport ObjectTable
+from raylite._core.scheduler.records cimport (
+    Actor, Definition, Process, Record, Task, TaskState, Worker,
+)
+from raylite._core.wire.layout cimport rl_id
+
+
+@cython.final
+cdef class TaskBook:
+    cdef Effects effects
+    cdef ObjectTable objects
+    cdef uint64_t last_sequence
+    cdef readonly uint64_t open_count
+
+    cdef Task open(
+        self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
+        list dependencies, list nested,
+    )
+    cdef int move(self, Task task, TaskState target) except -1
+    cdef int send(self, Task task, Worker worker) except -1
+    cdef list revoke(self, Worker worker)
+    cdef int fail(self, Task task, bytes error, list nested=*) except -1
+    cdef int close(self, Task task) except -1
+
+
+cdef inline Record result_at(Task task, Py_ssize_t index):
+    return task.result if index == 0 else <Record>task.other_results[index - 1]
+
+
+cdef inline bint may_retry(Task task) noexcept:
+    return not task.is_cancelled and task.retries_used != task.definition.max_retries

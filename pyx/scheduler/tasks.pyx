@@ -1,0 +1,153 @@
+"""The life of a task, whatever runs it: what it holds, and the states that it passes through."""
+
+cimport cython
+from libc.stdint cimport int32_t, uint32_t
+
+from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.objects cimport ObjectTable, hold_each
+from raylite._core.scheduler.records cimport (
+    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, SENT, WAITING, Actor, Definition,
+    Process, Record, Task, TaskState, Worker,
+)
+from raylite._core.wire.layout cimport rl_id
+
+# For each state, the states that may follow it, as bits.
+cdef int[5] ALLOWED
+ALLOWED[<int>WAITING] = 1 << QUEUED | 1 << ENDED
+ALLOWED[<int>QUEUED] = 1 << SENT | 1 << ENDED
+ALLOWED[<int>SENT] = 1 << QUEUED | 1 << PARKED | 1 << ENDED
+ALLOWED[<int>PARKED] = 1 << QUEUED | 1 << ENDED
+ALLOWED[<int>ENDED] = 0
+
+
+@cython.final
+cdef class TaskBook:
+    def __cinit__(self, Effects effects not None, ObjectTable objects not None):
+        self.effects = effects
+        self.objects = objects
+
+    cdef Task open(
+        self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
+        list dependencies, list nested,
+    ):
+        """Makes a task and its results. It holds them, and all that it needs, until it ends."""
+        cdef Task task = Task.__new__(Task)
+        cdef rl_id result_id = id[0]
+        cdef Record record
+        cdef uint32_t index
+        self.last_sequence += 1
+        self.open_count += 1
+        task.sequence = self.last_sequence
+        task.caller = caller
+        task.definition = definition
+        task.actor = actor
+        task.dependencies = dependencies
+        task.nested = nested
+        definition.record.holds += 1
+        if definition.kind == METHOD:
+            actor.record.holds += 1
+        hold_each(dependencies)
+        hold_each(nested)
+
+        if definition.result_count > 1:
+            task.other_results = []
+        for index in range(max(definition.result_count, <uint32_t>1)):
+            result_id.serial = id.serial + index
+            record = self.objects.create(&result_id)
+            record.holds = 1
+            record.task = task
+            if definition.result_count:
+                self.objects.take(caller, record)
+                record.watcher = caller
+            if index:
+                task.other_results.append(record)
+            else:
+                task.result = record
+
+        if dependencies is not None:
+            for record in dependencies:
+                if not record.is_ready:
+                    task.missing_count += 1
+                    if record.dependents is None:
+                        record.dependents = []
+                    record.dependents.append(task)
+
+        if isinstance(caller, Worker) and (<Worker>caller).actor is not None:
+            task.outlives_job = (<Worker>caller).actor.outlives_job
+        if parent is not None:
+            task.depth = parent.depth + (parent.definition.kind == FUNCTION)
+            task.outlives_job |= parent.outlives_job and parent.definition.kind == FUNCTION
+            if definition.kind != CONSTRUCTOR:
+                task.parent = parent
+                if parent.children is None:
+                    parent.children = set()
+                parent.children.add(task)
+        return task
+
+    cdef int move(self, Task task, TaskState target) except -1:
+        """The one place where a state changes. The task leaves its list and its worker."""
+        assert ALLOWED[<int>task.state] >> target & 1, (
+            f"task {task.result.hex()} ({task.definition.name}) cannot go "
+            f"from state {<int>task.state} to {<int>target}"
+        )
+        if task.line is not None:
+            task.line.remove(task)
+        if task.state == SENT:
+            task.worker = task.awaited = None
+            if task.pinned is not None:
+                self.effects.unpin(task.pinned)
+                task.pinned = None
+        task.state = target
+        return 0
+
+    cdef int send(self, Task task, Worker worker) except -1:
+        self.move(task, SENT)
+        task.worker = worker
+        task.ticket = worker.next_ticket
+        worker.next_ticket += 1
+        worker.sent.push(task)
+        return self.effects.send_task(worker, task)
+
+    cdef list revoke(self, Worker worker):
+        """Takes back what the worker has not claimed, latest first. The caller queues those."""
+        cdef list revoked = []
+        cdef uint32_t first_unclaimed
+        cdef Task task = worker.sent.last()
+        if task is None:
+            return revoked
+        first_unclaimed = self.effects.revoke(worker, worker.next_ticket)
+        while task is not None and <int32_t>(task.ticket - first_unclaimed) >= 0:
+            self.move(task, QUEUED)
+            revoked.append(task)
+            task = worker.sent.last()
+        return revoked
+
+    cdef int fail(self, Task task, bytes error, list nested=None) except -1:
+        cdef Py_ssize_t index
+        for index in range(max(task.definition.result_count, <uint32_t>1)):
+            self.objects.complete(result_at(task, index), error, None, nested, True)
+        return self.close(task)
+
+    cdef int close(self, Task task) except -1:
+        cdef Py_ssize_t index
+        cdef Record record
+        self.move(task, ENDED)
+        self.open_count -= 1
+        for index in range(max(task.definition.result_count, <uint32_t>1)):
+            record = result_at(task, index)
+            record.task = None
+            self.objects.release(record)
+        self.objects.release_each(task.dependencies)
+        self.objects.release_each(task.nested)
+        self.objects.release(task.definition.record)
+        if task.definition.kind == METHOD:
+            self.objects.release(task.actor.record)
+        if task.parent is not None:
+            task.parent.children.discard(task)
+        if task.children is not None:
+            for child in task.children:
+                (<Task>child).parent = None
+        # A cancelled task stays listed with the argument that it waited for, so it must be small.
+        task.parent = task.children = task.dependencies = task.nested = task.arguments = None
+        task.other_results = None
+        return 0

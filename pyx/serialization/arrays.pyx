@@ -1,0 +1,111 @@
+"""Plain numpy arrays as a header and their bytes, readable by any numpy on any word size.
+
+The header is: u8 order, u8 dimension count, a u64 for each dimension, and the dtype's string
+with its byte order (such as "<f8"). The order is "C", "F", or "c" for an array that was not
+contiguous; its reader gets a private, writable copy, as in Ray.
+
+numpy is imported only to read an array, and its C API is not used, so one build serves all of
+its versions.
+"""
+
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release
+from cpython.buffer cimport PyObject_GetBuffer
+from cpython.object cimport Py_TYPE
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy, strcmp
+
+from raylite._core.wire.buffer cimport Buffer
+
+cdef enum:
+    CACHE_LIMIT = 1024
+
+cdef object ndarray = None
+cdef object make_dtype = None
+cdef dict dtype_names = {}  # None for a dtype that its string does not describe
+cdef dict parsed_headers = {}
+
+
+cdef int import_numpy() except -1:
+    global ndarray, make_dtype
+    import numpy
+    make_dtype = numpy.dtype
+    ndarray = numpy.ndarray
+    return 0
+
+
+cdef bint is_array(object value) except -1:
+    if ndarray is None and strcmp(Py_TYPE(value).tp_name, b"numpy.ndarray") == 0:
+        import_numpy()
+    return type(value) is ndarray
+
+
+cdef bytes plain_name(object dtype):
+    if dtype.metadata is not None:
+        return None
+    try:
+        return dtype_names[dtype]
+    except KeyError:
+        plain = dtype.kind in "biufcmMSU" and dtype.itemsize and dtype.isbuiltin != 2
+        name = dtype.str.encode() if plain else None
+        if len(dtype_names) < CACHE_LIMIT:
+            dtype_names[dtype] = name
+        return name
+
+
+cpdef tuple split_array(object array):
+    """The header and a contiguous array, or None if the value is no plain array."""
+    cdef bytes name = plain_name(array.dtype) if is_array(array) else None
+    cdef Buffer header
+    cdef Py_buffer view
+    cdef uint64_t length
+    cdef int axis
+    cdef char order
+    if name is None:
+        return None
+    header = Buffer.__new__(Buffer)
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    try:
+        if PyBuffer_IsContiguous(&view, b"C"):
+            order = b"C"
+        else:
+            order = b"F" if PyBuffer_IsContiguous(&view, b"F") else b"c"
+        header.extend(1)[0] = order
+        header.extend(1)[0] = view.ndim
+        for axis in range(view.ndim):
+            length = view.shape[axis]
+            header.append(&length, sizeof(length))
+    finally:
+        PyBuffer_Release(&view)
+    header.append(<const char*>name, len(name))
+    return header.data[:header.size], array.copy() if order == b"c" else array
+
+
+cdef tuple parse_header(bytes header):
+    cdef const unsigned char* raw = header
+    cdef uint64_t length = 0
+    cdef list shape = []
+    cdef int axis
+    if len(header) < 2 or len(header) <= 2 + 8 * raw[1] or header[:1] not in (b"C", b"F", b"c"):
+        raise ValueError(f"Malformed array header: {header!r}.")
+    if ndarray is None:
+        import_numpy()
+    for axis in range(raw[1]):
+        memcpy(&length, raw + 2 + 8 * axis, sizeof(length))
+        shape.append(length)
+    dtype = make_dtype(header[2 + 8 * raw[1]:].decode())
+    if plain_name(dtype) is None:
+        raise ValueError(f"Malformed array header: {dtype!r} is not a plain dtype.")
+    return tuple(shape), dtype, "F" if raw[0] == b"F" else "C", raw[0] == b"c"
+
+
+cpdef object join_array(bytes header, object data):
+    """An array over `data`, which it keeps alive and does not copy."""
+    cdef tuple parsed = parsed_headers.get(header)
+    if parsed is None:
+        parsed = parse_header(header)
+        if len(parsed_headers) >= CACHE_LIMIT:
+            parsed_headers.clear()
+        parsed_headers[header] = parsed
+    shape, dtype, order, is_private = parsed
+    array = ndarray(shape, dtype, data, 0, None, order)
+    return array.copy() if is_private else array

@@ -1,0 +1,157 @@
+"""Reads values in the format of tags.pxd. Arrays are read-only views of the source."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+from raylite._core.serialization.arrays cimport join_array
+from raylite._core.serialization.tags cimport (
+    ALIGNMENT, DEPTH_LIMIT, TAG_ARRAY, TAG_BYTES, TAG_DEPENDENCY, TAG_DICT, TAG_FALSE, TAG_FLOAT,
+    TAG_INT, TAG_LIST, TAG_NONE, TAG_PICKLE, TAG_REF, TAG_STR, TAG_TRUE, TAG_TUPLE,
+)
+from raylite._core.wire.cursor cimport Cursor, take
+from raylite._core.wire.ids cimport Resolver
+from raylite._core.wire.layout cimport rl_id
+
+cdef enum:
+    STRICTEST_DTYPE_ALIGNMENT = 16
+
+cdef object pickle_loads = None
+
+
+@cython.final
+@cython.no_gc
+cdef class View:
+    """Read-only bytes that belong to another object."""
+
+    cdef const char* address
+    cdef Py_ssize_t size
+    cdef object owner
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, <void*>self.address, self.size, True, flags)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Decoder:
+    cdef object read(self, int depth):
+        cdef char tag = take(&self.cursor, 1)[0]
+        cdef uint64_t word, index
+        cdef double real = 0
+        cdef const char* data
+        cdef rl_id id
+        if tag == TAG_INT:
+            return <int64_t>self._word()
+        if tag == TAG_NONE:
+            return None
+        if tag == TAG_TRUE or tag == TAG_FALSE:
+            return tag == TAG_TRUE
+        if tag == TAG_FLOAT:
+            memcpy(&real, take(&self.cursor, sizeof(real)), sizeof(real))
+            return real
+        if tag == TAG_STR or tag == TAG_BYTES:
+            word = self._word()
+            data = take(&self.cursor, word)
+            if tag == TAG_BYTES:
+                return data[:word]
+            return PyUnicode_DecodeUTF8(<char*>data, word, b"surrogatepass")
+        if depth > DEPTH_LIMIT + 1:
+            raise ValueError("Malformed value: it is nested too deeply.")
+        if tag == TAG_TUPLE:
+            word = self._count()
+            items = PyTuple_New(word)
+            for index in range(word):
+                item = self.read(depth + 1)
+                Py_INCREF(item)
+                PyTuple_SET_ITEM(items, index, item)
+            return items
+        if tag == TAG_LIST:
+            word = self._count()
+            return [self.read(depth + 1) for index in range(word)]
+        if tag == TAG_DICT:
+            word = self._count()
+            mapping = {}
+            for index in range(word):
+                key = self.read(depth + 1)
+                mapping[key] = self.read(depth + 1)
+            return mapping
+        if self.resolver is not None:
+            if tag == TAG_ARRAY:
+                word = self._word()
+                header = take(&self.cursor, word)[:word]
+                return join_array(header, self._aligned())
+            if tag == TAG_PICKLE:
+                return self._pickle()
+            if tag == TAG_REF:
+                memcpy(&id, take(&self.cursor, sizeof(id)), sizeof(id))
+                return self.resolver.resolve(&id)
+            if tag == TAG_DEPENDENCY and self.dependencies is not None:
+                word = self._word()
+                if word < <uint64_t>len(self.dependencies):
+                    return self.dependencies[word]
+        raise ValueError(f"Malformed value: the tag {<int>tag} cannot stand here.")
+
+    cdef bint at_end(self) noexcept:
+        return self.cursor.at == self.cursor.end
+
+    cdef uint64_t _word(self) except? 0:
+        cdef uint64_t word = 0
+        memcpy(&word, take(&self.cursor, sizeof(word)), sizeof(word))
+        return word
+
+    cdef uint64_t _count(self) except? 0:
+        cdef uint64_t count = self._word()
+        if count > <uint64_t>(self.cursor.end - self.cursor.at):
+            raise ValueError(f"Malformed value: {count} items cannot fit in it.")
+        return count
+
+    cdef object _view(self, const char* address, uint64_t size):
+        cdef View view = View.__new__(View)
+        view.address = address
+        view.size = size
+        view.owner = self.owner
+        return view
+
+    cdef object _aligned(self):
+        cdef uint64_t size = self._word()
+        cdef const char* data
+        take(&self.cursor, -<size_t>(self.cursor.at - self.start) % ALIGNMENT)
+        data = take(&self.cursor, size)
+        if <uintptr_t>data % STRICTEST_DTYPE_ALIGNMENT:
+            return data[:size]  # only inside a frame, where values are small and aligned to 8
+        return self._view(data, size)
+
+    cdef object _pickle(self):
+        global pickle_loads
+        cdef uint64_t size = self._word()
+        data = self._view(take(&self.cursor, size), size)
+        size = self._count()
+        buffers = [memoryview(self._aligned()) for _ in range(size)]
+        if pickle_loads is None:
+            from pickle import loads
+            pickle_loads = loads
+        return pickle_loads(data, buffers=buffers)
+
+
+cdef Decoder decoder_over(const char* data, size_t size, object owner, Resolver resolver):
+    cdef Decoder decoder = Decoder.__new__(Decoder)
+    decoder.start = data
+    decoder.cursor = Cursor(data, data + size)
+    decoder.owner = owner
+    decoder.resolver = resolver
+    return decoder
+
+
+cpdef object decode_plain(bytes data):
+    return decoder_over(data, len(data), data, None).read(0)
+
+
+def decode(bytes data not None):
+    """The value of what `encoder.encode` returned."""
+    return decoder_over(data, len(data), data, Resolver()).read(0)

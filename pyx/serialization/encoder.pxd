@@ -1,0 +1,39 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.wire.buffer cimport Buffer
+
+cdef enum:
+    SEEN_LIMIT = 64
+
+
+@cython.final
+@cython.no_gc
+cdef class Encoder(Buffer):
+    cdef list refs  # nested in what was written, and kept alive until it is sent; or None
+    cdef list chunks  # large parts that are copied only once, by copy_to(); or None
+    cdef uint64_t chunk_bytes
+    cdef bint plain  # builtin types only, so that a daemon can read it
+    cdef size_t value_start
+    cdef void* seen[SEEN_LIMIT]  # the mutable parts of the current value
+    cdef int seen_count
+
+    cdef int write(self, object value) except -1
+    cdef list write_arguments(self, tuple args, dict kwargs)
+    cdef uint64_t total_size(self) noexcept
+    cdef void copy_to(self, char* target, bint release_gil) noexcept
+    cdef uint64_t framed_size(self, uint64_t allocation) noexcept
+    cdef char* frame_into(self, char* at, bint is_error, uint64_t allocation) noexcept
+    cdef bytes to_bytes(self)
+
+    cdef int _argument(self, object value, list dependencies) except -1
+    cdef int _fast(self, object value, int depth) except -1
+    cdef int _container(self, object value, int depth) except -1
+    cdef bint _first_sight(self, object value) noexcept
+    cdef int _pickle(self, object value) except -1
+    cdef int _tagged(self, char tag, uint64_t word) except -1
+    cdef int _aligned(self, object source) except -1
+    cdef int _bulk(self, object source) except -1
+
+
+cpdef bytes encode_plain(object value)

@@ -1,0 +1,19 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.wire.layout cimport rl_value
+from raylite._core.wire.mapping cimport Mapping
+
+
+@cython.final
+cdef class Windows:
+    cdef int arena_fd  # borrowed
+    cdef uint64_t arena_bytes
+    cdef str spill_folder
+    cdef uint64_t grain_bytes
+    cdef uint64_t budget_bytes
+    cdef dict cached  # oldest first
+    cdef uint64_t cached_bytes
+
+    cdef Mapping open(self, const rl_value* value, bint writable, char** address)
+    cdef Mapping _window(self, uint64_t start, uint64_t end, bint writable)

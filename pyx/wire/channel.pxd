@@ -1,0 +1,46 @@
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.wire.buffer cimport Buffer
+from raylite._core.wire.layout cimport rl_board, rl_channel, rl_frame, rl_ring
+from raylite._core.wire.mapping cimport Mapping
+
+
+@cython.final
+cdef class Channel:
+    cdef Mapping mapping
+    cdef rl_channel* shared
+
+    cdef rl_ring* outbound
+    cdef char* outbound_bytes
+    cdef uint32_t write_at  # ahead of the shared tail until publish()
+    cdef uint32_t write_limit  # as of the last look at the reader's head
+    cdef Buffer backlog  # frames that did not fit, from backlog_at on
+    cdef size_t backlog_at
+
+    cdef rl_ring* inbound
+    cdef char* inbound_bytes
+    cdef uint32_t read_at  # ahead of the shared head until finish_reading()
+    cdef uint32_t read_limit  # as of the last look at the writer's tail
+    cdef Buffer partial  # a frame that wraps or is arriving in pieces
+
+    cdef char* begin(self, int kind, int flags, uint64_t size) except NULL
+    cpdef bint publish(self) noexcept
+    cdef const rl_frame* next_frame(self) except? NULL
+    cpdef bint finish_reading(self) noexcept
+    cpdef bint claim(self, uint32_t ticket) noexcept
+    cpdef uint32_t revoke(self, uint32_t next_ticket) noexcept
+    cdef void _drain_backlog(self) noexcept
+
+
+@cython.final
+cdef class Board:
+    cdef Mapping mapping
+    cdef rl_board* shared
+    cdef int doorbell_fd  # borrowed
+    cdef uint32_t last_nap  # the last that this process announced, or rang for
+
+    cdef void flag(self, uint32_t slot) noexcept nogil
+    cdef bint any_flag(self, uint32_t word_count) noexcept nogil
+    cdef bint announce_nap(self, uint32_t word_count) noexcept
+    cdef void announce_waking(self) noexcept

@@ -1,0 +1,198 @@
+"""The two rings between a client and its daemon, and the board that says which rings have news.
+
+A ring is a byte pipe, so a frame of any size can cross it. Writing never blocks: what does not
+fit waits in a backlog. Each end belongs to one process, and the GIL is its lock, so no Python
+code may run between begin() and the last byte of that frame.
+"""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from raylite._core.wire.buffer cimport Buffer
+from raylite._core.wire.layout cimport (
+    RL_FRAME_LIMIT_BYTES, RL_LABEL_BYTES, RL_PROTOCOL_VERSION, RL_RING_BYTES, rl_board,
+    rl_channel, rl_compare_and_swap, rl_event_ring, rl_fence, rl_frame, rl_load, rl_set_bits,
+    rl_store, rl_swap,
+)
+from raylite._core.wire.mapping cimport Mapping
+
+PROTOCOL_VERSION = RL_PROTOCOL_VERSION
+CHANNEL_BYTES = sizeof(rl_channel)
+BOARD_BYTES = sizeof(rl_board)
+
+
+@cython.final
+cdef class Channel:
+    def __cinit__(self, int fd, bint is_daemon):
+        self.mapping = Mapping(fd, 0, sizeof(rl_channel), True)
+        self.shared = <rl_channel*>self.mapping.address
+        self.outbound = &self.shared.down if is_daemon else &self.shared.up
+        self.outbound_bytes = self.shared.down_bytes if is_daemon else self.shared.up_bytes
+        self.inbound = &self.shared.up if is_daemon else &self.shared.down
+        self.inbound_bytes = self.shared.up_bytes if is_daemon else self.shared.down_bytes
+        self.write_limit = RL_RING_BYTES
+        self.backlog = Buffer()
+        self.partial = Buffer()
+
+    cdef char* begin(self, int kind, int flags, uint64_t size) except NULL:
+        """Room for a frame of `size` bytes, a multiple of 8, with its header filled in."""
+        cdef uint32_t offset = self.write_at % RL_RING_BYTES
+        cdef char* frame
+        if size > RL_FRAME_LIMIT_BYTES:
+            raise ValueError(
+                f"A message of {size} bytes is over the limit of 2 GiB. "
+                "Split the values or refs in it over several calls."
+            )
+        if size > <uint32_t>(self.write_limit - self.write_at):
+            self.write_limit = rl_load(&self.outbound.head) + RL_RING_BYTES
+        if (
+            self.backlog.size == 0
+            and size <= <uint32_t>(self.write_limit - self.write_at)
+            and offset + size <= RL_RING_BYTES
+        ):
+            frame = self.outbound_bytes + offset
+            self.write_at += size
+        else:
+            frame = self.backlog.extend(size)
+        (<rl_frame*>frame)[0] = rl_frame(size, kind, flags)
+        return frame
+
+    cpdef bint publish(self) noexcept:
+        """Shows the reader all that fits. Returns whether a backlog remains."""
+        if self.backlog.size:
+            self._drain_backlog()
+        if self.backlog.size:
+            # The reader may have made room before it could see this word, so look again.
+            rl_store(&self.outbound.writer_waiting, 1)
+            rl_fence()
+            self._drain_backlog()
+        rl_store(&self.outbound.tail, self.write_at)
+        rl_fence()
+        return self.backlog.size != 0
+
+    cdef void _drain_backlog(self) noexcept:
+        cdef uint32_t offset
+        cdef size_t count
+        self.write_limit = rl_load(&self.outbound.head) + RL_RING_BYTES
+        while self.backlog_at < self.backlog.size and self.write_at != self.write_limit:
+            offset = self.write_at % RL_RING_BYTES
+            count = min(
+                self.backlog.size - self.backlog_at,
+                <size_t><uint32_t>(self.write_limit - self.write_at),
+                <size_t>(RL_RING_BYTES - offset),
+            )
+            memcpy(self.outbound_bytes + offset, self.backlog.data + self.backlog_at, count)
+            self.backlog_at += count
+            self.write_at += count
+        if self.backlog_at > self.backlog.size // 2:
+            self.backlog.drop_front(self.backlog_at)
+            self.backlog_at = 0
+
+    cdef const rl_frame* next_frame(self) except? NULL:
+        """The next whole frame, or NULL. It is valid until the next call on this side."""
+        cdef const rl_frame* frame = <const rl_frame*>self.partial.data
+        cdef uint32_t offset, available, missing
+        if self.partial.size and self.partial.size == frame.size:
+            self.partial.drop_front(self.partial.size)
+        while True:
+            if self.read_at == self.read_limit:
+                self.read_limit = rl_load(&self.inbound.tail)
+                if self.read_at == self.read_limit:
+                    return NULL
+            offset = self.read_at % RL_RING_BYTES
+            available = min(<uint32_t>(self.read_limit - self.read_at), RL_RING_BYTES - offset)
+            if self.partial.size:
+                missing = (<const rl_frame*>self.partial.data).size - self.partial.size
+            else:
+                frame = <const rl_frame*>(self.inbound_bytes + offset)
+                missing = frame.size
+                if missing == 0 or missing % 8 or missing > RL_FRAME_LIMIT_BYTES:
+                    raise ValueError(f"Malformed frame: its size is {missing}.")
+                if missing <= available:
+                    self.read_at += missing
+                    return frame
+            self.partial.append(self.inbound_bytes + offset, min(missing, available))
+            self.read_at += min(missing, available)
+            if missing <= available:
+                return <const rl_frame*>self.partial.data
+
+    cpdef bint finish_reading(self) noexcept:
+        """Frees the room of all frames read. Returns whether the writer was waiting for it."""
+        if self.inbound.head == self.read_at:
+            return False
+        rl_store(&self.inbound.head, self.read_at)
+        rl_fence()
+        return rl_load(&self.inbound.writer_waiting) and rl_swap(&self.inbound.writer_waiting, 0)
+
+    cpdef bint claim(self, uint32_t ticket) noexcept:
+        """The worker takes the task with this ticket, unless the daemon has taken it back."""
+        return rl_compare_and_swap(&self.shared.ticket, ticket, ticket + 1)
+
+    cpdef uint32_t revoke(self, uint32_t next_ticket) noexcept:
+        """The daemon voids every unclaimed ticket below `next_ticket`. Returns the first."""
+        return rl_swap(&self.shared.ticket, next_ticket)
+
+    def send(self, int kind, bytes body not None):
+        """Queues a frame from Python. The body's length is a multiple of 8."""
+        if len(body) % 8:
+            raise ValueError(f"A frame's body is padded to 8 bytes, but got {len(body)}.")
+        cdef char* frame = self.begin(kind, 0, sizeof(rl_frame) + len(body))
+        memcpy(frame + sizeof(rl_frame), <const char*>body, len(body))
+
+    def receive(self):
+        """The kind and body of the next frame, or None."""
+        cdef const rl_frame* frame = self.next_frame()
+        if frame == NULL:
+            return None
+        return frame.kind, (<const char*>frame)[sizeof(rl_frame):frame.size]
+
+    @property
+    def label(self):
+        cdef bytes text = self.shared.label[:RL_LABEL_BYTES]
+        return text.partition(b"\0")[0].decode(errors="replace")
+
+    @label.setter
+    def label(self, str label not None):
+        cdef bytes text = label.encode(errors="replace")[:RL_LABEL_BYTES - 1]
+        memcpy(self.shared.label, <const char*>text, len(text) + 1)
+
+
+@cython.final
+cdef class Board:
+    def __cinit__(self, int fd, int doorbell_fd):
+        self.mapping = Mapping(fd, 0, sizeof(rl_board), True)
+        self.shared = <rl_board*>self.mapping.address
+        self.doorbell_fd = doorbell_fd
+
+    cdef void flag(self, uint32_t slot) noexcept nogil:
+        """Asks for a visit to a ring. The caller has just published, which ends in a fence."""
+        cdef uint32_t* word = &self.shared.flags[slot // 32]
+        cdef uint32_t bit = <uint32_t>1 << (slot % 32)
+        cdef uint32_t nap
+        if rl_load(word) & bit:
+            return
+        rl_set_bits(word, bit)
+        rl_fence()
+        nap = rl_load(&self.shared.nap)
+        if nap and nap != self.last_nap:
+            self.last_nap = nap
+            rl_event_ring(self.doorbell_fd)
+
+    cdef bint any_flag(self, uint32_t word_count) noexcept nogil:
+        cdef uint32_t index
+        for index in range(word_count):
+            if rl_load(&self.shared.flags[index]):
+                return True
+        return False
+
+    cdef bint announce_nap(self, uint32_t word_count) noexcept:
+        """Returns whether the daemon may sleep, in the knowledge that news will wake it."""
+        self.last_nap = max(<uint32_t>(self.last_nap + 1), <uint32_t>1)
+        rl_store(&self.shared.nap, self.last_nap)
+        rl_fence()
+        return not self.any_flag(word_count)
+
+    cdef void announce_waking(self) noexcept:
+        if self.shared.nap:
+            rl_store(&self.shared.nap, 0)
