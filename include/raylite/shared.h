@@ -39,7 +39,8 @@ typedef struct {
 /* One for each daemon: which rings have news, and whether the daemon sleeps. */
 typedef struct {
     /* 0 while awake, else a number that differs for each sleep. A client rings once for each
-     * number and clears nothing, so one that stops half-way cannot silence the others. */
+     * number and clears nothing, so one that stops half-way cannot silence the others. An odd
+     * number is a doze, which ends by itself within a millisecond. */
     uint32_t nap;
     uint32_t nap_padding[15];
     uint32_t flags[RL_BOARD_SLOTS / 32];

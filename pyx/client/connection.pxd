@@ -27,7 +27,7 @@ cdef class Connection:
     cdef readonly object make_error  # once closed: what every later call raises; None after a fork
 
     cdef int check_open(self) except -1
-    cdef int commit(self) except -1
+    cdef int commit(self, bint can_wait=*) except -1
     cdef void commit_without_waiting(self) noexcept
     cdef int send_id(self, int kind, const rl_id* id) except -1
     cdef int pump(self) except -1

@@ -125,12 +125,12 @@ cdef class Connection:
             raise (self.make_error or self.host.forked)()
         return 0
 
-    cdef int commit(self) except -1:
+    cdef int commit(self, bint can_wait=False) except -1:
         """Sends the frames begun so far, and waits for as long as the ring has no room."""
         cdef uint32_t head
         cdef unsigned int pause_us = FULL_RING_PAUSE_US
         while self.channel.publish():
-            self.board.flag(self.slot)
+            self.board.flag(self.slot, False)
             head = self.channel.write_limit
             with nogil:
                 usleep(pause_us)
@@ -141,13 +141,13 @@ cdef class Connection:
                 pause_us = min(pause_us * 2, 20_000)
                 self._check_daemon()
                 self.check_open()
-        self.board.flag(self.slot)
+        self.board.flag(self.slot, can_wait)
         return 0
 
     cdef void commit_without_waiting(self) noexcept:
         """If a backlog remains, the daemon wakes the service thread when there is room."""
         self.channel.publish()
-        self.board.flag(self.slot)
+        self.board.flag(self.slot, False)
 
     cdef int send_id(self, int kind, const rl_id* id) except -1:
         """Never waits and runs no Python code, so that destructors can use it."""
@@ -166,7 +166,7 @@ cdef class Connection:
             self.receive(frame)
             frame = self.channel.next_frame()
         if self.channel.finish_reading():
-            self.board.flag(self.slot)
+            self.board.flag(self.slot, False)
         for index in range(len(self.followers)):
             if (<Waiter>self.followers[index]).is_ready():
                 rl_futex_ring(&(<Waiter>self.followers[index]).bell)

@@ -20,6 +20,9 @@ from raylite._core.wire.layout cimport (
     RL_RETRYABLE, RL_STORED, rl_execute, rl_frame, rl_id, rl_same_id, rl_subject, rl_value,
 )
 
+cdef enum:
+    PLENTY = 8  # tasks in the inbox
+
 
 class DependencyFailed(Exception):
     """An argument is an error. That error is `args[0]`."""
@@ -129,8 +132,8 @@ cdef class Executor:
         cdef bytes frame
         cdef Call call
         while True:
-            if client.inbox_at == len(client.inbox):
-                del client.inbox[:]
+            if len(client.inbox) - client.inbox_at <= PLENTY:
+                del client.inbox[:client.inbox_at]
                 client.inbox_at = 0
                 client.pump()
                 if not client.inbox:
@@ -260,7 +263,7 @@ cdef class Executor:
     cdef int _send_one(self, Call call, int flags, Encoder encoder, uint64_t allocation) except -1:
         cdef char* at = self._begin_done(call, flags, encoder.framed_size(allocation))
         encoder.frame_into(at, flags & RL_FAILED != 0, allocation)
-        return self.client.commit()
+        return self._commit_done()
 
     cdef int _send_many(self, Call call, list encoders, list allocations) except -1:
         cdef uint64_t size = 0
@@ -271,7 +274,12 @@ cdef class Executor:
         at = self._begin_done(call, 0, size)
         for index in range(len(encoders)):
             at = (<Encoder>encoders[index]).frame_into(at, False, allocations[index])
-        return self.client.commit()
+        return self._commit_done()
+
+    cdef int _commit_done(self) except -1:
+        # With plenty still to do, waking the daemon for each result would cost more than many a
+        # task. It looks by itself within a millisecond, or else says that it will not.
+        return self.client.commit(len(self.client.inbox) - self.client.inbox_at >= PLENTY)
 
     cdef int _show(self, Callee callee) except -1:
         if callee is not self.shown:

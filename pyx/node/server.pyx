@@ -35,6 +35,8 @@ cdef enum:
     FRAMES_PER_VISIT = 512
     TURN_NS = 500_000  # then descriptors and timers get their chance
 
+cdef double DOZE_S = 0.001
+
 
 @cython.final
 cdef class Server(Turn):
@@ -51,7 +53,9 @@ cdef class Server(Turn):
     cdef list free_slots  # a heap, so that the part of the board in use stays short
     cdef rl_spinner spinner
     cdef bint is_warm  # a frame has come since the last sleep
+    cdef bint has_backlog  # since then, a worker with more tasks waiting has finished one
     cdef bint is_ticking
+    cdef bint is_dozing  # a timer is set to end the sleep
 
     def __cinit__(
         self, Loop loop not None, Board board not None, Store store not None, int arena_fd,
@@ -125,7 +129,14 @@ cdef class Server(Turn):
             if not self.is_warm:
                 break
             now_ns = self.spinner.now_ns
-        return not self.board.announce_nap(word_count)
+        if self.has_backlog and not self.is_dozing:
+            self.is_dozing = True
+            self.loop.later(DOZE_S, self._end_doze)
+        self.has_backlog = False
+        return not self.board.announce_nap(word_count, self.is_dozing)
+
+    def _end_doze(self):
+        self.is_dozing = False
 
     def _tick(self):
         self.is_ticking = self.scheduler.tick(rl_now_ns() * 1e-9)
@@ -252,6 +263,7 @@ cdef class Server(Turn):
         cdef const rl_value* value
         cdef uint32_t index
         assert task is not None, "a worker finished a task that it did not have"
+        self.has_backlog |= task.worker.sent.count > 1
         if flags & RL_FAILED:
             value = take_value(cursor)
             return self.scheduler.failed(

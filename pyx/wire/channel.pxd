@@ -40,7 +40,7 @@ cdef class Board:
     cdef int doorbell_fd  # borrowed
     cdef uint32_t last_nap  # the last that this process announced, or rang for
 
-    cdef void flag(self, uint32_t slot) noexcept nogil
+    cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil
     cdef bint any_flag(self, uint32_t word_count) noexcept nogil
-    cdef bint announce_nap(self, uint32_t word_count) noexcept
+    cdef bint announce_nap(self, uint32_t word_count, bint is_doze) noexcept
     cdef void announce_waking(self) noexcept

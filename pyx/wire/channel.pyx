@@ -165,17 +165,19 @@ cdef class Board:
         self.shared = <rl_board*>self.mapping.address
         self.doorbell_fd = doorbell_fd
 
-    cdef void flag(self, uint32_t slot) noexcept nogil:
-        """Asks for a visit to a ring. The caller has just published, which ends in a fence."""
+    cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil:
+        """Asks for a visit to a ring. The caller has just published, which ends in a fence.
+
+        News that `can_wait` wakes the daemon from a nap, but not from a doze.
+        """
         cdef uint32_t* word = &self.shared.flags[slot // 32]
         cdef uint32_t bit = <uint32_t>1 << (slot % 32)
         cdef uint32_t nap
-        if rl_load(word) & bit:
-            return
-        rl_set_bits(word, bit)
-        rl_fence()
+        if not rl_load(word) & bit:
+            rl_set_bits(word, bit)
+            rl_fence()
         nap = rl_load(&self.shared.nap)
-        if nap and nap != self.last_nap:
+        if nap and nap != self.last_nap and not (can_wait and nap & 1):
             self.last_nap = nap
             rl_event_ring(self.doorbell_fd)
 
@@ -186,9 +188,9 @@ cdef class Board:
                 return True
         return False
 
-    cdef bint announce_nap(self, uint32_t word_count) noexcept:
+    cdef bint announce_nap(self, uint32_t word_count, bint is_doze) noexcept:
         """Returns whether the daemon may sleep, in the knowledge that news will wake it."""
-        self.last_nap = max(<uint32_t>(self.last_nap + 1), <uint32_t>1)
+        self.last_nap = max(<uint32_t>((self.last_nap | 1) + 1), <uint32_t>2) | is_doze
         rl_store(&self.shared.nap, self.last_nap)
         rl_fence()
         return not self.any_flag(word_count)
