@@ -11,7 +11,7 @@ from compat.support import Counter, call, echo, has_exited, wait_until
 
 
 @pytest.fixture(autouse=True)
-def stopped_engine(environment):
+def stopped_engine():
     yield
     ray.shutdown()
 
