@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -78,8 +77,8 @@ def find_methods(cls: type) -> dict[str, Method]:
     return methods
 
 
-def constructor_outline(cls: Callable[..., Any]) -> _signatures.Outline:
-    constructor = cls.__init__  # type: ignore[misc]
+def constructor_outline(cls: Any) -> _signatures.Outline:
+    constructor = cls.__init__
     if constructor is object.__init__:
         return () if cls.__new__ is object.__new__ else None
     return _signatures.outline(constructor, skip_first=True)

@@ -1,4 +1,4 @@
-"""This process's link to its node. A driver has one from `init` to `shutdown`, a worker for life."""
+"""This process's link to its node. A driver has one from `init` to `shutdown`, a worker always."""
 
 from __future__ import annotations
 

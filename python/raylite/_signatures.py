@@ -28,7 +28,7 @@ def check_call(name: str, parameters: Outline, count: int, keywords: tuple[str, 
 
     if parameters is None:
         return
-    kinds = type(Parameter.POSITIONAL_ONLY)
+    kinds: Any = type(Parameter.POSITIONAL_ONLY)
     signature = Signature(
         [
             Parameter(each, kinds(kind), default=... if optional else Parameter.empty)

@@ -103,7 +103,7 @@ cdef class Server(Turn):
             (<Definition>definition).workers.discard(peer.process)
         peer.definitions.clear()
 
-    cdef bint take(self) except -1:
+    cdef bint take(self) except -1:  # no-cython-lint: a method hides no function
         cdef uint64_t started_ns = rl_now_ns()
         cdef uint64_t now_ns = started_ns
         cdef uint32_t word_count

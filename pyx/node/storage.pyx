@@ -8,9 +8,8 @@ from libc.stdint cimport uint64_t
 from posix.unistd cimport pwrite
 
 from raylite._core.node.outbox cimport Outbox, Peer
-from raylite._core.scheduler.objects cimport ObjectTable
 from raylite._core.scheduler.records cimport Record
-from raylite._core.store.store cimport Blob, Store, is_readable
+from raylite._core.store.store cimport Blob, is_readable
 from raylite._core.wire.cursor cimport value_bytes, value_refs
 from raylite._core.wire.ids cimport IdTable
 from raylite._core.wire.layout cimport RL_INLINE, rl_id, rl_value

@@ -42,7 +42,7 @@ cdef class View:
 cdef class Decoder:
     cdef object read(self, int depth):
         cdef char tag = take(&self.cursor, 1)[0]
-        cdef uint64_t word, index
+        cdef uint64_t word, index, _index
         cdef double real = 0
         cdef const char* data
         cdef rl_id id
@@ -73,11 +73,11 @@ cdef class Decoder:
             return items
         if tag == TAG_LIST:
             word = self._count()
-            return [self.read(depth + 1) for index in range(word)]
+            return [self.read(depth + 1) for _index in range(word)]
         if tag == TAG_DICT:
             word = self._count()
             mapping = {}
-            for index in range(word):
+            for _index in range(word):
                 key = self.read(depth + 1)
                 mapping[key] = self.read(depth + 1)
             return mapping

@@ -103,8 +103,8 @@ cdef class Allocator:
     cdef Block _best_fit(self, uint64_t size):
         cdef int own = bin_of(size)
         cdef void* candidate = self.bins[own]
-        cdef int index
-        for index in range(SEARCH_LIMIT):
+        cdef int index, _count
+        for _count in range(SEARCH_LIMIT):
             if candidate == NULL:
                 break
             if (<Block>candidate).size >= size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from raylite._core.scheduler.actors import describe_actor
@@ -181,7 +181,7 @@ def _held_by(worker: Worker) -> dict[str, float]:
     return {k: v for k, v in amounts.items() if not (k == "CPU" and worker.is_blocked)}
 
 
-def _lacking(needs: dict[str, float], amounts: dict[str, float]) -> list[str]:
+def _lacking(needs: dict[str, float], amounts: Mapping[str, float]) -> list[str]:
     return [name for name, need in needs.items() if round(need - amounts.get(name, 0), 4) > 0]
 
 

@@ -49,7 +49,7 @@ class StoreErrors:
 
     def _holders(self) -> Counter[str]:
         scheduler = self._node.scheduler
-        names = {driver: "the driver" for driver in self._node.drivers.processes()}
+        names = dict.fromkeys(self._node.drivers.processes(), "the driver")
         names |= {worker: describe_worker(worker) for worker in scheduler.placer.workers}
         held: dict[str, set[Record | None]] = {}
         for process, name in names.items():

@@ -6,7 +6,6 @@ A call is claimed only when it can start, so until then the daemon can still tak
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from contextvars import ContextVar
 from queue import SimpleQueue
 from types import CoroutineType
@@ -110,6 +109,7 @@ class AsyncCalls:
                 raise KeyboardInterrupt
             args, kwargs = self._executor.prepare(call)
             call.is_interruptible = True
+            assert call.callee.function is not None
             result = call.callee.function(*args, **(kwargs or {}))
             if type(result) is CoroutineType:
                 result = await result
@@ -136,17 +136,17 @@ class AsyncCalls:
 
 
 def construct_in_loop(
-    cls: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[asyncio.AbstractEventLoop, Any]:
     """Make an async actor's event loop, and its instance while that loop is running."""
     import asyncio
     import inspect
 
     async def construct() -> Any:
-        if not inspect.iscoroutinefunction(cls.__init__):  # type: ignore[misc]
+        if not inspect.iscoroutinefunction(cls.__init__):
             return cls(*args, **kwargs)
-        instance = cls.__new__(cls)  # type: ignore[arg-type]
-        await instance.__init__(*args, **kwargs)  # type: ignore[misc]
+        instance = cls.__new__(cls)
+        await instance.__init__(*args, **kwargs)
         return instance
 
     loop = asyncio.new_event_loop()

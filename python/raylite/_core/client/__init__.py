@@ -1,0 +1,1 @@
+"""What runs in drivers and workers: submitting, executing and waiting for tasks."""

@@ -1,0 +1,1 @@
+"""The daemon's hot path: its loop, and the frames that it reads and writes."""

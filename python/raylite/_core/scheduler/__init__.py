@@ -1,0 +1,1 @@
+"""Decides what runs where, and counts references. It does no I/O and reads no clock."""

@@ -1,0 +1,1 @@
+"""Where large objects live: the shared arena, its mappings, and spill files."""

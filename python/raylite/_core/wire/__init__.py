@@ -1,0 +1,1 @@
+"""What clients and their daemon share: ids, frames and rings."""

@@ -1,0 +1,29 @@
+from collections.abc import Callable
+
+from typing_extensions import disjoint_base
+
+from raylite._core.wire.channel import Board, Channel
+from raylite._runtime import Runtime
+
+@disjoint_base
+class Waiter: ...
+
+@disjoint_base
+class Connection:
+    def __init__(
+        self,
+        channel: Channel,
+        board: Board,
+        slot: int,
+        socket_fd: int,
+        service_fd: int,
+        may_spin: bool,
+        host: Runtime,
+    ) -> None: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def make_error(self) -> Callable[[], Exception] | None: ...
+    def close(self, make_error: Callable[[], Exception]) -> None: ...
+    def wake_service(self) -> None: ...
+    def rest(self, listen: bool, timeout_ms: int) -> None: ...

@@ -1,0 +1,17 @@
+from typing import Any, TypeVar, final
+
+from raylite._core.client.client import Client
+from raylite._core.client.connection import Waiter
+from raylite._core.client.refs import ObjectRef
+
+_T = TypeVar("_T")
+
+@final
+class Watch(Waiter): ...
+
+def get(
+    client: Client, wanted: ObjectRef[Any] | list[ObjectRef[Any]], timeout_s: float | None
+) -> Any: ...
+def wait(
+    client: Client, wanted: list[ObjectRef[_T]], num_returns: int, timeout_s: float | None
+) -> tuple[list[ObjectRef[_T]], list[ObjectRef[_T]]]: ...

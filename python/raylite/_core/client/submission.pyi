@@ -1,0 +1,18 @@
+from typing import Any, final
+
+from typing_extensions import Self
+
+from raylite._core.client.refs import ObjectRef
+from raylite._definitions import Source
+
+@final
+class Target:
+    def __new__(cls, source: Source, result_count: int) -> Self: ...
+    @property
+    def source(self) -> Source: ...
+    def defined(self) -> ObjectRef[Any]: ...
+
+@final
+class Invoker:
+    def __new__(cls, target: Target, actor: ObjectRef[Any] | None = None) -> Self: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...

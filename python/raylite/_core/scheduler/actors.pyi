@@ -1,0 +1,33 @@
+from typing import Any, final
+
+from typing_extensions import Self
+
+from raylite._core.scheduler.placement import Placer
+from raylite._core.scheduler.records import Actor, Definition, Process, Record
+from raylite._core.scheduler.tasks import TaskBook
+
+def describe_actor(actor: Actor) -> str: ...
+
+@final
+class ActorTable:
+    def __new__(cls, book: TaskBook, placer: Placer) -> Self: ...
+    @property
+    def living(self) -> set[Actor]: ...
+    @property
+    def names(self) -> dict[tuple[str, str], Actor]: ...
+    def declare(
+        self,
+        creator: Process,
+        record: Record,
+        definition: Definition,
+        name: tuple[str, str] | None,
+        interface: bytes,
+    ) -> Actor: ...
+    def end(
+        self,
+        actor: Actor,
+        reason: str,
+        at_once: bool,
+        fields: dict[str, Any] | None = None,
+        kind: str = "ActorDiedError",
+    ) -> int: ...

@@ -1,0 +1,19 @@
+from typing import final
+
+from typing_extensions import Self
+
+from raylite._core.scheduler.effects import Effects
+from raylite._core.scheduler.records import Queue, Worker
+from raylite._core.scheduler.resources import Resources
+from raylite._core.scheduler.tasks import TaskBook
+
+@final
+class Placer:
+    def __new__(cls, effects: Effects, book: TaskBook, totals: dict[str, float]) -> Self: ...
+    @property
+    def resources(self) -> Resources: ...
+    @property
+    def queues(self) -> list[Queue]: ...
+    @property
+    def workers(self) -> set[Worker]: ...
+    def next_number(self) -> int: ...

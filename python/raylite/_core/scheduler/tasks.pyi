@@ -1,0 +1,12 @@
+from typing import final
+
+from typing_extensions import Self
+
+from raylite._core.scheduler.effects import Effects
+from raylite._core.scheduler.objects import ObjectTable
+
+@final
+class TaskBook:
+    def __new__(cls, effects: Effects, objects: ObjectTable) -> Self: ...
+    @property
+    def open_count(self) -> int: ...

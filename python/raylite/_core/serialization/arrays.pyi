@@ -1,0 +1,6 @@
+from typing import Any
+
+from typing_extensions import Buffer
+
+def split_array(array: object) -> tuple[bytes, Any] | None: ...
+def join_array(header: bytes, data: Buffer) -> Any: ...

@@ -1,0 +1,16 @@
+from typing import final
+
+from typing_extensions import disjoint_base
+
+@disjoint_base
+class Identified:
+    def binary(self) -> bytes: ...
+    def hex(self) -> str: ...
+
+@disjoint_base
+class Resolver: ...
+
+@final
+class IdTable:
+    @property
+    def count(self) -> int: ...

@@ -1,0 +1,9 @@
+from typing import final
+
+from typing_extensions import Self
+
+@final
+class Mapping:
+    def __new__(cls, fd: int, offset: int, size: int, writable: bool) -> Self: ...
+    @property
+    def size(self) -> int: ...
