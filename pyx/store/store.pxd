@@ -11,7 +11,7 @@ cdef class Blob:
     cdef readonly Block block  # its copy in the arena, or None
     cdef readonly uint64_t file  # the number of its copy on disk, or 0
     cdef readonly uint32_t pins
-    cdef uint32_t checksum
+    cdef object checksum  # of the file; None if that could not be read when it was sealed
     cdef bint is_mapped  # readers may map the file as it is
     cdef bint is_busy  # a disk job is reading it
     cdef bint is_discarded

@@ -255,8 +255,8 @@ cdef class Store:
             demand.callback(None, error)
 
     def _summed(self, Blob blob, checksum, error):
-        # A file that cannot be read now fails its check later, and that reader is told why.
-        blob.checksum = 0 if error else checksum
+        # The error may be a passing one, such as a lack of descriptors: the file stays unchecked.
+        blob.checksum = None if error else checksum
         blob.is_busy = False
         self._settle(blob)
 

@@ -30,11 +30,13 @@ class Disk:
 
         self._threads.run(write, done)
 
-    def restore(self, file: int, offset: int | None, size: int, checksum: int, done: Done) -> None:
+    def restore(
+        self, file: int, offset: int | None, size: int, checksum: int | None, done: Done
+    ) -> None:
         """Check a file, copying it to `offset` in the arena unless that is None."""
 
         def read() -> None:
-            if self._read(file, offset, size) != checksum:
+            if checksum not in (self._read(file, offset, size), None):
                 raise OSError(errno.EIO, "its checksum does not match", self._path(file))
 
         self._threads.run(read, done)
