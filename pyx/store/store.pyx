@@ -161,7 +161,7 @@ cdef class Store:
             demand = self.demands[0]
             block = self.allocator.allocate(demand.size)
             if block is None and demand.size <= self.capacity_bytes:
-                if self._make_room(demand.size):
+                if not self.trims and self._make_room(demand.size):
                     continue
                 if self.spilling_bytes or self.trims:
                     break
