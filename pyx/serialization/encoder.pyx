@@ -119,7 +119,10 @@ cdef class Encoder(Buffer):
             else:
                 data = value if kind is bytes else value.encode("utf-8", "surrogatepass")
                 self._tagged(TAG_BYTES if kind is bytes else TAG_STR, len(data))
-                self._bulk(data)
+                if depth:  # copied at once, so that it counts towards FAST_BYTES
+                    self.append(<const char*><bytes>data, len(data))
+                else:
+                    self._bulk(data)
         elif kind is tuple or kind is list or kind is dict:
             return self._container(value, depth)
         elif self.plain:
