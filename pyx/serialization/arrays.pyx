@@ -40,7 +40,7 @@ cdef bint is_array(object value) except -1:
 
 
 cdef bytes plain_name(object dtype):
-    if dtype.metadata is not None:
+    if dtype.metadata is not None or dtype.names is not None:
         return None
     try:
         return dtype_names[dtype]
