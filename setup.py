@@ -1,15 +1,24 @@
-"""Cythonizes pyx/ into raylite._core and compiles it. RAYLITE_DEBUG=1 selects the debug build."""
+"""Cythonizes pyx/ into raylite._core and compiles it. RAYLITE_DEBUG=1 selects the debug build.
 
+Each kind of build has its own folder under build/, so switching between them recompiles nothing.
+"""
+
+import filecmp
 import os
+import shutil
+import sys
+import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 DEBUG = os.environ.get("RAYLITE_DEBUG") == "1"
 BUILD = Path("build", "debug" if DEBUG else "release")
 JOBS = len(os.sched_getaffinity(0))
-HEADERS = sorted(str(path) for path in Path("include").rglob("*.h"))
+INCLUDE_DIRS = ["include", "thirdparty/evloop"]
+HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).rglob("*.h"))
 C_SOURCES = {"node.loop": ["thirdparty/evloop/evloop.c"]}
 
 
@@ -27,28 +36,68 @@ def extension(source: Path) -> Extension:
     return Extension(
         f"raylite._core.{name}",
         [str(source), *C_SOURCES.get(name, [])],
-        include_dirs=["include", "thirdparty/evloop"],
+        include_dirs=INCLUDE_DIRS,
         depends=HEADERS,
         define_macros=[("CYTHON_CLINE_IN_TRACEBACK", "0")],
         extra_compile_args=["-O0", "-g"] if DEBUG else ["-O2", "-g1"],
     )
 
 
-setup(
-    package_dir={"": "python"},
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("pyx").rglob("*.pyx"))],
-        build_dir=str(BUILD / "c"),
-        include_path=[cimport_root()],
-        annotate=DEBUG,
-        emit_linenums=True,
-        compiler_directives={
-            "language_level": 3,
-            "auto_pickle": False,
-            "boundscheck": DEBUG,
-            "nonecheck": DEBUG,
-            "cdivision": True,
+class BuildCore(build_ext):
+    def run(self) -> None:
+        if self.inplace:  # An editable install would compile in a temporary folder.
+            target = f"{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+            self.build_lib = str(BUILD / f"lib.{target}")
+            self.build_temp = str(BUILD / f"temp.{target}")
+        super().run()
+
+    def build_extensions(self) -> None:
+        translated = cythonize(
+            self.extensions,
+            build_dir=str(BUILD / "c"),
+            include_path=[cimport_root()],
+            nthreads=JOBS,
+            force=self.force,
+            annotate=DEBUG,
+            emit_linenums=True,
+            compiler_directives={
+                "language_level": 3,
+                "auto_pickle": False,
+                "boundscheck": DEBUG,
+                "nonecheck": DEBUG,
+                "cdivision": True,
+            },
+        )
+        sources = {each.name: each.sources for each in translated}
+        for each in self.extensions:
+            each.sources = sources[each.name]
+        super().build_extensions()
+
+    def copy_extensions_to_source(self) -> None:
+        """Make python/ hold exactly this build.
+
+        setuptools copies only newer files, which would leave modules of the other kind in place.
+        """
+        names = [self.get_ext_filename(each.name) for each in self.extensions]
+        suffix = sysconfig.get_config_var("EXT_SUFFIX")
+        for placed in Path("python").rglob(f"*{suffix}"):
+            if str(placed.relative_to("python")) not in names:
+                placed.unlink()
+        for name in names:
+            built, placed = Path(self.build_lib, name), Path("python", name)
+            if not (placed.exists() and filecmp.cmp(built, placed, shallow=False)):
+                # Never written in place: a running process may have the old file mapped.
+                os.replace(shutil.copy(built, f"{placed}.new"), placed)
+
+
+if __name__ == "__main__":  # Cython's worker processes may import this file.
+    setup(
+        package_dir={"": "python"},
+        ext_modules=[extension(source) for source in sorted(Path("pyx").rglob("*.pyx"))],
+        cmdclass={"build_ext": BuildCore},
+        options={
+            "build": {"build_base": str(BUILD)},
+            "build_ext": {"parallel": JOBS},
+            "egg_info": {"tag_build": "+debug" if DEBUG else ""},
         },
-    ),
-    options={"build": {"build_base": str(BUILD)}, "build_ext": {"parallel": JOBS}},
-)
+    )
