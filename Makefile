@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv, and rebuilds only what has changed.
+#
+#   make demo [FOLDER=path]     count words in parallel
+#   make test [TESTS=arguments] the C tests, then pytest
+#   make lint                   linters, types, and the stubs against the build
+#   make bench [BENCH=flags]    compare with Ray, multiprocessing and Dask
+#
+# RAYLITE_DEBUG=1 selects the debug build. PYTHON= chooses the interpreter of a new .venv.
+
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL_RAYLITE = $(INSTALL) --no-build-isolation --editable
+
+.PHONY: build demo test lint bench clean
+.NOTPARALLEL:
+
+build: .venv/has-raylite
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	@# Python may be told to write no bytecode, and then every worker would compile all of this.
+	@$(BIN)/python -m compileall -q python
+
+demo: build
+	$(BIN)/python examples/word_count.py $(if $(FOLDER),"$(FOLDER)")
+
+test: build .venv/has-test
+	$(MAKE) --no-print-directory -C thirdparty/evloop test
+	$(BIN)/python -m pytest $(TESTS)
+
+lint: build .venv/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint $$(find pyx tests -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/mypy
+	$(BIN)/stubtest raylite._core --mypy-config-file pyproject.toml \
+		--allowlist ci/stubtest-allowlist.txt
+
+bench: build .venv/has-bench
+	$(BIN)/python benchmarks/compare.py $(BENCH)
+
+clean:
+	rm -rf build dist .venv python/*.egg-info
+	find python -name '*.so' -delete
+
+.venv/has-raylite: pyproject.toml
+	test -e $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade setuptools Cython
+	@echo "Compiling raylite. The first time takes a few minutes."
+	$(INSTALL_RAYLITE) .
+	@touch $@
+
+# One for each extra in pyproject.toml.
+.venv/has-%: .venv/has-raylite
+	$(INSTALL_RAYLITE) '.[$*]'
+	@touch $@
