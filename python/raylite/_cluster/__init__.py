@@ -1,0 +1,1 @@
+"""What joins nodes into a cluster: addresses, tokens, links and the head."""

@@ -1,0 +1,107 @@
+"""The cluster's token: where it is kept, and who may read it. No message ever shows it."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from contextlib import suppress
+
+_MIN_BYTES = 16
+_MAX_BYTES = 4096
+_HOW_TO_JOIN = (
+    "Copy the token file that the head named when it started, keep its mode 0600, and name it "
+    "with --token-file or RAYLITE_TOKEN_FILE; or put its contents in RAYLITE_TOKEN."
+)
+
+
+class TokenError(ConnectionError):
+    """The token is missing, weak, or open to other users."""
+
+
+def head_token(root: str, token_file: str | None) -> tuple[bytes, str | None]:
+    """The token and its file, which is made if missing. $RAYLITE_TOKEN has no file."""
+    path = _choose_file(root, token_file)
+    if path is None:
+        return _from_environment(), None
+    if not os.path.lexists(path):
+        try:
+            _create(path)
+        except OSError as error:
+            raise TokenError(
+                f"Cannot create the token file {path}: {error.strerror}. Name another place "
+                "with --token-file."
+            ) from None
+    return _read(path), path
+
+
+def join_token(root: str, token_file: str | None) -> bytes:
+    path = _choose_file(root, token_file)
+    if path is None:
+        return _from_environment()
+    if not os.path.lexists(path):
+        is_named = token_file or os.environ.get("RAYLITE_TOKEN_FILE")
+        unset = "" if is_named else ", and neither RAYLITE_TOKEN_FILE nor RAYLITE_TOKEN is set"
+        raise TokenError(f"Found no cluster token: there is no file {path}{unset}. {_HOW_TO_JOIN}")
+    return _read(path)
+
+
+def _choose_file(root: str, token_file: str | None) -> str | None:
+    if named := token_file or os.environ.get("RAYLITE_TOKEN_FILE"):
+        return os.path.abspath(os.path.expanduser(named))
+    return None if "RAYLITE_TOKEN" in os.environ else os.path.abspath(f"{root}/cluster_token")
+
+
+def _from_environment() -> bytes:
+    return _clean(os.environb[b"RAYLITE_TOKEN"], "RAYLITE_TOKEN", "unset it")
+
+
+def _create(path: str) -> None:
+    """The file appears whole or not at all, and of several makers the first one wins."""
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    draft = f"{path}.{os.urandom(8).hex()}"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(fd, "w") as file:
+            print(os.urandom(32).hex(), file=file, flush=True)
+            os.fsync(fd)
+        with suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        os.unlink(draft)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            info = os.fstat(file.fileno())
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise TokenError(
+            f"Cannot read the token file {path}: {error.strerror}. Name a file of your own, of "
+            "mode 0600, with --token-file."
+        ) from None
+    if info.st_uid != os.geteuid():
+        raise TokenError(
+            f"The token file {path} belongs to user {info.st_uid}, not to you (user "
+            f"{os.geteuid()}). Take it over with chown, or use a copy of your own, of mode 0600."
+        )
+    if info.st_mode & 0o066:
+        raise TokenError(
+            f"The token file {path} is open to other users (mode {info.st_mode & 0o777:04o}). "
+            f"Run: chmod 600 {path}"
+        )
+    return _clean(data, path, "remove the file")
+
+
+def _clean(data: bytes, source: str, discard: str) -> bytes:
+    is_long = len(data) > _MAX_BYTES
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes.
+        data = data.decode("utf-16", "replace").encode()
+    token = data.strip().removeprefix(codecs.BOM_UTF8).strip()
+    if is_long or len(token) < _MIN_BYTES:
+        problem = "too long" if is_long else "too short" if token else "empty"
+        raise TokenError(
+            f"The token in {source} is {problem}: it needs {_MIN_BYTES} to {_MAX_BYTES} "
+            f"characters. On the head, {discard} to have one made; elsewhere, copy the head's."
+        )
+    return token

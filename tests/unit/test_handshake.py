@@ -1,0 +1,296 @@
+import os
+import random
+import select
+import socket
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from raylite._cluster import handshake
+from raylite._cluster.handshake import Credentials, HandshakeError, accept, dial
+from raylite._core.serialization.encoder import encode_plain
+from raylite._core.wire.channel import PROTOCOL_VERSION
+
+TOKEN = b"0123456789abcdef-secret"
+PLAIN = Credentials(TOKEN, False, "")
+PREAMBLE_BYTES = 48
+PATIENCE_S = 30
+
+
+def preamble(version=PROTOCOL_VERSION, use_tls=False):
+    return struct.pack("<8sI?3x32s", b"raylite\n", version, use_tls, bytes(32))
+
+
+def framed(data):
+    return struct.pack("<I", len(data)) + data
+
+
+def drive(steps, fd):
+    try:
+        while True:
+            lists = ([], [fd]) if next(steps) else ([fd], [])
+            assert any(select.select(*lists, [], PATIENCE_S))
+    except StopIteration as end:
+        return end.value
+
+
+def never(hello):
+    pytest.fail("A stranger's hello was answered.")
+
+
+class Server:
+    def __init__(self, listener, pool):
+        self.address = listener.getsockname()
+        self._listener = listener
+        self._pool = pool
+
+    def serve(self, handle):
+        def run():
+            with self._listener.accept()[0] as sock:
+                return handle(sock)
+
+        return self._pool.submit(run)
+
+    def accept(self, credentials, answer=never, then=b""):
+        def handle(sock):
+            fd = sock.fileno()
+            sock.setblocking(False)
+            sock, hello = drive(accept(sock, credentials, answer), fd)
+            with sock:
+                assert sock.fileno() == fd
+                sock.sendall(then)
+            return hello
+
+        return self.serve(handle)
+
+    def failure(self, credentials):
+        with pytest.raises(HandshakeError) as caught:
+            dial(self.address, credentials, {}, PATIENCE_S)
+        for part in (socket.gethostname(), "{}:{}".format(*self.address), "protocol"):
+            assert part in str(caught.value)
+        assert "secret" not in str(caught.value)
+        return caught.value
+
+
+@pytest.fixture
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(2) as pool:
+        listener.settimeout(PATIENCE_S)
+        yield Server(listener, pool)
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    credentials = Credentials(TOKEN, True, str(folder))
+    assert not os.listdir(folder)
+    return credentials
+
+
+@pytest.fixture(params=["plain", "tls"])
+def credentials(request, tls):
+    return tls if request.param == "tls" else PLAIN
+
+
+def test_greetings_are_swapped_and_what_follows_is_left_unread(server, credentials):
+    hello = {"id": bytes(60_000)}
+    accepted = server.accept(credentials, lambda hello: {"echo": hello}, then=b"next")
+    sock, answer = dial(("localhost", server.address[1]), credentials, hello, PATIENCE_S)
+    with sock:
+        assert (answer, accepted.result()) == ({"echo": hello}, hello)
+        assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        if credentials.use_tls:
+            assert (sock.version(), sock.pending()) == ("TLSv1.3", 0)
+        assert sock.recv(9) == b"next"
+
+
+def test_a_wrong_token_is_final_on_both_sides(server, credentials, tmp_path):
+    accepted = server.accept(credentials)
+    error = server.failure(Credentials(b"another secret token", credentials.use_tls, str(tmp_path)))
+    for side in (error, accepted.exception()):
+        assert side.is_final and side.refusal is None and "tokens differ" in str(side)
+
+
+def test_an_acceptor_cannot_pass_by_echoing_the_proof(server):
+    def echo(sock):
+        while data := sock.recv(99):
+            sock.sendall(data)
+
+    server.serve(echo)
+    assert "tokens differ" in str(server.failure(PLAIN))
+
+
+def test_a_refusal_reaches_the_dialer(server, credentials):
+    accepted = server.accept(credentials, lambda hello: {"refused": "No room."})
+    error = server.failure(credentials)
+    assert error.is_final and error.refusal == accepted.exception().refusal == "No room."
+
+
+def test_a_hello_that_breaks_the_answer_is_refused(server):
+    accepted = server.accept(PLAIN, lambda hello: hello["missing"])
+    assert "KeyError" in server.failure(PLAIN).refusal
+    assert isinstance(accepted.exception(), HandshakeError)
+
+
+def test_tls_on_one_side_is_named(server, tls):
+    for ours, theirs, text in [(tls, PLAIN, "on here"), (PLAIN, tls, "on there")]:
+        accepted = server.accept(theirs)
+        error = server.failure(ours)
+        assert error.is_final and accepted.exception().is_final and text in str(error)
+
+
+@pytest.mark.parametrize(
+    ("reply", "text", "is_final"),
+    [
+        (preamble(version=9999), "(protocol 9999)", True),
+        (b"-ERR\r\n", "not raylite", True),
+        (b"", "ended during the handshake", False),
+    ],
+    ids=["version", "redis", "nothing"],
+)
+def test_another_kind_of_server_is_named(server, reply, text, is_final):
+    server.serve(lambda sock: (sock.recv(99), sock.sendall(reply)))
+    error = server.failure(PLAIN)
+    assert text in str(error) and error.is_final == is_final
+
+
+def test_another_python_is_named_on_both_sides(server, monkeypatch):
+    monkeypatch.setattr(handshake, "encode_plain", lambda m: encode_plain({**m, "_python": "3.9"}))
+    accepted = server.accept(PLAIN)
+    for side in (server.failure(PLAIN), accepted.exception()):
+        assert side.is_final and f"{handshake._PYTHON} here and 3.9 there" in str(side)
+
+
+def test_a_closed_port_and_a_silent_one_are_named(server):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionRefusedError, match=r"127.0.0.1:\d+: nothing listens"):
+            dial(closed.getsockname(), PLAIN, {}, PATIENCE_S)
+    with pytest.raises(TimeoutError, match=r"127.0.0.1:\d+.*Check"):
+        dial(server.address, PLAIN, {}, 0.05)
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_an_unknown_host_is_named_even_if_the_resolver_hangs(monkeypatch, is_silent):
+    released = threading.Event()
+
+    def getaddrinfo(*address, type, flags=0):
+        if is_silent and not flags:
+            released.wait()
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    before = set(threading.enumerate())
+    with pytest.raises(OSError, match="head:1: the host is unknown"):
+        dial(("head", 1), PLAIN, {}, 0.05)
+    released.set()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+
+
+def test_a_missing_openssl_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(OSError, match="install openssl"):
+        Credentials(TOKEN, True, str(tmp_path))
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("has_the_key", [False, True])
+def test_a_relay_in_the_middle_of_tls_fails_unless_it_has_the_key(
+    server, tls, tmp_path, has_the_key
+):
+    own = tls if has_the_key else Credentials(b"", True, str(tmp_path))
+
+    def relay(near):
+        accepted = server.accept(tls, dict)
+        with socket.create_connection(server.address) as far:
+            far.sendall(near.recv(PREAMBLE_BYTES))
+            near.sendall(far.recv(PREAMBLE_BYTES))
+            with (
+                own._server.wrap_socket(near, server_side=True) as near,
+                own._client.wrap_socket(far) as far,
+                suppress(OSError),
+            ):
+                for source, target in [(near, far), (far, near)] * 2:
+                    target.sendall(source.recv(999))
+        return accepted.exception()
+
+    relayed = server.serve(relay)
+    if has_the_key:
+        dial(server.address, tls, {}, PATIENCE_S)[0].close()
+        assert relayed.result() is None
+    else:
+        assert "intercepts TLS" in str(server.failure(tls))
+        assert "intercepts TLS" in str(relayed.result())
+
+
+def feed(data, credentials=PLAIN, answer=never):
+    """Run an acceptor on `data`, which arrives a byte at a time and then ends."""
+    ours, theirs = socket.socketpair()
+    with ours:
+        fd = theirs.fileno()
+        steps = accept(theirs, credentials, answer)
+        try:
+            for byte in data:
+                assert next(steps) is False
+                ours.send(bytes([byte]))
+            ours.shutdown(socket.SHUT_WR)
+            sock, hello = drive(steps, fd)
+        except HandshakeError:
+            assert not os.path.exists(f"/proc/self/fd/{fd}")
+            raise
+        sock.close()
+        return hello
+
+
+@pytest.fixture
+def proven(monkeypatch):
+    """The bytes of a dialer up to its hello, valid while the acceptor's nonce is fixed."""
+    monkeypatch.setattr(os, "urandom", bytes)
+    return preamble() + handshake.hmac.digest(TOKEN, b"dialer\0" + preamble() * 2, "sha256")
+
+
+def test_a_handshake_cut_at_any_byte_fails_and_a_replay_too(proven, monkeypatch):
+    data = proven + framed(encode_plain({"a": 1, "_python": handshake._PYTHON}))
+    assert feed(data, answer=dict) == {"a": 1}
+    for size in range(len(data)):
+        with pytest.raises(HandshakeError) as caught:
+            feed(data[:size])
+        assert not caught.value.is_final
+    monkeypatch.undo()
+    with pytest.raises(HandshakeError, match="tokens differ"):
+        feed(data)
+
+
+def test_garbage_at_any_stage_is_a_handshake_error(proven, tls):
+    noise = random.Random(0).randbytes
+    for size in range(1, 100):
+        for credentials, data in [
+            (PLAIN, noise(size)),
+            (PLAIN, preamble() + noise(size)),
+            (tls, preamble(use_tls=True) + noise(size)),
+            (PLAIN, proven + framed(noise(size))),
+        ]:
+            with pytest.raises(HandshakeError):
+                feed(data, credentials)
+    for value in ([], {}, None):
+        with pytest.raises(HandshakeError, match="malformed"):
+            feed(proven + framed(encode_plain(value)))
+    with pytest.raises(HandshakeError, match="exceeds the limit"):
+        feed(proven + struct.pack("<I", 65537))
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+def test_closing_the_generator_closes_the_socket(credentials, turns):
+    ours, theirs = socket.socketpair()
+    with ours:
+        fd = theirs.fileno()
+        ours.send(preamble(use_tls=credentials.use_tls))
+        steps = accept(theirs, credentials, never)
+        for _ in range(turns):
+            next(steps)
+        steps.close()
+        assert not os.path.exists(f"/proc/self/fd/{fd}")
