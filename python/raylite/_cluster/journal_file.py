@@ -1,0 +1,207 @@
+"""The journal as an append-only file of Redis commands.
+
+The first command sets the version. Each batch ends with a seal: a command that sets the field
+"crc" of the journal's own hash to the batch's CRC-32. Only sealed batches count. What follows the
+last good one is a torn write if it contains no seal, and otherwise damage.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from raylite._cluster.resp import Keys, check_version, pack
+
+if TYPE_CHECKING:
+    from raylite._cluster.journal import Changes, Records
+
+_COMPACT_BYTES = 1 << 20
+_FEED_BYTES = 16 << 10  # The reader moves all that it holds after every few commands.
+_SEAL = re.compile(rb":_journal\r\n\$3\r\ncrc\r\n\$8\r\n.{8}\r\n", re.DOTALL)
+
+
+class FileBackend:
+    def __init__(self, folder: str, name: str, report: Callable[[str], None]) -> None:
+        self._folder = os.path.abspath(folder)
+        self.place = f"{self._folder}/journal.aof"
+        self._draft = f"{self.place}.new"
+        self._keys = Keys(name)
+        self._report = report
+        self._fd = self._lock_fd = -1
+        self._size_bytes = 0
+        self._review_bytes = _COMPACT_BYTES
+
+    def load(self) -> Records:
+        with self._opening():
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            # A rewrite replaces the journal, so the lock needs a file of its own.
+            self._lock_fd = os.open(f"{self._folder}/journal.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._fd = os.open(self.place, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            with open(self._fd, "rb", closefd=False) as file:
+                data = file.read()
+        records, self._size_bytes = self._replay(data)
+        with self._opening():
+            self._remove_draft()
+            os.fchmod(self._fd, 0o600)
+            if not self._size_bytes:
+                self.rewrite(records)
+            elif self._size_bytes < len(data):
+                os.ftruncate(self._fd, self._size_bytes)
+                self._report(
+                    f"Dropped an unfinished write of {len(data) - self._size_bytes} bytes from "
+                    f"the end of {self.place}."
+                )
+            os.fdatasync(self._fd)  # A killed head may have left its last batch in the cache.
+        return records
+
+    def append(self, changes: Changes) -> None:
+        if changes:
+            data = self._seal(b"".join(self._keys.command(*item) for item in changes.items()))
+            with open(self._fd, "ab", closefd=False) as file:
+                file.write(data)
+            os.fdatasync(self._fd)
+            self._size_bytes += len(data)
+        if not os.fstat(self._fd).st_nlink:
+            raise OSError("the file was removed")
+
+    def compact(self, records: Records) -> None:
+        """Measuring takes a pass over the tables, so it waits until the file has grown by half."""
+        if self._size_bytes < self._review_bytes:
+            return
+        overhead = len(self._seal(self._keys.command(("", b""), b"")))
+        live = sum(overhead + len(t) + len(key) + len(data) for (t, key), data in records.items())
+        if self._size_bytes > 2 * live:
+            old_fd = self._fd
+            try:
+                self.rewrite(records)
+            except OSError:
+                if self._fd != old_fd:  # Otherwise appending can go on, with no room for a copy.
+                    raise
+        self._review_bytes = max(_COMPACT_BYTES, self._size_bytes * 3 // 2)
+
+    def rewrite(self, records: Records) -> None:
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        self._remove_draft()
+        fd = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        try:
+            with open(fd, "ab", closefd=False) as file:
+                file.write(self._seal(self._keys.set_version))
+                # Sealed one by one, so that a file cut short loses only its end.
+                file.writelines(self._seal(self._keys.command(*item)) for item in records.items())
+            os.fdatasync(fd)
+            os.replace(self._draft, self.place)
+            self._fd, fd = fd, self._fd
+        finally:
+            os.close(fd)
+            self._remove_draft()
+        self._size_bytes = os.fstat(self._fd).st_size
+        folder_fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder_fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+                raise
+        finally:
+            os.close(folder_fd)
+
+    def close(self) -> None:
+        for fd in (self._fd, self._lock_fd):
+            with suppress(OSError):
+                os.close(fd)
+        self._fd = self._lock_fd = -1
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise OSError(
+                errno.EBUSY,
+                f"Another head is using the journal {self.place}. End it with `raylite stop`, or "
+                "give this one another folder with --temp-dir.",
+            ) from None
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot open the journal {self.place}: {error.strerror}. Its folder must be "
+                "writable and have room; --temp-dir chooses another.",
+            ) from None
+
+    def _remove_draft(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._draft)
+
+    def _seal(self, batch: bytes) -> bytes:
+        return batch + pack(b"HSET", self._keys.meta, b"crc", b"%08x" % zlib.crc32(batch))
+
+    def _replay(self, data: bytes) -> tuple[Records, int]:
+        """Return the tables, and the size of the good part of `data`."""
+        records: Records = {}
+        if self._seal(self._keys.set_version).startswith(data):
+            return records, 0
+        self._check_header(next(_commands(data), []))
+        changes: Changes = {}
+        good = at = 0
+        for command in _commands(data):
+            start, at = at, at + len(pack(*command))
+            match command:
+                case [b"HSET", self._keys.meta, b"crc", _]:
+                    if self._seal(data[good:start]) != data[good:at]:
+                        break
+                    for entry, value in changes.items():
+                        if value is None:
+                            records.pop(entry, None)
+                        else:
+                            records[entry] = value
+                    changes, good = {}, at
+                case [b"HSET", key, field, value] if table := self._keys.table(key):
+                    changes[table, field] = value
+                case [b"HDEL", key, field] if table := self._keys.table(key):
+                    changes[table, field] = None
+        if not good or _SEAL.search(data, good):
+            raise self._damage(good)
+        return records, good
+
+    def _check_header(self, command: list[bytes]) -> None:
+        match command:
+            case [b"HSET", key, b"version", version] if key.endswith(b":_journal"):
+                check_version(version, self.place)
+                if key != self._keys.meta:
+                    name = key.removeprefix(b"raylite:").removesuffix(b":_journal")
+                    raise OSError(
+                        f"The journal {self.place} belongs to the cluster "
+                        f"{name.decode(errors='replace')!r}. Use that name, or move the file away "
+                        "to start an empty cluster."
+                    )
+            case _:
+                raise self._damage(0)
+
+    def _damage(self, good: int) -> OSError:
+        return OSError(
+            f"The journal {self.place} is damaged after byte {good}, and was left as it is. "
+            "Restore a backup, move it away to start an empty cluster, or give up the later "
+            f"changes with: truncate -s {good} {self.place}"
+        )
+
+
+def _commands(data: bytes) -> Iterator[list[bytes]]:
+    """The commands up to the first that is incomplete or malformed."""
+    import hiredis
+
+    reader = hiredis.Reader()
+    for start in range(0, len(data), _FEED_BYTES):
+        reader.feed(data[start : start + _FEED_BYTES])
+        try:
+            while (command := reader.gets()) is not False:
+                if type(command) is not list or any(type(word) is not bytes for word in command):
+                    return
+                yield command
+        except (hiredis.HiredisError, MemoryError, TypeError, ValueError):
+            return
