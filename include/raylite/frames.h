@@ -12,6 +12,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raylite needs a little-endian CPU");
 
 #define RL_PROTOCOL_VERSION 1
+#define RL_HEAD_KEY 1 /* as an id's node: whichever node is the head. For detached actors. */
 #define RL_INLINE_LIMIT_BYTES (100 * 1024)
 #define RL_FRAME_LIMIT_BYTES 0x7ffffff8u
 
@@ -52,6 +53,7 @@ enum {
     RL_FAILED = 2,           /* DONE */
     RL_RETRYABLE = 4,        /* DONE: retry_exceptions covers the error */
     RL_CERTAIN = 8,          /* BLOCKED: nothing but this object ends the wait */
+    RL_FETCHING = 16,        /* BLOCKED: the object is ready, but its value is slow to come */
 };
 
 enum {

@@ -22,6 +22,7 @@ cdef class Running(Identified):
 @cython.no_gc
 cdef class Reply(Waiter):
     cdef uint64_t number
+    cdef rl_id id  # of the object that it is about, if any
     cdef bint has_arrived
     cdef rl_value value
     cdef bytes data
@@ -44,7 +45,7 @@ cdef class Client(Connection):
     cpdef Running current_task(self)
     cdef int check_own(self, ObjectRef ref) except -1
     cdef bint watch(self, ObjectRef ref) except -1
-    cdef int tell_blocked(self, Running task, ObjectRef ref, bint is_certain) except -1
+    cdef int tell_blocked(self, Running task, const rl_id* awaited, int flags) except -1
     cdef int tell_resumed(self, Running task) except -1
     cdef Reply ask(self, int kind, const rl_id* id, uint64_t size, bytes payload)
     cdef bint await_reply(self, Reply reply, uint64_t deadline_ns) except -1

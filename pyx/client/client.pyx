@@ -13,7 +13,7 @@ from raylite._core.wire.cursor cimport (
 )
 from raylite._core.wire.ids cimport Identified
 from raylite._core.wire.layout cimport (
-    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_FOREVER, RL_INLINE,
+    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_FOREVER, RL_INLINE,
     RL_INLINE_LIMIT_BYTES, RL_NOTICE, RL_OBJECT, RL_PUT, RL_REPLY, RL_REQUEST, RL_RESUMED,
     RL_WATCH, rl_blocked, rl_event_ring, rl_frame, rl_id, rl_request, rl_subject,
     rl_value,
@@ -93,7 +93,7 @@ cdef class Client(Connection):
         if task is None or not task.lends_cpu:
             return None
         task.wait_count += 1
-        self.tell_blocked(task, ref, False)
+        self.tell_blocked(task, &ref.id, 0)
         return task
 
     def end_waiting(self, Running task not None):
@@ -118,14 +118,12 @@ cdef class Client(Connection):
         self.send_id(RL_WATCH, &ref.id)
         return True
 
-    cdef int tell_blocked(self, Running task, ObjectRef ref, bint is_certain) except -1:
+    cdef int tell_blocked(self, Running task, const rl_id* awaited, int flags) except -1:
         cdef rl_blocked* frame
         if not self.closed:
-            frame = <rl_blocked*>self.channel.begin(
-                RL_BLOCKED, RL_CERTAIN if is_certain else 0, sizeof(rl_blocked)
-            )
+            frame = <rl_blocked*>self.channel.begin(RL_BLOCKED, flags, sizeof(rl_blocked))
             frame.task = task.id
-            frame.awaited = ref.id
+            frame.awaited = awaited[0]
             self.commit_without_waiting()
         return 0
 
@@ -147,7 +145,7 @@ cdef class Client(Connection):
         )
         frame.number = reply.number
         frame.size = size
-        frame.id = rl_id(0, 0, 0) if id == NULL else id[0]
+        frame.id = reply.id = rl_id(0, 0, 0) if id == NULL else id[0]
         if payload is not None:
             write_inline(<char*>(frame + 1), payload, False)
         self.commit_without_waiting()

@@ -31,9 +31,9 @@ cdef class RefTable(Resolver):
         cdef rl_id id = id_from_bytes(binary)
         return self.resolve(&id)
 
-    def fresh(self):
+    def fresh(self, bytes binary=None):
         """A ref to a new id, for a request that makes the daemon create and hold it."""
-        cdef rl_id id = self.reserve(1)
+        cdef rl_id id = self.reserve(1) if binary is None else id_from_bytes(binary)
         cdef ObjectRef ref = self.adopt(&id, UNWATCHED)
         ref.is_held = True
         return ref

@@ -9,12 +9,15 @@ from raylite._core.client.connection cimport Waiter, deadline_after
 from raylite._core.client.refs cimport READY, ObjectRef
 from raylite._core.serialization.decoder cimport Decoder, decoder_over
 from raylite._core.serialization.encoder cimport encode_plain
-from raylite._core.wire.layout cimport RL_FETCH, RL_FOREVER, RL_REQUEST, rl_now_ns
+from raylite._core.wire.layout cimport (
+    RL_CERTAIN, RL_FETCH, RL_FETCHING, RL_FOREVER, RL_REQUEST, rl_now_ns,
+)
 
 cdef enum:
     # Asking the daemon about an object that exists is not waiting for it, so even a timeout of
     # zero allows this long for the answer.
     ANSWER_NS = 2_000_000_000
+    SLOW_FETCH_NS = 200_000_000
 
 cdef uint64_t last_stamp = 0
 
@@ -44,9 +47,8 @@ cdef class Watch(Waiter):
                 task.wait_count += 1
         # The daemon ignores this if the object is ready, so it is repeated for each object.
         if task is not None:
-            self.client.tell_blocked(
-                task, ref, is_certain and task.thread == <unsigned long>PyThread_get_thread_ident()
-            )
+            is_certain &= task.thread == <unsigned long>PyThread_get_thread_ident()
+            self.client.tell_blocked(task, &ref.id, RL_CERTAIN if is_certain else 0)
         return self.client.wait(self, deadline_ns, False)
 
     cdef int finish(self) except -1:
@@ -120,7 +122,17 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
 
 cdef Decoder open_reply(Client client, Reply reply, uint64_t deadline_ns):
     """The value that a FETCH brings, or None if it comes too late."""
-    if not client.await_reply(reply, time_to_answer(deadline_ns)):
+    cdef Running task = client.current_task()
+    deadline_ns = time_to_answer(deadline_ns)
+    if task is not None and not client.wait(reply, rl_now_ns() + SLOW_FETCH_NS, False):
+        # The object may have to be rebuilt, and that may need this task's CPU.
+        task.wait_count += 1
+        try:
+            client.tell_blocked(task, &reply.id, RL_FETCHING)
+            client.wait(reply, deadline_ns, False)
+        finally:
+            client.tell_resumed(task)
+    if not client.await_reply(reply, deadline_ns):
         return None
     if reply.pin is not None:
         return client.open_pin(reply.pin)

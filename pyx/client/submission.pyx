@@ -12,6 +12,8 @@ from raylite._core.wire.layout cimport (
 
 cdef enum:
     SHAPE_CACHE_LIMIT = 256
+    INLINE_BYTES = RL_INLINE_LIMIT_BYTES
+    JOURNALLED_BYTES = 64 << 20
 
 
 @cython.final
@@ -24,12 +26,14 @@ cdef class Target:
 
     cdef readonly object source
     cdef uint32_t result_count
+    cdef bint keeps_inline  # its arguments are journalled, so they must not become an object
     cdef uint64_t checked_counts  # bit n: n positional arguments alone fit the signature
     cdef set checked_shapes  # (count, *keywords) that fit it
     cdef Client client
     cdef ObjectRef definition
 
-    def __cinit__(self, source, uint32_t result_count):
+    def __cinit__(self, source, uint32_t result_count, bint keeps_inline=False):
+        self.keeps_inline = keeps_inline
         self.source = source
         self.result_count = result_count
         self.checked_shapes = set()
@@ -77,7 +81,7 @@ cdef class Target:
             raise self.source.unpicklable(args, kwargs, error) from error
         for dependency in dependencies:
             client.check_own(dependency)
-        if encoder.total_size() > RL_INLINE_LIMIT_BYTES:
+        if encoder.total_size() > (JOURNALLED_BYTES if self.keeps_inline else INLINE_BYTES):
             dependencies.append(client.put_encoded(encoder))
             encoder = Encoder.__new__(Encoder)
             flags = RL_PACKED_ARGUMENTS

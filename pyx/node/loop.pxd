@@ -4,7 +4,7 @@ from libc.stdint cimport uint64_t
 
 cdef extern from "evloop.h" nogil:
     enum:
-        EVL_READ
+        EVL_READ, EVL_WRITE
 
     ctypedef struct evl_loop
     ctypedef struct evl_timer:
@@ -33,7 +33,7 @@ cdef class Turn:
 @cython.final
 cdef class Loop:
     cdef evl_loop* loop
-    cdef dict readers  # callbacks, by descriptor
+    cdef dict watchers  # callbacks, by descriptor
     cdef dict signal_handlers
     cdef set timers  # those running: C holds pointers into them
     cdef Turn turn

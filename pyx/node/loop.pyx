@@ -21,8 +21,8 @@ cdef class Turn:
         return False
 
 
-cdef void on_readable(void* data, int fd, int events) noexcept with gil:
-    (<Loop>data)._call((<Loop>data).readers.get(fd))
+cdef void on_event(void* data, int fd, int events) noexcept with gil:
+    (<Loop>data)._call((<Loop>data).watchers.get(fd))
 
 
 cdef void on_signal(void* data, int number) noexcept with gil:
@@ -55,19 +55,20 @@ cdef class Timer:
 @cython.final
 cdef class Loop:
     def __cinit__(self):
-        self.readers = {}
+        self.watchers = {}
         self.signal_handlers = {}
         self.timers = set()
         check(evl_new(&self.loop), "epoll_create1")
 
-    def watch(self, int fd, callback):
-        check(evl_watch(self.loop, fd, EVL_READ, on_readable, <void*>self), "epoll_ctl")
-        self.readers[fd] = callback
+    def watch(self, int fd, callback, bint readable=True, bint writable=False):
+        cdef int events = (EVL_READ if readable else 0) | (EVL_WRITE if writable else 0)
+        check(evl_watch(self.loop, fd, events, on_event, <void*>self), "epoll_ctl")
+        self.watchers[fd] = callback
 
     def unwatch(self, int fd):
-        """Must come before the descriptor is closed. Does nothing if it is not watched."""
-        if self.readers.pop(fd, None) is not None:
-            check(evl_unwatch(self.loop, fd), "epoll_ctl")
+        """Must come before the descriptor's number is used again."""
+        if self.watchers.pop(fd, None) is not None:
+            evl_unwatch(self.loop, fd)
 
     def later(self, double delay_s, callback):
         cdef Timer timer = Timer()

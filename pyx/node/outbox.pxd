@@ -21,6 +21,7 @@ cdef class Peer:
     cdef bint is_urgent  # wake its service thread at that flush
     cdef readonly IdTable pins  # how often it pins each object
     cdef dict allocations  # by request number: a blob that it is writing, or None until granted
+    cdef tuple constraint  # of the last task that it was sent
     cdef set definitions  # that it has been told of
 
 

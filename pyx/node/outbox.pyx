@@ -152,10 +152,13 @@ cdef class Outbox(Effects):
             return 0  # it could not be started, and its death is on the way
         if definition not in peer.definitions:
             peer.definitions.add(definition)
-            definition.workers.add(worker)
+            definition.workers[worker] = None
             self._send_plain(
                 peer, RL_ORDER, ("define", definition.record.binary(), definition.description)
             )
+        if task.work_class is not None and task.work_class.constraint is not peer.constraint:
+            peer.constraint = task.work_class.constraint
+            self._send_plain(peer, RL_ORDER, ("constrain", peer.constraint))
         if worker.actor is not None and task is worker.actor.constructor:
             actor = worker.actor
             identity = actor.record.binary(), actor.name, actor.interface, actor.restart_count
@@ -219,8 +222,8 @@ cdef class Outbox(Effects):
         (<Peer>worker.peer).definitions.discard(definition)
         return self._send_plain(worker.peer, RL_ORDER, ("forget", definition.record.binary()))
 
-    cpdef int discard(self, Record record) except -1:
-        return self.store.discard(record.blob)
+    cpdef int discard(self, object blob) except -1:
+        return self.store.discard(blob)
 
     cpdef int unpin(self, list blobs) except -1:
         for blob in blobs:

@@ -3,30 +3,29 @@
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
+from raylite._core.cluster.cluster cimport Cluster
 from raylite._core.node.loop cimport Loop, Turn
 from raylite._core.node.outbox cimport Outbox, Peer
 from raylite._core.node.storage cimport Storage
-from raylite._core.scheduler.objects cimport ObjectTable, error_value
-from raylite._core.scheduler.records cimport (
-    DEAD, FUNCTION, Actor, Definition, Process, Record, Task,
-)
+from raylite._core.scheduler.objects cimport ObjectTable
+from raylite._core.scheduler.records cimport FUNCTION, Actor, Definition, Process, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport result_at
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
-from raylite._core.store.store cimport Store
 from raylite._core.wire.channel cimport Board, Channel
 from raylite._core.wire.cursor cimport (
     Cursor, over_frame, take, take_value, value_bytes, value_refs,
 )
 from raylite._core.wire.layout cimport (
     RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_BOARD_SLOTS, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH,
-    RL_FOREVER, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED, RL_RETRYABLE,
+    RL_FETCHING, RL_FOREVER, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED, RL_RETRYABLE,
     RL_SUBMIT, RL_UNPIN, RL_WATCH, rl_blocked, rl_event_clear, rl_event_ring, rl_fence, rl_frame,
     rl_id, rl_load, rl_lowest_bit, rl_now_ns, rl_request, rl_set_bits, rl_spin, rl_spin_start,
     rl_spinner, rl_subject, rl_submit, rl_swap, rl_value,
 )
 
+from functools import partial
 from heapq import heappop, heappush
 
 from raylite._core.scheduler.scheduler import TICK_S
@@ -34,18 +33,20 @@ from raylite._core.scheduler.scheduler import TICK_S
 cdef enum:
     FRAMES_PER_VISIT = 512
     TURN_NS = 500_000  # then descriptors and timers get their chance
+    LINKED_NS = 2_000_000  # after a message from another node, more are expected for this long
 
 cdef double DOZE_S = 0.001
 
 
 @cython.final
 cdef class Server(Turn):
-    """`workers` starts and stops processes, and `requests` answers all that is not hot."""
+    """`requests` answers all that is not hot."""
 
     cdef Loop loop
     cdef Board board
     cdef readonly Outbox outbox
-    cdef readonly Scheduler scheduler
+    cdef Cluster cluster
+    cdef Scheduler scheduler
     cdef readonly Storage storage
     cdef ObjectTable objects
     cdef object requests
@@ -54,17 +55,19 @@ cdef class Server(Turn):
     cdef rl_spinner spinner
     cdef bint is_warm  # a frame has come since the last sleep
     cdef bint has_backlog  # since then, a worker with more tasks waiting has finished one
+    cdef uint64_t linked_until_ns
     cdef bint is_ticking
     cdef bint is_dozing  # a timer is set to end the sleep
 
     def __cinit__(
-        self, Loop loop not None, Board board not None, Store store not None, int arena_fd,
-        dict resources not None, bint may_spin, workers, requests, store_errors,
+        self, Loop loop not None, Board board not None, Outbox outbox not None,
+        Cluster cluster not None, int arena_fd, bint may_spin, requests, store_errors,
     ):
         self.loop = loop
         self.board = board
-        self.outbox = Outbox(workers, store)
-        self.scheduler = Scheduler(self.outbox, resources)
+        self.outbox = outbox
+        self.cluster = cluster
+        self.scheduler = cluster.scheduler
         self.objects = self.outbox.objects = self.scheduler.objects
         self.storage = Storage(self.outbox, arena_fd, store_errors)
         self.requests = requests
@@ -100,7 +103,7 @@ cdef class Server(Turn):
             self.storage.abandon(peer, number)
         self.storage.unpin_all(peer.pins)
         for definition in peer.definitions:
-            (<Definition>definition).workers.discard(peer.process)
+            (<Definition>definition).workers.pop(peer.process, None)
         peer.definitions.clear()
 
     cdef bint take(self) except -1:  # no-cython-lint: a method hides no function
@@ -110,8 +113,9 @@ cdef class Server(Turn):
         cdef bint has_more
         self.board.announce_waking()
         while True:
-            self._visit_flagged()
-            has_more = self.scheduler.settle(now_ns * 1e-9)
+            if self._visit_flagged():
+                rl_spin_start(&self.spinner)
+            has_more = self.cluster.settle(now_ns * 1e-9)
             self.outbox.flush()
             if not self.is_ticking and self.scheduler.placer.queues:
                 self.is_ticking = True
@@ -120,6 +124,13 @@ cdef class Server(Turn):
             if has_more or now_ns - started_ns > TURN_NS:
                 return True
             if not self.is_warm:
+                break
+            if self.spinner.now_ns < self.linked_until_ns:
+                # The next frame may come from a socket, so yield once and look at those too.
+                with nogil:
+                    self.is_warm = rl_spin(&self.spinner)
+                if self.is_warm:
+                    return True
                 break
             with nogil:
                 rl_spin_start(&self.spinner)
@@ -135,15 +146,21 @@ cdef class Server(Turn):
         self.has_backlog = False
         return not self.board.announce_nap(word_count, self.is_dozing)
 
+    def heard_from_node(self):
+        self.is_warm = True
+        rl_spin_start(&self.spinner)
+        self.linked_until_ns = self.spinner.now_ns + LINKED_NS
+
     def _end_doze(self):
         self.is_dozing = False
 
     def _tick(self):
-        self.is_ticking = self.scheduler.tick(rl_now_ns() * 1e-9)
+        self.is_ticking = self.cluster.tick(rl_now_ns() * 1e-9)
         if self.is_ticking:
             self.loop.later(TICK_S, self._tick)
 
-    cdef int _visit_flagged(self) except -1:
+    cdef bint _visit_flagged(self) except -1:
+        cdef bint has_visited = False
         cdef uint32_t* words = self.board.shared.flags
         cdef uint32_t index, bits, slot
         cdef Peer peer
@@ -152,14 +169,14 @@ cdef class Server(Turn):
                 continue
             bits = rl_swap(&words[index], 0)
             rl_fence()
-            self.is_warm = True
+            self.is_warm = has_visited = True
             while bits:
                 slot = index * 32 + rl_lowest_bit(bits)
                 bits &= bits - 1
                 peer = self.peers[slot]
                 if peer is not None and self._visit(peer):
                     rl_set_bits(&words[index], <uint32_t>1 << (slot % 32))
-        return 0
+        return has_visited
 
     cdef bint _visit(self, Peer peer) except -1:
         """Returns whether frames may be left."""
@@ -208,7 +225,10 @@ cdef class Server(Turn):
             awaited = <const rl_id*>take(&cursor, sizeof(rl_blocked) - sizeof(rl_subject))
             task = self._task_on(peer, id)
             if task is not None:
-                self.scheduler.blocked(task, self.objects.find(awaited), frame.flags & RL_CERTAIN)
+                record = self.objects.find(awaited)
+                self.scheduler.blocked(
+                    task, record, frame.flags & RL_CERTAIN, frame.flags & RL_FETCHING
+                )
         elif kind == RL_RESUMED:
             task = self._task_on(peer, id)
             if task is not None:
@@ -231,11 +251,14 @@ cdef class Server(Turn):
         )
         cdef const rl_value* arguments = take_value(cursor)
         cdef Definition definition = <Definition?>self.objects.require(&head.definition).attachment
+        cdef Actor actor = None
+        if definition.kind != FUNCTION:
+            actor = self.scheduler.actors.at(self.objects.require(&head.actor))
         self.scheduler.submit(
             peer.process,
             &head.task,
             definition,
-            None if definition.kind == FUNCTION else self._actor(&head.actor),
+            actor,
             self._task_on(peer, &head.parent),
             self.storage.records_of(dependencies, head.dependency_count),
             self.storage.records_of(value_refs(arguments), arguments.ref_count),
@@ -243,21 +266,6 @@ cdef class Server(Turn):
             head.frame.flags,
         )
         return 0
-
-    cdef Actor _actor(self, const rl_id* id):
-        cdef Record record = self.objects.require(id)
-        cdef Actor actor = record.attachment
-        if actor is None:
-            actor = Actor()
-            actor.record = record
-            actor.state = DEAD
-            actor.death = error_value(
-                "ActorDiedError",
-                f"The actor with id {record.hex()} is dead: its session or job has ended, and "
-                "this handle was pickled outside raylite. Use a detached actor and get_actor().",
-                {"actor_id": record.hex()},
-            )
-        return actor
 
     cdef int _done(self, Peer peer, Task task, int flags, Cursor* cursor) except -1:
         cdef const rl_value* value
@@ -291,4 +299,12 @@ cdef class Server(Turn):
         value = take_value(cursor)
         name, arguments = decode_plain(value_bytes(value)[:value.size])
         answer = getattr(self.requests, name)(peer.process, *arguments)
-        return self.outbox.reply(peer, number, encode_plain(answer), False) if number else 0
+        if callable(answer):  # it needs another node, and takes a function to answer through
+            answer(partial(self._answer, peer, number))
+        else:
+            self._answer(peer, number, answer)
+        return 0
+
+    def _answer(self, Peer peer, uint64_t number, answer):
+        if number:
+            self.outbox.reply(peer, number, encode_plain(answer), False)

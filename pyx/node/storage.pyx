@@ -8,6 +8,7 @@ from libc.stdint cimport uint64_t
 from posix.unistd cimport pwrite
 
 from raylite._core.node.outbox cimport Outbox, Peer
+from raylite._core.scheduler.objects cimport is_here
 from raylite._core.scheduler.records cimport Record
 from raylite._core.store.store cimport Blob, is_readable
 from raylite._core.wire.cursor cimport value_bytes, value_refs
@@ -71,7 +72,7 @@ cdef class Storage:
             self.store.seal(blob)
             return self.objects.complete(record, None, blob, nested, False)
         self.objects.complete(record, value_bytes(value)[:value.size], None, nested, False)
-        if self.outbox.is_over_budget(record):
+        if record.data is not None and self.outbox.is_over_budget(record):
             record.holds += 1
             self.store.allocate(value.size, partial(self._move_to_store, record))
         return 0
@@ -92,6 +93,8 @@ cdef class Storage:
 
     cdef int fetch(self, Peer peer, uint64_t number, const rl_id* id) except -1:
         cdef Record record = self.objects.require(id)
+        if not is_here(record):
+            return self.objects.neighbours.pull(record, partial(self._pulled, peer, number, record))
         if record.blob is None:
             return self.outbox.reply(peer, number, record.data, record.is_error)
         self.pin(peer.pins, record)
@@ -99,6 +102,12 @@ cdef class Storage:
             return self.outbox.reply_with_place(peer, number, id, record.blob)
         self.store.restore(record.blob, partial(self._restored, peer, number, record))
         return 0
+
+    def _pulled(self, Peer peer, uint64_t number, Record record, bytes error):
+        if error is not None:
+            self.outbox.reply(peer, number, error, True)
+        elif peer.is_open:
+            self.fetch(peer, number, &record.id)
 
     def _restored(self, Peer peer, uint64_t number, Record record, error):
         if error is None:

@@ -1,5 +1,6 @@
 cimport cython
 
+from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.placement cimport Placer
 from raylite._core.scheduler.records cimport (
     Actor, Definition, Process, Record, Task, TaskList, Worker,
@@ -9,12 +10,13 @@ from raylite._core.scheduler.tasks cimport TaskBook
 
 @cython.final
 cdef class ActorTable:
+    cdef Neighbours neighbours
     cdef TaskBook book
     cdef Placer placer
-    cdef readonly set living
-    cdef readonly dict names  # (namespace, name) -> Actor
+    cdef readonly dict living  # as a set in order: those that this node supervises or hosts
     cdef list listed  # actors that may have calls to send
 
+    cpdef Actor at(self, Record record)
     cpdef Actor declare(
         self, Process creator, Record record, Definition definition, tuple name, bytes interface
     )
@@ -24,13 +26,20 @@ cdef class ActorTable:
     cdef int unblock(self, Task task) except -1
     cdef int requeue(self, Task task) except -1
     cdef int withdraw(self, Task task, bytes error) except -1
-    cdef int take_back(self, Actor actor) except -1
+    cpdef int take_back(self, Actor actor) except -1
     cdef int send_calls(self) except -1
     cdef int list_for_sending(self, Actor actor) except -1
     cpdef int end(
         self, Actor actor, str reason, bint at_once, dict fields=*, str kind=*
     ) except -1
+    cdef int end_with(self, Actor actor, bytes death, bint at_once, bint is_news) except -1
     cdef int worker_died(self, Worker worker, str report) except -1
+    cdef int lost(self, Actor actor, str cause, str report) except -1
+    cdef int construct_again(self, Actor actor) except -1
+    cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1
+    cdef int stop_hosting(self, Actor actor) except -1
+    cdef TaskList _lane(self, Actor actor, Task task)
     cdef int _advance(self, Actor actor, TaskList lane) except -1
+    cdef int _hold_back(self, Actor actor, Task task) except -1
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1
     cdef int _drop_constructor(self, Actor actor) except -1

@@ -1,4 +1,8 @@
-"""Actors: their names, lives and restarts, and the order of their calls.
+"""Actors: their lives and restarts, and the order of their calls.
+
+A node may have any of three parts in an actor's life. Its *supervisor* keeps the constructor and
+decides on restarts, its *host* has its worker, and any node with a handle queues calls for it.
+The count of restarts tells one incarnation from the next.
 
 Calls are ordered for each calling process. One that lacks an argument opens a lane, in which
 that caller's later calls wait behind it; other callers are not delayed.
@@ -6,10 +10,11 @@ that caller's later calls wait behind it; other callers are not delayed.
 
 cimport cython
 
+from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.placement cimport Placer
 from raylite._core.scheduler.records cimport (
-    ALIVE, DEAD, PARKED, QUEUED, SENT, STARTING, Actor, Definition, Process, Record, Task,
+    ALIVE, DEAD, PARKED, QUEUED, SENT, STARTING, WAITING, Actor, Definition, Process, Record, Task,
     TaskList, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskBook, may_retry
@@ -20,39 +25,56 @@ cdef enum:
 
 
 def describe_actor(Actor actor not None):
-    name = "" if actor.name is None else f" '{actor.name[1]}'"
-    return f"{actor.definition.name}{name} (id {actor.record.hex()})"
+    kind = "" if actor.class_name is None else f"{actor.class_name} "
+    name = "" if actor.name is None else f"'{actor.name[1]}' "
+    return f"{kind}{name}(id {actor.record.hex()})"
 
 
 @cython.final
 cdef class ActorTable:
-    def __cinit__(self, TaskBook book not None, Placer placer not None):
+    def __cinit__(self, Neighbours neighbours not None, TaskBook book, Placer placer):
+        self.neighbours = neighbours
         self.book = book
         self.placer = placer
-        self.living = set()
-        self.names = {}
+        self.living = {}
         self.listed = []
+
+    cpdef Actor at(self, Record record):
+        """The actor that a record names. Nothing may be known of it yet."""
+        cdef Actor actor = record.attachment
+        if actor is None:
+            actor = record.attachment = Actor()
+            actor.record = record
+            actor.is_ordered = True
+            actor.ready = TaskList(None)
+            actor.away = TaskList(None)
+            actor.lanes = {}
+        return actor
 
     cpdef Actor declare(
         self, Process creator, Record record, Definition definition, tuple name, bytes interface
     ):
-        """Makes `record` name a new actor. Its constructor is submitted next."""
-        cdef Actor actor = Actor()
-        actor.record = record
+        """Makes this node the actor's supervisor, or with no creator its host.
+
+        Its constructor is submitted next.
+        """
+        cdef Actor actor = self.at(record)
         actor.definition = definition
+        actor.class_name = definition.name
         actor.name = name
         actor.interface = interface
         actor.is_ordered = definition.description["is_ordered"]
         actor.concurrency = definition.description["concurrency"]
         actor.max_restarts = definition.description["max_restarts"]
-        actor.ready = TaskList(actor)
-        actor.lanes = {}
-        actor.owner = creator
-        creator.actors.add(actor)
-        record.attachment = actor
-        self.living.add(actor)
-        if name is not None:
-            self.names[name] = actor
+        if actor.state != DEAD:
+            self.living[actor] = None
+            if creator is None:
+                record.is_kept = True
+            else:
+                record.is_foreign = False
+                actor.is_supervised = True
+                actor.owner = creator
+                creator.actors[actor] = None
         return actor
 
     cdef int add_constructor(self, Actor actor, Task constructor) except -1:
@@ -60,15 +82,18 @@ cdef class ActorTable:
         if actor.state == DEAD:
             return self._drop_constructor(actor)
         actor.outlives_job = constructor.outlives_job
-        if actor.definition.description["is_detached"]:
-            actor.outlives_job = True
-            actor.owner.actors.remove(actor)
+        if actor.is_supervised and actor.definition.description["is_detached"]:
+            actor.outlives_job = constructor.outlives_job = True
+            del actor.owner.actors[actor]
             actor.owner = None
+            actor.is_self_holding = True
             actor.record.holds += 1
         return 0
 
     cdef int constructed(self, Actor actor, bytes error) except -1:
-        if error is None and actor.state != DEAD and actor.max_restarts != actor.restart_count:
+        if error is None and actor.state != DEAD and actor.is_supervised and (
+            actor.max_restarts != actor.restart_count
+        ):
             self.book.move(actor.constructor, PARKED)
         else:
             self._drop_constructor(actor)
@@ -78,24 +103,35 @@ cdef class ActorTable:
             return self.end(actor, reason, False, {"cause": cause})
         if actor.state == STARTING:
             actor.state = ALIVE
+            self.neighbours.actor_changed(actor, False)
             self.list_for_sending(actor)
         return 0
 
     cdef int add_call(self, Task task) except -1:
         cdef Actor actor = task.actor
         cdef TaskList lane
+        if not (actor.is_supervised or actor.is_located):
+            actor.is_located = True
+            self.neighbours.locate(actor)
         if actor.state == DEAD:
             return self.book.fail(task, actor.death)
         if task.missing_count == 0 and not actor.lanes:
             self.book.move(task, QUEUED)
-            actor.ready.push(task)
+            if task.is_rebuild:
+                actor.ready.insert_in_order(task)
+            else:
+                actor.ready.push(task)
             return self.list_for_sending(actor)
-        key = task.caller if actor.is_ordered else task  # a lane of its own delays nothing
-        lane = actor.lanes.get(key)
-        if lane is None:
-            lane = actor.lanes[key] = TaskList(key)
+        lane = self._lane(actor, task)
         lane.push(task)
         return self._advance(actor, lane)
+
+    cdef TaskList _lane(self, Actor actor, Task task):
+        # A lane of its own delays nothing. Calls may be waiting for what a rebuild gives.
+        key = task.caller_key if actor.is_ordered and not task.is_rebuild else task.sequence
+        if key not in actor.lanes:
+            actor.lanes[key] = TaskList(key)
+        return actor.lanes[key]
 
     cdef int unblock(self, Task task) except -1:
         return self._advance(task.actor, task.line)
@@ -103,16 +139,28 @@ cdef class ActorTable:
     cdef int _advance(self, Actor actor, TaskList lane) except -1:
         cdef Task task = lane.first()
         while task is not None and task.missing_count == 0:
+            if actor.worker is not None and self.neighbours.localize(task):
+                break
             self.book.move(task, QUEUED)
             actor.ready.push(task)
             task = lane.first()
         if task is None:
             del actor.lanes[lane.owner]
-            lane.owner = None
         return self.list_for_sending(actor)
 
+    cdef int _hold_back(self, Actor actor, Task task) except -1:
+        """Moves a call that has to pull an argument, and its caller's later ones, to a lane."""
+        cdef TaskList lane = self._lane(actor, task)
+        cdef bint is_alone = lane.owner != task.caller_key
+        cdef Task other
+        for other in [task] if is_alone else reversed(actor.ready.tasks()):
+            if other is task or (other.caller_key == task.caller_key and not other.is_rebuild):
+                self.book.move(other, WAITING)
+                lane.insert_in_order(other)
+        return 0
+
     cdef int requeue(self, Task task) except -1:
-        """Takes a call that has left its worker and is to be sent again."""
+        """Takes a call that has come back and is to be sent again."""
         if task.actor.state == DEAD:
             return self.book.fail(task, task.actor.death)
         task.actor.ready.insert_in_order(task)
@@ -124,7 +172,7 @@ cdef class ActorTable:
         self.book.fail(task, error)
         return 0 if line is task.actor.ready else self._advance(task.actor, line)
 
-    cdef int take_back(self, Actor actor) except -1:
+    cpdef int take_back(self, Actor actor) except -1:
         cdef Task task
         for task in self.book.revoke(actor.worker):
             if task is not actor.constructor:
@@ -143,42 +191,56 @@ cdef class ActorTable:
 
     cdef int send_calls(self) except -1:
         cdef Actor actor
+        cdef Task task
         while self.listed:
             actor = self.listed.pop()
             actor.is_listed = False
-            if actor.state != ALIVE or actor.worker.is_leaving:
+            if actor.state != ALIVE:
+                continue
+            if actor.worker is None:
+                self.neighbours.export_calls(actor)
+                continue
+            # Calls to an earlier incarnation come first, once it is known what became of them.
+            if actor.worker.is_leaving or actor.is_paused or actor.away.count:
                 continue
             while actor.ready.count and actor.worker.sent.count < actor.concurrency + SENT_AHEAD:
-                self.book.send(actor.ready.first(), actor.worker)
+                task = actor.ready.first()
+                if task.dependencies is not None and self.neighbours.localize(task):
+                    self._hold_back(actor, task)
+                else:
+                    self.book.send(task, actor.worker)
         return 0
 
     cpdef int end(
         self, Actor actor, str reason, bint at_once, dict fields=None, str kind="ActorDiedError"
     ) except -1:
         """Ends an actor for good. Calls that are running finish, or fail when its worker exits."""
+        death = error_value(
+            kind,
+            f"The actor {describe_actor(actor)} is dead: {reason}",
+            {"actor_id": actor.record.hex(), **(fields or {})},
+        )
+        return self.end_with(actor, death, at_once, True)
+
+    cdef int end_with(self, Actor actor, bytes death, bint at_once, bint is_news) except -1:
         if actor.state != DEAD:
             actor.state = DEAD
-            actor.death = error_value(
-                kind,
-                f"The actor {describe_actor(actor)} is dead: {reason}",
-                {"actor_id": actor.record.hex(), **(fields or {})},
-            )
-            self.living.remove(actor)
-            if actor.name is not None:
-                del self.names[actor.name]
+            actor.death = death
+            self.living.pop(actor, None)
             if actor.owner is not None:
-                actor.owner.actors.remove(actor)
-            elif actor.definition.description["is_detached"]:
+                del actor.owner.actors[actor]
+                actor.owner = None
+            if actor.is_self_holding:
                 self.book.objects.release(actor.record)
-            actor.owner = None
-            self._fail_all(actor.ready, actor.death)
+            self.book.objects.stop_keeping(actor.record)
+            self._fail_all(actor.ready, death)
             for lane in actor.lanes.values():
-                self._fail_all(lane, actor.death)
-                (<TaskList>lane).owner = None
+                self._fail_all(lane, death)
             actor.lanes.clear()
-            actor.ready.owner = None
-            if actor.constructor is not None and actor.constructor.state != SENT:
+            if actor.constructor is not None and actor.constructor.worker is None:
                 self._drop_constructor(actor)
+            if is_news:
+                self.neighbours.actor_changed(actor, at_once)
         if actor.worker is not None:
             self.take_back(actor)
             self.placer.dismiss(actor.worker, at_once)
@@ -186,41 +248,71 @@ cdef class ActorTable:
 
     cdef int worker_died(self, Worker worker, str report) except -1:
         cdef Actor actor = worker.actor
-        cdef Task task
         self.take_back(actor)
         actor.worker = None
+        actor.is_paused = False
         if actor.state == STARTING and worker.sent.count == 0:
             return 0  # the constructor had not begun, and is back in its queue
-        if actor.state != DEAD and actor.restart_count == actor.max_restarts:
-            running = ", ".join({t.definition.name + "()" for t in worker.sent.tasks()})
-            self.end(
-                actor,
-                f"its worker died{' while running ' + running if running else ''}, and it has no "
-                f"restarts left (max_restarts={actor.max_restarts}).\n{report}",
-                True,
-            )
-        if actor.state == DEAD:
-            if actor.constructor is not None:
-                self._drop_constructor(actor)
-            return self._fail_all(worker.sent, actor.death)
+        running = ", ".join(sorted({f"{task.definition.name}()" for task in worker.sent.tasks()}))
+        self.lost(actor, f"its worker died{' while running ' + running if running else ''}", report)
+        self.fail_or_retry(actor, worker.sent, report)
+        return self.stop_hosting(actor)
 
+    cdef int lost(self, Actor actor, str cause, str report) except -1:
+        """The present incarnation is over. The actor restarts if it may."""
+        actor.host = None
+        if actor.state != DEAD and actor.restart_count == actor.max_restarts:
+            reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
+            self.end(actor, f"{reason}\n{report}", True)
+        if actor.constructor is not None and (actor.state == DEAD or not actor.is_supervised):
+            self._drop_constructor(actor)
+        if actor.state == DEAD:
+            return 0
         actor.state = STARTING
         actor.restart_count += 1
-        self.book.move(actor.constructor, QUEUED)
-        self.placer.enqueue(actor.constructor, True)
-        for task in worker.sent.tasks():
+        if actor.is_supervised:
+            self.construct_again(actor)
+        return self.neighbours.actor_changed(actor, False)
+
+    cdef int construct_again(self, Actor actor) except -1:
+        self.book.move(actor.constructor, WAITING)
+        actor.constructor.wants_local = False
+        self.book.objects.unblocked.append(actor.constructor)
+        return 0
+
+    cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1:
+        """For the calls that may have been running when an incarnation ended."""
+        cdef Task task
+        if actor.state == DEAD:
+            return self._fail_all(calls, actor.death)
+        for task in reversed(calls.tasks()):
             if may_retry(task):
                 task.retries_used += 1
                 self.book.move(task, QUEUED)
                 self.requeue(task)
                 continue
             message = (
-                f"The actor {describe_actor(actor)} is restarting: its worker died while running "
-                f"{task.definition.name}(), which may have had some effect. Call it again, or "
-                f"set max_task_retries to have that done for you.\n{report}"
+                f"The actor {describe_actor(actor)} is restarting: it died while "
+                f"{task.definition.name}() was under way, which may have had some effect. Call it "
+                f"again, or set max_task_retries to have that done for you.\n{report}"
             )
             fields = {"actor_id": actor.record.hex()}
             self.book.fail(task, error_value("ActorUnavailableError", message, fields))
+        return self.list_for_sending(actor)
+
+    cdef int stop_hosting(self, Actor actor) except -1:
+        """Other nodes' calls go back to their homes, to follow the actor to its next host."""
+        cdef TaskList line
+        cdef Task task
+        if not actor.is_supervised:
+            self.living.pop(actor, None)
+            self.book.objects.stop_keeping(actor.record)
+        for line in [actor.ready, *actor.lanes.values()]:
+            for task in line.tasks():
+                if task.origin is not None:
+                    self.neighbours.bounce(task)
+            if line is not actor.ready:
+                self._advance(actor, line)
         return 0
 
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1:
@@ -229,6 +321,7 @@ cdef class ActorTable:
         return 0
 
     cdef int _drop_constructor(self, Actor actor) except -1:
+        actor.constructor.origin = None  # its home hears of the actor instead
         self.book.close(actor.constructor)
         actor.constructor = None
         self.placer.has_news = True

@@ -11,6 +11,6 @@ cdef class Effects:
     cpdef int interrupt(self, Worker worker, Task task) except -1
     cpdef int deliver(self, Process process, Record record) except -1
     cpdef int forget(self, Worker worker, Definition definition) except -1
-    cpdef int discard(self, Record record) except -1
+    cpdef int discard(self, object blob) except -1
     cpdef int unpin(self, list blobs) except -1
     cpdef bint has_room_for(self, Task task) except -1

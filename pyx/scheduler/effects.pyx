@@ -33,8 +33,7 @@ cdef class Effects:
     cpdef int forget(self, Worker worker, Definition definition) except -1:
         raise NotImplementedError
 
-    cpdef int discard(self, Record record) except -1:
-        """A record that has a stored value is being freed."""
+    cpdef int discard(self, object blob) except -1:
         raise NotImplementedError
 
     cpdef int unpin(self, list blobs) except -1:

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.records cimport Process, Record
 from raylite._core.wire.ids cimport IdTable
 from raylite._core.wire.layout cimport rl_id
@@ -10,6 +11,8 @@ from raylite._core.wire.layout cimport rl_id
 @cython.final
 cdef class ObjectTable:
     cdef Effects effects
+    cdef Neighbours neighbours
+    cdef rl_id last_id  # that the daemon itself has chosen; its node is this node's key
     cdef IdTable records  # owns a reference to each
     cdef list doomed  # records that have lost their last hold
     cdef list unblocked  # tasks whose last missing argument has come; the scheduler takes them
@@ -18,17 +21,26 @@ cdef class ObjectTable:
 
     cdef Record find(self, const rl_id* id)
     cdef Record require(self, const rl_id* id)
+    cdef Record require_own(self, const rl_id* id)
+    cdef rl_id fresh_id(self) noexcept
     cdef Record create(self, const rl_id* id)
     cpdef int take(self, Process process, Record record) except -1
     cpdef int give_up(self, Process process, Record record) except -1
     cpdef int give_up_all(self, Process process) except -1
     cdef int release(self, Record record) except -1
+    cdef int review(self, Record record) except -1
+    cdef int stop_keeping(self, Record record) except -1
     cdef int release_each(self, list records) except -1
     cpdef int watch(self, Process process, Record record) except -1
     cpdef int complete(
         self, Record record, bytes data, object blob, list nested, bint is_error
     ) except -1
+    cdef int fill(self, Record record, bytes data, object blob, bint is_error) except -1
     cdef bint collect(self, int budget) except -1
+
+
+cdef inline bint is_here(Record record) noexcept:
+    return record.data is not None or record.blob is not None
 
 
 cdef inline void hold_each(list records):

@@ -1,16 +1,17 @@
 """The table of objects, and their reference counts.
 
-The node owns every object; a process is one more holder, beside pending tasks and the values
-that nest a ref. Freeing goes through a work list, so that a chain of any length needs neither
-a deep stack nor a long turn of the loop.
+An object's home node owns it; a process or another node is one more holder, beside pending
+tasks and the values that nest a ref. Freeing goes through a work list, so that a chain of any
+length needs neither a deep stack nor a long turn of the loop.
 """
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint32_t, uintptr_t
 
 from raylite._core.scheduler.effects cimport Effects
-from raylite._core.scheduler.records cimport Process, Record, Task
+from raylite._core.scheduler.neighbours cimport Neighbours
+from raylite._core.scheduler.records cimport Member, Process, Record, Task
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport IdTable, id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport rl_id
@@ -21,9 +22,17 @@ cpdef bytes error_value(str kind, str message, dict fields=None):
     return encode_plain((kind, {"message": message, **(fields or {})}))
 
 
+cdef inline int deliver(ObjectTable objects, Process process, Record record) except -1:
+    if isinstance(process, Member):
+        return objects.neighbours.deliver(<Member>process, record)
+    return objects.effects.deliver(process, record)
+
+
 @cython.final
 cdef class ObjectTable:
-    def __cinit__(self, Effects effects not None):
+    def __cinit__(self, Effects effects not None, Neighbours neighbours not None, uint32_t key):
+        self.neighbours = neighbours
+        self.last_id = rl_id(key, 0, 0)
         self.effects = effects
         self.records = IdTable()
         self.doomed = []
@@ -43,6 +52,15 @@ cdef class ObjectTable:
         self.take(holder, record)
         return record
 
+    def add_fresh(self, Process holder not None):
+        cdef rl_id id = self.fresh_id()
+        return self.add(holder, id_to_bytes(&id))
+
+    def obtain(self, bytes binary):
+        """The record of an id. It lasts beyond this turn only if something holds it."""
+        cdef rl_id id = id_from_bytes(binary)
+        return self.require(&id)
+
     def all_records(self):
         return [self.lookup(binary) for binary in self.records.keys()]
 
@@ -51,10 +69,23 @@ cdef class ObjectTable:
         return None if record == NULL else <Record>record
 
     cdef Record require(self, const rl_id* id):
-        """The record of an id that a client names. An unknown one becomes an error object."""
+        """The record of an id that somebody names. A foreign one is held at its home."""
+        cdef Record record = self.find(id)
+        if record is None:
+            if id.node == self.last_id.node:
+                return self.require_own(id)
+            record = self.create(id)
+        if record.is_foreign and not record.is_registered:
+            self.neighbours.register(record)
+            self.review(record)
+        return record
+
+    cdef Record require_own(self, const rl_id* id):
+        """The record of an id whose home is this node. An unknown one becomes an error object."""
         cdef Record record = self.find(id)
         if record is None:
             record = self.create(id)
+            record.is_foreign = False
             name = id_to_bytes(id).hex()
             message = (
                 f"Object {name} is unknown to this node. Its ref was pickled outside raylite, in "
@@ -63,15 +94,19 @@ cdef class ObjectTable:
             )
             lost = error_value("ObjectLostError", message, {"object_id": name})
             self.complete(record, lost, None, None, True)
-            record.holds += 1
-            self.release(record)
+            self.review(record)
         return record
+
+    cdef rl_id fresh_id(self) noexcept:
+        self.last_id.serial += 1
+        return self.last_id
 
     cdef Record create(self, const rl_id* id):
         cdef Record record = Record.__new__(Record)
         if self.records.get(id):
             raise ValueError(f"The id {id_to_bytes(id).hex()} is in use already.")
         record.id = id[0]
+        record.is_foreign = id.node != self.last_id.node
         self.records.set(id, <uintptr_t><void*>record)
         Py_INCREF(record)
         return record
@@ -101,6 +136,16 @@ cdef class ObjectTable:
     cdef int release(self, Record record) except -1:
         assert record.holds, "an object was released too often"
         record.holds -= 1
+        return self.review(record)
+
+    cdef int stop_keeping(self, Record record) except -1:
+        if record.is_kept:
+            record.is_kept = False
+            self.review(record)
+        return 0
+
+    cdef int review(self, Record record) except -1:
+        """Has the record freed, unless something holds it by then."""
         if record.holds == 0 and not record.is_doomed:
             record.is_doomed = True
             self.doomed.append(record)
@@ -113,8 +158,10 @@ cdef class ObjectTable:
         return 0
 
     cpdef int watch(self, Process process, Record record) except -1:
+        if record.is_foreign and not (record.is_ready or record.is_watched):
+            self.neighbours.watch(record)
         if record.is_ready:
-            self.effects.deliver(process, record)
+            deliver(self, process, record)
         elif record.watcher is None or record.watcher is process:
             record.watcher = process
         elif record.other_watchers is None:
@@ -126,23 +173,25 @@ cdef class ObjectTable:
     cpdef int complete(
         self, Record record, bytes data, object blob, list nested, bint is_error
     ) except -1:
+        """Gives a record its value: data, a blob, or with neither, one that is elsewhere.
+
+        A task that runs again completes its results again. Those that have a value keep it.
+        """
         cdef Task task
         cdef Process watcher = record.watcher
-        assert not record.is_ready, "an object was completed twice"
+        if record.is_ready and (is_here(record) or record.locations):
+            return 0 if blob is None else self.effects.discard(blob)
         record.is_ready = True
-        record.is_error = is_error
-        record.data = data
-        record.blob = blob
-        record.nested = nested
-        hold_each(nested)
-        if data is not None:
-            self.inline_bytes += len(data)
+        if nested is not None:
+            hold_each(nested)
+            record.nested = nested if record.nested is None else record.nested + nested
+        self.fill(record, data, blob, is_error)
         if watcher is not None and watcher.holds.get(&record.id):
-            self.effects.deliver(watcher, record)
+            deliver(self, watcher, record)
         if record.other_watchers is not None:
             for watcher in record.other_watchers:
                 if watcher.holds.get(&record.id):
-                    self.effects.deliver(watcher, record)
+                    deliver(self, watcher, record)
         if record.dependents is not None:
             for task in record.dependents:
                 task.missing_count -= 1
@@ -150,6 +199,14 @@ cdef class ObjectTable:
                     self.unblocked.append(task)
         record.watcher = record.other_watchers = record.dependents = None
         return 0
+
+    cdef int fill(self, Record record, bytes data, object blob, bint is_error) except -1:
+        record.is_error = is_error
+        record.data = data
+        record.blob = blob
+        if data is not None:
+            self.inline_bytes += len(data)
+        return self.neighbours.filled(record) if record.is_wanted else 0
 
     cdef bint collect(self, int budget) except -1:
         """Frees up to `budget` records that nothing holds. Returns whether more may be left."""
@@ -160,10 +217,14 @@ cdef class ObjectTable:
             record.is_doomed = False
             if record.holds:
                 continue
+            if record.is_registered or record.locations or record.lineage is not None:
+                self.neighbours.let_go(record)
+            if record.is_kept:
+                continue
             self.records.remove(&record.id)
             Py_DECREF(record)
             if record.blob is not None:
-                self.effects.discard(record)
+                self.effects.discard(record.blob)
             if record.data is not None:
                 self.inline_bytes -= len(record.data)
             self.release_each(record.nested)

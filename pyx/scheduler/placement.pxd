@@ -1,8 +1,9 @@
 cimport cython
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
-from raylite._core.scheduler.records cimport Job, Pool, Queue, Task, WorkClass, Worker
+from raylite._core.scheduler.neighbours cimport Neighbours
+from raylite._core.scheduler.records cimport Job, Member, Pool, Queue, Task, WorkClass, Worker
 from raylite._core.scheduler.resources cimport Resources
 from raylite._core.scheduler.tasks cimport TaskBook
 
@@ -10,12 +11,16 @@ from raylite._core.scheduler.tasks cimport TaskBook
 @cython.final
 cdef class Placer:
     cdef Effects effects
+    cdef Neighbours neighbours
     cdef TaskBook book
     cdef readonly Resources resources
     cdef object work_classes  # weakly, by what makes them alike
     cdef object pools  # likewise
     cdef readonly list queues  # those with tasks or workers
-    cdef readonly set workers
+    cdef readonly dict workers  # as a set in order
+    cdef list refused  # queues whose tasks can never run; the scheduler takes them
+    cdef uint64_t version  # changes when nodes or bundles come and go
+    cdef bint has_neighbours
     cdef dict blocked_counts  # by depth
     cdef Py_ssize_t blocked_limit  # for each depth
     cdef Py_ssize_t idle_count
@@ -24,7 +29,7 @@ cdef class Placer:
     cdef bint has_news
     cdef double now
 
-    cdef WorkClass work_class(self, Job job, dict description, bint is_for_actors)
+    cdef WorkClass work_class(self, Job job, dict description, tuple constraint, Member origin)
     cpdef uint32_t next_number(self) noexcept
     cdef int enqueue(self, Task task, bint is_returning) except -1
     cdef int place(self) except -1
@@ -38,12 +43,20 @@ cdef class Placer:
     cdef bint tick(self) except -1
 
     cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus)
+    cdef int _survey(self, WorkClass work_class) except -1
     cdef int _sort_queues(self) except -1
     cdef int _lease_while_possible(self, Queue queue) except -1
     cdef bint _is_wise(self, Queue queue) except -1
-    cdef bint _lease(self, Queue queue) except -1
+    cdef bint _lease(self, Queue queue, Resources site) except -1
     cdef bint _steal(self, Queue queue) except -1
     cdef Queue _rival(self, Py_ssize_t position)
     cdef int _send_ahead(self, Queue queue) except -1
     cdef int _end_lease(self, Worker worker) except -1
     cdef int _rest_if_done(self, Worker worker) except -1
+
+
+cdef inline Resources site_with_room(WorkClass work_class):
+    for site in work_class.sites:
+        if (<Resources>site).fits(work_class.shape):
+            return site
+    return None

@@ -12,7 +12,10 @@ cimport cython
 from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
-from raylite._core.scheduler.records cimport Job, Pool, Queue, Task, TaskList, WorkClass, Worker
+from raylite._core.scheduler.neighbours cimport Neighbours
+from raylite._core.scheduler.records cimport (
+    Job, Member, Pool, Queue, Task, TaskList, WorkClass, Worker,
+)
 from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.scheduler.tasks cimport TaskBook
 
@@ -38,24 +41,29 @@ cdef inline bint goes_before(Queue a, Queue b) noexcept:
 
 @cython.final
 cdef class Placer:
-    def __cinit__(self, Effects effects not None, TaskBook book not None, dict totals not None):
+    def __cinit__(self, Effects effects, Neighbours neighbours, TaskBook book, dict totals):
+        self.neighbours = neighbours
         self.effects = effects
         self.book = book
-        self.resources = Resources(totals)
+        self.resources = Resources(totals, range(int(totals.get("GPU", 0))))
         self.work_classes = WeakValueDictionary()
         self.pools = WeakValueDictionary()
         self.queues = []
-        self.workers = set()
+        self.workers = {}
+        self.refused = []
+        self.version = 1
         self.blocked_counts = {}
         self.idle_limit = max(int(totals.get("CPU", 0)), 1)
         self.blocked_limit = 2 * self.idle_limit
 
-    cdef WorkClass work_class(self, Job job, dict description, bint is_for_actors):
+    cdef WorkClass work_class(self, Job job, dict description, tuple constraint, Member origin):
+        cdef bint is_for_actors = description["kind"] == "constructor"
         amounts = description["resources"]
         environment = tuple(sorted(description["env_vars"].items()))
         # A worker must stop after its last allowed call, so nothing may be waiting behind that.
         cdef bint sends_ahead = not (is_for_actors or description["max_calls"])
-        key = (job, tuple(sorted(amounts.items())), environment, is_for_actors, sends_ahead)
+        needs = tuple(sorted(amounts.items()))
+        key = (job, needs, environment, is_for_actors, sends_ahead, constraint, origin)
         cdef WorkClass work_class = self.work_classes.get(key)
         if work_class is None:
             work_class = self.work_classes[key] = WorkClass()
@@ -65,6 +73,8 @@ cdef class Placer:
             work_class.is_for_actors = is_for_actors
             work_class.max_window = MAX_WINDOW if sends_ahead else 1
             work_class.queues = {}
+            work_class.constraint = constraint
+            work_class.origin = origin
         return work_class
 
     cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus):
@@ -82,10 +92,18 @@ cdef class Placer:
         return self.last_number
 
     cdef int enqueue(self, Task task, bint is_returning) except -1:
-        cdef WorkClass work_class = task.definition.work_class
-        cdef Queue queue = work_class.queues.get(task.depth)
+        cdef WorkClass work_class = task.work_class
+        cdef uint32_t preferred = 0
+        cdef Queue queue
+        if self.has_neighbours and not task.wants_local:
+            self._survey(work_class)
+            preferred = self.neighbours.preferred_node(task)
+        key = <uint64_t>preferred << 32 | task.depth
+        queue = work_class.queues.get(key)
         if queue is None:
-            queue = work_class.queues[task.depth] = Queue()
+            queue = work_class.queues[key] = Queue()
+            queue.preferred = preferred
+            queue.routes = {}
             queue.work_class = work_class
             queue.depth = task.depth
             queue.tasks = TaskList(queue)
@@ -107,9 +125,18 @@ cdef class Placer:
         if not self.has_news:
             return 0
         self._sort_queues()
+        for queue in self.queues:
+            self._survey(queue.work_class)
+            if queue.work_class.refusal is not None:
+                self.refused.append(queue)
+            elif queue.preferred:
+                self.neighbours.export(queue, True)
         for position in range(len(self.queues)):
             queue = self.queues[position]
-            self._lease_while_possible(queue)
+            if not queue.preferred:
+                self._lease_while_possible(queue)
+            if self.has_neighbours:
+                self.neighbours.export(queue, False)
             rival = self._rival(position)
             if rival is None:
                 self._send_ahead(queue)
@@ -122,6 +149,12 @@ cdef class Placer:
         self.has_news = False
         return 0
 
+    cdef int _survey(self, WorkClass work_class) except -1:
+        if work_class.version != self.version:
+            work_class.version = self.version
+            self.neighbours.survey(work_class)
+        return 0
+
     cdef int _sort_queues(self) except -1:
         """Drops the queues that have emptied, and sorts the rest, which are nearly in order."""
         cdef Py_ssize_t kept = 0
@@ -129,10 +162,10 @@ cdef class Placer:
         cdef Queue queue
         for position in range(len(self.queues)):
             queue = self.queues[position]
-            if queue.tasks.count == 0 and not queue.workers:
+            if queue.tasks.count == 0 and queue.away_count == 0 and not queue.workers:
                 queue.is_active = queue.is_held_back = False
                 if queue.depth > KEPT_DEPTH:
-                    del queue.work_class.queues[queue.depth]
+                    del queue.work_class.queues[<uint64_t>queue.preferred << 32 | queue.depth]
                 continue
             slot = kept
             while slot and goes_before(queue, <Queue>self.queues[slot - 1]):
@@ -145,15 +178,17 @@ cdef class Placer:
         return 0
 
     cdef int _lease_while_possible(self, Queue queue) except -1:
+        cdef Resources site = site_with_room(queue.work_class)
         queue.is_held_back = False
-        while self.resources.fits(queue.work_class.shape) and self.now >= queue.paused_until:
+        while site is not None and self.now >= queue.paused_until:
             if queue.tasks.count == 0 and not self._steal(queue):
                 break
             if not self._is_wise(queue) and queue.held_ticks < PATIENCE_TICKS:
                 queue.is_held_back = True
                 return 0
-            if not self._lease(queue):
+            if not self._lease(queue, site):
                 break
+            site = site_with_room(queue.work_class)
             queue.held_ticks = 0
         queue.held_ticks = 0
         return 0
@@ -170,11 +205,11 @@ cdef class Placer:
             return False
         return not queue.workers or self.effects.has_room_for(queue.tasks.first())
 
-    cdef bint _lease(self, Queue queue) except -1:
+    cdef bint _lease(self, Queue queue, Resources site) except -1:
         cdef WorkClass work_class = queue.work_class
         cdef Pool pool = work_class.pool
         cdef Task task = queue.tasks.first()
-        cdef tuple gpus = self.resources.acquire(work_class.shape)
+        cdef tuple gpus = site.acquire(work_class.shape)
         cdef Worker worker
         if gpus:
             pool = self._pool(pool.job, pool.environment, pool.thread_count, gpus)
@@ -182,13 +217,14 @@ cdef class Placer:
             worker = pool.idle.pop()
             self.idle_count -= 1
         elif self.now < work_class.pool.retry_at:
-            self.resources.release(work_class.shape, gpus)
+            site.release(work_class.shape, gpus)
             return False
         else:
             worker = Worker(self.next_number(), pool)
-            self.workers.add(worker)
+            self.workers[worker] = None
             self.effects.start_worker(worker)
         worker.lease = queue
+        worker.site = site
         worker.is_stuck = False
         if work_class.is_for_actors:
             worker.actor = task.actor
@@ -213,16 +249,19 @@ cdef class Placer:
         """An earlier queue that waits for what this one's workers hold, or None."""
         cdef Queue queue = self.queues[position]
         cdef Shape shape = queue.work_class.shape
+        cdef Resources site
         cdef Queue other
         cdef Py_ssize_t index
         if not queue.workers:
             return None
+        site = (<Worker>queue.workers[0]).site
         for index in range(position):
             other = self.queues[index]
             if (
                 other.tasks.count
-                and not self.resources.fits(other.work_class.shape)
-                and self.resources.would_fit(other.work_class.shape, shape, len(queue.workers))
+                and site in other.work_class.sites
+                and not site.fits(other.work_class.shape)
+                and site.would_fit(other.work_class.shape, shape, len(queue.workers))
             ):
                 return other
         return None
@@ -231,7 +270,7 @@ cdef class Placer:
         """Deals tasks out, so that the workers' backlogs rise evenly."""
         cdef size_t level = queue.window
         cdef Worker worker
-        if queue.tasks.count == 0:
+        if queue.tasks.count == 0 or not queue.work_class.sites:
             return 0
         for worker in queue.workers:
             if not (worker.is_blocked or worker.is_stuck):
@@ -281,7 +320,7 @@ cdef class Placer:
             return 0
         worker.is_blocked = is_blocked
         self.has_news = True
-        self.resources.lend_cpu(queue.work_class.shape, 1 if is_blocked else -1)
+        worker.site.lend_cpu(queue.work_class.shape, 1 if is_blocked else -1)
         count = self.blocked_counts.pop(queue.depth, 0) + (1 if is_blocked else -1)
         if count:
             self.blocked_counts[queue.depth] = count
@@ -328,17 +367,17 @@ cdef class Placer:
 
     cdef int remove(self, Worker worker) except -1:
         """Forgets a worker that has died and been dismissed."""
-        self.workers.remove(worker)
+        del self.workers[worker]
         if worker.lease is not None:
             self.set_blocked(worker, False)
             self._end_lease(worker)
         return 0
 
     cdef int _end_lease(self, Worker worker) except -1:
-        self.resources.release(worker.lease.work_class.shape, worker.pool.gpus)
+        worker.site.release(worker.lease.work_class.shape, worker.pool.gpus)
         if not worker.is_leaving:
             worker.lease.workers.remove(worker)
-        worker.lease = None
+        worker.lease = worker.site = None
         self.has_news = True
         return 0
 

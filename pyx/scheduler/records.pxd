@@ -6,13 +6,13 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from raylite._core.scheduler.resources cimport Shape
+from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.wire.ids cimport Identified, IdTable
 
 cpdef enum TaskState:
     WAITING  # for its arguments, or for an earlier call by the same caller
     QUEUED  # for a worker
-    SENT  # to a worker, which may or may not have claimed it
+    SENT  # to a worker, which may or may not have claimed it, or to another node
     PARKED  # a constructor that has run, kept for a restart
     ENDED
 
@@ -28,9 +28,9 @@ cpdef enum Kind:
 
 
 cdef class Job:
-    cdef readonly uint32_t number
     cdef readonly dict settings  # what its workers need to know
-    cdef public Process driver  # None once the job has ended
+    cdef public Process driver  # or the driver's node; None once the job has ended
+    cdef readonly Process keeper  # holds what must last as long as the job
 
 
 cdef class Process:
@@ -40,7 +40,21 @@ cdef class Process:
     cdef public object peer  # the server's side of it
     cdef readonly bint is_alive
     cdef IdTable holds  # how often it holds each object
-    cdef readonly set actors  # those that die with it
+    cdef readonly dict actors  # as a set in order: those that die with it
+
+
+@cython.final
+cdef class Member(Process):
+    # A node of the cluster, perhaps this one. It holds objects as a process does.
+    cdef readonly uint32_t key
+    cdef public dict facts  # what it told the head of itself; None until that is known here
+    cdef public dict sites  # Resources: the node's own under None, and bundles by (group, index)
+    cdef public bint is_draining
+    cdef public list holders  # who has its resources, for reports
+    cdef readonly str reason  # why it is dead
+    cdef readonly Member successor  # which took over its objects when it was drained
+    cdef list outbox
+    cdef object unconfirmed  # the numbers of the holds that it has yet to confirm
 
 
 cdef class Worker(Process):
@@ -48,6 +62,7 @@ cdef class Worker(Process):
     cdef readonly TaskList sent  # in ticket order
     cdef uint32_t next_ticket
     cdef readonly Queue lease  # whose resources it holds, or None
+    cdef readonly Resources site  # where those come from
     cdef readonly Actor actor
     cdef readonly bint is_blocked  # its CPUs are lent out
     cdef readonly bint is_leaving
@@ -74,6 +89,16 @@ cdef class Record(Identified):
     cdef Process watcher
     cdef list other_watchers
     cdef readonly object attachment  # the Definition or Actor that this id names
+    # In a cluster, a ready record may have neither data nor blob: its value is elsewhere.
+    cdef readonly uint64_t size  # of such a value
+    cdef uint32_t place  # a node that had it
+    cdef readonly bint is_foreign
+    cdef readonly bint is_registered  # its home counts this node as a holder
+    cdef bint is_watched  # its home will say when it is ready
+    cdef readonly bint is_kept  # for its home, even if nothing here holds it
+    cdef bint is_wanted  # something waits for its value to exist or to come here
+    cdef readonly list locations  # at its home: the Members that keep it
+    cdef object lineage  # at its home: how to make it again
 
 
 @cython.final
@@ -87,7 +112,7 @@ cdef class Definition:
     cdef readonly int64_t max_retries  # -1 for no limit
     cdef readonly int64_t max_calls
     cdef readonly WorkClass work_class  # None for a method
-    cdef readonly set workers  # that have been told of it
+    cdef readonly dict workers  # as a set in order: those that have been told of it
 
 
 @cython.final
@@ -97,7 +122,13 @@ cdef class Task:
     cdef list other_results
     cdef readonly Definition definition
     cdef readonly Actor actor
-    cdef readonly Process caller
+    cdef readonly WorkClass work_class  # None for a call
+    cdef object caller_key  # calls with the same key keep their order
+    cdef readonly Member origin  # a guest's home
+    cdef readonly Member host  # where it is, while it is away
+    cdef bint wants_local  # it is to run here, once its arguments have been pulled
+    cdef bint is_pulling  # and is counted in work_class.pulling_count
+    cdef readonly bint is_rebuild
     cdef bytes arguments
     cdef int flags
     cdef readonly list dependencies
@@ -116,7 +147,7 @@ cdef class Task:
     cdef readonly Record awaited  # what it is blocked on
     cdef readonly bint awaits_for_certain
     cdef Task parent
-    cdef set children
+    cdef dict children  # as a set in order
     cdef readonly TaskList line  # the list that it stands in
     cdef void* previous
     cdef void* next
@@ -140,7 +171,8 @@ cdef class TaskList:
 @cython.final
 cdef class Actor:
     cdef readonly Record record
-    cdef readonly Definition definition
+    cdef readonly Definition definition  # None unless it has been supervised or hosted here
+    cdef readonly str class_name
     cdef readonly ActorState state
     cdef readonly tuple name  # (namespace, name), or None
     cdef readonly bytes interface  # what a handle needs
@@ -156,6 +188,14 @@ cdef class Actor:
     cdef readonly dict lanes  # by caller: calls that stand behind a missing argument
     cdef bint is_listed  # for the next pass of ActorTable.send_calls
     cdef readonly bytes death  # the error that its calls get
+    cdef public bint is_paused  # it gets no more calls, since it is about to move
+    cdef bint is_self_holding  # it is detached, and so needs no handle
+    cdef readonly bint is_supervised  # by this node
+    cdef bint is_located  # its supervisor keeps this node informed
+    cdef dict subscribers  # as a set in order: the Members that this node keeps informed
+    cdef readonly Member host  # if it is alive on another node
+    cdef readonly TaskList away  # calls that have been sent to a host
+    cdef int64_t away_incarnation
 
 
 @cython.final
@@ -178,7 +218,15 @@ cdef class WorkClass:
     cdef readonly Pool pool
     cdef readonly bint is_for_actors
     cdef size_t max_window
-    cdef dict queues  # by depth
+    cdef dict queues  # by depth and preferred node
+    cdef readonly tuple constraint  # see raylite._constraints; or None
+    cdef readonly Member origin  # if its tasks are guests
+    cdef uint64_t version  # of the cluster, when the next three were worked out
+    cdef readonly list sites  # this node's Resources that could run its tasks
+    cdef list elsewhere  # (Member, sites) for each other node that could
+    cdef tuple refusal  # (kind, message) if none ever will
+    cdef Py_ssize_t pulling_count
+    cdef size_t turn  # for taking nodes in rotation
     cdef object __weakref__
 
 
@@ -194,3 +242,23 @@ cdef class Queue:
     cdef bint is_held_back  # resources are free, but starting more looks unwise
     cdef int held_ticks
     cdef double paused_until
+    # A queue with a preferred node leases no workers. Tasks that are to run here move on to the
+    # queue that has none, once their arguments are here.
+    cdef readonly uint32_t preferred
+    cdef dict routes  # by Member
+    cdef size_t away_count
+    cdef uint64_t moves_at_tick
+    cdef int still_ticks
+    cdef uint64_t reported_sequence  # of the guest whose wait its home was last told of
+
+
+@cython.final
+cdef class Route:
+    # A queue's lease on another node: how many of its tasks may be there at once.
+    cdef Queue queue
+    cdef Member member
+    cdef TaskList sent
+    cdef size_t slots  # how many that node has been able to run at once
+    cdef size_t window  # how many may be sent for each of those
+    cdef bint has_backlog  # some are waiting there
+    cdef uint64_t version  # of the cluster, when the node was last found suitable

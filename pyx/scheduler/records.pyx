@@ -6,10 +6,13 @@ from libc.stdint cimport uint32_t
 
 from raylite._core.wire.ids cimport Identified, IdTable
 
+from collections import deque
+
 
 cdef class Job:
-    def __init__(self, uint32_t number, dict settings not None):
-        self.number = number
+    def __init__(self, dict settings not None, Process driver):
+        self.driver = driver
+        self.keeper = Process(0)
         self.settings = settings
 
 
@@ -18,10 +21,26 @@ cdef class Process:
         self.number = number
         self.is_alive = True
         self.holds = IdTable()
-        self.actors = set()
+        self.actors = {}
 
     def held_ids(self):
         return self.holds.keys()
+
+
+@cython.final
+cdef class Member(Process):
+    def __init__(self, uint32_t key):
+        Process.__init__(self, 0)
+        self.key = key
+        self.sites = {}
+        self.holders = []
+        self.outbox = []
+        self.unconfirmed = deque()
+
+    def __str__(self):
+        if self.facts is None:
+            return f"node {self.key:08x}"
+        return f"node {self.facts['node_id'][:8]} ({self.facts['name']})"
 
 
 cdef class Worker(Process):
@@ -127,4 +146,9 @@ cdef class WorkClass:
 
 @cython.final
 cdef class Queue:
+    pass
+
+
+@cython.final
+cdef class Route:
     pass

@@ -12,22 +12,27 @@ cdef class Shape:
     cdef readonly dict amounts  # by name, as the user gave them
     cdef Need* needs
     cdef Py_ssize_t count
+    cdef Py_ssize_t width  # its largest index, plus one
     cdef int64_t cpu
     cdef int64_t gpu
 
 
 @cython.final
 cdef class Resources:
-    cdef dict indexes  # by name
-    cdef list totals
+    cdef dict indexes  # by name; shared by all of one daemon's, so that a Shape fits any
+    cdef Py_ssize_t width
+    cdef int64_t* totals
     cdef int64_t* available  # the CPU's is negative while resumed tasks oversubscribe it
-    cdef list gpu_shares  # what is left of each GPU
+    cdef dict gpu_shares  # what is left of each GPU; None for another node's resources
 
     cpdef Shape shape(self, dict amounts)
     cpdef bint fits(self, Shape shape) except -1
+    cpdef Py_ssize_t room_for(self, Shape shape, bint when_idle) except -1
     cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept
+    cdef void add(self, Shape shape, Py_ssize_t times) noexcept
     cpdef tuple acquire(self, Shape shape)
     cpdef int release(self, Shape shape, tuple gpus) except -1
     cdef void lend_cpu(self, Shape shape, int direction) noexcept
     cdef Py_ssize_t _index(self, str name) except -1
+    cdef int _widen(self, Py_ssize_t width) except -1
     cdef tuple _choose_gpus(self, int64_t amount)

@@ -1,4 +1,7 @@
-"""A node's resources, counted in ten-thousandths so that fractions add up exactly."""
+"""The resources of a site: a node, or a bundle of a placement group.
+
+They are counted in ten-thousandths, so that fractions add up exactly.
+"""
 
 cimport cython
 from libc.stdint cimport int64_t
@@ -7,12 +10,23 @@ from libc.stdlib cimport calloc, free, realloc
 cdef enum:
     UNIT = 10_000
     CPU = 0
+    PLENTY = 1024  # the room for a shape that needs nothing
 
 cdef int64_t LARGEST_AMOUNT = 1LL << 62
 
 
 cdef int64_t to_units(amount) except -1:
     return min(round(amount * UNIT), LARGEST_AMOUNT)
+
+
+cdef int64_t* widened(int64_t* amounts, Py_ssize_t old_width, Py_ssize_t width) except NULL:
+    cdef Py_ssize_t index
+    amounts = <int64_t*>realloc(amounts, width * sizeof(int64_t))
+    if amounts == NULL:
+        raise MemoryError()
+    for index in range(old_width, width):
+        amounts[index] = 0
+    return amounts
 
 
 @cython.final
@@ -25,31 +39,42 @@ cdef class Shape:
 
 @cython.final
 cdef class Resources:
-    def __cinit__(self, dict totals not None):
+    def __cinit__(self, dict totals not None, gpus, Resources sibling=None):
+        """`gpus` are the numbers of the GPUs among the totals, or None if they are not ours."""
         cdef Py_ssize_t index
-        self.indexes = {}
-        self.totals = []
-        for name, amount in {"CPU": 0, **totals}.items():
+        self.indexes = {"CPU": CPU} if sibling is None else sibling.indexes
+        self._widen(1)
+        for name, amount in totals.items():
             index = self._index(name)
             self.totals[index] = self.available[index] = to_units(amount)
-        self.gpu_shares = [UNIT] * int(totals.get("GPU", 0))
+        if gpus is not None:
+            self.gpu_shares = dict.fromkeys(gpus, min(to_units(totals.get("GPU", 0)), UNIT))
 
     def __dealloc__(self):
+        free(self.totals)
         free(self.available)
 
     def total(self):
         return {
             name: self.totals[index] / 1e4
             for name, index in self.indexes.items()
-            if self.totals[index]
+            if index < self.width and self.totals[index]
         }
 
     def free(self):
         return {
             name: self.available[index] / 1e4
             for name, index in self.indexes.items()
-            if self.available[index] > 0
+            if index < self.width and self.available[index] > 0
         }
+
+    def set_free(self, dict amounts not None):
+        cdef Py_ssize_t index
+        for index in range(self.width):
+            self.available[index] = 0
+        for name, amount in amounts.items():
+            index = self._index(name)
+            self.available[index] = to_units(amount)
 
     cpdef Shape shape(self, dict amounts):
         cdef Shape shape = Shape.__new__(Shape)
@@ -58,21 +83,35 @@ cdef class Resources:
         if shape.needs == NULL:
             raise MemoryError()
         for name, amount in amounts.items():
-            shape.needs[shape.count] = Need(self._index(name), to_units(amount))
-            shape.count += 1
+            if to_units(amount):
+                shape.needs[shape.count] = Need(self._index(name), to_units(amount))
+                shape.width = max(shape.width, shape.needs[shape.count].index + 1)
+                shape.count += 1
         shape.cpu = to_units(amounts.get("CPU", 0))
         shape.gpu = to_units(amounts.get("GPU", 0))
         return shape
 
     cpdef bint fits(self, Shape shape) except -1:
         cdef Py_ssize_t i
+        self._widen(shape.width)
         for i in range(shape.count):
             if self.available[shape.needs[i].index] < shape.needs[i].amount:
                 return False
-        return shape.gpu == 0 or self._choose_gpus(shape.gpu) is not None
+        return shape.gpu == 0 or self.gpu_shares is None or self._choose_gpus(shape.gpu) is not None
+
+    cpdef Py_ssize_t room_for(self, Shape shape, bint when_idle) except -1:
+        """How many of this shape fit now, or would if nothing ran."""
+        cdef int64_t count = PLENTY
+        cdef int64_t* amounts
+        cdef Py_ssize_t i
+        self._widen(shape.width)
+        amounts = self.totals if when_idle else self.available
+        for i in range(shape.count):
+            count = min(count, amounts[shape.needs[i].index] // shape.needs[i].amount)
+        return max(count, 0)
 
     cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept:
-        """Whether `shape` would fit if `freed` were released so many times."""
+        """Whether `shape`, just refused by fits(), would fit if `freed` came back so many times."""
         cdef Py_ssize_t i, j
         cdef int64_t amount
         for i in range(shape.count):
@@ -84,11 +123,16 @@ cdef class Resources:
                 return False
         return True
 
-    cpdef tuple acquire(self, Shape shape):
-        """Takes what fits, and returns the indexes of the GPUs that are part of it."""
+    cdef void add(self, Shape shape, Py_ssize_t times) noexcept:
+        """Changes what is available, by a shape that fits() or room_for() has seen."""
         cdef Py_ssize_t i
         for i in range(shape.count):
-            self.available[shape.needs[i].index] -= shape.needs[i].amount
+            self.available[shape.needs[i].index] += shape.needs[i].amount * times
+
+    cpdef tuple acquire(self, Shape shape):
+        """Takes what fits, and returns the numbers of the GPUs that are part of it."""
+        self._widen(shape.width)
+        self.add(shape, -1)
         if shape.gpu == 0:
             return ()
         gpus = self._choose_gpus(shape.gpu)
@@ -97,9 +141,7 @@ cdef class Resources:
         return gpus
 
     cpdef int release(self, Shape shape, tuple gpus) except -1:
-        cdef Py_ssize_t i
-        for i in range(shape.count):
-            self.available[shape.needs[i].index] += shape.needs[i].amount
+        self.add(shape, 1)
         for gpu in gpus:
             self.gpu_shares[gpu] += min(shape.gpu, UNIT)
         return 0
@@ -109,20 +151,20 @@ cdef class Resources:
         self.available[<int>CPU] += shape.cpu * direction
 
     cdef Py_ssize_t _index(self, str name) except -1:
-        cdef int64_t* grown
-        if name not in self.indexes:
-            grown = <int64_t*>realloc(self.available, (len(self.totals) + 1) * sizeof(int64_t))
-            if grown == NULL:
-                raise MemoryError()
-            grown[len(self.totals)] = 0
-            self.available = grown
-            self.indexes[name] = len(self.totals)
-            self.totals.append(0)
-        return self.indexes[name]
+        cdef Py_ssize_t index = self.indexes.setdefault(name, len(self.indexes))
+        self._widen(index + 1)
+        return index
+
+    cdef int _widen(self, Py_ssize_t width) except -1:
+        if width > self.width:
+            self.totals = widened(self.totals, self.width, width)
+            self.available = widened(self.available, self.width, width)
+            self.width = width
+        return 0
 
     cdef tuple _choose_gpus(self, int64_t amount):
         """Whole GPUs, or for a fraction the fullest GPU that has room. None if there are none."""
         cdef Py_ssize_t count = max(amount // UNIT, 1)
         cdef int64_t each = min(amount, UNIT)
-        roomy = sorted([(share, i) for i, share in enumerate(self.gpu_shares) if share >= each])
-        return tuple([i for _, i in roomy[:count]]) if len(roomy) >= count else None
+        roomy = sorted([(share, gpu) for gpu, share in self.gpu_shares.items() if share >= each])
+        return tuple([gpu for _, gpu in roomy[:count]]) if len(roomy) >= count else None

@@ -5,14 +5,16 @@ in a seeded simulation.
 """
 
 cimport cython
+from libc.stdint cimport uint32_t
 
 from raylite._core.scheduler.actors cimport ActorTable
 from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport ObjectTable, error_value, hold_each
 from raylite._core.scheduler.placement cimport Placer
 from raylite._core.scheduler.records cimport (
-    CONSTRUCTOR, ENDED, FUNCTION, METHOD, QUEUED, SENT, WAITING, Actor, Definition, Job, Process,
-    Queue, Record, Task, Worker,
+    CONSTRUCTOR, ENDED, FUNCTION, METHOD, QUEUED, SENT, WAITING, Actor, Definition, Job, Member,
+    Process, Queue, Record, Task, WorkClass, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskBook, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
@@ -33,40 +35,49 @@ cdef bytes cancellation(Task task, str reason):
 
 @cython.final
 cdef class Scheduler:
-    def __cinit__(self, Effects effects not None, dict resources not None):
+    def __cinit__(
+        self, Effects effects not None, Neighbours neighbours not None, uint32_t key,
+        dict resources not None,
+    ):
         self.effects = effects
-        self.objects = ObjectTable(effects)
+        self.neighbours = neighbours
+        self.objects = ObjectTable(effects, neighbours, key)
         self.book = TaskBook(effects, self.objects)
-        self.placer = Placer(effects, self.book, resources)
-        self.actors = ActorTable(self.book, self.placer)
+        self.placer = Placer(effects, neighbours, self.book, resources)
+        self.actors = ActorTable(neighbours, self.book, self.placer)
 
-    def define(self, Process process not None, Record record not None, dict description):
-        """Makes `record` name a function, constructor or method, with its options."""
+    def define(self, Job job not None, Record record not None, dict description, Member origin):
+        """Makes `record` name a function, constructor or method, with its options.
+
+        `origin` is the node whose tasks will use it, if that is another.
+        """
         cdef Definition definition = Definition()
         definition.record = record
         definition.description = description
         definition.kind = KINDS[description["kind"]]
         definition.name = description["name"]
-        definition.job = process.job
+        definition.job = job
         definition.result_count = description["result_count"]
         definition.max_retries = description["max_retries"]
-        definition.workers = set()
+        definition.workers = {}
         if definition.kind != METHOD:
             definition.max_calls = description["max_calls"]
             definition.work_class = self.placer.work_class(
-                process.job, description, definition.kind == CONSTRUCTOR
+                job, description, description["constraint"], origin
             )
-            record.nested = [self.objects.lookup(description["code"])]
+            record.nested = [self.objects.obtain(binary) for binary in description["refs"]]
             hold_each(record.nested)
         record.attachment = definition
         return definition
 
     def submit_by_id(
         self, Process caller not None, bytes binary, Definition definition not None,
-        Actor actor, Task parent, list dependencies,
+        Actor actor, Task parent, list dependencies, list nested, bytes arguments,
     ):
         cdef rl_id id = id_from_bytes(binary)
-        return self.submit(caller, &id, definition, actor, parent, dependencies, None, b"", 0)
+        return self.submit(
+            caller, &id, definition, actor, parent, dependencies, nested, arguments, 0
+        )
 
     cdef Task submit(
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
@@ -75,26 +86,48 @@ cdef class Scheduler:
         cdef Task task = self.book.open(caller, id, definition, actor, parent, dependencies, nested)
         task.arguments = arguments
         task.flags = flags
-        if definition.kind == METHOD:
-            self.actors.add_call(task)
-            return task
-        if definition.kind == CONSTRUCTOR:
-            self.actors.add_constructor(actor, task)
-            if definition.job.driver is None and not actor.outlives_job:
-                self.actors.end(actor, f"{JOB_ENDED}.", True)
-        elif definition.job.driver is None and not task.outlives_job:
-            self._cancel(task, True, JOB_ENDED)
-        if task.missing_count == 0:
-            self._start(task)
+        if parent is not None and task.work_class is not None:
+            self._capture(task, parent.work_class or parent.worker.lease.work_class)
+        if definition.kind == CONSTRUCTOR and definition.description["is_detached"]:
+            self.neighbours.hand_over(task)
+        else:
+            self.admit(task)
         return task
 
+    cdef int _capture(self, Task task, WorkClass outer) except -1:
+        """Puts a task in its parent's placement group, if that is asked for."""
+        group = None if outer.constraint is None else outer.constraint[0]
+        if group is not None and group[2] and task.definition.description["may_be_captured"]:
+            task.work_class = self.placer.work_class(
+                task.definition.job, task.definition.description,
+                ((group[0], -1, True), (), None), None,
+            )
+        return 0
+
+    cdef int admit(self, Task task) except -1:
+        """Sets an open task on its way."""
+        cdef Definition definition = task.definition
+        if definition.kind == METHOD:
+            return self.actors.add_call(task)
+        if definition.kind == CONSTRUCTOR:
+            self.actors.add_constructor(task.actor, task)
+            if definition.job.driver is None and not task.actor.outlives_job:
+                self.actors.end(task.actor, f"{JOB_ENDED}.", True)
+        elif definition.job.driver is None and not task.outlives_job:
+            self._cancel(task, True, False, JOB_ENDED)
+        return self._start(task)
+
     cdef int _start(self, Task task) except -1:
-        if task.state != WAITING:
+        if task.state != WAITING or task.missing_count:
             return 0
         if task.definition.kind == METHOD:
             return self.actors.unblock(task)
+        if task.wants_local and self.neighbours.localize(task):
+            return 0
         self.book.move(task, QUEUED)
-        return self.placer.enqueue(task, False)
+        return self.placer.enqueue(
+            task, task.is_rebuild or (task.wants_local and task.origin is None)
+        )
 
     cpdef int succeeded(self, Task task) except -1:
         """The task has returned. Its results have been completed, unless it was cancelled."""
@@ -127,9 +160,9 @@ cdef class Scheduler:
             return self.placer.finished(worker, task)
         return self.actors.list_for_sending(task.actor)
 
-    cpdef int blocked(self, Task task, Record awaited, bint is_certain) except -1:
+    cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1:
         """A running task waits for an object. A plain task lends out its CPUs meanwhile."""
-        if awaited is None or awaited.is_ready:
+        if awaited is None or (awaited.is_ready and not is_fetching):
             return 0
         task.awaited = awaited
         task.awaits_for_certain = is_certain
@@ -146,10 +179,13 @@ cdef class Scheduler:
             task = pending.pop()
             if recursive and task.children:
                 pending.extend(task.children)
-            self._cancel(task, force, reason)
+            self._cancel(task, force, recursive, reason)
 
-    cdef int _cancel(self, Task task, bint force, str reason) except -1:
+    cdef int _cancel(self, Task task, bint force, bint recursive, str reason) except -1:
         cdef Worker worker = task.worker
+        if task.host is not None:
+            task.is_cancelled = True
+            return self.neighbours.cancel_away(task, force, recursive, reason)
         if task.state == SENT:
             if task.actor is None:
                 self.placer.take_back(worker)
@@ -170,7 +206,7 @@ cdef class Scheduler:
 
     def give_up(self, Task task not None, str kind, str message):
         """Fails a task that cannot get a worker, or the actor that it is to construct."""
-        if task.state == SENT and task.definition.kind == METHOD:
+        if task.worker is not None and task.definition.kind == METHOD:
             self.actors.take_back(task.actor)
         if task.state == SENT or task.state == ENDED:
             return
@@ -203,7 +239,7 @@ cdef class Scheduler:
             for task in worker.sent.tasks():
                 self._task_died(task, report, lacked_memory)
         self.placer.remove(worker)
-        self._process_gone(worker, f"the worker that created it (pid {worker.pid}) died")
+        self.process_gone(worker, f"the worker that created it (pid {worker.pid}) died")
         if failed_to_start and queue is not None and self.placer.note_failed_start(queue):
             for task in queue.tasks.tasks():
                 kind = "WorkerCrashedError" if task.actor is None else "ActorDiedError"
@@ -237,35 +273,38 @@ cdef class Scheduler:
         )
 
     def driver_gone(self, Process driver not None):
-        """Ends its job: all its tasks and actors, but for detached actors and their offspring."""
-        cdef Job job = driver.job
+        driver.is_alive = False
+        self.end_job(driver.job)
+        self.process_gone(driver, JOB_ENDED)
+
+    def end_job(self, Job job not None):
+        """Ends all its tasks and actors, but for detached actors and their offspring."""
         cdef Actor actor
         cdef Record record
         cdef Task task
-        driver.is_alive = False
         job.driver = None
         for actor in list(self.actors.living):
             if actor.definition.job is job and not actor.outlives_job:
                 self.actors.end(actor, f"{JOB_ENDED}.", is_busy(actor))
-        self._process_gone(driver, JOB_ENDED)
+        self.objects.give_up_all(job.keeper)
         for record in self.objects.all_records():
             task = record.task
             if task is None or task.actor is not None:
                 continue
             if task.definition.job is job and not task.outlives_job:
-                self._cancel(task, True, JOB_ENDED)
+                self._cancel(task, True, False, JOB_ENDED)
         self.placer.dismiss_idle(job)
 
-    def _process_gone(self, Process process, str reason):
+    def process_gone(self, Process process not None, str reason):
         cdef Actor actor
         cdef bint is_retiring = isinstance(process, Worker) and (<Worker>process).is_retiring
         for actor in list(process.actors):
             if is_retiring:
                 # That this worker is no longer needed says nothing about its actors.
-                process.actors.remove(actor)
+                del process.actors[actor]
                 actor.owner = None if actor.outlives_job else process.job.driver
                 if actor.owner is not None:
-                    actor.owner.actors.add(actor)
+                    actor.owner.actors[actor] = None
             else:
                 remedy = "Give it lifetime='detached' to have it outlive its creator."
                 self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
@@ -284,12 +323,18 @@ cdef class Scheduler:
             for task in batch:
                 self._start(<Task>task)
         self.placer.place()
+        while self.placer.refused:
+            queue = self.placer.refused.pop()
+            for task in (<Queue>queue).tasks.tasks():
+                self.give_up(task, *(<Queue>queue).work_class.refusal)
         self.actors.send_calls()
-        return len(objects.doomed) > 0
+        return len(objects.doomed) > 0 or len(objects.unblocked) > 0
 
     cdef int _bury(self, object attachment) except -1:
         if isinstance(attachment, Actor):
-            return self.actors.end(attachment, "its last handle was deleted.", False)
+            if (<Actor>attachment).is_supervised:
+                self.actors.end(attachment, "its last handle was deleted.", False)
+            return 0
         for worker in (<Definition>attachment).workers:
             self.effects.forget(worker, attachment)
         (<Definition>attachment).workers.clear()

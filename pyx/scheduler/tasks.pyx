@@ -6,17 +6,17 @@ from libc.stdint cimport int32_t, uint32_t
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.objects cimport ObjectTable, hold_each
 from raylite._core.scheduler.records cimport (
-    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, SENT, WAITING, Actor, Definition,
-    Process, Record, Task, TaskState, Worker,
+    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, SENT, WAITING, Actor, Definition, Member,
+    Process, Record, Route, Task, TaskState, Worker,
 )
 from raylite._core.wire.layout cimport rl_id
 
 # For each state, the states that may follow it, as bits.
 cdef int[5] ALLOWED
-ALLOWED[<int>WAITING] = 1 << QUEUED | 1 << ENDED
-ALLOWED[<int>QUEUED] = 1 << SENT | 1 << ENDED
-ALLOWED[<int>SENT] = 1 << QUEUED | 1 << PARKED | 1 << ENDED
-ALLOWED[<int>PARKED] = 1 << QUEUED | 1 << ENDED
+ALLOWED[<int>WAITING] = 1 << QUEUED | 1 << PARKED | 1 << ENDED
+ALLOWED[<int>QUEUED] = 1 << WAITING | 1 << SENT | 1 << ENDED
+ALLOWED[<int>SENT] = 1 << WAITING | 1 << QUEUED | 1 << PARKED | 1 << ENDED
+ALLOWED[<int>PARKED] = 1 << WAITING | 1 << PARKED | 1 << ENDED
 ALLOWED[<int>ENDED] = 0
 
 
@@ -30,7 +30,12 @@ cdef class TaskBook:
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
         list dependencies, list nested,
     ):
-        """Makes a task and its results. It holds them, and all that it needs, until it ends."""
+        """Makes a task and its results. It holds them, and all that it needs, until it ends.
+
+        If the caller is a node, the task is a guest or a rebuild: its results may exist already,
+        and the caller does not hold them.
+        """
+        cdef bint is_new = not isinstance(caller, Member)
         cdef Task task = Task.__new__(Task)
         cdef rl_id result_id = id[0]
         cdef Record record
@@ -38,7 +43,8 @@ cdef class TaskBook:
         self.last_sequence += 1
         self.open_count += 1
         task.sequence = self.last_sequence
-        task.caller = caller
+        task.caller_key = caller
+        task.work_class = definition.work_class
         task.definition = definition
         task.actor = actor
         task.dependencies = dependencies
@@ -53,10 +59,12 @@ cdef class TaskBook:
             task.other_results = []
         for index in range(max(definition.result_count, <uint32_t>1)):
             result_id.serial = id.serial + index
-            record = self.objects.create(&result_id)
-            record.holds = 1
+            record = None if is_new else self.objects.find(&result_id)
+            if record is None:
+                record = self.objects.create(&result_id)
+            record.holds += 1
             record.task = task
-            if definition.result_count:
+            if is_new and definition.result_count:
                 self.objects.take(caller, record)
                 record.watcher = caller
             if index:
@@ -66,6 +74,8 @@ cdef class TaskBook:
 
         if dependencies is not None:
             for record in dependencies:
+                if record.is_foreign and not (record.is_ready or record.is_watched):
+                    self.objects.neighbours.watch(record)
                 if not record.is_ready:
                     task.missing_count += 1
                     if record.dependents is None:
@@ -80,16 +90,23 @@ cdef class TaskBook:
             if definition.kind != CONSTRUCTOR:
                 task.parent = parent
                 if parent.children is None:
-                    parent.children = set()
-                parent.children.add(task)
+                    parent.children = {}
+                parent.children[task] = None
         return task
 
     cdef int move(self, Task task, TaskState target) except -1:
-        """The one place where a state changes. The task leaves its list and its worker."""
+        """The one place where a state changes. The task leaves its list, worker and host."""
         assert ALLOWED[<int>task.state] >> target & 1, (
             f"task {task.result.hex()} ({task.definition.name}) cannot go "
             f"from state {<int>task.state} to {<int>target}"
         )
+        if task.host is not None:
+            if task.definition.kind != METHOD:
+                (<Route>task.line.owner).queue.away_count -= 1
+            task.host = None
+        if task.is_pulling:
+            task.is_pulling = False
+            task.work_class.pulling_count -= 1
         if task.line is not None:
             task.line.remove(task)
         if task.state == SENT:
@@ -132,6 +149,8 @@ cdef class TaskBook:
         cdef Py_ssize_t index
         cdef Record record
         self.move(task, ENDED)
+        if task.origin is not None:
+            self.objects.neighbours.report(task)
         self.open_count -= 1
         for index in range(max(task.definition.result_count, <uint32_t>1)):
             record = result_at(task, index)
@@ -143,7 +162,7 @@ cdef class TaskBook:
         if task.definition.kind == METHOD:
             self.objects.release(task.actor.record)
         if task.parent is not None:
-            task.parent.children.discard(task)
+            del task.parent.children[task]
         if task.children is not None:
             for child in task.children:
                 (<Task>child).parent = None

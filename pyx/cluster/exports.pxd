@@ -1,0 +1,25 @@
+cimport cython
+
+from raylite._core.cluster.copies cimport Copies
+from raylite._core.cluster.holds cimport Holds
+from raylite._core.cluster.lineage cimport Lineages
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.records cimport Actor, Member, Record, Route, Task
+from raylite._core.scheduler.scheduler cimport Scheduler
+
+
+@cython.final
+cdef class Exports:
+    cdef Post post
+    cdef Scheduler scheduler
+    cdef Holds holds
+    cdef Copies copies
+    cdef Lineages lineages
+
+    cdef int send(self, Task task, Route route) except -1
+    cdef int send_calls(self, Actor actor) except -1
+    cdef int recall(self, Route route) except -1
+    cdef int member_died(self, Member member) except -1
+    cdef int _send(self, Task task, Member host, tuple extras) except -1
+    cdef Task _task_at(self, Member host, bytes binary)
+    cdef int _accept(self, Member host, Record record, tuple value) except -1

@@ -1,0 +1,193 @@
+"""A home's side of a task that runs on another node. guests.pyx is the other side.
+
+The task stays open here, holding all that it needs, until its host answers with results, gives
+it back, or dies. Only the answer of the node that it was last sent to is accepted.
+"""
+
+cimport cython
+
+from raylite._core.cluster.copies cimport Copies
+from raylite._core.cluster.holds cimport Holds
+from raylite._core.cluster.lineage cimport Lineages
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.objects cimport error_value, is_here
+from raylite._core.scheduler.records cimport (
+    ALIVE, CONSTRUCTOR, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process, Queue,
+    Record, Route, Task,
+)
+from raylite._core.scheduler.resources cimport Resources
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.scheduler.tasks cimport may_retry, result_at
+from raylite._core.wire.ids cimport id_to_bytes
+
+cdef enum:
+    INLINE_ARGUMENT_BYTES = 16384  # larger ones are pulled, and so cross once for many tasks
+    CALLS_AWAY = 1024  # for each actor, beyond those that it can run at once
+
+
+@cython.final
+cdef class Exports:
+    def __cinit__(self, Post post, Scheduler scheduler, Holds holds, Copies copies, lineages):
+        self.post = post
+        self.scheduler = scheduler
+        self.holds = holds
+        self.copies = copies
+        self.lineages = lineages
+        post.handlers.update(done=self._done, returned=self._returned, backlog=self._backlog)
+
+    cdef int send(self, Task task, Route route) except -1:
+        cdef Actor actor = task.actor
+        extras = (task.work_class.constraint,)
+        if actor is not None:
+            extras += (actor.record.binary(), actor.restart_count, actor.name, actor.interface)
+            if actor.subscribers is None:
+                actor.subscribers = {}
+            actor.subscribers[route.member] = None
+        self._send(task, route.member, extras)
+        route.sent.push(task)
+        route.queue.away_count += 1
+        return 0
+
+    cdef int send_calls(self, Actor actor) except -1:
+        cdef Task task = actor.ready.first()
+        if actor.host is None or (actor.away.count and actor.away_incarnation != actor.restart_count):
+            return 0
+        actor.away_incarnation = actor.restart_count
+        binary = id_to_bytes(&actor.record.id)
+        while task is not None and actor.away.count < actor.concurrency + CALLS_AWAY:
+            caller = None if task.is_rebuild else (<Process>task.caller_key).number
+            self._send(task, actor.host, (binary, actor.restart_count, caller))
+            actor.away.push(task)
+            task = actor.ready.first()
+        return 0
+
+    cdef int _send(self, Task task, Member host, tuple extras) except -1:
+        cdef Definition definition = task.definition
+        cdef Record record = definition.record
+        binary = id_to_bytes(&record.id)
+        if record.locations is None or host not in record.locations:
+            self.copies.add_location(record, host)
+            self.post.send(host, ("define", binary, definition.description, definition.job.settings))
+        dependencies = None
+        if task.dependencies is not None:
+            dependencies = [
+                self.holds.describe(record, INLINE_ARGUMENT_BYTES) for record in task.dependencies
+            ]
+        self.scheduler.book.move(task, SENT)
+        task.host = host
+        return self.post.send(
+            host,
+            (
+                "run", id_to_bytes(&task.result.id), binary, task.arguments, task.flags,
+                dependencies, task.depth, task.retries_used, task.outlives_job, extras,
+            ),
+        )
+
+    cdef int recall(self, Route route) except -1:
+        route.has_backlog = False
+        binaries = [task.result.binary() for task in route.sent.tasks()]
+        return self.post.send(route.member, ("recall", binaries))
+
+    cdef Task _task_at(self, Member host, bytes binary):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        if record is None or record.task is None or record.task.host is not host:
+            return None
+        return record.task
+
+    def _done(self, Member host, bytes binary, retries_used, list values):
+        cdef Task task = self._task_at(host, binary)
+        cdef list elsewhere = None
+        cdef Py_ssize_t index
+        cdef Record record
+        cdef Route route
+        assert task is not None, "a node finished a task that it did not have"
+        task.retries_used = retries_used
+        for index in range(len(values)):
+            record = result_at(task, index)
+            self._accept(host, record, values[index])
+            if record.locations and not is_here(record):
+                elsewhere = [record] if elsewhere is None else elsewhere + [record]
+        if elsewhere is not None:
+            self.lineages.remember(task, elsewhere)
+        if task.actor is None:
+            route = task.line.owner
+            route.queue.moves += 1
+            route.slots = max(route.slots, 1u)
+            route.window = min(route.window * 2, task.work_class.max_window)
+            self.scheduler.placer.has_news = True
+        else:
+            self.scheduler.actors.list_for_sending(task.actor)
+        self.scheduler.book.close(task)
+
+    cdef int _accept(self, Member host, Record record, tuple value) except -1:
+        """The host keeps a result that is stored or holds refs, until it is told to free it."""
+        cdef bint is_wanted = not (is_here(record) or record.locations)
+        data, is_error, size, binaries = value
+        if is_wanted:
+            nested = binaries and [self.scheduler.objects.obtain(each) for each in binaries]
+            record.size = size
+            record.place = host.key
+            self.scheduler.objects.complete(record, data, None, nested, is_error)
+        if data is None and is_wanted:
+            self.copies.add_location(record, host)
+        elif (data is None or binaries) and not (record.locations and host in record.locations):
+            self.post.send_after_holds(host, ("free", id_to_bytes(&record.id)))
+        return 0
+
+    def _returned(self, Member host, bytes binary, retries_used):
+        cdef Task task = self._task_at(host, binary)
+        cdef Actor actor
+        cdef Route route
+        if task is None:
+            return  # the constructor of an actor that has died meanwhile
+        actor = task.actor
+        task.retries_used = retries_used
+        if task.definition.kind != METHOD:
+            route = task.line.owner
+            route.window = 1
+            route.slots = min(route.slots, route.sent.count - 1)
+            for site in host.sites.values():
+                (<Resources>site).set_free({})  # its next view is on the way
+        elif not actor.is_supervised and actor.state == ALIVE and actor.host is host and (
+            actor.restart_count == actor.away_incarnation
+        ):
+            actor.state = STARTING  # the supervisor will say where it has gone
+            actor.restart_count += 1
+            actor.host = None
+        self._take_back(task)
+
+    def _take_back(self, Task task):
+        self.scheduler.book.move(task, QUEUED)
+        if task.definition.kind == METHOD:
+            self.scheduler.actors.requeue(task)
+        else:
+            self.scheduler.placer.enqueue(task, True)
+        if task.is_cancelled:
+            self.scheduler.cancel(task, False, False, "cancel() was called")
+
+    def _backlog(self, Member host, bytes binary):
+        cdef Task task = self._task_at(host, binary)
+        if task is not None:
+            (<Route>task.line.owner).has_backlog = True
+            self.scheduler.placer.has_news = True
+
+    cdef int member_died(self, Member member) except -1:
+        cdef Queue queue
+        cdef Route route
+        cdef Task task
+        report = f"The {member} is dead: {member.reason}."
+        for queue in self.scheduler.placer.queues[:]:
+            route = queue.routes.pop(member, None)
+            for task in () if route is None else reversed(route.sent.tasks()):
+                if task.definition.kind == CONSTRUCTOR:
+                    self.scheduler.actors.lost(task.actor, "its node died", report)
+                elif may_retry(task) or task.is_cancelled:
+                    task.retries_used += not task.is_cancelled
+                    self._take_back(task)
+                else:
+                    message = (
+                        f"The node running {task.definition.name}() died, and the task has no "
+                        f"retries left (max_retries={task.definition.max_retries}). {report}"
+                    )
+                    self.scheduler.book.fail(task, error_value("NodeDiedError", message))
+        return 0

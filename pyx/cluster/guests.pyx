@@ -1,0 +1,159 @@
+"""A host's side of another node's task. exports.pyx is the other side.
+
+A guest is scheduled, and retried, as any other task is, but is never passed on to a third node.
+It waits for its arguments to be pulled before it asks for resources.
+"""
+
+cimport cython
+
+from raylite._core.cluster.holds cimport Holds
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.records cimport (
+    ALIVE, CONSTRUCTOR, DEAD, ENDED, FUNCTION, METHOD, QUEUED, SENT, STARTING, Actor, Definition,
+    Member, Record, Task,
+)
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.scheduler.tasks cimport result_at
+from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
+from raylite._core.wire.layout cimport rl_id
+
+
+@cython.final
+cdef class Guests:
+    def __cinit__(self, Post post, Scheduler scheduler, Holds holds):
+        self.post = post
+        self.scheduler = scheduler
+        self.holds = holds
+        post.handlers.update(
+            define=self._define, run=self._run, recall=self._recall, cancel=self._cancel
+        )
+
+    def _define(self, Member home, bytes binary, dict description, dict job_settings):
+        cdef rl_id id = id_from_bytes(binary)
+        cdef Record record = self.scheduler.objects.create(&id)
+        record.is_kept = True
+        self.scheduler.define(self.post.agent.job(job_settings), record, description, home)
+
+    def _run(
+        self, Member home, bytes binary, bytes definition_id, bytes arguments, int flags,
+        list described, depth, retries_used, bint outlives_job, tuple extras,
+    ):
+        cdef rl_id id = id_from_bytes(definition_id)
+        cdef Definition definition = self.scheduler.objects.find(&id).attachment
+        cdef list dependencies = None
+        cdef Actor actor = None
+        cdef Task task
+        if definition.kind == METHOD:
+            actor = self._hosted(extras[0], extras[1])
+            if actor is None:
+                self.post.send_after_holds(home, ("returned", binary, retries_used))
+                return
+        elif definition.kind == CONSTRUCTOR:
+            actor = self._host(definition, *extras[1:])
+        if described is not None:
+            dependencies = [
+                self.holds.learn(self.scheduler.objects.obtain(each), data, is_error, size, place)
+                for each, data, is_error, size, place in described
+            ]
+        id = id_from_bytes(binary)
+        task = self.scheduler.book.open(home, &id, definition, actor, None, dependencies, None)
+        task.origin = home
+        task.wants_local = True
+        task.arguments = arguments
+        task.flags = flags
+        task.depth = depth
+        task.retries_used = retries_used
+        task.outlives_job = outlives_job
+        if definition.kind == METHOD:
+            task.caller_key = home.key, extras[2]
+            task.is_rebuild = extras[2] is None
+        else:
+            self.has_traffic = True
+            if extras[0] != definition.work_class.constraint:
+                task.work_class = self.scheduler.placer.work_class(
+                    definition.job, definition.description, extras[0], home
+                )
+        self.scheduler.admit(task)
+
+    def _hosted(self, bytes binary, incarnation):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        cdef Actor actor = None if record is None else record.attachment
+        if actor is None or actor.state == DEAD:
+            return actor
+        is_here = actor.worker is not None and actor.state == ALIVE
+        return actor if is_here and actor.restart_count == incarnation else None
+
+    def _host(self, Definition definition, bytes binary, incarnation, tuple name, bytes interface):
+        cdef rl_id id = id_from_bytes(binary)
+        # The record is kept, not held: a host must not be what keeps an actor alive.
+        cdef Record record = self.scheduler.objects.find(&id) or self.scheduler.objects.create(&id)
+        cdef Actor actor = self.scheduler.actors.declare(None, record, definition, name, interface)
+        if actor.state != DEAD:
+            actor.state = STARTING
+            actor.restart_count = incarnation
+            actor.host = None
+        return actor
+
+    cdef int report(self, Task guest) except -1:
+        cdef list values = []
+        cdef Record record
+        cdef Py_ssize_t index
+        for index in range(guest.definition.result_count):
+            record = result_at(guest, index)
+            binaries = None
+            if record.nested is not None:
+                binaries = [id_to_bytes(&(<Record>each).id) for each in record.nested]
+            size = 0 if record.blob is None else record.blob.size
+            record.is_kept |= record.blob is not None or binaries is not None
+            values.append((record.data, record.is_error, size, binaries))
+        self.has_traffic |= guest.actor is None
+        return self.post.send_after_holds(
+            guest.origin, ("done", id_to_bytes(&guest.result.id), guest.retries_used, values)
+        )
+
+    cdef int bounce(self, Task guest) except -1:
+        cdef Member home = guest.origin
+        self.has_traffic = True
+        guest.origin = None
+        self.scheduler.book.close(guest)
+        if guest.definition.kind == CONSTRUCTOR:
+            guest.actor.constructor = None
+            self.scheduler.actors.stop_hosting(guest.actor)
+        return self.post.send_after_holds(
+            home, ("returned", guest.result.binary(), guest.retries_used)
+        )
+
+    cdef Task _guest_of(self, Member home, bytes binary):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        if record is None or record.task is None or record.task.origin is not home:
+            return None
+        return record.task
+
+    def _recall(self, Member home, list binaries):
+        """Gives back those that wait for resources. Those that are pulling arguments stay."""
+        cdef Task guest
+        for binary in reversed(binaries):
+            guest = self._guest_of(home, binary)
+            if guest is not None and guest.state == SENT and guest.definition.kind == FUNCTION:
+                self.scheduler.placer.take_back(guest.worker)
+            if guest is not None and guest.state == QUEUED:
+                self.bounce(guest)
+
+    def _cancel(self, Member _sender, bytes binary, bint force, bint recursive, str reason):
+        """From a task's home to its host, or from any holder of its ref to its home."""
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        if record is not None and record.task is not None and not record.task.is_rebuild:
+            self.scheduler.cancel(record.task, force, recursive, reason)
+
+    cdef int member_died(self, Member member) except -1:
+        cdef Record record
+        cdef Task guest
+        for record in self.scheduler.objects.all_records():
+            guest = record.task
+            if guest is None or guest.origin is not member or guest.state == ENDED:
+                continue
+            if guest.definition.kind != CONSTRUCTOR:
+                self.scheduler.cancel(guest, True, True, f"its home, {member}, died")
+            elif guest.worker is None and guest.actor.state != DEAD:
+                self.bounce(guest)  # a detached actor's: the next head will place it again
+        return 0

@@ -1,0 +1,19 @@
+cimport cython
+
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.objects cimport ObjectTable
+from raylite._core.scheduler.records cimport Member, Record
+
+
+@cython.final
+cdef class Holds:
+    cdef Post post
+    cdef ObjectTable objects
+
+    cdef int register(self, Record record) except -1
+    cdef int let_go(self, Record record) except -1
+    cdef int watch(self, Record record) except -1
+    cdef tuple describe(self, Record record, size_t inline_limit)
+    cdef Record learn(self, Record record, bytes data, bint is_error, size, place)
+    cdef int home_gone(self, Record record, Member home) except -1
+    cdef Record own(self, bytes binary)

@@ -1,0 +1,20 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.records cimport Record, Task
+from raylite._core.scheduler.scheduler cimport Scheduler
+
+
+@cython.final
+cdef class Lineages:
+    cdef Post post
+    cdef Scheduler scheduler
+    cdef object kept  # as a set in order, oldest first
+    cdef dict held_counts  # for each record that lineages hold, so that its size counts once
+    cdef readonly uint64_t used_bytes
+    cdef uint64_t limit_bytes
+
+    cdef int remember(self, Task task, list results) except -1
+    cdef int forget(self, Record record) except -1
+    cdef int rebuild(self, Record record) except -1

@@ -1,0 +1,204 @@
+"""Lineage: how to make an object again when its last copy was on a node that died.
+
+A lineage holds the arguments that cannot be rebuilt. For those that can, it keeps only their
+lineage, so a long chain of large objects does not stay in memory. The oldest go first when the
+bytes that all this keeps pass a limit.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.objects cimport error_value
+from raylite._core.scheduler.records cimport METHOD, Actor, Definition, Record, Task, WorkClass
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.scheduler.tasks cimport may_retry
+from raylite._core.wire.layout cimport rl_id
+
+from collections import OrderedDict
+
+cdef enum:
+    OVERHEAD_BYTES = 400
+
+
+@cython.final
+@cython.no_gc
+cdef class Lineage:
+    cdef rl_id id
+    cdef Definition definition  # None once it has been dropped
+    cdef WorkClass work_class
+    cdef rl_id actor
+    cdef bytes arguments
+    cdef int flags
+    cdef uint32_t depth
+    cdef uint64_t sequence
+    cdef int64_t retries_used
+    cdef bint outlives_job
+    cdef list inputs  # a held Record or an Ancestor for each dependency
+    cdef list nested
+    cdef list held
+    cdef size_t user_count  # records, and the lineages of later objects
+
+
+@cython.final
+@cython.no_gc
+cdef class Ancestor:
+    """A dependency that may have been freed, and can be made again."""
+
+    cdef rl_id id
+    cdef uint64_t size
+    cdef Lineage lineage
+
+
+cdef inline uint64_t size_of(Record record):
+    if record.data is not None:
+        return len(record.data)
+    return record.size if record.blob is None else record.blob.size
+
+
+@cython.final
+cdef class Lineages:
+    def __cinit__(self, Post post not None, Scheduler scheduler not None, uint64_t limit_bytes):
+        self.post = post
+        self.scheduler = scheduler
+        self.limit_bytes = limit_bytes
+        self.kept = OrderedDict()
+        self.held_counts = {}
+
+    cdef int remember(self, Task task, list results) except -1:
+        """For a task that is about to close, and those of its results that are on other nodes."""
+        cdef Lineage lineage = Lineage.__new__(Lineage)
+        cdef Record record
+        if not may_retry(task):
+            for record in results:
+                self.forget(record)
+            return 0
+        lineage.id = task.result.id
+        lineage.definition = task.definition
+        lineage.work_class = task.work_class
+        if task.actor is not None:
+            lineage.actor = task.actor.record.id
+        lineage.arguments = task.arguments
+        lineage.flags = task.flags
+        lineage.depth = task.depth
+        lineage.sequence = task.sequence
+        lineage.retries_used = task.retries_used
+        lineage.outlives_job = task.outlives_job
+        lineage.nested = task.nested
+        lineage.held = [task.definition.record, *(task.nested or ())]
+        lineage.inputs = [self._input(lineage, record) for record in task.dependencies or ()]
+        for record in lineage.held:
+            record.holds += 1
+            counted = self.held_counts.setdefault(record, [0, size_of(record)])
+            self.used_bytes += 0 if counted[0] else counted[1]
+            counted[0] += 1
+        self.used_bytes += OVERHEAD_BYTES + len(lineage.arguments)
+        self.kept[lineage] = None
+        for record in results:
+            lineage.user_count += 1
+            self.forget(record)
+            record.lineage = lineage
+        while self.used_bytes > self.limit_bytes and len(self.kept) > 1:
+            self._drop(next(iter(self.kept)))
+        return 0
+
+    def _input(self, Lineage user, Record record):
+        cdef Lineage lineage = record.lineage
+        cdef Ancestor ancestor
+        if lineage is None or lineage.definition is None:
+            user.held.append(record)
+            return record
+        ancestor = Ancestor.__new__(Ancestor)
+        ancestor.id = record.id
+        ancestor.size = size_of(record)
+        ancestor.lineage = lineage
+        lineage.user_count += 1
+        return ancestor
+
+    cdef int forget(self, Record record) except -1:
+        cdef Lineage lineage = record.lineage
+        if lineage is not None:
+            record.lineage = None
+            lineage.user_count -= 1
+            if lineage.user_count == 0:
+                self._drop(lineage)
+        return 0
+
+    def _drop(self, Lineage first):
+        cdef list pending = [first]  # a chain may be too long to recurse over
+        cdef Lineage lineage
+        while pending:
+            lineage = pending.pop()
+            if lineage.definition is None:
+                continue
+            del self.kept[lineage]
+            self.used_bytes -= OVERHEAD_BYTES + len(lineage.arguments)
+            for record in lineage.held:
+                counted = self.held_counts[record]
+                counted[0] -= 1
+                if not counted[0]:
+                    self.used_bytes -= self.held_counts.pop(record)[1]
+                self.scheduler.objects.release(record)
+            for item in lineage.inputs:
+                if isinstance(item, Ancestor):
+                    (<Ancestor>item).lineage.user_count -= 1
+                    if (<Ancestor>item).lineage.user_count == 0:
+                        pending.append((<Ancestor>item).lineage)
+            lineage.definition = lineage.work_class = lineage.arguments = None
+            lineage.inputs = lineage.nested = lineage.held = None
+
+    cdef int rebuild(self, Record record) except -1:
+        """Runs a lost object's task again, or else makes the object an error that says why not."""
+        cdef Lineage lineage = record.lineage
+        cdef Actor actor = None
+        cdef Task task
+        if lineage is None or lineage.definition is None:
+            return self.scheduler.objects.complete(record, self._loss(record), None, None, True)
+        if lineage.definition.kind == METHOD:
+            actor = self.scheduler.actors.at(self.scheduler.objects.require(&lineage.actor))
+        dependencies = [self._revive(item) for item in lineage.inputs]
+        task = self.scheduler.book.open(
+            self.post.me, &lineage.id, lineage.definition, actor, None, dependencies or None,
+            lineage.nested,
+        )
+        task.result.is_foreign = False
+        task.is_rebuild = True
+        task.work_class = lineage.work_class
+        task.arguments = lineage.arguments
+        task.flags = lineage.flags
+        task.depth = lineage.depth
+        task.sequence = lineage.sequence
+        task.retries_used = lineage.retries_used + 1
+        task.outlives_job = lineage.outlives_job
+        return self.scheduler.admit(task)
+
+    def _revive(self, item):
+        """A dependency's record. A freed one comes back as lost, and is rebuilt on demand."""
+        cdef Ancestor ancestor
+        cdef Record record
+        if isinstance(item, Record):
+            return item
+        ancestor = item
+        record = self.scheduler.objects.find(&ancestor.id)
+        if record is None:
+            record = self.scheduler.objects.create(&ancestor.id)
+            record.is_ready = True
+            record.size = ancestor.size
+            record.lineage = ancestor.lineage
+            ancestor.lineage.user_count += 1
+        return record
+
+    def _loss(self, Record record):
+        member = self.post.members.get(record.place)
+        if member is None:
+            where = "it had been freed"
+        elif member.is_alive:
+            where = f"{member} could not read its copy"
+        else:
+            where = f"its last copy was on {member}, which is dead: {member.reason}"
+        if record.lineage is None:
+            why = "its task has no retries left. Raise max_retries, or an actor's max_task_retries"
+        else:
+            why = f"its lineage was dropped, to keep all lineage under {self.limit_bytes} bytes"
+        message = f"Object {record.hex()} is lost: {where}. It cannot be rebuilt, since {why}."
+        return error_value("ObjectLostError", message, {"object_id": record.hex()})

@@ -1,0 +1,122 @@
+"""Messages between nodes: tuples of plain values, in order, batched once a turn.
+
+One rule keeps reference counts right across nodes. A node only learns of an id through
+something that holds it, and registers its own hold at the id's home. Every message that may let
+go of that something (a release, a task's results) waits at the *gate* until all the holds that
+this node sent before it have been confirmed.
+"""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.scheduler.records cimport Member
+from raylite._core.wire.layout cimport rl_id
+
+from collections import deque
+
+
+@cython.final
+cdef class Post:
+    def __cinit__(self, uint32_t key, agent, network):
+        self.agent = agent
+        self.network = network
+        self.me = Member(key)
+        self.members = {key: self.me}
+        self.handlers = {"held": self._held}
+        self.listed = []
+        self.confirming = {}
+        self.gate = deque()
+
+    def receive(self, uint32_t key, list messages not None):
+        cdef Member sender = self.member(key)
+        cdef tuple message
+        for message in messages:
+            if not sender.is_alive:
+                return
+            self.handlers[message[0]](sender, *message[1:])
+
+    def after_holds(self, callback):
+        self.gate.append((self.hold_count, None, callback))
+        self._open_gate()
+
+    def is_quiet(self):
+        return not (self.gate or self.confirming or self.listed)
+
+    cpdef Member member(self, uint32_t key):
+        """A node may be heard of before the head has announced it, or may never have existed."""
+        cdef Member member = self.members.get(key)
+        if member is None:
+            member = self.members[key] = Member(key)
+            self.agent.inquire(member)
+        return member
+
+    cdef Member home_of(self, const rl_id* id):
+        cdef Member home = self.member(id.node)
+        while home.successor is not None:
+            home = home.successor
+        return home
+
+    cpdef int send(self, Member member, tuple message) except -1:
+        if member.is_alive:
+            if not member.outbox:
+                self.listed.append(member)
+            member.outbox.append(message)
+        return 0
+
+    cdef int send_hold(self, Member home, bytes binary) except -1:
+        self.hold_count += 1
+        home.unconfirmed.append(self.hold_count)
+        self.confirming[home] = None
+        return self.send(home, ("hold", binary))
+
+    cpdef int send_after_holds(self, Member member, tuple message) except -1:
+        # Holds for the same node are ahead of the message anyway.
+        if not self.gate and len(self.confirming) == (member in self.confirming):
+            return self.send(member, message)
+        self.gate.append((self.hold_count, member, message))
+        return 0
+
+    def _held(self, Member home):
+        home.unconfirmed.popleft()
+        if not home.unconfirmed:
+            del self.confirming[home]
+        self._open_gate()
+
+    cdef int fence(self, Member member) except -1:
+        """The member is dead. Holds that went to its successor since take its holds' place."""
+        member.outbox = []
+        member.unconfirmed.clear()
+        self.confirming.pop(member, None)
+        self.gate = deque([(self.hold_count, to, item) for _, to, item in self.gate])
+        return self._open_gate()
+
+    cdef int _open_gate(self) except -1:
+        cdef uint64_t oldest
+        while self.gate:
+            oldest = self.hold_count + 1
+            for home in self.confirming:
+                oldest = min(oldest, <uint64_t>(<Member>home).unconfirmed[0])
+            if self.gate[0][0] >= oldest:
+                break
+            _, member, item = self.gate.popleft()
+            if member is None:
+                item()
+            else:
+                self.send(member, item)
+        return 0
+
+    cpdef bint flush(self) except -1:
+        """Sends what has been posted. Returns whether some of it was for this node."""
+        cdef bint was_for_me = False
+        cdef Member member
+        if not self.listed:
+            return False
+        listed, self.listed = self.listed, []
+        for member in listed:
+            messages, member.outbox = member.outbox, []
+            if member is self.me:
+                was_for_me = True
+                self.receive(member.key, messages)
+            elif messages:
+                self.network.send(member.key, messages)
+        return was_for_me

@@ -1,0 +1,26 @@
+cimport cython
+from libc.stdint cimport uint32_t
+
+from raylite._core.cluster.exports cimport Exports
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.records cimport Member, Queue, Route, Task, WorkClass
+from raylite._core.scheduler.scheduler cimport Scheduler
+
+
+@cython.final
+cdef class Router:
+    cdef Post post
+    cdef Scheduler scheduler
+    cdef Exports exports
+    cdef object survey_cluster  # raylite._cluster.surveys.survey, for this node
+
+    cdef int survey(self, WorkClass work_class) except -1
+    cdef uint32_t preferred_node(self, Task task) except? 0
+    cdef int export(self, Queue queue, bint only_to_preferred) except -1
+    cdef int tick(self) except -1
+    cdef Route _route(self, Queue queue, Member member)
+    cdef int _fill_room(self, Queue queue, Member member, list sites) except -1
+    cdef int _top_up(self, Route route, size_t window) except -1
+    cdef int _keep_here(self, Queue queue, Py_ssize_t count) except -1
+    cdef Py_ssize_t _room_here(self, Queue queue) except -1
+    cdef int _recall_if_useful(self, Queue queue) except -1

@@ -1,0 +1,16 @@
+cimport cython
+
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.records cimport Actor, Member, Task
+from raylite._core.scheduler.scheduler cimport Scheduler
+
+
+@cython.final
+cdef class Supervision:
+    cdef Post post
+    cdef Scheduler scheduler
+
+    cdef int locate(self, Actor actor) except -1
+    cdef int actor_changed(self, Actor actor, bint at_once) except -1
+    cdef int hand_over(self, Task constructor) except -1
+    cdef int member_died(self, Member member) except -1

@@ -1,0 +1,239 @@
+"""Keeps an actor's supervisor, its host and its callers' nodes in step.
+
+The supervisor is the creator's node, or for a detached actor the head. Hosts and callers tell it
+what they have seen, and it tells every node that has asked where the actor is. Each message
+carries the incarnation that it is about, so a late one changes nothing.
+"""
+
+cimport cython
+
+from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.objects cimport error_value
+from raylite._core.scheduler.records cimport (
+    ALIVE, DEAD, PARKED, STARTING, Actor, Member, Record, Task,
+)
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.wire.layout cimport RL_HEAD_KEY, rl_id
+
+from functools import partial
+
+from raylite._core.scheduler.actors import describe_actor
+
+
+@cython.final
+cdef class Supervision:
+    def __cinit__(self, Post post, Scheduler scheduler):
+        self.post = post
+        self.scheduler = scheduler
+        post.handlers.update(
+            where=self._where, actor=self._actor, actor_seen=self._actor_seen,
+            restart_actor=self._restart_actor,
+        )
+
+    def _tell_supervisor(self, Actor actor, tuple message):
+        cdef Member home
+        if actor.record.id.node == RL_HEAD_KEY:
+            self.post.after_holds(partial(self.post.agent.ask_head, None, "forward", message))
+            return
+        home = self.post.home_of(&actor.record.id)
+        if home.is_alive:
+            self.post.send_after_holds(home, message)
+        else:
+            self._orphan(actor, home)
+
+    def _orphan(self, Actor actor, Member home):
+        reason = (
+            f"the {home}, on which it was created, is dead: {home.reason}. Give it "
+            "lifetime='detached' to have it outlive its creator."
+        )
+        self.scheduler.actors.end_with(actor, death_of(actor, reason), True, False)
+
+    def _supervised(self, bytes binary):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        cdef Actor actor = None if record is None else record.attachment
+        return actor if actor is not None and actor.is_supervised else None
+
+    cdef int locate(self, Actor actor) except -1:
+        self._tell_supervisor(actor, ("where", actor.record.binary()))
+        return 0
+
+    def locate_detached(self):
+        """A new head knows of no subscriptions."""
+        for actor in self._all_actors():
+            if (<Actor>actor).record.id.node == RL_HEAD_KEY and actor.state != DEAD:
+                self.locate(actor)
+
+    def _all_actors(self):
+        records = self.scheduler.objects.all_records()
+        return [record.attachment for record in records if isinstance(record.attachment, Actor)]
+
+    def _where(self, Member asker, bytes binary):
+        cdef Actor actor = self._supervised(binary)
+        if actor is None:
+            message = (
+                f"The actor (id {binary.hex()}) is dead, and no more is known of it. Its last "
+                "handle had gone, or it was detached and has ended."
+            )
+            death = error_value("ActorDiedError", message, {"actor_id": binary.hex()})
+            self.post.send(asker, ("actor", binary, <int>DEAD, 0, 0, death, True, None))
+            return
+        if actor.subscribers is None:
+            actor.subscribers = {}
+        actor.subscribers[asker] = None
+        self.post.send(asker, self._news(actor, True))
+
+    def _news(self, Actor actor, bint at_once):
+        host = actor.host or self.post.me
+        facts = actor.class_name, actor.name, actor.max_restarts, actor.concurrency, actor.is_ordered
+        return (
+            "actor", actor.record.binary(), <int>actor.state, actor.restart_count, host.key,
+            actor.death, at_once, facts,
+        )
+
+    cdef int actor_changed(self, Actor actor, bint at_once) except -1:
+        self.post.agent.actor_changed(actor)
+        if not actor.is_supervised:
+            binary = actor.record.binary()
+            seen = <int>actor.state, actor.restart_count, actor.death, at_once
+            self._tell_supervisor(actor, ("actor_seen", binary, *seen))
+        elif actor.subscribers is not None:
+            news = self._news(actor, at_once)
+            for member in actor.subscribers:
+                self.post.send(member, news)
+        return 0
+
+    def _actor_seen(
+        self, Member sender, bytes binary, int state, incarnation, bytes death, bint at_once
+    ):
+        """From a node that has constructed the actor, lost it, or ended it."""
+        cdef Actor actor = self._supervised(binary)
+        cdef bint is_constructing
+        if actor is None or actor.state == DEAD:
+            if state == ALIVE:
+                self._where(sender, binary)
+            return
+        is_constructing = actor.constructor is not None and actor.constructor.host is sender
+        if state == DEAD:
+            self.scheduler.actors.end_with(actor, death, at_once, True)
+        elif state == STARTING:
+            if incarnation == actor.restart_count + 1 and (is_constructing or actor.host is sender):
+                self.scheduler.actors.lost(actor, "its worker died", "")
+        elif incarnation == actor.restart_count and actor.state == STARTING and (
+            is_constructing or actor.constructor.state == PARKED
+        ):
+            self.adopt(actor, sender)
+        elif actor.host is not sender:
+            # A head that has since died placed it there, and this one has placed it elsewhere.
+            self.post.send(sender, ("restart_actor", binary, incarnation))
+
+    def adopt(self, Actor actor not None, Member host not None):
+        """The actor's constructor has run on `host`."""
+        actor.host = host
+        if actor.subscribers is None:
+            actor.subscribers = {}
+        actor.subscribers[host] = None
+        self.scheduler.actors.constructed(actor, None)
+        self.scheduler.placer.has_news = True
+
+    def _actor(
+        self, Member _supervisor, bytes binary, int state, incarnation, host_key, bytes death,
+        bint at_once, tuple facts,
+    ):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        cdef Actor actor = None if record is None else record.attachment
+        cdef Member host
+        if actor is None or actor.is_supervised:
+            return
+        if facts is not None:
+            actor.class_name, actor.name, actor.max_restarts = facts[:3]
+            actor.concurrency, actor.is_ordered = facts[3:]
+        if state == DEAD:
+            self.scheduler.actors.end_with(actor, death, at_once, False)
+            return
+        host = self.post.member(host_key)
+        if actor.state == DEAD or incarnation < actor.restart_count or actor.record.is_kept:
+            return
+        actor.restart_count = incarnation
+        is_reachable = state == ALIVE and host.is_alive and host is not self.post.me
+        actor.state = ALIVE if is_reachable else STARTING
+        actor.host = host if is_reachable else None
+        self.scheduler.actors.list_for_sending(actor)
+
+    def restart(self, Actor actor not None):
+        """Kills the actor's present worker, wherever that is."""
+        message = "restart_actor", actor.record.binary(), None
+        if actor.worker is not None:
+            self.scheduler.end_worker(actor.worker, True)
+        elif actor.host is not None:
+            self.post.send(actor.host, message)
+        elif not actor.is_supervised:
+            self._tell_supervisor(actor, message)
+
+    def _restart_actor(self, Member _sender, bytes binary, incarnation):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        cdef Actor actor = None if record is None else record.attachment
+        if actor is not None and incarnation in (None, actor.restart_count) and (
+            actor.worker is not None or actor.is_supervised
+        ):
+            self.restart(actor)
+
+    cdef int hand_over(self, Task constructor) except -1:
+        recipe = {
+            "arguments": constructor.arguments,
+            "dependencies": [record.binary() for record in constructor.dependencies or ()],
+            "nested": [record.binary() for record in constructor.nested or ()],
+            "constraint": constructor.work_class.constraint,
+        }
+        binary = constructor.actor.record.binary()
+        self.post.agent.ask_head(partial(self._handed_over, constructor), "construct", binary, recipe)
+        return 0
+
+    def _handed_over(self, Task constructor, _answer):
+        self.scheduler.book.close(constructor)
+
+    def construct(self, Actor actor not None, dict recipe, incarnation, bint is_parked):
+        """On the head: gives a detached actor its constructor. A parked one waits for resume()."""
+        cdef rl_id id = self.scheduler.objects.fresh_id()
+        obtain = self.scheduler.objects.obtain
+        cdef Task task = self.scheduler.book.open(
+            self.post.me, &id, actor.definition, actor, None,
+            [obtain(binary) for binary in recipe["dependencies"]] or None,
+            [obtain(binary) for binary in recipe["nested"]] or None,
+        )
+        task.arguments = recipe["arguments"]
+        task.work_class = self.scheduler.placer.work_class(
+            actor.definition.job, actor.definition.description, recipe["constraint"], None
+        )
+        actor.restart_count = incarnation
+        if is_parked:
+            self.scheduler.book.move(task, PARKED)
+            self.scheduler.actors.add_constructor(actor, task)
+        else:
+            self.scheduler.admit(task)
+
+    def resume(self, Actor actor not None, str report):
+        """No node has claimed a recovered actor. With a report, it had been alive, and is lost."""
+        if actor.state == STARTING and actor.constructor.state == PARKED:
+            if report is None:
+                self.scheduler.actors.construct_again(actor)
+            else:
+                self.scheduler.actors.lost(actor, "its node died", report)
+
+    cdef int member_died(self, Member member) except -1:
+        cdef Actor actor
+        cdef Task first
+        report = f"The {member} is dead: {member.reason}."
+        for actor in self._all_actors():
+            if actor.record.is_foreign and actor.record.id.node == member.key:
+                self._orphan(actor, member)
+            elif actor.host is member and actor.state == ALIVE:
+                self.scheduler.actors.lost(actor, "its node died", report)
+            first = actor.away.first()
+            if first is not None and first.host is member:
+                self.scheduler.actors.fail_or_retry(actor, actor.away, report)
+        return 0
+
+
+cdef bytes death_of(Actor actor, str reason):
+    message = f"The actor {describe_actor(actor)} is dead: {reason}"
+    return error_value("ActorDiedError", message, {"actor_id": actor.record.hex()})

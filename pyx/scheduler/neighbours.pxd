@@ -1,0 +1,25 @@
+from libc.stdint cimport uint32_t
+
+from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, WorkClass
+
+
+cdef class Neighbours:
+    cdef int register(self, Record record) except -1
+    cdef int let_go(self, Record record) except -1
+    cdef int watch(self, Record record) except -1
+    cdef int deliver(self, Member member, Record record) except -1
+    cdef int pull(self, Record record, object callback) except -1
+    cdef int filled(self, Record record) except -1
+    cdef bint localize(self, Task task) except -1
+
+    cdef int survey(self, WorkClass work_class) except -1
+    cdef uint32_t preferred_node(self, Task task) except? 0
+    cdef int export(self, Queue queue, bint only_to_preferred) except -1
+    cdef int cancel_away(self, Task task, bint force, bint recursive, str reason) except -1
+    cdef int report(self, Task guest) except -1
+    cdef int bounce(self, Task guest) except -1
+
+    cdef int locate(self, Actor actor) except -1
+    cdef int export_calls(self, Actor actor) except -1
+    cdef int actor_changed(self, Actor actor, bint at_once) except -1
+    cdef int hand_over(self, Task constructor) except -1
