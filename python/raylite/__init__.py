@@ -1,5 +1,7 @@
 """Ray's tasks, actors and object store in a few megabytes: `import raylite as ray`."""
 
+import typing as _typing
+
 from raylite import actor, exceptions, remote_function, runtime_context
 from raylite._api import (
     available_resources,
@@ -43,3 +45,21 @@ __all__ = [
     "shutdown",
     "wait",
 ]
+
+_LAZY_MODULES = ("cluster_utils", "experimental", "global_state", "util")
+
+if _typing.TYPE_CHECKING:
+    from raylite import cluster_utils as cluster_utils
+    from raylite import experimental as experimental
+    from raylite import global_state as global_state
+    from raylite import util as util
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module 'raylite' has no attribute {name!r}")
+        __import__(f"raylite.{name}")
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_LAZY_MODULES})

@@ -67,6 +67,8 @@ def _labels(name: str, value: Any) -> None:
     for key, label in value.items():
         nonempty_text(f"A key in {name}", key)
         text(f"{name}[{key!r}]", label)
+    if "ray.io/node-id" in value:
+        raise ValueError(f"{name} cannot contain 'ray.io/node-id', which is the node's own id.")
 
 
 def _store_size(name: str, value: Any) -> None:
@@ -106,7 +108,7 @@ def _seconds(name: str, value: Any) -> None:
 
 _NO_DASHBOARD = "it has no dashboard"
 _NO_LOGGING = "it leaves the logging module alone, so configure that directly"
-_NO_REDIS = "it uses no Redis server"
+_NO_REDIS = "drivers and nodes prove the cluster's token, and never talk to Redis"
 _NO_ISOLATION = "Leave it out, and set limits on the cgroup or container that raylite runs in."
 
 _RULES: dict[str, Rule] = {
@@ -133,10 +135,11 @@ _RULES: dict[str, Rule] = {
     "logging_format": ignored(_NO_LOGGING),
     "logging_config": ignored(_NO_LOGGING),
     "_driver_object_store_memory": ignored("drivers share the node's object store"),
-    "_enable_object_reconstruction": ignored("objects on one node are never lost", False),
+    "_enable_object_reconstruction": ignored("it always rebuilds lost objects", False, True),
     "_metrics_export_port": ignored("it exports no metrics"),
     "_plasma_directory": ignored("its object store needs no directory"),
     "_redis_password": ignored(_NO_REDIS, ""),
+    "redis_password": ignored(_NO_REDIS, ""),
     "_redis_username": ignored(_NO_REDIS, ""),
     "_skip_env_hook": ignored("it runs no environment hooks", False, True),
     "local_mode": refused(
@@ -157,10 +160,10 @@ _RULES: dict[str, Rule] = {
 
 
 def check_init_options(options: dict[str, Any]) -> None:
-    """Check the keyword arguments of `init`, other than `address` and `ignore_reinit_error`."""
+    """Check the keyword arguments of `init`, other than the address and `ignore_reinit_error`."""
     for name in options:
         if name not in _RULES:
-            hint = suggest(name, [*_RULES, "address", "ignore_reinit_error"])
+            hint = suggest(name, [*_RULES, "address", "redis_address", "ignore_reinit_error"])
             raise RuntimeError(f"Unknown keyword argument {name!r} for init(). {hint}")
     for name, value in options.items():
         _RULES[name](name, value)

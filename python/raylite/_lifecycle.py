@@ -1,4 +1,4 @@
-"""`init` and `shutdown`."""
+"""`init` and `shutdown`, and how an address leads to a daemon."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from raylite import _control, _runtime, exceptions
@@ -21,6 +21,9 @@ from raylite._version import __version__
 
 _LEAVE_S = 10.0
 
+# A node to attach to, the head of a cluster with no node here, or None for a new local session.
+_Target = Session | tuple[str, int] | None
+
 
 class RayContext(Mapping[str, Any]):
     """What `init` returns: facts about the session. As a context manager, it shuts down."""
@@ -29,9 +32,10 @@ class RayContext(Mapping[str, Any]):
         self.dashboard_url = ""
         self.python_version = "{}.{}.{}".format(*sys.version_info)
         self.ray_version = __version__
+        address = runtime.node.get("address") or runtime.session.path
         self.address_info: dict[str, Any] = {
-            "address": runtime.session.path,
-            "gcs_address": runtime.session.path,
+            "address": address,
+            "gcs_address": address,
             "node_id": runtime.node["node_id"],
             "node_ip_address": runtime.node["ip"],
             "redis_address": None,
@@ -80,13 +84,15 @@ def init(
     """Start a node that ends with this program, or attach to one that runs.
 
     Args:
-        address: "local" starts a node. "auto" attaches to this user's newest one, and a session
-            folder to that one. None means $RAYLITE_ADDRESS or $RAY_ADDRESS, else a node started
-            by `python -m raylite.start --head`, else "local".
+        address: "local" starts a node. "host:port" or "ray://host:port" names a cluster's head;
+            a machine with no node of that cluster needs its token, in the file that
+            $RAYLITE_TOKEN_FILE names or in $RAYLITE_TOKEN. "auto" attaches to this user's newest
+            node, and a session folder to that one. None means $RAYLITE_ADDRESS or $RAY_ADDRESS,
+            else a node started by `raylite start`, else "local".
         num_cpus: By default, what the affinity mask and the cgroup quota allow.
         num_gpus: By default, the visible NVIDIA GPUs.
         resources: Custom resources, by name.
-        labels: Shown by `nodes`.
+        labels: What `label_selector` chooses nodes by.
         object_store_memory: Bytes of shared memory; by default 30% of what is available. What
             does not fit is spilled to disk.
         ignore_reinit_error: Makes a second call do nothing.
@@ -97,6 +103,12 @@ def init(
         stall_timeout: Seconds after which work that cannot go on fails, instead of waiting.
         other_options: Ray's other options; docs/api.md says what becomes of each.
     """
+    if (older := other_options.pop("redis_address", None)) is not None:
+        if address not in (None, older):
+            raise ValueError(
+                f"Got both address={address!r} and redis_address={older!r}. Pass only address."
+            )
+        address = older
     options = {
         "num_cpus": num_cpus,
         "num_gpus": num_gpus,
@@ -121,7 +133,7 @@ def init(
         else:
             shutdown()  # What a dead daemon or a fork has left.
             try:
-                _runtime.current = _connect(address, options)
+                _runtime.current = _connect(_find(address, options.get("_temp_dir")), options)
             except (OSError, RuntimeError) as error:
                 if isinstance(error, ConnectionError):
                     raise
@@ -141,27 +153,59 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
         if runtime is None or runtime.worker is not None:
             return
         try:
-            if not runtime.client.closed:
-                with suppress(TimeoutError, exceptions.RayError):
-                    runtime.client.request("leave", timeout_s=_LEAVE_S)
+            _leave(runtime)
         finally:
             _runtime.current = None
-            runtime.close()
-            if runtime.daemon_pid is not None:
-                launch.await_exit(runtime.daemon_pid, runtime.session)
+            _close(runtime)
 
 
-def _connect(address: str | None, options: dict[str, Any]) -> Runtime:
-    session = _find_session(address, options)
+def find_cluster(address: str | None, temp_dir: str | None) -> Session | tuple[str, int]:
+    """Return what `visit` needs to reach a running cluster."""
+    target = _find(address or _address_from_environment() or "auto", temp_dir)
+    if target is None:
+        raise ValueError("The address 'local' names no running cluster. Give HOST:PORT or auto.")
+    return target
+
+
+@contextmanager
+def visit(
+    target: Session | tuple[str, int], temp_dir: str | None = None, token_file: str | None = None
+) -> Iterator[Runtime]:
+    """Attach to a cluster in order to ask it things, leaving this program's own link alone."""
+    runtime = _connect(target, {"_temp_dir": temp_dir, "log_to_driver": False}, token_file)
+    try:
+        yield runtime
+    finally:
+        _close(runtime)
+
+
+def _leave(runtime: Runtime) -> None:
+    if not runtime.client.closed:
+        with suppress(TimeoutError, exceptions.RayError):
+            runtime.client.request("leave", timeout_s=_LEAVE_S)
+
+
+def _close(runtime: Runtime) -> None:
+    runtime.close()
+    if runtime.daemon_pid is not None:
+        launch.await_exit(runtime.daemon_pid, runtime.session)
+
+
+def _connect(target: _Target, options: dict[str, Any], token_file: str | None = None) -> Runtime:
+    cluster = None
+    if target is not None:
+        check_attach_options(options)
+    if isinstance(target, tuple):
+        root = temp_root(options.get("_temp_dir"))
+        cluster = launch.join_settings(root, "driver", target, token_file=token_file)
     with ExitStack() as undo:
-        if session is None:
-            pid, sock, session = launch.start_daemon(options, is_standalone=False)
-            undo.callback(launch.await_exit, pid, session)
+        if isinstance(target, Session):
+            pid, sock, session = None, _dial(target), target
         else:
-            check_attach_options(options)
-            pid, sock = None, _dial(session)
+            pid, sock, session = launch.start_daemon(options, is_standalone=False, cluster=cluster)
+            undo.callback(launch.await_exit, pid, session)
         undo.enter_context(sock)
-        welcome, fds = launch.await_welcome(sock, session)
+        welcome, fds = launch.await_welcome(sock, session, is_joining=cluster is not None)
         with ExitStack() as undo_descriptors:
             undo_descriptors.callback(_control.close_all, fds)
             _check_python(welcome)
@@ -175,32 +219,35 @@ def _connect(address: str | None, options: dict[str, Any]) -> Runtime:
     return runtime
 
 
-def _find_session(address: str | None, options: dict[str, Any]) -> Session | None:
-    """Return the session to attach to, or None to start one."""
+def _address_from_environment() -> str | None:
+    return os.environ.get("RAYLITE_ADDRESS") or os.environ.get("RAY_ADDRESS") or None
+
+
+def _find(address: str | None, temp_dir: str | None) -> _Target:
     if address is None:
-        address = os.environ.get("RAYLITE_ADDRESS") or os.environ.get("RAY_ADDRESS") or None
+        address = _address_from_environment()
     if address == "local":
         return None
     if address is not None and address != "auto":
         if not isinstance(address, str):
             raise TypeError(f"address must be a string, not {address!r}.")
-        if not os.path.isabs(address):
-            raise ValueError(
-                f"Cannot connect to address={address!r}: raylite runs on one machine. Pass "
-                "'auto', 'local', or the session folder of a running node."
-            )
-        return Session(address)
-    root = temp_root(options.get("_temp_dir"))
-    sessions = live_sessions(root)
-    standalone = [session for session in sessions if launch.is_standalone(session)]
+        if os.path.isabs(address):
+            return Session(address)
+        from raylite._cluster.addresses import parse_address
+
+        head = parse_address(address)
+        return launch.local_node(temp_root(temp_dir), head) or head
+    root = temp_root(temp_dir)
+    standalone = launch.standalone_sessions(root)
     if address is None:
         return standalone[0] if standalone else None
+    sessions = standalone or live_sessions(root)
     if not sessions:
         raise ConnectionError(
             f"No raylite node of this user is running in {root}. Start one with "
-            "`python -m raylite.start --head`, or leave address out."
+            "`raylite start --head`, or give the address of a head."
         )
-    return (standalone or sessions)[0]
+    return sessions[0]
 
 
 def _dial(session: Session) -> socket.socket:
@@ -209,7 +256,7 @@ def _dial(session: Session) -> socket.socket:
     except (FileNotFoundError, NotADirectoryError, ConnectionError, PermissionError) as error:
         raise ConnectionError(
             f"No raylite node of this user answers in {session.path} ({error.strerror}). Start "
-            "one with `python -m raylite.start --head`."
+            "one with `raylite start --head`."
         ) from None
 
 
@@ -223,7 +270,7 @@ def _check_python(welcome: dict[str, Any]) -> None:
 
 
 def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
-    namespace, stall_timeout = options["namespace"], options["stall_timeout"]
+    namespace, stall_timeout = options.get("namespace"), options.get("stall_timeout")
     try:
         folder = os.getcwd()
     except FileNotFoundError:
@@ -232,7 +279,7 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "namespace": os.urandom(16).hex() if namespace is None else namespace,
         "log_to_driver": options["log_to_driver"] is None or bool(options["log_to_driver"]),
         "stall_timeout": None if stall_timeout is None else float(stall_timeout),
-        "env_vars": check_runtime_env(options["runtime_env"] or {}),
+        "env_vars": check_runtime_env(options.get("runtime_env") or {}),
         "folder": folder,
     }
 

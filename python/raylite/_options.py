@@ -116,7 +116,7 @@ def quantity(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be 0 or at least {RESOURCE_STEP}, not {value}.")
 
 
-def _gpus(name: str, value: Any) -> None:
+def gpus(name: str, value: Any) -> None:
     quantity(name, value)
     if value > 1 and value % 1:
         raise ValueError(
@@ -171,11 +171,35 @@ def _lifetime(name: str, value: Any) -> None:
 
 
 def _scheduling_strategy(name: str, value: Any) -> None:
-    if type(value).__name__.endswith("SchedulingStrategy"):
-        refused(f"Use 'DEFAULT' or 'SPREAD'. {_USE_RESOURCES}")(name, value)
-    require(name, value, (str,), "'DEFAULT' or 'SPREAD'")
-    if value not in ("DEFAULT", "SPREAD"):
-        raise ValueError(f"{name} must be 'DEFAULT' or 'SPREAD', not {show(value)}.")
+    from raylite._constraints import Strategy
+
+    expected = "'DEFAULT', 'SPREAD' or a strategy from raylite.util.scheduling_strategies"
+    require(name, value, (str, Strategy), expected)
+    if isinstance(value, str) and value not in ("DEFAULT", "SPREAD"):
+        raise ValueError(f"{name} must be {expected}, not {show(value)}.")
+
+
+def _label_selector(name: str, value: Any) -> None:
+    from raylite._constraints import parse_selector
+
+    parse_selector(name, value)
+
+
+def _placement_group(name: str, value: Any) -> None:
+    from raylite._constraints import Group
+
+    require(name, value, (str, Group), "a PlacementGroup or None")
+    if isinstance(value, str) and value != "default":
+        raise ValueError(
+            f"{name} must be a PlacementGroup or None, not {show(value)}. To find a group by its "
+            "name, use get_placement_group()."
+        )
+
+
+def _bundle_index(name: str, value: Any) -> None:
+    require(name, value, (int,), "an integer")
+    if value < -1:
+        raise ValueError(f"{name} must be 0 or more, or -1 for any bundle, not {show(value)}.")
 
 
 def check_runtime_env(value: Any) -> dict[str, str]:
@@ -208,8 +232,6 @@ def runtime_env(name: str, value: Any) -> None:
     check_runtime_env(value)
 
 
-_USE_RESOURCES = "To choose where work runs, give nodes custom resources and use resources={...}."
-_NO_GROUPS = "There are no placement groups: ask for num_cpus, num_gpus or resources directly."
 _NO_STREAMS = "It applies to streaming generators; return a list instead."
 _NO_CONCURRENCY_GROUPS = "Use max_concurrency, or split the work between actors."
 _NO_TRANSPORT = "Leave it out: tensors travel through the object store."
@@ -221,18 +243,18 @@ _SHARED_RULES: dict[str, Rule] = {
 _PLACEMENT_RULES: dict[str, Rule] = {
     **_SHARED_RULES,
     "num_cpus": optional(quantity),
-    "num_gpus": optional(_gpus),
+    "num_gpus": optional(gpus),
     "memory": optional(quantity),
     "resources": optional(_resources),
     "accelerator_type": optional(text),
     "runtime_env": runtime_env,
     "scheduling_strategy": optional(_scheduling_strategy),
-    "label_selector": refused(_USE_RESOURCES, {}),
-    "fallback_strategy": refused(_USE_RESOURCES, []),
+    "label_selector": optional(_label_selector),
+    "fallback_strategy": refused("Use NodeLabelSchedulingStrategy(hard, soft=...).", []),
     "object_store_memory": refused("Size the store with init(object_store_memory=...)."),
-    "placement_group": refused(_NO_GROUPS, "default"),
-    "placement_group_bundle_index": refused(_NO_GROUPS, -1),
-    "placement_group_capture_child_tasks": refused(_NO_GROUPS, False),
+    "placement_group": optional(_placement_group),
+    "placement_group_bundle_index": optional(_bundle_index),
+    "placement_group_capture_child_tasks": optional(flag),
     "_metadata": ignored("nothing reads it", {}),
 }
 _TASK_RULES: dict[str, Rule] = {

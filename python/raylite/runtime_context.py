@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 __all__ = ["RuntimeContext", "get_runtime_context"]
 
+_NO_GROUP = b"\xff" * 16
+
 
 class _Id:
     """An id, as the older properties of `RuntimeContext` give it."""
@@ -27,6 +29,9 @@ class _Id:
 
     def binary(self) -> bytes:
         return bytes.fromhex(self._text)
+
+    def is_nil(self) -> bool:
+        return not self._text.strip("f")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Id) and repr(self) == repr(other)
@@ -83,10 +88,13 @@ class RuntimeContext:
         return {"GPU": [str(gpu) for gpu in get_gpu_ids()]}
 
     def get_node_labels(self) -> dict[str, str]:
-        return dict(_runtime.require().client.request("nodes")[0]["Labels"])
+        """Return this node's labels. A driver on a machine with no node gets none."""
+        node_id, nodes = self.get_node_id(), _runtime.require().client.request("nodes")
+        return next((dict(node["Labels"]) for node in nodes if node["NodeID"] == node_id), {})
 
-    def get_placement_group_id(self) -> None:
-        """Return None: raylite has no placement groups."""
+    def get_placement_group_id(self) -> str | None:
+        group = _group()
+        return None if group is None else group[0].hex()
 
     def get_runtime_env_string(self) -> str:
         import json
@@ -115,8 +123,19 @@ class RuntimeContext:
 
     @property
     def gcs_address(self) -> str:
-        """The address that `init` takes to attach to this node."""
-        return _runtime.require().session.path
+        """The address that `init` takes to attach to this cluster."""
+        runtime = _runtime.require()
+        return str(runtime.node.get("address") or runtime.session.path)
+
+    @property
+    def current_placement_group_id(self) -> _Id:
+        """Outside a group, an id whose `is_nil()` is true."""
+        return _Id("PlacementGroupID", self.get_placement_group_id() or _NO_GROUP.hex())
+
+    @property
+    def should_capture_child_tasks_in_placement_group(self) -> bool:
+        group = _group()
+        return group is not None and group[2]
 
     @property
     def runtime_env(self) -> dict[str, Any]:
@@ -184,6 +203,11 @@ def _worker(what: str) -> Worker:
 def _actor() -> Identity | None:
     worker = _runtime.require().worker
     return None if worker is None else worker.actor
+
+
+def _group() -> tuple[bytes, int, bool] | None:
+    worker = _runtime.require().worker
+    return None if worker is None else worker.group
 
 
 def _routine() -> Routine | None:

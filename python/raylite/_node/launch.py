@@ -1,4 +1,7 @@
-"""Starts a daemon from a driver or from the command line, and waits for it to come and go."""
+"""Starts a daemon from a driver or from the command line, and waits for it to come and go.
+
+Settings reach the daemon over its socket, so the token and passwords are never in its argv.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +14,100 @@ from contextlib import suppress
 from typing import Any
 
 from raylite import _control, exceptions
+from raylite._core.serialization.decoder import decode_plain
+from raylite._options import require, show
 from raylite._system.exits import kill_group, open_pidfd
 from raylite._system.gpus import visible_gpu_ids
 from raylite._system.logfile import log_tail
-from raylite._system.sessions import Session, create_session, temp_root
+from raylite._system.sessions import Session, create_session, live_sessions, temp_root
+
+NODE_TIMEOUT_S = 8.0
 
 _PATIENCE_S = 10.0
 _START_S = 120.0
 _EXIT_S = 10.0
 
+_own_roots: set[str] = set()  # Where this process has started nodes, and so looks for them.
+
+
+def head_settings(
+    root: str,
+    *,
+    port: int,
+    tls: bool = False,
+    redis: str | None = None,
+    state_dir: str | None = None,
+    token_file: str | None = None,
+    node_timeout: float | None = None,
+) -> tuple[dict[str, Any], str | None]:
+    """Return the `cluster` of `start_daemon` for a head, and the token's file if it has one."""
+    from raylite._cluster.tokens import head_token
+
+    settings = _settings("head", None, port, tls, node_timeout)
+    settings["redis"] = str(redis) if redis else None
+    if state_dir or port:
+        settings["state_folder"] = os.path.abspath(state_dir or f"{root}/head-{port}")
+    settings["token"], token_file = head_token(root, token_file)
+    return settings, token_file
+
+
+def join_settings(
+    root: str,
+    role: str,
+    head: tuple[str, int],
+    *,
+    port: int = 0,
+    tls: bool = False,
+    token_file: str | None = None,
+    node_timeout: float | None = None,
+) -> dict[str, Any]:
+    """Return the `cluster` of `start_daemon` for a "node", or for the daemon of a "driver"."""
+    from raylite._cluster.tokens import join_token
+
+    settings = _settings(role, head, port, tls, node_timeout)
+    settings["token"] = join_token(root, token_file)
+    return settings
+
+
+def check_port(port: int) -> int:
+    require("A port", port, (int,), "an integer")
+    if not 0 <= port < 65536:
+        raise ValueError(f"A port must be from 1 to 65535, or 0 for any free one, not {port}.")
+    return int(port)
+
+
+def start_node(
+    options: dict[str, Any], cluster: dict[str, Any]
+) -> tuple[int, Session, dict[str, Any]]:
+    """Start a standalone daemon, and return its pid, session and welcome once it has joined."""
+    pid, sock, session = start_daemon(options, is_standalone=True, cluster=cluster)
+    try:
+        with sock:
+            welcome, fds = await_welcome(sock, session, is_joining=cluster["role"] != "head")
+            _control.close_all(fds)
+    except BaseException:
+        kill_group(pid)
+        await_exit(pid, session)
+        raise
+    _own_roots.add(os.path.dirname(session.path))
+    return pid, session, welcome
+
 
 def start_daemon(
-    options: dict[str, Any], is_standalone: bool
+    options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None = None
 ) -> tuple[int, socket.socket, Session]:
     """Start a daemon for `init`'s checked options. The socket is its first client's.
 
-    A standalone daemon outlives that client, and `init()` with no address attaches to it.
+    A standalone daemon outlives that client, and `init()` with no address attaches to it. With no
+    `cluster`, it is a local session, which opens no TCP port.
     """
-    config = _config(options, is_standalone)
+    config = _config(options, is_standalone, cluster)
     session = create_session(temp_root(options.get("_temp_dir")))
+    if cluster is not None and cluster["role"] == "head":
+        # Pruning removes only sessions' folders, so the state of a fixed port outlives them.
+        folder = cluster["state_folder"] or f"{session.path}/head"
+        os.makedirs(folder, 0o700, exist_ok=True)
+        config["cluster"] = {**cluster, "state_folder": folder}
     if options.get("object_spilling_directory"):
         session.spill_to(os.fspath(options["object_spilling_directory"]))
     if is_standalone:
@@ -49,7 +127,9 @@ def start_daemon(
     return pid, ours, session
 
 
-def await_welcome(sock: socket.socket, session: Session) -> tuple[dict[str, Any], list[int]]:
+def await_welcome(
+    sock: socket.socket, session: Session, is_joining: bool = False
+) -> tuple[dict[str, Any], list[int]]:
     log = session.daemon_log
     if not _is_readable(sock.fileno(), _PATIENCE_S):
         print(f"(raylite) Still waiting for the daemon. Its log is {log}.", file=sys.stderr)
@@ -64,7 +144,7 @@ def await_welcome(sock: socket.socket, session: Session) -> tuple[dict[str, Any]
             f"The raylite daemon ended before it answered. Its log is {log}.{log_tail(log)}"
         )
     if message[0] == "refused":
-        raise exceptions.RaySystemError(message[1])
+        raise (ConnectionError if is_joining else exceptions.RaySystemError)(message[1])
     return message[1], fds
 
 
@@ -87,8 +167,80 @@ def await_exit(pid: int, session: Session) -> None:
     session.remove_spill()
 
 
-def is_standalone(session: Session) -> bool:
-    return os.path.exists(_standalone_mark(session))
+def standalone_sessions(root: str) -> list[Session]:
+    """Return this user's live nodes that run by themselves: heads first, then the newest."""
+    found = [each for each in live_sessions(root) if os.path.exists(_standalone_mark(each))]
+    return sorted(found, key=lambda session: node_record(session).get("role") == "node")
+
+
+def node_record(session: Session) -> dict[str, Any]:
+    """Return what a head or node has written about itself, or nothing if it has not joined."""
+    try:
+        with open(f"{session.path}/node", "rb") as file:
+            record = decode_plain(file.read())
+    except Exception:  # Missing, or half written.
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def local_node(root: str, head: tuple[str, int]) -> Session | None:
+    """Return this user's live node of the cluster with that head, preferring the head itself."""
+    roots = [root, *sorted(_own_roots - {root})]
+    records = [(each, node_record(each)) for root in roots for each in standalone_sessions(root)]
+    for session, record in sorted(records, key=lambda pair: pair[1].get("role") != "head"):
+        if record and _is_same_head(head, _head_of(record)):
+            return session
+    return None
+
+
+def local_head(root: str) -> tuple[str, int]:
+    """Return the head of the cluster that "auto" stands for."""
+    for session in standalone_sessions(root):
+        if record := node_record(session):
+            return _head_of(record)
+    raise ConnectionError(
+        f"No raylite node of this user is running in {root}. Give the head's HOST:PORT."
+    )
+
+
+def _head_of(record: dict[str, Any]) -> tuple[str, int]:
+    host, port = record["head"] or (record["ip"], record["port"])
+    return host, port
+
+
+def _is_same_head(one: tuple[str, int], other: tuple[str, int]) -> bool:
+    from raylite._cluster.addresses import is_local
+
+    if one[1] != other[1]:
+        return False
+    if one[0] == other[0] or _addresses(one[0]) & _addresses(other[0]):
+        return True
+    return is_local(one[0]) and is_local(other[0])
+
+
+def _addresses(host: str) -> set[object]:
+    try:
+        return {entry[4][0] for entry in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)}
+    except (OSError, ValueError):
+        return set()
+
+
+def _settings(
+    role: str, head: tuple[str, int] | None, port: int, tls: bool, node_timeout: float | None
+) -> dict[str, Any]:
+    timeout_s = NODE_TIMEOUT_S if node_timeout is None else node_timeout
+    require("The node timeout", timeout_s, (int, float), "a number of seconds")
+    if not 0 < timeout_s < float("inf"):
+        raise ValueError(f"The node timeout must be finite and above 0, not {show(timeout_s)}.")
+    return {
+        "role": role,
+        "head": head,
+        "port": check_port(port),
+        "tls": bool(tls) or os.environ.get("RAYLITE_TLS") == "1",
+        "redis": None,
+        "state_folder": None,
+        "node_timeout_s": float(timeout_s),
+    }
 
 
 def _standalone_mark(session: Session) -> str:
@@ -101,7 +253,12 @@ def _is_readable(fd: int, timeout_s: float) -> bool:
     return bool(poller.poll(timeout_s * 1000))
 
 
-def _config(options: dict[str, Any], is_standalone: bool) -> dict[str, Any]:
+def _config(
+    options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None
+) -> dict[str, Any]:
+    if cluster is not None and cluster["role"] == "driver":
+        options = {**options, "num_cpus": 0, "num_gpus": 0, "_memory": 0}
+
     def count(name: str) -> int | None:
         return None if options.get(name) is None else int(options[name])
 
@@ -111,7 +268,7 @@ def _config(options: dict[str, Any], is_standalone: bool) -> dict[str, Any]:
             f"num_gpus={gpu_count}, but CUDA_VISIBLE_DEVICES lists only {len(visible)}: "
             f"{visible}. Lower the one or extend the other."
         )
-    ip = str(options.get("_node_ip_address") or "127.0.0.1")
+    ip = options.get("_node_ip_address") or ("127.0.0.1" if cluster is None else None)
     return {
         "cpu_count": count("num_cpus"),
         "gpu_count": gpu_count,
@@ -119,10 +276,11 @@ def _config(options: dict[str, Any], is_standalone: bool) -> dict[str, Any]:
         "store_bytes": count("object_store_memory"),
         "resources": {str(k): float(v) for k, v in (options.get("resources") or {}).items()},
         "labels": {str(k): str(v) for k, v in (options.get("labels") or {}).items()},
-        "ip": ip,
-        "name": str(options.get("_node_name") or ip),
+        "ip": None if ip is None else str(ip),
+        "name": str(options.get("_node_name") or ip or socket.gethostname()),
         "memory_threshold": _memory_threshold(),
         "is_standalone": is_standalone,
+        "cluster": cluster,
         "uses_numpy": is_standalone or "numpy" in sys.modules,
     }
 

@@ -1,0 +1,23 @@
+"""The `raylite` command."""
+
+from __future__ import annotations
+
+from raylite._cli import drain, start, status, stop
+from raylite._cli.common import Parser, add_log_flags, run
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
+    from raylite import __version__
+
+    parser = Parser(prog="raylite", description="Start, inspect and stop the nodes of a cluster.")
+    parser.add_argument("--version", action="version", version=f"raylite {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (start, stop, status, drain):
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
+        command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
+        module.add_arguments(command)
+        add_log_flags(command)
+        command.set_defaults(command=module.run, parser=command)
+    options = vars(parser.parse_args(arguments))
+    return run(options.pop("parser"), options.pop("command"), options)

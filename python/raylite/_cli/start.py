@@ -1,0 +1,198 @@
+"""Start a node: the head of a new cluster, or one that joins a cluster.
+
+Ray's flags for parts that raylite does not have are ignored with a warning if they are harmless,
+and are otherwise refused.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shlex
+import signal
+import sys
+from typing import Any
+
+from raylite._cli.common import Failure, add_ignored, add_temp_dir, warn
+from raylite._cluster.addresses import parse_address
+from raylite._init_options import check_init_options
+from raylite._node import launch
+from raylite._system.exits import describe_exit
+from raylite._system.logfile import log_tail
+from raylite._system.sessions import Session, temp_root
+
+_DEFAULT_PORT = 6379
+_NO_ISOLATION = "Set limits on the cgroup or container that raylite runs in."
+_REFUSED = {
+    "--autoscaling-config": "There is no autoscaler: start nodes with --address.",
+    "--system-config": "Those settings tune Ray's internals; see --node-timeout.",
+    "--tracing-startup-hook": "Set up tracing inside your tasks and actors.",
+    "--labels-file": "Pass the labels with --labels.",
+    "--redis-shard-ports": "To keep the head's tables in Redis, pass --redis URL.",
+    "--enable-resource-isolation": _NO_ISOLATION,
+    "--system-reserved-cpu": _NO_ISOLATION,
+    "--system-reserved-memory": _NO_ISOLATION,
+    "--cgroup-path": _NO_ISOLATION,
+}
+_IGNORED = """
+    --object-manager-port --min-worker-port --max-worker-port --worker-port-list
+    --ray-client-server-port --include-dashboard --dashboard-host --dashboard-port
+    --dashboard-agent-listen-port --dashboard-agent-grpc-port --runtime-env-agent-port
+    --plasma-directory --metrics-export-port --include-log-monitor --proxy-server-url
+"""
+_IGNORED_SWITCHES = "--no-redirect-output --no-monitor --ray-debugger-external"
+_HEAD_ONLY = ("port", "redis", "state_dir")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the cluster").add_argument
+    add("--head", action="store_true", help="start a new cluster")
+    add("--address", "--redis-address", metavar="HOST:PORT", help="join the cluster of this head")
+    add("--port", type=int, help=f"the head's port (default: {_DEFAULT_PORT}; 0 for any)")
+    add("--node-manager-port", metavar="PORT", type=int, help="a joining node's (default: any)")
+    add(
+        "--node-ip-address",
+        dest="_node_ip_address",
+        metavar="IP",
+        help="where other nodes reach this one (default: worked out from the routes)",
+    )
+    add(
+        "--token-file",
+        metavar="FILE",
+        help="the cluster's token, which a head makes if it is missing (default: "
+        "$RAYLITE_TOKEN_FILE, the token in $RAYLITE_TOKEN, or cluster_token in the temp folder)",
+    )
+    add("--tls", action="store_true", help="encrypt the links between nodes")
+    add("--state-dir", metavar="FOLDER", help="the head's tables (default: in the temp folder)")
+    add("--redis", metavar="URL", help="keep the head's tables in this Redis or Valkey server")
+    add(
+        "--node-timeout",
+        metavar="SECONDS",
+        type=float,
+        help=f"how long a silent node counts as alive (default: {launch.NODE_TIMEOUT_S:g})",
+    )
+
+    add = parser.add_argument_group("this node").add_argument
+    add("--num-cpus", metavar="N", type=int, help="default: what affinity and cgroup quota allow")
+    add("--num-gpus", metavar="N", type=int, help="default: the visible NVIDIA GPUs")
+    add("--resources", metavar="JSON", type=_json, help="""custom ones, such as '{"disk": 2}'""")
+    add("--labels", type=_labels, help="as key=value,key=value or as a JSON object")
+    add("--memory", dest="_memory", metavar="BYTES", type=int, help="the 'memory' resource")
+    add("--object-store-memory", metavar="BYTES", type=int, help="default: 30%% of what is free")
+    add("--object-spilling-directory", metavar="FOLDER", help="default: in the session's folder")
+    add("--node-name", dest="_node_name", metavar="NAME", help="shown by status and nodes()")
+
+    add = parser.add_argument
+    add("--block", action="store_true", help="stay until the node stops, and stop it on Ctrl-C")
+    add_temp_dir(parser)
+    add_ignored(parser, *_IGNORED.split())
+    add_ignored(parser, *_IGNORED_SWITCHES.split(), has_value=False)
+    hidden = argparse.SUPPRESS
+    add("--redis-username", "--redis-password", dest="redis_login", help=hidden)
+    # These ask for what raylite does anyway.
+    for flag in ("--disable-usage-stats", "--enable-object-reconstruction"):
+        add(flag, dest="redundant", action="store_true", help=hidden)
+    for flag in _REFUSED:
+        add(flag, dest="refused", nargs="?", const="", type=_refusal(flag), help=hidden)
+
+
+def run(options: dict[str, Any]) -> None:
+    del options["redundant"], options["refused"]
+    block = options.pop("block")
+    cluster, token_file = _cluster(options)
+    if block and cluster["redis"]:
+        from setproctitle import setproctitle
+
+        setproctitle("raylite start --block")  # The URL may hold a password.
+    pid, session, welcome = launch.start_node(options, cluster)
+    if block:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: os.kill(pid, signal.SIGTERM))
+
+    address, temp_dir = welcome["address"], options["_temp_dir"]
+    lines = {}
+    if cluster["role"] == "head":
+        print(f"The head of a raylite cluster is running at {address} (pid {pid}).")
+        tls = " --tls" if cluster["tls"] else ""
+        if token_file is None:
+            lines["Its token"] = "is in $RAYLITE_TOKEN; set that on the other machines too"
+            lines["Add a node"] = f"raylite start --address {address}{tls}"
+        else:
+            lines["Its token"] = f"is in {token_file}; copy that to the other machines, mode 0600"
+            lines["Add a node"] = f"raylite start --address {address}{tls} --token-file COPY"
+    else:
+        print(f"The node {welcome['node_id']} has joined the cluster at {address} (pid {pid}).")
+    where = "" if temp_dir is None else f" --temp-dir {shlex.quote(temp_dir)}"
+    extra = "" if temp_dir is None else f", _temp_dir={temp_dir!r}"
+    lines["Attach with"] = f"raylite.init(address={address!r}{extra})"
+    lines["Its logs"] = session.logs
+    lines["Stop it with"] = "Ctrl-C" if block else f"raylite stop{where}"
+    for label, text in lines.items():
+        print(f"  {label + ':':<14}{text}")
+    sys.stdout.flush()
+    if block:
+        _await_end(pid, session)
+
+
+def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """Take the cluster's flags out of the options, check all, and return `launch`'s settings."""
+    is_head, address = options.pop("head"), options.pop("address")
+    if is_head == (address is not None):
+        raise ValueError(
+            "Pass either --head, to start a cluster, or --address HOST:PORT, to join one."
+        )
+    settings = {name: options.pop(name) for name in (*_HEAD_ONLY, "tls", "token_file")}
+    settings["node_timeout"] = options.pop("node_timeout")
+    own_port = options.pop("node_manager_port")
+    if options.pop("redis_login") is not None:
+        if settings["redis"]:
+            raise ValueError("Put the login in the URL: --redis redis://USER:PASSWORD@HOST:PORT.")
+        warn("raylite ignores the Redis login, since nodes prove the cluster's token instead.")
+    check_init_options(options)
+    root = temp_root(options["_temp_dir"])
+
+    if is_head:
+        if own_port:
+            warn("raylite ignores --node-manager-port on the head, whose only port is --port.")
+        if settings["port"] is None:
+            settings["port"] = _DEFAULT_PORT
+        return launch.head_settings(root, **settings)
+    for name in _HEAD_ONLY:
+        if settings.pop(name) is not None:
+            hint = " A joining node's own port is --node-manager-port." if name == "port" else ""
+            raise ValueError(f"--{name.replace('_', '-')} applies only with --head.{hint}")
+    head = launch.local_head(root) if address == "auto" else parse_address(address)
+    return launch.join_settings(root, "node", head, port=own_port or 0, **settings), None
+
+
+def _await_end(pid: int, session: Session) -> None:
+    if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        session.remove_spill()
+        log = session.daemon_log
+        raise Failure(f"The daemon {describe_exit(code)}. Its log is {log}.{log_tail(log)}")
+
+
+def _refusal(flag: str) -> Any:
+    def refuse(_: str) -> None:
+        raise argparse.ArgumentTypeError(f"raylite does not support it. {_REFUSED[flag]}")
+
+    return refuse
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not JSON ({error}). Quote it for the shell, with double quotes inside."
+        ) from None
+
+
+def _labels(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        return _json(text)
+    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like zone=a,disk=ssd or a JSON object.")
+    return {key.strip(): value.strip() for key, _, value in pairs}
