@@ -58,10 +58,14 @@ cdef class Supervision:
         return 0
 
     def locate_detached(self):
-        """A new head knows of no subscriptions."""
+        """A new head knows neither where detached actors are, nor who wants to know."""
+        cdef Actor actor
         for actor in self._all_actors():
-            if (<Actor>actor).record.id.node == RL_HEAD_KEY and actor.state != DEAD:
-                self.locate(actor)
+            if actor.record.id.node == RL_HEAD_KEY and not actor.is_supervised:
+                if actor.worker is not None and actor.state == ALIVE:
+                    self.actor_changed(actor, False)
+                if actor.state != DEAD:
+                    self.locate(actor)
 
     def _all_actors(self):
         records = self.scheduler.objects.all_records()
