@@ -1,0 +1,41 @@
+"""The README and docs/ stay true: their examples run, and the reference names every option."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from raylite import _init_options, _options
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PYTHON_BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def examples():
+    for page in PAGES:
+        for number, source in enumerate(PYTHON_BLOCK.findall(page.read_text("utf-8")), 1):
+            yield pytest.param(textwrap.dedent(source), id=f"{page.name}-{number}")
+
+
+@pytest.mark.parametrize("source", list(examples()))
+def test_example_runs(source, start_python, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(source, "utf-8")
+    start_python(script).finish()
+
+
+@pytest.mark.parametrize(
+    ("heading", "options"),
+    [
+        ("`init`", _init_options._RULES),
+        ("tasks and actors", _options._TASK_RULES | _options._ACTOR_RULES),
+        ("methods", _options._METHOD_RULES),
+    ],
+    ids=["init", "remote", "method"],
+)
+def test_reference_names_every_option(heading, options):
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    section = page.split(f"\n## Options of {heading}\n")[1].split("\n## ")[0]
+    assert [name for name in options if f"`{name}`" not in section] == []
