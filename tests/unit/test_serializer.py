@@ -47,7 +47,9 @@ def assert_same(got, value):
     assert type(got) is type(value)
     if isinstance(value, np.ndarray):
         assert (got.dtype, got.shape) == (value.dtype, value.shape)
-        assert (got.dtype.names, got.dtype.metadata) == (value.dtype.names, value.dtype.metadata)
+        assert got.dtype.names == value.dtype.names
+        # Unpickling in numpy 1.24 gives a datetime dtype empty metadata.
+        assert (got.dtype.metadata or None) == (value.dtype.metadata or None)
         for name in value.dtype.names or ():  # The padding between fields means nothing.
             assert_same(got[name], value[name])
         assert value.dtype.names or got.tobytes() == value.tobytes()
