@@ -8,6 +8,7 @@ import pytest
 
 from raylite._system import cgroups, limits, memory
 from raylite._system.memory import MemoryGauge, Usage
+from support.cgroups import child_cgroup
 
 MIB = 1 << 20
 V1_UNLIMITED = 9223372036854771712
@@ -151,41 +152,18 @@ def test_eagain_is_blamed_only_on_a_limit_that_is_reached(machine, membership, m
         assert part in text
 
 
-@pytest.fixture
-def run_in_cgroup():
-    """Run code in a new child of our own cgroup, with settings given for v1 and for v2."""
-    folders = []
-
-    def run(controller, v1_setting, v2_setting, code):
-        try:
-            own = cgroups.ancestry(controller)[0]
-            folder = f"{own.folder}/raylite-test-{os.getpid()}"
-            os.mkdir(folder)
-            folders.append(folder)
-            name, value = v1_setting if own.version == 1 else v2_setting
-            with open(f"{folder}/{name}", "r+") as file:
-                file.write(str(value))
-        except (IndexError, OSError) as error:
-            pytest.skip(f"cannot make a {controller} cgroup: {error}")
-        enter = f'echo $$ > "{folder}/cgroup.procs" || exit 77; exec "$@"'
-        command = ["sh", "-c", enter, "sh", sys.executable, "-c", code]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode == 77:
-            pytest.skip(f"cannot enter a {controller} cgroup")
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    yield run
-    for folder in folders:
-        os.rmdir(folder)
+def run_in_cgroup(controller, limit, code):
+    with child_cgroup(controller, limit) as group:
+        command = [sys.executable, "-c", code]
+        return subprocess.check_output(command, text=True, preexec_fn=group.enter)
 
 
-def test_a_real_cpu_quota(run_in_cgroup):
+def test_a_real_cpu_quota():
     code = "from raylite._system.cgroups import *; print(cpu_quota(), default_cpu_count())"
-    assert run_in_cgroup("cpu", ("cpu.cfs_quota_us", 50000), ("cpu.max", 50000), code) == "0.5 1\n"
+    assert run_in_cgroup("cpu", 50000, code) == "0.5 1\n"
 
 
-def test_a_real_pids_limit(run_in_cgroup):
+def test_a_real_pids_limit():
     code = """if True:
         import os, threading
         from raylite._system.limits import describe_failure
@@ -195,12 +173,12 @@ def test_a_real_pids_limit(run_in_cgroup):
             except Exception as error:
                 print(describe_failure("start", error))
     """
-    fork, thread = run_in_cgroup("pids", ("pids.max", 1), ("pids.max", 1), code).splitlines()
+    fork, thread = run_in_cgroup("pids", 1, code).splitlines()
     assert fork.startswith("Could not start: EAGAIN") and "(pids.max), and 1 are" in fork
     assert "can't start new thread" in thread and "(pids.max), and 1 are" in thread
 
 
-def test_a_real_memory_limit_counts_shared_memory(run_in_cgroup):
+def test_a_real_memory_limit_counts_shared_memory():
     code = """if True:
         import os
         from raylite._system.memory import MemoryGauge
@@ -209,7 +187,6 @@ def test_a_real_memory_limit_counts_shared_memory(run_in_cgroup):
         os.posix_fallocate(os.memfd_create("store"), 0, 32 << 20)
         print(gauge.limit_bytes(), before - gauge.available_bytes())
     """
-    settings = ("memory.limit_in_bytes", 96 * MIB), ("memory.max", 96 * MIB)
-    limit, taken = map(int, run_in_cgroup("memory", *settings, code).split())
+    limit, taken = map(int, run_in_cgroup("memory", 96 * MIB, code).split())
     assert memory.format_bytes(limit) == "96.0 MiB"
     assert 28 * MIB < taken < 40 * MIB
