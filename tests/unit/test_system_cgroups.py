@@ -100,19 +100,20 @@ def test_v2_memory_is_judged_over_all_ancestors(machine):
         "proc/vmstat": "oom_kill 9",
     }
     gauge = MemoryGauge(machine("0::/a/b/c", v2(), files))
-    assert gauge.usage() == Usage(900 * MIB, 1000 * MIB, "cgroup /a (memory.max)")
+    assert gauge.usage(0.8)[:3] == (900 * MIB, 1000 * MIB, "cgroup /a (memory.max)")
+    assert gauge.usage().source == "cgroup /a/b (memory.max)"
     assert (gauge.limit_bytes(), gauge.available_bytes()) == (200 * MIB, 50 * MIB)
     assert gauge.oom_kills() == 2
 
     machine("0::/a/b/c", v2(), {"cg/a/b/memory.high": 100 * MIB})
-    assert gauge.usage() == Usage(150 * MIB, 100 * MIB, "cgroup /a/b (memory.high)")
+    assert gauge.usage()[:3] == (150 * MIB, 100 * MIB, "cgroup /a/b (memory.high)")
     assert gauge.available_bytes() == 0
 
 
 def test_the_machine_can_be_fuller_than_the_cgroup(machine):
     files = {"cg/memory.max": 100 * MIB, "cg/memory.current": MIB, "proc/vmstat": "oom_kill 9"}
     gauge = MemoryGauge(machine("0::/", v2(), files))
-    assert (gauge.usage(), gauge.limit_bytes(), gauge.oom_kills()) == (MACHINE, 100 * MIB, 9)
+    assert (gauge.usage(0.25), gauge.limit_bytes(), gauge.oom_kills()) == (MACHINE, 100 * MIB, 9)
 
 
 def test_v1_reveals_the_limit_of_a_hidden_ancestor(machine):
@@ -123,7 +124,7 @@ def test_v1_reveals_the_limit_of_a_hidden_ancestor(machine):
         "cg/memory.oom_control": "oom_kill_disable 0\noom_kill 3",
     }
     gauge = MemoryGauge(machine("4:memory:/task/1", v1("memory", "/cg", "/task/1"), files))
-    assert gauge.usage() == Usage(80 * MIB, 100 * MIB, "cgroup /task/1 (hierarchical_memory_limit)")
+    assert gauge.usage()[:3] == (80 * MIB, 100 * MIB, "cgroup /task/1 (hierarchical_memory_limit)")
     assert gauge.oom_kills() == 3
 
 

@@ -52,7 +52,7 @@ class MemoryMonitor:
         usage = self._gauge.usage()
         return (
             f"was killed by the kernel's OOM killer: {usage.source} ran out of its "
-            f"{format_bytes(usage.limit_bytes)} of memory.\n{self._largest_users('other ')}"
+            f"{format_bytes(usage.limit_bytes)} of memory.\n{self._largest_users(usage, 'other ')}"
         )
 
     def _count_kernel_kills(self) -> None:
@@ -65,7 +65,7 @@ class MemoryMonitor:
         pause_s = _LONGEST_PAUSE_S
         try:
             self._count_kernel_kills()
-            usage = self._gauge.usage()
+            usage = self._gauge.usage(self._threshold)
             headroom = usage.limit_bytes * self._threshold - usage.used_bytes
             if self._threshold < 1:
                 if headroom < 0:
@@ -86,7 +86,7 @@ class MemoryMonitor:
             self._has_trimmed = True
             if self._node.store.trim():
                 return
-        victim = self._victim = self._choose_victim()
+        victim = self._victim = self._choose_victim(usage)
         state = (
             f"{usage.source} was using {format_bytes(usage.used_bytes)} of its "
             f"{format_bytes(usage.limit_bytes)} of memory, over the threshold of "
@@ -96,23 +96,23 @@ class MemoryMonitor:
             if not self._has_warned:
                 self._has_warned = True
                 text = f"Memory is short, and ending a worker would not help: {state}."
-                self._node.report(None, f"{text}\n{self._largest_users()}")
+                self._node.report(None, f"{text}\n{self._largest_users(usage)}")
             return
-        report = f"was killed by raylite's memory monitor: {state}.\n{self._largest_users()}"
+        report = f"was killed by raylite's memory monitor: {state}.\n{self._largest_users(usage)}"
         self._node.workers.processes[victim].memory_report = report
         if not self._has_warned:
             self._has_warned = True
             self._node.report(victim.job, f"The {describe_worker(victim)} {report}")
         self._node.scheduler.end_worker(victim, True)
 
-    def _choose_victim(self) -> Worker | None:
+    def _choose_victim(self, usage: Usage) -> Worker | None:
         """Among the large users: what loses nothing, then what can be redone, then the rest."""
         sizes = {
             worker: private_bytes(worker.pid)
             for worker in self._node.scheduler.placer.workers
             if worker.has_started and not worker.is_leaving
         }
-        largest = max((size for _, size, _ in largest_processes(1)), default=0)
+        largest = max((size for _, size, _ in largest_processes(1, cgroup=usage.folder)), default=0)
         worth = [worker for worker, size in sizes.items() if size >= largest * _WORTH_KILLING]
         if not worth:
             return None
@@ -122,14 +122,14 @@ class MemoryMonitor:
         threshold = max(sizes[worker] for worker in group) // 2
         return max((worker for worker in group if sizes[worker] >= threshold), key=_age_rank)
 
-    def _largest_users(self, other: str = "") -> str:
+    def _largest_users(self, usage: Usage, other: str = "") -> str:
         node = self._node
         names = {worker.pid: describe_worker(worker) for worker in node.scheduler.placer.workers}
         names |= {driver.pid: "driver" for driver in node.drivers.processes()}
         names[os.getpid()] = "raylite daemon"
         lines = [
             f"  {format_bytes(size):>10}  pid {pid}  {names.get(pid, command)}"
-            for pid, size, command in largest_processes(_LISTED_USERS)
+            for pid, size, command in largest_processes(_LISTED_USERS, cgroup=usage.folder)
         ]
         store = f"  {format_bytes(node.store.used_bytes):>10}  the object store"
         return "\n".join([f"The largest {other}users of memory:", *lines, store, _REMEDY])

@@ -27,6 +27,7 @@ class Usage(NamedTuple):
     used_bytes: int
     limit_bytes: int
     source: str
+    folder: str = ""  # The cgroup's, unless the limit is the machine's.
 
 
 class MemoryGauge:
@@ -39,9 +40,9 @@ class MemoryGauge:
             group for group in groups[1:] if read_int(f"{group.folder}/memory.use_hierarchy") != 0
         ]
 
-    def usage(self) -> Usage:
-        """The fullest, by fraction, of the machine and each limited cgroup."""
-        return max(self._usages(), key=lambda usage: usage.used_bytes / max(usage.limit_bytes, 1))
+    def usage(self, share: float = 1.0) -> Usage:
+        """Of the machine and each limited cgroup, the one that is fewest bytes from this share."""
+        return min(self._usages(), key=lambda usage: usage.limit_bytes * share - usage.used_bytes)
 
     def limit_bytes(self) -> int:
         return min(usage.limit_bytes for usage in self._usages())
@@ -83,7 +84,9 @@ class MemoryGauge:
         stat = read_fields(f"{group.folder}/memory.stat")
         used = read_int(f"{group.folder}/{_USAGE_FILE[group.version]}") or 0
         used -= sum(stat.get(key, 0) for key in _RECLAIMABLE[group.version])
-        return Usage(max(0, used), binding[setting], f"cgroup {group.name} ({setting})")
+        return Usage(
+            max(0, used), binding[setting], f"cgroup {group.name} ({setting})", group.folder
+        )
 
 
 def private_bytes(pid: int, root: str = "") -> int:
@@ -92,9 +95,14 @@ def private_bytes(pid: int, root: str = "") -> int:
     return max(0, int(pages[1]) - int(pages[2])) * _PAGE_BYTES if pages else 0
 
 
-def largest_processes(count: int, root: str = "") -> list[tuple[int, int, str]]:
-    """The pid, private bytes and short command line of the largest processes, largest first."""
-    sizes = sorted(((private_bytes(pid, root), pid) for pid in process_ids(root)), reverse=True)
+def largest_processes(count: int, root: str = "", cgroup: str = "") -> list[tuple[int, int, str]]:
+    """The pid, private bytes and short command line of the largest processes, largest first.
+
+    With the folder of a `cgroup`, only those in it and below it.
+    """
+    lists = (read_text(f"{folder}/cgroup.procs") for folder, _, _ in os.walk(cgroup))
+    pids = {int(pid) for text in lists for pid in text.split()} or process_ids(root)
+    sizes = sorted(((private_bytes(pid, root), pid) for pid in pids), reverse=True)
     return [(pid, size, _command(pid, root)) for size, pid in sizes[:count] if size]
 
 
