@@ -26,7 +26,7 @@ cdef class Store:
     cdef object demands  # waiting for room, in order
     cdef uint64_t last_file
     cdef uint64_t spilling_bytes
-    cdef int trims
+    cdef uint64_t trimming_bytes
     cdef bint spill_failed
     cdef bint is_advancing
     cdef readonly uint64_t capacity_bytes

@@ -50,7 +50,7 @@ cdef class Store:
 
     @property
     def used_bytes(self):
-        return self.allocator.used_bytes
+        return self.allocator.used_bytes - self.trimming_bytes
 
     cpdef Blob allocate_now(self, uint64_t size):
         """A blob that is pinned for its writer, or None if that would mean waiting."""
@@ -112,12 +112,12 @@ cdef class Store:
             self._demand(demand)
 
     def trim(self):
-        """Gives the pages of free blocks back to the system. Returns whether there were any."""
+        """Gives the pages of free blocks back to the system. Returns whether that is under way."""
         cdef Block block
         for block in self.allocator.take_dirty(TRIM_BYTES):
-            self.trims += 1
+            self.trimming_bytes += block.size
             self.disk.punch(block.offset, block.size, partial(self._trimmed, block))
-        return self.trims > 0
+        return self.trimming_bytes > 0
 
     cdef Blob _new_blob(self, uint64_t size):
         cdef Blob blob = Blob.__new__(Blob)
@@ -161,9 +161,9 @@ cdef class Store:
             demand = self.demands[0]
             block = self.allocator.allocate(demand.size)
             if block is None and demand.size <= self.capacity_bytes:
-                if not self.trims and self._make_room(demand.size):
+                if not self.trimming_bytes and self._make_room(demand.size):
                     continue
-                if self.spilling_bytes or self.trims:
+                if self.spilling_bytes or self.trimming_bytes:
                     break
             self.demands.popleft()
             self.spill_failed = False
@@ -261,6 +261,6 @@ cdef class Store:
         self._settle(blob)
 
     def _trimmed(self, Block block, _result, _error):
-        self.trims -= 1
+        self.trimming_bytes -= block.size
         self.allocator.free(block, False)
         self._advance()

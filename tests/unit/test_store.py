@@ -247,5 +247,6 @@ def test_a_trim_under_way_causes_no_spill():
     clients.put(4)
     clients.discard(clients.put(4))
     assert clients.store.trim()
+    assert clients.store.used_bytes == 4 * UNIT
     clients.put(4)
     assert not clients.disk.files
