@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _FASTEST_GROWTH_BYTES_PER_S = 4 << 30
 _SHORTEST_PAUSE_S, _IDLE_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25, 1.0
 _CLAIM_S = 2.0  # How long after a kill by the kernel a death may be put down to it.
+_TRIM_S = 2.0  # How long a kill may wait for the store's free pages to be given back.
 _LISTED_USERS = 8
 # Killing a worker that uses less than this share of the largest user's memory would not help.
 _WORTH_KILLING = 0.1
@@ -37,7 +38,7 @@ class MemoryMonitor:
         self._gauge = gauge
         self._threshold = threshold
         self._victim: Worker | None = None
-        self._has_trimmed = False
+        self._trim_until: float | None = None  # None while memory is not short.
         self._has_warned = False
         self._kernel_kills = gauge.oom_kills()
         self._unclaimed_kills: list[float] = []
@@ -71,7 +72,7 @@ class MemoryMonitor:
                 if headroom < 0:
                     self._relieve(usage)
                 else:
-                    self._has_trimmed = False
+                    self._trim_until = None
                 is_busy = self._node.scheduler.book.open_count > 0
                 shortest = _SHORTEST_PAUSE_S if is_busy else _IDLE_PAUSE_S
                 pause_s = min(max(headroom / _FASTEST_GROWTH_BYTES_PER_S, shortest), pause_s)
@@ -82,10 +83,9 @@ class MemoryMonitor:
     def _relieve(self, usage: Usage) -> None:
         if self._victim is not None and self._victim.is_alive:
             return
-        if not self._has_trimmed:
-            self._has_trimmed = True
-            if self._node.store.trim():
-                return
+        self._trim_until = self._trim_until or time.monotonic() + _TRIM_S
+        if self._node.store.trim() and time.monotonic() < self._trim_until:
+            return
         victim = self._victim = self._choose_victim(usage)
         state = (
             f"{usage.source} was using {format_bytes(usage.used_bytes)} of its "
