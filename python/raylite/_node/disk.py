@@ -21,7 +21,7 @@ class Disk:
         self.later: Callable[[float, Callable[[], None]], object] = loop.later
         self._threads = threads
         self._arena_fd = arena_fd
-        self._folder = folder
+        self._folder = os.path.realpath(folder)  # Errors name this, not the session's link to it.
 
     def spill(self, file: int, offset: int, size: int, done: Done) -> None:
         def write() -> int:
@@ -69,13 +69,17 @@ class Disk:
     def _read(self, file: int, offset: int | None, size: int) -> int:
         with open(self._path(file), "rb", buffering=0) as source:
             target = None if offset is None else self._arena_fd
-            return _copy(source.fileno(), 0, target, offset or 0, size)
+            try:
+                return _copy(source.fileno(), 0, target, offset or 0, size)
+            except OSError as error:
+                error.filename = source.name
+                raise
 
     @contextmanager
     def _create(self, file: int) -> Iterator[int]:
         path = self._path(file)
         # Cleaners of temporary folders remove those that have long been empty.
-        os.makedirs(os.path.realpath(self._folder), 0o700, exist_ok=True)
+        os.makedirs(self._folder, 0o700, exist_ok=True)
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             try:

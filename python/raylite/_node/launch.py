@@ -13,6 +13,7 @@ from typing import Any
 from raylite import _control, exceptions
 from raylite._system.exits import kill_group, open_pidfd
 from raylite._system.gpus import visible_gpu_ids
+from raylite._system.limits import describe_failure
 from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session, create_session, temp_root
 
@@ -31,7 +32,11 @@ def start_daemon(
     config = _config(options, is_standalone)
     session = create_session(temp_root(options.get("_temp_dir")))
     if options.get("object_spilling_directory"):
-        session.spill_to(os.fspath(options["object_spilling_directory"]))
+        try:
+            session.spill_to(os.fspath(options["object_spilling_directory"]))
+        except OSError as error:
+            text = describe_failure("use object_spilling_directory", error)
+            raise exceptions.RaySystemError(f"{text} Give a folder that can be written.") from None
     if is_standalone:
         os.close(os.open(_standalone_mark(session), os.O_WRONLY | os.O_CREAT, 0o600))
     log_fd = os.open(session.daemon_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
