@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from raylite._core.scheduler.objects import error_value
 from raylite._node.explanations import describe_worker
-from raylite._system.limits import describe_failure
+from raylite._system.limits import describe_failure, explain_refusal
 from raylite._system.memory import format_bytes
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ class StoreErrors:
     def full(self, size: int, error: Exception) -> bytes:
         store = self._node.store
         lines = [
-            f"There is no room for an object of {format_bytes(size)}: the object store and the "
-            f"disk are both full. {describe_failure('spill', error)}",
+            f"There is no room for an object of {format_bytes(size)}: the object store is full, "
+            f"and the disk cannot take more. {describe_failure('spill', error)}",
             f"The store holds {format_bytes(store.used_bytes)} of its "
             f"{format_bytes(store.capacity_bytes)} in memory, and {format_bytes(store.disk_bytes)} "
             f"on disk. {format_bytes(store.pinned_bytes)} are in use, and cannot move. Held by:",
@@ -41,9 +41,12 @@ class StoreErrors:
         return error_value("ObjectStoreFullError", "\n".join(lines))
 
     def unreadable(self, record: Record, error: Exception) -> bytes:
+        failure = describe_failure(f"read object {record.hex()} back from disk", error)
+        if explain_refusal(error):
+            return error_value("RaySystemError", f"{failure} The object is not lost: try again.")
         message = (
-            f"{describe_failure(f'read object {record.hex()} back from disk', error)} If the disk "
-            "is failing, or something cleans that folder, set object_spilling_directory to another."
+            f"{failure} If the disk is failing, or something cleans that folder, set "
+            "object_spilling_directory to another."
         )
         return error_value("ObjectLostError", message, {"object_id": record.hex()})
 
