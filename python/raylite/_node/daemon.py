@@ -35,7 +35,7 @@ from raylite._node.store_errors import StoreErrors
 from raylite._node.templates import Templates
 from raylite._node.threads import Threads
 from raylite._node.workers import Workers
-from raylite._system import cgroups, gpus
+from raylite._system import cgroups, gpus, limits
 from raylite._system.limits import describe_failure, raise_descriptor_limit
 from raylite._system.memory import MemoryGauge
 from raylite._system.sessions import Session, prune_sessions
@@ -196,6 +196,7 @@ def main() -> None:
     (_, path, config), _ = _control.receive(sock)
     faulthandler.enable()
     os.chdir("/")
+    limits.process_name = "The raylite daemon"
     raise_descriptor_limit()
     adopt_orphans()  # The workers of a template that dies.
     session = Session(path)

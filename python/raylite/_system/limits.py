@@ -16,6 +16,9 @@ from raylite._system.memory import format_bytes
 
 _MIB = 1 << 20
 
+# Who a limit on one process has struck. The daemon's errors are read in other processes.
+process_name = "This process"
+
 
 class _Limit(NamedTuple):
     value: int
@@ -175,13 +178,13 @@ def _memory_limits(root: str) -> list[_Limit]:
     mapped, data = status.get("VmSize", 0), status.get("VmData", 0)
     if (value := _soft_limit(resource.RLIMIT_AS)) is not None:
         remedy = _ulimit(resource.RLIMIT_AS, "v", "LimitAS")
-        add("This process's address space", "RLIMIT_AS", value, mapped, remedy)
+        add(f"{process_name}'s address space", "RLIMIT_AS", value, mapped, remedy)
     if (value := _soft_limit(resource.RLIMIT_DATA)) is not None:
         remedy = _ulimit(resource.RLIMIT_DATA, "d", "LimitDATA")
-        add("This process's private memory", "RLIMIT_DATA", value, data, remedy)
+        add(f"{process_name}'s private memory", "RLIMIT_DATA", value, data, remedy)
     if sys.maxsize < 1 << 32:
         remedy = "Hold less in each process, or use a 64-bit Python."
-        add("This process's address space", "32-bit, approximately", 3072 * _MIB, mapped, remedy)
+        add(f"{process_name}'s address space", "32-bit, approximately", 3072 * _MIB, mapped, remedy)
 
     info = read_fields(f"{root}/proc/meminfo")
     mode = read_int(f"{root}/proc/sys/vm/overcommit_memory")
@@ -237,7 +240,7 @@ def _explain_thread(root: str) -> str:
 def _explain_descriptors() -> str:
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     remedy = _ulimit(resource.RLIMIT_NOFILE, "n", "LimitNOFILE")
-    return f"This process has used all of its {soft} file descriptors (RLIMIT_NOFILE). {remedy}"
+    return f"{process_name} has used all of its {soft} file descriptors (RLIMIT_NOFILE). {remedy}"
 
 
 def _explain_file_table(root: str) -> str:
