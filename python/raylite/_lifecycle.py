@@ -169,7 +169,12 @@ def _connect(address: str | None, options: dict[str, Any]) -> Runtime:
             undo_descriptors.pop_all()
         runtime.daemon_pid = pid
         undo.callback(runtime.close)
-        runtime.service.start()
+        try:
+            runtime.service.start()
+        except (
+            RuntimeError
+        ) as error:  # Explained now, while the daemon still counts against limits.
+            raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
         runtime.job = runtime.client.request("join", _job_settings(options))
         undo.pop_all()
     return runtime
