@@ -38,7 +38,11 @@ def main() -> None:
                 for pid, code in reap_children():
                     _control.send(sock, ("exited", pid, code))
             if sock.fileno() in readable:
-                message, fds = _control.receive(sock)
+                try:
+                    message, fds = _control.receive(sock)
+                except OSError as error:  # No room for the descriptors of a fork.
+                    _control.send(sock, ("refused", describe_failure("fork a worker", error)))
+                    continue
                 if not message:
                     break
                 if message[0] == "preload":
@@ -54,12 +58,11 @@ def _preload_numpy() -> None:
 
 
 def _fork(fds: list[int], own_fds: list[int]) -> tuple[Any, ...]:
-    # A thread here (from sitecustomize, say) may hold a lock that a child would then never get.
-    must_exec = (
-        os.environ.get("RAYLITE_WORKER_START") == "exec" or len(os.listdir("/proc/self/task")) > 1
-    )
     gc.freeze()
     try:
+        # A thread here (from sitecustomize, say) may hold a lock that a child would never get.
+        has_threads = len(os.listdir("/proc/self/task")) > 1
+        must_exec = has_threads or os.environ.get("RAYLITE_WORKER_START") == "exec"
         pid = os.fork()
     except OSError as error:
         return "refused", describe_failure("fork a worker", error)
