@@ -166,9 +166,8 @@ def _resources(config: dict[str, Any], gauge: MemoryGauge) -> dict[str, float]:
         return float(detect() if config[name] is None else config[name])
 
     available = gauge.available_bytes()
-    store_bytes = given_or(
-        "store_bytes", lambda: max(int(available * _STORE_SHARE), _SMALLEST_STORE_BYTES)
-    )
+    share = limits.fit_file_size(int(available * _STORE_SHARE))
+    store_bytes = given_or("store_bytes", lambda: max(share, _SMALLEST_STORE_BYTES))
     return {
         "CPU": given_or("cpu_count", cgroups.default_cpu_count),
         "GPU": given_or("gpu_count", gpus.detect_gpu_count),

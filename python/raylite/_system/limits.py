@@ -67,6 +67,11 @@ def process_limit_reached(root: str = "") -> str | None:
         return None
 
 
+def fit_file_size(size: int) -> int:
+    """Return `size`, or less if RLIMIT_FSIZE allows no file so large."""
+    return min(size, _soft_limit(resource.RLIMIT_FSIZE) or size)
+
+
 def raise_descriptor_limit() -> None:
     """Raise the soft limit on open files to the hard one, where that is allowed."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
