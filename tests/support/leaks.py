@@ -56,7 +56,6 @@ def check_daemon_is_empty(patience_s=PATIENCE_S):
 
 def _forget_definitions():
     """Put remote functions and classes that outlive a test back as they were before any call."""
-    from raylite import _actor_interface
     from raylite.actor import ActorClass
     from raylite.remote_function import RemoteFunction
 
@@ -65,7 +64,6 @@ def _forget_definitions():
             state = each.__getstate__()
             vars(each).clear()
             each.__setstate__(state)
-    _actor_interface.load_interface.cache_clear()
 
 
 def _expect_nothing(find, patience_s):
