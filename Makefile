@@ -30,7 +30,8 @@ test: build .venv/has-test
 lint: build .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/cython-lint $$(find pyx tests -name '*.pyx' -o -name '*.pxd')
+	@# It runs pycodestyle by name.
+	PATH="$(BIN):$$PATH" cython-lint $$(find pyx tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
 	$(BIN)/stubtest raylite._core --mypy-config-file pyproject.toml \
 		--allowlist ci/stubtest-allowlist.txt
