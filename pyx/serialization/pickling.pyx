@@ -5,6 +5,7 @@ from raylite._core.wire.ids cimport Identified
 
 import io
 import pickle
+from types import CodeType
 
 import cloudpickle
 
@@ -25,7 +26,18 @@ class Pickler(cloudpickle.Pickler):
                 # As bytes, because not every dtype can be described by the buffer protocol.
                 data = parts[1].reshape(-1, order="A").view("u1")
                 return arrays.join_array, (parts[0], pickle.PickleBuffer(data))
+        if type(value) is CodeType:
+            return reduce_code(value)
         return cloudpickle_reducer(self, value)
+
+
+cdef tuple reduce_code(object code):
+    """cloudpickle 3.1.3 leaves the file's name out, and with it the source lines of tracebacks."""
+    rebuild, parts = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return rebuild, tuple([
+        code.co_filename if type(part) is str and part == "<dynamic-code>" else part
+        for part in parts
+    ])
 
 
 def dumps(value, list refs, list buffers=None):
