@@ -109,6 +109,7 @@ cdef class Outbox(Effects):
     cdef int flush(self) except -1:
         cdef rl_channel* shared
         cdef Peer peer
+        cdef bint is_full
         if not self.listed:
             return 0
         for peer in self.listed:
@@ -116,11 +117,12 @@ cdef class Outbox(Effects):
             if not peer.is_open:
                 continue
             shared = peer.channel.shared
-            peer.is_urgent |= peer.channel.publish()  # a full ring needs a reader
+            is_full = peer.channel.publish()
+            peer.is_urgent |= is_full  # a full ring needs a reader
             if rl_load(&shared.sleeping) and rl_swap(&shared.sleeping, 0):
                 rl_futex_ring(&shared.bell)
             if peer.is_urgent or (rl_load(&shared.listening) and rl_swap(&shared.listening, 0)):
-                peer.is_urgent = False
+                peer.is_urgent = is_full  # and so does the rest, which may end in a notice
                 rl_event_ring(peer.service_fd)
         del self.listed[:]
         return 0
