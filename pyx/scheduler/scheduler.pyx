@@ -213,7 +213,9 @@ cdef class Scheduler:
     def _task_died(self, Task task, str report, bint lacked_memory):
         cdef Queue queue = task.worker.lease
         if task.is_cancelled:
-            self.book.fail(task, cancellation(task, "its worker was ended while it ran"))
+            has_job = task.outlives_job or task.definition.job.driver is not None
+            reason = "cancel() was called, and its worker has ended" if has_job else JOB_ENDED
+            self.book.fail(task, cancellation(task, reason))
         elif may_retry(task):
             # Beside others, it may just have been unlucky. Alone, it is the cause.
             task.retries_used += not (lacked_memory and self._has_company(task.worker))

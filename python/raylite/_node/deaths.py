@@ -39,7 +39,8 @@ def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tupl
     if memory_report is not None:
         lines = [f"{who} {memory_report}"]
     elif process.was_killed and code == -signal.SIGKILL:
-        lines = [f"{who} was killed by raylite, as asked by kill(), cancel() or its job's end."]
+        why = "its node is stopping" if node.is_stopping else "of kill(), cancel() or its job's end"
+        lines = [f"{who} was killed by raylite, because {why}."]
     else:
         advice = "" if code is None else _EXIT_ADVICE if code >= 0 else _ADVICE.get(code, "")
         when = "" if worker.has_started else " before it was ready"
