@@ -110,6 +110,8 @@ cdef class Scheduler:
     cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1:
         cdef Worker worker = task.worker
         if task.definition.kind == CONSTRUCTOR:
+            task.actor.record.nested = nested  # every later call fails with this error
+            hold_each(nested)
             return self.actors.constructed(task.actor, error)
         if is_retryable and may_retry(task):
             task.retries_used += 1
