@@ -109,6 +109,7 @@ cdef class Task:
     cdef uint32_t depth  # how many tasks stand between it and a driver or actor
     cdef readonly bint outlives_job  # it descends from a detached actor
     cdef readonly bint is_cancelled
+    cdef public bint cancels_children  # until it has been interrupted, it may submit more
     cdef bint has_blocked
     cdef readonly int64_t retries_used
     cdef readonly Worker worker

@@ -84,6 +84,8 @@ cdef class Scheduler:
                 self.actors.end(actor, f"{JOB_ENDED}.", True)
         elif definition.job.driver is None and not task.outlives_job:
             self._cancel(task, True, JOB_ENDED)
+        elif parent is not None and parent.cancels_children:
+            self._cancel(task, False, "its parent was cancelled")
         if task.missing_count == 0:
             self._start(task)
         return task
@@ -146,6 +148,7 @@ cdef class Scheduler:
         cdef list pending = [task]
         while pending:
             task = pending.pop()
+            task.cancels_children |= recursive and task.actor is None and not task.is_cancelled
             if recursive and task.children:
                 pending.extend(task.children)
             self._cancel(task, force, reason)

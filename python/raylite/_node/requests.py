@@ -49,6 +49,12 @@ class Requests:
             self._node.scheduler.cancel(record.task, force, recursive, "cancel() was called")
         return True
 
+    def interrupted(self, _: Process, binary: bytes) -> None:
+        """A cancelled task has been told so. What it submits from now on is its clean-up."""
+        record = self._record(binary)
+        if record is not None and record.task is not None:
+            record.task.cancels_children = False
+
     def release(self, process: Process, binary: bytes) -> None:
         self._node.scheduler.objects.give_up(process, self._record(binary))
 

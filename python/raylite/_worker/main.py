@@ -263,6 +263,7 @@ class Worker:
         call = self._to_interrupt
         if call is not None and call.is_interruptible:
             self._to_interrupt = None
+            self.client.tell("interrupted", call.binary())
             raise KeyboardInterrupt
 
 
