@@ -11,7 +11,7 @@ from typing import Any
 from raylite import _runtime, _signatures
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
-from raylite._core.client.submission import Target
+from raylite._core.client.submission import Target, expire_definitions
 from raylite._options import check_runtime_env
 from raylite._runtime import Runtime
 
@@ -28,7 +28,7 @@ class Code:
     def __init__(self, value: Callable[..., Any]) -> None:
         self.value = value
         self._client: Client | None = None
-        self._export: tuple[ObjectRef[Any], bytes, int] | None = None
+        self._export: tuple[ObjectRef[Any], bytes] | None = None
 
     @cached_property
     def name(self) -> str:
@@ -38,12 +38,12 @@ class Code:
         """Return the part of a description that says which code runs, and in what worker."""
         if self._export is None or self._client is not runtime.client:
             self._export, self._client = self._put(runtime.client), runtime.client
-        ref, digest, reload_count = self._export
+        ref, digest = self._export
         inherited = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
         env_vars = {**inherited, **check_runtime_env(options.get("runtime_env") or {})}
-        if reload_count and runtime.worker is None:
+        if _reload_count and runtime.worker is None:
             # Workers keep the modules that they have imported, so this needs new workers.
-            env_vars[_GENERATION_VARIABLE] = str(reload_count)
+            env_vars[_GENERATION_VARIABLE] = str(_reload_count)
         return {
             "code": ref.binary(),
             "digest": digest,
@@ -53,7 +53,7 @@ class Code:
             "uses_numpy": "numpy" in sys.modules,
         }
 
-    def _put(self, client: Client) -> tuple[ObjectRef[Any], bytes, int]:
+    def _put(self, client: Client) -> tuple[ObjectRef[Any], bytes]:
         from hashlib import blake2b
 
         refs: list[ObjectRef[Any]] = []
@@ -62,7 +62,8 @@ class Code:
         except Exception as error:
             kind = "class" if isinstance(self.value, type) else "function"
             raise _runtime.unpicklable(self.value, f"the {kind} {self.name}", error) from error
-        return client.put((data, refs)), blake2b(data, digest_size=16).digest(), _count_reloads()
+        _count_reloads()
+        return client.put((data, refs)), blake2b(data, digest_size=16).digest()
 
 
 class Source:
@@ -155,9 +156,26 @@ def _frozen(value: Any) -> Any:
     return type(value), tuple(value) if isinstance(value, list) else value
 
 
-def _count_reloads() -> int:
-    """Return how often a module has been seen to be reloaded, which gives it a new spec."""
+class _ReloadWatch:
+    """A finder that finds nothing. Only `importlib.reload` gives finders a target."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> None:
+        if target is not None:
+            _module_specs.pop(name, None)
+            _note_reload()
+
+
+def _note_reload() -> None:
     global _reload_count
+    _reload_count += 1
+    expire_definitions()
+
+
+def _count_reloads() -> None:
+    """Watch for reloads, and find modules that were dropped and imported again with a new spec."""
+    if _ReloadWatch not in sys.meta_path:
+        sys.meta_path.insert(0, _ReloadWatch)
     has_changed = False
     for name, module in list(sys.modules.items()):
         # Not getattr, which makes a lazy module load itself.
@@ -165,5 +183,5 @@ def _count_reloads() -> int:
         if spec is not None and _module_specs.setdefault(name, spec) is not spec:
             _module_specs[name] = spec
             has_changed = True
-    _reload_count += has_changed
-    return _reload_count
+    if has_changed:
+        _note_reload()

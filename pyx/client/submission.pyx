@@ -13,6 +13,14 @@ from raylite._core.wire.layout cimport (
 cdef enum:
     SHAPE_CACHE_LIMIT = 256
 
+cdef uint64_t generation = 0
+
+
+def expire_definitions():
+    """Has every target defined again at its next call."""
+    global generation
+    generation += 1
+
 
 @cython.final
 cdef class Target:
@@ -28,6 +36,7 @@ cdef class Target:
     cdef set checked_shapes  # (count, *keywords) that fit it
     cdef Client client
     cdef ObjectRef definition
+    cdef uint64_t generation
 
     def __cinit__(self, source, uint32_t result_count):
         self.source = source
@@ -40,9 +49,12 @@ cdef class Target:
         return self.definition
 
     cdef int _connect(self) except -1:
-        if self.client is None or self.client.closed:
+        cdef uint64_t wanted = generation
+        if self.client is None or self.client.closed or self.generation < wanted:
             client, definition = self.source.define()
-            if self.client is not client:  # unless another thread was quicker
+            # Unless another thread was quicker.
+            if self.client is not client or self.generation < wanted:
+                self.generation = wanted
                 self.definition = definition
                 self.client = client
         return 0

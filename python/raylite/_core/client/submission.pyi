@@ -5,6 +5,8 @@ from typing_extensions import Self
 from raylite._core.client.refs import ObjectRef
 from raylite._definitions import Source
 
+def expire_definitions() -> None: ...
+
 @final
 class Target:
     def __new__(cls, source: Source, result_count: int) -> Self: ...
