@@ -52,6 +52,8 @@ def run(sock: socket.socket) -> NoReturn:
     _die_with(sock)
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)
+    # A multiprocessing pool ends its children with SIGTERM, and that is no crash.
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write(_OOM_SCORE_ADJUSTMENT)
