@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import errno
 import os
+import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -80,7 +81,13 @@ def spawn(module: str, sock: socket.socket, output_fd: int, environment: Mapping
     command = python_command(module)
     try:
         return os.posix_spawn(
-            command[0], command, environment, file_actions=actions, setsid=True, setsigmask=()
+            command[0],
+            command,
+            environment,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP),
         )
     finally:
         close_all(sources)
