@@ -88,7 +88,13 @@ def describe_wait(scheduler: Scheduler, task: Task) -> str:
             return f"{name} waits for its worker to start."
         again = f" (retry {task.retries_used})" if task.retries_used else ""
         blocked = f", and is blocked on the result of {blocker}" if blockers else ""
-        return f"{name} is running in pid {task.worker.pid}{again}{blocked}."
+        if task.actor is not None and task.definition.kind == Kind.METHOD:
+            name += f" of the actor {describe_actor(task.actor)}"
+        text = f"{name} is running in pid {task.worker.pid}{again}{blocked}."
+        if task.is_cancelled:
+            remedy = "kill() ends its actor" if task.actor else "cancel(force=True) ends it"
+            text += f" It was cancelled and has not stopped yet; {remedy}."
+        return text
     if any(record.task is not None for record in task.dependencies or ()):
         return f"{name} waits for an argument, the result of {blocker}."
     if task.state == TaskState.WAITING and blockers:
