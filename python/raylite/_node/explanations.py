@@ -51,7 +51,11 @@ def explain(scheduler: Scheduler, record: Record | None) -> str:
 def running_tasks(worker: Worker) -> list[Task]:
     """Return the tasks that the worker has begun, or is about to."""
     actor = worker.actor
-    return worker.sent.tasks(1 if actor is None else actor.concurrency)
+    tasks = worker.sent.tasks(1 if actor is None else actor.concurrency)
+    if actor is not None and actor.definition.description["is_async"]:
+        # A get() that does not await stops the event loop, and so every other call.
+        return [task for task in tasks if task.awaited and task.awaits_for_certain] or tasks
+    return tasks
 
 
 def is_running(task: Task) -> bool:
