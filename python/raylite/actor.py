@@ -110,7 +110,7 @@ class ActorClass:
             handle = _granted_handle(runtime, *existing)
             if options.get("get_if_exists"):
                 return handle
-            del handle
+            del handle, ref
             raise exceptions.ActorAlreadyExistsError(
                 f"An actor named {name!r} exists already in the namespace {full_name[0]!r}. Use "
                 "get_actor(), pass get_if_exists=True, or choose another name."
@@ -243,7 +243,8 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
         raise ValueError(f"get_actor() needs an actor's name, but got {name!r}.")
     runtime = _runtime.require()
     full_name = _full_name(runtime, name, namespace)
-    found = runtime.client.request("find_actor", full_name)
+    holder = runtime.client.refs.fresh()
+    found = runtime.client.request("find_actor", holder.binary(), full_name)
     if found is None:
         raise ValueError(
             f"There is no living actor named {name!r} in the namespace {full_name[0]!r}. If "
@@ -282,7 +283,5 @@ def _full_name(runtime: Runtime, name: str, namespace: str | None) -> tuple[str,
 
 
 def _granted_handle(runtime: Runtime, binary: bytes, interface: bytes) -> ActorHandle:
-    """Make a handle to an actor that the daemon is holding for us, and let go of that hold."""
-    handle = ActorHandle(runtime.client.refs.from_binary(binary), interface)
-    runtime.client.tell("release", binary)
-    return handle
+    """Make a handle to an actor that one of the caller's refs holds meanwhile."""
+    return ActorHandle(runtime.client.refs.from_binary(binary), interface)

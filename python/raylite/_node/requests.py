@@ -55,9 +55,6 @@ class Requests:
         if record is not None and record.task is not None:
             record.task.cancels_children = False
 
-    def release(self, process: Process, binary: bytes) -> None:
-        self._node.scheduler.objects.give_up(process, self._record(binary))
-
     def keep_for_job(self, process: Process, binary: bytes) -> None:
         record = self._record(binary)
         if record is not None and process.job is not None:
@@ -82,19 +79,22 @@ class Requests:
         """Return None, or, if the name is taken, what `find_actor` returns."""
         scheduler = self._node.scheduler
         if name is not None and name in scheduler.actors.names:
-            return self.find_actor(creator, name)
+            return self.find_actor(creator, binary, name)
         definition = self._attachment(definition_id)
         assert isinstance(definition, Definition)
         record = scheduler.objects.add(creator, binary)
         scheduler.actors.declare(creator, record, definition, name, interface)
         return None
 
-    def find_actor(self, process: Process, name: tuple[str, str]) -> tuple[bytes, bytes] | None:
-        """Return the actor's id and interface. The asker holds it until it sends `release`."""
+    def find_actor(
+        self, process: Process, binary: bytes, name: tuple[str, str]
+    ) -> tuple[bytes, bytes] | None:
+        """Return the actor's id and interface. The asker's fresh ref, `binary`, now holds it."""
         actor = self._node.scheduler.actors.names.get(name)
         if actor is None:
             return None
-        self._node.scheduler.objects.take(process, actor.record)
+        objects = self._node.scheduler.objects
+        objects.complete(objects.add(process, binary), b"", None, [actor.record], False)
         return actor.record.binary(), actor.interface
 
     def kill_actor(self, process: Process, binary: bytes, no_restart: bool) -> None:
