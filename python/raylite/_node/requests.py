@@ -34,6 +34,10 @@ class Requests:
     def printed(self, driver: Process, size: int) -> None:
         self._node.output.printed(driver, size)
 
+    def drain_output(self, worker: Worker) -> None:
+        for stream in self._node.workers.processes[worker].streams:
+            stream.drain()
+
     def define(self, process: Process, binary: bytes, description: dict[str, Any]) -> None:
         scheduler = self._node.scheduler
         scheduler.define(process, scheduler.objects.add(process, binary), description)

@@ -178,7 +178,8 @@ class Worker:
         setproctitle(f"raylite::{'IDLE' if named is None else named.name}")
         labelled = self.constructor or routine
         if labelled is not None and labelled.name != self._label:
-            _await_output_read()
+            if not _await_output_read():
+                self.client.request("drain_output")
             self._label = self._runtime.channel.label = labelled.name
 
     def split_result(self, call: Call, result: Any) -> list[Any]:
@@ -272,12 +273,16 @@ class Worker:
 _main_thread = threading.main_thread
 
 
-def _await_output_read() -> None:
-    """Let the daemon read what was printed so far, so that it goes under the right label."""
+def _await_output_read() -> bool:
+    """Let the daemon read what was printed so far, so that it goes under the right label.
+
+    Return False if it has not, which it puts off while the driver or the disk is behind.
+    """
     deadline = time.monotonic() + _OUTPUT_WAIT_S
     for fd in (1, 2):
         with suppress(OSError):
             while any(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0")):
                 if time.monotonic() > deadline:
-                    return
+                    return False
                 time.sleep(0.0001)
+    return True
