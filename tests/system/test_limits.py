@@ -138,6 +138,28 @@ def test_a_thread_refused_in_a_worker(run, action):
     assert "may have 20 processes and threads (pids.max)" in text
 
 
+def test_a_thread_refused_to_openblas(run, monkeypatch):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("OpenBLAS starts no more threads than there are CPUs")
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    source = """
+        @ray.remote
+        def multiply():
+            import numpy as np
+            return (np.ones((300, 300)) @ np.ones((300, 300)))[0, 0]
+
+        ray.init(num_cpus=1)
+        with refused():
+            get(multiply.remote())
+        with open({path!r}, "w") as file:
+            file.write("100")
+        assert get(multiply.remote()) == 300
+    """
+    with child_cgroup("pids", 9) as group:
+        text = run(source.format(path=str(group.limit_path)), group.enter)
+    assert "may have 9 processes and threads (pids.max)" in text
+
+
 @pytest.mark.parametrize(
     ("limit", "who"),
     [(5, "This process"), *((limit, "The raylite daemon") for limit in (10, 14, 18, 40))],

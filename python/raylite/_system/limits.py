@@ -51,6 +51,8 @@ def explain_refusal(error: BaseException, root: str = "") -> str | None:
             return _explain_memory(root)
         if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
             return _explain_thread(root)
+        if isinstance(error, KeyboardInterrupt):  # OpenBLAS raises SIGINT if it gets no thread.
+            return _thread_limit_reached(root)
         if isinstance(error, OSError):
             return _explain_errno(error, root)
     except Exception:  # Even a MemoryError here must not hide the error being explained.
@@ -228,7 +230,7 @@ def _explain_memory(root: str) -> str:
     return "No limit on memory was found, so the request itself was probably too large."
 
 
-def _explain_thread(root: str) -> str:
+def _thread_limit_reached(root: str) -> str | None:
     if explanation := process_limit_reached(root) or _mapping_limit_reached(root):
         return explanation
     stack_bytes = _soft_limit(resource.RLIMIT_STACK) or 8 * _MIB
@@ -236,7 +238,11 @@ def _explain_thread(root: str) -> str:
     if memory and memory.room() < stack_bytes + 64 * _MIB:  # glibc may add a 64 MiB arena.
         first, rest = memory.explanation[0], memory.explanation[1:]
         return f"A thread's stack does not fit: {first.lower()}{rest}"
-    return (
+    return None
+
+
+def _explain_thread(root: str) -> str:
+    return _thread_limit_reached(root) or (
         "No limit visible from here is reached now. Check `ulimit -u`, `ulimit -v` and any limit "
         "set outside a container (systemd's TasksMax=, `docker run --pids-limit`)."
     )

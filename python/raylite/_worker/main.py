@@ -212,6 +212,10 @@ class Worker:
             error = exceptions.TaskCancelledError(call.hex(), message).with_traceback(
                 error.__traceback__
             )
+        elif isinstance(error, KeyboardInterrupt) and (limit := explain_refusal(error)):
+            # OpenBLAS would wait for its missing thread for ever, in whatever task came next.
+            print(f"A library could not start a thread. {limit}", file=sys.stderr, flush=True)
+            os._exit(1)
         else:
             is_retryable = call.callee.retries(error)
         refs: list[ObjectRef[Any]] = []
