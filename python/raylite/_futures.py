@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
+import _thread
+import threading
+from collections import deque
+from concurrent import futures
 from typing import Any
 
 __all__ = ["AwaitedFuture", "Future"]
 
 
-class AwaitedFuture(Future[Any]):
+class _Condition(_thread.RLock, threading.Condition):  # type: ignore[misc]
+    """A condition that is entered and left in C.
+
+    Python's own stays locked if Ctrl-C strikes inside its `__enter__` or `__exit__`. The service
+    thread would then wait for it for good, and all futures and output with it.
+    """
+
+    def __init__(self) -> None:
+        self._waiters: deque[object] = deque()
+
+
+class Future(futures.Future[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = _Condition()
+
+
+class AwaitedFuture(Future):
     """A future for `await`, where a StopIteration would pass for a return value."""
 
     def set_exception(self, exception: BaseException | None) -> None:

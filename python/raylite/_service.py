@@ -50,16 +50,18 @@ class Service:
         self._thread = None
 
     def future_for(self, ref: ObjectRef[Any], is_awaited: bool) -> Future[Any]:
-        from raylite._futures import AwaitedFuture, Future
+        from raylite import _futures
 
-        future: Future[Any] = AwaitedFuture() if is_awaited else Future()
+        future = _futures.AwaitedFuture() if is_awaited else _futures.Future()
         with self._lock:
             is_ready = self._client.subscribe(ref)
             if not is_ready:
                 was_listening = bool(self._futures)
-                self._futures.setdefault(ref, {})[future] = self._client.begin_waiting(ref)
-                if not was_listening:
-                    self._client.wake_service()
+                try:
+                    self._futures.setdefault(ref, {})[future] = self._client.begin_waiting(ref)
+                finally:  # Even after Ctrl-C, since later futures count on it.
+                    if not was_listening:
+                        self._client.wake_service()
         if is_ready:
             self._resolve(future, ref)
         else:
