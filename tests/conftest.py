@@ -124,3 +124,14 @@ def start_script(start_python, tmp_path):
 def run_script(start_script):
     """Like `start_script`, and waits for the script to succeed."""
     return lambda *arguments, **options: start_script(*arguments, **options).finish()
+
+
+class _Printed:
+    out = property(lambda _: sys.stdout.getvalue())
+    err = property(lambda _: sys.stderr.getvalue())
+
+
+@pytest.fixture
+def printed(capsys):
+    """All that this process has printed. Unlike `readouterr`, looking loses no thread's text."""
+    return _Printed()
