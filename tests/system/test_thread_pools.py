@@ -3,7 +3,6 @@
 import os
 
 import numpy as np
-import psutil
 import pytest
 
 import raylite as ray
@@ -24,31 +23,36 @@ def pool_sizes():
     return [int(os.environ[name]) for name in POOLS]
 
 
-@ray.remote
-class Multiplier:
-    def pool_sizes(self):
-        return [int(os.environ[name]) for name in POOLS]
+@pytest.fixture
+def multiplier():
+    """The class is local, so that its many workers need not import pytest with this module."""
 
-    def thread_count(self):
-        ones = np.ones((300, 300))
-        assert (ones @ ones)[0, 0] == 300
-        return psutil.Process().num_threads()
+    @ray.remote
+    class Multiplier:
+        def pool_sizes(self):
+            return [int(os.environ[name]) for name in POOLS]
+
+        def thread_count(self):
+            np.matmul(np.ones((300, 300)), np.ones((300, 300)))
+            return len(os.listdir("/proc/self/task"))
+
+    return Multiplier
 
 
-def test_pools_follow_num_cpus(start):
+def test_pools_follow_num_cpus(start, multiplier):
     start(num_cpus=4)
     for num_cpus, size in [(1, 1), (3, 3), (0.5, 1), (0, 1), (4, 4), (1, 1)]:
         assert ray.get(pool_sizes.options(num_cpus=num_cpus).remote()) == [size] * 4
-    assert ray.get(Multiplier.remote().pool_sizes.remote()) == [1] * 4
-    assert ray.get(Multiplier.options(num_cpus=3).remote().pool_sizes.remote()) == [3] * 4
+    assert ray.get(multiplier.remote().pool_sizes.remote()) == [1] * 4
+    assert ray.get(multiplier.options(num_cpus=3).remote().pool_sizes.remote()) == [3] * 4
     assert not set(POOLS) & set(os.environ)
 
 
-def test_numpy_really_gets_those_threads(start):
+def test_numpy_really_gets_those_threads(start, multiplier):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("OpenBLAS starts no more threads than there are CPUs")
     start(num_cpus=3)
-    actors = [Multiplier.options(num_cpus=n).remote() for n in (1, 2)]
+    actors = [multiplier.options(num_cpus=n).remote() for n in (1, 2)]
     narrow, wide = ray.get([actor.thread_count.remote() for actor in actors])
     assert wide == narrow + 1
 
@@ -66,9 +70,9 @@ def test_what_the_user_has_set_wins(start, monkeypatch, where, name, sizes):
     assert ray.get(task.remote()) == sizes
 
 
-def test_64_actors_doing_matrix_products_have_at_most_4_threads_each(start):
+def test_64_actors_doing_matrix_products_have_at_most_4_threads_each(start, multiplier):
     start(num_cpus=64)
-    actors = [Multiplier.remote() for _ in range(64)]
+    actors = [multiplier.remote() for _ in range(64)]
     counts = ray.get([actor.thread_count.remote() for actor in actors])
     print("threads for each actor:", set(counts))
     assert max(counts) <= 4
