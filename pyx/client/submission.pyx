@@ -15,6 +15,14 @@ cdef enum:
     INLINE_BYTES = RL_INLINE_LIMIT_BYTES
     JOURNALLED_BYTES = 64 << 20
 
+cdef uint64_t generation = 0
+
+
+def expire_definitions():
+    """Has every target defined again at its next call."""
+    global generation
+    generation += 1
+
 
 @cython.final
 cdef class Target:
@@ -31,6 +39,7 @@ cdef class Target:
     cdef set checked_shapes  # (count, *keywords) that fit it
     cdef Client client
     cdef ObjectRef definition
+    cdef uint64_t generation
 
     def __cinit__(self, source, uint32_t result_count, bint keeps_inline=False):
         self.keeps_inline = keeps_inline
@@ -44,9 +53,12 @@ cdef class Target:
         return self.definition
 
     cdef int _connect(self) except -1:
-        if self.client is None or self.client.closed:
+        cdef uint64_t wanted = generation
+        if self.client is None or self.client.closed or self.generation < wanted:
             client, definition = self.source.define()
-            if self.client is not client:  # unless another thread was quicker
+            # Unless another thread was quicker.
+            if self.client is not client or self.generation < wanted:
+                self.generation = wanted
                 self.definition = definition
                 self.client = client
         return 0

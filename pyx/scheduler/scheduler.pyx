@@ -115,6 +115,8 @@ cdef class Scheduler:
                 self.actors.end(task.actor, f"{JOB_ENDED}.", True)
         elif definition.job.driver is None and not task.outlives_job:
             self._cancel(task, True, False, JOB_ENDED)
+        elif task.parent is not None and task.parent.cancels_children:
+            self._cancel(task, False, False, "its parent was cancelled")
         return self._start(task)
 
     cdef int _start(self, Task task) except -1:
@@ -143,6 +145,8 @@ cdef class Scheduler:
     cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1:
         cdef Worker worker = task.worker
         if task.definition.kind == CONSTRUCTOR:
+            task.actor.record.nested = nested  # every later call fails with this error
+            hold_each(nested)
             return self.actors.constructed(task.actor, error)
         if is_retryable and may_retry(task):
             task.retries_used += 1
@@ -177,6 +181,7 @@ cdef class Scheduler:
         cdef list pending = [task]
         while pending:
             task = pending.pop()
+            task.cancels_children |= recursive and task.actor is None and not task.is_cancelled
             if recursive and task.children:
                 pending.extend(task.children)
             self._cancel(task, force, recursive, reason)
@@ -234,7 +239,7 @@ cdef class Scheduler:
         worker.is_alive = False
         self.placer.dismiss(worker, True)
         if worker.actor is not None:
-            self.actors.worker_died(worker, report)
+            self.actors.worker_died(worker, report, lacked_memory)
         else:
             for task in worker.sent.tasks():
                 self._task_died(task, report, lacked_memory)
@@ -249,7 +254,9 @@ cdef class Scheduler:
     def _task_died(self, Task task, str report, bint lacked_memory):
         cdef Queue queue = task.worker.lease
         if task.is_cancelled:
-            self.book.fail(task, cancellation(task, "its worker was ended while it ran"))
+            has_job = task.outlives_job or task.definition.job.driver is not None
+            reason = "cancel() was called, and its worker has ended" if has_job else JOB_ENDED
+            self.book.fail(task, cancellation(task, reason))
         elif may_retry(task):
             # Beside others, it may just have been unlucky. Alone, it is the cause.
             task.retries_used += not (lacked_memory and self._has_company(task.worker))

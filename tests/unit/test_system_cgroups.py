@@ -8,6 +8,7 @@ import pytest
 
 from raylite._system import cgroups, limits, memory
 from raylite._system.memory import MemoryGauge, Usage
+from support.cgroups import child_cgroup
 
 MIB = 1 << 20
 V1_UNLIMITED = 9223372036854771712
@@ -99,19 +100,20 @@ def test_v2_memory_is_judged_over_all_ancestors(machine):
         "proc/vmstat": "oom_kill 9",
     }
     gauge = MemoryGauge(machine("0::/a/b/c", v2(), files))
-    assert gauge.usage() == Usage(900 * MIB, 1000 * MIB, "cgroup /a (memory.max)")
+    assert gauge.usage(0.8)[:3] == (900 * MIB, 1000 * MIB, "cgroup /a (memory.max)")
+    assert gauge.usage().source == "cgroup /a/b (memory.max)"
     assert (gauge.limit_bytes(), gauge.available_bytes()) == (200 * MIB, 50 * MIB)
     assert gauge.oom_kills() == 2
 
     machine("0::/a/b/c", v2(), {"cg/a/b/memory.high": 100 * MIB})
-    assert gauge.usage() == Usage(150 * MIB, 100 * MIB, "cgroup /a/b (memory.high)")
+    assert gauge.usage()[:3] == (150 * MIB, 100 * MIB, "cgroup /a/b (memory.high)")
     assert gauge.available_bytes() == 0
 
 
 def test_the_machine_can_be_fuller_than_the_cgroup(machine):
     files = {"cg/memory.max": 100 * MIB, "cg/memory.current": MIB, "proc/vmstat": "oom_kill 9"}
     gauge = MemoryGauge(machine("0::/", v2(), files))
-    assert (gauge.usage(), gauge.limit_bytes(), gauge.oom_kills()) == (MACHINE, 100 * MIB, 9)
+    assert (gauge.usage(0.25), gauge.limit_bytes(), gauge.oom_kills()) == (MACHINE, 100 * MIB, 9)
 
 
 def test_v1_reveals_the_limit_of_a_hidden_ancestor(machine):
@@ -122,7 +124,7 @@ def test_v1_reveals_the_limit_of_a_hidden_ancestor(machine):
         "cg/memory.oom_control": "oom_kill_disable 0\noom_kill 3",
     }
     gauge = MemoryGauge(machine("4:memory:/task/1", v1("memory", "/cg", "/task/1"), files))
-    assert gauge.usage() == Usage(80 * MIB, 100 * MIB, "cgroup /task/1 (hierarchical_memory_limit)")
+    assert gauge.usage()[:3] == (80 * MIB, 100 * MIB, "cgroup /task/1 (hierarchical_memory_limit)")
     assert gauge.oom_kills() == 3
 
 
@@ -151,41 +153,18 @@ def test_eagain_is_blamed_only_on_a_limit_that_is_reached(machine, membership, m
         assert part in text
 
 
-@pytest.fixture
-def run_in_cgroup():
-    """Run code in a new child of our own cgroup, with settings given for v1 and for v2."""
-    folders = []
-
-    def run(controller, v1_setting, v2_setting, code):
-        try:
-            own = cgroups.ancestry(controller)[0]
-            folder = f"{own.folder}/raylite-test-{os.getpid()}"
-            os.mkdir(folder)
-            folders.append(folder)
-            name, value = v1_setting if own.version == 1 else v2_setting
-            with open(f"{folder}/{name}", "r+") as file:
-                file.write(str(value))
-        except (IndexError, OSError) as error:
-            pytest.skip(f"cannot make a {controller} cgroup: {error}")
-        enter = f'echo $$ > "{folder}/cgroup.procs" || exit 77; exec "$@"'
-        command = ["sh", "-c", enter, "sh", sys.executable, "-c", code]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode == 77:
-            pytest.skip(f"cannot enter a {controller} cgroup")
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    yield run
-    for folder in folders:
-        os.rmdir(folder)
+def run_in_cgroup(controller, limit, code):
+    with child_cgroup(controller, limit) as group:
+        command = [sys.executable, "-c", code]
+        return subprocess.check_output(command, text=True, preexec_fn=group.enter)
 
 
-def test_a_real_cpu_quota(run_in_cgroup):
+def test_a_real_cpu_quota():
     code = "from raylite._system.cgroups import *; print(cpu_quota(), default_cpu_count())"
-    assert run_in_cgroup("cpu", ("cpu.cfs_quota_us", 50000), ("cpu.max", 50000), code) == "0.5 1\n"
+    assert run_in_cgroup("cpu", 50000, code) == "0.5 1\n"
 
 
-def test_a_real_pids_limit(run_in_cgroup):
+def test_a_real_pids_limit():
     code = """if True:
         import os, threading
         from raylite._system.limits import describe_failure
@@ -195,12 +174,12 @@ def test_a_real_pids_limit(run_in_cgroup):
             except Exception as error:
                 print(describe_failure("start", error))
     """
-    fork, thread = run_in_cgroup("pids", ("pids.max", 1), ("pids.max", 1), code).splitlines()
+    fork, thread = run_in_cgroup("pids", 1, code).splitlines()
     assert fork.startswith("Could not start: EAGAIN") and "(pids.max), and 1 are" in fork
     assert "can't start new thread" in thread and "(pids.max), and 1 are" in thread
 
 
-def test_a_real_memory_limit_counts_shared_memory(run_in_cgroup):
+def test_a_real_memory_limit_counts_shared_memory():
     code = """if True:
         import os
         from raylite._system.memory import MemoryGauge
@@ -209,7 +188,6 @@ def test_a_real_memory_limit_counts_shared_memory(run_in_cgroup):
         os.posix_fallocate(os.memfd_create("store"), 0, 32 << 20)
         print(gauge.limit_bytes(), before - gauge.available_bytes())
     """
-    settings = ("memory.limit_in_bytes", 96 * MIB), ("memory.max", 96 * MIB)
-    limit, taken = map(int, run_in_cgroup("memory", *settings, code).split())
+    limit, taken = map(int, run_in_cgroup("memory", 96 * MIB, code).split())
     assert memory.format_bytes(limit) == "96.0 MiB"
     assert 28 * MIB < taken < 40 * MIB

@@ -35,7 +35,7 @@ from raylite._node.store_errors import StoreErrors
 from raylite._node.templates import Templates
 from raylite._node.threads import Threads
 from raylite._node.workers import Workers
-from raylite._system import cgroups, gpus
+from raylite._system import cgroups, gpus, limits
 from raylite._system.limits import describe_failure, raise_descriptor_limit
 from raylite._system.memory import MemoryGauge
 from raylite._system.sessions import Session, prune_sessions
@@ -166,9 +166,8 @@ def _resources(config: dict[str, Any], gauge: MemoryGauge) -> dict[str, float]:
         return float(detect() if config[name] is None else config[name])
 
     available = gauge.available_bytes()
-    store_bytes = given_or(
-        "store_bytes", lambda: max(int(available * _STORE_SHARE), _SMALLEST_STORE_BYTES)
-    )
+    share = limits.fit_file_size(int(available * _STORE_SHARE))
+    store_bytes = given_or("store_bytes", lambda: max(share, _SMALLEST_STORE_BYTES))
     return {
         "CPU": given_or("cpu_count", cgroups.default_cpu_count),
         "GPU": given_or("gpu_count", gpus.detect_gpu_count),
@@ -196,6 +195,7 @@ def main() -> None:
     (_, path, config), _ = _control.receive(sock)
     faulthandler.enable()
     os.chdir("/")
+    limits.process_name = "The raylite daemon"
     raise_descriptor_limit()
     adopt_orphans()  # The workers of a template that dies.
     session = Session(path)

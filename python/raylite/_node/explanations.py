@@ -51,7 +51,11 @@ def explain(scheduler: Scheduler, record: Record | None) -> str:
 def running_tasks(worker: Worker) -> list[Task]:
     """Return the tasks that the worker has begun, or is about to."""
     actor = worker.actor
-    return worker.sent.tasks(1 if actor is None else actor.concurrency)
+    tasks = worker.sent.tasks(1 if actor is None else actor.concurrency)
+    if actor is not None and actor.definition.description["is_async"]:
+        # A get() that does not await stops the event loop, and so every other call.
+        return [task for task in tasks if task.awaited and task.awaits_for_certain] or tasks
+    return tasks
 
 
 def is_running(task: Task) -> bool:
@@ -88,7 +92,13 @@ def describe_wait(scheduler: Scheduler, task: Task) -> str:
             return f"{name} waits for its worker to start."
         again = f" (retry {task.retries_used})" if task.retries_used else ""
         blocked = f", and is blocked on the result of {blocker}" if blockers else ""
-        return f"{name} is running in pid {task.worker.pid}{again}{blocked}."
+        if task.actor is not None and task.definition.kind == Kind.METHOD:
+            name += f" of the actor {describe_actor(task.actor)}"
+        text = f"{name} is running in pid {task.worker.pid}{again}{blocked}."
+        if task.is_cancelled:
+            remedy = "kill() ends its actor" if task.actor else "cancel(force=True) ends it"
+            text += f" It was cancelled and has not stopped yet; {remedy}."
+        return text
     if any(record.task is not None for record in task.dependencies or ()):
         return f"{name} waits for an argument, the result of {blocker}."
     if task.state == TaskState.WAITING and blockers:

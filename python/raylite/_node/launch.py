@@ -18,6 +18,7 @@ from raylite._core.serialization.decoder import decode_plain
 from raylite._options import require, show
 from raylite._system.exits import kill_group, open_pidfd
 from raylite._system.gpus import visible_gpu_ids
+from raylite._system.limits import describe_failure
 from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session, create_session, live_sessions, temp_root
 
@@ -109,7 +110,11 @@ def start_daemon(
         os.makedirs(folder, 0o700, exist_ok=True)
         config["cluster"] = {**cluster, "state_folder": folder}
     if options.get("object_spilling_directory"):
-        session.spill_to(os.fspath(options["object_spilling_directory"]))
+        try:
+            session.spill_to(os.fspath(options["object_spilling_directory"]))
+        except OSError as error:
+            text = describe_failure("use object_spilling_directory", error)
+            raise exceptions.RaySystemError(f"{text} Give a folder that can be written.") from None
     if is_standalone:
         os.close(os.open(_standalone_mark(session), os.O_WRONLY | os.O_CREAT, 0o600))
     log_fd = os.open(session.daemon_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from typing import TYPE_CHECKING, Any
 
-from raylite._core.scheduler.records import Actor, Definition, Process, Record, Worker
+from raylite._core.scheduler.records import Actor, Definition, Kind, Process, Record, Worker
 from raylite._node import explanations
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ class Requests:
     def printed(self, driver: Process, size: int) -> None:
         self._node.output.printed(driver, size)
 
+    def drain_output(self, worker: Worker) -> None:
+        for stream in self._node.workers.processes[worker].streams:
+            stream.drain()
+
     def define(self, process: Process, binary: bytes, description: dict[str, Any]) -> None:
         scheduler = self._node.scheduler
         scheduler.define(process, scheduler.objects.add(process, binary), description)
@@ -49,8 +53,11 @@ class Requests:
             self._node.scheduler.cancel(record.task, force, recursive, "cancel() was called")
         return True
 
-    def release(self, process: Process, binary: bytes) -> None:
-        self._node.scheduler.objects.give_up(process, self._record(binary))
+    def interrupted(self, _: Process, binary: bytes) -> None:
+        """A cancelled task has been told so. What it submits from now on is its clean-up."""
+        record = self._record(binary)
+        if record is not None and record.task is not None:
+            record.task.cancels_children = False
 
     def keep_for_job(self, process: Process, binary: bytes) -> None:
         record = self._record(binary)
@@ -76,19 +83,22 @@ class Requests:
         """Return None, or, if the name is taken, what `find_actor` returns."""
         scheduler = self._node.scheduler
         if name is not None and name in scheduler.actors.names:
-            return self.find_actor(creator, name)
+            return self.find_actor(creator, binary, name)
         definition = self._attachment(definition_id)
         assert isinstance(definition, Definition)
         record = scheduler.objects.add(creator, binary)
         scheduler.actors.declare(creator, record, definition, name, interface)
         return None
 
-    def find_actor(self, process: Process, name: tuple[str, str]) -> tuple[bytes, bytes] | None:
-        """Return the actor's id and interface. The asker holds it until it sends `release`."""
+    def find_actor(
+        self, process: Process, binary: bytes, name: tuple[str, str]
+    ) -> tuple[bytes, bytes] | None:
+        """Return the actor's id and interface. The asker's fresh ref, `binary`, now holds it."""
         actor = self._node.scheduler.actors.names.get(name)
         if actor is None:
             return None
-        self._node.scheduler.objects.take(process, actor.record)
+        objects = self._node.scheduler.objects
+        objects.complete(objects.add(process, binary), b"", None, [actor.record], False)
         return actor.record.binary(), actor.interface
 
     def kill_actor(self, process: Process, binary: bytes, no_restart: bool) -> None:
@@ -135,8 +145,11 @@ class Requests:
     def counts(self, _: Process) -> dict[str, int]:
         """Say how much of everything there is, so that tests can find leaks."""
         scheduler, store = self._node.scheduler, self._node.store
+        # Each process keeps a bounded cache of the methods that it has called. Those are no leak.
+        attachments = (record.attachment for record in scheduler.objects.all_records())
+        cached = sum(isinstance(a, Definition) and a.kind == Kind.METHOD for a in attachments)
         return {
-            "objects": len(scheduler.objects),
+            "objects": len(scheduler.objects) - cached,
             "inline_bytes": scheduler.objects.inline_bytes,
             "tasks": scheduler.book.open_count,
             "actors": len(scheduler.actors.living),

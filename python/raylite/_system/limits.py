@@ -16,6 +16,9 @@ from raylite._system.memory import format_bytes
 
 _MIB = 1 << 20
 
+# Who a limit on one process has struck. The daemon's errors are read in other processes.
+process_name = "This process"
+
 
 class _Limit(NamedTuple):
     value: int
@@ -48,6 +51,8 @@ def explain_refusal(error: BaseException, root: str = "") -> str | None:
             return _explain_memory(root)
         if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
             return _explain_thread(root)
+        if isinstance(error, KeyboardInterrupt):  # OpenBLAS raises SIGINT if it gets no thread.
+            return _thread_limit_reached(root)
         if isinstance(error, OSError):
             return _explain_errno(error, root)
     except Exception:  # Even a MemoryError here must not hide the error being explained.
@@ -62,6 +67,11 @@ def process_limit_reached(root: str = "") -> str | None:
         return min(reached, key=_Limit.room).explanation if reached else None
     except Exception:
         return None
+
+
+def fit_file_size(size: int) -> int:
+    """Return `size`, or less if RLIMIT_FSIZE allows no file so large."""
+    return min(size, _soft_limit(resource.RLIMIT_FSIZE) or size)
 
 
 def raise_descriptor_limit() -> None:
@@ -175,13 +185,13 @@ def _memory_limits(root: str) -> list[_Limit]:
     mapped, data = status.get("VmSize", 0), status.get("VmData", 0)
     if (value := _soft_limit(resource.RLIMIT_AS)) is not None:
         remedy = _ulimit(resource.RLIMIT_AS, "v", "LimitAS")
-        add("This process's address space", "RLIMIT_AS", value, mapped, remedy)
+        add(f"{process_name}'s address space", "RLIMIT_AS", value, mapped, remedy)
     if (value := _soft_limit(resource.RLIMIT_DATA)) is not None:
         remedy = _ulimit(resource.RLIMIT_DATA, "d", "LimitDATA")
-        add("This process's private memory", "RLIMIT_DATA", value, data, remedy)
+        add(f"{process_name}'s private memory", "RLIMIT_DATA", value, data, remedy)
     if sys.maxsize < 1 << 32:
         remedy = "Hold less in each process, or use a 64-bit Python."
-        add("This process's address space", "32-bit, approximately", 3072 * _MIB, mapped, remedy)
+        add(f"{process_name}'s address space", "32-bit, approximately", 3072 * _MIB, mapped, remedy)
 
     info = read_fields(f"{root}/proc/meminfo")
     mode = read_int(f"{root}/proc/sys/vm/overcommit_memory")
@@ -220,7 +230,7 @@ def _explain_memory(root: str) -> str:
     return "No limit on memory was found, so the request itself was probably too large."
 
 
-def _explain_thread(root: str) -> str:
+def _thread_limit_reached(root: str) -> str | None:
     if explanation := process_limit_reached(root) or _mapping_limit_reached(root):
         return explanation
     stack_bytes = _soft_limit(resource.RLIMIT_STACK) or 8 * _MIB
@@ -228,7 +238,11 @@ def _explain_thread(root: str) -> str:
     if memory and memory.room() < stack_bytes + 64 * _MIB:  # glibc may add a 64 MiB arena.
         first, rest = memory.explanation[0], memory.explanation[1:]
         return f"A thread's stack does not fit: {first.lower()}{rest}"
-    return (
+    return None
+
+
+def _explain_thread(root: str) -> str:
+    return _thread_limit_reached(root) or (
         "No limit visible from here is reached now. Check `ulimit -u`, `ulimit -v` and any limit "
         "set outside a container (systemd's TasksMax=, `docker run --pids-limit`)."
     )
@@ -237,7 +251,7 @@ def _explain_thread(root: str) -> str:
 def _explain_descriptors() -> str:
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     remedy = _ulimit(resource.RLIMIT_NOFILE, "n", "LimitNOFILE")
-    return f"This process has used all of its {soft} file descriptors (RLIMIT_NOFILE). {remedy}"
+    return f"{process_name} has used all of its {soft} file descriptors (RLIMIT_NOFILE). {remedy}"
 
 
 def _explain_file_table(root: str) -> str:

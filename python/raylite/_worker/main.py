@@ -52,6 +52,8 @@ def run(sock: socket.socket) -> NoReturn:
     _die_with(sock)
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)
+    # A multiprocessing pool ends its children with SIGTERM, and that is no crash.
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write(_OOM_SCORE_ADJUSTMENT)
@@ -176,7 +178,8 @@ class Worker:
         setproctitle(f"raylite::{'IDLE' if named is None else named.name}")
         labelled = self.constructor or routine
         if labelled is not None and labelled.name != self._label:
-            _await_output_read()
+            if not _await_output_read():
+                self.client.request("drain_output")
             self._label = self._runtime.channel.label = labelled.name
 
     def split_result(self, call: Call, result: Any) -> list[Any]:
@@ -209,6 +212,10 @@ class Worker:
             error = exceptions.TaskCancelledError(call.hex(), message).with_traceback(
                 error.__traceback__
             )
+        elif isinstance(error, KeyboardInterrupt) and (limit := explain_refusal(error)):
+            # OpenBLAS would wait for its missing thread for ever, in whatever task came next.
+            print(f"A library could not start a thread. {limit}", file=sys.stderr, flush=True)
+            os._exit(1)
         else:
             is_retryable = call.callee.retries(error)
         refs: list[ObjectRef[Any]] = []
@@ -263,18 +270,23 @@ class Worker:
         call = self._to_interrupt
         if call is not None and call.is_interruptible:
             self._to_interrupt = None
+            self.client.tell("interrupted", call.binary())
             raise KeyboardInterrupt
 
 
 _main_thread = threading.main_thread
 
 
-def _await_output_read() -> None:
-    """Let the daemon read what was printed so far, so that it goes under the right label."""
+def _await_output_read() -> bool:
+    """Let the daemon read what was printed so far, so that it goes under the right label.
+
+    Return False if it has not, which it puts off while the driver or the disk is behind.
+    """
     deadline = time.monotonic() + _OUTPUT_WAIT_S
     for fd in (1, 2):
         with suppress(OSError):
             while any(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0")):
                 if time.monotonic() > deadline:
-                    return
+                    return False
                 time.sleep(0.0001)
+    return True
