@@ -9,8 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from raylite import _runtime, _signatures
+from raylite._constraints import check_fits_group, constraint
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
+from raylite._core.client.results import get
 from raylite._core.client.submission import Target, expire_definitions
 from raylite._options import check_runtime_env
 from raylite._runtime import Runtime
@@ -34,18 +36,30 @@ class Code:
     def name(self) -> str:
         return str(self.value.__name__)
 
-    def describe(self, runtime: Runtime, options: dict[str, Any]) -> dict[str, Any]:
-        """Return the part of a description that says which code runs, and in what worker."""
+    def describe(
+        self, runtime: Runtime, options: dict[str, Any], resources: dict[str, float]
+    ) -> dict[str, Any]:
+        """Return the part of a description that says which code runs, and where."""
+        check_fits_group(options, resources)
+        where = constraint(options)
         if self._export is None or self._client is not runtime.client:
             self._export, self._client = self._put(runtime.client), runtime.client
         ref, digest = self._export
+        code: dict[str, Any] = {"code": ref.binary(), "refs": [ref.binary()]}
+        if options.get("lifetime") == "detached":
+            # The head journals this, and must be able to restart the actor with nothing else.
+            data, refs = get(runtime.client, ref, None)
+            code = {"code_data": data, "refs": [each.binary() for each in refs]}
         inherited = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
         env_vars = {**inherited, **check_runtime_env(options.get("runtime_env") or {})}
         if _reload_count and runtime.worker is None:
             # Workers keep the modules that they have imported, so this needs new workers.
             env_vars[_GENERATION_VARIABLE] = str(_reload_count)
         return {
-            "code": ref.binary(),
+            **code,
+            "resources": resources,
+            "constraint": where,
+            "may_be_captured": where is None,
             "digest": digest,
             "function_name": f"{self.value.__module__}.{self.value.__qualname__}",
             "env_vars": env_vars,

@@ -118,9 +118,9 @@ class Service:
             else:
                 future.set_result(value)
 
-    def _print_output(self, label: str, pid: int, is_stderr: bool, data: bytes) -> None:
+    def _print_output(self, label: str, where: str, is_stderr: bool, data: bytes) -> None:
         lines = data.decode(errors="replace").removesuffix("\n").split("\n")
-        text = "".join(f"({label} pid={pid}) {line}\n" for line in lines)
+        text = "".join(f"({label} {where}) {line}\n" for line in lines)
         _write(sys.stderr if is_stderr else sys.stdout, text)
         with suppress(Exception):  # The daemon has gone, and needs no receipt.
             self._client.tell("printed", len(data))

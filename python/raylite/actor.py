@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 _DEFAULT_ASYNC_CONCURRENCY = 1000
+_HEAD_PREFIX = b"\1\0\0\0"  # RL_HEAD_KEY, with which the ids of detached actors begin.
 _PER_ACTOR_OPTIONS = ("name", "namespace", "get_if_exists")
 
 
@@ -102,23 +104,29 @@ class ActorClass:
         runtime = _runtime.require()
         name = options.get("name")
         full_name = None if name is None else _full_name(runtime, name, options.get("namespace"))
-        ref = runtime.client.refs.fresh()
+        refs = runtime.client.refs
+        is_detached = options.get("lifetime") == "detached"
+        ref = refs.fresh(_HEAD_PREFIX + os.urandom(12) if is_detached else None)
         arguments = "declare_actor", ref.binary(), definition.binary(), full_name, interface.data
-        if full_name is None:
-            runtime.client.tell(*arguments)
-        elif (existing := runtime.client.request(*arguments)) is not None:
-            handle = _granted_handle(runtime, *existing)
-            if options.get("get_if_exists"):
-                return handle
-            del handle, ref
-            raise exceptions.ActorAlreadyExistsError(
-                f"An actor named {name!r} exists already in the namespace {full_name[0]!r}. Use "
-                "get_actor(), pass get_if_exists=True, or choose another name."
-            )
         try:
+            if full_name is None and not is_detached:
+                runtime.client.tell(*arguments, None)
+            else:
+                finder = refs.fresh()
+                existing = runtime.client.request(*arguments, finder.binary())
+                if existing is not None and options.get("get_if_exists"):
+                    return _granted_handle(runtime, *existing)
+                del finder
+                if existing is not None and full_name is not None:
+                    raise exceptions.ActorAlreadyExistsError(
+                        f"An actor named {name!r} exists already in the namespace "
+                        f"{full_name[0]!r}. Use get_actor(), pass get_if_exists=True, or choose "
+                        "another name."
+                    )
             Invoker(target, ref)(*args, **kwargs)
         except BaseException:
-            del ref  # Or the traceback would keep the name taken.
+            if not runtime.client.closed:
+                runtime.client.tell("kill_actor", ref.binary(), True)  # That frees its name.
             raise
         return ActorHandle(ref, interface.data)
 
@@ -137,7 +145,6 @@ class ActorClass:
             "kind": "constructor",
             "name": self._code.name,
             "result_count": 0,
-            "resources": actor_resources(options),
             "max_retries": 0,
             "max_calls": 0,
             "retry_exceptions": False,
@@ -147,13 +154,21 @@ class ActorClass:
             "is_ordered": not (is_concurrent or out_of_order),
             "concurrency": min(concurrency, 1 << 30),
         }
-        code = self._code
+        code, resources = self._code, actor_resources(options)
+
+        def describe(runtime: Runtime) -> dict[str, Any]:
+            description = {**code.describe(runtime, options, resources), **settings}
+            if description["constraint"] is None and not resources:
+                # It fits anywhere, so without this all such actors would crowd onto one node.
+                description["constraint"] = None, (), "spread"
+            return description
+
         source = _definitions.Source(
             code.name,
             partial(_actor_interface.constructor_outline, self._class),
-            lambda runtime: {**code.describe(runtime, options), **settings},
+            describe,
         )
-        return Target(source, 0)
+        return Target(source, 0, keeps_inline=bool(settings["is_detached"]))
 
 
 class ActorHandle:

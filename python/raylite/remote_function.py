@@ -102,11 +102,10 @@ def _describe(
 ) -> dict[str, Any]:
     resources = task_resources(options)
     return {
-        **code.describe(runtime, options),
+        **code.describe(runtime, options, resources),
         "kind": "function",
         "name": str(options.get("name") or code.name),
         "result_count": result_count,
-        "resources": resources,
         "max_retries": setting(options, "max_retries", _DEFAULT_MAX_RETRIES),
         "retry_exceptions": _definitions.describe_retries(options.get("retry_exceptions")),
         # Libraries seldom give GPU memory back, so by default such a worker runs one task.

@@ -34,7 +34,7 @@ cdef class Target:
 
     cdef readonly object source
     cdef uint32_t result_count
-    cdef bint keeps_inline  # its arguments are journalled, so they must not become an object
+    cdef uint64_t inline_bytes  # larger arguments become an object
     cdef uint64_t checked_counts  # bit n: n positional arguments alone fit the signature
     cdef set checked_shapes  # (count, *keywords) that fit it
     cdef Client client
@@ -42,7 +42,7 @@ cdef class Target:
     cdef uint64_t generation
 
     def __cinit__(self, source, uint32_t result_count, bint keeps_inline=False):
-        self.keeps_inline = keeps_inline
+        self.inline_bytes = JOURNALLED_BYTES if keeps_inline else INLINE_BYTES
         self.source = source
         self.result_count = result_count
         self.checked_shapes = set()
@@ -93,7 +93,7 @@ cdef class Target:
             raise self.source.unpicklable(args, kwargs, error) from error
         for dependency in dependencies:
             client.check_own(dependency)
-        if encoder.total_size() > (JOURNALLED_BYTES if self.keeps_inline else INLINE_BYTES):
+        if encoder.total_size() > self.inline_bytes:
             dependencies.append(client.put_encoded(encoder))
             encoder = Encoder.__new__(Encoder)
             flags = RL_PACKED_ARGUMENTS

@@ -19,6 +19,8 @@ from functools import partial
 
 from raylite._core.scheduler.actors import describe_actor
 
+cdef long long ANY_INCARNATION = -1
+
 
 @cython.final
 cdef class Supervision:
@@ -165,7 +167,7 @@ cdef class Supervision:
 
     def restart(self, Actor actor not None):
         """Kills the actor's present worker, wherever that is."""
-        message = "restart_actor", actor.record.binary(), None
+        message = "restart_actor", actor.record.binary(), ANY_INCARNATION
         if actor.worker is not None:
             self.scheduler.end_worker(actor.worker, True)
         elif actor.host is not None:
@@ -173,10 +175,10 @@ cdef class Supervision:
         elif not actor.is_supervised:
             self._tell_supervisor(actor, message)
 
-    def _restart_actor(self, Member _sender, bytes binary, incarnation):
+    def _restart_actor(self, Member _sender, bytes binary, long long incarnation):
         cdef Record record = self.scheduler.objects.lookup(binary)
         cdef Actor actor = None if record is None else record.attachment
-        if actor is not None and incarnation in (None, actor.restart_count) and (
+        if actor is not None and incarnation in (ANY_INCARNATION, actor.restart_count) and (
             actor.worker is not None or actor.is_supervised
         ):
             self.restart(actor)

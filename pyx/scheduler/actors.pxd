@@ -26,15 +26,15 @@ cdef class ActorTable:
     cdef int unblock(self, Task task) except -1
     cdef int requeue(self, Task task) except -1
     cdef int withdraw(self, Task task, bytes error) except -1
-    cpdef int take_back(self, Actor actor) except -1
+    cdef int take_back(self, Actor actor) except -1
     cdef int send_calls(self) except -1
     cdef int list_for_sending(self, Actor actor) except -1
     cpdef int end(
         self, Actor actor, str reason, bint at_once, dict fields=*, str kind=*
     ) except -1
     cdef int end_with(self, Actor actor, bytes death, bint at_once, bint is_news) except -1
-    cdef int worker_died(self, Worker worker, str report) except -1
-    cdef int lost(self, Actor actor, str cause, str report) except -1
+    cdef int worker_died(self, Worker worker, str report, bint lacked_memory) except -1
+    cdef int lost(self, Actor actor, str cause, str report, str kind=*) except -1
     cdef int construct_again(self, Actor actor) except -1
     cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1
     cdef int stop_hosting(self, Actor actor) except -1

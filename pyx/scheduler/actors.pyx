@@ -172,7 +172,12 @@ cdef class ActorTable:
         self.book.fail(task, error)
         return 0 if line is task.actor.ready else self._advance(task.actor, line)
 
-    cpdef int take_back(self, Actor actor) except -1:
+    def pause(self, Actor actor not None):
+        """Sends a hosted actor no more calls, so that it can move once it is idle."""
+        actor.is_paused = True
+        self.take_back(actor)
+
+    cdef int take_back(self, Actor actor) except -1:
         cdef Task task
         for task in self.book.revoke(actor.worker):
             if task is not actor.constructor:
@@ -246,7 +251,7 @@ cdef class ActorTable:
             self.placer.dismiss(actor.worker, at_once)
         return 0
 
-    cdef int worker_died(self, Worker worker, str report) except -1:
+    cdef int worker_died(self, Worker worker, str report, bint lacked_memory) except -1:
         cdef Actor actor = worker.actor
         self.take_back(actor)
         actor.worker = None
@@ -254,16 +259,17 @@ cdef class ActorTable:
         if actor.state == STARTING and worker.sent.count == 0:
             return 0  # the constructor had not begun, and is back in its queue
         running = ", ".join(sorted({f"{task.definition.name}()" for task in worker.sent.tasks()}))
-        self.lost(actor, f"its worker died{' while running ' + running if running else ''}", report)
+        cause = f"its worker died{' while running ' + running if running else ''}"
+        self.lost(actor, cause, report, "OutOfMemoryError" if lacked_memory else "ActorDiedError")
         self.fail_or_retry(actor, worker.sent, report)
         return self.stop_hosting(actor)
 
-    cdef int lost(self, Actor actor, str cause, str report) except -1:
+    cdef int lost(self, Actor actor, str cause, str report, str kind="ActorDiedError") except -1:
         """The present incarnation is over. The actor restarts if it may."""
         actor.host = None
         if actor.state != DEAD and actor.restart_count == actor.max_restarts:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
-            self.end(actor, f"{reason}\n{report}", True)
+            self.end(actor, f"{reason}\n{report}", True, None, kind)
         if actor.constructor is not None and (actor.state == DEAD or not actor.is_supervised):
             self._drop_constructor(actor)
         if actor.state == DEAD:

@@ -47,10 +47,13 @@ cdef class Process:
 cdef class Member(Process):
     # A node of the cluster, perhaps this one. It holds objects as a process does.
     cdef readonly uint32_t key
-    cdef public dict facts  # what it told the head of itself; None until that is known here
+    cdef public dict facts  # what it told the head of itself; empty until that is known here
     cdef public dict sites  # Resources: the node's own under None, and bundles by (group, index)
     cdef public bint is_draining
-    cdef public list holders  # who has its resources, for reports
+    # For reports: who has its resources, what waits on it, and how full its store is.
+    cdef public list holders
+    cdef public list waiting
+    cdef public uint64_t store_bytes
     cdef readonly str reason  # why it is dead
     cdef readonly Member successor  # which took over its objects when it was drained
     cdef list outbox
@@ -189,7 +192,7 @@ cdef class Actor:
     cdef readonly dict lanes  # by caller: calls that stand behind a missing argument
     cdef bint is_listed  # for the next pass of ActorTable.send_calls
     cdef readonly bytes death  # the error that its calls get
-    cdef public bint is_paused  # it gets no more calls, since it is about to move
+    cdef bint is_paused  # it gets no more calls, since it is about to move
     cdef bint is_self_holding  # it is detached, and so needs no handle
     cdef readonly bint is_supervised  # by this node
     cdef bint is_located  # its supervisor keeps this node informed

@@ -33,12 +33,14 @@ cdef class Member(Process):
         Process.__init__(self, 0)
         self.key = key
         self.sites = {}
+        self.facts = {}
         self.holders = []
+        self.waiting = []
         self.outbox = []
         self.unconfirmed = deque()
 
     def __str__(self):
-        if self.facts is None:
+        if not self.facts:
             return f"node {self.key:08x}"
         return f"node {self.facts['node_id'][:8]} ({self.facts['name']})"
 

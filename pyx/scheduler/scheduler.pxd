@@ -30,6 +30,7 @@ cdef class Scheduler:
     cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1
     cpdef int resumed(self, Task task) except -1
+    cpdef int bury_orphans(self) except -1
     cpdef bint settle(self, double now) except -1
     cdef int _capture(self, Task task, WorkClass outer) except -1
     cdef int _start(self, Task task) except -1

@@ -317,14 +317,19 @@ cdef class Scheduler:
                 self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
         self.objects.give_up_all(process)
 
+    cpdef int bury_orphans(self) except -1:
+        """Frees some of what nothing holds, and ends the actors and definitions among it."""
+        self.objects.collect(FREES_PER_TURN)
+        while self.objects.orphans:
+            self._bury(self.objects.orphans.pop())
+        return 0
+
     cpdef bint settle(self, double now) except -1:
         """Frees, queues and sends what the events call for. Returns whether more is left."""
         cdef ObjectTable objects = self.objects
         cdef list batch
         self.placer.now = now
-        objects.collect(FREES_PER_TURN)
-        while objects.orphans:
-            self._bury(objects.orphans.pop())
+        self.bury_orphans()
         while objects.unblocked:
             batch, objects.unblocked = objects.unblocked, []
             for task in batch:

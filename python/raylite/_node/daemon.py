@@ -1,27 +1,33 @@
-"""The daemon's process: it wires the parts of a node together, runs them, and ends them.
+"""A node: the daemon's parts, wired together, run, and ended.
 
-The daemon never unpickles, imports no user code, and does no disk I/O on its loop.
+The daemon never unpickles, imports no user code, and does no disk I/O on its loop. A local
+session is a cluster of one node, which is its own head and has no port.
 """
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import signal
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raylite import _control
+from raylite._cluster.agent import Agent
+from raylite._cluster.head import Head
+from raylite._cluster.journal import Journal
+from raylite._cluster.transfers import Transfers
+from raylite._constraints import NODE_ID_LABEL
+from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._core.node.loop import Loop
+from raylite._core.node.outbox import Outbox
 from raylite._core.node.server import Server
-from raylite._core.node.syscalls import adopt_orphans
-from raylite._core.scheduler.records import Job, Process
+from raylite._core.scheduler.records import Job, Member, Process
+from raylite._core.scheduler.scheduler import TICK_S
 from raylite._core.store.store import Store
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERSION, Board, Channel
 from raylite._node.disk import Disk
@@ -29,17 +35,24 @@ from raylite._node.drivers import Drivers
 from raylite._node.links import Link
 from raylite._node.memory_monitor import MemoryMonitor
 from raylite._node.output import Output
+from raylite._node.reports import Reports
 from raylite._node.requests import Requests
+from raylite._node.shortages import own_holders
 from raylite._node.stalls import Stalls
 from raylite._node.store_errors import StoreErrors
 from raylite._node.templates import Templates
 from raylite._node.threads import Threads
+from raylite._node.traces import Traces
 from raylite._node.workers import Workers
 from raylite._system import cgroups, gpus, limits
-from raylite._system.limits import describe_failure, raise_descriptor_limit
 from raylite._system.memory import MemoryGauge
 from raylite._system.sessions import Session, prune_sessions
 
+if TYPE_CHECKING:
+    from raylite._cluster.membership import Membership
+
+_LINEAGE_BYTES = 256 << 20
+_HAND_OVER_S = 6.0
 _STORE_SHARE = 0.3
 _SMALLEST_STORE_BYTES = 16 << 20
 _HOUSEKEEPING_S = 0.5
@@ -48,46 +61,37 @@ _STOP_S = 2.0  # For idle actors' exit handlers.
 
 
 class Node:
-    def __init__(self, session: Session, config: dict[str, Any]) -> None:
+    def __init__(self, session: Session, config: dict[str, Any], starter: socket.socket) -> None:
+        """`starter` leads to the process that started the daemon, its first client."""
         self.session = session
         self.config = config
         self.node_id = os.urandom(28).hex()
-        self.is_stopping = False
+        self.is_stopping = self.must_rejoin = False
         self.loop = Loop()
         self.output = Output(self, Threads(self.loop, 1))
+        self.threads = Threads(self.loop, 2)
         self.workers = Workers(self)
         self.templates = Templates(self)
-        self.templates.prepare(config["uses_numpy"])
+        self._starter: socket.socket | None = starter
+        self._key = max(int.from_bytes(os.urandom(4), "little"), HEAD_KEY + 1)
+
+        self.membership: Membership | None = None
+        self.role = "head" if config["cluster"] is None else config["cluster"]["role"]
+        if self.role != "driver":
+            self.templates.prepare(config["uses_numpy"])
+        if config["cluster"] is not None:
+            from raylite._cluster import membership
+
+            self.membership = membership.Membership(self, self._key, config["cluster"])
+        self.ip: str = config["ip"] if self.membership is None else self.membership.ip
 
         gauge = MemoryGauge()
-        self.resources = _resources(config, gauge)
-        store_bytes = int(self.resources["object_store_memory"])
-        self._arena_fd = _shared_memory("raylite-store", store_bytes)
-        self._board_fd = _shared_memory("raylite-board", BOARD_BYTES)
-        self._doorbell_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        disk_threads = Threads(self.loop, 2)
-        self.store = Store(
-            store_bytes, Disk(self.loop, disk_threads, self._arena_fd, session.spill)
-        )
-        # Under a quota, time spent spinning is time that the tasks do not get.
-        quota = cgroups.cpu_quota()
-        self._may_spin = quota is None or quota >= len(os.sched_getaffinity(0))
-        self.server = Server(
-            self.loop,
-            Board(self._board_fd, self._doorbell_fd),
-            self.store,
-            self._arena_fd,
-            self.resources,
-            self._may_spin,
-            self.workers,
-            Requests(self),
-            StoreErrors(self),
-        )
-        self.scheduler = self.server.scheduler
+        self._make_core(_resources(config, gauge, self.ip, self.role == "head"))
+        self.reports = Reports(self)
+        self.traces = Traces(self)
         self.drivers = Drivers(self)
         self.memory = MemoryMonitor(self, gauge, config["memory_threshold"])
         self._stalls = Stalls(self)
-        self._key = int.from_bytes(os.urandom(4), "little") or 1
         self._allocation_count = 0
         self._last_allocated_at = 0.0
 
@@ -96,7 +100,57 @@ class Node:
         self.loop.on_signal(signal.SIGCHLD, self.templates.reap)
         self.loop.later(0, self.templates.reap)
         self.loop.later(_HOUSEKEEPING_S, self._keep_house)
-        disk_threads.run(partial(prune_sessions, os.path.dirname(session.path)))
+        self.loop.later(TICK_S, partial(self._tick, time.monotonic()))
+        self.threads.run(partial(prune_sessions, os.path.dirname(session.path)))
+        if self.membership is None:
+            self.agent.head_found(self._key)
+        else:
+            self.membership.start(self._fail_to_join)
+
+    def _make_core(self, resources: dict[str, float]) -> None:
+        store_bytes = int(resources["object_store_memory"])
+        self._arena_fd = _shared_memory("raylite-store", store_bytes)
+        self._board_fd = _shared_memory("raylite-board", BOARD_BYTES)
+        self._doorbell_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.disk = Disk(self.loop, self.threads, self._arena_fd, self.session.spill)
+        self.store = Store(store_bytes, self.disk)
+        self.store_errors = StoreErrors(self)
+        self.outbox = Outbox(self.workers, self.store)
+        self.transfers = Transfers(self)
+        facts = {
+            "node_id": self.node_id,
+            "role": self.role,
+            "name": self.config["name"],
+            "hostname": socket.gethostname(),
+            "ip": self.ip,
+            "port": 0 if self.membership is None else self.membership.port,
+            "labels": {**self.config["labels"], NODE_ID_LABEL: self.node_id},
+            "resources": resources,
+            "started_at": time.time(),
+        }
+        lineage_bytes = max(_LINEAGE_BYTES, store_bytes // 2)
+        self.agent = Agent(self._key, facts, lineage_bytes, self.outbox, self.transfers, self)
+        self.agent.post.handlers.update(self.transfers.handlers())
+        self.scheduler = self.agent.scheduler
+        self.head: Head | None = None
+        if self.membership is None:
+            self.head = Head(self.agent, Journal(), float("inf"))
+        elif self.role == "head":
+            timeout_s = self.config["cluster"]["node_timeout_s"]
+            self.head = Head(self.agent, self.membership.journal, timeout_s)
+        # Under a quota, time spent spinning is time that the tasks do not get.
+        quota = cgroups.cpu_quota()
+        self._may_spin = quota is None or quota >= len(os.sched_getaffinity(0))
+        self.server = Server(
+            self.loop,
+            Board(self._board_fd, self._doorbell_fd),
+            self.outbox,
+            self.agent.cluster,
+            self._arena_fd,
+            self._may_spin,
+            Requests(self),
+            self.store_errors,
+        )
 
     def link(self, process: Process, sock: socket.socket) -> Link:
         """Give a process a channel. It learns of that through `welcome`."""
@@ -117,7 +171,8 @@ class Node:
             "session": self.session.path,
             "node_id": self.node_id,
             "key": self._key,
-            "ip": self.config["ip"],
+            "ip": self.ip,
+            "address": None if self.membership is None else self.membership.head_name,
             "store_bytes": self.store.capacity_bytes,
             "may_spin": self._may_spin,
             "number": link.peer.process.number,
@@ -125,21 +180,85 @@ class Node:
         }
         link.welcome(facts, self._board_fd, self._doorbell_fd, self._arena_fd)
 
-    def report(self, job: Job | None, text: str) -> None:
-        """Tell a job's driver, or every driver, and keep the text in the log."""
-        self.output.log(text)
-        for driver in self.drivers.processes():
-            if job is None or driver.job is job or job.driver is None:
-                self.server.outbox.notify(driver, "report", text)
+    def report(self, job: Job | None, text: str, topic: Any = None) -> None:
+        self.reports.report(job, text, topic)
+
+    # The agent's surroundings.
+
+    def send(self, key: int, messages: list[tuple[Any, ...]]) -> None:
+        if self.membership is not None:
+            self.membership.network.send(key, messages)
+
+    def joined(self) -> None:
+        starter, self._starter = self._starter, None
+        if starter is not None:
+            if self.membership is not None and self.role != "driver":
+                self.membership.record(self.node_id)
+            self.drivers.admit(starter, owns_node=not self.config["is_standalone"])
+
+    def member_died(self, member: Member) -> None:
+        if self.membership is not None:
+            self.membership.network.drop(member.key)
+        self.transfers.member_died(member)
+        self.reports.forget(member)
+        is_news = member.facts and member.facts["role"] != "driver" and self._starter is None
+        if is_news and member.successor is None:
+            self.report(None, f"The {member} is dead: {member.reason}.")
+
+    def left(self, reason: str, was_drained: bool) -> None:
+        self.must_rejoin |= self.role == "node" and not (was_drained or self.is_stopping)
+        if was_drained:
+            self.agent.drain.finish()
+        self.stop(reason if was_drained else f"the head has declared it dead: {reason}")
+
+    def has_drivers(self) -> bool:
+        return any(each not in self.drivers.onlookers for each in self.drivers.processes())
+
+    # Its end.
+
+    def owner_gone(self) -> None:
+        """The driver that started this node has gone. Others may still hold what it made."""
+        stop = partial(self.stop, "its driver has gone")
+        if self.role == "driver" and self.agent.is_registered:
+            self.agent.drain.request(self.agent.me, True, lambda _: stop())
+            self.loop.later(_HAND_OVER_S, stop)
+        else:
+            stop()
 
     def stop(self, reason: str) -> None:
         if not self.is_stopping:
             self.is_stopping = True
             self.output.log(f"Stopping, because {reason}.")
-            self.drivers.close()
-            self.loop.later(_STOP_S, self.workers.kill_all)
-            self.loop.later(2 * _STOP_S, self.loop.stop)
-            self.workers.end_all(self.loop.stop)
+            self.loop.later(0, partial(self._wind_down, reason))
+
+    def _fail_to_join(self, problem: str) -> None:
+        if self._starter is not None:
+            with suppress(OSError):
+                _control.send(self._starter, ("refused", problem))
+        self.stop(f"it could not join. {problem}")
+
+    def _wind_down(self, reason: str) -> None:
+        # The links close first. To other nodes, all that runs here is lost with the node, and so
+        # is retried or restarted; what the end of its workers would tell them is not true.
+        if self.membership is not None:
+            if self.head is None:
+                self.agent.ask_head(None, "leave", f"it was stopped, because {reason}", 0)
+                self.agent.post.flush()
+            else:
+                self.head.close()
+            self.membership.close()
+        self.drivers.close()
+        self.loop.later(_STOP_S, self.workers.kill_all)
+        self.loop.later(2 * _STOP_S, self.loop.stop)
+        self.workers.end_all(self.loop.stop)
+
+    def _tick(self, last_tick_at: float) -> None:
+        now = time.monotonic()
+        self.agent.tick()
+        if self.head is not None:
+            self.head.tick(now - last_tick_at)
+        is_quiet = self.membership is None and self.head is not None and self.head.groups.is_empty()
+        self.loop.later(_HOUSEKEEPING_S if is_quiet else TICK_S, partial(self._tick, now))
 
     def run(self) -> None:
         try:
@@ -152,6 +271,9 @@ class Node:
     def _keep_house(self) -> None:
         now = time.monotonic()
         self._stalls.check(now)
+        if self.membership is not None:
+            self.agent.me.holders = [tuple(holder) for holder in own_holders(self.agent)]
+            self.agent.me.store_bytes = self.store.used_bytes
         self.output.flush_stale_lines()
         self.templates.retire_unused()
         if self._allocation_count != self.store.allocation_count:
@@ -161,7 +283,9 @@ class Node:
         self.loop.later(_HOUSEKEEPING_S, self._keep_house)
 
 
-def _resources(config: dict[str, Any], gauge: MemoryGauge) -> dict[str, float]:
+def _resources(
+    config: dict[str, Any], gauge: MemoryGauge, ip: str, is_head: bool
+) -> dict[str, float]:
     def given_or(name: str, detect: Callable[[], int]) -> float:
         return float(detect() if config[name] is None else config[name])
 
@@ -173,8 +297,8 @@ def _resources(config: dict[str, Any], gauge: MemoryGauge) -> dict[str, float]:
         "GPU": given_or("gpu_count", gpus.detect_gpu_count),
         "memory": given_or("memory_bytes", lambda: max(available - int(store_bytes), 0)),
         "object_store_memory": store_bytes,
-        f"node:{config['ip']}": 1.0,
-        "node:__internal_head__": 1.0,
+        f"node:{ip}": 1.0,
+        "node:__internal_head__": float(is_head),
         **config["resources"],
     }
 
@@ -188,39 +312,3 @@ def _shared_memory(name: str, size: int) -> int:
         os.close(fd)
         raise OSError(error.errno, f"{error.strerror} in ftruncate({name}, {size})") from None
     return fd
-
-
-def main() -> None:
-    sock = _control.inherited_socket()
-    (_, path, config), _ = _control.receive(sock)
-    faulthandler.enable()
-    os.chdir("/")
-    limits.process_name = "The raylite daemon"
-    raise_descriptor_limit()
-    adopt_orphans()  # The workers of a template that dies.
-    session = Session(path)
-    code = 1
-    try:
-        try:
-            session.lock()
-            node = Node(session, config)
-        except (OSError, RuntimeError, MemoryError) as error:
-            text = describe_failure("start the raylite daemon", error)
-            with suppress(OSError):
-                _control.send(sock, ("refused", text))
-            raise
-        node.drivers.admit(sock, owns_node=not config["is_standalone"])
-        node.loop.later(0.01, _set_title)
-        node.run()
-        code = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        session.remove_spill()
-        os._exit(code)
-
-
-def _set_title() -> None:
-    from setproctitle import setproctitle
-
-    setproctitle("raylite::daemon")

@@ -35,7 +35,7 @@ def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tupl
     if memory_report is None and code == -signal.SIGKILL and not process.was_killed:
         memory_report = node.memory.claim_kernel_kill(worker)
 
-    who = f"The worker (pid {worker.pid}, on node {node.config['ip']}, id {node.node_id[:8]})"
+    who = f"The worker (pid {worker.pid}, on node {node.ip}, id {node.node_id[:8]})"
     if memory_report is not None:
         lines = [f"{who} {memory_report}"]
     elif process.was_killed and code == -signal.SIGKILL:

@@ -11,6 +11,7 @@ from functools import partial
 
 from raylite._core.node.loop import Loop
 from raylite._core.node.syscalls import punch_hole
+from raylite._core.store.store import Blob
 from raylite._node.threads import Done, Threads
 
 _CHUNK_BYTES = 4 << 20
@@ -62,6 +63,15 @@ class Disk:
 
     def punch(self, offset: int, size: int, done: Done) -> None:
         self._threads.run(partial(punch_hole, self._arena_fd, offset, size), done)
+
+    @contextmanager
+    def opened(self, blob: Blob) -> Iterator[tuple[int, int]]:
+        """Give the descriptor and offset of a pinned blob's bytes, to a helper thread."""
+        if blob.block is not None:
+            yield self._arena_fd, blob.block.offset
+        else:
+            with open(self._path(blob.file), "r+b", buffering=0) as file:
+                yield file.fileno(), 0
 
     def _path(self, file: int) -> str:
         return f"{self._folder}/{file}"

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite import _control
-from raylite._core.scheduler.records import Job, Process
+from raylite._core.scheduler.records import Process
 from raylite._node.exit_watch import ExitWatch
 from raylite._system.limits import describe_failure
 
@@ -32,7 +32,7 @@ class Drivers:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._drivers: dict[Process, _Driver] = {}
-        self._job_count = 0
+        self.onlookers: set[Process] = set()  # They have asked for a drain, and do not hinder it.
         self._listener = node.session.listen()
         self._listener.setblocking(False)
         self._listen()
@@ -70,10 +70,8 @@ class Drivers:
             gone()
 
     def join(self, process: Process, settings: dict[str, Any]) -> dict[str, Any]:
-        self._job_count += 1
-        settings["job_id"] = self._job_count.to_bytes(4, "little").hex()
-        process.job = Job(self._job_count, settings)
-        process.job.driver = process
+        settings["job_id"] = os.urandom(4).hex()
+        self._node.agent.start_job(process, settings)
         return settings
 
     def close(self) -> None:
@@ -104,8 +102,9 @@ class Drivers:
             watch.close()
         link.close()
         del self._drivers[process]
+        self.onlookers.discard(process)
         if process.job is not None:
-            self._node.scheduler.driver_gone(process)
-            self._node.output.forget_driver(process)
+            self._node.agent.end_job(process)
+            self._node.reports.forget(process)
         if owns_node:
-            self._node.stop("its driver has gone")
+            self._node.owner_gone()

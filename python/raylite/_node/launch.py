@@ -123,7 +123,7 @@ def start_daemon(
         with theirs:
             try:
                 _control.send(ours, ("config", session.path, config))
-                pid = _control.spawn("raylite._node.daemon", theirs, log_fd, os.environ)
+                pid = _control.spawn("raylite._node.main", theirs, log_fd, os.environ)
             except BaseException:
                 ours.close()
                 raise

@@ -6,7 +6,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from raylite._node.explanations import describe_worker
+from raylite._node.shortages import describe_worker
 from raylite._system.memory import (
     MemoryGauge,
     Usage,

@@ -17,7 +17,7 @@ from raylite._system.limits import describe_failure
 from raylite._system.logfile import RotatingLog
 
 if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Process, Worker
+    from raylite._core.scheduler.records import Job, Worker
     from raylite._node.daemon import Node
     from raylite._node.threads import Threads
 
@@ -109,7 +109,6 @@ class Output:
         self._streams: set[Stream] = set()
         self._paused: set[Stream] = set()
         self._unwritten_bytes = 0
-        self._unprinted_bytes: dict[Process | None, int] = {}
         self._has_failed = False
 
     def open(self, worker: Worker, fd: int, is_stderr: bool) -> Stream:
@@ -137,17 +136,7 @@ class Output:
         self._thread.run(partial(file.write, data), partial(self._written, len(data)))
 
     def forward(self, job: Job, label: str, pid: int, is_stderr: bool, data: bytes) -> None:
-        if job.driver is not None and job.settings["log_to_driver"]:
-            self._unprinted_bytes[job.driver] = self._unprinted_bytes.get(job.driver, 0) + len(data)
-            self._node.server.outbox.notify(job.driver, "output", label, pid, is_stderr, data)
-
-    def printed(self, driver: Process, size: int) -> None:
-        self._unprinted_bytes[driver] -= size
-        self._resume()
-
-    def forget_driver(self, driver: Process) -> None:
-        self._unprinted_bytes.pop(driver, None)
-        self._resume()
+        self._node.reports.forward(job, label, f"pid={pid}", is_stderr, data)
 
     def drain(self, job: Job) -> None:
         for stream in self._streams:
@@ -166,8 +155,8 @@ class Output:
         written.wait(_FINISH_S)
 
     def _is_behind(self, stream: Stream) -> bool:
-        unprinted = self._unprinted_bytes.get(stream.job.driver, 0)
-        return max(self._unwritten_bytes, unprinted) > _BEHIND_BYTES
+        is_disk_behind = self._unwritten_bytes > _BEHIND_BYTES
+        return is_disk_behind or self._node.reports.is_behind(stream.job.driver)
 
     def _read(self, stream: Stream) -> None:
         if self._is_behind(stream):
@@ -176,14 +165,14 @@ class Output:
         else:
             stream.read()
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         for stream in [each for each in self._paused if not self._is_behind(each)]:
             self._paused.remove(stream)
             self._node.loop.watch(stream.fd, partial(self._read, stream))
 
     def _written(self, size: int, _: object, error: Exception | None) -> None:
         self._unwritten_bytes -= size
-        self._resume()
+        self.resume()
         if error is not None and not self._has_failed:
             self._has_failed = True
             self._node.report(None, describe_failure("write a log, so it will have gaps", error))

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-import socket
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from raylite._core.scheduler.records import Actor, Definition, Kind, Process, Record, Worker
-from raylite._node import explanations
-
-if TYPE_CHECKING:
-    from raylite._node.daemon import Node
+from raylite._core.scheduler.records import Definition, Kind, Process, Record, Worker
+from raylite._node.cluster_requests import ClusterRequests, Later
 
 
-class Requests:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
+class Requests(ClusterRequests):
     def ping(self, _: Process) -> None:
         """The answer shows that all earlier frames have been handled."""
 
     def join(self, driver: Process, settings: dict[str, Any]) -> dict[str, Any]:
         return self._node.drivers.join(driver, settings)
 
-    def leave(self, driver: Process) -> None:
+    def leave(self, driver: Process) -> Later:
         """The driver is about to go. All that its workers have printed precedes the answer."""
-        assert driver.job is not None
-        self._node.output.drain(driver.job)
+        job = driver.job
+        assert job is not None
+        return lambda reply: self._node.reports.flush(job, partial(reply, None))
 
     def started(self, worker: Worker, pid: int) -> None:
         worker.pid = pid
         self._node.scheduler.worker_started(worker)
 
     def printed(self, driver: Process, size: int) -> None:
-        self._node.output.printed(driver, size)
+        self._node.reports.printed(driver, size)
 
     def drain_output(self, worker: Worker) -> None:
         for stream in self._node.workers.processes[worker].streams:
@@ -40,17 +35,18 @@ class Requests:
 
     def define(self, process: Process, binary: bytes, description: dict[str, Any]) -> None:
         scheduler = self._node.scheduler
-        scheduler.define(process, scheduler.objects.add(process, binary), description)
+        assert process.job is not None
+        scheduler.define(process.job, scheduler.objects.add(process, binary), description, None)
         if description.get("uses_numpy"):
             self._node.templates.preload_numpy()
 
     def cancel(self, _: Process, binary: bytes, force: bool, recursive: bool) -> bool:
         """Return False if it is refused, for being forced on an actor's call."""
         record = self._record(binary)
-        if record is not None and record.task is not None:
-            if force and record.task.actor is not None:
+        if record is not None:
+            if force and record.task is not None and record.task.actor is not None:
                 return False
-            self._node.scheduler.cancel(record.task, force, recursive, "cancel() was called")
+            self._node.agent.cluster.cancel(record, force, recursive, "cancel() was called")
         return True
 
     def interrupted(self, _: Process, binary: bytes) -> None:
@@ -62,7 +58,9 @@ class Requests:
     def keep_for_job(self, process: Process, binary: bytes) -> None:
         record = self._record(binary)
         if record is not None and process.job is not None:
-            self._node.scheduler.objects.take(process.job.driver or process, record)
+            self._node.scheduler.objects.take(
+                process.job.keeper if process.job.driver else process, record
+            )
 
     def keep_pins(self, process: Process) -> None:
         if isinstance(process, Worker):
@@ -72,75 +70,24 @@ class Requests:
         assert link is not None
         link.keep_pins()
 
-    def declare_actor(
-        self,
-        creator: Process,
-        binary: bytes,
-        definition_id: bytes,
-        name: tuple[str, str] | None,
-        interface: bytes,
-    ) -> tuple[bytes, bytes] | None:
-        """Return None, or, if the name is taken, what `find_actor` returns."""
-        scheduler = self._node.scheduler
-        if name is not None and name in scheduler.actors.names:
-            return self.find_actor(creator, binary, name)
-        definition = self._attachment(definition_id)
-        assert isinstance(definition, Definition)
-        record = scheduler.objects.add(creator, binary)
-        scheduler.actors.declare(creator, record, definition, name, interface)
-        return None
-
-    def find_actor(
-        self, process: Process, binary: bytes, name: tuple[str, str]
-    ) -> tuple[bytes, bytes] | None:
-        """Return the actor's id and interface. The asker's fresh ref, `binary`, now holds it."""
-        actor = self._node.scheduler.actors.names.get(name)
-        if actor is None:
-            return None
-        objects = self._node.scheduler.objects
-        objects.complete(objects.add(process, binary), b"", None, [actor.record], False)
-        return actor.record.binary(), actor.interface
-
     def kill_actor(self, process: Process, binary: bytes, no_restart: bool) -> None:
-        actor = self._attachment(binary)
-        if not isinstance(actor, Actor):
+        record = self._record(binary)
+        if record is None:
             return
+        actor = self._node.scheduler.actors.at(record)
         if no_restart:
             reason = f"kill() was called on it, by pid {process.pid}."
             self._node.scheduler.actors.end(actor, reason, True)
-        elif actor.worker is not None:
-            self._node.scheduler.end_worker(actor.worker, True)
+        else:
+            self._node.agent.cluster.supervision.restart(actor)
 
     def exit_actor(self, worker: Worker, reason: str) -> None:
         assert worker.actor is not None
         self._node.scheduler.actors.end(worker.actor, reason, False)
 
-    def explain(self, _: Process, binary: bytes) -> str:
-        return explanations.explain(self._node.scheduler, self._record(binary))
-
-    def cluster_resources(self, _: Process) -> dict[str, float]:
-        return self._node.scheduler.placer.resources.total()
-
-    def available_resources(self, _: Process) -> dict[str, float]:
-        amounts = self._node.scheduler.placer.resources.free()
-        amounts["object_store_memory"] -= self._node.store.used_bytes
-        return {name: amount for name, amount in amounts.items() if amount > 0}
-
-    def nodes(self, process: Process) -> list[dict[str, Any]]:
-        node = self._node
-        described = {
-            "NodeID": node.node_id,
-            "Alive": True,
-            "alive": True,
-            "NodeManagerAddress": node.config["ip"],
-            "NodeManagerHostname": socket.gethostname(),
-            "NodeName": node.config["name"],
-            "Resources": self.cluster_resources(process),
-            "Labels": {"ray.io/node-id": node.node_id, **node.config["labels"]},
-            "DeathReason": 0,
-            "DeathReasonMessage": "",
-        }
-        return [described]
+    def explain(self, _: Process, binary: bytes) -> Later:
+        follow = self._node.traces.follow
+        return lambda reply: follow(binary, lambda trace: reply("\n".join(trace.lines)))
 
     def counts(self, _: Process) -> dict[str, int]:
         """Say how much of everything there is, so that tests can find leaks."""
@@ -157,11 +104,8 @@ class Requests:
             "blobs": store.blob_count,
             "pinned_bytes": store.pinned_bytes,
             "disk_bytes": store.disk_bytes,
+            "sent_bytes": self._node.transfers.sent_bytes,
         }
 
     def _record(self, binary: bytes) -> Record | None:
         return self._node.scheduler.objects.lookup(binary)
-
-    def _attachment(self, binary: bytes) -> Actor | Definition | None:
-        record = self._record(binary)
-        return None if record is None else record.attachment

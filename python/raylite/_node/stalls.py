@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Hashable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from raylite._core.scheduler.records import Kind
 from raylite._node import explanations
 from raylite._node.explanations import is_running, running_tasks, waits_for
+from raylite._node.shortages import Shortage
 from raylite._system.memory import cpu_seconds
 
 if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Queue, Task
+    from raylite._core.scheduler.records import Job, Queue, Record, Task
     from raylite._node.daemon import Node
+    from raylite._node.traces import Trace
 
 _REPORT_AFTER_S = 2.0
 # Waiting behind running tasks is ordinary, unless they do nothing, or it goes on for very long.
@@ -38,15 +42,18 @@ class Stalls:
         self._scheduler = node.scheduler
         self._standstills: dict[Queue, _Standstill] = {}
         self._cycles: dict[frozenset[Task], float] = {}
+        self._blocked_since: dict[tuple[Task, Record], float] = {}
         self._reported_at: dict[Hashable, float] = {}
         self._reported_now: set[Hashable] = set()
-        self._budget = 0
+        self._budget = self._turn = 0
 
     def check(self, now: float) -> None:
         self._budget = _REPORTS_PER_CHECK
         self._reported_now = set()
         self._check_queues(now)
         self._check_cycles(now)
+        if self._node.membership is not None:
+            self._check_cycles_across_nodes(now)
         for key, reported_at in list(self._reported_at.items()):
             if key in self._reported_now:
                 self._reported_at[key] = now
@@ -64,6 +71,7 @@ class Stalls:
 
     def _check_queues(self, now: float) -> None:
         previous, self._standstills = self._standstills, {}
+        waiting = self._node.agent.me.waiting = []
         for queue in list(self._scheduler.placer.queues):
             if not queue.tasks.count:
                 continue
@@ -71,40 +79,40 @@ class Stalls:
             if before is None or before.moves != queue.moves:
                 self._standstills[queue] = _Standstill(queue.moves, now, -1)
                 continue
-            found = explanations.shortage(self._scheduler, queue)
-            if found is None:
+            shortage = Shortage(self._node.agent, queue.work_class)
+            kind = shortage.kind
+            if kind is None:
                 continue
-            kind, short = found
             waited_s = now - before.since
             is_stalled = waited_s >= _REPORT_AFTER_S
             if kind == "busy":
-                cpu_s = self._cpu_seconds(short)
+                # They are all idle or they are not, so on a large machine a few will do.
+                pids = shortage.own_pids()[:16]
+                cpu_s = sum(map(cpu_seconds, pids))
                 if before.cpu_s < 0:
                     before = before._replace(cpu_s=cpu_s)
-                is_idle = abs(cpu_s - before.cpu_s) < _IDLE_CPU_S
+                is_idle = pids and abs(cpu_s - before.cpu_s) < _IDLE_CPU_S
                 is_stalled = waited_s >= (_IDLE_AFTER_S if is_idle else _BUSY_AFTER_S)
             self._standstills[queue] = before
             job = queue.work_class.pool.job
-            key = job.number, kind, tuple(queue.work_class.shape.amounts.items())
-            if is_stalled and self._is_news(key, now):
-                self._node.report(job, self._describe(queue, waited_s))
+            topic = kind, tuple(queue.work_class.shape.amounts.items())
+            if len(waiting) < _REPORTS_PER_CHECK:
+                waiting.append(self._describe(queue, shortage, ""))
+            text = partial(self._describe, queue, shortage, f" for {waited_s:.0f} s")
+            if is_stalled and self._is_news((job, topic), now):
+                self._node.report(job, text(), topic)
             if kind != "busy" and _has_timed_out(job, waited_s):
-                self._give_up(queue.tasks.tasks(), self._describe(queue, waited_s))
+                self._give_up(queue.tasks.tasks(), text())
 
-    def _cpu_seconds(self, names: list[str]) -> float:
-        workers = explanations.holders(self._scheduler, names)
-        # They are all idle or they are not, so on a large machine a few will do.
-        return sum(cpu_seconds(worker.pid) for worker in workers[:16])
-
-    def _describe(self, queue: Queue, waited_s: float) -> str:
+    def _describe(self, queue: Queue, shortage: Shortage, how_long: str) -> str:
         names = Counter(task.definition.name for task in queue.tasks.tasks(_SAMPLED_TASKS))
         count, is_actor = queue.tasks.count, queue.work_class.is_for_actors
         what = ("actor" if is_actor else "task") + ("" if count == 1 else "s")
         listed = ", ".join(name for name, _ in names.most_common(3))
         return (
-            f"{count} {what} ({listed}) could not start for {waited_s:.0f} s. "
+            f"{count} {what} ({listed}) could not start{how_long}. "
             f"{'It' if count == 1 else 'Each'} "
-            f"{explanations.describe_queue(self._scheduler, queue)}"
+            f"{shortage.describe()}"
         )
 
     def _check_cycles(self, now: float) -> None:
@@ -112,22 +120,45 @@ class Stalls:
         for cycle in self._find_cycles():
             members = frozenset(cycle)
             since = self._cycles[members] = previous.get(members, now)
-            job = cycle[0].definition.job
-            key = job.number, frozenset(task.definition.name for task in cycle)
-            is_news = now - since >= _REPORT_AFTER_S and self._is_news(key, now)
-            if is_news or _has_timed_out(job, now - since):
-                steps = [explanations.describe_wait(self._scheduler, task) for task in cycle]
-                text = "\n  ".join(
-                    ["Deadlock: these calls wait for each other in a cycle.", *steps]
-                )
-                text += (
-                    "\nReturn the ref instead of calling get() on it, await it in an async "
-                    "method, or raise the actor's max_concurrency."
-                )
-                if is_news:
-                    self._node.report(job, text)
-                if _has_timed_out(job, now - since):
-                    self._give_up([task for task in cycle if not is_running(task)][:1], text)
+            steps = [explanations.describe_wait(self._node.agent, task) for task in cycle]
+            victim = next((task for task in cycle if not is_running(task)), None)
+            self._deadlocked(cycle[0].definition.job, cycle, steps, victim, now - since)
+
+    def _deadlocked(
+        self, job: Job, tasks: list[Task], steps: list[str], victim: Task | None, waited_s: float
+    ) -> None:
+        text = "\n  ".join(["Deadlock: these calls wait for each other in a cycle.", *steps]) + (
+            "\nReturn the ref instead of calling get() on it, await it in an async method, or "
+            "raise the actor's max_concurrency."
+        )
+        key = job, frozenset(task.definition.name for task in tasks)
+        if waited_s >= _REPORT_AFTER_S and self._is_news(key, time.monotonic()):
+            self._node.report(job, text)
+        if victim is not None and _has_timed_out(job, waited_s):
+            self._give_up([victim], text)
+
+    def _check_cycles_across_nodes(self, now: float) -> None:
+        """Trace the longest waits that leave this node. A trace that comes back is a cycle."""
+        previous, self._blocked_since = self._blocked_since, {}
+        for worker in self._scheduler.placer.workers:
+            for task in running_tasks(worker) if worker.actor else ():
+                if task.awaited and task.awaits_for_certain and not _path_to_running(task)[1]:
+                    wait = task, task.awaited
+                    self._blocked_since[wait] = previous.get(wait, now)
+        due = [wait for wait, since in self._blocked_since.items() if now - since >= 1]
+        self._turn += _REPORTS_PER_CHECK
+        for index in range(min(len(due), _REPORTS_PER_CHECK)):
+            wait = due[(self._turn + index) % len(due)]
+            traced = partial(self._traced, wait[0], now - self._blocked_since[wait])
+            self._node.traces.follow(wait[0].result.binary(), traced)
+
+    def _traced(self, task: Task, waited_s: float, trace: Trace) -> None:
+        binary = task.result.binary()
+        # Every node of the cycle finds it. The one with the lowest id speaks for them.
+        if trace.is_certain and trace.cycle_at == binary == min(trace.blocked):
+            record = trace.victim and self._scheduler.objects.lookup(trace.victim)
+            victim = record.task if record else None
+            self._deadlocked(task.definition.job, [task], trace.lines[:-1], victim, waited_s)
 
     def _find_cycles(self) -> list[list[Task]]:
         # Start from every task that is blocked without a timeout. Strike out those that wait for

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from raylite._core.scheduler.objects import error_value
-from raylite._node.explanations import describe_worker
+from raylite._node.shortages import describe_worker
 from raylite._system.limits import describe_failure, explain_refusal
 from raylite._system.memory import format_bytes
 

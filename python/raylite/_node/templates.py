@@ -30,6 +30,7 @@ THREAD_VARIABLES = (
     "RAYON_NUM_THREADS",
     "POLARS_MAX_THREADS",
 )
+_SECRETS = ("RAYLITE_TOKEN", "RAYLITE_REDIS_PASSWORD")
 _DEFAULT_KEY = (), 1
 _FORKS_IN_FLIGHT = 8
 _UNUSED_LIFE_S = 10.0
@@ -37,7 +38,8 @@ _UNUSED_LIFE_S = 10.0
 
 class Template:
     def __init__(self, node: Node, environment: Environment, thread_count: int) -> None:
-        variables = {**os.environ, **dict(environment)}
+        variables = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+        variables.update(environment)
         # Most pools fall back on OMP_NUM_THREADS, so a user who sets that has set them all.
         given = variables.get("OMP_NUM_THREADS", "")
         for name in THREAD_VARIABLES:

@@ -30,6 +30,17 @@ class Threads:
         """Run `job` on a thread, and then `done(result, error)` on the loop."""
         self._jobs.put((job, done))
 
+    def run_alone(self, job: Callable[[], Any], done: Done | None = None) -> None:
+        """The same on a thread of its own, for a job that may wait for another machine."""
+        try:
+            threading.Thread(target=self._run_one, args=(job, done), daemon=True).start()
+        except RuntimeError:
+            self.run(job, done)
+
+    def call_on_loop(self, callback: Callable[[], None]) -> None:
+        """For use from any thread."""
+        self._finish(lambda *_: callback(), None, None)
+
     def _work(self) -> None:
         while True:
             self._run_one(*self._jobs.get())
@@ -41,8 +52,11 @@ class Threads:
         except Exception as error:
             failure = error.with_traceback(None)
         if done is not None:
-            self._finished.append((done, result, failure))
-            os.eventfd_write(self._event_fd, 1)
+            self._finish(done, result, failure)
+
+    def _finish(self, done: Done, result: Any, failure: Exception | None) -> None:
+        self._finished.append((done, result, failure))
+        os.eventfd_write(self._event_fd, 1)
 
     def _call_back(self) -> None:
         with suppress(BlockingIOError):

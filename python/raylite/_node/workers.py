@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import socket
 
     from raylite._core.node.loop import Timer
-    from raylite._core.scheduler.records import Worker
+    from raylite._core.scheduler.records import Job, Worker
     from raylite._node.daemon import Node
     from raylite._node.links import Link
     from raylite._node.output import Stream
@@ -54,7 +54,7 @@ class WorkerProcess:
             except OSError:
                 ours.close()
                 raise
-            node.server.outbox.order(
+            node.outbox.order(
                 self.worker, "begin", pool.job.settings, dict(pool.environment), gpu_ids
             )
             self._template = node.templates.get(pool.environment, pool.thread_count)
@@ -102,7 +102,7 @@ class WorkerProcess:
             if self.worker.pid:
                 kill_group(self.worker.pid)
         elif self._deadline is None:
-            self._node.server.outbox.order(self.worker, "exit")
+            self._node.outbox.order(self.worker, "exit")
             self._deadline = self._node.loop.later(_EXIT_GRACE_S, partial(self.stop, True))
 
     def exited(self, code: int | None) -> None:
@@ -141,7 +141,7 @@ class Workers:
         self.processes: dict[Worker, WorkerProcess] = {}
         self.by_pid: dict[int, WorkerProcess] = {}
         self._node = node
-        self._refused_jobs: set[int] = set()
+        self._refused_jobs: set[Job] = set()
         self._when_empty: Callable[[], None] | None = None
 
     def start(self, worker: Worker) -> None:
@@ -161,8 +161,8 @@ class Workers:
     def note_refusal(self, worker: Worker, report: str) -> None:
         """Say once that workers are short, since tasks may go on with fewer and hide it."""
         job = worker.pool.job
-        if job.number not in self._refused_jobs and not self._node.is_stopping:
-            self._refused_jobs.add(job.number)
+        if job not in self._refused_jobs and not self._node.is_stopping:
+            self._refused_jobs.add(job)
             self._node.report(job, report)
 
     def remove(self, process: WorkerProcess) -> None:

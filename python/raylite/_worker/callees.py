@@ -67,6 +67,8 @@ class Routine(Callee):
         wanted = self.description["sys_path"]
         sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted]
         client = self._worker.client
-        data, _refs = get(client, client.refs.from_binary(self.description["code"]), None)
+        data = self.description.get("code_data")
+        if data is None:
+            data, _refs = get(client, client.refs.from_binary(self.description["code"]), None)
         loaded = _loaded[self.description["digest"]] = _Loaded(pickle.loads(data))
         return loaded

@@ -85,6 +85,7 @@ class Worker:
         self.executor = Executor(runtime.client, self)
         self.env_vars: dict[str, str] = {}
         self.gpu_ids: list[Any] = []
+        self.group: tuple[bytes, int, bool] | None = None
         self.actor: Identity | None = None
         self.constructor: Routine | None = None
         self.instance: Any = None
@@ -157,6 +158,9 @@ class Worker:
 
     def _forget(self, binary: bytes) -> None:
         self.executor.forget(binary)
+
+    def _constrain(self, constraint: tuple[Any, ...] | None) -> None:
+        self.group = None if constraint is None else constraint[0]
 
     def _become(self, *identity: Any) -> None:
         self.actor = Identity(*identity)

@@ -1,0 +1,115 @@
+"""One authenticated TCP connection between two daemons, carrying frames, on the event loop."""
+
+from __future__ import annotations
+
+import socket
+import ssl
+import struct
+from collections import deque
+from collections.abc import Callable
+
+from raylite._core.node.loop import Loop
+
+# The size of the payload, the keys of its source and target, padding, its sequence number (0 if
+# it has no payload), and the last sequence number that the source has had from the target.
+HEADER = struct.Struct("<IIIIQQ")
+PAYLOAD_LIMIT_BYTES = 1 << 30
+
+OnFrame = Callable[["Connection", int, int, int, int, bytes], None]
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WRITE_BYTES = 1 << 20
+_scratch = memoryview(bytearray(1 << 20))
+
+
+class Connection:
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        key: int,
+        on_frame: OnFrame,
+        on_close: Callable[[Connection], None],
+    ) -> None:
+        self.key = key  # Of the daemon at the other end.
+        self.has_news = True  # Bytes have come since its owner last cleared this.
+        self.silent_ticks = 0
+        self.unsent_bytes = 0
+        self.is_open = True
+        self._loop = loop
+        self._socket = sock
+        self._fd = sock.fileno()
+        self._on_frame = on_frame
+        self._on_close = on_close
+        self._received = bytearray()
+        self._unsent: deque[memoryview] = deque()
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        loop.watch(self._fd, self._on_event)
+        if isinstance(sock, ssl.SSLSocket):
+            loop.later(0, self._on_event)  # TLS may have read ahead during the handshake.
+
+    def send(self, source: int, target: int, sequence: int, ack: int, payload: bytes) -> None:
+        if not self.is_open:
+            return
+        data = HEADER.pack(len(payload), source, target, 0, sequence, ack) + payload
+        count = 0 if self._unsent else self._write(data[:_WRITE_BYTES])
+        if count < len(data) and self.is_open:
+            if not self._unsent:
+                self._loop.watch(self._fd, self._on_event, writable=True)
+            self._unsent.append(memoryview(data)[count:])
+            self.unsent_bytes += len(data) - count
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._loop.unwatch(self._fd)
+            self._socket.close()
+            self._unsent.clear()
+            self._on_close(self)
+
+    def _write(self, data: bytes | memoryview) -> int:
+        try:
+            return self._socket.send(data)
+        except _WOULD_BLOCK:
+            return 0
+        except OSError:
+            self.close()
+            return 0
+
+    def _on_event(self) -> None:
+        while self._unsent and (count := self._write(self._unsent[0][:_WRITE_BYTES])):
+            self.unsent_bytes -= count
+            self._unsent[0] = self._unsent[0][count:]
+            if not self._unsent[0]:
+                self._unsent.popleft()
+            if not self._unsent:
+                self._loop.watch(self._fd, self._on_event)
+        if not self.is_open:
+            return
+        try:
+            count = self._socket.recv_into(_scratch)
+        except _WOULD_BLOCK:
+            return
+        except OSError:
+            count = 0
+        if not count:
+            self.close()
+            return
+        self.has_news = True
+        self._received += _scratch[:count]
+        self._parse()
+
+    def _parse(self) -> None:
+        received, start = self._received, 0
+        while len(received) - start >= HEADER.size and self.is_open:
+            size, source, target, _, sequence, ack = HEADER.unpack_from(received, start)
+            end = start + HEADER.size + size
+            if size > PAYLOAD_LIMIT_BYTES:
+                self.close()
+            elif end <= len(received):
+                payload, start = bytes(received[end - size : end]), end
+                self._on_frame(self, source, target, sequence, ack, payload)
+            else:
+                break
+        del received[:start]

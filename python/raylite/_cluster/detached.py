@@ -1,0 +1,112 @@
+"""Detached actors. The head supervises them, and journals what it takes to construct each.
+
+After a restart, the head waits until every node that was alive has claimed the actors that it
+hosts, or has died. Only the unclaimed ones are constructed again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._cluster.tables import Name, home_key
+from raylite._core.cluster.cluster import HEAD_KEY
+from raylite._core.scheduler.records import Actor, ActorState, Process
+
+if TYPE_CHECKING:
+    from raylite._cluster.head import Head
+    from raylite._core.scheduler.records import Member
+
+
+class DetachedActors:
+    def __init__(self, head: Head, unsettled: set[int]) -> None:
+        self._head = head
+        self._agent = head.agent
+        self._scheduler = head.agent.scheduler
+        self._unsettled = unsettled
+        self._rows: dict[bytes, dict[str, Any]] = {}
+        self._actors: dict[bytes, tuple[Actor, Process]] = {}  # With what holds its definition.
+        self._unclaimed: list[bytes] = []
+        self._agent.on_actor_change = self._changed
+        states = head.journal.tables.get("actor_states", {})
+        for binary, row in head.journal.tables.get("actors", {}).items():
+            row["state"] = states.get(binary, (0, False))
+            actor = self._supervise(self._agent.me, binary, row)
+            self._agent.cluster.supervision.construct(actor, row["recipe"], row["state"][0], True)
+            self._unclaimed.append(binary)
+        for binary in list(head.names.by_id):
+            if home_key(binary) == HEAD_KEY and binary not in self._rows:
+                head.names.release(binary)
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "declare_detached": self._declare,
+            "construct": self._construct,
+            "claims_made": lambda node: self.node_settled(node.key),
+        }
+
+    def node_settled(self, key: int) -> None:
+        self._unsettled.discard(key)
+        while self._unclaimed and not self._unsettled:
+            binary = self._unclaimed.pop()
+            if binary in self._rows:
+                had_started = self._rows[binary]["state"][1]
+                report = "No node had it any more when the head was restarted."
+                actor = self._actors[binary][0]
+                self._agent.cluster.supervision.resume(actor, report if had_started else None)
+
+    def _declare(
+        self,
+        creator: Member,
+        binary: bytes,
+        name: Name | None,
+        interface: bytes,
+        description: dict[str, Any],
+        job: dict[str, Any],
+    ) -> tuple[bytes, bytes] | None:
+        existing = None if name is None else self._head.names.claim(binary, name, interface)
+        if existing is None and binary not in self._rows:
+            row = {"name": name, "interface": interface, "description": description, "job": job}
+            self._supervise(creator, binary, row)
+        return existing
+
+    def _supervise(self, creator: Member, binary: bytes, row: dict[str, Any]) -> Actor:
+        scheduler, holder = self._scheduler, Process(0)
+        definition = scheduler.define(
+            self._agent.job(row["job"]),
+            scheduler.objects.add_fresh(holder),
+            row["description"],
+            None,
+        )
+        record = scheduler.objects.obtain(binary)
+        scheduler.objects.take(holder, record)
+        actor = scheduler.actors.declare(creator, record, definition, row["name"], row["interface"])
+        self._rows[binary], self._actors[binary] = row, (actor, holder)
+        if actor.state == ActorState.DEAD:
+            self._changed(actor)
+        return actor
+
+    def _construct(self, _: Member, binary: bytes, recipe: dict[str, Any]) -> Callable[..., None]:
+        row = self._rows.get(binary)
+        if row is not None and "recipe" not in row:
+            row["recipe"] = recipe
+            self._head.journal.set("actors", binary, dict(row))
+            self._agent.cluster.supervision.construct(self._actors[binary][0], recipe, 0, False)
+        # Its creator holds the arguments until this node does.
+        return lambda reply: self._agent.post.after_holds(partial(reply, None))
+
+    def _changed(self, actor: Actor) -> None:
+        binary, journal = actor.record.binary(), self._head.journal
+        if binary not in self._rows:
+            return
+        if actor.state != ActorState.DEAD:
+            journal.set(
+                "actor_states", binary, (actor.restart_count, actor.state == ActorState.ALIVE)
+            )
+            return
+        del self._rows[binary]
+        self._scheduler.objects.give_up_all(self._actors.pop(binary)[1])
+        self._head.names.release(binary)
+        journal.delete("actors", binary)
+        journal.delete("actor_states", binary)

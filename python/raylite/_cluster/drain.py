@@ -1,0 +1,204 @@
+"""Takes a node out of the cluster without losing anything.
+
+The node takes no more work, and lets what it runs finish. The head's node then copies the values
+that it holds, and becomes the home of its objects. Only then does the head declare it gone, and
+every other node moves its holds to that successor as it fences it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._core.scheduler.actors import describe_actor
+from raylite._core.scheduler.records import ActorState, Member, Process
+from raylite._core.serialization.decoder import decode_plain
+
+if TYPE_CHECKING:
+    from raylite._cluster.agent import Agent
+    from raylite._core.scheduler.records import Record
+
+Outcome = Callable[[str | None], None]  # Gets None, or why the node was not drained.
+
+
+class Drain:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._post = agent.post
+        self._scheduler = agent.scheduler
+        self._outcomes: dict[Member, list[Outcome]] = {}
+        self._askers: list[Member] = []
+        self._is_forced = False
+        self._successor: Member | None = None
+        self._echoes: dict[Member, list[Callable[[], None]]] = {}
+        self._post.handlers.update(
+            drain=self._drain,
+            not_drained=self._not_drained,
+            inherit=self._inherit,
+            inherited=self._inherited,
+            echo=lambda member: self._post.send(member, ("echoed",)),
+            echoed=lambda member: self._echoes[member].pop(0)(),
+        )
+
+    def request(self, member: Member, is_forced: bool, outcome: Outcome) -> None:
+        self._outcomes.setdefault(member, []).append(outcome)
+        self._post.send(member, ("drain", is_forced))
+
+    def member_died(self, member: Member) -> None:
+        died = f"The {member} died before it was drained: {member.reason}."
+        self._not_drained(member, None if member.successor else died)
+        for callback in self._echoes.pop(member, []):
+            callback()
+        if member is self._successor:
+            self._successor = None
+
+    def finish(self) -> None:
+        """This node has left."""
+        self._not_drained(self._agent.me, None)
+
+    def _not_drained(self, member: Member, why: str | None) -> None:
+        for outcome in self._outcomes.pop(member, []):
+            outcome(why)
+
+    # The side of the node that leaves.
+
+    def _drain(self, asker: Member, is_forced: bool) -> None:
+        self._askers.append(asker)
+        self._is_forced |= is_forced
+        if self._agent.head is self._agent.me:
+            self._give_up("It is the head. Stop it with `raylite stop`; its tables are kept.")
+        elif not self._is_blocked():
+            self._set_draining(True)
+
+    def _is_blocked(self) -> bool:
+        if self._is_forced:
+            return False
+        blockers = ["a driver is attached to it"] * self._agent.surroundings.has_drivers()
+        for actor in self._scheduler.actors.living:
+            if actor.is_supervised:
+                blockers.append(f"the actor {describe_actor(actor)} was created on it")
+            elif actor.restart_count == actor.max_restarts:
+                blockers.append(f"the actor {describe_actor(actor)} runs on it and cannot restart")
+        if blockers:
+            self._give_up(
+                f"These would be lost: {'; '.join(blockers[:10])}. End them, or use --force."
+            )
+        return bool(blockers)
+
+    def _give_up(self, why: str) -> None:
+        for asker in self._askers:
+            self._post.send(asker, ("not_drained", f"The {self._agent.me} was not drained. {why}"))
+        self._askers, self._is_forced, self._successor = [], False, None
+        self._set_draining(False)
+
+    def _set_draining(self, is_draining: bool) -> None:
+        self._agent.me.is_draining = is_draining
+        self._agent.cluster.sites_changed()
+        self._agent.publish_view()
+
+    def tick(self) -> None:
+        agent, scheduler = self._agent, self._scheduler
+        if not agent.me.is_draining or self._successor is not None or self._is_blocked():
+            return
+        for job in list(agent.jobs.values()):
+            if job.driver is not None and not isinstance(job.driver, Member):
+                scheduler.end_job(job)
+        for actor in list(scheduler.actors.living):
+            if actor.is_supervised:
+                scheduler.actors.end(actor, f"the {agent.me}, its creator's, was drained.", True)
+            elif actor.worker is not None and actor.state == ActorState.ALIVE:
+                scheduler.actors.pause(actor)
+        for worker in list(scheduler.placer.workers):
+            if not (worker.is_leaving or worker.sent.count):
+                scheduler.end_worker(worker, False)
+        is_idle = not (scheduler.book.open_count or scheduler.placer.workers)
+        if is_idle and self._post.is_quiet() and agent.head is not None and agent.head.is_alive:
+            self._successor = agent.head
+            self._post.send(agent.head, ("inherit", *self._estate()))
+
+    def _estate(self) -> tuple[Any, ...]:
+        records = [each for each in self._scheduler.objects.all_records() if not each.attachment]
+        own = {
+            record.binary(): [each.binary() for each in record.nested or ()]
+            for record in records
+            if record.holds and not record.is_foreign
+        }
+        copies = [record.binary() for record in records if record.is_kept and record.blob]
+        kept = [(job.settings, job.keeper.held_ids()) for job in self._agent.jobs.values()]
+        return own, copies, [(settings, binaries) for settings, binaries in kept if binaries]
+
+    def _inherited(self, successor: Member, failure: str | None) -> None:
+        if failure is None:
+            self._agent.ask_head(None, "leave", "it was drained", successor.key)
+        else:
+            self._give_up(f"The {successor} could not take its objects over: {failure}")
+
+    # The successor's side.
+
+    def _inherit(
+        self,
+        leaver: Member,
+        own: dict[bytes, list[bytes]],
+        copies: list[bytes],
+        kept: list[tuple[dict[str, Any], list[bytes]]],
+    ) -> None:
+        objects, holder = self._scheduler.objects, Process(0)
+        for binary in {*own, *copies, *(each for nested in own.values() for each in nested)}:
+            objects.take(holder, objects.obtain(binary))
+        for settings, binaries in kept:
+            job = self._agent.job(settings)
+            for binary in binaries if job.driver is not None else ():
+                objects.take(job.keeper, objects.obtain(binary))
+        records = [objects.obtain(binary) for binary in (*own, *copies)]
+        failures: list[bytes] = []
+
+        def conclude() -> None:
+            if not failures:
+                for binary, nested in own.items():
+                    inner = [objects.obtain(each) for each in nested]
+                    self._agent.cluster.inherit(leaver, objects.obtain(binary), inner)
+            objects.give_up_all(holder)
+            failure = decode_plain(failures[0])[1]["message"] if failures else None
+            self._post.send(leaver, ("inherited", failure))
+
+        def fetched(done: Callable[[], None], error: bytes | None) -> None:
+            failures.extend([error] if error else [])
+            done()
+
+        def confirm() -> None:
+            # Each home must know of the new copy before it can hear that the old one has gone.
+            homes = dict.fromkeys(map(self._agent.cluster.home_of, records))
+            done = _after(len(homes) + 1, conclude)
+            for home in homes:
+                self._echo(home, done)
+            self._post.after_holds(done)
+
+        missing = [record for record in records if not _is_here(record)]
+        one_done = _after(len(missing) + 1, confirm)
+        for record in missing:
+            self._agent.cluster.fetch(record, partial(fetched, one_done))
+        one_done()
+
+    def _echo(self, member: Member, callback: Callable[[], None]) -> None:
+        if member.is_alive:
+            self._echoes.setdefault(member, []).append(callback)
+            self._post.send(member, ("echo",))
+        else:
+            callback()
+
+
+def _is_here(record: Record) -> bool:
+    return record.data is not None or record.blob is not None
+
+
+def _after(count: int, callback: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that calls `callback` when it has been called `count` times."""
+
+    def step() -> None:
+        nonlocal count
+        count -= 1
+        if not count:
+            callback()
+
+    return step

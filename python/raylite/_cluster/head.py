@@ -1,0 +1,195 @@
+"""The head's role: the cluster's cold tables, and the only say in whether a node is dead.
+
+No task passes through here. Whatever the head announces, it has first stored in its journal.
+It has no I/O and no clock of its own, so it runs in the simulation too.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._cluster.detached import DetachedActors
+from raylite._cluster.groups import Groups
+from raylite._cluster.tables import KeyValues, Names
+
+if TYPE_CHECKING:
+    from raylite._cluster.agent import Agent
+    from raylite._cluster.journal import Journal
+    from raylite._core.scheduler.records import Member
+
+_LONGEST_TICK_S = 0.5  # A longer one means that the head itself was stopped.
+_HANGUP_GRACE_S = 2.0
+_REMEMBERED_JOBS = 10_000
+_STRANGER = {
+    "facts": {},
+    "reason": "this cluster has no such node, so the ref or handle is from an earlier session",
+    "successor": 0,
+    "is_forgotten": True,
+}
+
+
+class Head:
+    def __init__(self, agent: Agent, journal: Journal, node_timeout_s: float) -> None:
+        self.agent = agent
+        self.journal = journal
+        self.views: dict[int, dict[str, Any]] = {}
+        self.nodes: dict[int, dict[str, Any]] = {
+            int(key): row for key, row in journal.tables.get("nodes", {}).items()
+        }
+        self._post = agent.post
+        self._node_timeout_s = node_timeout_s
+        self._jobs = {key.decode(): node for key, node in journal.tables.get("jobs", {}).items()}
+        self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
+        self._registered: dict[int, Member] = {}
+        self._silence_s = {key: 0.0 for key, row in self.nodes.items() if row["reason"] is None}
+        self._new_views: dict[int, dict[str, Any]] = {}
+        # For each dead node whose holds still stand: the nodes that have yet to fence it.
+        self._unfenced = {
+            key: set(self._silence_s)
+            for key, row in self.nodes.items()
+            if row["reason"] is not None and not row["is_forgotten"]
+        }
+        self.names = Names(journal)
+        self.groups = Groups(self)
+        self.detached = DetachedActors(self, set(self._silence_s))
+        key_values = KeyValues(journal)
+        self._handlers: dict[str, Callable[..., Any]] = {
+            "describe_node": lambda _, key: self.nodes.get(key, _STRANGER),
+            "fenced": self._fenced,
+            "leave": lambda node, reason, successor: self.declare_dead(node.key, reason, successor),
+            "start_job": self._start_job,
+            "end_job": lambda _, job_id: self._end_job(job_id),
+            "forward": lambda node, message: self._post.receive(node.key, [message]),
+            "sync": lambda _: self._spread_views(),
+            **self.names.handlers(),
+            **self.groups.handlers(),
+            **self.detached.handlers(),
+            **key_values.handlers(),
+        }
+        self._post.handlers.update(register=self._register, ask=self._ask, view=self._view)
+        for key in list(self._silence_s):
+            if self.nodes[key]["facts"]["role"] == "head":
+                self.declare_dead(key, "it was the head, and the head was restarted")
+
+    def close(self) -> None:
+        """Record nothing more. The end of this node's own work must not reach the tables."""
+        self.agent.on_actor_change = None
+        self._registered.clear()
+        self._silence_s.clear()
+
+    def is_dead(self, key: int) -> bool:
+        return key in self.nodes and self.nodes[key]["reason"] is not None
+
+    def send(self, key: int, *message: Any) -> None:
+        """Send a node a message, once all that has been written so far is safe."""
+        if key in self._registered:
+            self.journal.after_commit(partial(self._post.send, self._registered[key], message))
+
+    def announce(self, *message: Any) -> None:
+        # This node last: once it has fenced a node, it sends that one nothing more.
+        for key in sorted(self._registered, key=self.agent.me.key.__eq__):
+            self.send(key, *message)
+
+    def heard(self, key: int) -> None:
+        if key in self._silence_s:
+            self._silence_s[key] = 0.0
+
+    def hung_up(self, key: int) -> None:
+        """A node that has no port to try has closed its link. If it lives, it will dial again."""
+        if key in self._silence_s:
+            self._silence_s[key] = max(self._silence_s[key], self._node_timeout_s - _HANGUP_GRACE_S)
+
+    def tick(self, elapsed_s: float) -> None:
+        self.heard(self.agent.me.key)
+        for key in list(self._silence_s):
+            self._silence_s[key] += min(elapsed_s, _LONGEST_TICK_S, self._node_timeout_s / 4)
+            if self._silence_s[key] > self._node_timeout_s:
+                self.declare_dead(
+                    key,
+                    f"the head heard nothing from it for {self._node_timeout_s:g} s. Its machine "
+                    "may be off, overloaded or cut off (--node-timeout sets the limit)",
+                )
+        self.groups.tick(has_news=bool(self._new_views))
+        self._spread_views()
+
+    def declare_dead(self, key: int, reason: str, successor: int = 0) -> None:
+        if self._silence_s.pop(key, None) is None:
+            return
+        self._write_node(key, reason=reason, successor=successor)
+        for table in (self._registered, self.views, self._new_views):
+            table.pop(key, None)
+        self._unfenced[key] = set(self._silence_s)
+        for dead in list(self._unfenced):
+            self._count_fence(key, dead)
+        self.names.node_died(key)
+        self.groups.node_died(key)
+        for job_id in [job_id for job_id, node in self._jobs.items() if node == key]:
+            self._end_job(job_id)
+        self.detached.node_settled(key)
+
+    def _write_node(self, key: int, **changes: Any) -> None:
+        row = self.nodes[key] = {**self.nodes.get(key, {}), **changes}
+        self.journal.set("nodes", b"%d" % key, row)
+        self.announce("node", key, row)
+
+    def _register(self, node: Member, facts: dict[str, Any], bundles: list[Any]) -> None:
+        if self.is_dead(node.key):
+            return
+        self._write_node(node.key, facts=facts, reason=None, successor=0, is_forgotten=False)
+        self._registered[node.key] = node
+        self._silence_s[node.key] = 0.0
+        snapshot = {
+            "nodes": dict(self.nodes),
+            "views": dict(self.views),
+            "removed_groups": self.groups.removed_ids(),
+            "ended_jobs": list(self._ended_jobs),
+        }
+        self.send(node.key, "welcome", snapshot)
+        self.groups.node_registered(node.key, bundles)
+
+    def _ask(self, node: Member, number: int, name: str, arguments: tuple[Any, ...]) -> None:
+        if node.key not in self._registered:
+            return  # It has been declared dead, and this node has yet to hear of that itself.
+        reply = partial(self.send, node.key, "answer", number)
+        value = self._handlers[name](node, *arguments)
+        if callable(value):
+            value(reply)
+        else:
+            reply(value)
+
+    def _view(self, node: Member, view: dict[str, Any]) -> None:
+        if node.key in self._registered:
+            old = self.views.get(node.key)
+            self.views[node.key] = self._new_views[node.key] = view
+            if old is None or old["sites"].keys() != view["sites"].keys():
+                self.groups.tick(has_news=True)
+                self._spread_views()
+
+    def _spread_views(self) -> None:
+        if self._new_views:
+            views, self._new_views = self._new_views, {}
+            self.announce("views", views)
+
+    def _fenced(self, node: Member, dead: int) -> None:
+        self._count_fence(node.key, dead)
+
+    def _count_fence(self, key: int, dead: int) -> None:
+        if dead in self._unfenced:
+            self._unfenced[dead].discard(key)
+            if not self._unfenced[dead]:
+                del self._unfenced[dead]
+                self._write_node(dead, is_forgotten=True)
+
+    def _start_job(self, node: Member, job_id: str) -> None:
+        self._jobs[job_id] = node.key
+        self.journal.set("jobs", job_id.encode(), node.key)
+
+    def _end_job(self, job_id: str) -> None:
+        self._jobs.pop(job_id, None)
+        self._ended_jobs.append(job_id)
+        self.groups.job_ended(job_id)
+        self.journal.delete("jobs", job_id.encode())
+        self.announce("job_ended", job_id)

@@ -1,0 +1,80 @@
+"""The node's TCP port. Until a connection has proved the token, it can cost only a little."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+from raylite._cluster import handshake
+from raylite._core.node.loop import Loop, Timer
+
+_HANDSHAKE_S = 5.0
+_PENDING_LIMIT = 128
+_ACCEPT_PAUSE_S = 0.2
+
+Steps = Generator[bool, None, tuple[socket.socket, dict[str, Any]]]
+
+
+class Listener:
+    def __init__(
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        credentials: handshake.Credentials,
+        answer: Callable[[dict[str, Any]], dict[str, Any]],
+        accepted: Callable[[socket.socket, dict[str, Any]], None],
+    ) -> None:
+        self._loop = loop
+        self._socket = sock
+        self._credentials = credentials
+        self._answer = answer
+        self._accepted = accepted
+        self._pending: dict[int, tuple[Steps, Timer]] = {}  # By descriptor, oldest first.
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        for fd in list(self._pending):
+            self._end(fd)
+
+    def _listen(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.watch(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # Out of descriptors.
+            self._loop.unwatch(self._socket.fileno())
+            self._loop.later(_ACCEPT_PAUSE_S, self._listen)
+            return
+        if len(self._pending) >= _PENDING_LIMIT:
+            self._end(next(iter(self._pending)))
+        sock.setblocking(False)
+        fd = sock.fileno()
+        steps = handshake.accept(sock, self._credentials, self._answer)
+        self._pending[fd] = steps, self._loop.later(_HANDSHAKE_S, partial(self._end, fd))
+        self._step(fd)
+
+    def _step(self, fd: int) -> None:
+        self._loop.unwatch(fd)  # The step may close it.
+        try:
+            wants_write = next(self._pending[fd][0])
+        except StopIteration as finished:
+            self._end(fd)
+            self._accepted(*finished.value)
+        except OSError:
+            self._end(fd)
+        else:
+            self._loop.watch(fd, partial(self._step, fd), not wants_write, wants_write)
+
+    def _end(self, fd: int) -> None:
+        steps, timer = self._pending.pop(fd)
+        self._loop.unwatch(fd)
+        timer.cancel()
+        steps.close()

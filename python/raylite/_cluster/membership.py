@@ -1,0 +1,307 @@
+"""A daemon's place in a cluster: its port, its link to the head, and, on the head, the journal.
+
+This is the I/O around the agent and the head, which have none of their own.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._cluster import addresses, handshake
+from raylite._cluster.addresses import format_address
+from raylite._cluster.journal import Journal, open_journal
+from raylite._cluster.listener import Listener
+from raylite._cluster.network import TICK_S, Network
+from raylite._core.serialization.encoder import encode_plain
+
+if TYPE_CHECKING:
+    from raylite._node.daemon import Node
+
+Address = tuple[str, int]
+
+DIAL_S = 5.0
+_HEAD_NOTICE_S = 3.0
+_HEAD_PATIENCE_S = {"node": 3600.0, "driver": 120.0}
+_PROBES = 3
+_FENCED = "this node is no longer a member of the head's cluster"
+
+
+class Membership:
+    """Blocks while it opens the journal or first dials the head: make it before the loop runs."""
+
+    def __init__(self, node: Node, key: int, settings: dict[str, Any]) -> None:
+        self.key = key
+        self.loop = node.loop
+        self.role: str = settings["role"]
+        self.head_key = key if self.role == "head" else 0
+        self.journal = Journal()
+        self.network = Network(self)
+        self.port = 0
+        self._node = node
+        self._settings = settings
+        self._listener: Listener | None = None
+        self._first_link: socket.socket | None = None
+        self._head_lost_at: float | None = None
+        self._is_dialling_head = self._has_said_head_lost = self._is_closed = False
+        self.credentials = self._make_credentials(settings["tls"])
+        self.ip: str = node.config["ip"]
+        if self.role != "driver":
+            port = addresses.listen(self.ip, settings["port"])
+            self.port = port.getsockname()[1]
+            self._listener = Listener(
+                self.loop, port, self.credentials, self._answer, self._accepted
+            )
+        if self.role == "head":
+            self.ip = self.ip or addresses.default_ip()
+            self.head_address: Address = self.ip, self.port
+            self._open_journal()
+        else:
+            self.head_address = tuple(settings["head"])
+            self.cluster_id = ""
+            self._reach_head()
+
+    @property
+    def head_name(self) -> str:
+        return format_address(*self.head_address)
+
+    def _make_credentials(self, use_tls: bool) -> handshake.Credentials:
+        return handshake.Credentials(self._settings["token"], use_tls, self._node.session.path)
+
+    def _open_journal(self) -> None:
+        node, settings = self._node, self._settings
+        self.journal = open_journal(
+            settings["state_folder"],
+            settings["redis"],
+            f"head-{self.port}",
+            node.threads.call_on_loop,
+            partial(node.report, None),
+        )
+        self.cluster_id = self.journal.tables.get("cluster", {}).get(b"id") or os.urandom(8).hex()
+        self.journal.set("cluster", b"id", self.cluster_id)
+
+    def _reach_head(self) -> None:
+        patience_s = _HEAD_PATIENCE_S["node"] if self._settings.get("is_rejoining") else 0
+        deadline = time.monotonic() + patience_s
+        while self._first_link is None:
+            try:
+                self._first_link, answer = self.dial(self.head_address, 0, "link")
+            except OSError as error:
+                if (
+                    self.role == "driver"
+                    and "TLS is on there" in str(error)
+                    and not self._settings["tls"]
+                ):
+                    self._settings["tls"] = True
+                    self.credentials = self._make_credentials(True)
+                elif time.monotonic() >= deadline:
+                    raise
+                else:
+                    time.sleep(1)
+        self.head_key, self.cluster_id = answer["key"], answer["cluster"]
+        self.ip = self.ip or self._first_link.getsockname()[0]
+
+    def start(self, failed: Callable[[str], None]) -> None:
+        """Register with the head, once it has made sure that it can reach this node."""
+        self.loop.later(TICK_S, self._tick)
+        if self._first_link is not None:
+            self.network.adopt(self.head_key, self._first_link)
+
+        def checked(problem: str | None, error: Exception | None) -> None:
+            if problem or error:
+                failed(problem or str(error))
+            else:
+                self._node.agent.head_found(self.head_key)
+
+        if self.role == "node":
+            self._node.threads.run_alone(self._have_port_checked, checked)
+        else:
+            checked(None, None)
+
+    def record(self, node_id: str) -> None:
+        """Leave the file by which drivers and `raylite stop` find this node."""
+        facts = {
+            "pid": os.getpid(),
+            "node_id": node_id,
+            "role": self.role,
+            "head": self.head_address,
+            "port": self.port,
+            "ip": self.ip,
+        }
+        path = f"{self._node.session.path}/node"
+        with open(f"{path}.new", "wb") as file:
+            file.write(encode_plain(facts))
+        os.replace(f"{path}.new", path)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._listener is not None:
+            self._listener.close()
+        self.network.close()
+        self.journal.close()
+
+    def dial(
+        self, address: Address, target: int, purpose: str, **more: Any
+    ) -> tuple[socket.socket, dict[str, Any]]:
+        """Connect to the node with this key, or with 0 to the head. This blocks."""
+        hello = {"purpose": purpose, "key": self.key, "target": target, "cluster": self.cluster_id}
+        return handshake.dial(address, self.credentials, {**hello, **more}, DIAL_S)
+
+    def address_of(self, key: int) -> Address | None:
+        member = self._node.agent.post.members.get(key)
+        if member is None or not member.facts.get("port"):
+            return None
+        # The head may be known here by another name than the one that it gives itself.
+        is_head = key == self.head_key
+        return self.head_address if is_head else (member.facts["ip"], member.facts["port"])
+
+    # What the network needs.
+
+    def is_dead(self, key: int) -> bool:
+        member = self._node.agent.post.members.get(key)
+        return member is not None and not member.is_alive
+
+    def heard(self, key: int) -> None:
+        if self._node.head is not None:
+            self._node.head.heard(key)
+
+    def receive(self, key: int, messages: list[tuple[Any, ...]]) -> None:
+        self._node.server.heard_from_node()
+        self._node.agent.post.receive(key, messages)
+
+    def dial_node(self, key: int, done: Callable[[socket.socket | None], None]) -> bool:
+        """Start to dial, unless it is for the other side, or for `_tick`, to do so."""
+        address = self.address_of(key)
+        if address is None or self.head_key in (key, self.key) or self._is_closed:
+            return False
+        self._node.threads.run_alone(
+            lambda: self.dial(address, key, "link")[0], lambda sock, _: done(sock)
+        )
+        return True
+
+    def link_closed(self, key: int, probes: int = _PROBES) -> None:
+        """On the head: a port that refuses connections shows at once that its daemon is dead."""
+        head, address = self._node.head, self.address_of(key)
+        if head is None or self._is_closed or self.network.is_connected(key):
+            return
+        if address is None:
+            head.hung_up(key)
+            return
+
+        def probed(_: None, error: Exception | None) -> None:
+            if isinstance(error, ConnectionRefusedError) or getattr(error, "refusal", None):
+                if not self.network.is_connected(key):
+                    head.declare_dead(key, "its daemon was killed or has crashed")
+            elif error is not None and probes > 1:
+                self.link_closed(key, probes - 1)
+
+        self._node.threads.run_alone(lambda: self.dial(address, key, "probe")[0].close(), probed)
+
+    # Connections that others dial.
+
+    def _answer(self, hello: dict[str, Any]) -> dict[str, Any]:
+        head = self._node.head
+        where = format_address(self.ip, self.port)
+        if not hello["target"] and head is None:
+            return {
+                "refused": f"{where} is a node, not the head. Use the address {self.head_name}."
+            }
+        if hello["target"] not in (0, self.key):
+            return {"refused": f"another raylite node answers at {where}"}
+        is_dead = self.is_dead(hello["key"]) or (head is not None and head.is_dead(hello["key"]))
+        if is_dead or hello["cluster"] not in ("", self.cluster_id):
+            row = {} if head is None else head.nodes.get(hello["key"], {})
+            if row.get("successor"):
+                return {"key": self.key, "cluster": self.cluster_id, "drained": row["reason"]}
+            return {"refused": f"{_FENCED}: {row.get('reason') or 'the head began a new one'}"}
+        return {"key": self.key, "cluster": self.cluster_id}
+
+    def _accepted(self, sock: socket.socket, hello: dict[str, Any]) -> None:
+        if hello["purpose"] == "link":
+            self.network.adopt(hello["key"], sock)
+        elif hello["purpose"] == "fetch":
+            self._node.transfers.serve(sock, hello["object"])
+        elif hello["purpose"] == "check":
+            self._node.threads.run_alone(partial(self._check_port, sock, hello))
+        else:
+            sock.close()
+
+    def _check_port(self, sock: socket.socket, hello: dict[str, Any]) -> None:
+        verdict = "."
+        try:
+            self.dial(tuple(hello["address"]), hello["key"], "probe")[0].close()
+        except OSError as error:
+            verdict = str(error)
+        with sock, suppress(OSError):
+            sock.settimeout(DIAL_S)
+            sock.sendall(verdict.encode()[:4096])
+
+    def _have_port_checked(self) -> str | None:
+        sock, _ = self.dial(self.head_address, 0, "check", address=(self.ip, self.port))
+        with sock:
+            sock.settimeout(2 * DIAL_S)
+            verdict = sock.recv(4096).decode(errors="replace")
+        if verdict == ".":
+            return None
+        return (
+            f"This node reaches the head at {self.head_name}, but the head "
+            f"cannot reach this node at {format_address(self.ip, self.port)}. Give an address that "
+            "other nodes can reach with --node-ip-address, or open a port in the firewall and "
+            f"name it with --node-manager-port. The head says: {verdict}"
+        )
+
+    # The link to the head.
+
+    def _tick(self) -> None:
+        if self._is_closed:
+            return
+        self.loop.later(TICK_S, self._tick)
+        self.network.tick()
+        if self.role != "head" and not self.network.is_connected(self.head_key):
+            self._seek_head()
+
+    def _seek_head(self) -> None:
+        now = time.monotonic()
+        self._head_lost_at = self._head_lost_at or now
+        where, patience_s = self.head_name, _HEAD_PATIENCE_S[self.role]
+        if now - self._head_lost_at > patience_s:
+            self._node.stop(f"the head at {where} could not be reached for {patience_s:.0f} s")
+            return
+        if now - self._head_lost_at > _HEAD_NOTICE_S and not self._has_said_head_lost:
+            self._has_said_head_lost = True
+            self._node.report(
+                None,
+                f"The head at {where} cannot be reached. Running work goes on; what needs the head "
+                f"or its node waits, for up to {patience_s:.0f} s. If the head has died, start it "
+                "again with the same command.",
+            )
+        if not self._is_dialling_head:
+            self._is_dialling_head = True
+            self._node.threads.run_alone(
+                partial(self.dial, self.head_address, 0, "link"), self._head_dialled
+            )
+
+    def _head_dialled(self, result: Any, error: Exception | None) -> None:
+        self._is_dialling_head = False
+        refusal = getattr(error, "refusal", None) or ""
+        if refusal.startswith(_FENCED):
+            self._node.left(refusal, was_drained=False)
+        if error is not None:
+            return
+        sock, answer = result
+        if "drained" in answer:
+            sock.close()
+            self._node.left(answer["drained"], was_drained=True)
+            return
+        is_new, self.head_key = answer["key"] != self.head_key, answer["key"]
+        self.network.adopt(self.head_key, sock)
+        if is_new:
+            self._node.agent.head_found(self.head_key)
+        if self._has_said_head_lost:
+            self._node.report(None, "The head can be reached again.")
+        self._head_lost_at, self._has_said_head_lost = None, False

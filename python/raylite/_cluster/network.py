@@ -1,0 +1,191 @@
+"""Ordered, exactly-once delivery of messages to every living node.
+
+Frames are numbered, and kept until they are acknowledged, so they can be sent again by another
+way: over a new connection, dialled by either side, or through the head when two nodes cannot
+reach each other. Only the head's word ends a channel.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._cluster.connection import Connection
+from raylite._core.serialization.decoder import decode_plain
+from raylite._core.serialization.encoder import encode_plain
+
+if TYPE_CHECKING:
+    from raylite._cluster.membership import Membership
+
+TICK_S = 0.25
+_PING_TICKS = 2
+_SILENT_TICKS = 16  # Then a connection is given up, and another way is tried.
+_RESEND_TICKS = 6
+_DIAL_WAIT_TICKS = 3  # How long frames wait for a first direct connection.
+_LONGEST_REDIAL_TICKS = 120
+_BATCH_BYTES = 4 << 20
+_ACK_BYTES = 1 << 20
+_RELAY_BYTES = 64 << 20
+
+
+class _Channel:
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.connection: Connection | None = None
+        self.unacknowledged: deque[tuple[int, bytes]] = deque()
+        self.sent = 0
+        self.received = 0
+        self.bytes_to_acknowledge = 0
+        self.stale_ticks = 0  # Since anything was last acknowledged.
+        self.relay_at = 0  # The tick from which frames go through the head.
+        self.dial_at: float = 0
+        self.dial_failures = 0
+
+
+class Network:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._key = membership.key
+        self._channels: dict[int, _Channel] = {}
+        self._connections: set[Connection] = set()
+        self._ticks = 0
+        self._is_closed = False
+
+    def is_connected(self, key: int) -> bool:
+        return key in self._channels and self._channels[key].connection is not None
+
+    def send(self, key: int, messages: list[tuple[Any, ...]]) -> None:
+        if self._is_closed:
+            return
+        payload = encode_plain(messages)
+        if len(payload) > _BATCH_BYTES and len(messages) > 1:
+            step = max(len(messages) * _BATCH_BYTES // len(payload) // 2, 1)
+            for start in range(0, len(messages), step):
+                self.send(key, messages[start : start + step])
+            return
+        channel = self._channels.get(key) or self._open(key)
+        channel.sent += 1
+        channel.unacknowledged.append((channel.sent, payload))
+        self._transmit(channel, channel.sent, payload)
+
+    def adopt(self, key: int, sock: socket.socket) -> None:
+        """Use a connection that has passed its handshake."""
+        if self._is_closed or self._membership.is_dead(key):
+            sock.close()
+            return
+        connection = Connection(self._membership.loop, sock, key, self._on_frame, self._on_close)
+        self._connections.add(connection)
+        channel = self._channels.setdefault(key, _Channel(key))
+        channel.connection, channel.dial_failures = connection, 0
+        self._resend(channel)
+
+    def drop(self, key: int) -> None:
+        self._channels.pop(key, None)
+        for connection in [each for each in self._connections if each.key == key]:
+            connection.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for key in list(self._channels):
+            self.drop(key)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        for connection in list(self._connections):
+            connection.silent_ticks = 0 if connection.has_news else connection.silent_ticks + 1
+            if connection.has_news:
+                self._membership.heard(connection.key)
+            connection.has_news = False
+            if connection.silent_ticks > _SILENT_TICKS:
+                connection.close()
+            elif self._ticks % _PING_TICKS == 0 and not connection.unsent_bytes:
+                connection.send(self._key, connection.key, 0, 0, b"")
+        for channel in list(self._channels.values()):
+            if channel.bytes_to_acknowledge:
+                self._transmit(channel, 0, b"")
+            if channel.connection is None:
+                self._dial(channel)
+                # The head drops what it cannot pass on.
+                channel.stale_ticks += bool(channel.unacknowledged)
+                if self._ticks == channel.relay_at or channel.stale_ticks >= _RESEND_TICKS:
+                    self._resend(channel)
+
+    def _open(self, key: int) -> _Channel:
+        channel = self._channels[key] = _Channel(key)
+        if self._dial(channel):
+            channel.relay_at = self._ticks + _DIAL_WAIT_TICKS
+        return channel
+
+    def _dial(self, channel: _Channel) -> bool:
+        if self._ticks < channel.dial_at:
+            return False
+        is_dialling = self._membership.dial_node(channel.key, partial(self._dialled, channel))
+        if is_dialling:
+            channel.dial_at = float("inf")
+        return is_dialling
+
+    def _dialled(self, channel: _Channel, sock: socket.socket | None) -> None:
+        channel.dial_failures += 1
+        channel.dial_at = self._ticks + min(2**channel.dial_failures, _LONGEST_REDIAL_TICKS)
+        if sock is not None:
+            self.adopt(channel.key, sock)
+
+    def _way(self, channel: _Channel) -> Connection | None:
+        if channel.connection is not None or self._ticks < channel.relay_at:
+            return channel.connection
+        head = self._channels.get(self._membership.head_key)
+        return None if head is None else head.connection
+
+    def _transmit(self, channel: _Channel, sequence: int, payload: bytes) -> None:
+        connection = channel.connection or self._way(channel)
+        if connection is not None:
+            channel.bytes_to_acknowledge = 0
+            connection.send(self._key, channel.key, sequence, channel.received, payload)
+
+    def _resend(self, channel: _Channel) -> None:
+        channel.stale_ticks = 0
+        connection = self._way(channel)
+        if connection is not None and (
+            connection.key == channel.key or not connection.unsent_bytes
+        ):
+            for sequence, payload in list(channel.unacknowledged):
+                self._transmit(channel, sequence, payload)
+
+    def _on_close(self, connection: Connection) -> None:
+        self._connections.remove(connection)
+        channel = self._channels.get(connection.key)
+        if channel is not None and channel.connection is connection:
+            others = (each for each in self._connections if each.key == connection.key)
+            channel.connection = next(others, None)
+            self._resend(channel)
+            if channel.connection is None:
+                self._membership.link_closed(connection.key)
+
+    def _on_frame(
+        self, way: Connection, source: int, target: int, sequence: int, ack: int, payload: bytes
+    ) -> None:
+        if self._membership.is_dead(source):
+            return
+        if target != self._key:
+            onward = self._channels[target].connection if target in self._channels else None
+            if onward is not None and onward.unsent_bytes < _RELAY_BYTES:
+                onward.send(source, target, sequence, ack, payload)
+            return
+        channel = self._channels.get(source) or self._open(source)
+        while channel.unacknowledged and channel.unacknowledged[0][0] <= ack:
+            channel.unacknowledged.popleft()
+            channel.stale_ticks = 0
+        channel.bytes_to_acknowledge += len(payload)
+        if sequence != channel.received + 1:
+            return  # A ping, a repeat, or one after a gap that the sender will fill.
+        try:
+            messages = decode_plain(payload)
+        except (ValueError, TypeError):
+            way.close()
+            return
+        channel.received = sequence
+        if channel.bytes_to_acknowledge > _ACK_BYTES:
+            self._transmit(channel, 0, b"")
+        self._membership.receive(source, messages)

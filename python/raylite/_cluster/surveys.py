@@ -1,0 +1,87 @@
+"""Which nodes and bundles a kind of work may run on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from raylite._constraints import NODE_ID_LABEL, matches
+
+if TYPE_CHECKING:
+    from raylite._cluster.agent import Agent
+    from raylite._core.scheduler.records import Member, WorkClass
+    from raylite._core.scheduler.resources import Resources
+
+# The sites that are large enough, by node; and the error, if there never will be any.
+Survey = tuple[dict["Member", list["Resources"]], tuple[str, str] | None]
+
+
+def allowed_sites(agent: Agent, work_class: WorkClass) -> dict[Member, dict[Any, Resources]]:
+    """Return the sites that the work's constraint allows, whatever their size."""
+    group, selector, _ = work_class.constraint or (None, (), None)
+    allowed = {}
+    for member in agent.living():
+        facts = member.facts
+        if (
+            member.is_draining
+            or facts["role"] == "driver"
+            or not matches(selector, facts["labels"])
+        ):
+            continue
+        sites = {name: site for name, site in member.sites.items() if _is_in(name, group)}
+        if sites:
+            allowed[member] = sites
+    return allowed
+
+
+def survey(agent: Agent, work_class: WorkClass) -> Survey:
+    shape = work_class.shape
+    preference = None if work_class.constraint is None else work_class.constraint[2]
+    candidates = {
+        member: large
+        for member, sites in allowed_sites(agent, work_class).items()
+        if (large := [site for site in sites.values() if site.room_for(shape, True)])
+    }
+    if work_class.origin is None:  # A guest's home has done the preferring.
+        if isinstance(preference, tuple):
+            liked = [each for each in candidates if matches(preference, each.facts["labels"])]
+        elif work_class.is_for_actors and not shape.amounts:
+            # A node is given no CPUs to keep work off it.
+            liked = [each for each in candidates if "CPU" in each.sites[None].total()]
+        else:
+            liked = []
+        candidates = {member: candidates[member] for member in liked} or candidates
+    return candidates, None if candidates else _refusal(agent, work_class)
+
+
+def _is_in(site: tuple[bytes, int] | None, group: tuple[bytes, int, bool] | None) -> bool:
+    if site is None or group is None:
+        return site is group
+    return site[0] == group[0] and group[1] in (-1, site[1])
+
+
+def _refusal(agent: Agent, work_class: WorkClass) -> tuple[str, str] | None:
+    group, selector, _ = work_class.constraint or (None, (), None)
+    what = "Actor" if work_class.is_for_actors else "Task"
+    if group is not None and group[0] in agent.bundles.removed:
+        return f"{what}PlacementGroupRemoved", f"Its placement group {group[0].hex()} was removed."
+    for label, is_negated, values in selector:
+        if label != NODE_ID_LABEL or is_negated or not values:
+            continue
+        named = [m for m in agent.post.members.values() if m.facts and m.facts["node_id"] in values]
+        if any(member.is_alive and not member.sites for member in named):
+            return None  # Its first view has not come yet.
+        problems = [_why_not(member, work_class) for member in named]
+        problem = "; ".join(problems) or f"there is no node {' or '.join(values)}"
+        return (
+            f"{what}UnschedulableError",
+            f"It is bound to a node, and {problem}. Choose another, or pass soft=True.",
+        )
+    return None
+
+
+def _why_not(member: Member, work_class: WorkClass) -> str:
+    if not member.is_alive:
+        return f"the {member} is dead: {member.reason}"
+    if member.is_draining:
+        return f"the {member} is being drained"
+    return f"the {member} cannot offer {work_class.shape.amounts}"

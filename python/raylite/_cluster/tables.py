@@ -1,0 +1,87 @@
+"""Two of the head's tables: the names of actors, and the key-value store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from raylite._core.serialization.decoder import decode_plain
+from raylite._core.serialization.encoder import encode_plain
+
+if TYPE_CHECKING:
+    from raylite._cluster.journal import Journal
+    from raylite._core.scheduler.records import Member
+
+Name = tuple[str, str]  # A namespace, and a name in it.
+
+
+def home_key(binary: bytes) -> int:
+    return int.from_bytes(binary[:4], "little")
+
+
+class Names:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._actors: dict[Name, tuple[bytes, bytes]] = {}  # The id and the interface.
+        self.by_id: dict[bytes, Name] = {}
+        for binary, (name, interface) in journal.tables.get("names", {}).items():
+            self._actors[name] = binary, interface
+            self.by_id[binary] = name
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "claim_name": lambda _, *arguments: self.claim(*arguments),
+            "find_name": lambda _, name: self._actors.get(name),
+            "release_name": lambda _, binary: self.release(binary),
+        }
+
+    def claim(self, binary: bytes, name: Name, interface: bytes) -> tuple[bytes, bytes] | None:
+        """Return None, or the id and interface of the actor that has the name already."""
+        holder = self._actors.setdefault(name, (binary, interface))
+        if holder[0] != binary:
+            return holder
+        self.by_id[binary] = name
+        self._journal.set("names", binary, (name, interface))
+        return None
+
+    def release(self, binary: bytes) -> None:
+        if binary in self.by_id:
+            del self._actors[self.by_id.pop(binary)]
+            self._journal.delete("names", binary)
+
+    def node_died(self, key: int) -> None:
+        for binary in [each for each in self.by_id if home_key(each) == key]:
+            self.release(binary)
+
+
+class KeyValues:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._values: dict[tuple[bytes, bytes], bytes] = {
+            decode_plain(key): value for key, value in journal.tables.get("kv", {}).items()
+        }
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "kv_put": self._put,
+            "kv_get": lambda _, space, key: self._values.get((space, key)),
+            "kv_delete": self._delete,
+            "kv_list": self._list,
+        }
+
+    def _put(self, _: Member, space: bytes, key: bytes, value: bytes, overwrite: bool) -> bool:
+        existed = (space, key) in self._values
+        if overwrite or not existed:
+            self._values[space, key] = value
+            self._journal.set("kv", encode_plain((space, key)), value)
+        return existed
+
+    def _delete(self, node: Member, space: bytes, key: bytes, by_prefix: bool) -> int:
+        keys = self._list(node, space, key) if by_prefix else [key] * ((space, key) in self._values)
+        for each in keys:
+            del self._values[space, each]
+            self._journal.delete("kv", encode_plain((space, each)))
+        return len(keys)
+
+    def _list(self, _: Member, space: bytes, prefix: bytes) -> list[bytes]:
+        return [key for where, key in self._values if where == space and key.startswith(prefix)]

@@ -1,0 +1,125 @@
+"""Gets text to the driver that it concerns, on this node or another: reports, and workers' output."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._core.scheduler.records import Job, Member, Process
+
+if TYPE_CHECKING:
+    from raylite._node.daemon import Node
+
+_BEHIND_BYTES = 4 << 20
+_SAME_REPORT_S = 600.0
+_FLUSH_S = 2.0
+
+
+class Reports:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._post = node.agent.post
+        self._unprinted_bytes: dict[Process | None, int] = {}  # By driver, or by a driver's node.
+        self._withheld_receipts: list[tuple[Process, Member, int]] = []
+        self._reported_at: dict[Any, float] = {}
+        self._flushes: dict[str, tuple[set[Member], Callable[[], None]]] = {}
+        self._post.handlers.update(
+            report=lambda _, job_id, *rest: self._report_here(self._driver(job_id), *rest),
+            output=self._output,
+            printed=self.printed,
+            flush_output=self._flush_output,
+            output_flushed=self._output_flushed,
+        )
+
+    def report(self, job: Job | None, text: str, topic: Any = None) -> None:
+        """Tell a job's driver, or this node's drivers. Of reports on one topic, one is enough."""
+        self._node.output.log(text)
+        if job is None or job.driver is None:
+            for driver in self._node.drivers.processes():
+                self._report_here(driver, text, topic)
+        elif isinstance(job.driver, Member):
+            self._post.send(job.driver, ("report", job.settings["job_id"], text, topic))
+        else:
+            self._report_here(job.driver, text, topic)
+
+    def forward(self, job: Job, label: str, where: str, is_stderr: bool, data: bytes) -> None:
+        driver = job.driver
+        if driver is None or not job.settings["log_to_driver"]:
+            return
+        self._unprinted_bytes[driver] = self._unprinted_bytes.get(driver, 0) + len(data)
+        if isinstance(driver, Member):
+            where = f"{where}, ip={self._node.ip}"
+            self._post.send(
+                driver, ("output", job.settings["job_id"], label, where, is_stderr, data)
+            )
+        else:
+            self._node.outbox.notify(driver, "output", label, where, is_stderr, data)
+
+    def is_behind(self, driver: Process | None) -> bool:
+        return self._unprinted_bytes.get(driver, 0) > _BEHIND_BYTES
+
+    def printed(self, driver: Process, size: int) -> None:
+        self._unprinted_bytes[driver] -= size
+        self._catch_up()
+
+    def forget(self, driver: Process) -> None:
+        self._unprinted_bytes.pop(driver, None)
+        self._catch_up()
+        for job_id in list(self._flushes) if isinstance(driver, Member) else ():
+            self._output_flushed(driver, job_id)
+
+    def flush(self, job: Job, done: Callable[[], None]) -> None:
+        """Call back when all that the job's workers have printed, on any node, has come here."""
+        job_id = job.settings["job_id"]
+        members = {each for each in self._node.agent.living() if each.facts["role"] != "driver"}
+        members.add(self._post.me)
+        self._flushes[job_id] = members, done
+        for member in members:
+            self._post.send(member, ("flush_output", job_id))
+        self._node.loop.later(_FLUSH_S, partial(self._end_flush, job_id))
+
+    def _driver(self, job_id: str) -> Process | None:
+        job = self._node.agent.jobs.get(job_id)
+        return None if job is None else job.driver
+
+    def _report_here(self, driver: Process | None, text: str, topic: Any) -> None:
+        now = time.monotonic()
+        self._reported_at = {
+            k: at for k, at in self._reported_at.items() if now - at < _SAME_REPORT_S
+        }
+        if driver is not None and (topic is None or (driver, topic) not in self._reported_at):
+            self._reported_at[driver, topic] = now
+            self._node.outbox.notify(driver, "report", text)
+
+    def _output(self, sender: Member, job_id: str, *line: Any) -> None:
+        driver = self._driver(job_id)
+        if driver is not None and driver.job is not None:
+            self.forward(driver.job, *line)
+        self._withheld_receipts.append((driver or sender, sender, len(line[-1])))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        receipts, self._withheld_receipts = self._withheld_receipts, []
+        for driver, sender, size in receipts:
+            if driver is not sender and self.is_behind(driver):
+                self._withheld_receipts.append((driver, sender, size))
+            else:
+                self._post.send(sender, ("printed", size))
+        self._node.output.resume()
+
+    def _flush_output(self, asker: Member, job_id: str) -> None:
+        if job_id in self._node.agent.jobs:
+            self._node.output.drain(self._node.agent.jobs[job_id])
+        self._post.send(asker, ("output_flushed", job_id))
+
+    def _output_flushed(self, member: Any, job_id: str) -> None:
+        if job_id in self._flushes:
+            self._flushes[job_id][0].discard(member)
+            if not self._flushes[job_id][0]:
+                self._end_flush(job_id)
+
+    def _end_flush(self, job_id: str) -> None:
+        if job_id in self._flushes:
+            self._flushes.pop(job_id)[1]()
