@@ -234,7 +234,7 @@ class Membership:
     def _check_port(self, sock: socket.socket, hello: dict[str, Any]) -> None:
         verdict = "."
         try:
-            self.dial(tuple(hello["address"]), hello["key"], "probe")[0].close()
+            self.dial(tuple(hello["own_address"]), hello["key"], "probe")[0].close()
         except OSError as error:
             verdict = str(error)
         with sock, suppress(OSError):
@@ -242,7 +242,7 @@ class Membership:
             sock.sendall(verdict.encode()[:4096])
 
     def _have_port_checked(self) -> str | None:
-        sock, _ = self.dial(self.head_address, 0, "check", address=(self.ip, self.port))
+        sock, _ = self.dial(self.head_address, 0, "check", own_address=(self.ip, self.port))
         with sock:
             sock.settimeout(2 * DIAL_S)
             verdict = sock.recv(4096).decode(errors="replace")
