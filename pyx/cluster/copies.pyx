@@ -94,7 +94,10 @@ cdef class Copies:
         elif record not in self.copying:
             self.copying[record] = None
             record.holds += 1
-            self.transfers.copy(binary, source, size, partial(self._arrived, record, source))
+            if source is self.post.me:
+                self._arrived(record, source, None, None)
+            else:
+                self.transfers.copy(binary, source, size, partial(self._arrived, record, source))
 
     def _arrived(self, Record record, Member source, blob, bytes error):
         """With neither a blob nor an error, the source has died or has no such copy."""
@@ -187,9 +190,6 @@ cdef class Copies:
             record.is_wanted = record in self.pulls
             self.scheduler.objects.release(record)
             return
-        for reader in readers:
-            if readers[reader] is None:
-                self._remove_location(record, reader)  # it would not ask if it had one
         # The home's own copy comes last: it has the scheduling to do.
         loads = dict.fromkeys(record.locations or (), 0)
         if record.blob is not None:
@@ -204,8 +204,9 @@ cdef class Copies:
             return
         size = record.size if record.blob is None else record.blob.size
         for reader in readers:
-            source = min(loads, key=loads.get)
-            if readers[reader] is None and loads[source] < READERS_PER_COPY:
+            # A reader may have made the object itself since it asked. Only it can tell.
+            source = reader if reader in loads else min(loads, key=loads.get)
+            if readers[reader] is None and (source is reader or loads[source] < READERS_PER_COPY):
                 loads[source] += 1
                 readers[reader] = source
                 self.post.send(reader, ("source", record.binary(), source.key, size))
