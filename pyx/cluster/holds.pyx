@@ -106,6 +106,10 @@ cdef class Holds:
 cdef bytes lost_with(Member home, Record record):
     if home.is_alive:
         kind, cause = "ObjectLostError", "it was freed before its home was drained."
+    elif not home.facts:
+        kind, cause = "ObjectLostError", (
+            "its ref comes from a session that has since ended. Create the object again."
+        )
     else:
         kind, cause = "OwnerDiedError", (
             f"its home, {home}, is dead: {home.reason}. An object's home is the node where put() "

@@ -47,7 +47,7 @@ cdef class Supervision:
         reason = (
             f"the {home}, on which it was created, is dead: {home.reason}. Give it "
             "lifetime='detached' to have it outlive its creator."
-        )
+        ) if home.facts else "its session or job has ended. Create it again."
         self.scheduler.actors.end_with(actor, death_of(actor, reason), True, False)
 
     def _supervised(self, bytes binary):

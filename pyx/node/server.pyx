@@ -7,7 +7,7 @@ from raylite._core.cluster.cluster cimport Cluster
 from raylite._core.node.loop cimport Loop, Turn
 from raylite._core.node.outbox cimport Outbox, Peer
 from raylite._core.node.storage cimport Storage
-from raylite._core.scheduler.objects cimport ObjectTable
+from raylite._core.scheduler.objects cimport ObjectTable, error_value
 from raylite._core.scheduler.records cimport FUNCTION, Actor, Definition, Process, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport result_at
@@ -298,7 +298,12 @@ cdef class Server(Turn):
             return self.storage.abandon(peer, number)
         value = take_value(cursor)
         name, arguments = decode_plain(value_bytes(value)[:value.size])
-        answer = getattr(self.requests, name)(peer.process, *arguments)
+        handler = getattr(self.requests, name, None)
+        if handler is None:
+            message = f"The node does not know the request {name!r}. Start it with this raylite."
+            error = error_value("RaySystemError", message)
+            return self.outbox.reply(peer, number, error, True) if number else 0
+        answer = handler(peer.process, *arguments)
         if callable(answer):  # it needs another node, and takes a function to answer through
             answer(partial(self._answer, peer, number))
         else:

@@ -25,7 +25,7 @@ _HANGUP_GRACE_S = 2.0
 _REMEMBERED_JOBS = 10_000
 _STRANGER = {
     "facts": {},
-    "reason": "this cluster has no such node, so the ref or handle is from an earlier session",
+    "reason": "this cluster has never had such a node",
     "successor": 0,
     "is_forgotten": True,
 }

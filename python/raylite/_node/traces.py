@@ -68,7 +68,7 @@ class Traces:
         self, record: Record | None, trace: Trace
     ) -> tuple[Trace, tuple[Member, bytes] | None]:
         """Extend the trace by what this node knows, and say where to go on."""
-        if record is None:
+        if record is None or not self._agent.cluster.home_of(record).facts:
             line = "The object is unknown to this node. It belongs to a session that has ended."
             return trace._replace(lines=trace.lines or [line]), None
         task = (
