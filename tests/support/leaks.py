@@ -31,7 +31,7 @@ def no_leaks(patience_s=PATIENCE_S):
         return sorted(living | (_descriptors() | _threads()) - others)
 
     try:
-        _expect_nothing(find, patience_s)
+        expect_nothing(find, patience_s)
     except AssertionError:
         for process in _descendants() - processes:
             with suppress(psutil.NoSuchProcess):
@@ -47,14 +47,14 @@ def daemon_counts():
 
 def check_daemon_is_empty(patience_s=PATIENCE_S):
     """Fail if the daemon still has anything but idle workers."""
-    _forget_definitions()
-    _expect_nothing(
+    forget_definitions()
+    expect_nothing(
         lambda: {name: n for name, n in daemon_counts().items() if n and name != "workers"},
         patience_s,
     )
 
 
-def _forget_definitions():
+def forget_definitions():
     """Put remote functions and classes that outlive a test back as they were before any call."""
     from raylite.actor import ActorClass
     from raylite.remote_function import RemoteFunction
@@ -66,7 +66,7 @@ def _forget_definitions():
             each.__setstate__(state)
 
 
-def _expect_nothing(find, patience_s):
+def expect_nothing(find, patience_s):
     deadline = time.monotonic() + patience_s
     pause_s = 0.005
     while found := find():

@@ -1,0 +1,52 @@
+"""Clusters for tests. Afterwards their nodes must be empty, and their logs free of tracebacks."""
+
+import pytest
+
+import raylite
+from raylite.cluster_utils import Cluster
+from support import nodes
+
+_HAS_FAILED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[_HAS_FAILED] = True
+    return report
+
+
+@pytest.fixture
+def folder(tmp_path_factory, monkeypatch):
+    """Holds every session of the test, and the cluster's token."""
+    folder = tmp_path_factory.mktemp("nodes")
+    monkeypatch.setenv("RAYLITE_TMPDIR", str(folder))
+    for name in ("RAYLITE_TOKEN", "RAYLITE_TOKEN_FILE", "RAYLITE_TLS", "RAYLITE_REDIS_PASSWORD"):
+        monkeypatch.delenv(name, raising=False)
+    yield folder
+    nodes.check_no_tracebacks(folder)
+
+
+@pytest.fixture
+def check_empty(request, folder):
+    def check_empty():
+        if _HAS_FAILED in request.node.stash:  # The traceback of a failure keeps the test's refs.
+            for path, text in nodes.daemon_logs(folder).items():
+                print(f"{path}:\n{text}")
+        else:
+            nodes.check_nodes_are_empty(folder)
+
+    return check_empty
+
+
+@pytest.fixture
+def cluster(check_empty):
+    """A `Cluster` with no nodes yet. A test must kill the detached actors that it makes."""
+    cluster = Cluster()
+    yield cluster
+    try:
+        check_empty()
+    finally:
+        raylite.shutdown()
+        cluster.shutdown()
