@@ -12,8 +12,8 @@ from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.post cimport Post
 from raylite._core.scheduler.objects cimport error_value, is_here
 from raylite._core.scheduler.records cimport (
-    ALIVE, CONSTRUCTOR, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process, Queue,
-    Record, Route, Task,
+    ALIVE, CONSTRUCTOR, DEAD, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process,
+    Queue, Record, Route, Task,
 )
 from raylite._core.scheduler.resources cimport Resources
 from raylite._core.scheduler.scheduler cimport Scheduler
@@ -101,6 +101,11 @@ cdef class Exports:
         cdef Record record
         cdef Route route
         assert task is not None, "a node finished a task that it did not have"
+        if task.definition.kind == CONSTRUCTOR:
+            task.has_left_host = True
+            return self.scheduler.actors.drop_constructor(task.actor) if (
+                task.actor.state == DEAD
+            ) else 0
         task.retries_used = retries_used
         for index in range(len(values)):
             record = result_at(task, index)
@@ -138,8 +143,7 @@ cdef class Exports:
         cdef Task task = self._task_at(host, binary)
         cdef Actor actor
         cdef Route route
-        if task is None:
-            return  # the constructor of an actor that has died meanwhile
+        assert task is not None, "a node gave back a task that it did not have"
         actor = task.actor
         task.retries_used = retries_used
         if task.definition.kind != METHOD:
@@ -160,6 +164,8 @@ cdef class Exports:
         self.scheduler.book.move(task, QUEUED)
         if task.definition.kind == METHOD:
             self.scheduler.actors.requeue(task)
+        elif task.actor is not None and task.actor.state == DEAD:
+            self.scheduler.actors.drop_constructor(task.actor)
         else:
             self.scheduler.placer.enqueue(task, True)
         if task.is_cancelled:
@@ -179,7 +185,9 @@ cdef class Exports:
         for queue in self.scheduler.placer.queues[:]:
             route = queue.routes.pop(member, None)
             for task in () if route is None else reversed(route.sent.tasks()):
-                if task.definition.kind == CONSTRUCTOR:
+                if member.successor is not None:  # it has answered for all that it began
+                    self._take_back(task)
+                elif task.definition.kind == CONSTRUCTOR:
                     self.scheduler.actors.lost(task.actor, "its node died", report)
                 elif may_retry(task) or task.is_cancelled:
                     task.retries_used += not task.is_cancelled

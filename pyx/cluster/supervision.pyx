@@ -10,7 +10,7 @@ cimport cython
 from raylite._core.cluster.post cimport Post
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.records cimport (
-    ALIVE, DEAD, PARKED, STARTING, Actor, Member, Record, Task,
+    ALIVE, DEAD, PARKED, QUEUED, STARTING, Actor, Member, Record, Task,
 )
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport RL_HEAD_KEY, rl_id
@@ -235,8 +235,13 @@ cdef class Supervision:
             elif actor.host is member and actor.state == ALIVE:
                 self.scheduler.actors.lost(actor, "its node died", report)
             first = actor.away.first()
-            if first is not None and first.host is member:
+            if first is None or first.host is not member:
+                continue
+            if member.successor is None:
                 self.scheduler.actors.fail_or_retry(actor, actor.away, report)
+            for call in actor.away.tasks():  # a drained node has answered for all that it began
+                self.scheduler.book.move(call, QUEUED)
+                self.scheduler.actors.requeue(call)
         return 0
 
 

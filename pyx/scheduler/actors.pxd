@@ -42,4 +42,4 @@ cdef class ActorTable:
     cdef int _advance(self, Actor actor, TaskList lane) except -1
     cdef int _hold_back(self, Actor actor, Task task) except -1
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1
-    cdef int _drop_constructor(self, Actor actor) except -1
+    cdef int drop_constructor(self, Actor actor) except -1

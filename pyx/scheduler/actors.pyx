@@ -80,7 +80,7 @@ cdef class ActorTable:
     cdef int add_constructor(self, Actor actor, Task constructor) except -1:
         actor.constructor = constructor
         if actor.state == DEAD:
-            return self._drop_constructor(actor)
+            return self.drop_constructor(actor)
         actor.outlives_job = constructor.outlives_job
         if actor.is_supervised and actor.definition.description["is_detached"]:
             actor.outlives_job = constructor.outlives_job = True
@@ -96,7 +96,7 @@ cdef class ActorTable:
         ):
             self.book.move(actor.constructor, PARKED)
         else:
-            self._drop_constructor(actor)
+            self.drop_constructor(actor)
         if error is not None:
             cause = decode_plain(error)
             reason = f"its constructor raised an error.\n{cause[1]['message']}"
@@ -183,7 +183,7 @@ cdef class ActorTable:
             if task is not actor.constructor:
                 self.requeue(task)
             elif actor.state == DEAD:
-                self._drop_constructor(actor)
+                self.drop_constructor(actor)
             else:
                 self.placer.enqueue(task, True)
         return 0
@@ -242,8 +242,11 @@ cdef class ActorTable:
             for lane in actor.lanes.values():
                 self._fail_all(lane, death)
             actor.lanes.clear()
-            if actor.constructor is not None and actor.constructor.worker is None:
-                self._drop_constructor(actor)
+            # One that may be running needs its arguments until its worker or host is done with it.
+            if actor.constructor is not None and (
+                actor.constructor.state != SENT or actor.constructor.has_left_host
+            ):
+                self.drop_constructor(actor)
             if is_news:
                 self.neighbours.actor_changed(actor, at_once)
         if actor.worker is not None:
@@ -271,7 +274,7 @@ cdef class ActorTable:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
             self.end(actor, f"{reason}\n{report}", True, None, kind)
         if actor.constructor is not None and (actor.state == DEAD or not actor.is_supervised):
-            self._drop_constructor(actor)
+            self.drop_constructor(actor)
         if actor.state == DEAD:
             return 0
         actor.state = STARTING
@@ -326,8 +329,7 @@ cdef class ActorTable:
             self.book.fail(tasks.first(), error)
         return 0
 
-    cdef int _drop_constructor(self, Actor actor) except -1:
-        actor.constructor.origin = None  # its home hears of the actor instead
+    cdef int drop_constructor(self, Actor actor) except -1:
         self.book.close(actor.constructor)
         actor.constructor = None
         self.placer.has_news = True

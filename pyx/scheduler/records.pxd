@@ -129,6 +129,7 @@ cdef class Task:
     cdef object caller_key  # calls with the same key keep their order
     cdef readonly Member origin  # a guest's home
     cdef readonly Member host  # where it is, while it is away
+    cdef bint has_left_host  # a constructor that is over there; news of its actor is to follow
     cdef bint wants_local  # it is to run here, once its arguments have been pulled
     cdef bint is_pulling  # and is counted in work_class.pulling_count
     cdef readonly bint is_rebuild

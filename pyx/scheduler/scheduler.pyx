@@ -13,8 +13,8 @@ from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport ObjectTable, error_value, hold_each
 from raylite._core.scheduler.placement cimport Placer
 from raylite._core.scheduler.records cimport (
-    CONSTRUCTOR, ENDED, FUNCTION, METHOD, QUEUED, SENT, WAITING, Actor, Definition, Job, Member,
-    Process, Queue, Record, Task, WorkClass, Worker,
+    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, SENT, WAITING, Actor, Definition, Job,
+    Member, Process, Queue, Record, Task, WorkClass, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskBook, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
@@ -89,6 +89,7 @@ cdef class Scheduler:
         if parent is not None and task.work_class is not None:
             self._capture(task, parent.work_class or parent.worker.lease.work_class)
         if definition.kind == CONSTRUCTOR and definition.description["is_detached"]:
+            self.book.move(task, PARKED)  # it only holds the arguments, until the head does
             self.neighbours.hand_over(task)
         else:
             self.admit(task)

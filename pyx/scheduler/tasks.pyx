@@ -104,6 +104,7 @@ cdef class TaskBook:
             if task.definition.kind != METHOD:
                 (<Route>task.line.owner).queue.away_count -= 1
             task.host = None
+            task.has_left_host = False
         if task.is_pulling:
             task.is_pulling = False
             task.work_class.pulling_count -= 1

@@ -129,10 +129,16 @@ class Drain:
         return own, copies, [(settings, binaries) for settings, binaries in kept if binaries]
 
     def _inherited(self, successor: Member, failure: str | None) -> None:
-        if failure is None:
-            self._agent.ask_head(None, "leave", "it was drained", successor.key)
-        else:
+        if failure is not None:
             self._give_up(f"The {successor} could not take its objects over: {failure}")
+            return
+        # A node drops what it has not read when it fences this one, and takes the tasks that are
+        # still unanswered never to have begun. So every node must have read all results first.
+        members = self._agent.living()
+        leave = partial(self._agent.ask_head, None, "leave", "it was drained", successor.key)
+        one_done = _after(len(members), leave)
+        for member in members:
+            self._echo(member, one_done)
 
     # The successor's side.
 
