@@ -13,11 +13,14 @@ from compat.support import Counter, call, echo
 from raylite import exceptions
 from support import PATIENCE_S, has_exited, leaks, wait_until
 
-COMMAND = "-m", "raylite.start", "--head", "--num-cpus=2", f"--object-store-memory={2**24}"
+COMMAND = (
+    *("-m", "raylite.start", "--head", "--port=0", "--node-ip-address=127.0.0.1"),
+    *("--num-cpus=2", f"--object-store-memory={2**24}"),
+)
 
 
 def daemon_of(command):
-    return psutil.Process(int(re.search(r"\d+", command.wait_for("A raylite node"))[0]))
+    return psutil.Process(int(re.search(r"pid (\d+)", command.wait_for("The head"))[1]))
 
 
 @pytest.fixture
@@ -31,13 +34,13 @@ def daemon(start_python):
 
 
 def test_auto_with_no_node_says_how_to_start_one():
-    with pytest.raises(ConnectionError, match=r"python -m raylite\.start --head"):
+    with pytest.raises(ConnectionError, match="raylite start --head"):
         ray.init("auto")
 
 
 @pytest.mark.parametrize(
     ("argument", "remedy"),
-    [("--num-cpus=-1", "num_cpus"), ("--resources={a:1}", "Write it like")],
+    [("--num-cpus=-1", "num_cpus"), ("--resources={a:1}", "is not JSON")],
 )
 def test_a_bad_argument_is_refused(start_python, argument, remedy):
     assert remedy in start_python(*COMMAND, argument).finish(2).stderr
