@@ -46,10 +46,11 @@ __all__ = [
     "wait",
 ]
 
-_LAZY_MODULES = ("cluster_utils", "experimental", "global_state", "util")
+_LAZY_MODULES = ("cluster_utils", "compat", "experimental", "global_state", "util")
 
 if _typing.TYPE_CHECKING:
     from raylite import cluster_utils as cluster_utils
+    from raylite import compat as compat
     from raylite import experimental as experimental
     from raylite import global_state as global_state
     from raylite import util as util

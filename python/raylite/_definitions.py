@@ -22,6 +22,7 @@ _GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
 
 _module_specs: dict[str, object] = {}
 _reload_count = 0
+stands_for_ray = False  # Set by compat.install(), which this process's workers then call too.
 
 
 class Code:
@@ -65,6 +66,7 @@ class Code:
             "env_vars": env_vars,
             "sys_path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
             "uses_numpy": "numpy" in sys.modules,
+            "stands_for_ray": stands_for_ray,
         }
 
     def _put(self, client: Client) -> tuple[ObjectRef[Any], bytes]:

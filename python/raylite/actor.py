@@ -185,6 +185,10 @@ class ActorHandle:
         if name.startswith("_ActorHandle__"):
             raise AttributeError(name)
         interface = self.__interface
+        if name.startswith("__ray_"):
+            from raylite.compat._actor_methods import with_ray_methods
+
+            interface = with_ray_methods(interface.data)
         if name not in interface.methods:
             hint = "" if name.startswith("_") else f" {suggest(name, interface.methods)}"
             raise AttributeError(f"The actor {interface.class_name} has no method {name!r}.{hint}")

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from raylite._cli import drain, start, status, stop
-from raylite._cli.common import Parser, add_log_flags, run
+import sys
+
+from raylite._cli import common, drain, run, start, status, stop
+from raylite._cli.common import Parser, add_log_flags
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     from raylite import __version__
 
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["run"]:
+        return run.main(arguments[1:])
     parser = Parser(prog="raylite", description="Start, inspect and stop the nodes of a cluster.")
     parser.add_argument("--version", action="version", version=f"raylite {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help=run.SUMMARY)
     for module in (start, stop, status, drain):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
@@ -20,4 +26,4 @@ def main(arguments: list[str] | None = None) -> int:
         add_log_flags(command)
         command.set_defaults(command=module.run, parser=command)
     options = vars(parser.parse_args(arguments))
-    return run(options.pop("parser"), options.pop("command"), options)
+    return common.run(options.pop("parser"), options.pop("command"), options)

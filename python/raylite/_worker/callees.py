@@ -45,7 +45,13 @@ class Routine(Callee):
 
     def load(self) -> None:
         if self.kind == "method":
-            self.function = getattr(self._worker.instance, self.description["method"])
+            name = self.description["method"]
+            if name.startswith("__ray_"):
+                from raylite.compat._actor_methods import bind
+
+                self.function = bind(self._worker.instance, name)
+            else:
+                self.function = getattr(self._worker.instance, name)
             return
         self._code = _loaded.get(self.description["digest"]) or self._unpickle()
         if self.kind == "function":
@@ -66,6 +72,10 @@ class Routine(Callee):
     def _unpickle(self) -> _Loaded:
         wanted = self.description["sys_path"]
         sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted]
+        if self.description.get("stands_for_ray"):
+            from raylite import compat
+
+            compat.install()
         client = self._worker.client
         data = self.description.get("code_data")
         if data is None:

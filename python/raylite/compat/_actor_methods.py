@@ -1,0 +1,35 @@
+"""The methods that Ray gives every actor. They are loaded only when a program calls one."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from functools import lru_cache
+from types import MethodType
+from typing import Any
+
+from raylite import _actor_interface, _runtime
+from raylite.actor import exit_actor
+
+
+class _EveryActor:
+    def __ray_ready__(self) -> bool:
+        return True
+
+    def __ray_call__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return fn(self, *args, **kwargs)
+
+    def __ray_terminate__(self) -> None:
+        exit_actor()
+
+
+@lru_cache(maxsize=256)
+def with_ray_methods(interface: bytes) -> _actor_interface.Interface:
+    """Return this interface with those methods, except any that its class defines itself."""
+    class_name, methods, *rest = pickle.loads(interface)
+    methods = {**_actor_interface.find_methods(_EveryActor), **methods}
+    return _actor_interface.load_interface(_runtime.dumps((class_name, methods, *rest)))
+
+
+def bind(instance: object, name: str) -> Any:
+    return getattr(instance, name, None) or MethodType(getattr(_EveryActor, name), instance)

@@ -1,0 +1,155 @@
+"""Builds the modules named `ray...`.
+
+The module `ray.a.b` has the names in `__all__` of `raylite.compat._ray.a.b`, then those of
+`raylite.a.b`, and exists if either does. So a public module of raylite needs no listing here, and
+one that only Ray has is a new file under `_ray/`, or a line in `ALIASES`.
+
+Each is a module of its own that forwards. Were it raylite's own module under a second name, an
+import would write Ray's extra names into raylite, and hide `util.placement_group` there.
+"""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+RAY_VERSION = "2.61.0"
+
+# Other names of a module. What lies under the one on the right lies under the left one too.
+ALIASES = {
+    "ray.experimental.multiprocessing": "ray.util.multiprocessing",
+    "ray.experimental.queue": "ray.util.queue",
+    "ray.ray_constants": "ray._private.ray_constants",
+    "ray.services": "ray._private.services",
+    "ray.state": "ray._private.state",
+}
+
+_EXTRAS = "raylite.compat._ray"
+
+
+class RayModule(ModuleType):
+    """Its `__getattr__` is in its own dict, so a name that has been found costs nothing later."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing a submodule binds it here, which must not hide a function of the same name.
+        if isinstance(value, RayModule) and value.__name__ == f"{self.__name__}.{name}":
+            found = _look_up(self, name)
+            if callable(found):
+                value = found
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_as_ray, (self.__name__,)
+
+
+class Importer:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "ray" and not name.startswith("ray."):
+            return None
+        sources = _sources(name)
+        if sources:
+            spec = ModuleSpec(name, self, origin=sources[-1].origin, is_package=True)  # type: ignore[arg-type]
+            spec.has_location = True
+            spec.loader_state = [source.name for source in sources]
+            return spec
+        if sys._getframe(1).f_back.f_globals is vars(importlib.util):  # type: ignore[union-attr]
+            return None  # `find_spec` only asks. The parent's path is empty, so Ray is not found.
+        # Without `name=`, with which `from ray import data` would put its own words instead.
+        raise ModuleNotFoundError(_lacks(name))
+
+    def create_module(self, spec: ModuleSpec) -> RayModule:
+        return RayModule(spec.name)
+
+    def exec_module(self, module: RayModule) -> None:
+        assert module.__spec__ is not None
+        sources = [importlib.import_module(name) for name in module.__spec__.loader_state]
+        vars(module).update(
+            __doc__=sources[-1].__doc__,
+            __sources__=sources,
+            __getattr__=lambda name: _attribute(module, name),
+            __dir__=lambda: sorted({*vars(module), *_public_names(module)}),
+        )
+
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """Answer `importlib.metadata.version("ray")`, but stay out of lists of packages."""
+        if str(getattr(context, "name", None)).lower() != "ray":
+            return []
+        from raylite.compat._distribution import RayDistribution
+
+        return [RayDistribution()]
+
+
+def import_as_ray(name: str) -> ModuleType:
+    """Import a module of Ray's as raylite's, in a process that may not have been told to."""
+    from raylite.compat import install
+
+    install()
+    return importlib.import_module(name)
+
+
+def _sources(name: str) -> list[ModuleSpec]:
+    for alias, real in ALIASES.items():
+        if name == alias or name.startswith(f"{alias}."):
+            name = real + name.removeprefix(alias)
+            break
+    rest = name.removeprefix("ray")
+    # raylite's private modules have nothing to do with Ray's of the same name.
+    roots = (_EXTRAS,) if "._" in rest else (_EXTRAS, "raylite")
+    return [spec for root in roots if (spec := _find(root + rest)) is not None]
+
+
+def _find(name: str) -> ModuleSpec | None:
+    parent = name.rpartition(".")[0]
+    if parent and name not in sys.modules:
+        spec = _find(parent)
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+    spec = importlib.util.find_spec(name)
+    # A folder that holds only a __pycache__ passes for a namespace package.
+    return spec if spec is not None and os.path.isfile(spec.origin or "") else None
+
+
+def _look_up(module: RayModule, name: str) -> Any:
+    """Return what the sources have under this name, or `...` if nothing."""
+    for source in vars(module).get("__sources__", ()):
+        if not source.__name__.startswith(_EXTRAS) or name in getattr(source, "__all__", ()):
+            value = getattr(source, name, ...)
+            if value is not ...:
+                return value
+    return ...
+
+
+def _attribute(module: RayModule, name: str) -> Any:
+    if name == "__all__":
+        return _public_names(module)
+    value, full_name = _look_up(module, name), f"{module.__name__}.{name}"
+    if callable(value):
+        vars(module)[name] = value
+    elif name.isidentifier() and not name.startswith("__") and _sources(full_name):
+        value = importlib.import_module(full_name)
+    elif value is ...:
+        raise AttributeError(_lacks(full_name))
+    return value
+
+
+def _public_names(module: RayModule) -> list[str]:
+    names: dict[str, None] = {}
+    for source in vars(module)["__sources__"]:
+        listed = getattr(source, "__all__", None)
+        if listed is None and not source.__name__.startswith(_EXTRAS):
+            listed = [name for name in vars(source) if not name.startswith("_")]
+        names.update(dict.fromkeys(listed or ()))
+    # A program's `from ray import *` must not lose `map` to raylite's.
+    return [name for name in names if name not in vars(builtins)]
+
+
+def _lacks(name: str) -> str:
+    return (
+        f"`ray` means raylite here, and raylite has no {name}. docs/ray-compatibility.md lists "
+        "what it has. To use Ray itself, run without `raylite run` or raylite.compat.install()."
+    )

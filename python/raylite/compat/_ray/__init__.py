@@ -1,0 +1,30 @@
+"""What Ray has and raylite does not, each in the place where Ray keeps it.
+
+A module here adds the names in its `__all__` to the `ray` module of the same name.
+"""
+
+from raylite.compat._importer import RAY_VERSION as __version__
+from raylite.compat._ray._raylet import (
+    ActorID,
+    JobID,
+    NodeID,
+    ObjectID,
+    PlacementGroupID,
+    TaskID,
+    WorkerID,
+)
+
+SCRIPT_MODE, WORKER_MODE = 0, 1
+
+__all__ = [
+    "SCRIPT_MODE",
+    "WORKER_MODE",
+    "ActorID",
+    "JobID",
+    "NodeID",
+    "ObjectID",
+    "PlacementGroupID",
+    "TaskID",
+    "WorkerID",
+    "__version__",
+]

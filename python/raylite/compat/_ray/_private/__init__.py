@@ -1,0 +1,1 @@
+"""The private modules of Ray that libraries import."""

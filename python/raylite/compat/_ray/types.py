@@ -1,0 +1,5 @@
+"""For annotations."""
+
+from raylite import ObjectRef
+
+__all__ = ["ObjectRef"]

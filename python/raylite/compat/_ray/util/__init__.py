@@ -1,0 +1,1 @@
+"""What `ray.util` has and `raylite.util` does not."""
