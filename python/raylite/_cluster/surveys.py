@@ -42,13 +42,12 @@ def survey(agent: Agent, work_class: WorkClass) -> Survey:
         if (large := [site for site in sites.values() if site.room_for(shape, True)])
     }
     if work_class.origin is None:  # A guest's home has done the preferring.
+        liked = []
         if isinstance(preference, tuple):
             liked = [each for each in candidates if matches(preference, each.facts["labels"])]
-        elif work_class.is_for_actors and not shape.amounts:
+        if not liked and work_class.is_for_actors and not shape.amounts:
             # A node is given no CPUs to keep work off it.
             liked = [each for each in candidates if "CPU" in each.sites[None].total()]
-        else:
-            liked = []
         candidates = {member: candidates[member] for member in liked} or candidates
     return candidates, None if candidates else _refusal(agent, work_class)
 

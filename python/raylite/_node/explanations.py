@@ -78,7 +78,8 @@ def describe_wait(agent: Agent, task: Task) -> str:
         actor = describe_actor(task.actor)
         if task.actor.state == ActorState.STARTING:
             return f"{name} waits for the actor {actor} to start."
-        return f"{name} waits for the actor {actor}, which is busy with {blocker if blockers else 'other calls'}."
+        busy_with = blocker if blockers else "other calls"
+        return f"{name} waits for the actor {actor}, which is busy with {busy_with}."
     if task.line is not None and isinstance(task.line.owner, Queue):
         return f"{name} {Shortage(agent, task.line.owner.work_class).describe()}"
     return f"{name} is queued behind {blocker if blockers else 'other tasks'}."

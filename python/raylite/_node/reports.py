@@ -1,4 +1,4 @@
-"""Gets text to the driver that it concerns, on this node or another: reports, and workers' output."""
+"""Gets reports and workers' output to the driver that they concern, on this node or another."""
 
 from __future__ import annotations
 

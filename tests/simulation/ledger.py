@@ -1,0 +1,211 @@
+"""What has really happened, and the checks of the cluster's behaviour against that."""
+
+from collections import Counter
+
+from raylite._core.cluster.cluster import HEAD_KEY
+
+from raylite._cluster.tables import home_key
+from raylite._constraints import NODE_ID_LABEL
+
+_FREED = ("unknown to this node", "freed before its home", "last handle")
+
+
+class Origin:
+    """How an object or an actor is made, and what has befallen it."""
+
+    def __init__(self, kind, client, options=None, depth=0, parent=None, is_simple=False):
+        self.kind = kind
+        self.client = client
+        self.options = options
+        self.depth = depth
+        self.parent = parent
+        self.is_simple = is_simple  # Making it again needs no actor.
+        client.ledger.origin_count += 1
+        self.number = client.ledger.origin_count
+        self.id = self.actor = None
+        self.nested = []
+        self.run_count = 0
+        self.raises = self.has_finished = self.is_cancelled = False
+        self.has_crashed = self.is_doomed = False
+
+
+class Ledger:
+    def __init__(self, world):
+        self.world = world
+        self.node_count = self.origin_count = 0
+        self.is_destructive = False  # Whether programs cancel, kill and remove.
+        self.origins = {}  # By id.
+        self.drivers = []
+        self.detached_names = []
+        self.ended_jobs = set()
+        self.drained = set()  # The keys of the nodes that were asked to drain.
+        self.has_lost_node = self.has_removed_group = False
+        self._unprotected = set()
+        self._last_calls = {}
+
+    def node_ended(self, node):
+        self.has_lost_node |= node.is_lost
+        self.ended_jobs.update(each.job_id for each in self.drivers if each.node is node)
+
+    def worker_died(self, client, is_fault):
+        worker = client.process
+        constraint = worker.lease and worker.lease.work_class.constraint
+        if is_fault or (constraint and constraint[0]):
+            if worker.actor is not None:
+                self.origins[worker.actor.record.binary()].has_crashed = True
+            elif client.task is not None:
+                self.origins[client.task.result.binary()].has_crashed = True
+        for actor in () if worker.is_retiring else worker.actors:
+            self.origins[actor.record.binary()].is_doomed = True
+
+    def unpacked(self, client, binary, container):
+        """A value's home holds the refs in it, so a copy that outlives that home protects none."""
+        if container is None:
+            return
+        if home_key(container) == HEAD_KEY:
+            is_protected = not self.has_lost_node
+        else:
+            is_protected = not self._home(container).is_lost and container not in self._unprotected
+        if not is_protected or client.node.is_lost:
+            self._unprotected.add(binary)
+
+    def task_began(self, client, origin):
+        origin.run_count += 1
+        if origin.kind != "constructor" and origin.options["max_retries"] == 0:
+            assert origin.run_count == 1, "a task without retries ran twice"
+        if origin.kind != "method" or origin.has_finished:
+            return
+        # A node that is cut off may go on with its calls while another incarnation has begun.
+        is_new = origin.run_count == 1 and not self.has_lost_node
+        for callee in (client, origin.actor) if is_new else (client,):
+            last = self._last_calls.get((origin.client, callee), 0)
+            assert last < origin.number, "a caller's calls ran out of order"
+            self._last_calls[origin.client, callee] = origin.number
+
+    def check_exists(self, client, binary):
+        if home_key(binary) == HEAD_KEY or binary in self._unprotected or client.node.is_lost:
+            return
+        home = self._home(binary)
+        if not home.is_lost:
+            record = home.objects.lookup(binary)
+            is_freed = record is None or _FREED[0].encode() in (record.data or b"")
+            self._require(not is_freed, "a held object was freed", client, binary)
+
+    def check_value(self, client, binary, value, is_error):
+        if not is_error:
+            self._require(value[0] == binary, "an object has another's value", client, binary)
+        elif not client.node.is_lost:
+            kind, message = value[0], value[1]["message"]
+            is_justified = self._is_justified(binary, kind, message)
+            self._require(is_justified, f"nothing justifies {kind}: {message}", client, binary)
+
+    def check_sites(self, node):
+        workers = node.scheduler.placer.workers
+        if not workers:
+            return
+        own = node.scheduler.placer.resources
+        used = {own: Counter()}
+        for site in node.agent.me.sites.values():
+            if site is not own:
+                used[own].update(site.total())
+        for worker in workers:
+            if worker.lease is None:
+                worker.peer.has_blocked = False
+                continue
+            amounts = used.setdefault(worker.site, Counter())
+            for name, amount in worker.lease.work_class.shape.amounts.items():
+                amounts[name] += 0 if name == "CPU" and worker.peer.has_blocked else amount
+        for site, amounts in used.items():
+            total = site.total()
+            for name, amount in amounts.items():
+                assert amount <= total.get(name, 0), f"{node} is oversubscribed in {name}"
+
+    def leftovers(self):
+        """Describe all that should be gone once every program has ended."""
+        found = {f"{each} is busy": 1 for each in self.drivers if each.is_busy}
+        for node in self.world.running():
+            scheduler, cluster, me = node.scheduler, node.cluster, node.agent.me
+            counts = {
+                "tasks": scheduler.book.open_count,
+                "actors": len(scheduler.actors.living),
+                "records": len(node.objects),
+                "blobs": len(node.blobs),
+                "inline bytes": node.objects.inline_bytes,
+                "lineage bytes": cluster.lineages.used_bytes,
+                "holds": sum(len(each.held_ids()) for each in node.post.members.values()),
+                "pulls": len(cluster.copies.pulls) + len(cluster.copies.demands),
+                "gated messages": not node.post.is_quiet(),
+                "bundles": len(me.sites) - 1,
+                "reservations": me.sites[None].free() != me.sites[None].total(),
+                "draining": me.is_draining,
+            }
+            found.update((f"{node} {name}", count) for name, count in counts.items() if count)
+        found.update((f"journal {table}", 1) for table, _ in self.world.disk if table in _EMPTIED)
+        return found
+
+    def _require(self, condition, complaint, client, binary):
+        if not condition:
+            self.world.note(client, "fails on", binary)
+            raise AssertionError(complaint)
+
+    def _home(self, binary):
+        node = self.world.nodes[home_key(binary)]
+        return node.successor or node
+
+    def _is_justified(self, binary, kind, message):
+        origin = self.origins[binary]
+        is_limited = origin.kind != "put" and origin.options["max_retries"] != -1
+        if any(words in message for words in _FREED) and kind == "ObjectLostError":
+            return binary in self._unprotected or self._home(binary).is_lost
+        if self._home(binary).is_lost or origin.client.job_id in self.ended_jobs:
+            return True
+        match kind:
+            case "RayTaskError":
+                return origin.raises
+            case "TaskCancelledError":
+                return self._may_be_cancelled(origin)
+            case "WorkerCrashedError":
+                return is_limited and origin.has_crashed
+            case "NodeDiedError":
+                return is_limited and self.has_lost_node
+            case "ObjectLostError":
+                return self.has_lost_node and (is_limited or "lineage was dropped" in message)
+            case "TaskPlacementGroupRemoved":
+                return self.has_removed_group or bool(self.ended_jobs)
+            case "TaskUnschedulableError":
+                return self._has_lost_its_node(origin)
+            case "ActorUnavailableError":
+                is_disturbed = origin.actor.has_crashed or self.has_lost_node
+                return is_disturbed and (is_limited or self._may_be_cancelled(origin))
+            case "ActorDiedError" | "ActorUnschedulableError" | "ActorPlacementGroupRemoved":
+                return self._may_be_dead(origin.actor)
+        return False
+
+    def _may_be_cancelled(self, origin):
+        while origin is not None and not origin.is_cancelled and not origin.client.node.is_lost:
+            origin = origin.parent
+        return origin is not None
+
+    def _has_lost_its_node(self, origin):
+        for label, _, values in (origin.options["constraint"] or (None, ()))[1]:
+            if label == NODE_ID_LABEL:
+                return int(values[0]) in self.drained or self.world.nodes[int(values[0])].is_lost
+        return False
+
+    def _may_be_dead(self, actor):
+        options = actor.options
+        is_grouped = options["constraint"] is not None and options["constraint"][0] is not None
+        has_job = actor.client.job_id not in self.ended_jobs
+        return (
+            actor.is_doomed
+            or actor.raises
+            or actor.id in self._unprotected
+            or self._has_lost_its_node(actor)
+            or (is_grouped and (self.has_removed_group or not has_job))
+            or (options["max_restarts"] != -1 and (actor.has_crashed or self.has_lost_node))
+            or (not has_job and not (options["is_detached"] and actor.run_count))
+            or (not options["is_detached"] and actor.client.node.is_lost)
+        )
+
+
+_EMPTIED = ("actors", "actor_states", "names", "groups")

@@ -1,0 +1,232 @@
+"""A daemon: the real agent and head, with fake workers, blobs and transfers around them."""
+
+from raylite._cluster.agent import Agent
+from raylite._cluster.head import Head
+from raylite._constraints import NODE_ID_LABEL
+from raylite._core.scheduler.effects import Effects
+from raylite._core.scheduler.records import Process
+from raylite._core.scheduler.scheduler import TICK_S
+from simulation.processes import WorkerProcess
+from simulation.world import SlowJournal
+
+NODE_TIMEOUT_S = 2.0
+
+
+class Blob:
+    def __init__(self, node, data, size):
+        self.data = data
+        self.size = size
+        node.blobs.add(self)
+
+
+class Node:
+    def __init__(self, world, role, resources, zone, lineage_bytes):
+        self.world = world
+        self.role = role
+        self.settings = role, resources, zone, lineage_bytes
+        self.key = len(world.nodes) + 2
+        self.is_up = True
+        self.has_joined = self.is_replaced = False
+        self.paused_until = self.cut_until = -1.0
+        self.death = None  # The reason, once the journal has it.
+        self.successor = None
+        self.head_key = 0
+        self.blobs = set()
+        self.clients = {}  # By Process.
+        self.transfers = Transfers(self)
+        self._is_awake = self._is_ticking = False
+        world.nodes[self.key] = self
+        facts = {
+            "node_id": str(self.key),
+            "name": role,
+            "role": role,
+            "labels": {"zone": zone, NODE_ID_LABEL: str(self.key)},
+            "resources": resources,
+        }
+        self.agent = Agent(self.key, facts, lineage_bytes, FakeEffects(self), self.transfers, self)
+        self.post, self.cluster = self.agent.post, self.agent.cluster
+        self.scheduler = self.agent.scheduler
+        self.objects = self.scheduler.objects
+        self.post.handlers.update(read=self.transfers.read, chunk=self.transfers.chunk)
+        self.head = None
+        if role == "head":
+            world.head = self
+            self.head = Head(self.agent, SlowJournal(world, self), NODE_TIMEOUT_S)
+            self._seek_head()
+        world.note(self, "starts as a", role)
+        self.later(world.random.uniform(0, TICK_S), self._tick, world.now)
+
+    def __str__(self):
+        return f"n{self.key}"
+
+    @property
+    def is_lost(self):
+        return self.successor is None and (self.death is not None or not self.is_up)
+
+    def later(self, delay_s, callback, *arguments):
+        self.world.later(delay_s, callback, *arguments, on=self)
+
+    def new_blob(self, data, size):
+        return Blob(self, data, size)
+
+    def wake(self, cause=None):
+        """A turn comes soon after each event, so several events may share one."""
+        if not self._is_awake and cause != self._settle:
+            self._is_awake = True
+            self.later(self.world.delay(0.0001), self._settle)
+
+    def crash(self):
+        self.world.note(self, "ends")
+        self.is_up = False
+        self.world.ledger.node_ended(self)
+
+    def declared_dead(self, reason, successor):
+        self.death = reason
+        self.successor = self.world.nodes.get(successor)
+        self.world.ledger.node_ended(self)
+
+    def _settle(self):
+        self._is_awake = False
+        if self.cluster.settle(self.world.now):
+            self.wake()
+        self.world.ledger.check_sites(self)
+        if not self._is_ticking and self.scheduler.placer.queues:
+            self._is_ticking = True
+            self.later(TICK_S, self._tick_cluster)
+
+    def _tick_cluster(self):
+        self._is_ticking = self.cluster.tick(self.world.now)
+        if self._is_ticking:
+            self.later(TICK_S, self._tick_cluster)
+
+    def _tick(self, last_tick_at):
+        self.later(TICK_S, self._tick, self.world.now)
+        self.agent.tick()
+        if self.head is not None:
+            self.head.tick(self.world.now - last_tick_at)
+        elif self.head_key == self.world.head.key or self.world.chance(0.3):
+            self._seek_head()
+
+    def _seek_head(self):
+        head = self.world.head
+        if (
+            not head.is_up
+            or max(self.cut_until, head.cut_until, head.paused_until) > self.world.now
+        ):
+            return
+        if self.death is not None:
+            self.left(self.death, self.successor is not None)
+            return
+        head.head.heard(self.key)
+        if self.head_key != head.key:
+            self.head_key = head.key
+            self.agent.head_found(head.key)
+
+    # The agent's surroundings.
+
+    def send(self, key, messages):
+        self.world.send(self, key, messages)
+
+    def joined(self):
+        self.has_joined = True
+
+    def member_died(self, member):
+        self.transfers.member_died(member)
+
+    def left(self, reason, was_drained):
+        if was_drained:
+            self.agent.drain.finish()
+        self.crash()
+
+    def has_drivers(self):
+        return any(not isinstance(client, WorkerProcess) for client in self.clients.values())
+
+
+class FakeEffects(Effects):
+    def __init__(self, node):
+        self._node = node
+
+    def start_worker(self, worker):
+        WorkerProcess(self._node, worker)
+        return 0
+
+    def stop_worker(self, worker, at_once):
+        worker.peer.stop(at_once)
+        return 0
+
+    def send_task(self, worker, task):
+        worker.peer.receive(task)
+        return 0
+
+    def revoke(self, worker, next_ticket):
+        return worker.peer.revoke(next_ticket)
+
+    def interrupt(self, worker, task):
+        self._node.later(self._node.world.delay(0.001), worker.peer.interrupt, task)
+        return 0
+
+    def deliver(self, process, record):
+        process.peer.deliver(record)
+        return 0
+
+    def forget(self, worker, definition):
+        return 0
+
+    def discard(self, blob):
+        self._node.blobs.remove(blob)
+        return 0
+
+    def unpin(self, blobs):
+        return 0
+
+    def has_room_for(self, task):
+        return True
+
+
+class Transfers:
+    """Each object crosses as one chunk, after delays for the disks at both ends."""
+
+    def __init__(self, node):
+        self._node = node
+        self._asked = {}
+
+    def copy(self, binary, source, size, done):
+        self._after_disk(self._ask, binary, source, size, done)
+
+    def member_died(self, member):
+        for binary in [each for each, asked in self._asked.items() if asked[0] is member]:
+            self.chunk(member, binary, None)
+
+    def unreadable(self, record):
+        raise AssertionError(f"{self._node} takes its copy of {record.hex()} to be unreadable")
+
+    def read(self, reader, binary, size):
+        objects, holder = self._node.objects, Process(0)
+        record = objects.lookup(binary)
+        if record is None or record.blob is None or record.blob.size != size:
+            self._node.post.send(reader, ("chunk", binary, None))
+            return
+
+        def reply():
+            self._node.post.send(reader, ("chunk", binary, record.blob.data))
+            objects.give_up(holder, record)
+
+        objects.take(holder, record)
+        self._after_disk(reply)
+
+    def chunk(self, _, binary, data):
+        _, size, done = self._asked.pop(binary)
+        if data is None:
+            done(None, None)
+        else:
+            self._after_disk(done, Blob(self._node, data, size), None)
+
+    def _ask(self, binary, source, size, done):
+        if source.is_alive:
+            self._asked[binary] = source, size, done
+            self._node.post.send(source, ("read", binary, size))
+        else:
+            done(None, None)
+
+    def _after_disk(self, callback, *arguments):
+        self._node.later(self._node.world.delay(0.005), callback, *arguments)

@@ -1,0 +1,305 @@
+"""Drivers and workers. They make the calls that their frames would cause in a real daemon.
+
+What a process does is a generator. It yields seconds to sleep, or a function that is given another
+to resume it with.
+"""
+
+import struct
+from collections import deque
+from functools import partial
+
+from raylite._core.cluster.cluster import HEAD_KEY
+
+from raylite._core.scheduler.objects import error_value
+from raylite._core.scheduler.records import Kind, Process
+from raylite._core.serialization.decoder import decode_plain
+from raylite._core.serialization.encoder import encode_plain
+from simulation.ledger import Origin
+from simulation.programs import Program
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Client:
+    def __init__(self, node, process):
+        self.node = node
+        self.world = node.world
+        self.ledger = node.world.ledger
+        self.process = process
+        self.task = None
+        self.has_blocked = False
+        self.held = []
+        self._serial = 0
+        self._definitions = {}
+        self._activity = None
+        self._wait_number = 0
+        self._awaited = None
+        process.peer = node.clients[process] = self
+
+    def __str__(self):
+        return f"{self.node}.{self.process.number}"
+
+    @property
+    def job_id(self):
+        return self.process.job.settings["job_id"]
+
+    def fresh_id(self, count=1, is_detached=False):
+        self._serial += count
+        if is_detached:
+            number = self.node.key * 1000 + self.process.number
+            return struct.pack("<IIQ", HEAD_KEY, number, self._serial)
+        return struct.pack("<IIQ", self.node.key, self.process.number, self._serial - count + 1)
+
+    def hold(self, binary, container):
+        """Take a ref out of a value or a task's arguments."""
+        self.ledger.unpacked(self, binary, container)
+        self.node.objects.take(self.process, self.node.objects.obtain(binary))
+        self.held.append(binary)
+
+    def drop(self, binary):
+        self.ledger.check_exists(self, binary)
+        self.held.remove(binary)
+        self.node.objects.give_up(self.process, self.node.objects.lookup(binary))
+
+    def drop_all(self):
+        while self.held:
+            self.drop(self.held[-1])
+        self._definitions.clear()
+
+    def put(self, nested, size):
+        binary = self.fresh_id()
+        self.ledger.origins[binary] = Origin("put", self, is_simple=True)
+        self._store(self.node.objects.add(self.process, binary), nested, size)
+        self.held.append(binary)
+        return binary
+
+    def submit(self, origin, dependencies, nested, actor=None):
+        node, count = self.node, origin.options["result_count"]
+        ids = [self.fresh_id() for _ in range(max(count, 1))]
+        origin.id, origin.nested = ids[0], nested
+        self.ledger.origins.update(dict.fromkeys(ids, origin))
+        self.world.note(self, "submits", ids[0], origin.kind, actor, dependencies, nested)
+        node.scheduler.submit_by_id(
+            self.process,
+            ids[0],
+            self._define(origin.options),
+            actor and node.scheduler.actors.at(node.objects.obtain(actor)),
+            self.task,
+            self._records(dependencies),
+            self._records(nested),
+            b"arguments",
+        )
+        self.held += ids[:count]
+        return ids[:count]
+
+    def create_actor(self, origin, name, dependencies, nested):
+        node, definition = self.node, self._define(origin.options)
+        binary = self.fresh_id(is_detached=origin.options["is_detached"])
+        self.ledger.origins[binary] = origin
+        record = node.objects.add(self.process, binary)
+        self.held.append(binary)
+        if origin.options["is_detached"]:
+            node.scheduler.actors.at(record)
+            details = definition.description, definition.job.settings
+            yield from self.find("declare_detached", binary, name, b"", *details)
+        else:
+            node.scheduler.actors.declare(self.process, record, definition, name, b"")
+            if name is not None:
+                yield from self.find("claim_name", binary, name, b"")
+        self.submit(origin, dependencies, nested, binary)
+        origin.id = binary
+        return binary
+
+    def find(self, *question):
+        self.node.scheduler.bury_orphans()
+        found = yield from self.ask_head(*question)
+        if found is not None:
+            self.hold(found[0], None)
+        return found and found[0]
+
+    def ask_head(self, *question):
+        return (yield lambda resume: self.node.agent.ask_head(resume, *question))
+
+    def get(self, binary):
+        """Wait for an object, have it judged, and hold the refs in it."""
+        node, record = self.node, self.node.objects.lookup(binary)
+        self.world.note(self, "gets", binary)
+        if not record.is_ready:
+            yield from self._block(record, False, partial(self._watch, record))
+        if record.data is None and record.blob is None:
+            yield from self._block(record, True, partial(node.cluster.fetch, record))
+        self.read(record)
+
+    def read(self, record):
+        assert record.blob is None or record.blob in self.node.blobs, "a held blob was discarded"
+        value = decode_plain(record.data or record.blob.data)
+        self.ledger.check_value(self, record.binary(), value, record.is_error)
+        for binary in () if record.is_error else value[1]:
+            self.hold(binary, record.binary())
+
+    def deliver(self, record):
+        if self._awaited is not None and self._awaited[0] is record:
+            self._awaited[1]()
+
+    def _watch(self, record, resume):
+        self._awaited = record, resume
+        self.node.objects.watch(self.process, record)
+
+    def _block(self, record, is_fetching, wait):
+        if self.task is not None:
+            self.has_blocked = True
+            self.node.scheduler.blocked(self.task, record, True, is_fetching)
+        try:
+            yield wait
+        except Interrupted:
+            self.node.scheduler.resumed(self.task)
+            raise
+        self._awaited = None
+        if self.task is not None:
+            self.node.scheduler.resumed(self.task)
+
+    def _define(self, options):
+        key = repr(options)
+        if key not in self._definitions:
+            record = self.node.objects.add(self.process, self.fresh_id())
+            self.held.append(record.binary())
+            self._definitions[key] = self.node.scheduler.define(
+                self.process.job, record, options, None
+            )
+        return self._definitions[key]
+
+    def _records(self, binaries):
+        return [self.node.objects.obtain(binary) for binary in binaries] or None
+
+    def _store(self, record, nested, size):
+        data = encode_plain((record.binary(), nested, bytes(size if size < 100_000 else 0)))
+        data, blob = (data, None) if size < 100_000 else (None, self.node.new_blob(data, size))
+        self.node.objects.complete(record, data, blob, self._records(nested), False)
+
+    def _begin(self, activity):
+        self._activity = activity
+        self._step(self._wait_number)
+
+    def _step(self, wait_number, value=None, error=None):
+        if wait_number != self._wait_number or self._activity is None:
+            return
+        self._wait_number += 1
+        try:
+            wait = self._activity.send(value) if error is None else self._activity.throw(error)
+        except StopIteration:
+            self._activity = None
+            return
+        if callable(wait):
+            wait(partial(self.node.later, self.world.delay(0.0002), self._step, self._wait_number))
+        else:
+            self.node.later(wait, self._step, self._wait_number)
+
+
+class Driver(Client):
+    def __init__(self, node, activity):
+        super().__init__(node, Process(node.scheduler.placer.next_number()))
+        node.agent.start_job(self.process, {"job_id": str(self)})
+        self.ledger.drivers.append(self)
+        node.later(0, self._begin, activity(self))
+
+    @property
+    def is_busy(self):
+        return self._activity is not None and self.node.is_up
+
+    def exit(self):
+        if self.node.clients.pop(self.process, None) is None:
+            return
+        self.world.note(self, "exits")
+        self._activity = None
+        self.ledger.ended_jobs.add(self.job_id)
+        self.node.agent.end_job(self.process)
+        if self.node.role == "driver":
+            self.node.agent.drain.request(self.node.agent.me, True, lambda _: None)
+
+
+class WorkerProcess(Client):
+    def __init__(self, node, worker):
+        super().__init__(node, worker)
+        self._inbox = deque()
+        self._unclaimed = 0
+        self._is_leaving = False
+        node.later(self.world.delay(0.01), self._start)
+
+    def receive(self, task):
+        self._inbox.append(task)
+        self._nudge()
+
+    def revoke(self, next_ticket):
+        first, self._unclaimed = self._unclaimed, next_ticket
+        self._inbox.clear()
+        return first
+
+    def interrupt(self, task):
+        if task is self.task:
+            task.cancels_children = False
+            self._step(self._wait_number, error=Interrupted())
+
+    def stop(self, at_once):
+        self._is_leaving = True
+        self._nudge()
+        if at_once:
+            self.node.later(self.world.delay(0.002), self.die, False)
+
+    def die(self, is_fault):
+        if self.node.clients.pop(self.process, None) is not None:
+            self.world.note(self, "crashes" if is_fault else "exits")
+            self._activity = None
+            self.ledger.worker_died(self, is_fault)
+            self.node.scheduler.worker_died(self.process, "It was simulated.", False)
+
+    def _start(self):
+        if self.process.is_alive:
+            self.node.scheduler.worker_started(self.process)
+            self._nudge()
+
+    def _nudge(self):
+        self.node.later(self.world.delay(0.0002), self._claim)
+
+    def _claim(self):
+        if self._activity is not None or not (self.process.has_started and self.process.is_alive):
+            return
+        if self._inbox:
+            self.task = self._inbox.popleft()
+            self._unclaimed = self.task.ticket + 1
+            self._begin(self._execute(self.task))
+        elif self._is_leaving:
+            self.die(False)
+
+    def _execute(self, task):
+        scheduler = self.node.scheduler
+        is_constructor = task.definition.kind == Kind.CONSTRUCTOR
+        origin = self.ledger.origins[
+            (task.actor.record if is_constructor else task.result).binary()
+        ]
+        self.world.note(self, "runs", origin.id)
+        self.ledger.task_began(self, origin)
+        program = Program(self, origin)
+        try:
+            for binary in origin.nested:
+                self.hold(binary, origin.id)
+            for record in task.dependencies or ():
+                self.read(record)
+            yield from program.run_task()
+            error = "RayTaskError" if origin.raises else None
+        except Interrupted:
+            error = "TaskCancelledError"
+        self.world.note(self, "ends", origin.id, error or "")
+        origin.has_finished = True
+        if error is not None:
+            scheduler.failed(task, error_value(error, "raised"), None, error == "RayTaskError")
+        else:
+            for index in range(0 if task.is_cancelled else task.definition.result_count):
+                node, client, serial = struct.unpack("<IIQ", origin.id)
+                record = self.node.objects.lookup(struct.pack("<IIQ", node, client, serial + index))
+                self._store(record, program.some_refs(), program.size())
+            scheduler.succeeded(task)
+        self.task = None
+        self.drop_all()
+        self._nudge()
