@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -16,13 +15,10 @@ import pytest
 from raylite._cluster import journal as journal_module
 from raylite._cluster import journal_file
 from raylite._cluster.journal import Journal, open_journal
+from support.servers import LOGIN, PASSWORD, Redis
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "journal-v1.aof"
-PASSWORD = "secret/@"
-LOGIN = ":secret%2F%40@"
 PATIENCE_S = 30
-
-needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server")
 
 
 class Head:
@@ -54,32 +50,6 @@ class Head:
         return outage
 
 
-class Redis:
-    def __init__(self, folder, certificate=None):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = str(probe.getsockname()[1])
-        self.url = f"redis{'s' if certificate else ''}://{LOGIN}127.0.0.1:{self.port}"
-        self._options = ["--dir", folder, "--requirepass", PASSWORD, "--port", self.port]
-        if certificate:
-            self._options[-2:] = ["--port", "0", "--tls-port", self.port]
-            self._options += ["--tls-cert-file", certificate, "--tls-key-file", certificate]
-            self._options += ["--tls-auth-clients", "no"]
-        self.start()
-
-    def start(self):
-        command = ["redis-server", "--bind", "127.0.0.1", "--save", "", *self._options]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        assert any(b"Ready to accept" in line for line in self.process.stdout)
-
-    def kill(self):
-        with self.process:
-            self.process.kill()
-
-    def cli(self, *words, **options):
-        command = ["redis-cli", "-p", self.port, "-a", PASSWORD, *words]
-        return subprocess.run(command, check=True, capture_output=True, **options).stdout
-
-
 @pytest.fixture
 def open_head(tmp_path, monkeypatch):
     monkeypatch.delenv("RAYLITE_REDIS_PASSWORD", raising=False)
@@ -106,11 +76,8 @@ def load(open_head):
 
 @pytest.fixture
 def redis(tmp_path):
-    if not shutil.which("redis-server"):
-        pytest.skip("needs redis-server")
-    server = Redis(tmp_path)
-    yield server
-    server.kill()
+    with Redis(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture(params=["file", "redis"])
@@ -372,25 +339,15 @@ def test_redis_mistakes_are_named_without_the_password(redis, load, monkeypatch)
     assert f"127.0.0.1:{redis.port}: Connection refused" in failure(redis.url)
 
 
-@needs_redis
 def test_redis_over_tls_is_verified(open_head, load, tmp_path):
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1 -keyout - -out -"
-    )
-    pem = tmp_path / "redis.pem"
-    pem.write_bytes(subprocess.run(command.split(), check=True, capture_output=True).stdout)
-    redis = Redis(tmp_path, pem)
-    try:
-        url = f"{redis.url}?ssl_ca_certs={pem}"
+    with Redis(tmp_path, use_tls=True) as redis:
+        url, unverified = redis.url, redis.url.partition("?")[0]
         head = open_head(url)
         head.commit(a=bytes(200_000))
         head.journal.close()
         assert load(url) == {"kv": {b"a": bytes(200_000)}}
-        for wrong in (redis.url, url.replace("127.0.0.1", "localhost")):
+        for wrong in (unverified, url.replace("127.0.0.1", "localhost")):
             with pytest.raises(OSError, match="certificate verify failed"):
                 load(wrong)
         with pytest.raises(OSError, match="rediss:// for TLS"):
-            load(redis.url.replace("rediss", "redis"))
-    finally:
-        redis.kill()
+            load(unverified.replace("rediss", "redis"))

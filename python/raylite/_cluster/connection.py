@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 from raylite._core.node.loop import Loop
 
-# The size of the payload, the keys of its source and target, padding, its sequence number (0 if
-# it has no payload), and the last sequence number that the source has had from the target.
+# The size of the payload, the keys of its source and target, a round, a sequence number, and the
+# last sequence number that the source has had from the target. network.py says what they mean.
 HEADER = struct.Struct("<IIIIQQ")
 PAYLOAD_LIMIT_BYTES = 1 << 30
 
-OnFrame = Callable[["Connection", int, int, int, int, bytes], None]
+OnFrame = Callable[["Connection", int, int, int, int, int, bytes], None]
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _WRITE_BYTES = 1 << 20
@@ -49,10 +49,12 @@ class Connection:
         if isinstance(sock, ssl.SSLSocket):
             loop.later(0, self._on_event)  # TLS may have read ahead during the handshake.
 
-    def send(self, source: int, target: int, sequence: int, ack: int, payload: bytes) -> None:
+    def send(
+        self, source: int, target: int, round: int, sequence: int, ack: int, payload: bytes
+    ) -> None:
         if not self.is_open:
             return
-        data = HEADER.pack(len(payload), source, target, 0, sequence, ack) + payload
+        data = HEADER.pack(len(payload), source, target, round, sequence, ack) + payload
         count = 0 if self._unsent else self._write(data[:_WRITE_BYTES])
         if count < len(data) and self.is_open:
             if not self._unsent:
@@ -103,13 +105,13 @@ class Connection:
     def _parse(self) -> None:
         received, start = self._received, 0
         while len(received) - start >= HEADER.size and self.is_open:
-            size, source, target, _, sequence, ack = HEADER.unpack_from(received, start)
+            size, source, target, round, sequence, ack = HEADER.unpack_from(received, start)
             end = start + HEADER.size + size
             if size > PAYLOAD_LIMIT_BYTES:
                 self.close()
             elif end <= len(received):
                 payload, start = bytes(received[end - size : end]), end
-                self._on_frame(self, source, target, sequence, ack, payload)
+                self._on_frame(self, source, target, round, sequence, ack, payload)
             else:
                 break
         del received[:start]

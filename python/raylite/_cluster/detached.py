@@ -31,6 +31,9 @@ class DetachedActors:
         self._agent.on_actor_change = self._changed
         states = head.journal.tables.get("actor_states", {})
         for binary, row in head.journal.tables.get("actors", {}).items():
+            if "recipe" not in row:  # Its creator has yet to send the constructor's arguments.
+                self._supervise(self._agent.post.member(row["creator"]), binary, row)
+                continue
             row["state"] = states.get(binary, (0, False))
             actor = self._supervise(self._agent.me, binary, row)
             self._agent.cluster.supervision.construct(actor, row["recipe"], row["state"][0], True)
@@ -68,6 +71,7 @@ class DetachedActors:
         existing = None if name is None else self._head.names.claim(binary, name, interface)
         if existing is None and binary not in self._rows:
             row = {"name": name, "interface": interface, "description": description, "job": job}
+            self._head.journal.set("actors", binary, {**row, "creator": creator.key})
             self._supervise(creator, binary, row)
         return existing
 

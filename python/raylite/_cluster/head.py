@@ -45,6 +45,7 @@ class Head:
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._registered: dict[int, Member] = {}
         self._silence_s = {key: 0.0 for key, row in self.nodes.items() if row["reason"] is None}
+        self._hangup_s: dict[int, float] = {}  # The time left for a node to dial again.
         self._new_views: dict[int, dict[str, Any]] = {}
         # For each dead node whose holds still stand: the nodes that have yet to fence it.
         self._unfenced = {
@@ -79,6 +80,7 @@ class Head:
         self.agent.on_actor_change = None
         self._registered.clear()
         self._silence_s.clear()
+        self._hangup_s.clear()
 
     def is_dead(self, key: int) -> bool:
         return key in self.nodes and self.nodes[key]["reason"] is not None
@@ -93,19 +95,30 @@ class Head:
         for key in sorted(self._registered, key=self.agent.me.key.__eq__):
             self.send(key, *message)
 
+    def report(self, text: str) -> None:
+        """Tell every driver in the cluster."""
+        for job_id, key in self._jobs.items():
+            self.send(key, "report", job_id, text, None)
+
     def heard(self, key: int) -> None:
         if key in self._silence_s:
             self._silence_s[key] = 0.0
+            self._hangup_s.pop(key, None)
 
     def hung_up(self, key: int) -> None:
         """A node that has no port to try has closed its link. If it lives, it will dial again."""
         if key in self._silence_s:
-            self._silence_s[key] = max(self._silence_s[key], self._node_timeout_s - _HANGUP_GRACE_S)
+            self._hangup_s[key] = _HANGUP_GRACE_S
 
     def tick(self, elapsed_s: float) -> None:
         self.heard(self.agent.me.key)
+        elapsed_s = min(elapsed_s, _LONGEST_TICK_S, self._node_timeout_s / 4)
+        for key in list(self._hangup_s):
+            self._hangup_s[key] -= elapsed_s
+            if self._hangup_s[key] < 0:
+                self.declare_dead(key, "it closed its link, so its daemon was probably killed")
         for key in list(self._silence_s):
-            self._silence_s[key] += min(elapsed_s, _LONGEST_TICK_S, self._node_timeout_s / 4)
+            self._silence_s[key] += elapsed_s
             if self._silence_s[key] > self._node_timeout_s:
                 self.declare_dead(
                     key,
@@ -119,7 +132,7 @@ class Head:
         if self._silence_s.pop(key, None) is None:
             return
         self._write_node(key, reason=reason, successor=successor)
-        for table in (self._registered, self.views, self._new_views):
+        for table in (self._registered, self.views, self._new_views, self._hangup_s):
             table.pop(key, None)
         self._unfenced[key] = set(self._silence_s)
         for dead in list(self._unfenced):
@@ -186,6 +199,8 @@ class Head:
     def _start_job(self, node: Member, job_id: str) -> None:
         self._jobs[job_id] = node.key
         self.journal.set("jobs", job_id.encode(), node.key)
+        if self.journal.outage is not None:
+            self.send(node.key, "report", job_id, self.journal.outage, None)
 
     def _end_job(self, job_id: str) -> None:
         self._jobs.pop(job_id, None)

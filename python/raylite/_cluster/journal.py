@@ -49,6 +49,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.tables: dict[str, dict[bytes, Any]] = {}  # As loaded. Empty tables are absent.
+        self.outage: str | None = None  # The report of one that is going on.
 
     def set(self, table: str, key: bytes, value: Any) -> None:
         pass
@@ -214,6 +215,10 @@ class _DurableJournal(Journal):
             self._durable_count = count or self._durable_count
             has_waiters = bool(self._waiters)
         if news:
-            self._post(partial(self._report, news))
+            self._post(partial(self._tell, news, count is None))
         if has_waiters:
             self._post(self._call_back)
+
+    def _tell(self, news: str, is_outage: bool) -> None:
+        self.outage = news if is_outage else None
+        self._report(news)

@@ -80,10 +80,15 @@ class Membership:
             settings["redis"],
             f"head-{self.port}",
             node.threads.call_on_loop,
-            partial(node.report, None),
+            self._report_everywhere,
         )
         self.cluster_id = self.journal.tables.get("cluster", {}).get(b"id") or os.urandom(8).hex()
         self.journal.set("cluster", b"id", self.cluster_id)
+
+    def _report_everywhere(self, text: str) -> None:
+        assert self._node.head is not None
+        self._node.output.log(text)
+        self._node.head.report(text)
 
     def _reach_head(self) -> None:
         patience_s = _HEAD_PATIENCE_S["node"] if self._settings.get("is_rejoining") else 0
@@ -122,6 +127,9 @@ class Membership:
             self._node.threads.run_alone(self._have_port_checked, checked)
         else:
             checked(None, None)
+        if self._node.head is not None:
+            for key in self._node.head.nodes:  # Some may have died while there was no head.
+                self._probe(key, _PROBES)
 
     def record(self, node_id: str) -> None:
         """Leave the file by which drivers and `raylite stop` find this node."""
@@ -184,21 +192,28 @@ class Membership:
         )
         return True
 
-    def link_closed(self, key: int, probes: int = _PROBES) -> None:
+    def link_closed(self, key: int) -> None:
+        head = self._node.head
+        if head is not None and key in head.nodes:
+            if head.nodes[key]["facts"]["port"]:
+                self._probe(key, _PROBES)
+            else:
+                head.hung_up(key)
+
+    def _probe(self, key: int, tries: int) -> None:
         """On the head: a port that refuses connections shows at once that its daemon is dead."""
-        head, address = self._node.head, self.address_of(key)
-        if head is None or self._is_closed or self.network.is_connected(key):
-            return
-        if address is None:
-            head.hung_up(key)
+        head = self._node.head
+        assert head is not None
+        address = head.nodes[key]["facts"]["ip"], head.nodes[key]["facts"]["port"]
+        if not address[1] or head.is_dead(key) or self._is_closed or self.network.is_connected(key):
             return
 
         def probed(_: None, error: Exception | None) -> None:
             if isinstance(error, ConnectionRefusedError) or getattr(error, "refusal", None):
                 if not self.network.is_connected(key):
                     head.declare_dead(key, "its daemon was killed or has crashed")
-            elif error is not None and probes > 1:
-                self.link_closed(key, probes - 1)
+            elif error is not None and tries > 1:
+                self._probe(key, tries - 1)
 
         self._node.threads.run_alone(lambda: self.dial(address, key, "probe")[0].close(), probed)
 
@@ -262,8 +277,14 @@ class Membership:
             return
         self.loop.later(TICK_S, self._tick)
         self.network.tick()
-        if self.role != "head" and not self.network.is_connected(self.head_key):
+        if self.role == "head":
+            return
+        if not self.network.is_connected(self.head_key):
             self._seek_head()
+            return
+        if self._has_said_head_lost:
+            self._node.report(None, "The head can be reached again.")
+        self._head_lost_at, self._has_said_head_lost = None, False
 
     def _seek_head(self) -> None:
         now = time.monotonic()
@@ -302,6 +323,3 @@ class Membership:
         self.network.adopt(self.head_key, sock)
         if is_new:
             self._node.agent.head_found(self.head_key)
-        if self._has_said_head_lost:
-            self._node.report(None, "The head can be reached again.")
-        self._head_lost_at, self._has_said_head_lost = None, False

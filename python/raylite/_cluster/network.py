@@ -3,6 +3,14 @@
 Frames are numbered, and kept until they are acknowledged, so they can be sent again by another
 way: over a new connection, dialled by either side, or through the head when two nodes cannot
 reach each other. Only the head's word ends a channel.
+
+A connection that falls silent is passed over but left open. It may only be slow, and to the head,
+a link that closes suggests a death.
+
+The head drops what it cannot pass on. Sending again on a timer would swamp a slow link, so a
+sender asks instead: a *poll* has no payload, and the number of the last frame sent. It travels
+behind those frames, so if they have not all come, the receiver answers with the poll's *round*.
+Each resending begins a new round, which makes the answers to earlier polls void.
 """
 
 from __future__ import annotations
@@ -21,10 +29,10 @@ if TYPE_CHECKING:
 
 TICK_S = 0.25
 _PING_TICKS = 2
-_SILENT_TICKS = 16  # Then a connection is given up, and another way is tried.
-_RESEND_TICKS = 6
+_SILENT_TICKS = 8  # Then another way is tried.
 _DIAL_WAIT_TICKS = 3  # How long frames wait for a first direct connection.
 _LONGEST_REDIAL_TICKS = 120
+_LAST_ROUND = (1 << 32) - 1
 _BATCH_BYTES = 4 << 20
 _ACK_BYTES = 1 << 20
 _RELAY_BYTES = 64 << 20
@@ -38,7 +46,7 @@ class _Channel:
         self.sent = 0
         self.received = 0
         self.bytes_to_acknowledge = 0
-        self.stale_ticks = 0  # Since anything was last acknowledged.
+        self.round = 1
         self.relay_at = 0  # The tick from which frames go through the head.
         self.dial_at: float = 0
         self.dial_failures = 0
@@ -79,11 +87,14 @@ class Network:
         self._connections.add(connection)
         channel = self._channels.setdefault(key, _Channel(key))
         channel.connection, channel.dial_failures = connection, 0
+        for old in self._connections_to(key):
+            if old.silent_ticks > _SILENT_TICKS:
+                old.close()
         self._resend(channel)
 
     def drop(self, key: int) -> None:
         self._channels.pop(key, None)
-        for connection in [each for each in self._connections if each.key == key]:
+        for connection in self._connections_to(key):
             connection.close()
 
     def close(self) -> None:
@@ -94,23 +105,28 @@ class Network:
     def tick(self) -> None:
         self._ticks += 1
         for connection in list(self._connections):
+            was_silent = connection.silent_ticks > _SILENT_TICKS
             connection.silent_ticks = 0 if connection.has_news else connection.silent_ticks + 1
-            if connection.has_news:
+            if connection.has_news and connection.is_open:
                 self._membership.heard(connection.key)
             connection.has_news = False
-            if connection.silent_ticks > _SILENT_TICKS:
-                connection.close()
-            elif self._ticks % _PING_TICKS == 0 and not connection.unsent_bytes:
-                connection.send(self._key, connection.key, 0, 0, b"")
+            is_silent = connection.silent_ticks > _SILENT_TICKS
+            if is_silent != was_silent:
+                self._reroute(connection.key)
+            if self._ticks % _PING_TICKS == 0 and not (is_silent or connection.unsent_bytes):
+                connection.send(self._key, connection.key, 0, 0, 0, b"")
         for channel in list(self._channels.values()):
             if channel.bytes_to_acknowledge:
                 self._transmit(channel, 0, b"")
             if channel.connection is None:
                 self._dial(channel)
-                # The head drops what it cannot pass on.
-                channel.stale_ticks += bool(channel.unacknowledged)
-                if self._ticks == channel.relay_at or channel.stale_ticks >= _RESEND_TICKS:
+                if self._ticks == channel.relay_at:
                     self._resend(channel)
+                elif channel.unacknowledged:
+                    self._transmit(channel, channel.sent, b"", channel.round)
+
+    def _connections_to(self, key: int) -> list[Connection]:
+        return [each for each in self._connections if each.key == key]
 
     def _open(self, key: int) -> _Channel:
         channel = self._channels[key] = _Channel(key)
@@ -138,48 +154,59 @@ class Network:
         head = self._channels.get(self._membership.head_key)
         return None if head is None else head.connection
 
-    def _transmit(self, channel: _Channel, sequence: int, payload: bytes) -> None:
+    def _transmit(self, channel: _Channel, sequence: int, payload: bytes, round: int = 0) -> None:
         connection = channel.connection or self._way(channel)
         if connection is not None:
             channel.bytes_to_acknowledge = 0
-            connection.send(self._key, channel.key, sequence, channel.received, payload)
+            connection.send(self._key, channel.key, round, sequence, channel.received, payload)
 
     def _resend(self, channel: _Channel) -> None:
-        channel.stale_ticks = 0
-        connection = self._way(channel)
-        if connection is not None and (
-            connection.key == channel.key or not connection.unsent_bytes
-        ):
-            for sequence, payload in list(channel.unacknowledged):
-                self._transmit(channel, sequence, payload)
+        channel.round = channel.round % _LAST_ROUND + 1
+        for sequence, payload in list(channel.unacknowledged):
+            self._transmit(channel, sequence, payload)
+
+    def _reroute(self, key: int) -> None:
+        channel = self._channels.get(key)
+        usable = [each for each in self._connections_to(key) if each.silent_ticks <= _SILENT_TICKS]
+        if channel is not None and channel.connection not in (usable or [None]):
+            channel.connection = usable[0] if usable else None
+            self._resend(channel)
 
     def _on_close(self, connection: Connection) -> None:
         self._connections.remove(connection)
-        channel = self._channels.get(connection.key)
-        if channel is not None and channel.connection is connection:
-            others = (each for each in self._connections if each.key == connection.key)
-            channel.connection = next(others, None)
-            self._resend(channel)
-            if channel.connection is None:
-                self._membership.link_closed(connection.key)
+        self._reroute(connection.key)
+        if connection.key in self._channels and not self.is_connected(connection.key):
+            self._membership.link_closed(connection.key)
 
     def _on_frame(
-        self, way: Connection, source: int, target: int, sequence: int, ack: int, payload: bytes
+        self,
+        way: Connection,
+        source: int,
+        target: int,
+        round: int,
+        sequence: int,
+        ack: int,
+        payload: bytes,
     ) -> None:
         if self._membership.is_dead(source):
             return
         if target != self._key:
             onward = self._channels[target].connection if target in self._channels else None
             if onward is not None and onward.unsent_bytes < _RELAY_BYTES:
-                onward.send(source, target, sequence, ack, payload)
+                onward.send(source, target, round, sequence, ack, payload)
             return
         channel = self._channels.get(source) or self._open(source)
         while channel.unacknowledged and channel.unacknowledged[0][0] <= ack:
             channel.unacknowledged.popleft()
-            channel.stale_ticks = 0
+        if not payload:
+            if sequence:
+                self._transmit(channel, 0, b"", round if sequence > channel.received else 0)
+            elif round == channel.round:
+                self._resend(channel)
+            return
         channel.bytes_to_acknowledge += len(payload)
         if sequence != channel.received + 1:
-            return  # A ping, a repeat, or one after a gap that the sender will fill.
+            return  # A repeat, or one after a gap that the sender will fill.
         try:
             messages = decode_plain(payload)
         except (ValueError, TypeError):

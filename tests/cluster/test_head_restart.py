@@ -1,0 +1,259 @@
+"""The head is killed and started again, with its tables in a file or in Redis."""
+
+import os
+import signal
+
+import pytest
+
+import raylite
+from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError
+from raylite.experimental.internal_kv import _internal_kv_del as kv_delete
+from raylite.experimental.internal_kv import _internal_kv_get as kv_get
+from raylite.experimental.internal_kv import _internal_kv_put as kv_put
+from raylite.util import get_placement_group, placement_group, placement_group_table
+from raylite.util import remove_placement_group as remove_group
+from raylite.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from support import GLANCE_S, PATIENCE_S, nodes, wait_until
+from support.residents import Counter, are_numbers, call, counter, living_ids, numbers
+from support.servers import Redis, steady_port
+
+LARGE = 3 << 20
+
+
+def get(refs):
+    return raylite.get(refs, timeout=PATIENCE_S)
+
+
+class Setup:
+    """A head, and the nodes "a" and "b". This program is a driver on "a"."""
+
+    def __init__(self, cluster, state_dir, **settings):
+        self.cluster = cluster
+        self.journal = state_dir / "journal.aof"
+        self._settings = {"port": steady_port(), "state_dir": str(state_dir), **settings}
+        self.start_head()
+        self.a, self.b = (cluster.add_node(resources={name: 1}) for name in "ab")
+        self.attach(self.a)
+
+    def attach(self, node):
+        raylite.shutdown()
+        raylite.init(node.get_session_dir_path(), namespace="tests")
+
+    def start_head(self, **changes):
+        self.head = self.cluster.add_node(resources={"head": 1}, **{**self._settings, **changes})
+
+    def kill_head(self):
+        self.cluster.remove_node(self.head, allow_graceful=False)
+
+    def restart_head(self):
+        self.kill_head()
+        self.start_head()
+
+
+@pytest.fixture
+def set_up(cluster, tmp_path):
+    return lambda **settings: Setup(cluster, tmp_path / "state", **settings)
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with Redis(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(params=["file", "Redis with TLS"])
+def redis_url(request, tmp_path):
+    if request.param == "file":
+        yield None
+    else:
+        with Redis(tmp_path, use_tls=True) as server:
+            yield server.url
+
+
+def detached(place, count=0, **options):
+    actor = counter(place, count, lifetime="detached", **options)
+    assert get(actor.step.remote()) == count + 1
+    return actor
+
+
+def step(name):
+    return get(raylite.get_actor(name).step.remote())
+
+
+def kill(*names):
+    for name in names:
+        raylite.kill(raylite.get_actor(name))
+
+
+def node_id_in(group, index):
+    strategy = PlacementGroupSchedulingStrategy(group, index)
+    task = raylite.remote(lambda: Counter().node_id())
+    return get(task.options(scheduling_strategy=strategy).remote())
+
+
+def log_of(node):
+    return "".join(nodes.daemon_logs(node.get_session_dir_path()).values())
+
+
+def test_the_tables_outlive_the_head(redis_url, set_up, folder):
+    setup = set_up(redis=redis_url)
+    detached("b", name="survivor")
+    detached("head", 10, name="restarted", max_restarts=1)
+    raylite.kill(detached("b", name="killed"))
+    bundles = [{"CPU": 1, "b": 0.1}, {"CPU": 1, "head": 0.1}]
+    get(placement_group(bundles, name="pair", lifetime="detached").ready())
+    kv_put("kept", b"1"), kv_put("deleted", b"2"), kv_delete("deleted")
+    assert setup.journal.exists() == (redis_url is None)
+
+    setup.restart_head()
+    setup.attach(setup.head)
+    assert (kv_get("kept"), kv_get("deleted")) == (b"1", None)
+    assert (step("survivor"), step("restarted")) == (2, 11)
+    with pytest.raises(ValueError, match="killed"):
+        raylite.get_actor("killed")
+    group = get_placement_group("pair")
+    assert [node_id_in(group, index) for index in (0, 1)] == [setup.b.node_id, setup.head.node_id]
+    assert placement_group_table(group)["state"] == "CREATED"
+    assert living_ids() == {node.node_id for node in (setup.head, setup.a, setup.b)}
+    assert not any("secret" in text for text in nodes.daemon_logs(folder).values())
+    kill("survivor", "restarted")
+    remove_group(group)
+
+
+def test_other_nodes_work_while_the_head_is_away(set_up, gate, attempts, printed):
+    setup = set_up()
+    ids = {setup.a.node_id, setup.b.node_id}
+    ordinary, survivor = counter("b", name="ordinary"), detached("b", name="survivor")
+    assert get(ordinary.step.remote()) == 1
+    held_on_b = call("b", lambda: gate.hold(attempts.add()))
+    held_on_head = call("head", gate.hold, "again")
+    gate.wait_for_arrivals(2)
+
+    setup.kill_head()
+    gate.open()
+    assert get(held_on_b) == 1
+    assert get([ordinary.step.remote(), survivor.step.remote()]) == [2, 2]
+    assert are_numbers(get(call("b", numbers, LARGE)), LARGE)
+    assert get(counter("b", 5).step.remote()) == 6
+    needs_head = call("b", lambda: kv_put("late", b"1"))
+    with pytest.raises(GetTimeoutError):
+        raylite.get(needs_head, timeout=GLANCE_S)
+    wait_until(lambda: f"The head at {setup.cluster.address} cannot be reached" in printed.err)
+
+    setup.start_head()
+    assert get([held_on_head, needs_head]) == ["again", False]
+    assert (step("ordinary"), step("survivor"), attempts.count) == (3, 3, 1)
+    assert living_ids() == ids | {setup.head.node_id}
+    wait_until(lambda: "The head can be reached again" in printed.err)
+    kill("survivor")
+
+
+def test_what_lived_on_the_head_is_rebuilt_or_named_as_lost(set_up):
+    setup = set_up()
+    mortal = detached("head", name="mortal")
+    made_there = call("head", numbers, LARGE)
+    (owned_there,) = get(call("head", lambda: [raylite.put(numbers(LARGE))]))
+    raylite.wait([made_there], fetch_local=False)
+
+    setup.restart_head()
+    assert are_numbers(get(made_there), LARGE)
+    with pytest.raises(OwnerDiedError, match="the head was restarted"):
+        get(owned_there)
+    with pytest.raises(ActorDiedError, match="head was restarted"):
+        get(mortal.step.remote())
+    with pytest.raises(ValueError, match="mortal"):
+        raylite.get_actor("mortal")
+
+
+def test_deaths_while_the_head_is_away_are_made_good(set_up):
+    setup = set_up()
+    lost_worker = detached("a", 10, name="lost worker", max_restarts=1)
+    lost_node = detached("b", 20, name="lost node", max_restarts=1, max_task_retries=1)
+    group = placement_group([{"CPU": 1, "b": 0.1}])
+    get(group.ready())
+    pid = get(lost_worker.pid.remote())
+
+    setup.kill_head()
+    os.kill(pid, signal.SIGKILL)
+    setup.cluster.remove_node(setup.b, allow_graceful=False)
+    pending = lost_node.step.remote()
+    setup.start_head(node_timeout=600)  # The closed port shows that "b" is dead.
+    spare = setup.cluster.add_node(resources={"b": 1})
+    assert (get(pending), step("lost worker")) == (21, 11)
+    assert node_id_in(group, 0) == spare.node_id
+    kill("lost worker", "lost node")
+    remove_group(group)
+
+
+def test_no_answered_write_is_lost_to_kills_at_any_moment(set_up, gate):
+    def write():
+        actors = []
+        while not gate.opened.exists():
+            key = str(len(actors))
+            kv_put(key, key)
+            actors.append(counter("b", name=key, lifetime="detached"))
+            assert get(actors[-1].step.remote()) == 1
+            gate.arrivals.add()
+        return len(actors)
+
+    setup = set_up()
+    writer = call("b", write, max_retries=0)
+    for _ in range(4):
+        goal = gate.arrivals.count + 2
+        wait_until(lambda: gate.arrivals.count >= goal or raylite.wait([writer], timeout=0)[0])  # noqa: B023
+        setup.restart_head()
+    gate.open()
+    keys = [str(number) for number in range(get(writer))]
+    assert [(kv_get(key).decode(), step(key)) for key in keys] == [(key, 2) for key in keys]
+    kill(*keys)
+
+
+def test_a_torn_last_record_is_dropped(set_up):
+    setup = set_up()
+    detached("b", name="survivor")
+    kv_put("whole", b"1"), kv_put("torn", b"x" * 1000)
+    setup.kill_head()
+    os.truncate(setup.journal, setup.journal.read_bytes().rindex(b"x" * 500))
+    setup.start_head()
+    assert (kv_get("whole"), kv_get("torn"), step("survivor")) == (b"1", None, 2)
+    wait_until(lambda: "Dropped an unfinished write" in log_of(setup.head))
+    kv_put("later", b"2")
+    setup.restart_head()
+    assert (kv_get("whole"), kv_get("later")) == (b"1", b"2")
+    kill("survivor")
+
+
+def test_nodes_join_anew_if_the_journal_is_gone(set_up):
+    setup = set_up()
+    old_ids = living_ids()
+    raylite.shutdown()
+    setup.kill_head()
+    setup.journal.unlink()
+    setup.start_head()
+    setup.attach(setup.head)
+    assert get([call(place, lambda: 1) for place in "ab"]) == [1, 1]
+    assert not living_ids() & old_ids
+    assert "the head began a new one" in log_of(setup.a)
+
+
+def test_a_redis_outage_is_reported_and_ridden_out(redis, set_up, printed):
+    setup = set_up(redis=redis.url)
+    kv_put("before", b"1")
+    redis.kill()
+    kv_put("during", b"2")
+    detached("b", name="survivor")
+    wait_until(
+        lambda: f"Cannot write the journal in Redis at 127.0.0.1:{redis.port}" in printed.err
+    )
+    redis.start()
+    wait_until(lambda: "works again" in printed.err)
+
+    setup.restart_head()
+    assert (kv_get("before"), kv_get("during"), step("survivor")) == (b"1", b"2", 2)
+    kill("survivor")
+
+
+def test_a_head_will_not_start_without_its_redis(redis, cluster):
+    redis.kill()
+    with pytest.raises(raylite.exceptions.RaySystemError, match=f"Redis at 127.0.0.1:{redis.port}"):
+        cluster.add_node(redis=redis.url)
