@@ -87,8 +87,8 @@ def init(
         address: "local" starts a node. "host:port" or "ray://host:port" names a cluster's head;
             a machine with no node of that cluster needs its token, in the file that
             $RAYLITE_TOKEN_FILE names or in $RAYLITE_TOKEN. "auto" attaches to this user's newest
-            node, and a session folder to that one. None means $RAYLITE_ADDRESS or $RAY_ADDRESS,
-            else a node started by `raylite start`, else "local".
+            node, and a session folder to that one. None means a node started by `raylite start`,
+            else "local". $RAYLITE_ADDRESS, or $RAY_ADDRESS, replaces None and "auto".
         num_cpus: By default, what the affinity mask and the cgroup quota allow.
         num_gpus: By default, the visible NVIDIA GPUs.
         resources: Custom resources, by name.
@@ -133,7 +133,7 @@ def init(
         else:
             shutdown()  # What a dead daemon or a fork has left.
             try:
-                _runtime.current = _connect(_find(address, options.get("_temp_dir")), options)
+                _runtime.current = _open(address, options)
             except (OSError, RuntimeError) as error:
                 if isinstance(error, ConnectionError):
                     raise
@@ -161,7 +161,7 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
 
 def find_cluster(address: str | None, temp_dir: str | None) -> Session | tuple[str, int]:
     """Return what `visit` needs to reach a running cluster."""
-    target = _find(address or _address_from_environment() or "auto", temp_dir)
+    target = _find(address or "auto", temp_dir)
     if target is None:
         raise ValueError("The address 'local' names no running cluster. Give HOST:PORT or auto.")
     return target
@@ -172,7 +172,11 @@ def visit(
     target: Session | tuple[str, int], temp_dir: str | None = None, token_file: str | None = None
 ) -> Iterator[Runtime]:
     """Attach to a cluster in order to ask it things, leaving this program's own link alone."""
-    runtime = _connect(target, {"_temp_dir": temp_dir, "log_to_driver": False}, token_file)
+    options: dict[str, Any] = {"log_to_driver": False, "is_onlooker": True}
+    cluster = _driver_settings(target, temp_dir, token_file)
+    if cluster is not None:  # Apart, or polling would prune the logs of sessions that matter.
+        options["_temp_dir"] = f"{temp_root(temp_dir)}/visits"
+    runtime = _connect(target, options, cluster)
     try:
         yield runtime
     finally:
@@ -191,13 +195,23 @@ def _close(runtime: Runtime) -> None:
         launch.await_exit(runtime.daemon_pid, runtime.session)
 
 
-def _connect(target: _Target, options: dict[str, Any], token_file: str | None = None) -> Runtime:
-    cluster = None
+def _open(address: str | None, options: dict[str, Any]) -> Runtime:
+    target = _find(address, options.get("_temp_dir"))
     if target is not None:
         check_attach_options(options)
-    if isinstance(target, tuple):
-        root = temp_root(options.get("_temp_dir"))
-        cluster = launch.join_settings(root, "driver", target, token_file=token_file)
+    return _connect(target, options, _driver_settings(target, options.get("_temp_dir")))
+
+
+def _driver_settings(
+    target: _Target, temp_dir: str | None, token_file: str | None = None
+) -> dict[str, Any] | None:
+    """With no node here, a daemon with no resources joins the cluster for this program."""
+    if not isinstance(target, tuple):
+        return None
+    return launch.join_settings(temp_root(temp_dir), "driver", target, token_file=token_file)
+
+
+def _connect(target: _Target, options: dict[str, Any], cluster: dict[str, Any] | None) -> Runtime:
     with ExitStack() as undo:
         if isinstance(target, Session):
             pid, sock, session = None, _dial(target), target
@@ -229,8 +243,8 @@ def _address_from_environment() -> str | None:
 
 
 def _find(address: str | None, temp_dir: str | None) -> _Target:
-    if address is None:
-        address = _address_from_environment()
+    if address is None or address == "auto":
+        address = _address_from_environment() or address
     if address == "local":
         return None
     if address is not None and address != "auto":
@@ -286,6 +300,7 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "stall_timeout": None if stall_timeout is None else float(stall_timeout),
         "env_vars": check_runtime_env(options.get("runtime_env") or {}),
         "folder": folder,
+        "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
     }
 
 

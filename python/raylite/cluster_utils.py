@@ -86,7 +86,7 @@ class Cluster:
         initialize_head: Whether to start the head now. Otherwise the first `add_node` does.
         connect: Whether to call `connect` too.
         head_node_args: For `add_node`.
-        shutdown_at_exit: Whether the nodes end with this program.
+        shutdown_at_exit: Whether the nodes end with this program, even if it is killed.
         enable_token_auth: Has no effect: every link proves the cluster's token.
     """
 
@@ -152,7 +152,7 @@ class Cluster:
             cluster = {**self._head_settings, "role": "node", "head": head, "redis": None}
             cluster.update(port=launch.check_port(port), state_folder=None)
 
-        node = Node(*launch.start_node(options, cluster))
+        node = Node(*launch.start_node(options, cluster, self._shutdown_at_exit))
         if self._shutdown_at_exit and not self.list_all_nodes():
             atexit.register(self.shutdown)
         if is_head:

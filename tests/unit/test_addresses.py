@@ -1,4 +1,3 @@
-import errno
 import re
 import socket
 
@@ -69,9 +68,8 @@ def test_a_port_is_refused_while_taken_and_free_at_once_afterwards():
     with listen("127.0.0.1", 0) as server:
         host, port = server.getsockname()
         assert (host, server.getblocking()) == ("127.0.0.1", False)
-        with pytest.raises(OSError, match=f"127.0.0.1:{port}.*--port") as caught:
+        with pytest.raises(OSError, match=f"127.0.0.1:{port}: the port is taken.*--port"):
             listen(host, port)
-        assert caught.value.errno == errno.EADDRINUSE
         server.setblocking(True)
         with socket.create_connection((host, port)):
             server.accept()[0].close()

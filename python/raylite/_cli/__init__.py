@@ -21,7 +21,12 @@ def main(arguments: list[str] | None = None) -> int:
     commands.add_parser("run", help=run.SUMMARY)
     for module in (start, stop, status, drain):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
-        command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
+        command = commands.add_parser(
+            name,
+            aliases=getattr(module, "ALIASES", ()),
+            help=summary.partition("\n")[0],
+            description=summary,
+        )
         module.add_arguments(command)
         add_log_flags(command)
         command.set_defaults(command=module.run, parser=command)

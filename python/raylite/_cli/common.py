@@ -43,7 +43,8 @@ class _Ignore(argparse.Action):
         super().__init__(option_strings, "ignored", nargs, default=(), help=argparse.SUPPRESS)
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        namespace.ignored = (*namespace.ignored, self.option_strings[0])
+        if str(values).lower() != "false":  # Whatever that turns off, raylite does not have.
+            namespace.ignored = (*namespace.ignored, self.option_strings[0])
 
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:

@@ -6,33 +6,53 @@ import argparse
 from typing import Any
 
 from raylite import _lifecycle
-from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags
+from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
 from raylite._cli.status import node_address
-from raylite._cluster.addresses import parse_address
+from raylite._node import launch
+from raylite._system.sessions import temp_root
+
+ALIASES = ("drain-node",)  # Ray's name, and its flags are taken too.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("node", metavar="NODE", help="the start of its id, its name, or its address")
+    add(
+        "node",
+        metavar="NODE",
+        nargs="?",
+        help="the start of its id, its name, or its address (default: this machine's node)",
+    )
+    add("--node-id", help=argparse.SUPPRESS)
+    add_ignored(parser, "--reason", "--reason-message", "--deadline-remaining-seconds")
     add("--force", action="store_true", help="go on even if work on the node would be lost")
     add_cluster_flags(parser)
 
 
 def run(options: dict[str, Any]) -> None:
-    where = options["_temp_dir"], options["token_file"]
+    names = {options["node"], options["node_id"]} - {None}
+    if len(names) > 1:
+        raise ValueError("Name one node, either as NODE or with --node-id.")
+    name = names.pop() if names else _own_node_id(options["_temp_dir"])
     target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
-    with _lifecycle.visit(target, *where) as runtime:
-        node = find_node(options["node"], runtime.client.request("nodes", timeout_s=ANSWER_S))
-        facts = runtime.node
-    if node["NodeID"] == facts["node_id"] and not node["IsHead"]:
-        target = parse_address(facts["address"])  # A node that has left could not answer.
-    label = f"{node['NodeID'][:12]} ({node_address(node)})"
-    print(f"Draining the node {label}.", flush=True)
-    with _lifecycle.visit(target, *where) as runtime:
+    with _lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
+        node = find_node(name, runtime.client.request("nodes", timeout_s=ANSWER_S))
+        label = f"{node['NodeID'][:12]} ({node_address(node)})"
+        print(f"Draining the node {label}.", flush=True)
         refusal = runtime.client.request("drain", node["NodeID"], options["force"])
     if refusal is not None:
         raise Failure(refusal)
     print(f"The node {label} has left the cluster.")
+
+
+def _own_node_id(temp_dir: str | None) -> str:
+    records = map(launch.node_record, launch.standalone_sessions(temp_root(temp_dir)))
+    ids = [str(record["node_id"]) for record in records if record.get("role") == "node"]
+    if len(ids) != 1:
+        raise ValueError(
+            f"Name the node to drain: this machine has {len(ids)} besides a head. "
+            "`raylite status` lists them all."
+        )
+    return ids[0]
 
 
 def find_node(text: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:

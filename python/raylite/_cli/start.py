@@ -105,10 +105,11 @@ def run(options: dict[str, Any]) -> None:
         from setproctitle import setproctitle
 
         setproctitle("raylite start --block")  # The URL may hold a password.
-    pid, session, welcome = launch.start_node(options, cluster)
+    pid, session, welcome = launch.start_node(options, cluster, ends_with_us=block)
     if block:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: os.kill(pid, signal.SIGTERM))
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: os.kill(pid, signal.SIGTERM))
 
     address, temp_dir = welcome["address"], options["_temp_dir"]
     lines = {}
@@ -162,7 +163,12 @@ def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         if settings.pop(name) is not None:
             hint = " A joining node's own port is --node-manager-port." if name == "port" else ""
             raise ValueError(f"--{name.replace('_', '-')} applies only with --head.{hint}")
-    head = launch.local_head(root) if address == "auto" else parse_address(address)
+    if settings.pop("node_timeout") is not None:
+        warn("raylite ignores --node-timeout on a joining node: the head's applies to all.")
+    if address == "auto":
+        head = launch.local_head(root)
+    else:
+        head = launch.known_head(root, parse_address(address))
     return launch.join_settings(root, "node", head, port=own_port or 0, **settings), None
 
 

@@ -45,7 +45,6 @@ def run(options: dict[str, Any]) -> None:
         raise ValueError(f"--grace-period must be 0 or more, not {options['grace_period']}.")
     root = temp_root(options["_temp_dir"])
     daemons, problems = [], []
-    # The head goes last, so that it hears the others leave.
     for session in reversed(launch.standalone_sessions(root)):
         try:
             if (pid := _owner(session)) is not None:
@@ -55,7 +54,10 @@ def run(options: dict[str, Any]) -> None:
 
     left = daemons
     if not options["force"]:
-        left = _end(left, signal.SIGTERM, options["grace_period"])
+        left = []
+        for is_head in (False, True):  # The head goes last, so that it hears the others leave.
+            group = [daemon for daemon in daemons if daemon.is_head == is_head]
+            left += _end(group, signal.SIGTERM, options["grace_period"])
         for daemon in left:
             warn(f"The node with pid {daemon.pid} did not stop in time, and will be killed.")
     left = _end(left, signal.SIGKILL, _KILL_S)
@@ -76,6 +78,7 @@ class _Daemon:
     def __init__(self, pid: int, session: Session) -> None:
         self.pid = pid
         self.session = session
+        self.is_head = launch.node_record(session).get("role") == "head"
         self._pidfd = open_pidfd(pid)
 
     def send(self, number: int) -> None:
@@ -96,6 +99,7 @@ def _end(daemons: list[_Daemon], number: int, patience_s: float) -> list[_Daemon
     """Signal them, and return those that are still there after that time."""
     for daemon in daemons:
         daemon.send(number)
+        daemon.send(signal.SIGCONT)  # A paused one could not act on it.
     deadline = time.monotonic() + patience_s
     while daemons := [daemon for daemon in daemons if not has_exited(daemon.pid)]:
         if time.monotonic() > deadline:
@@ -116,6 +120,10 @@ def _owner(session: Session) -> int | None:
             with session.connect() as sock:
                 packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         except (FileNotFoundError, ConnectionError):
+            # One that waits to join its cluster again has no socket for as long as that takes.
+            recorded = launch.node_record(session).get("pid")
+            if recorded and session.is_held_by(recorded):
+                return int(recorded)
             if time.monotonic() > deadline:
                 raise Failure(
                     f"The node in {session.path} does not answer on its socket, so its pid is not "

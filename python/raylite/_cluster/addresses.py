@@ -71,10 +71,10 @@ def listen(host: str | None, port: int) -> socket.socket:
         sock.bind((address[0], port, *address[2:]))
         sock.listen(socket.SOMAXCONN)
     except OverflowError:
-        code, problem = errno.EINVAL, "ports end at 65535. Choose another"
+        problem = "ports end at 65535. Choose another"
     except OSError as error:
-        code, problem = error.errno or errno.EINVAL, f"{error.strerror}. Choose another port"
-        if code == errno.EADDRINUSE:
+        problem = f"{error.strerror}. Choose another port"
+        if error.errno == errno.EADDRINUSE:
             problem = (
                 "the port is taken, perhaps by raylite, Ray or Redis. Stop that program, or "
                 "choose another port"
@@ -83,7 +83,8 @@ def listen(host: str | None, port: int) -> socket.socket:
         return sock
     sock.close()
     where = format_address(str(address[0]), port)
-    raise OSError(code, f"Cannot listen on {where}: {problem} with --port.")
+    flags = "--port (on a joining node, --node-manager-port)"
+    raise OSError(f"Cannot listen on {where}: {problem} with {flags}.")
 
 
 def _address_to_bind(host: str | None) -> tuple[int, tuple[object, ...]]:

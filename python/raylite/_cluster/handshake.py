@@ -50,6 +50,7 @@ _PREAMBLE = struct.Struct("<8sI?3x32s")
 _LENGTH = struct.Struct("<I")
 _DENIAL = bytes(32)
 _MAX_MESSAGE_BYTES = 64 << 10
+_RAY_CLIENT_PORT = 10001
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 
@@ -63,9 +64,12 @@ class HandshakeError(ConnectionError):
 
 
 class Credentials:
-    """What a node shows on its links. With TLS, a certificate is made in `folder` and removed."""
+    """What a node shows on its links.
 
-    def __init__(self, token: bytes, use_tls: bool, folder: str) -> None:
+    With TLS, a certificate is made in `folder` and removed. One that only dials needs no folder.
+    """
+
+    def __init__(self, token: bytes, use_tls: bool, folder: str | None) -> None:
         self.token = token
         self.use_tls = use_tls
         if use_tls:
@@ -77,7 +81,7 @@ class Credentials:
             self._server.num_tickets = 0
             self._client.check_hostname = False
             self._client.verify_mode = ssl.CERT_NONE
-            self._certificate = _load_new_certificate(self._server, folder)
+            self._certificate = _load_new_certificate(self._server, folder) if folder else b""
 
 
 def dial(
@@ -195,7 +199,7 @@ class _Exchange:
         if their_tls != use_tls:
             raise self._final(
                 f"TLS is on {'here but not there' if use_tls else 'there but not here'}. Use "
-                "--tls on every node of the cluster, or on none."
+                "--tls (or RAYLITE_TLS=1) on every node of the cluster, or on none."
             )
         self._transcript = ours + theirs if is_dialer else theirs + ours
         if use_tls:
@@ -335,15 +339,19 @@ def _connect(address: tuple[str, int], deadline: float) -> socket.socket:
                 raise
             errors.append(error.with_traceback(None))
     if any(isinstance(error, ConnectionRefusedError) for error in errors):
+        remedy = "Check the address, and that raylite runs there"
+        if address[1] == _RAY_CLIENT_PORT:
+            remedy = "raylite has no separate port for clients, so give the head's own"
         raise ConnectionRefusedError(
-            errno.ECONNREFUSED,
-            f"{sides}: nothing listens on that port. Check the address, and that raylite runs "
-            "there; `raylite start --head` starts a head.",
+            f"{sides}: nothing listens on that port. {remedy}; `raylite start --head` starts a "
+            "head and prints its address."
         )
     remedy = "Check the address, that the machine is up, and that no firewall blocks the port."
     if isinstance(errors[0], TimeoutError):
         raise TimeoutError(f"{sides}: connecting timed out. {remedy}")
-    raise OSError(errors[0].errno, f"{sides}: {errors[0].strerror}. {remedy}")
+    if errors[0].errno in (errno.EMFILE, errno.ENFILE):
+        raise errors[0]  # With its number, the limit can be named.
+    raise OSError(f"{sides}: {errors[0].strerror}. {remedy}")
 
 
 def _resolve(address: tuple[str, int], deadline: float) -> list[Any]:

@@ -13,6 +13,7 @@ from raylite._core.node.loop import Loop, Timer
 _HANDSHAKE_S = 5.0
 _PENDING_LIMIT = 128
 _ACCEPT_PAUSE_S = 0.2
+_LOGGED_PER_MINUTE = 10
 
 Steps = Generator[bool, None, tuple[socket.socket, dict[str, Any]]]
 
@@ -25,12 +26,15 @@ class Listener:
         credentials: handshake.Credentials,
         answer: Callable[[dict[str, Any]], dict[str, Any]],
         accepted: Callable[[socket.socket, dict[str, Any]], None],
+        log: Callable[[str], None],
     ) -> None:
         self._loop = loop
         self._socket = sock
         self._credentials = credentials
         self._answer = answer
         self._accepted = accepted
+        self._log = log
+        self._refusal_count = 0  # In the present minute.
         self._pending: dict[int, tuple[Steps, Timer]] = {}  # By descriptor, oldest first.
         self._listen()
 
@@ -68,10 +72,25 @@ class Listener:
         except StopIteration as finished:
             self._end(fd)
             self._accepted(*finished.value)
-        except OSError:
+        except OSError as error:
             self._end(fd)
+            if isinstance(error, handshake.HandshakeError) and error.is_final:
+                self._note_refusal(str(error))
         else:
             self._loop.watch(fd, partial(self._step, fd), not wants_write, wants_write)
+
+    def _note_refusal(self, text: str) -> None:
+        """Log it, but so that strangers cannot rotate the rest of the log away."""
+        if not self._refusal_count:
+            self._loop.later(60, self._sum_up_refusals)
+        self._refusal_count += 1
+        if self._refusal_count <= _LOGGED_PER_MINUTE:
+            self._log(text)
+
+    def _sum_up_refusals(self) -> None:
+        unlogged, self._refusal_count = self._refusal_count - _LOGGED_PER_MINUTE, 0
+        if unlogged > 0:
+            self._log(f"{unlogged} more connections were refused in the last minute.")
 
     def _end(self, fd: int) -> None:
         steps, timer = self._pending.pop(fd)

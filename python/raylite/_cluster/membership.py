@@ -55,7 +55,7 @@ class Membership:
             port = addresses.listen(self.ip, settings["port"])
             self.port = port.getsockname()[1]
             self._listener = Listener(
-                self.loop, port, self.credentials, self._answer, self._accepted
+                self.loop, port, self.credentials, self._answer, self._accepted, node.output.log
             )
         if self.role == "head":
             self.ip = self.ip or addresses.default_ip()
@@ -71,7 +71,8 @@ class Membership:
         return format_address(*self.head_address)
 
     def _make_credentials(self, use_tls: bool) -> handshake.Credentials:
-        return handshake.Credentials(self._settings["token"], use_tls, self._node.session.path)
+        folder = None if self.role == "driver" else self._node.session.path
+        return handshake.Credentials(self._settings["token"], use_tls, folder)
 
     def _open_journal(self) -> None:
         node, settings = self._node, self._settings

@@ -38,11 +38,20 @@ def join_token(root: str, token_file: str | None) -> bytes:
     path = _choose_file(root, token_file)
     if path is None:
         return _from_environment()
-    if not os.path.lexists(path):
+    if _is_missing(path):
         is_named = token_file or os.environ.get("RAYLITE_TOKEN_FILE")
         unset = "" if is_named else ", and neither RAYLITE_TOKEN_FILE nor RAYLITE_TOKEN is set"
         raise TokenError(f"Found no cluster token: there is no file {path}{unset}. {_HOW_TO_JOIN}")
     return _read(path)
+
+
+def _is_missing(path: str) -> bool:
+    """A file in another user's closed folder is not missing: reading it says what is wrong."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
 
 
 def _choose_file(root: str, token_file: str | None) -> str | None:

@@ -81,12 +81,11 @@ class ClusterRequests:
 
         return lambda reply: self._node.agent.ask_head(partial(answer, reply), "groups")
 
-    def drain(self, process: Process, node_id: str, is_forced: bool) -> Later | str:
+    def drain(self, _: Process, node_id: str, is_forced: bool) -> Later | str:
         agent = self._node.agent
         member = next((each for each in agent.living() if each.facts["node_id"] == node_id), None)
         if member is None:
             return f"There is no living node {node_id}."
-        self._node.drivers.onlookers.add(process)
         return partial(agent.drain.request, member, is_forced)
 
     def _ask(self, name: str, *arguments: Any) -> Later:

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 
 _LINEAGE_BYTES = 256 << 20
 _HAND_OVER_S = 6.0
+_LAST_TURN_S = 0.01  # In which a client that asked for the node's drain gets its answer.
 _STORE_SHARE = 0.3
 _SMALLEST_STORE_BYTES = 16 << 20
 _HOUSEKEEPING_S = 0.5
@@ -209,10 +210,13 @@ class Node:
         self.must_rejoin |= self.role == "node" and not (was_drained or self.is_stopping)
         if was_drained:
             self.agent.drain.finish()
-        self.stop(reason if was_drained else f"the head has declared it dead: {reason}")
+            self.stop(reason, _LAST_TURN_S)
+        else:
+            self.stop(f"the head has declared it dead: {reason}")
 
     def has_drivers(self) -> bool:
-        return any(each not in self.drivers.onlookers for each in self.drivers.processes())
+        jobs = (each.job for each in self.drivers.processes())
+        return any(job is not None and not job.settings["is_onlooker"] for job in jobs)
 
     # Its end.
 
@@ -225,11 +229,11 @@ class Node:
         else:
             stop()
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, delay_s: float = 0) -> None:
         if not self.is_stopping:
             self.is_stopping = True
             self.output.log(f"Stopping, because {reason}.")
-            self.loop.later(0, partial(self._wind_down, reason))
+            self.loop.later(delay_s, partial(self._wind_down, reason))
 
     def _fail_to_join(self, problem: str) -> None:
         if self._starter is not None:

@@ -32,7 +32,6 @@ class Drivers:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._drivers: dict[Process, _Driver] = {}
-        self.onlookers: set[Process] = set()  # They have asked for a drain, and do not hinder it.
         self._listener = node.session.listen()
         self._listener.setblocking(False)
         self._listen()
@@ -102,7 +101,6 @@ class Drivers:
             watch.close()
         link.close()
         del self._drivers[process]
-        self.onlookers.discard(process)
         if process.job is not None:
             self._node.agent.end_job(process)
             self._node.reports.forget(process)

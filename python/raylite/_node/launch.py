@@ -60,12 +60,11 @@ def join_settings(
     port: int = 0,
     tls: bool = False,
     token_file: str | None = None,
-    node_timeout: float | None = None,
 ) -> dict[str, Any]:
     """Return the `cluster` of `start_daemon` for a "node", or for the daemon of a "driver"."""
     from raylite._cluster.tokens import join_token
 
-    settings = _settings(role, head, port, tls, node_timeout)
+    settings = _settings(role, head, port, tls, None)
     settings["token"] = join_token(root, token_file)
     return settings
 
@@ -78,10 +77,10 @@ def check_port(port: int) -> int:
 
 
 def start_node(
-    options: dict[str, Any], cluster: dict[str, Any]
+    options: dict[str, Any], cluster: dict[str, Any], ends_with_us: bool = False
 ) -> tuple[int, Session, dict[str, Any]]:
     """Start a standalone daemon, and return its pid, session and welcome once it has joined."""
-    pid, sock, session = start_daemon(options, is_standalone=True, cluster=cluster)
+    pid, sock, session = start_daemon(options, True, cluster, ends_with_us)
     try:
         with sock:
             welcome, fds = await_welcome(sock, session, is_joining=cluster["role"] != "head")
@@ -95,7 +94,10 @@ def start_node(
 
 
 def start_daemon(
-    options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None = None
+    options: dict[str, Any],
+    is_standalone: bool,
+    cluster: dict[str, Any] | None = None,
+    ends_with_us: bool = False,
 ) -> tuple[int, socket.socket, Session]:
     """Start a daemon for `init`'s checked options. The socket is its first client's.
 
@@ -103,6 +105,7 @@ def start_daemon(
     `cluster`, it is a local session, which opens no TCP port.
     """
     config = _config(options, is_standalone, cluster)
+    config["parent_pid"] = os.getpid() if ends_with_us else None
     session = create_session(temp_root(options.get("_temp_dir")))
     if cluster is not None and cluster["role"] == "head":
         # Pruning removes only sessions' folders, so the state of a fixed port outlives them.
@@ -175,7 +178,8 @@ def await_exit(pid: int, session: Session) -> None:
 def standalone_sessions(root: str) -> list[Session]:
     """Return this user's live nodes that run by themselves: heads first, then the newest."""
     found = [each for each in live_sessions(root) if os.path.exists(_standalone_mark(each))]
-    return sorted(found, key=lambda session: node_record(session).get("role") == "node")
+    ranks = {"head": 0, "node": 1, None: 2}  # One that is still joining may yet fail.
+    return sorted(found, key=lambda session: ranks[node_record(session).get("role")])
 
 
 def node_record(session: Session) -> dict[str, Any]:
@@ -192,10 +196,22 @@ def local_node(root: str, head: tuple[str, int]) -> Session | None:
     """Return this user's live node of the cluster with that head, preferring the head itself."""
     roots = [root, *sorted(_own_roots - {root})]
     records = [(each, node_record(each)) for root in roots for each in standalone_sessions(root)]
-    for session, record in sorted(records, key=lambda pair: pair[1].get("role") != "head"):
-        if record and _is_same_head(head, _head_of(record)):
-            return session
-    return None
+    matches = [
+        (_head_of(record) != head, record["role"] != "head", index)
+        for index, (_, record) in enumerate(records)
+        if record and _is_same_head(head, _head_of(record))
+    ]
+    return records[min(matches)[-1]][0] if matches else None
+
+
+def known_head(root: str, head: tuple[str, int]) -> tuple[str, int]:
+    """Return the address by which this machine's nodes know that head, or else the one given.
+
+    A node that joined through "localhost" would tell the others to find it on their own loopback.
+    """
+    session = local_node(root, head)
+    record = {} if session is None else node_record(session)
+    return _head_of(record) if record else head
 
 
 def local_head(root: str) -> tuple[str, int]:
@@ -241,11 +257,18 @@ def _settings(
         "role": role,
         "head": head,
         "port": check_port(port),
-        "tls": bool(tls) or os.environ.get("RAYLITE_TLS") == "1",
+        "tls": _is_tls_demanded() or bool(tls),
         "redis": None,
         "state_folder": None,
         "node_timeout_s": float(timeout_s),
     }
+
+
+def _is_tls_demanded() -> bool:
+    value = os.environ.get("RAYLITE_TLS", "")
+    if value.lower() not in ("", "0", "false", "1", "true"):
+        raise ValueError(f"RAYLITE_TLS={value!r} is unclear. Set it to 1 to encrypt links, or 0.")
+    return value.lower() in ("1", "true")
 
 
 def _standalone_mark(session: Session) -> str:
@@ -273,7 +296,9 @@ def _config(
             f"num_gpus={gpu_count}, but CUDA_VISIBLE_DEVICES lists only {len(visible)}: "
             f"{visible}. Lower the one or extend the other."
         )
-    ip = options.get("_node_ip_address") or ("127.0.0.1" if cluster is None else None)
+    ip = options.get("_node_ip_address")
+    if ip in (None, "0.0.0.0", "::"):  # Nobody can dial those; the daemon works its own out.
+        ip = "127.0.0.1" if cluster is None else None
     return {
         "cpu_count": count("num_cpus"),
         "gpu_count": gpu_count,

@@ -7,11 +7,13 @@ import os
 import socket
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from raylite import _control
 from raylite._core.node.syscalls import adopt_orphans
 from raylite._node.daemon import Node
+from raylite._node.exit_watch import ExitWatch
 from raylite._system import limits
 from raylite._system.sessions import Session
 
@@ -28,6 +30,11 @@ def main() -> None:
     code = 1
     try:
         node = _make_node(session, config, sock)
+        if node is None:
+            return
+        if config["parent_pid"] is not None:
+            stop = partial(node.stop, "the program that started it has ended")
+            ExitWatch(node.loop, config["parent_pid"], stop)
         node.loop.later(0.01, _set_title)
         node.run()
         if node.must_rejoin:
@@ -40,18 +47,22 @@ def main() -> None:
         os._exit(code)
 
 
-def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) -> Node:
+def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) -> Node | None:
+    """Return the node, or else tell the starter and the log why there is none."""
     try:
         session.lock()
         return Node(session, config, sock)
     except (OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno is None:
-            text = str(error)  # One of ours, which says it all.
+            text = details = str(error)  # One of ours, which says it all.
         else:
             text = limits.describe_failure("start the raylite daemon", error)
+            details = traceback.format_exc()
+        with suppress(OSError):
+            print(details)
         with suppress(OSError):
             _control.send(sock, ("refused", text))
-        raise
+        return None
 
 
 def _begin_anew(session: Session, config: dict[str, Any]) -> None:

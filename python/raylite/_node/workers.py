@@ -111,7 +111,8 @@ class WorkerProcess:
         for stream in self.streams:
             stream.close()
         if self.worker.is_leaving and self.memory_report is None and not self.worker.sent.count:
-            self._end("", False)
+            me = self._node.agent.me
+            self._end(f"The {me} was drained." if me.is_draining else "", False)
         else:
             self._end(*describe_death(self._node, self, code))
 

@@ -100,6 +100,14 @@ class Session:
         finally:
             _unlock_and_close(fd)
 
+    def is_held_by(self, pid: int) -> bool:
+        """Whether that process has the lock file open, as the daemon has."""
+        folder, lock = f"/proc/{pid}/fd", os.path.realpath(self._lock_path)
+        try:
+            return any(os.path.realpath(f"{folder}/{fd}") == lock for fd in os.listdir(folder))
+        except OSError:
+            return False
+
     def listen(self) -> socket.socket:
         """Open the session's socket. Only the holder of the lock may."""
         _unlink(f"{self.path}/socket")
