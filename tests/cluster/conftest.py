@@ -1,10 +1,13 @@
 """Clusters for tests. Afterwards their nodes must be empty, and their logs free of tracebacks."""
 
+from contextlib import ExitStack
+
 import pytest
 
 import raylite
 from raylite.cluster_utils import Cluster
 from support import nodes
+from support.commands import Machine
 
 _HAS_FAILED = pytest.StashKey[bool]()
 
@@ -50,3 +53,17 @@ def cluster(check_empty):
     finally:
         raylite.shutdown()
         cluster.shutdown()
+
+
+@pytest.fixture
+def machine(folder, start_python):
+    """`machine(name, **variables)` makes a `Machine`. With no name it is the test's own."""
+    with ExitStack() as cleanup:
+
+        def machine(name="", **variables):
+            made = Machine(folder / name, start_python, **variables)
+            cleanup.callback(made.close)
+            return made
+
+        yield machine
+        raylite.shutdown()
