@@ -1,12 +1,12 @@
 """Looks into the daemons that have their sessions under a folder."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
 from raylite import _lifecycle
 from raylite._node import launch
 from raylite._system.sessions import Session
-from support import leaks
+from raylite.exceptions import RayError
+from support import leaks, wait_until
 
 _NOT_LEAKS = ("workers", "sent_bytes")
 
@@ -28,18 +28,20 @@ def check_no_tracebacks(folder):
 
 def check_nodes_are_empty(folder):
     """Fail if a running node still has anything but idle workers."""
-    sessions = [Session(str(path.parents[1])) for path in daemon_logs(folder)]
-    with ExitStack() as visits:
-        runtimes = [
-            visits.enter_context(_lifecycle.visit(session))
-            for session in sessions
-            if session.is_live() and launch.node_record(session)
-        ]
-        leaks.forget_definitions()
+    leaks.forget_definitions()
+    for session in [Session(str(path.parents[1])) for path in daemon_logs(folder)]:
+        if session.is_live() and launch.node_record(session):
+            try:
+                _check_is_empty(session)
+            except (ConnectionError, RayError):  # It must be on its way out, as after a drain.
+                wait_until(lambda session=session: not session.is_live(), leaks.PATIENCE_S)
+
+
+def _check_is_empty(session):
+    with _lifecycle.visit(session) as runtime:
         leaks.expect_nothing(
             lambda: {
                 (runtime.node["node_id"][:12], name): count
-                for runtime in runtimes
                 for name, count in runtime.client.request("counts", timeout_s=30).items()
                 if count and name not in _NOT_LEAKS
             },
