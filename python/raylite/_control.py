@@ -59,7 +59,9 @@ def python_command(module: str) -> list[str]:
 
     The script's own folder is left out, so that a user's queue.py cannot stand in for Python's.
     """
-    script_folder = sys.path[0] if sys.path and not sys.path[0].endswith(".zip") else ""
+    # Without a script, or once pytest has run an installed package's tests, libraries come first.
+    libraries = ".zip", "/site-packages", "/dist-packages"
+    script_folder = sys.path[0] if sys.path and not sys.path[0].endswith(libraries) else ""
     folders = [os.path.abspath(p) for p in sys.path if p and p != script_folder]
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     if home not in folders:

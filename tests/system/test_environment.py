@@ -92,3 +92,12 @@ def test_a_second_user_beside_the_first(start_script, start_python, monkeypatch)
         assert os.stat(second.wait_for("session")).st_uid == OTHER_USER
         first.resume()
         first.finish()
+
+
+def test_a_node_starts_when_the_folder_of_libraries_was_put_first(run_script):
+    run_script("""
+        import os, sys, setproctitle
+
+        sys.path.insert(0, os.path.dirname(setproctitle.__path__[0]))
+        assert ray.get(ray.remote(lambda: 1).remote(), timeout=60) == 1
+    """)
