@@ -73,6 +73,21 @@ def test_a_missing_part_says_so(run_unchanged):
     """)
 
 
+def test_modin_may_import_the_one_function_of_ray_data_that_it_seldom_calls(run_unchanged, write):
+    write("from ray.data import from_pandas_refs", "modin/io.py")
+    run_unchanged("""
+        import pytest
+        import ray
+        from modin.io import from_pandas_refs
+
+        with pytest.raises(ImportError, match="raylite has no ray.data"):
+            from_pandas_refs([])
+        with pytest.raises(ImportError, match="raylite has no ray.data"):
+            import ray.data
+        assert not hasattr(ray, "data")
+    """)
+
+
 def test_private_names(run_unchanged):
     run_unchanged("""
         import queue, warnings

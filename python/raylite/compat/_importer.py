@@ -59,6 +59,10 @@ class Importer:
             return spec
         if sys._getframe(1).f_back.f_globals is vars(importlib.util):  # type: ignore[union-attr]
             return None  # `find_spec` only asks. The parent's path is empty, so Ray is not found.
+        from raylite.compat import _placeholders
+
+        if (placeholder := _placeholders.find_spec(name, _lacks(name))) is not None:
+            return placeholder
         # Without `name=`, with which `from ray import data` would put its own words instead.
         raise ModuleNotFoundError(_lacks(name))
 
