@@ -47,6 +47,8 @@ __all__ = [
 ]
 
 _LAZY_MODULES = ("cluster_utils", "compat", "experimental", "global_state", "util")
+# Not in `__all__`: `import *` would load them, and hide the built-in `map`.
+_LAZY_NAMES = {"Executor": "raylite._parallel.executor", "map": "raylite._parallel.mapping"}
 
 if _typing.TYPE_CHECKING:
     from raylite import cluster_utils as cluster_utils
@@ -54,13 +56,18 @@ if _typing.TYPE_CHECKING:
     from raylite import experimental as experimental
     from raylite import global_state as global_state
     from raylite import util as util
+    from raylite._parallel.executor import Executor as Executor
+    from raylite._parallel.mapping import map as map
 else:
 
     def __getattr__(name):
+        if name in _LAZY_NAMES:
+            globals()[name] = getattr(__import__(_LAZY_NAMES[name], fromlist=[name]), name)
+            return globals()[name]
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'raylite' has no attribute {name!r}")
         __import__(f"raylite.{name}")
         return globals()[name]
 
     def __dir__():
-        return sorted({*globals(), *_LAZY_MODULES})
+        return sorted({*globals(), *_LAZY_MODULES, *_LAZY_NAMES})

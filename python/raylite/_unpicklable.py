@@ -44,14 +44,28 @@ def explain_unpicklable(
             "Flatten it, or raise the limit with sys.setrecursionlimit()."
         )
     else:
-        path, reason, exact = _Search(dumps).run(value, error)
-        culprit = path[-1][2] if path else value
-        where = _root(value, label) + _render(path)
-        what = f"is a {_type_name(culprit)}" if exact else "holds something that cannot be pickled"
-        detail = f"{where} {what} ({_reason(reason)}). {_remedy(path, culprit)}"
+        detail = _describe(value, _root(value, label), *_Search(dumps).run(value, error))
     explained = TypeError(f"Cannot serialize {label}: {detail}")
     explained.__cause__ = error
     return explained
+
+
+def find_culprits(
+    value: Any, root: str, depth: int, dumps: Callable[[Any], bytes]
+) -> list[tuple[list[Member], str]]:
+    """Return the path to each member that fails, at most `depth` steps down, and what to say."""
+    search = _Search(dumps)
+    error = search.failure(value)
+    if error is None:
+        return []
+    found = list(search.run_all(value, error, [], depth, {id(value): value}))
+    return [(each[0], _describe(value, root, *each)) for each in found or [([], error, False)]]
+
+
+def _describe(value: Any, root: str, path: list[Member], reason: BaseException, exact: bool) -> str:
+    culprit = path[-1][2] if path else value
+    what = f"is a {_type_name(culprit)}" if exact else "holds something that cannot be pickled"
+    return f"{root}{_render(path)} {what} ({_reason(reason)}). {_remedy(path, culprit)}"
 
 
 class _Search:
@@ -88,10 +102,23 @@ class _Search:
                 stack.append((self._failing_members(member[2]), reason))
         return [], error, False
 
+    def run_all(
+        self, value: Any, error: Exception, path: list[Member], depth: int, seen: dict[int, Any]
+    ) -> Iterator[tuple[list[Member], Exception, bool]]:
+        """Like `run`, for every culprit."""
+        failing = list(self._failing_members(value))
+        if not failing or len(path) >= depth:
+            yield path, error, not (failing or self._expired())
+            return
+        for member, reason in failing:
+            if id(member[2]) not in seen:
+                seen[id(member[2])] = member[2]
+                yield from self.run_all(member[2], reason, [*path, member], depth, seen)
+
     def _expired(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def _failure(self, value: Any) -> Exception | None:
+    def failure(self, value: Any) -> Exception | None:
         try:
             self._dumps(value)
         except Exception as error:
@@ -102,12 +129,12 @@ class _Search:
         members = _members(value)
         while not self._expired() and (batch := list(islice(members, _BATCH_SIZE))):
             suspects = [member for member in batch if type(member[2]) not in _ALWAYS_PICKLABLE]
-            if len(batch) == _BATCH_SIZE and self._failure([m[2] for m in suspects]) is None:
+            if len(batch) == _BATCH_SIZE and self.failure([m[2] for m in suspects]) is None:
                 continue
             for member in suspects:
                 if self._expired():
                     return
-                if (error := self._failure(member[2])) is not None:
+                if (error := self.failure(member[2])) is not None:
                     yield member, error
 
 

@@ -90,3 +90,14 @@ def test_detached_actor_outlives_its_handles_and_its_creator():
     wait_until(lambda: has_exited(creator_pid))
     assert ray.get(ray.get_actor("detached").add.remote()) == 2
     ray.kill(ray.get_actor("detached"))
+
+
+def test_listing_follows_the_namespace_and_the_living():
+    here = Counter.options(name="listed").remote()
+    there = Counter.options(name="afar", namespace="other").remote()
+    ray.get([here.add.remote(), there.add.remote()])
+    names = ray.util.list_named_actors()
+    assert "listed" in names and "afar" not in names
+    assert {"name": "afar", "namespace": "other"} in ray.util.list_named_actors(all_namespaces=True)
+    ray.kill(here)
+    wait_until(lambda: "listed" not in ray.util.list_named_actors())

@@ -32,6 +32,7 @@ class Names:
         return {
             "claim_name": lambda _, *arguments: self.claim(*arguments),
             "find_name": lambda _, name: self._actors.get(name),
+            "list_names": lambda _: list(self._actors),
             "release_name": lambda _, binary: self.release(binary),
         }
 

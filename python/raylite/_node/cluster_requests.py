@@ -65,6 +65,11 @@ class ClusterRequests:
         """Answer with the actor's id and interface. The asker's fresh ref `finder` now holds it."""
         return self._find(process, finder, "find_name", name)
 
+    def named_actors(self, _: Process) -> Later:
+        """Answer with the namespace and name of each."""
+        self._node.scheduler.bury_orphans()
+        return self._ask("list_names")
+
     def nodes(self, _: Process) -> Later:
         return self._when_fresh(self._describe_nodes)
 

@@ -1,0 +1,1 @@
+"""Python's own ways to run things in parallel, on top of tasks: `Executor` and `map`."""
