@@ -133,6 +133,10 @@ def test_a_start_that_fails_says_why_and_leaves_nothing_running(machine, command
         )
     for flag in ("--state-dir", "--temp-dir", "--token-file", "--object-spilling-directory"):
         assert f"{tmp_path}/file" in command(*start, "--port=0", flag, tmp_path / "file/x", code=1)
+    machine().start_head(f"--state-dir={tmp_path}/state")
+    start = *start, "--port=0", f"--state-dir={tmp_path}/state"
+    assert re.match("raylite start: Another head .* --state-dir", command(*start, code=1))
+    command("stop")
     assert "Give the head's HOST:PORT" in command("start", "--address=auto", code=1)
     assert "No node of yours" in command("stop")
 
@@ -233,9 +237,13 @@ def test_drain_on_the_nodes_own_machine_waits_for_its_work_and_keeps_its_objects
     running = call.options(**ON_THE_NODE, max_retries=0).remote(gate.hold, "done")
     gate.wait_for_arrivals()
 
-    drain = far.begin("drain")
+    interrupted = far.begin("drain")
     wait_until(lambda: ray.nodes()[1]["IsDraining"])
+    os.killpg(interrupted.pid, signal.SIGINT)
+    assert interrupted.finish(130).stderr == ""
     assert " draining " in far.run("status").stdout  # Looking on must not call the drain off.
+    drain = far.begin("drain")
+    drain.wait_for("Draining")
     gate.open()
     assert "has left the cluster" in drain.finish().stdout
     wait_until(lambda: has_exited(node.pid))

@@ -37,7 +37,11 @@ def run(options: dict[str, Any]) -> None:
     with _lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
         node = find_node(name, runtime.client.request("nodes", timeout_s=ANSWER_S))
         label = f"{node['NodeID'][:12]} ({node_address(node)})"
-        print(f"Draining the node {label}.", flush=True)
+        print(
+            f"Draining the node {label}. This waits for the calls that run there, however long "
+            "they take, and goes on after Ctrl-C.",
+            flush=True,
+        )
         refusal = runtime.client.request("drain", node["NodeID"], options["force"])
     if refusal is not None:
         raise Failure(refusal)

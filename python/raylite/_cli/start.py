@@ -115,13 +115,13 @@ def run(options: dict[str, Any]) -> None:
     lines = {}
     if cluster["role"] == "head":
         print(f"The head of a raylite cluster is running at {address} (pid {pid}).")
-        tls = " --tls" if cluster["tls"] else ""
+        join = f"raylite start --address {shlex.quote(address)}{' --tls' * cluster['tls']}"
         if token_file is None:
             lines["Its token"] = "is in $RAYLITE_TOKEN; set that on the other machines too"
-            lines["Add a node"] = f"raylite start --address {address}{tls}"
+            lines["Add a node"] = join
         else:
             lines["Its token"] = f"is in {token_file}; copy that to the other machines, mode 0600"
-            lines["Add a node"] = f"raylite start --address {address}{tls} --token-file COPY"
+            lines["Add a node"] = f"{join} --token-file COPY"
     else:
         print(f"The node {welcome['node_id']} has joined the cluster at {address} (pid {pid}).")
     where = "" if temp_dir is None else f" --temp-dir {shlex.quote(temp_dir)}"

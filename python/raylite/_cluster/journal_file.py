@@ -123,15 +123,13 @@ class FileBackend:
             yield
         except BlockingIOError:
             raise OSError(
-                errno.EBUSY,
                 f"Another head is using the journal {self.place}. End it with `raylite stop`, or "
-                "give this one another folder with --temp-dir.",
+                "give this one another folder with --state-dir."
             ) from None
         except OSError as error:
             raise OSError(
-                error.errno,
                 f"Cannot open the journal {self.place}: {error.strerror}. Its folder must be "
-                "writable and have room; --temp-dir chooses another.",
+                "writable and have room; --state-dir chooses another."
             ) from None
 
     def _remove_draft(self) -> None:
@@ -177,8 +175,8 @@ class FileBackend:
                     name = key.removeprefix(b"raylite:").removesuffix(b":_journal")
                     raise OSError(
                         f"The journal {self.place} belongs to the cluster "
-                        f"{name.decode(errors='replace')!r}. Use that name, or move the file away "
-                        "to start an empty cluster."
+                        f"{name.decode(errors='replace')!r}. Start the head with the --port in "
+                        "that name, or move the file away to start an empty cluster."
                     )
             case _:
                 raise self._damage(0)
