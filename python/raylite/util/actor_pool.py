@@ -122,8 +122,8 @@ class ActorPool:
         self._next_task_index += 1
 
     def _earliest(self) -> int:
-        if self._index_to_future:
-            return next(iter(self._index_to_future))
+        for index in self._index_to_future:
+            return index
         if not self._pending_submits:
             raise StopIteration("The ActorPool has no more results. Check has_next() first.")
         _, value = self._pending_submits.pop(0)
