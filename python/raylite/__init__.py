@@ -46,7 +46,7 @@ __all__ = [
     "wait",
 ]
 
-_LAZY_MODULES = ("cluster_utils", "compat", "experimental", "global_state", "util")
+_LAZY_MODULES = ("cluster_utils", "compat", "experimental", "global_state", "runtime_env", "util")
 # Not in `__all__`: `import *` would load them, and hide the built-in `map`.
 _LAZY_NAMES = {"Executor": "raylite._parallel.executor", "map": "raylite._parallel.mapping"}
 
@@ -55,6 +55,7 @@ if _typing.TYPE_CHECKING:
     from raylite import compat as compat
     from raylite import experimental as experimental
     from raylite import global_state as global_state
+    from raylite import runtime_env as runtime_env
     from raylite import util as util
     from raylite._parallel.executor import Executor as Executor
     from raylite._parallel.mapping import map as map

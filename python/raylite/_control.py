@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from fcntl import F_DUPFD_CLOEXEC, fcntl
+from fcntl import F_DUPFD_CLOEXEC, F_GETFL, F_SETFL, F_SETOWN, F_SETSIG, fcntl
 from typing import Any
 
 from raylite._core.serialization.decoder import decode_plain
@@ -70,8 +70,10 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-u", "-c", code, *folders]
 
 
-def spawn(module: str, sock: socket.socket, output_fd: int, environment: Mapping[str, str]) -> int:
-    """Start `module.main()` outside the terminal's process group, and return its pid."""
+def spawn(
+    module: str | list[str], sock: socket.socket, output_fd: int, environment: Mapping[str, str]
+) -> int:
+    """Start `module.main()`, or a command, outside the terminal's process group. Return its pid."""
     # If this process has closed its standard streams, the sources may be among the targets.
     sources = [fcntl(fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (sock.fileno(), output_fd)]
     actions: list[tuple[Any, ...]] = [
@@ -80,7 +82,7 @@ def spawn(module: str, sock: socket.socket, output_fd: int, environment: Mapping
         (os.POSIX_SPAWN_DUP2, sources[1], 2),
         (os.POSIX_SPAWN_DUP2, sources[0], CHILD_SOCKET_FD),
     ]
-    command = python_command(module)
+    command = python_command(module) if isinstance(module, str) else module
     try:
         return os.posix_spawn(
             command[0],
@@ -93,6 +95,17 @@ def spawn(module: str, sock: socket.socket, output_fd: int, environment: Mapping
         )
     finally:
         close_all(sources)
+
+
+def die_with(fd: int) -> None:
+    """Have the kernel kill this process group when the daemon's end of a socket or pipe closes.
+
+    That needs no thread and no GIL, so it ends an endless C loop too. The daemon writes nothing
+    more to it, since that would have the same effect.
+    """
+    fcntl(fd, F_SETSIG, signal.SIGKILL)
+    fcntl(fd, F_SETOWN, -os.getpid())
+    fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | os.O_ASYNC)
 
 
 def inherited_socket() -> socket.socket:

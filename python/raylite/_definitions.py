@@ -14,11 +14,11 @@ from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
 from raylite._core.client.submission import Target, expire_definitions
-from raylite._options import check_runtime_env
+from raylite._options import SPEC_VARIABLE, check_env_vars, is_plain_env
 from raylite._runtime import Runtime
 
 _TARGET_CACHE_LIMIT = 64
-_GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
+GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
 
 _module_specs: dict[str, object] = {}
 _reload_count = 0
@@ -51,11 +51,10 @@ class Code:
             # The head journals this, and must be able to restart the actor with nothing else.
             data, refs = get(runtime.client, ref, None)
             code = {"code_data": data, "refs": [each.binary() for each in refs]}
-        inherited = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
-        env_vars = {**inherited, **check_runtime_env(options.get("runtime_env") or {})}
+        env_vars, sys_path = _environment(runtime, options.get("runtime_env") or {})
         if _reload_count and runtime.worker is None:
             # Workers keep the modules that they have imported, so this needs new workers.
-            env_vars[_GENERATION_VARIABLE] = str(_reload_count)
+            env_vars[GENERATION_VARIABLE] = str(_reload_count)
         return {
             **code,
             "resources": resources,
@@ -64,7 +63,7 @@ class Code:
             "digest": digest,
             "function_name": f"{self.value.__module__}.{self.value.__qualname__}",
             "env_vars": env_vars,
-            "sys_path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+            "sys_path": sys_path,
             "uses_numpy": "numpy" in sys.modules,
             "stands_for_ray": stands_for_ray,
         }
@@ -140,10 +139,38 @@ class TargetCache:
 
 def snapshot(options: dict[str, Any]) -> dict[str, Any]:
     """Copy options, which are read at the first call, out of reach of later changes."""
+    runtime_env = options.get("runtime_env")
+    if isinstance(runtime_env, dict) and not is_plain_env(runtime_env):
+        from raylite._runtime_env.fields import normalize
+
+        options = {**options, "runtime_env": normalize(runtime_env)}
+    return _copy(options)
+
+
+def _copy(options: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: snapshot(value) if isinstance(value, dict) else value
-        for name, value in options.items()
+        name: _copy(value) if isinstance(value, dict) else value for name, value in options.items()
     }
+
+
+def own_variables(runtime: Runtime) -> dict[str, str]:
+    """Return the variables that describe this process's `runtime_env`."""
+    variables = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
+    return dict(variables)
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _environment(runtime: Runtime, runtime_env: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables of a definition, and the folders that its workers import from."""
+    inherited = own_variables(runtime)
+    if is_plain_env(runtime_env) and SPEC_VARIABLE not in inherited:
+        return {**inherited, **check_env_vars(runtime_env.get("env_vars"))}, import_path()
+    from raylite._runtime_env import submission
+
+    return submission.describe(runtime, inherited, runtime_env)
 
 
 def describe_retries(retry_exceptions: Any) -> bool | bytes:

@@ -13,7 +13,7 @@ from typing import Any
 from raylite import _control, _runtime, exceptions
 from raylite._init_options import check_attach_options, check_init_options
 from raylite._node import launch
-from raylite._options import check_runtime_env
+from raylite._options import check_env_vars, is_plain_env
 from raylite._runtime import Runtime
 from raylite._system.limits import describe_failure
 from raylite._system.sessions import Session, live_sessions, temp_root
@@ -99,7 +99,8 @@ def init(
         include_dashboard: raylite has no dashboard; True is ignored with a warning.
         log_to_driver: Whether workers' output is printed here. It is by default.
         namespace: Where this job's named actors live.
-        runtime_env: `{"env_vars": {...}}`, for all of this job's tasks and actors.
+        runtime_env: Variables, files and packages for all of this job's tasks and actors; see
+            docs/runtime-environments.md.
         stall_timeout: Seconds after which work that cannot go on fails, instead of waiting.
         other_options: Ray's other options; docs/api.md says what becomes of each.
     """
@@ -199,7 +200,22 @@ def _open(address: str | None, options: dict[str, Any]) -> Runtime:
     target = _find(address, options.get("_temp_dir"))
     if target is not None:
         check_attach_options(options)
-    return _connect(target, options, _driver_settings(target, options.get("_temp_dir")))
+    cluster = _driver_settings(target, options.get("_temp_dir"))
+    runtime_env = options["runtime_env"] or {}
+    if is_plain_env(runtime_env):
+        env_vars = check_env_vars(runtime_env.get("env_vars"))
+        return _connect(target, {**options, "env_vars": env_vars}, cluster)
+    from raylite._runtime_env.submission import Submission
+
+    with Submission() as submission, ExitStack() as undo:
+        env_vars = submission.merge({}, runtime_env)
+        runtime = _connect(target, {**options, "env_vars": env_vars}, cluster)
+        undo.callback(_close, runtime)
+        submission.upload(runtime)
+        if (runtime_env.get("config") or {}).get("eager_install") is not False:
+            runtime.client.tell("prepare_runtime_env")
+        undo.pop_all()
+    return runtime
 
 
 def _driver_settings(
@@ -298,7 +314,7 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "namespace": os.urandom(16).hex() if namespace is None else namespace,
         "log_to_driver": options["log_to_driver"] is None or bool(options["log_to_driver"]),
         "stall_timeout": None if stall_timeout is None else float(stall_timeout),
-        "env_vars": check_runtime_env(options.get("runtime_env") or {}),
+        "env_vars": options.get("env_vars", {}),
         "folder": folder,
         "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
     }

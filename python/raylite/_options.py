@@ -22,6 +22,8 @@ ACCELERATOR_SHARE = 0.001
 # Resources are counted in steps and, like the counts below, must fit in 64 bits.
 MAX_QUANTITY = 9e14
 MAX_COUNT = 2**63 - 1
+# Among a definition's variables, this holds the rest of its runtime_env. No process is given it.
+SPEC_VARIABLE = "RAYLITE_RUNTIME_ENV"
 
 _PACKAGE_DIR = os.path.dirname(__file__) + os.sep
 _OPTION_FOR_RESOURCE = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
@@ -202,18 +204,13 @@ def _bundle_index(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be 0 or more, or -1 for any bundle, not {show(value)}.")
 
 
-def check_runtime_env(value: Any) -> dict[str, str]:
-    """Check a `runtime_env` and return a copy of its environment variables."""
-    if value is None:
-        return {}
-    require("runtime_env", value, (dict,), "a dict such as {'env_vars': {'NAME': 'value'}}")
-    for key, setting in value.items():
-        if key != "env_vars" and setting is not None:
-            raise ValueError(
-                f"raylite does not support runtime_env[{show(key)}], only 'env_vars'. Workers use "
-                "the Python environment of their node, so install packages and files there."
-            )
-    variables = value.get("env_vars")
+def is_plain_env(runtime_env: dict[str, Any] | None) -> bool:
+    """Return whether a `runtime_env` has only variables, and so needs no set-up."""
+    return not runtime_env or all(key == "env_vars" for key in runtime_env)
+
+
+def check_env_vars(variables: Any) -> dict[str, str]:
+    """Check the `env_vars` of a `runtime_env`, and return a copy."""
     if variables is None:
         return {}
     where = "runtime_env['env_vars']"
@@ -223,13 +220,23 @@ def check_runtime_env(value: Any) -> dict[str, str]:
         text(f"{where}[{name!r}]", setting)
         if "=" in name or "\0" in name:
             raise ValueError(f"A name in {where} cannot contain '=' or NUL, as {name!r} does.")
+        if name == SPEC_VARIABLE:
+            raise ValueError(f"{where} cannot contain {name!r}, a reserved name. Remove it.")
         if "\0" in setting:  # The value is left out of the message, since it may be a secret.
             raise ValueError(f"{where}[{name!r}] cannot contain NUL. Encode it, say as base64.")
     return dict(variables)
 
 
 def runtime_env(name: str, value: Any) -> None:
-    check_runtime_env(value)
+    if value is None:
+        return
+    require(name, value, (dict,), "a dict such as {'env_vars': {'NAME': 'value'}}")
+    if is_plain_env(value):
+        check_env_vars(value.get("env_vars"))
+    else:
+        from raylite._runtime_env.fields import normalize
+
+        normalize(value)
 
 
 _NO_STREAMS = "It applies to streaming generators; return a list instead."

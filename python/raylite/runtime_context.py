@@ -11,6 +11,7 @@ from raylite.actor import ActorHandle
 if TYPE_CHECKING:
     from raylite._worker.callees import Routine
     from raylite._worker.main import Identity, Worker
+    from raylite.runtime_env import RuntimeEnv
 
 __all__ = ["RuntimeContext", "get_runtime_context"]
 
@@ -97,9 +98,7 @@ class RuntimeContext:
         return None if group is None else group[0].hex()
 
     def get_runtime_env_string(self) -> str:
-        import json
-
-        return json.dumps(self.runtime_env)
+        return self.runtime_env.serialize()
 
     def get_session_name(self) -> str:
         return _runtime.require().session.name
@@ -138,10 +137,12 @@ class RuntimeContext:
         return group is not None and group[2]
 
     @property
-    def runtime_env(self) -> dict[str, Any]:
-        runtime = _runtime.require()
-        env_vars = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
-        return {"env_vars": dict(env_vars)} if env_vars else {}
+    def runtime_env(self) -> RuntimeEnv:
+        """With what it inherits, and with URIs for files. It can be given to another task."""
+        from raylite._runtime_env.submission import public_fields
+        from raylite.runtime_env import RuntimeEnv
+
+        return RuntimeEnv(_validate=False, **public_fields(_runtime.require()))
 
     @property
     def current_actor(self) -> ActorHandle:

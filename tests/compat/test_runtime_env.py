@@ -5,9 +5,8 @@ import os
 import pytest
 
 from compat.engine import ray
-from compat.support import (
-    call,
-)
+from compat.support import call
+from support.projects import value_of, write_tree
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -53,3 +52,9 @@ def test_context_reports_the_variables():
         lambda: ray.get_runtime_context().runtime_env["env_vars"]
     )
     assert ray.get(ref) == {"COLOUR": "red"}
+
+
+def test_pythonpath_adds_folders_to_import_from(tmp_path):
+    write_tree(tmp_path, {"on_the_path.py": "VALUE = 1"})
+    task = with_variables(call, PYTHONPATH=f"{tmp_path}:${{PYTHONPATH}}")
+    assert ray.get(task.remote(value_of, "on_the_path")) == 1

@@ -8,7 +8,7 @@ import pytest
 from raylite import _options
 from raylite._init_options import check_attach_options as attach
 from raylite._init_options import check_init_options as init
-from raylite._options import actor_resources, check_runtime_env, task_resources
+from raylite._options import actor_resources, check_env_vars, task_resources
 from raylite._options import check_actor_options as actor
 from raylite._options import check_method_options as method
 from raylite._options import check_task_options as task
@@ -74,7 +74,7 @@ def test_accepted(check, options):
         (task, {"placement_group": "mine"}, ValueError, "get_placement_group()"),
         (task, {"placement_group": 1}, TypeError, "PlacementGroup"),
         (task, {"placement_group_bundle_index": -2}, ValueError, "-2"),
-        (task, {"runtime_env": {"pip": ["x"]}}, ValueError, "'pip'"),
+        (task, {"runtime_env": {"conda": "x"}}, ValueError, "'pip'"),
         (task, {"runtime_env": {"env_vars": {"A": 1}}}, TypeError, "'A'"),
         (task, {"runtime_env": {"env_vars": {"A=": ""}}}, ValueError, "'A='"),
         (task, {"runtime_env": {"env_vars": {"A": "\0"}}}, ValueError, "NUL"),
@@ -141,5 +141,5 @@ def test_resources(options, task_cpus, actor_cpus, rest):
 
 
 def test_runtime_env_gives_its_variables():
-    assert check_runtime_env(None) == check_runtime_env({"env_vars": None}) == {}
-    assert check_runtime_env({"env_vars": {"A": "b=c"}}) == {"A": "b=c"}
+    assert check_env_vars(None) == {}
+    assert check_env_vars({"A": "b=c"}) == {"A": "b=c"}

@@ -49,6 +49,9 @@ class DetachedActors:
             "claims_made": lambda node: self.node_settled(node.key),
         }
 
+    def job_ids(self) -> set[str]:
+        return {row["job"]["job_id"] for row in self._rows.values()}
+
     def node_settled(self, key: int) -> None:
         self._unsettled.discard(key)
         while self._unclaimed and not self._unsettled:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylite._cluster.detached import DetachedActors
 from raylite._cluster.groups import Groups
+from raylite._cluster.packages import Packages
 from raylite._cluster.tables import KeyValues, Names
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Head:
         self.names = Names(journal)
         self.groups = Groups(self)
         self.detached = DetachedActors(self, set(self._silence_s))
+        self.packages = Packages(journal, lambda: self._jobs.keys() | self.detached.job_ids())
         key_values = KeyValues(journal)
         self._handlers: dict[str, Callable[..., Any]] = {
             "describe_node": lambda _, key: self.nodes.get(key, _STRANGER),
@@ -68,6 +70,7 @@ class Head:
             **self.names.handlers(),
             **self.groups.handlers(),
             **self.detached.handlers(),
+            **self.packages.handlers(),
             **key_values.handlers(),
         }
         self._post.handlers.update(register=self._register, ask=self._ask, view=self._view)
@@ -126,6 +129,7 @@ class Head:
                     "may be off, overloaded or cut off (--node-timeout sets the limit)",
                 )
         self.groups.tick(has_news=bool(self._new_views))
+        self.packages.tick(elapsed_s)
         self._spread_views()
 
     def declare_dead(self, key: int, reason: str, successor: int = 0) -> None:

@@ -20,6 +20,7 @@ Later = Callable[[Reply], None]
 
 _FOR_THE_HEAD = (
     *("kv_put", "kv_get", "kv_delete", "kv_list"),
+    *("keep_package", "put_package"),
     *("group", "groups", "find_group", "await_group", "remove_group"),
 )
 _FRESH_S = 0.5
@@ -69,6 +70,12 @@ class ClusterRequests:
         """Answer with the namespace and name of each."""
         self._node.scheduler.bury_orphans()
         return self._ask("list_names")
+
+    def prepare_runtime_env(self, driver: Process) -> None:
+        assert driver.job is not None
+        for member in self._node.agent.living():
+            if member.facts["role"] != "driver":
+                self._node.agent.post.send(member, ("prepare_runtime_env", driver.job.settings))
 
     def nodes(self, _: Process) -> Later:
         return self._when_fresh(self._describe_nodes)

@@ -132,6 +132,7 @@ class Node:
         lineage_bytes = max(_LINEAGE_BYTES, store_bytes // 2)
         self.agent = Agent(self._key, facts, lineage_bytes, self.outbox, self.transfers, self)
         self.agent.post.handlers.update(self.transfers.handlers())
+        self.agent.post.handlers["prepare_runtime_env"] = self.workers.prepare
         self.scheduler = self.agent.scheduler
         self.head: Head | None = None
         if self.membership is None:
@@ -164,7 +165,7 @@ class Node:
             raise
         return Link(self, peer, sock, *fds)
 
-    def welcome(self, link: Link) -> None:
+    def welcome(self, link: Link, layout: dict[str, Any] | None = None) -> None:
         facts = {
             "protocol": PROTOCOL_VERSION,
             "python": "{}.{}".format(*sys.version_info),
@@ -178,6 +179,7 @@ class Node:
             "may_spin": self._may_spin,
             "number": link.peer.process.number,
             "slot": link.peer.slot,
+            "layout": layout,  # Of a worker's runtime_env.
         }
         link.welcome(facts, self._board_fd, self._doorbell_fd, self._arena_fd)
 
@@ -269,6 +271,8 @@ class Node:
             self.loop.run(self.server)
         finally:
             self.workers.kill_all()
+            if self.workers.setups is not None:
+                self.workers.setups.close()
             self.templates.close()
             self.output.finish()
 
@@ -280,6 +284,8 @@ class Node:
             self.agent.me.store_bytes = self.store.used_bytes
         self.output.flush_stale_lines()
         self.templates.retire_unused()
+        if self.workers.setups is not None:
+            self.workers.setups.keep_house(now)
         if self._allocation_count != self.store.allocation_count:
             self._allocation_count, self._last_allocated_at = self.store.allocation_count, now
         elif now - self._last_allocated_at > _TRIM_AFTER_S:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from raylite._core.scheduler.actors import describe_actor
 from raylite._core.scheduler.records import ActorState, Kind, Queue, TaskState
 from raylite._node.shortages import Shortage
+from raylite._options import SPEC_VARIABLE
 
 if TYPE_CHECKING:
     from raylite._cluster.agent import Agent
@@ -57,6 +58,8 @@ def describe_wait(agent: Agent, task: Task) -> str:
     if task.host is not None:
         return f"{name} has been sent to the {task.host}."
     if task.worker is not None and is_running(task):
+        if not task.worker.pid and SPEC_VARIABLE in dict(task.worker.pool.environment):
+            return f"{name} waits for its runtime_env to be set up."
         if not task.worker.has_started:
             return f"{name} waits for its worker to start."
         again = f" (retry {task.retries_used})" if task.retries_used else ""

@@ -26,6 +26,11 @@ class Requests(ClusterRequests):
         worker.pid = pid
         self._node.scheduler.worker_started(worker)
 
+    def runtime_env_failed(self, worker: Worker, cause: str) -> None:
+        from raylite._node.setups import give_up
+
+        give_up(self._node, worker, cause)
+
     def printed(self, driver: Process, size: int) -> None:
         self._node.reports.printed(driver, size)
 

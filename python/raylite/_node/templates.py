@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from raylite import _control
+from raylite._options import SPEC_VARIABLE
 from raylite._system.exits import describe_exit, kill_group, reap_children
 from raylite._system.limits import describe_failure
 from raylite._system.logfile import log_tail
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from raylite._node.workers import WorkerProcess
 
 Environment = tuple[tuple[str, str], ...]
+Command = tuple[str, ...]  # Starts a template in another interpreter. Empty for the node's own.
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -31,15 +34,32 @@ THREAD_VARIABLES = (
     "POLARS_MAX_THREADS",
 )
 _SECRETS = ("RAYLITE_TOKEN", "RAYLITE_REDIS_PASSWORD")
-_DEFAULT_KEY = (), 1
+_MODULE = "raylite._worker.template"
+_DEFAULT_KEY = (), 1, ()
 _FORKS_IN_FLIGHT = 8
 _UNUSED_LIFE_S = 10.0
 
 
+def process_variables(environment: Environment) -> dict[str, str]:
+    """Return the node's variables with a runtime_env's, whose $NAME and ${NAME} are filled in."""
+    variables = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+
+    def fill(match: re.Match[str]) -> str:
+        # As in Ray, what names no variable stays as it is, unless it is ${IN_CAPITALS}.
+        is_dropped = match[1] is not None and match[1] == match[1].upper()
+        return variables.get(match[1] or match[2], "" if is_dropped else match[0])
+
+    for name, value in environment:
+        if name != SPEC_VARIABLE:
+            variables[name] = re.sub(r"(?a)\$(?:\{(\w+)\}|(\w+))", fill, value)
+    return variables
+
+
 class Template:
-    def __init__(self, node: Node, environment: Environment, thread_count: int) -> None:
-        variables = {name: value for name, value in os.environ.items() if name not in _SECRETS}
-        variables.update(environment)
+    def __init__(
+        self, node: Node, environment: Environment, thread_count: int, command: Command
+    ) -> None:
+        variables = process_variables(environment)
         # Most pools fall back on OMP_NUM_THREADS, so a user who sets that has set them all.
         given = variables.get("OMP_NUM_THREADS", "")
         for name in THREAD_VARIABLES:
@@ -54,7 +74,7 @@ class Template:
         self._socket, theirs = _control.socket_pair()
         with theirs:
             try:
-                self.pid = _control.spawn("raylite._worker.template", theirs, 2, variables)
+                self.pid = _control.spawn(list(command) or _MODULE, theirs, 2, variables)
             except BaseException:
                 self._socket.close()
                 raise
@@ -121,7 +141,7 @@ class Template:
 class Templates:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._templates: dict[tuple[Environment, int], Template] = {}
+        self._templates: dict[tuple[Environment, int, Command], Template] = {}
         self._uses_numpy = False
 
     def prepare(self, uses_numpy: bool) -> None:
@@ -137,10 +157,11 @@ class Templates:
             for template in self._templates.values():
                 template.preload_numpy()
 
-    def get(self, environment: Environment, thread_count: int) -> Template:
-        key = environment, thread_count
+    def get(self, environment: Environment, thread_count: int, command: Command) -> Template:
+        # Workers enter their folders after the fork, so files alone need no template of their own.
+        key = tuple(item for item in environment if item[0] != SPEC_VARIABLE), thread_count, command
         if key not in self._templates:
-            self._templates[key] = Template(self._node, environment, thread_count)
+            self._templates[key] = Template(self._node, *key)
             if self._uses_numpy:
                 self._templates[key].preload_numpy()
         return self._templates[key]

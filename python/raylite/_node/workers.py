@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raylite import _control
 from raylite._node.deaths import describe_death
 from raylite._node.exit_watch import ExitWatch
+from raylite._options import SPEC_VARIABLE
 from raylite._system.exits import kill_group
 from raylite._system.gpus import visible_gpu_ids
 from raylite._system.limits import describe_failure
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from raylite._node.daemon import Node
     from raylite._node.links import Link
     from raylite._node.output import Stream
-    from raylite._node.templates import Template
+    from raylite._node.setups import Setup, Setups
+    from raylite._node.templates import Environment, Template
 
 _EXIT_GRACE_S = 10.0
 
@@ -39,6 +41,8 @@ class WorkerProcess:
         self._node = node
         self._their_socket: socket.socket | None = None
         self._template: Template | None = None
+        self._setup: Setup | None = None
+        self._layout: dict[str, Any] | None = None
         self._deadline: Timer | None = None
         self._watch: ExitWatch | None = None
         self._is_over = False
@@ -57,7 +61,21 @@ class WorkerProcess:
             node.outbox.order(
                 self.worker, "begin", pool.job.settings, dict(pool.environment), gpu_ids
             )
-            self._template = node.templates.get(pool.environment, pool.thread_count)
+        except OSError as error:
+            self.refuse(describe_failure("start a worker", error))
+            return
+        if SPEC_VARIABLE in dict(pool.environment):
+            self._setup = node.workers.setup_for(pool.job, pool.environment)
+            self._setup.admit(self)
+        else:
+            self.fork(None)
+
+    def fork(self, layout: dict[str, Any] | None) -> None:
+        """`layout` says where its runtime_env has been set up."""
+        pool, command = self.worker.pool, tuple((layout and layout["command"]) or ())
+        self._layout = layout
+        try:
+            self._template = self._node.templates.get(pool.environment, pool.thread_count, command)
         except OSError as error:
             self.refuse(describe_failure("start a worker", error))
         else:
@@ -66,7 +84,7 @@ class WorkerProcess:
     def open_descriptors(self) -> list[int]:
         """Return the worker's socket, stdout and stderr, for the caller to send and close."""
         assert self.link is not None and self._their_socket is not None
-        self._node.welcome(self.link)
+        self._node.welcome(self.link, self._layout)
         fds = [self._their_socket.detach()]
         try:
             for is_stderr in (False, True):
@@ -97,7 +115,10 @@ class WorkerProcess:
         self._watch = ExitWatch(self._node.loop, self.worker.pid, self._reap_orphan)
 
     def stop(self, at_once: bool) -> None:
-        if at_once:
+        if self._setup is not None and self._template is None:  # There is no process yet.
+            self._setup.workers.pop(self, None)
+            self._node.loop.later(0, partial(self._end, "", False))
+        elif at_once:
             self.was_killed = True
             if self.worker.pid:
                 kill_group(self.worker.pid)
@@ -132,6 +153,8 @@ class WorkerProcess:
             self._deadline.cancel()
         if self._template is not None:
             self._template.workers.remove(self)
+        if self._setup is not None:
+            self._setup.workers.pop(self, None)
         self._node.workers.remove(self)
         self._node.scheduler.worker_died(self.worker, report, lacked_memory)
         self.worker.peer = None
@@ -141,6 +164,7 @@ class Workers:
     def __init__(self, node: Node) -> None:
         self.processes: dict[Worker, WorkerProcess] = {}
         self.by_pid: dict[int, WorkerProcess] = {}
+        self.setups: Setups | None = None  # Until a runtime_env needs one.
         self._node = node
         self._refused_jobs: set[Job] = set()
         self._when_empty: Callable[[], None] | None = None
@@ -155,9 +179,24 @@ class Workers:
     def stop(self, worker: Worker, at_once: bool) -> None:
         self.processes[worker].stop(at_once)
 
+    def setup_for(self, job: Job, environment: Environment) -> Setup:
+        if self.setups is None:
+            from raylite._node.setups import Setups
+
+            self.setups = Setups(self._node)
+        return self.setups.get(job, environment)
+
+    def prepare(self, _: object, settings: dict[str, Any]) -> None:
+        """A job has begun. Set up its runtime_env now, so that its first task need not wait."""
+        if SPEC_VARIABLE in settings["env_vars"] and not self._node.is_stopping:
+            environment = tuple(sorted(settings["env_vars"].items()))
+            self.setup_for(self._node.agent.job(settings), environment)
+
     def exited(self, pid: int, code: int) -> None:
         if pid in self.by_pid:
             self.by_pid[pid].exited(code)
+        elif self.setups is not None and pid in self.setups.by_pid:
+            self.setups.by_pid.pop(pid).exited(code)
 
     def note_refusal(self, worker: Worker, report: str) -> None:
         """Say once that workers are short, since tasks may go on with fewer and hide it."""

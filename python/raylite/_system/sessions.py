@@ -35,7 +35,12 @@ def temp_root(temp_dir: str | None) -> str:
         return root
 
     bases = map(os.environ.get, ("RAYLITE_TMPDIR", "RAY_TMPDIR", "TMPDIR"))
-    root = os.path.abspath(f"{next(filter(None, bases), '/tmp')}/raylite-{os.geteuid()}")
+    base = next(filter(None, bases), "/tmp")
+    return private_folder(os.path.abspath(f"{base}/raylite-{os.geteuid()}"))
+
+
+def private_folder(root: str) -> str:
+    """Create a folder that only this user can enter, or make sure that an existing one is such."""
     try:
         os.makedirs(root, 0o700)
     except FileExistsError:

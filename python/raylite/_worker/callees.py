@@ -70,7 +70,7 @@ class Routine(Callee):
         return (Exception,) if given else ()
 
     def _unpickle(self) -> _Loaded:
-        wanted = self.description["sys_path"]
+        wanted = list(dict.fromkeys(self._worker.first_folders + self.description["sys_path"]))
         sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted]
         if self.description.get("stands_for_ray"):
             from raylite import compat

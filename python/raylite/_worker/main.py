@@ -49,7 +49,7 @@ def main() -> None:
 
 def run(sock: socket.socket) -> NoReturn:
     (_, welcome), fds = _control.receive(sock)
-    _die_with(sock)
+    _control.die_with(sock.fileno())
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)
     # A multiprocessing pool ends its children with SIGTERM, and that is no crash.
@@ -68,22 +68,12 @@ def run(sock: socket.socket) -> NoReturn:
     worker.serve()
 
 
-def _die_with(sock: socket.socket) -> None:
-    """Have the kernel kill this process group when the daemon's end of the socket closes.
-
-    That needs no thread and no GIL, so it ends an endless C loop too. The daemon writes nothing
-    after its welcome, since that would have the same effect.
-    """
-    fcntl.fcntl(sock, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(sock, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(sock, fcntl.F_SETFL, fcntl.fcntl(sock, fcntl.F_GETFL) | os.O_ASYNC)
-
-
 class Worker:
     def __init__(self, runtime: _runtime.Runtime) -> None:
         self.client = runtime.client
         self.executor = Executor(runtime.client, self)
         self.env_vars: dict[str, str] = {}
+        self.first_folders: list[str] = []  # Of sys.path: those of the runtime_env.
         self.gpu_ids: list[Any] = []
         self.group: tuple[bytes, int, bool] | None = None
         self.actor: Identity | None = None
@@ -150,6 +140,10 @@ class Worker:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_ids))
         with suppress(OSError):
             os.chdir(job["folder"])
+        if self._runtime.node["layout"] is not None or "PYTHONPATH" in env_vars:
+            from raylite._runtime_env.activation import activate
+
+            self.first_folders = activate(self._runtime, env_vars)
 
     def _define(self, binary: bytes, description: dict[str, Any]) -> None:
         routine = self.executor.callees[binary] = Routine(self, description)

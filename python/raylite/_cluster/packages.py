@@ -1,0 +1,72 @@
+"""The head's table of packages: the files of runtime environments, in chunks, by digest.
+
+A package stays while a job that has named it runs, or has a detached actor, which may have to be
+constructed again on a node that has never seen it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raylite._cluster.journal import Journal
+    from raylite._core.scheduler.records import Member
+
+_SWEEP_S = 1.0
+
+
+class Packages:
+    def __init__(self, journal: Journal, needed_jobs: Callable[[], set[str]]) -> None:
+        self._journal = journal
+        self._needed_jobs = needed_jobs
+        self._unswept_s = 0.0
+        # Each row has the number of chunks, and the ids of the jobs.
+        self._rows: dict[str, tuple[int, list[str]]] = {
+            key.decode(): row for key, row in journal.tables.get("packages", {}).items()
+        }
+        self._chunks: dict[bytes, bytes] = journal.tables.pop("package_chunks", {})
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {"keep_package": self._keep, "put_package": self._put, "get_package": self._get}
+
+    def tick(self, elapsed_s: float) -> None:
+        self._unswept_s += elapsed_s
+        if not self._rows or self._unswept_s < _SWEEP_S:
+            return
+        self._unswept_s = 0.0
+        needed = self._needed_jobs()
+        for digest, (count, jobs) in list(self._rows.items()):
+            if needed.isdisjoint(jobs):
+                del self._rows[digest]
+                self._journal.delete("packages", digest.encode())
+                for index in range(count):
+                    self._chunks.pop(_key(digest, index), None)
+                    self._journal.delete("package_chunks", _key(digest, index))
+
+    def _keep(self, _: Member, job_id: str, digest: str) -> bool:
+        """Return whether all of the package is here."""
+        if digest not in self._rows:
+            return False
+        count, jobs = self._rows[digest]
+        if job_id not in jobs:
+            self._rows[digest] = count, [*sorted(self._needed_jobs().intersection(jobs)), job_id]
+            self._journal.set("packages", digest.encode(), self._rows[digest])
+        return all(_key(digest, index) in self._chunks for index in range(count))
+
+    def _put(
+        self, node: Member, job_id: str, digest: str, count: int, index: int, chunk: bytes
+    ) -> None:
+        self._rows.setdefault(digest, (count, []))
+        self._keep(node, job_id, digest)
+        self._chunks[_key(digest, index)] = chunk
+        self._journal.set("package_chunks", _key(digest, index), chunk)
+
+    def _get(self, _: Member, digest: str, index: int) -> tuple[int, bytes]:
+        """Return the number of chunks, which is 0 if this one is missing, and the chunk."""
+        chunk = self._chunks.get(_key(digest, index))
+        return (0, b"") if chunk is None else (self._rows[digest][0], chunk)
+
+
+def _key(digest: str, index: int) -> bytes:
+    return f"{digest}/{index}".encode()

@@ -1,0 +1,73 @@
+"""Patterns in the language of .gitignore."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_TOKEN = re.compile(
+    r"(?P<folders>(?<![^/])\*{2,}/)|(?P<rest>(?<![^/])\*{2,}$)|(?P<star>\*+)|(?P<one>\?)"
+    r"|\[(?P<negated>[!^]?)(?P<members>(?:\[:\w+:\]|\\.|.)(?:\[:\w+:\]|\\.|[^\]])*)\]"
+    r"|\\?(?P<literal>.)"
+)
+_MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?")
+_WILDCARDS = {"folders": "(?:[^/]+/)*", "rest": ".+", "star": "[^/]*", "one": "[^/]"}
+_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\s",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+
+
+class Pattern(NamedTuple):
+    regex: re.Pattern[str]
+    is_negated: bool
+    is_for_folders: bool
+
+
+def parse(lines: Iterable[str], folder: str = "") -> list[Pattern]:
+    """`folder` is where the patterns apply: empty, or a relative path that ends in a slash."""
+    patterns = []
+    for line in lines:
+        line = re.sub(r"(?<!\\)[ \t\xa0]+$", "", _composed(line))
+        text = line.removeprefix("!").removesuffix("/")
+        if text and not line.startswith("#"):
+            depth = "" if "/" in text else _WILDCARDS["folders"]
+            body = "".join(map(_translate, _TOKEN.finditer(text.removeprefix("/"))))
+            regex = re.compile(re.escape(_composed(folder)) + depth + body, re.DOTALL)
+            patterns.append(Pattern(regex, line.startswith("!"), line.endswith("/")))
+    return patterns
+
+
+def is_ignored(patterns: list[Pattern], path: str, is_folder: bool) -> bool:
+    """The last pattern that matches decides. The caller leaves out what is in ignored folders."""
+    path = _composed(path)
+    for pattern in reversed(patterns):
+        if (is_folder or not pattern.is_for_folders) and pattern.regex.fullmatch(path):
+            return not pattern.is_negated
+    return False
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _translate(token: re.Match[str]) -> str:
+    if token.lastgroup in _WILDCARDS:
+        return _WILDCARDS[token.lastgroup]
+    if token.lastgroup == "literal":
+        return re.escape(token["literal"])
+    members = ""
+    for name, first, last in _MEMBER.findall(token["members"]):
+        members += _CLASSES.get(name, "") if name else re.escape(first)
+        if last > first:
+            members += f"-{re.escape(last)}"
+    return f"(?!/)[{'^' if token['negated'] else ''}{members}]" if members else "(?!)"
