@@ -19,12 +19,13 @@ class Raylite:
         self.gather = self._ray.get
         self.share = self._ray.put
         self.close = self._ray.shutdown
+        self.actor_options = {}
 
     def task(self, function):
         return self._ray.remote(function).remote
 
     def actor(self, cls, method):
-        handle = self._ray.remote(cls).remote()
+        handle = self._ray.remote(cls).options(**self.actor_options).remote()
         return lambda: self.gather(getattr(handle, method).remote())
 
 

@@ -106,17 +106,22 @@ def rate(steps, window_s):
     return None
 
 
+def measure_rates(engine, workloads, windows, window_s):
+    rates = {}
+    for title, workload in workloads.items():
+        steps = workload(engine)
+        if rate(steps, window_s) is not None:  # The first window warms up.
+            rates[title] = [rate(steps, window_s) for _ in range(windows)]
+        steps.close()
+    return rates
+
+
 def main(name, cpus, windows, window_s, report):
     """With no windows, this is the shortest whole script: start, run one task, and stop."""
     engine = ENGINES[name](cpus)
     try:
         next(batches(engine, successor, 1))
-        rates = {}
-        for title, workload in WORKLOADS.items() if windows else ():
-            steps = workload(engine)
-            if rate(steps, window_s) is not None:  # The first window warms up.
-                rates[title] = [rate(steps, window_s) for _ in range(windows)]
-            steps.close()
+        rates = measure_rates(engine, WORKLOADS, windows, window_s) if windows else {}
     finally:
         engine.close()
     Path(report).write_text(json.dumps(rates))
