@@ -13,15 +13,11 @@ from raylite.experimental.internal_kv import _internal_kv_put as kv_put
 from raylite.util import get_placement_group, placement_group, placement_group_table
 from raylite.util import remove_placement_group as remove_group
 from raylite.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from support import GLANCE_S, PATIENCE_S, nodes, wait_until
-from support.residents import Counter, are_numbers, call, counter, living_ids, numbers
+from support import GLANCE_S, nodes, wait_until
+from support.residents import Counter, are_numbers, call, counter, get, living_ids, numbers
 from support.servers import Redis, steady_port
 
 LARGE = 3 << 20
-
-
-def get(refs):
-    return raylite.get(refs, timeout=PATIENCE_S)
 
 
 class Setup:
@@ -89,10 +85,6 @@ def node_id_in(group, index):
     strategy = PlacementGroupSchedulingStrategy(group, index)
     task = raylite.remote(lambda: Counter().node_id())
     return get(task.options(scheduling_strategy=strategy).remote())
-
-
-def log_of(node):
-    return "".join(nodes.daemon_logs(node.get_session_dir_path()).values())
 
 
 def test_the_tables_outlive_the_head(redis_url, set_up, folder):
@@ -216,7 +208,7 @@ def test_a_torn_last_record_is_dropped(set_up):
     os.truncate(setup.journal, setup.journal.read_bytes().rindex(b"x" * 500))
     setup.start_head()
     assert (kv_get("whole"), kv_get("torn"), step("survivor")) == (b"1", None, 2)
-    wait_until(lambda: "Dropped an unfinished write" in log_of(setup.head))
+    wait_until(lambda: "Dropped an unfinished write" in nodes.log_of(setup.head))
     kv_put("later", b"2")
     setup.restart_head()
     assert (kv_get("whole"), kv_get("later")) == (b"1", b"2")
@@ -233,7 +225,7 @@ def test_nodes_join_anew_if_the_journal_is_gone(set_up):
     setup.attach(setup.head)
     assert get([call(place, lambda: 1) for place in "ab"]) == [1, 1]
     assert not living_ids() & old_ids
-    assert "the head began a new one" in log_of(setup.a)
+    assert "the head began a new one" in nodes.log_of(setup.a)
 
 
 def test_a_redis_outage_is_reported_and_ridden_out(redis, set_up, printed):

@@ -67,6 +67,11 @@ class Machine:
         rule = f"add rule inet test input ip saddr {sender.ip} {condition} counter drop"
         self.run("nft -f -", rule)
 
+    def refuse(self, sender):
+        """Answer `sender` as if every port were closed."""
+        rule = f"add rule inet test input ip saddr {sender.ip} tcp flags syn / syn,ack reject"
+        self.run("nft -f -", rule)
+
     def dropped_count(self):
         entries = json.loads(self.run("nft --json list chain inet test input"))["nftables"]
         parts = [part for entry in entries for part in entry.get("rule", {}).get("expr", ())]
@@ -114,6 +119,11 @@ class Network:
     def heal(self):
         for machine in self._machines:
             machine.run("nft flush chain inet test input")
+
+    def reset_connections(self, machine):
+        """As when a router that translates addresses forgets them."""
+        if not machine.run("ss --kill --no-header --tcp state established"):
+            pytest.skip("needs a kernel that can close other programs' sockets")
 
     def throttle(self, machine, bytes_per_s):
         """Limit the rate at which a machine receives."""

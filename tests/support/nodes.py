@@ -21,6 +21,10 @@ def daemon_logs(folder):
     return {path: path.read_text(errors="replace") for path in Path(folder).rglob("daemon.log")}
 
 
+def log_of(node):
+    return "".join(daemon_logs(node.get_session_dir_path()).values())
+
+
 def check_no_tracebacks(folder):
     for path, text in daemon_logs(folder).items():
         assert "Traceback" not in text and "Fatal Python error" not in text, f"{path}:\n{text}"

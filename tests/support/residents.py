@@ -8,6 +8,7 @@ import os
 import numpy
 
 import raylite
+from support.waiting import PATIENCE_S
 
 
 class Counter:
@@ -23,6 +24,10 @@ class Counter:
 
     def node_id(self):
         return raylite.get_runtime_context().get_node_id()
+
+
+def get(refs):
+    return raylite.get(refs, timeout=PATIENCE_S)
 
 
 def on(place):

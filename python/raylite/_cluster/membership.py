@@ -22,6 +22,7 @@ from raylite._core.serialization.encoder import encode_plain
 
 if TYPE_CHECKING:
     from raylite._node.daemon import Node
+    from raylite._node.threads import Done
 
 Address = tuple[str, int]
 
@@ -183,15 +184,25 @@ class Membership:
         self._node.server.heard_from_node()
         self._node.agent.post.receive(key, messages)
 
-    def dial_node(self, key: int, done: Callable[[socket.socket | None], None]) -> bool:
+    def dial_node(self, key: int, done: Done) -> bool:
         """Start to dial, unless it is for the other side, or for `_tick`, to do so."""
         address = self.address_of(key)
         if address is None or self.head_key in (key, self.key) or self._is_closed:
             return False
-        self._node.threads.run_alone(
-            lambda: self.dial(address, key, "link")[0], lambda sock, _: done(sock)
-        )
+        self._node.threads.run_alone(lambda: self.dial(address, key, "link")[0], done)
         return True
+
+    def relaying(self, key: int, problem: Exception) -> None:
+        agent = self._node.agent
+        text = (
+            f"The {agent.me} at {self.ip} cannot reach the {agent.post.members[key]}, so their "
+            "traffic goes through the head, which is slower. Open its port, or correct its "
+            f"--node-ip-address. {getattr(problem, 'strerror', None) or problem}"
+        )
+        if self.role == "driver":  # It is often outside the cluster's firewall.
+            self._node.output.log(text)
+        else:
+            self._node.report(None, text)
 
     def link_closed(self, key: int) -> None:
         head = self._node.head
@@ -241,7 +252,7 @@ class Membership:
         if hello["purpose"] == "link":
             self.network.adopt(hello["key"], sock)
         elif hello["purpose"] == "fetch":
-            self._node.transfers.serve(sock, hello["object"])
+            self._node.transfers.serve(sock, hello["key"], hello["object"], hello["start"])
         elif hello["purpose"] == "check":
             self._node.threads.run_alone(partial(self._check_port, sock, hello))
         else:

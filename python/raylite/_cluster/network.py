@@ -50,6 +50,7 @@ class _Channel:
         self.relay_at = 0  # The tick from which frames go through the head.
         self.dial_at: float = 0
         self.dial_failures = 0
+        self.untold_problem: Exception | None = None  # Why the first dial in a row failed.
 
 
 class Network:
@@ -86,7 +87,7 @@ class Network:
         connection = Connection(self._membership.loop, sock, key, self._on_frame, self._on_close)
         self._connections.add(connection)
         channel = self._channels.setdefault(key, _Channel(key))
-        channel.connection, channel.dial_failures = connection, 0
+        channel.connection, channel.dial_failures, channel.untold_problem = connection, 0, None
         for old in self._connections_to(key):
             if old.silent_ticks > _SILENT_TICKS:
                 old.close()
@@ -142,7 +143,11 @@ class Network:
             channel.dial_at = float("inf")
         return is_dialling
 
-    def _dialled(self, channel: _Channel, sock: socket.socket | None) -> None:
+    def _dialled(
+        self, channel: _Channel, sock: socket.socket | None, error: Exception | None
+    ) -> None:
+        if not channel.dial_failures:
+            channel.untold_problem = error
         channel.dial_failures += 1
         channel.dial_at = self._ticks + min(2**channel.dial_failures, _LONGEST_REDIAL_TICKS)
         if sock is not None:
@@ -168,9 +173,10 @@ class Network:
     def _reroute(self, key: int) -> None:
         channel = self._channels.get(key)
         usable = [each for each in self._connections_to(key) if each.silent_ticks <= _SILENT_TICKS]
-        if channel is not None and channel.connection not in (usable or [None]):
-            channel.connection = usable[0] if usable else None
-            self._resend(channel)
+        if channel is not None and channel.connection not in usable:
+            old, channel.connection = channel.connection, usable[0] if usable else None
+            if old is not channel.connection:
+                self._resend(channel)
 
     def _on_close(self, connection: Connection) -> None:
         self._connections.remove(connection)
@@ -196,6 +202,10 @@ class Network:
                 onward.send(source, target, round, sequence, ack, payload)
             return
         channel = self._channels.get(source) or self._open(source)
+        if channel.untold_problem is not None and channel.connection is None:
+            # This frame shows that the dial did not fail because the node is dead.
+            problem, channel.untold_problem = channel.untold_problem, None
+            self._membership.relaying(source, problem)
         while channel.unacknowledged and channel.unacknowledged[0][0] <= ack:
             channel.unacknowledged.popleft()
         if not payload:

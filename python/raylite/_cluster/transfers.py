@@ -1,20 +1,21 @@
 """Moves the bytes of stored objects between nodes, straight from one store to another.
 
 A large object gets a connection and a thread of its own, so that it cannot hold up heartbeats.
-A small one, or one whose source cannot be dialled, crosses in chunks on the control channel.
+A small one crosses in a chunk on the control channel. So does a large one, chunk by chunk, for
+as long as its source cannot be dialled.
 """
 
 from __future__ import annotations
 
 import os
-import select
 import socket
-import struct
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from raylite._cluster import bulk
 from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Process
 
@@ -23,12 +24,12 @@ if TYPE_CHECKING:
     from raylite._core.store.store import Blob
     from raylite._node.daemon import Node
 
+_T = TypeVar("_T")
 Done = Callable[["Blob | None", bytes | None], None]
 
 _CHUNK_BYTES = 1 << 20
 _ACTIVE_LARGE, _ACTIVE_SMALL = 4, 32
-_SILENCE_S = 10.0
-_SIZE = struct.Struct("<Q")
+_REDIAL_S = 30.0
 
 
 class _Transfer:
@@ -49,6 +50,8 @@ class Transfers:
         self._waiting: dict[bool, deque[_Transfer]] = {False: deque(), True: deque()}
         self._room = {False: _ACTIVE_SMALL, True: _ACTIVE_LARGE}
         self._chunked: dict[bytes, _Transfer] = {}  # Those that await a chunk.
+        self._sockets: dict[socket.socket, int] = {}  # With the key of the other node.
+        self._redial_at: dict[int, float] = {}  # For the nodes with which a connection failed.
 
     def handlers(self) -> dict[str, Callable[..., None]]:
         return {"read": self._read, "chunk": self._chunk}
@@ -62,6 +65,10 @@ class Transfers:
     def member_died(self, member: Member) -> None:
         for transfer in [each for each in self._chunked.values() if each.source is member]:
             self._chunk(member, transfer.binary, None)
+        for sock, key in self._sockets.items():
+            if key == member.key:
+                bulk.interrupt(sock)
+        self._redial_at.pop(member.key, None)
 
     def unreadable(self, record: Record) -> bytes:
         message = (
@@ -84,43 +91,70 @@ class Transfers:
             self._finish(transfer, None, self._node.store_errors.full(transfer.size, error))
             return
         transfer.blob = blob
-        membership, key = self._node.membership, transfer.source.key
-        assert membership is not None
-        address = membership.address_of(key)
-        if transfer.is_large and address is not None and membership.network.is_connected(key):
-            dial = partial(membership.dial, address, key, "fetch", object=transfer.binary)
-            receive = partial(self._receive, lambda: dial()[0], blob)
-            self._node.threads.run_alone(receive, partial(self._received, transfer))
-        else:
-            self._ask_for_chunk(transfer)
+        self._advance(transfer)
 
-    def _receive(self, dial: Callable[[], socket.socket], blob: Blob) -> None:
-        buffer = memoryview(bytearray(_CHUNK_BYTES))
-        with dial() as sock, self._node.disk.opened(blob) as (fd, offset):
-            sock.settimeout(_SILENCE_S)
-            if sock.recv(_SIZE.size) != _SIZE.pack(blob.size):
-                raise ConnectionError("the source has no such copy")
-            end = offset + blob.size
-            while offset < end:
-                count = sock.recv_into(buffer[: end - offset])
-                if not count or os.pwrite(fd, buffer[:count], offset) != count:
-                    raise ConnectionError("the copy was cut short")
-                offset += count
-
-    def _received(self, transfer: _Transfer, _: None, error: Exception | None) -> None:
-        transfer.received = 0 if error else transfer.size
-        self._ask_for_chunk(transfer)
-
-    def _ask_for_chunk(self, transfer: _Transfer) -> None:
+    def _advance(self, transfer: _Transfer) -> None:
         if transfer.received == transfer.size:
             self._node.store.seal(transfer.blob)
             self._finish(transfer, transfer.blob, None)
         elif not transfer.source.is_alive:
             self._abandon(transfer, None)
-        else:
+        elif not self._dial(transfer):
             self._chunked[transfer.binary] = transfer
             request = "read", transfer.binary, transfer.size, transfer.received
             self._node.agent.post.send(transfer.source, request)
+
+    def _dial(self, transfer: _Transfer) -> bool:
+        membership, key = self._node.membership, transfer.source.key
+        assert membership is not None
+        address = membership.address_of(key)
+        if (
+            transfer.size - transfer.received <= _CHUNK_BYTES
+            or address is None
+            or not membership.network.is_connected(key)
+            or time.monotonic() < self._redial_at.get(key, 0)
+        ):
+            return False
+        wanted = {"object": transfer.binary, "start": transfer.received}
+        self._node.threads.run_alone(
+            lambda: membership.dial(address, key, "fetch", **wanted)[0],
+            partial(self._dialled, transfer),
+        )
+        return True
+
+    def _dialled(
+        self, transfer: _Transfer, sock: socket.socket | None, error: Exception | None
+    ) -> None:
+        def finish(_: None, error: Exception | None) -> None:
+            self._close(sock)
+            if error is None:
+                transfer.received = transfer.size
+            elif transfer.source.is_alive:
+                self._redial_at[transfer.source.key] = time.monotonic() + _REDIAL_S
+                self._node.output.log(
+                    f"Could not copy object {transfer.binary.hex()} straight from the "
+                    f"{transfer.source}, and will ask for it in chunks: {error}"
+                )
+            self._advance(transfer)
+
+        if sock is None:
+            finish(None, error)
+        else:
+            self._sockets[sock] = transfer.source.key
+            job = partial(self._stream, bulk.receive, sock, transfer.received, transfer.blob)
+            self._node.threads.run_alone(job, finish)
+
+    def _stream(
+        self, move: Callable[..., None], sock: socket.socket, start: int, blob: Blob
+    ) -> int:
+        with self._node.disk.opened(blob) as (fd, offset):
+            move(sock, fd, offset + start, blob.size - start)
+        return int(blob.size - start)
+
+    def _close(self, sock: socket.socket | None) -> None:
+        if sock is not None:
+            del self._sockets[sock]
+            sock.close()
 
     def _chunk(self, _: Member, binary: bytes, data: bytes | None) -> None:
         transfer = self._chunked.pop(binary)
@@ -134,7 +168,7 @@ class Transfers:
 
         def written(_: None, error: Exception | None) -> None:
             if error is None:
-                self._ask_for_chunk(transfer)
+                self._advance(transfer)
             else:
                 self._abandon(transfer, self._node.store_errors.full(transfer.size, error))
 
@@ -152,30 +186,14 @@ class Transfers:
 
     # The source's side.
 
-    def serve(self, sock: socket.socket, binary: bytes) -> None:
-        self._with_copy(
-            binary, partial(self._send, sock), lambda _: sock.close(), self._node.threads.run_alone
-        )
+    def serve(self, sock: socket.socket, key: int, binary: bytes, start: int) -> None:
+        def finish(count: int | None) -> None:
+            self.sent_bytes += count or 0
+            self._close(sock)
 
-    def _send(self, sock: socket.socket, blob: Blob) -> None:
-        sock.settimeout(_SILENCE_S)
-        sock.sendall(_SIZE.pack(blob.size))
-        writable = select.poll()
-        writable.register(sock, select.POLLOUT)
-        with self._node.disk.opened(blob) as (fd, offset):
-            end = offset + blob.size
-            while offset < end:
-                if type(sock) is not socket.socket:  # TLS has to see the bytes.
-                    count = sock.send(os.pread(fd, min(end - offset, _CHUNK_BYTES), offset))
-                elif writable.poll(_SILENCE_S * 1000):
-                    count = os.sendfile(sock.fileno(), fd, offset, end - offset)
-                else:
-                    count = 0
-                if not count:
-                    return
-                offset += count
-        self.sent_bytes += blob.size
-        sock.recv(1)  # The kernel sends from the store's own pages, so they must stay until then.
+        self._sockets[sock] = key
+        job = partial(self._stream, bulk.send, sock, start)
+        self._with_copy(binary, job, finish, self._node.threads.run_alone)
 
     def _read(self, reader: Member, binary: bytes, size: int, start: int) -> None:
         def read(blob: Blob) -> bytes | None:
@@ -192,8 +210,8 @@ class Transfers:
     def _with_copy(
         self,
         binary: bytes,
-        job: Callable[[Blob], bytes | None],
-        done: Callable[[bytes | None], None],
+        job: Callable[[Blob], _T],
+        done: Callable[[_T | None], None],
         run: Callable[..., None],
     ) -> None:
         """Run a job on this node's copy, held and pinned. `done` gets None if there is none."""
@@ -206,7 +224,7 @@ class Transfers:
         objects.take(holder, record)
         store.pin(blob)
 
-        def finish(result: bytes | None, _: Exception | None) -> None:
+        def finish(result: _T | None, _: Exception | None) -> None:
             store.unpin(blob)
             objects.give_up(holder, record)
             done(result)
