@@ -96,6 +96,10 @@ def test_private_names(run_unchanged):
         from ray._private import state
         from ray._private.services import get_node_ip_address
 
+        def role():
+            return ray.worker.global_worker.connected, ray._private.worker.global_worker.mode
+
+        assert role() == (False, None)
         ray.init(num_cpus=2, _redis_password=ray_constants.REDIS_DEFAULT_PASSWORD)
         (node,) = ray.state.nodes()
         assert get_node_ip_address() == node["NodeManagerAddress"]
@@ -103,6 +107,8 @@ def test_private_names(run_unchanged):
         assert state.current_node_id() in ray.cluster_resources()
         assert state.available_resources_per_node()[node["NodeID"]]["CPU"] == 2
         assert state.state.total_resources_per_node() == {node["NodeID"]: ray.cluster_resources()}
+        assert role() == (True, ray.SCRIPT_MODE)
+        assert ray.get(ray.remote(role).remote()) == (True, ray.WORKER_MODE)
         assert ray.get(cloudpickle.loads(cloudpickle.dumps(lambda r=ray.put(3): r))()) == 3
 
         @ray.remote
@@ -166,3 +172,8 @@ def test_annotations(run_unchanged):
         assert [each.category for each in caught] == [annotations.RayDeprecationWarning] * 3
         assert str(caught[0].message) == "Old is deprecated. Use New."
     """)
+
+
+def test_an_installed_ray_command_is_raylites(run_unchanged):
+    command = "from ray.scripts.scripts import main; raise SystemExit(main())"
+    assert run_unchanged(command, "--version").stdout.startswith("raylite ")

@@ -92,6 +92,8 @@ def test_install_reaches_workers_and_functions_that_were_in_use(run_script):
 
         ray.init(num_cpus=1)
         pid, has_loaded_compat = ray.get(look.remote(False))
+        other = look.options(name="other")  # This keeps the function loaded in the worker.
+        ray.get(other.remote(False))
         assert not has_loaded_compat and "raylite.compat" not in sys.modules
         assert not ray.compat.is_installed()
         ray.compat.install()

@@ -53,6 +53,10 @@ class Routine(Callee):
             else:
                 self.function = getattr(self._worker.instance, name)
             return
+        if self.description.get("stands_for_ray"):
+            from raylite import compat
+
+            compat.install()
         self._code = _loaded.get(self.description["digest"]) or self._unpickle()
         if self.kind == "function":
             self.function = self._code.value
@@ -72,10 +76,6 @@ class Routine(Callee):
     def _unpickle(self) -> _Loaded:
         wanted = list(dict.fromkeys(self._worker.first_folders + self.description["sys_path"]))
         sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted]
-        if self.description.get("stands_for_ray"):
-            from raylite import compat
-
-            compat.install()
         client = self._worker.client
         data = self.description.get("code_data")
         if data is None:

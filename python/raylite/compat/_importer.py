@@ -27,6 +27,7 @@ ALIASES = {
     "ray.ray_constants": "ray._private.ray_constants",
     "ray.services": "ray._private.services",
     "ray.state": "ray._private.state",
+    "ray.worker": "ray._private.worker",
 }
 
 _EXTRAS = "raylite.compat._ray"
