@@ -62,6 +62,8 @@ def python_command(module: str) -> list[str]:
     # Without a script, or once pytest has run an installed package's tests, libraries come first.
     libraries = ".zip", "/site-packages", "/dist-packages"
     script_folder = sys.path[0] if sys.path and not sys.path[0].endswith(libraries) else ""
+    if sys.argv[:2] == ["-c", script_folder]:  # Such a command started this process too.
+        script_folder = ""
     folders = [os.path.abspath(p) for p in sys.path if p and p != script_folder]
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     if home not in folders:
