@@ -1,6 +1,6 @@
 """Clusters for tests. Afterwards their nodes must be empty, and their logs free of tracebacks."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -8,6 +8,7 @@ import raylite
 from raylite.cluster_utils import Cluster
 from support import nodes
 from support.commands import Machine
+from support.machines import Network
 
 _HAS_FAILED = pytest.StashKey[bool]()
 
@@ -41,6 +42,12 @@ def check_empty(request, folder):
             nodes.check_nodes_are_empty(folder)
 
     return check_empty
+
+
+@pytest.fixture
+def network():
+    with closing(Network()) as network:
+        yield network
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """The head is killed and started again, with its tables in a file or in Redis."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 import raylite
-from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError
+from raylite.cluster_utils import Cluster
+from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, RaySystemError
 from raylite.experimental.internal_kv import _internal_kv_del as kv_delete
 from raylite.experimental.internal_kv import _internal_kv_get as kv_get
 from raylite.experimental.internal_kv import _internal_kv_put as kv_put
@@ -17,6 +20,7 @@ from support import GLANCE_S, nodes, wait_until
 from support.residents import Counter, are_numbers, call, counter, get, living_ids, numbers
 from support.servers import Redis, steady_port
 
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "journal-v1.aof"
 LARGE = 3 << 20
 
 
@@ -247,5 +251,50 @@ def test_a_redis_outage_is_reported_and_ridden_out(redis, set_up, printed):
 
 def test_a_head_will_not_start_without_its_redis(redis, cluster):
     redis.kill()
-    with pytest.raises(raylite.exceptions.RaySystemError, match=f"Redis at 127.0.0.1:{redis.port}"):
+    with pytest.raises(RaySystemError, match=f"Redis at 127.0.0.1:{redis.port}"):
         cluster.add_node(redis=redis.url)
+
+
+@pytest.mark.parametrize("has_same_token", [True, False])
+def test_a_redis_database_serves_one_head_at_a_time(network, cluster, tmp_path, has_same_token):
+    first, second = network.add_machine(), network.add_machine()
+    with first.entered():
+        redis = Redis(tmp_path, ip=first.ip)
+    with redis:
+        options = {"redis": redis.url, "port": 7000, "node_ip_address": None}
+        token_file = None if has_same_token else str(tmp_path / "token")
+        with first.entered():
+            head = cluster.add_node(**options)
+        cluster.connect()
+        kv_put("kept", b"1")
+        with second.entered(), pytest.raises(RaySystemError, match=f"{first.ip}:7000 is running"):
+            Cluster().add_node(token_file=token_file, **options)
+
+        raylite.shutdown()
+        cluster.remove_node(head, allow_graceful=False)
+        with second.entered():
+            cluster.add_node(**options)
+        cluster.connect()
+        assert kv_get("kept") == b"1"
+
+
+def test_a_head_opens_format_1(cluster, tmp_path):
+    """make_journal.py, beside the fixture, shows what is in it."""
+    shutil.copy(FIXTURE, tmp_path / "journal.aof")
+    head = cluster.add_node(state_dir=str(tmp_path), resources={"head": 1})
+    cluster.connect(namespace="tests")
+    assert (kv_get("plain"), kv_get("key", namespace="space"), kv_get("gone")) == (b"1", b"2", None)
+    assert [(node["NodeName"], node["DeathReasonMessage"]) for node in raylite.nodes()][:2] == [
+        ("old head", "it was the head, and the head was restarted"),
+        ("old node", "it was stopped, because it got SIGTERM"),
+    ]
+    assert (step("restarts"), step("in group")) == (11, 21)
+    group = get_placement_group("detached")
+    assert node_id_in(group, 0) == head.node_id
+    for name in ("has restarted", "ordinary"):
+        with pytest.raises(ValueError, match=name):
+            raylite.get_actor(name)
+    states = {row["name"]: row["state"] for row in placement_group_table().values()}
+    assert states == {"detached": "CREATED", "of the job": "REMOVED"}
+    kill("restarts", "in group")
+    remove_group(group)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import closing
 
 import pytest
 
@@ -11,7 +10,6 @@ from raylite.exceptions import RayError
 from raylite.experimental.internal_kv import _internal_kv_get as kv_get
 from raylite.experimental.internal_kv import _internal_kv_put as kv_put
 from support import has_exited, nodes, wait_until
-from support.machines import Network
 from support.residents import are_numbers, call, counter, get, living_ids, numbers
 
 LARGE = 3 << 20
@@ -70,12 +68,6 @@ class Traffic:
 @pytest.fixture
 def set_up(network, cluster):
     return lambda *arguments, **options: Site(cluster, network, *arguments, **options)
-
-
-@pytest.fixture
-def network():
-    with closing(Network()) as network:
-        yield network
 
 
 def lose_b(site, gate, attempts, fail, mend):

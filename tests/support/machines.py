@@ -72,6 +72,10 @@ class Machine:
         rule = f"add rule inet test input ip saddr {sender.ip} tcp flags syn / syn,ack reject"
         self.run("nft -f -", rule)
 
+    def received_bytes(self):
+        (link,) = json.loads(self.run("ip -json -statistics link show eth0"))
+        return link["stats64"]["rx"]["bytes"]
+
     def dropped_count(self):
         entries = json.loads(self.run("nft --json list chain inet test input"))["nftables"]
         parts = [part for entry in entries for part in entry.get("rule", {}).get("expr", ())]

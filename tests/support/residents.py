@@ -1,7 +1,4 @@
-"""Work for the tests of faults. Nodes are told apart by a resource that each has alone.
-
-tests/fixtures/journal-v1.aof names `Counter`, so that must stay importable from here.
-"""
+"""Work for the tests of faults. Nodes are told apart by a resource that each has alone."""
 
 import os
 

@@ -23,11 +23,11 @@ def steady_port():
 class Redis:
     """It wants a password, and saves nothing. Skips the test if Redis is not installed."""
 
-    def __init__(self, folder, use_tls=False):
+    def __init__(self, folder, use_tls=False, ip="127.0.0.1"):
         if not shutil.which("redis-server"):
             pytest.skip("needs redis-server")
         self.port = str(steady_port())
-        self.url = f"redis://{LOGIN}127.0.0.1:{self.port}"
+        self.url = f"redis://{LOGIN}{ip}:{self.port}"
         self._options = ["--dir", folder, "--requirepass", PASSWORD, "--port", self.port]
         if use_tls:
             pem = _make_certificate(folder / "redis.pem")
@@ -35,6 +35,7 @@ class Redis:
             self._options[-2:] = ["--port", "0", "--tls-port", self.port]
             self._options += ["--tls-cert-file", pem, "--tls-key-file", pem]
             self._options += ["--tls-auth-clients", "no"]
+        self._options += ["--bind", ip]
         self.start()
 
     def __enter__(self):
@@ -44,7 +45,7 @@ class Redis:
         self.kill()
 
     def start(self):
-        command = ["redis-server", "--bind", "127.0.0.1", "--save", "", *self._options]
+        command = ["redis-server", "--save", "", *self._options]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
         assert any(b"Ready to accept" in line for line in self.process.stdout)
 

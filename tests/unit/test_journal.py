@@ -229,8 +229,8 @@ def test_a_newer_format_is_refused(load, path, redis):
 
 def test_format_1_stays_readable(load, path):
     shutil.copy(FIXTURE, path)
-    tables = load(name=re.search(rb"raylite:(.*):_journal", path.read_bytes())[1].decode())
-    assert set(tables) == {"cluster", "nodes", "jobs", "names", "actors", "groups", "kv"}
+    tables = "cluster nodes jobs names actors actor_states groups kv packages package_chunks"
+    assert set(load(name="head")) == set(tables.split())
     assert path.read_bytes() == FIXTURE.read_bytes()
 
 

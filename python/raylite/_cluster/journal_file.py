@@ -175,8 +175,8 @@ class FileBackend:
                     name = key.removeprefix(b"raylite:").removesuffix(b":_journal")
                     raise OSError(
                         f"The journal {self.place} belongs to the cluster "
-                        f"{name.decode(errors='replace')!r}. Start the head with the --port in "
-                        "that name, or move the file away to start an empty cluster."
+                        f"{name.decode(errors='replace')!r}. Move it away to start an "
+                        "empty cluster."
                     )
             case _:
                 raise self._damage(0)

@@ -80,12 +80,30 @@ class Membership:
         self.journal = open_journal(
             settings["state_folder"],
             settings["redis"],
-            f"head-{self.port}",
+            f"head-{self.port}" if settings["redis"] else "head",
             node.threads.call_on_loop,
             self._report_everywhere,
         )
         self.cluster_id = self.journal.tables.get("cluster", {}).get(b"id") or os.urandom(8).hex()
+        if settings["redis"]:  # A file has a lock.
+            self._refuse_second_head()
         self.journal.set("cluster", b"id", self.cluster_id)
+
+    def _refuse_second_head(self) -> None:
+        for row in self.journal.tables.get("nodes", {}).values():
+            address = row["facts"]["ip"], row["facts"]["port"]
+            if row["facts"]["role"] != "head" or row["reason"] or addresses.is_local(address[0]):
+                continue
+            try:
+                self.dial(address, 0, "probe")[0].close()
+            except OSError as error:
+                if "tokens differ" not in str(error):
+                    continue
+            raise OSError(
+                f"The head at {format_address(*address)} is running, and keeps its tables in the "
+                "same Redis database. Stop it first, or give this head a database of its own, "
+                "as in --redis redis://HOST:PORT/1."
+            )
 
     def _report_everywhere(self, text: str) -> None:
         assert self._node.head is not None

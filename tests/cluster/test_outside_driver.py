@@ -1,0 +1,135 @@
+"""A driver on a laptop that can reach only the head, which relays for it."""
+
+import os
+import signal
+
+import pytest
+
+import raylite
+from support import has_exited, wait_until
+from support.residents import call, get
+
+START = """
+import sys
+from support.residents import *
+
+ray.init(sys.argv[1])
+LARGE = 3 << 20
+actor = counter("node")
+print("actor", get(actor.pid.remote()))
+steps = []
+
+def work():
+    steps.extend(actor.step.remote() for _ in range(200))
+    for place in ("node", "head"):
+        copy = call(place, lambda array: array.copy(), ray.put(numbers(LARGE)))
+        assert are_numbers(get(copy), LARGE)
+    assert get(steps) == list(range(1, len(steps) + 1))
+"""
+
+
+class Office:
+    def __init__(self, network, cluster, start_script, folder):
+        self.head, self.node, self.laptop = (network.add_machine() for _ in range(3))
+        network.cut(self.laptop, self.node)
+        self.laptop.drop(self.head, "tcp flags syn / syn,ack")
+        self._cluster, self._start_script = cluster, start_script
+        self.start_head()
+        with self.node.entered():
+            cluster.add_node(node_ip_address=None, resources={"node": 1})
+        self._environment = {
+            **os.environ,
+            "RAYLITE_TMPDIR": str(folder / "laptop"),
+            "RAYLITE_TOKEN_FILE": str(next(folder.rglob("cluster_token"))),
+        }
+
+    def start_head(self):
+        with self.head.entered():
+            self._cluster.add_node(
+                node_ip_address=None, port=7000, node_timeout=600, resources={"head": 1}
+            )
+
+    def start_driver(self, source):
+        with self.laptop.entered():
+            address = f"ray://{self._cluster.address}"
+            return self._start_script(START + source, address, env=self._environment)
+
+
+@pytest.fixture
+def office(network, cluster, start_script, folder):
+    return Office(network, cluster, start_script, folder)
+
+
+def test_it_uses_the_whole_cluster(office):
+    driver = office.start_driver("""
+work()
+get(call("node", lambda: print("hello from afar")))
+(inner,) = get(call("node", lambda: [ray.put(numbers(LARGE))]))
+assert are_numbers(get(inner), LARGE)
+assert get(call("node", lambda refs: are_numbers(get(refs[0]), LARGE), [ray.put(numbers(LARGE))]))
+assert len(living_ids()) == 2
+""").finish()
+    assert f"ip={office.node.ip}) hello from afar" in driver.stdout
+    assert driver.stderr == ""
+
+
+def test_it_rides_out_a_partition_and_a_restart_of_the_head(office, network, cluster):
+    driver = office.start_driver("""
+for fault in ("partition", "restart"):
+    print("ready for", fault)
+    input()
+    work()
+""")
+    driver.wait_for("ready for partition")
+    network.cut(office.laptop, office.head)
+    driver.resume()
+    wait_until(lambda: "cannot be reached" in driver.stderr)
+    network.heal()
+    network.cut(office.laptop, office.node)
+
+    driver.wait_for("ready for restart")
+    cluster.remove_node(cluster.head_node, allow_graceful=False)
+    driver.resume()
+    office.start_head()
+    driver.finish()
+
+
+def test_a_slow_link_carries_each_byte_once(office, network):
+    size = 1 << 20
+    network.throttle(office.laptop, size // 3)
+    office.start_driver(f"""
+assert are_numbers(get(call("node", numbers, {size})), {size})
+assert get(actor.step.remote()) == 1
+""").finish()
+    assert size < office.laptop.received_bytes() < 1.5 * size
+
+
+def test_its_job_ends_when_it_is_killed_with_its_daemon(office, cluster):
+    driver = office.start_driver("""
+kept = call("node", numbers, LARGE)
+ray.wait([kept], fetch_local=False)
+print("daemon", ray._runtime.current.daemon_pid)
+input()
+""")
+    os.kill(int(driver.wait_for("daemon")), signal.SIGKILL)
+    actor_pid = int(driver.wait_for("actor"))
+    driver.close()
+    wait_until(lambda: has_exited(actor_pid))
+    raylite.init(cluster.address)
+    assert get(call("node", lambda: 1)) == 1
+
+
+def test_workers_import_from_their_own_node_s_pythonpath(cluster, start_python, tmp_path):
+    """The driver's folders may not exist there."""
+    (tmp_path / "only_there.py").write_text("VALUE = 7")
+    cluster.add_node(num_cpus=0)
+    cluster.connect()
+    flags = "--address", cluster.address, "--node-ip-address", "127.0.0.1", "--num-cpus", "1"
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    node = start_python("-m", "raylite.start", *flags, "--block", env=environment)
+    node.wait_for("The node")
+    try:
+        assert get(raylite.remote(lambda: __import__("only_there").VALUE).remote()) == 7
+    finally:
+        node.process.terminate()
+        node.finish()
