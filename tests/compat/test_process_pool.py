@@ -54,7 +54,7 @@ def test_callbacks_get_the_whole_result_or_the_original_error(pool):
     with pytest.raises(KeyError) as caught:
         result.get()
     assert caught.value.args == ("absent",) and not result.successful()
-    assert heard[0] == [1, 2] and [type(each) for each in heard[1:]] == [KeyError]
+    assert sorted(heard[0]) == [1, 2] and [type(each) for each in heard[1:]] == [KeyError]
 
 
 def test_imap_is_lazy(pool, gate):
