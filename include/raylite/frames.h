@@ -15,6 +15,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raylite needs a littl
 #define RL_HEAD_KEY 1 /* as an id's node: whichever node is the head. For detached actors. */
 #define RL_INLINE_LIMIT_BYTES (100 * 1024)
 #define RL_FRAME_LIMIT_BYTES 0x7ffffff8u
+#define RL_GENERATOR_IDS 0xffffffffu /* the serials that a generator task sets aside */
 
 /* Names an object. A task has the id of its first result; its other results follow by serial.
  * Definitions and actors are objects too, so one reference count serves all three. */
@@ -40,6 +41,7 @@ enum {
     RL_ALLOCATE,   /* rl_request: make room for `size` bytes */
     RL_ABANDON,    /* rl_request: give that room back unused */
     RL_REQUEST,    /* rl_request, a plain value (name, arguments); number 0 wants no reply */
+    RL_YIELD,      /* rl_request (`number` is the item's index, `id` its task), a value */
     /* From the daemon to a client. */
     RL_EXECUTE = 32, /* rl_execute, the arguments, then an id and a value for each dependency */
     RL_OBJECT,       /* rl_subject, a value */

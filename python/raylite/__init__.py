@@ -14,6 +14,7 @@ from raylite._api import (
     wait,
 )
 from raylite._core.client.refs import ObjectRef
+from raylite._generators import DynamicObjectRefGenerator, ObjectRefGenerator
 from raylite._lifecycle import init, is_initialized, shutdown
 from raylite._remote import remote
 from raylite._version import __version__
@@ -21,7 +22,9 @@ from raylite.actor import get_actor, kill, method
 from raylite.runtime_context import get_gpu_ids, get_runtime_context
 
 __all__ = [
+    "DynamicObjectRefGenerator",
     "ObjectRef",
+    "ObjectRefGenerator",
     "__version__",
     "actor",
     "available_resources",

@@ -20,6 +20,14 @@ class Method(NamedTuple):
     is_generator: bool
 
 
+class Settings(NamedTuple):
+    """The options of an actor that its callers apply."""
+
+    max_task_retries: int
+    max_pending_calls: int
+    groups: tuple[str, ...]
+
+
 class Interface:
     def __init__(self, data: bytes) -> None:
         from pickle import loads
@@ -27,7 +35,8 @@ class Interface:
         self.data = data
         self.class_name: str
         self.methods: dict[str, Method]
-        self.class_name, self.methods, self._max_task_retries = loads(data)
+        self._settings: Settings
+        self.class_name, self.methods, self._settings = loads(data)
         self._targets = {name: _definitions.TargetCache() for name in self.methods}
 
     def target(self, name: str, options: dict[str, Any]) -> Target:
@@ -37,17 +46,33 @@ class Interface:
         check_method_options(given)
         method, full_name = self.methods[name], f"{self.class_name}.{name}"
         options = {**method.options, **given}
-        count = _definitions.result_count(options, full_name, method.is_generator)
+        results = _definitions.describe_results(options, full_name, method.is_generator)
+        settings, group = self._settings, options.get("concurrency_group") or ""
+        check_group(full_name, group, settings.groups)
         description = {
             "kind": "method",
             "name": str(options.get("name") or full_name),
             "method": name,
-            "result_count": count,
-            "max_retries": setting(options, "max_task_retries", self._max_task_retries),
+            "group": group,
+            **results,
+            "max_retries": setting(options, "max_task_retries", settings.max_task_retries),
             "retry_exceptions": _definitions.describe_retries(options.get("retry_exceptions")),
         }
         source = _definitions.Source(full_name, lambda: method.parameters, lambda _: description)
-        return Target(source, count)
+        target = _definitions.make_target(source, results)
+        if settings.max_pending_calls > 0:
+            from raylite._pending_calls import admit
+
+            target.before_call = partial(admit, full_name, settings.max_pending_calls)
+        return target
+
+
+def check_group(method_name: str, group: str | None, groups: tuple[str, ...]) -> None:
+    if group and group not in groups:
+        raise ValueError(
+            f"{method_name}() asks for the concurrency group {group!r}, but the actor's groups are "
+            f"{list(groups)}. Add it to the actor's concurrency_groups."
+        )
 
 
 @lru_cache(maxsize=256)
@@ -55,8 +80,11 @@ def load_interface(data: bytes) -> Interface:
     return Interface(data)
 
 
-def make_interface(cls: type, methods: dict[str, Method], max_task_retries: int) -> Interface:
-    return load_interface(_runtime.dumps((cls.__name__, methods, max_task_retries)))
+def make_interface(cls: type, methods: dict[str, Method], settings: Settings) -> Interface:
+    for name, method in methods.items():
+        group = method.options.get("concurrency_group")
+        check_group(f"{cls.__name__}.{name}", group, settings.groups)
+    return load_interface(_runtime.dumps((cls.__name__, methods, settings)))
 
 
 def find_methods(cls: type) -> dict[str, Method]:

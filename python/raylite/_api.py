@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, TypeVar, overload
 
-from raylite import _runtime, exceptions
+from raylite import _generators, _runtime, exceptions
 from raylite._core.client import results
 from raylite._core.client.refs import ObjectRef
+from raylite._generators import ObjectRefGenerator
 
 _T = TypeVar("_T")
+_W = TypeVar("_W", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
 _get = results.get
 
 
@@ -25,6 +27,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         GetTimeoutError: After `timeout` seconds. It says what the result is waiting for.
         RayError: As soon as any of the objects turns out to be an error.
     """
+    if type(object_refs) is ObjectRefGenerator:
+        return object_refs
     return _get((_runtime.current or _runtime.require()).client, object_refs, timeout)
 
 
@@ -34,31 +38,43 @@ def put(value: _T) -> ObjectRef[_T]:
 
 
 def wait(
-    ray_waitables: list[ObjectRef[_T]],
+    ray_waitables: list[_W],
     *,
     num_returns: int = 1,
     timeout: float | None = None,
     fetch_local: bool = True,
-) -> tuple[list[ObjectRef[_T]], list[ObjectRef[_T]]]:
+) -> tuple[list[_W], list[_W]]:
     """Wait until `num_returns` refs are ready, or for `timeout` seconds.
 
-    Return at most that many ready refs, and all the others, both in the given order. On one node
-    every object is local, whatever `fetch_local` says.
+    Return at most that many ready refs, and all the others, both in the given order. A generator
+    is ready if `next()` would not wait. Values are copied between nodes only when they are read,
+    whatever `fetch_local` says.
     """
     client = (_runtime.current or _runtime.require()).client
-    return results.wait(client, ray_waitables, num_returns, timeout)
+    try:
+        return results.wait(client, ray_waitables, num_returns, timeout)
+    except TypeError:  # Looking for generators first would cost every call a pass over its list.
+        is_list = isinstance(ray_waitables, list)
+        if not (is_list and any(type(each) is ObjectRefGenerator for each in ray_waitables)):
+            raise
+    return _generators.wait(client, ray_waitables, num_returns, timeout)
 
 
-def cancel(ray_waitable: ObjectRef[Any], *, force: bool = False, recursive: bool = True) -> None:
+def cancel(
+    ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any],
+    *,
+    force: bool = False,
+    recursive: bool = True,
+) -> None:
     """Cancel the task or actor call that is to produce a ref. A finished one is left alone.
 
     A running task gets `KeyboardInterrupt`, or with `force` its worker is killed. A running
     coroutine is cancelled. Any other actor call runs on, and can poll
     `get_runtime_context().is_canceled()`. With `recursive`, what it submitted is cancelled too.
     """
-    _check_ref(ray_waitable, "cancel")
+    ref = _checked_ref(ray_waitable, "cancel")
     client = _runtime.require().client
-    arguments = "cancel", ray_waitable.binary(), bool(force), bool(recursive)
+    arguments = "cancel", ref.binary(), bool(force), bool(recursive)
     if not force:
         client.tell(*arguments)
     elif not client.request(*arguments):
@@ -68,10 +84,10 @@ def cancel(ray_waitable: ObjectRef[Any], *, force: bool = False, recursive: bool
         )
 
 
-def explain(ref: ObjectRef[Any]) -> str:
+def explain(ref: ObjectRef[Any] | ObjectRefGenerator[Any]) -> str:
     """Say why an object is not ready, following what it waits for down to the root cause."""
-    _check_ref(ref, "explain")
-    return _runtime.require().explain(ref)
+    checked = _checked_ref(ref, "explain")
+    return _runtime.require().explain(checked)
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -98,8 +114,11 @@ def _ask(name: str) -> Any:
     return _runtime.current.client.request(name)
 
 
-def _check_ref(value: object, function: str) -> None:
+def _checked_ref(value: object, function: str) -> ObjectRef[Any]:
+    if isinstance(value, ObjectRefGenerator):
+        return value.completed()
     if not isinstance(value, ObjectRef):
         raise TypeError(
             f"{function}() takes one ObjectRef, but got {type(value).__name__}: {value!r:.80}."
         )
+    return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from raylite import _runtime, _signatures
@@ -14,11 +14,13 @@ from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
 from raylite._core.client.submission import Target, expire_definitions
-from raylite._options import SPEC_VARIABLE, check_env_vars, is_plain_env
+from raylite._generators import ObjectRefGenerator
+from raylite._options import SPEC_VARIABLE, check_env_vars, is_plain_env, warn_ignored
 from raylite._runtime import Runtime
 
 _TARGET_CACHE_LIMIT = 64
 GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
+_BACKPRESSURE = "_generator_backpressure_num_objects"
 
 _module_specs: dict[str, object] = {}
 _reload_count = 0
@@ -59,6 +61,7 @@ class Code:
             **code,
             "resources": resources,
             "constraint": where,
+            "priority": options.get("priority"),
             "may_be_captured": where is None,
             "digest": digest,
             "function_name": f"{self.value.__module__}.{self.value.__qualname__}",
@@ -184,13 +187,33 @@ def setting(options: dict[str, Any], name: str, default: int) -> int:
     return default if value is None else min(int(value), 1 << 62)
 
 
-def result_count(options: dict[str, Any], name: str, is_generator: bool) -> int:
-    if is_generator and options.get("num_returns") is None:
+def describe_results(options: dict[str, Any], name: str, is_generator: bool) -> dict[str, Any]:
+    """Return the part of a description that says how many results there are, and how they come."""
+    given, lead = options.get("num_returns"), setting(options, _BACKPRESSURE, -1)
+    if given is None:
+        given = "streaming" if is_generator else 1
+    if isinstance(given, str) and not is_generator:
         raise ValueError(
-            f"{name}() is a generator, and raylite does not stream results. Return a list, or "
-            "set num_returns to the number of values that it yields."
+            f"num_returns={given!r} is for generators, and {name}() is not one. Make it yield its "
+            "values, or give a number."
         )
-    return setting(options, "num_returns", 1)
+    if lead > 0 and given != "streaming":
+        warn_ignored(_BACKPRESSURE, "it applies only to generators that stream their results")
+    if not is_generator:
+        return {"result_count": given}
+    return {
+        "result_count": 1 if isinstance(given, str) else given,
+        "yields": given if isinstance(given, str) else "results",
+        "backpressure": max(lead, 0) if given == "streaming" else 0,
+    }
+
+
+def make_target(source: Source, results: dict[str, Any]) -> Target:
+    yields = results.get("yields")
+    target = Target(source, results["result_count"], has_items=yields in ("streaming", "dynamic"))
+    if yields == "streaming":
+        target.after_call = partial(ObjectRefGenerator, results["backpressure"] > 0)
+    return target
 
 
 def _frozen(value: Any) -> Any:

@@ -8,7 +8,7 @@ from collections import deque
 from concurrent import futures
 from typing import Any
 
-__all__ = ["AwaitedFuture", "Future"]
+__all__ = ["AwaitedFuture", "Future", "Readiness"]
 
 
 class _Condition(_thread.RLock, threading.Condition):  # type: ignore[misc]
@@ -26,6 +26,10 @@ class Future(futures.Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._condition = _Condition()
+
+
+class Readiness(Future):
+    reads_value = False
 
 
 class AwaitedFuture(Future):

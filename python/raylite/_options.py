@@ -22,6 +22,8 @@ ACCELERATOR_SHARE = 0.001
 # Resources are counted in steps and, like the counts below, must fit in 64 bits.
 MAX_QUANTITY = 9e14
 MAX_COUNT = 2**63 - 1
+MAX_TIMEOUT_S = 1e9
+MAX_PRIORITY = 1000  # Each level in use is a queue, and the scheduler looks at every queue.
 # Among a definition's variables, this holds the rest of its runtime_env. No process is given it.
 SPEC_VARIABLE = "RAYLITE_RUNTIME_ENV"
 
@@ -154,9 +156,43 @@ def _limit(name: str, value: Any) -> None:
 
 
 def _num_returns(name: str, value: Any) -> None:
-    if isinstance(value, str) and value in ("streaming", "dynamic"):
-        refused("Give a fixed number, or return a list of refs made with put().")(name, value)
-    _count(name, value)
+    if not (isinstance(value, str) and value in ("streaming", "dynamic")):
+        require(name, value, (int,), "an integer, 'streaming' or 'dynamic'")
+        _count(name, value)
+
+
+def _backpressure(name: str, value: Any) -> None:
+    _limit(name, value)
+    if value == 0:
+        raise ValueError(f"{name} cannot be 0. Give 1 or more, or -1 for no limit.")
+
+
+def _timeout(name: str, value: Any) -> None:
+    require(name, value, (int, float), "a number of seconds")
+    if not 0 < value <= MAX_TIMEOUT_S:
+        raise ValueError(
+            f"{name} must be above 0 and at most {MAX_TIMEOUT_S:g} seconds, not {show(value)}. "
+            "For no limit, give None."
+        )
+
+
+def _priority(name: str, value: Any) -> None:
+    require(name, value, (int,), "an integer")
+    if abs(value) > MAX_PRIORITY:
+        raise ValueError(
+            f"{name} must be from {-MAX_PRIORITY} to {MAX_PRIORITY}, not {show(value)}. Group "
+            "the work into fewer levels."
+        )
+
+
+def _concurrency_groups(name: str, value: Any) -> None:
+    if value != []:
+        require(name, value, (dict,), "a dict such as {'io': 2}")
+    for group in value:
+        nonempty_text(f"A name in {name}", group)
+        _count(f"{name}[{group!r}]", value[group])
+        if not value[group]:
+            raise ValueError(f"{name}[{group!r}] must be 1 or more, or its calls would never run.")
 
 
 def _retry_exceptions(name: str, value: Any) -> None:
@@ -239,8 +275,7 @@ def runtime_env(name: str, value: Any) -> None:
         normalize(value)
 
 
-_NO_STREAMS = "It applies to streaming generators; return a list instead."
-_NO_CONCURRENCY_GROUPS = "Use max_concurrency, or split the work between actors."
+_ONE_PER_YIELD = "Yield the values one at a time."
 _NO_TRANSPORT = "Leave it out: tensors travel through the object store."
 
 _SHARED_RULES: dict[str, Rule] = {
@@ -254,6 +289,7 @@ _PLACEMENT_RULES: dict[str, Rule] = {
     "memory": optional(quantity),
     "resources": optional(_resources),
     "accelerator_type": optional(text),
+    "priority": optional(_priority),
     "runtime_env": runtime_env,
     "scheduling_strategy": optional(_scheduling_strategy),
     "label_selector": optional(_label_selector),
@@ -271,8 +307,9 @@ _TASK_RULES: dict[str, Rule] = {
     "max_retries": optional(_limit),
     "retry_exceptions": _retry_exceptions,
     "max_calls": optional(_count),
-    "_generator_backpressure_num_objects": refused(_NO_STREAMS, -1),
-    "_num_objects_per_yield": refused(_NO_STREAMS, 1),
+    "timeout": optional(_timeout),
+    "_generator_backpressure_num_objects": optional(_backpressure),
+    "_num_objects_per_yield": refused(_ONE_PER_YIELD, 1),
 }
 _ACTOR_RULES: dict[str, Rule] = {
     **_PLACEMENT_RULES,
@@ -284,10 +321,12 @@ _ACTOR_RULES: dict[str, Rule] = {
     "max_task_retries": optional(_limit),
     "max_concurrency": optional(_count),
     "allow_out_of_order_execution": optional(flag),
-    "concurrency_groups": refused(_NO_CONCURRENCY_GROUPS, {}, []),
-    "max_pending_calls": refused("Bound the calls in flight with wait().", -1),
+    "concurrency_groups": optional(_concurrency_groups),
+    "max_pending_calls": optional(_limit),
     "enable_tensor_transport": refused(_NO_TRANSPORT, False),
-    "_actor_generator_backpressure_num_objects": refused(_NO_STREAMS, -1),
+    "_actor_generator_backpressure_num_objects": refused(
+        "Give each method its own _generator_backpressure_num_objects.", -1
+    ),
 }
 _METHOD_RULES: dict[str, Rule] = {
     **_SHARED_RULES,
@@ -295,10 +334,10 @@ _METHOD_RULES: dict[str, Rule] = {
     "num_returns": optional(_num_returns),
     "max_task_retries": optional(_limit),
     "retry_exceptions": optional(_retry_exceptions),
-    "concurrency_group": refused(_NO_CONCURRENCY_GROUPS),
+    "concurrency_group": optional(text),
     "tensor_transport": refused(_NO_TRANSPORT),
-    "_generator_backpressure_num_objects": refused(_NO_STREAMS, -1),
-    "_num_objects_per_yield": refused(_NO_STREAMS, 1),
+    "_generator_backpressure_num_objects": optional(_backpressure),
+    "_num_objects_per_yield": refused(_ONE_PER_YIELD, 1),
 }
 _RULES = {"tasks": _TASK_RULES, "actors": _ACTOR_RULES, "actor methods": _METHOD_RULES}
 

@@ -49,10 +49,12 @@ class Service:
     def forget_thread(self) -> None:
         self._thread = None
 
-    def future_for(self, ref: ObjectRef[Any], is_awaited: bool) -> Future[Any]:
+    def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> Future[Any]:
+        """With None, the future only says that the object is ready, and does not read it."""
         from raylite import _futures
 
-        future = _futures.AwaitedFuture() if is_awaited else _futures.Future()
+        kinds = {True: _futures.AwaitedFuture, False: _futures.Future, None: _futures.Readiness}
+        future = kinds[is_awaited]()
         with self._lock:
             is_ready = self._client.subscribe(ref)
             if not is_ready:
@@ -111,7 +113,8 @@ class Service:
     def _resolve(self, future: Future[Any], ref: ObjectRef[Any]) -> None:
         if future.set_running_or_notify_cancel():
             try:
-                value = get(self._client, ref, None)
+                is_read = self._client.closed or getattr(future, "reads_value", True)
+                value = get(self._client, ref, None) if is_read else None
             except BaseException as error:
                 # Its traceback would keep this frame, and so the ref, until a collection.
                 future.set_exception(error.with_traceback(None))

@@ -32,6 +32,7 @@ __all__ = [
 ]
 
 _DEFAULT_ASYNC_CONCURRENCY = 1000
+_UNLIMITED = 1 << 30
 _HEAD_PREFIX = b"\1\0\0\0"  # RL_HEAD_KEY, with which the ids of detached actors begin.
 _PER_ACTOR_OPTIONS = ("name", "namespace", "get_if_exists")
 
@@ -56,7 +57,7 @@ class ActorClass:
         self._class, self._options = state
         self._code = _definitions.Code(self._class)
         self._variants = _definitions.TargetCache()
-        self._interfaces: dict[int, Interface] = {}
+        self._interfaces: dict[_actor_interface.Settings, Interface] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name == "_class" or (name.startswith("__") and name != "__name__"):
@@ -94,11 +95,15 @@ class ActorClass:
         shared = {key: value for key, value in options.items() if key not in _PER_ACTOR_OPTIONS}
         target = self._variants.get(shared, partial(self._target, shared))
         target.source.check_call(len(args), tuple(kwargs))
-        retries = setting(options, "max_task_retries", 0)
-        if retries not in self._interfaces:
-            made = _actor_interface.make_interface(self._class, self._methods, retries)
-            self._interfaces[retries] = made
-        interface = self._interfaces[retries]
+        settings = _actor_interface.Settings(
+            setting(options, "max_task_retries", 0),
+            setting(options, "max_pending_calls", -1),
+            tuple(options.get("concurrency_groups") or ()),
+        )
+        if settings not in self._interfaces:
+            made = _actor_interface.make_interface(self._class, self._methods, settings)
+            self._interfaces[settings] = made
+        interface = self._interfaces[settings]
 
         definition = target.defined()
         runtime = _runtime.require()
@@ -152,8 +157,10 @@ class ActorClass:
             "is_detached": options.get("lifetime") == "detached",
             "is_async": is_async,
             "is_ordered": not (is_concurrent or out_of_order),
-            "concurrency": min(concurrency, 1 << 30),
+            "concurrency": min(concurrency, _UNLIMITED),
         }
+        if groups := options.get("concurrency_groups"):
+            settings.update(groups={"": settings["concurrency"], **groups}, concurrency=_UNLIMITED)
         code, resources = self._code, actor_resources(options)
 
         def describe(runtime: Runtime) -> dict[str, Any]:

@@ -256,6 +256,10 @@ class GetTimeoutError(RayError, TimeoutError):
     """`get` ran out of time. The task goes on, and its result can still be fetched."""
 
 
+class TaskTimeoutError(RayError, TimeoutError):
+    """A task ran for longer than its `timeout` option allows, and was stopped."""
+
+
 class ObjectStoreFullError(_DefaultMessageError):
     """The object store has no room for a value and cannot make any."""
 

@@ -91,21 +91,23 @@ def _flags(function: Callable[..., Any]) -> int:
 
 
 def _target(code: _definitions.Code, options: dict[str, Any]) -> Target:
-    count = _definitions.result_count(options, code.name, bool(_flags(code.value) & _GENERATOR))
-    describe = partial(_describe, code, options, count)
+    is_generator = bool(_flags(code.value) & _GENERATOR)
+    results = _definitions.describe_results(options, code.name, is_generator)
+    describe = partial(_describe, code, options, results)
     source = _definitions.Source(code.name, partial(_signatures.outline, code.value), describe)
-    return Target(source, count)
+    return _definitions.make_target(source, results)
 
 
 def _describe(
-    code: _definitions.Code, options: dict[str, Any], result_count: int, runtime: Runtime
+    code: _definitions.Code, options: dict[str, Any], results: dict[str, Any], runtime: Runtime
 ) -> dict[str, Any]:
     resources = task_resources(options)
     return {
         **code.describe(runtime, options, resources),
         "kind": "function",
         "name": str(options.get("name") or code.name),
-        "result_count": result_count,
+        **results,
+        "timeout": options.get("timeout"),
         "max_retries": setting(options, "max_retries", _DEFAULT_MAX_RETRIES),
         "retry_exceptions": _definitions.describe_retries(options.get("retry_exceptions")),
         # Libraries seldom give GPU memory back, so by default such a worker runs one task.

@@ -37,7 +37,7 @@ cdef class Client(Connection):
     cdef uint64_t arrival_count
     cdef uint64_t error_count
     cdef Running running  # the task of a worker that runs one at a time
-    cdef object running_here  # otherwise, a context variable that holds it
+    cdef public object running_here  # otherwise, a context variable that holds it
     cdef list inbox  # EXECUTE and ORDER frames, from inbox_at on
     cdef Py_ssize_t inbox_at
     cdef list notices  # for the service thread: NOTICE payloads and refs with callbacks

@@ -22,7 +22,7 @@ cdef class Connection:
     cdef rl_spinner spinner
     cdef bint has_leader
     cdef list followers
-    cdef object host  # the Python side: see raylite._runtime.Runtime
+    cdef readonly object host  # the Python side: see raylite._runtime.Runtime
     cdef readonly bint closed
     cdef readonly object make_error  # once closed: what every later call raises; None after a fork
 

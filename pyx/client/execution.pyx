@@ -17,7 +17,8 @@ from raylite._core.wire.cursor cimport Cursor, over_frame, take, take_value, val
 from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.layout cimport (
     RL_DONE, RL_EXECUTE, RL_FAILED, RL_FETCH, RL_FOREVER, RL_INLINE, RL_PACKED_ARGUMENTS, RL_PIN,
-    RL_RETRYABLE, RL_STORED, rl_execute, rl_frame, rl_id, rl_same_id, rl_subject, rl_value,
+    RL_RETRYABLE, RL_STORED, RL_YIELD, rl_execute, rl_frame, rl_id, rl_request, rl_same_id,
+    rl_subject, rl_value,
 )
 
 cdef enum:
@@ -26,6 +27,14 @@ cdef enum:
 
 class DependencyFailed(Exception):
     """An argument is an error. That error is `args[0]`."""
+
+
+cdef Encoder encode_error(packed_error, list refs):
+    cdef Encoder encoder = Encoder.__new__(Encoder)
+    encoder.plain = True
+    encoder.write(packed_error)
+    encoder.refs = refs
+    return encoder
 
 
 cdef class Callee:
@@ -62,9 +71,13 @@ cdef class InboxWatch(Waiter):
 
 @cython.final
 cdef class Executor:
-    """`worker` is a raylite._worker.main.Worker: it obeys orders and words errors."""
+    """`worker` is a raylite._worker.main.Worker: it obeys orders and words errors.
+
+    `holder` is the client of the refs and pins that tasks get. In local mode, that is the driver's.
+    """
 
     cdef Client client
+    cdef Client holder
     cdef object worker
     cdef InboxWatch inbox_watch
     cdef readonly dict callees  # by definition id
@@ -74,8 +87,9 @@ cdef class Executor:
     cdef bint is_serving
     cdef set shared_calls  # those in progress, once several may be
 
-    def __cinit__(self, Client client not None, worker):
+    def __cinit__(self, Client client not None, worker, Client holder=None):
         self.client = client
+        self.holder = holder or client
         self.worker = worker
         self.callees = {}
         self.inbox_watch = InboxWatch.__new__(InboxWatch)
@@ -198,13 +212,13 @@ cdef class Executor:
         if head.frame.flags & RL_PACKED_ARGUMENTS:
             decoder = self._dependency(call, &cursor)
         else:
-            decoder = decoder_over(value_bytes(given), given.size, call.frame, self.client.refs)
+            decoder = decoder_over(value_bytes(given), given.size, call.frame, self.holder.refs)
         decoder.dependencies = dependencies
         args = decoder.read(0)
         return args, None if decoder.at_end() else decoder.read(0)
 
     cdef Decoder _dependency(self, Call call, Cursor* cursor):
-        cdef Client client = self.client
+        cdef Client client = self.holder
         cdef const rl_id* id = <const rl_id*>take(cursor, sizeof(rl_id))
         cdef const rl_value* value = take_value(cursor)
         if value.is_error:
@@ -237,11 +251,36 @@ cdef class Executor:
         return 0
 
     def fail(self, Call call not None, packed_error, list refs, bint is_retryable):
-        cdef Encoder encoder = Encoder.__new__(Encoder)
-        encoder.plain = True
-        encoder.write(packed_error)
-        encoder.refs = refs
-        self._send_one(call, RL_FAILED | (RL_RETRYABLE if is_retryable else 0), encoder, 0)
+        flags = RL_FAILED | (RL_RETRYABLE if is_retryable else 0)
+        self._send_one(call, flags, encode_error(packed_error, refs), 0)
+
+    def yield_value(self, Call call not None, uint64_t index, value):
+        cdef Encoder encoder = self._encode(call, value)
+        self._send_item(call, index, encoder, False, self.client.store(encoder))
+
+    def yield_error(self, Call call not None, uint64_t index, packed_error, list refs):
+        self._send_item(call, index, encode_error(packed_error, refs), True, 0)
+
+    cdef int _send_item(
+        self, Call call, uint64_t index, Encoder encoder, bint is_error, uint64_t allocation
+    ) except -1:
+        cdef rl_request* frame
+        self._catch_up(self.holder)
+        self.client.check_open()
+        frame = <rl_request*>self.client.channel.begin(
+            RL_YIELD, 0, sizeof(rl_request) + encoder.framed_size(allocation)
+        )
+        frame.number = index
+        frame.id = call.id
+        encoder.frame_into(<char*>(frame + 1), is_error, allocation)
+        self.client.commit()
+        return self._catch_up(self.client)
+
+    cdef int _catch_up(self, Client client) except -1:
+        """Keeps holds and results in order when they travel on different rings."""
+        if self.holder is not self.client:
+            client.request("ping")
+        return 0
 
     cdef Encoder _encode(self, Call call, object value):
         cdef Encoder encoder = Encoder.__new__(Encoder)
@@ -253,6 +292,7 @@ cdef class Executor:
 
     cdef char* _begin_done(self, Call call, int flags, uint64_t size) except NULL:
         cdef rl_subject* frame
+        self._catch_up(self.holder)
         self.client.check_open()
         if self.shared_calls is not None:
             self.shared_calls.discard(call)
@@ -279,7 +319,8 @@ cdef class Executor:
     cdef int _commit_done(self) except -1:
         # With plenty still to do, waking the daemon for each result would cost more than many a
         # task. It looks by itself within a millisecond, or else says that it will not.
-        return self.client.commit(len(self.client.inbox) - self.client.inbox_at >= PLENTY)
+        self.client.commit(len(self.client.inbox) - self.client.inbox_at >= PLENTY)
+        return self._catch_up(self.client)
 
     cdef int _show(self, Callee callee) except -1:
         if callee is not self.shown:

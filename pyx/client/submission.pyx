@@ -7,7 +7,7 @@ from raylite._core.client.client cimport Client, Running
 from raylite._core.client.refs cimport AWAITED, ObjectRef
 from raylite._core.serialization.encoder cimport Encoder
 from raylite._core.wire.layout cimport (
-    RL_INLINE_LIMIT_BYTES, RL_PACKED_ARGUMENTS, RL_SUBMIT, rl_id, rl_submit,
+    RL_GENERATOR_IDS, RL_INLINE_LIMIT_BYTES, RL_PACKED_ARGUMENTS, RL_SUBMIT, rl_id, rl_submit,
 )
 
 cdef enum:
@@ -33,7 +33,10 @@ cdef class Target:
     """
 
     cdef readonly object source
+    cdef public object before_call  # None, or a function of the actor's ref that may refuse
+    cdef public object after_call  # None, or a function of the client and results that replaces them
     cdef uint32_t result_count
+    cdef uint32_t id_count
     cdef uint64_t inline_bytes  # larger arguments become an object
     cdef uint64_t checked_counts  # bit n: n positional arguments alone fit the signature
     cdef set checked_shapes  # (count, *keywords) that fit it
@@ -41,7 +44,10 @@ cdef class Target:
     cdef ObjectRef definition
     cdef uint64_t generation
 
-    def __cinit__(self, source, uint32_t result_count, bint keeps_inline=False):
+    def __cinit__(
+        self, source, uint32_t result_count, bint keeps_inline=False, bint has_items=False
+    ):
+        self.id_count = RL_GENERATOR_IDS if has_items else max(result_count, <uint32_t>1)
         self.inline_bytes = JOURNALLED_BYTES if keeps_inline else INLINE_BYTES
         self.source = source
         self.result_count = result_count
@@ -87,6 +93,8 @@ cdef class Target:
         client, definition = self.client, self.definition
         if actor is not None:
             client.check_own(actor)
+            if self.before_call is not None:
+                self.before_call(actor)
         try:
             dependencies = encoder.write_arguments(args, kwargs)
         except Exception as error:
@@ -97,16 +105,20 @@ cdef class Target:
             dependencies.append(client.put_encoded(encoder))
             encoder = Encoder.__new__(Encoder)
             flags = RL_PACKED_ARGUMENTS
-        return send(client, definition, actor, dependencies, encoder, flags, self.result_count)
+        results = send(
+            client, definition, actor, dependencies, encoder, flags, self.result_count,
+            self.id_count,
+        )
+        return results if self.after_call is None else self.after_call(client, results)
 
 
 cdef object send(
     Client client, ObjectRef definition, ObjectRef actor, list dependencies, Encoder arguments,
-    int flags, uint32_t result_count,
+    int flags, uint32_t result_count, uint32_t id_count,
 ):
     # Whatever can run Python code comes first. From begin() to commit(), nothing does.
     cdef Running parent = client.current_task()
-    cdef rl_id first = client.refs.reserve(max(result_count, <uint32_t>1))
+    cdef rl_id first = client.refs.reserve(id_count)
     cdef rl_id id = first
     cdef rl_submit* frame
     cdef rl_id* ids

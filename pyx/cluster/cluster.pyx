@@ -155,6 +155,12 @@ cdef class Cluster(Neighbours):
     cdef int report(self, Task guest) except -1:
         return self.guests.report(guest)
 
+    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1:
+        return self.guests.report_item(guest, index, record)
+
+    cdef int tell(self, Member member, tuple message) except -1:
+        return self.post.send(member, message)
+
     cdef int bounce(self, Task guest) except -1:
         return self.guests.bounce(guest)
 

@@ -57,6 +57,11 @@ cdef class Copies:
                 if not is_here(record):
                     task.missing_count += 1
                     self.pull(record, partial(self._argument_came, task))
+        # A worker that waited for its code would lend out its CPUs, and later tasks would start.
+        record = task.definition.code
+        if record is not None and not is_here(record):
+            task.missing_count += 1
+            self.pull(record, partial(self._argument_came, task))
         return task.missing_count > 0
 
     def _argument_came(self, Task task, bytes error):

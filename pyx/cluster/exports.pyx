@@ -33,7 +33,10 @@ cdef class Exports:
         self.holds = holds
         self.copies = copies
         self.lineages = lineages
-        post.handlers.update(done=self._done, returned=self._returned, backlog=self._backlog)
+        post.handlers.update(
+            done=self._done, returned=self._returned, backlog=self._backlog, item=self._item,
+            await_reader=self._await_reader,
+        )
 
     cdef int send(self, Task task, Route route) except -1:
         cdef Actor actor = task.actor
@@ -79,7 +82,8 @@ cdef class Exports:
             host,
             (
                 "run", id_to_bytes(&task.result.id), binary, task.arguments, task.flags,
-                dependencies, task.depth, task.retries_used, task.outlives_job, extras,
+                dependencies, task.depth, task.priority, task.retries_used, task.outlives_job,
+                extras,
             ),
         )
 
@@ -123,6 +127,16 @@ cdef class Exports:
         else:
             self.scheduler.actors.list_for_sending(task.actor)
         self.scheduler.book.close(task)
+
+    def _item(self, Member host, bytes binary, index, tuple value):
+        cdef Task task = self._task_at(host, binary)
+        cdef Record record = self.scheduler.book.streams.item(task, index)
+        self._accept(host, record, value)
+        if record.locations and not is_here(record):
+            self.lineages.remember(task, [record])
+
+    def _await_reader(self, Member host, bytes binary, count):
+        self.scheduler.book.streams.await_reader(self._task_at(host, binary), count, None)
 
     cdef int _accept(self, Member host, Record record, tuple value) except -1:
         """The host keeps a result that is stored or holds refs, until it is told to free it."""

@@ -1,8 +1,9 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
 from raylite._core.cluster.holds cimport Holds
 from raylite._core.cluster.post cimport Post
-from raylite._core.scheduler.records cimport Member, Task
+from raylite._core.scheduler.records cimport Member, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
@@ -14,6 +15,7 @@ cdef class Guests:
     cdef bint has_traffic  # since the last view: a home may have wrong ideas of what is free
 
     cdef int report(self, Task guest) except -1
+    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1
     cdef int bounce(self, Task guest) except -1
     cdef int member_died(self, Member member) except -1
     cdef Task _guest_of(self, Member home, bytes binary)

@@ -5,6 +5,7 @@ It waits for its arguments to be pulled before it asks for resources.
 """
 
 cimport cython
+from libc.stdint cimport uint64_t
 
 from raylite._core.cluster.holds cimport Holds
 from raylite._core.cluster.post cimport Post
@@ -18,6 +19,15 @@ from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport rl_id
 
 
+cdef tuple offer(Record record):
+    """Describes a result for its home. One that is stored, or holds refs, is kept for it."""
+    binaries = None
+    if record.nested is not None:
+        binaries = [id_to_bytes(&(<Record>each).id) for each in record.nested]
+    record.is_kept |= record.blob is not None or binaries is not None
+    return record.data, record.is_error, 0 if record.blob is None else record.blob.size, binaries
+
+
 @cython.final
 cdef class Guests:
     def __cinit__(self, Post post, Scheduler scheduler, Holds holds):
@@ -25,7 +35,8 @@ cdef class Guests:
         self.scheduler = scheduler
         self.holds = holds
         post.handlers.update(
-            define=self._define, run=self._run, recall=self._recall, cancel=self._cancel
+            define=self._define, run=self._run, recall=self._recall, cancel=self._cancel,
+            has_read=self._has_read,
         )
 
     def _define(self, Member home, bytes binary, dict description, dict job_settings):
@@ -36,7 +47,7 @@ cdef class Guests:
 
     def _run(
         self, Member home, bytes binary, bytes definition_id, bytes arguments, int flags,
-        list described, depth, retries_used, bint outlives_job, tuple extras,
+        list described, depth, priority, retries_used, bint outlives_job, tuple extras,
     ):
         cdef rl_id id = id_from_bytes(definition_id)
         cdef Definition definition = self.scheduler.objects.find(&id).attachment
@@ -62,6 +73,7 @@ cdef class Guests:
         task.arguments = arguments
         task.flags = flags
         task.depth = depth
+        task.priority = priority
         task.retries_used = retries_used
         task.outlives_job = outlives_job
         if definition.kind == METHOD:
@@ -95,21 +107,22 @@ cdef class Guests:
         return actor
 
     cdef int report(self, Task guest) except -1:
-        cdef list values = []
-        cdef Record record
         cdef Py_ssize_t index
-        for index in range(guest.definition.result_count):
-            record = result_at(guest, index)
-            binaries = None
-            if record.nested is not None:
-                binaries = [id_to_bytes(&(<Record>each).id) for each in record.nested]
-            size = 0 if record.blob is None else record.blob.size
-            record.is_kept |= record.blob is not None or binaries is not None
-            values.append((record.data, record.is_error, size, binaries))
+        values = [offer(result_at(guest, index)) for index in range(guest.definition.result_count)]
         self.has_traffic |= guest.actor is None
         return self.post.send_after_holds(
             guest.origin, ("done", id_to_bytes(&guest.result.id), guest.retries_used, values)
         )
+
+    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1:
+        return self.post.send_after_holds(
+            guest.origin, ("item", id_to_bytes(&guest.result.id), index, offer(record))
+        )
+
+    def _has_read(self, Member home, bytes binary, count):
+        cdef Task guest = self._guest_of(home, binary)
+        if guest is not None:
+            self.scheduler.book.streams.has_read(guest, count)
 
     cdef int bounce(self, Task guest) except -1:
         cdef Member home = guest.origin

@@ -6,7 +6,7 @@ bytes that all this keeps pass a limit.
 """
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from raylite._core.cluster.post cimport Post
 from raylite._core.scheduler.objects cimport error_value
@@ -31,6 +31,7 @@ cdef class Lineage:
     cdef bytes arguments
     cdef int flags
     cdef uint32_t depth
+    cdef int32_t priority
     cdef uint64_t sequence
     cdef int64_t retries_used
     cdef bint outlives_job
@@ -66,7 +67,7 @@ cdef class Lineages:
         self.held_counts = {}
 
     cdef int remember(self, Task task, list results) except -1:
-        """For a task that is about to close, and those of its results that are on other nodes."""
+        """For an open task, and those of its results or items that are on other nodes."""
         cdef Lineage lineage = Lineage.__new__(Lineage)
         cdef Record record
         if not may_retry(task):
@@ -81,6 +82,7 @@ cdef class Lineages:
         lineage.arguments = task.arguments
         lineage.flags = task.flags
         lineage.depth = task.depth
+        lineage.priority = task.priority
         lineage.sequence = task.sequence
         lineage.retries_used = task.retries_used
         lineage.outlives_job = task.outlives_job
@@ -151,9 +153,16 @@ cdef class Lineages:
         """Runs a lost object's task again, or else makes the object an error that says why not."""
         cdef Lineage lineage = record.lineage
         cdef Actor actor = None
+        cdef Record result
         cdef Task task
         if lineage is None or lineage.definition is None:
             return self.scheduler.objects.complete(record, self._loss(record), None, None, True)
+        result = self.scheduler.objects.find(&lineage.id)
+        if result is not None and result.task is not None:  # a generator that is under way
+            if result.task.stream.lost is None:
+                result.task.stream.lost = []
+            result.task.stream.lost.append(record)
+            return 0
         if lineage.definition.kind == METHOD:
             actor = self.scheduler.actors.at(self.scheduler.objects.require(&lineage.actor))
         dependencies = [self._revive(item) for item in lineage.inputs]
@@ -167,6 +176,9 @@ cdef class Lineages:
         task.arguments = lineage.arguments
         task.flags = lineage.flags
         task.depth = lineage.depth
+        task.priority = lineage.priority
+        if task.stream is not None and record is not task.result:
+            self.scheduler.book.streams.set_tail(task, record)
         task.sequence = lineage.sequence
         task.retries_used = lineage.retries_used + 1
         task.outlives_job = lineage.outlives_job

@@ -12,7 +12,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from raylite._core.cluster.exports cimport Exports
 from raylite._core.cluster.post cimport Post
 from raylite._core.scheduler.objects cimport is_here
-from raylite._core.scheduler.placement cimport site_with_room
+from raylite._core.scheduler.placement cimport queue_key, site_with_room
 from raylite._core.scheduler.records cimport (
     WAITING, Member, Queue, Record, Route, Task, TaskList, WorkClass,
 )
@@ -31,6 +31,11 @@ cdef Py_ssize_t room_in(list sites, Shape shape, bint when_idle) except -1:
     for site in sites:
         room += (<Resources>site).room_for(shape, when_idle)
     return room
+
+
+cdef Queue plain_twin(Queue queue):
+    """The queue that this one's tasks move on to if they are to run here, or None."""
+    return queue.work_class.queues.get(queue_key(0, queue.depth, queue.priority))
 
 
 @cython.final
@@ -160,7 +165,7 @@ cdef class Router:
 
     cdef Py_ssize_t _room_here(self, Queue queue) except -1:
         cdef WorkClass work_class = queue.work_class
-        cdef Queue plain = work_class.queues.get(queue.depth)
+        cdef Queue plain = plain_twin(queue)
         cdef Py_ssize_t room = room_in(work_class.sites, work_class.shape, False)
         if plain is not None:
             room -= <Py_ssize_t>plain.tasks.count
@@ -198,18 +203,12 @@ cdef class Router:
         cdef Task first
         for queue in self.scheduler.placer.queues:
             first = queue.tasks.first()
-            if first is None or queue.moves != queue.moves_at_tick:
-                queue.moves_at_tick = queue.moves
-                queue.still_ticks = 0
-            else:
-                queue.still_ticks += 1
             if first is None or queue.work_class.version != self.scheduler.placer.version:
                 continue
             if first.origin is not None and first.sequence != queue.reported_sequence:
                 queue.reported_sequence = first.sequence
                 self.post.send(first.origin, ("backlog", first.result.binary()))
-            elif queue.still_ticks >= STANDING_TICKS:
-                queue.still_ticks = 0
+            elif queue.still_ticks % STANDING_TICKS == STANDING_TICKS - 1:
                 self._stand_in_line(queue)
         return 0
 
@@ -217,7 +216,7 @@ cdef class Router:
         cdef WorkClass work_class = queue.work_class
         cdef Member member
         cdef Route route
-        cdef Queue plain = work_class.queues.get(queue.depth)
+        cdef Queue plain = plain_twin(queue)
         if queue.preferred and work_class.sites and (plain is None or plain.tasks.count == 0):
             self._keep_here(queue, 1)
         for member, sites in work_class.elsewhere:

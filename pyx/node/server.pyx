@@ -8,7 +8,9 @@ from raylite._core.node.loop cimport Loop, Turn
 from raylite._core.node.outbox cimport Outbox, Peer
 from raylite._core.node.storage cimport Storage
 from raylite._core.scheduler.objects cimport ObjectTable, error_value
-from raylite._core.scheduler.records cimport FUNCTION, Actor, Definition, Process, Record, Task
+from raylite._core.scheduler.records cimport (
+    FUNCTION, Actor, Definition, Process, Record, Task, Worker,
+)
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport result_at
 from raylite._core.serialization.decoder cimport decode_plain
@@ -19,10 +21,10 @@ from raylite._core.wire.cursor cimport (
 )
 from raylite._core.wire.layout cimport (
     RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_BOARD_SLOTS, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH,
-    RL_FETCHING, RL_FOREVER, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED, RL_RETRYABLE,
-    RL_SUBMIT, RL_UNPIN, RL_WATCH, rl_blocked, rl_event_clear, rl_event_ring, rl_fence, rl_frame,
-    rl_id, rl_load, rl_lowest_bit, rl_now_ns, rl_request, rl_set_bits, rl_spin, rl_spin_start,
-    rl_spinner, rl_subject, rl_submit, rl_swap, rl_value,
+    RL_FETCHING, RL_FOREVER, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
+    RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_event_clear,
+    rl_event_ring, rl_fence, rl_frame, rl_id, rl_load, rl_lowest_bit, rl_now_ns, rl_request,
+    rl_set_bits, rl_spin, rl_spin_start, rl_spinner, rl_subject, rl_submit, rl_swap, rl_value,
 )
 
 from functools import partial
@@ -202,6 +204,8 @@ cdef class Server(Turn):
         cdef Task task
         if kind == RL_SUBMIT:
             return self._submit(peer, &cursor)
+        if kind == RL_YIELD:
+            return self._yield(peer, &cursor)
         if kind in (RL_FETCH, RL_ALLOCATE, RL_ABANDON, RL_REQUEST):
             return self._request(peer, &cursor)
         id = &(<const rl_subject*>take(&cursor, sizeof(rl_subject))).id
@@ -240,7 +244,8 @@ cdef class Server(Turn):
     cdef Task _task_on(self, Peer peer, const rl_id* id):
         """The task, if this peer is running it. A thread may outlive the task that began it."""
         cdef Record record = self.objects.find(id) if id.node else None
-        if record is None or record.task is None or record.task.worker is not peer.process:
+        cdef Worker worker = None if record is None or record.task is None else record.task.worker
+        if worker is None or (worker is not peer.process and worker.thread_of is not peer.process):
             return None
         return record.task
 
@@ -285,6 +290,15 @@ cdef class Server(Turn):
                 peer, None if task.is_cancelled else result_at(task, index), take_value(cursor)
             )
         return self.scheduler.succeeded(task)
+
+    cdef int _yield(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_request* head = <const rl_request*>take(cursor, sizeof(rl_request))
+        cdef Task task = self._task_on(peer, &head.id)
+        cdef Record record
+        assert task is not None, "a worker yielded from a task that it did not have"
+        record = self.scheduler.book.streams.item(task, head.number)
+        self.storage.accept(peer, record, take_value(cursor))
+        return self.scheduler.book.streams.yielded(task, head.number, record)
 
     cdef int _request(self, Peer peer, Cursor* cursor) except -1:
         cdef const rl_request* head = <const rl_request*>take(cursor, sizeof(rl_request))

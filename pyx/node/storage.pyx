@@ -71,7 +71,7 @@ cdef class Storage:
             blob = peer.allocations.pop(value.place)
             self.store.seal(blob)
             return self.objects.complete(record, None, blob, nested, False)
-        self.objects.complete(record, value_bytes(value)[:value.size], None, nested, False)
+        self.objects.complete(record, value_bytes(value)[:value.size], None, nested, value.is_error)
         if record.data is not None and self.outbox.is_over_budget(record):
             record.holds += 1
             self.store.allocate(value.size, partial(self._move_to_store, record))

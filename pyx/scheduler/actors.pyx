@@ -65,6 +65,7 @@ cdef class ActorTable:
         actor.interface = interface
         actor.is_ordered = definition.description["is_ordered"]
         actor.concurrency = definition.description["concurrency"]
+        actor.lends_cpus = definition.description.get("lends_cpus", False)
         actor.max_restarts = definition.description["max_restarts"]
         if actor.state != DEAD:
             self.living[actor] = None
@@ -171,6 +172,17 @@ cdef class ActorTable:
         cdef TaskList line = task.line
         self.book.fail(task, error)
         return 0 if line is task.actor.ready else self._advance(task.actor, line)
+
+    def count_calls(self, Actor actor not None, Process caller not None):
+        """How many of this process's calls have yet to end."""
+        cdef list lines = [actor.ready, actor.away, *actor.lanes.values()]
+        if actor.worker is not None:
+            lines.append(actor.worker.sent)
+        return sum([
+            (<Task>task).caller_key is caller and task is not actor.constructor
+            for line in lines
+            for task in line.tasks()
+        ])
 
     def pause(self, Actor actor not None):
         """Sends a hosted actor no more calls, so that it can move once it is idle."""

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, WorkClass
 
@@ -17,6 +17,8 @@ cdef class Neighbours:
     cdef int export(self, Queue queue, bint only_to_preferred) except -1
     cdef int cancel_away(self, Task task, bint force, bint recursive, str reason) except -1
     cdef int report(self, Task guest) except -1
+    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1
+    cdef int tell(self, Member member, tuple message) except -1
     cdef int bounce(self, Task guest) except -1
 
     cdef int locate(self, Actor actor) except -1

@@ -4,7 +4,7 @@ An object is *foreign* on every node but its home. A task is a *guest* on a node
 for its home, where it is *away* meanwhile.
 """
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, WorkClass
 
@@ -53,6 +53,12 @@ cdef class Neighbours:
 
     cdef int report(self, Task guest) except -1:
         """Tells a guest's home of its results."""
+        raise NotImplementedError
+
+    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1:
+        raise NotImplementedError
+
+    cdef int tell(self, Member member, tuple message) except -1:
         raise NotImplementedError
 
     cdef int bounce(self, Task guest) except -1:

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
@@ -53,6 +53,11 @@ cdef class Placer:
     cdef int _send_ahead(self, Queue queue) except -1
     cdef int _end_lease(self, Worker worker) except -1
     cdef int _rest_if_done(self, Worker worker) except -1
+
+
+cdef inline object queue_key(uint32_t preferred, uint32_t depth, int32_t priority):
+    cdef object key = <uint64_t>preferred << 32 | depth
+    return (key, priority) if priority else key
 
 
 cdef inline Resources site_with_room(WorkClass work_class):

@@ -4,12 +4,13 @@ A worker leases one queue's resources, and keeps them while it has that queue's 
 tasks are sent ahead to it, so that it never waits for the daemon between two. Those are taken
 back when it blocks or turns out slow, when resources come free, and when deeper work waits.
 
-Deeper queues go first, so children finish before new parents start; among equals, the oldest
-task goes first. A pass costs time in proportion to the active queues and their workers.
+Higher priorities go first. Then deeper queues do, so children finish before new parents start,
+except that a queue which has stood still for long gets a turn. Among equals, the oldest task goes
+first. A pass costs time in proportion to the active queues and their workers.
 """
 
 cimport cython
-from libc.stdint cimport int32_t, uint32_t, uint64_t
+from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
@@ -24,6 +25,7 @@ from weakref import WeakValueDictionary
 cdef enum:
     MAX_WINDOW = 64
     PATIENCE_TICKS = 2  # a queue that is held back for this long gets one more worker anyway
+    STARVED_TICKS = 20
     START_ATTEMPTS = 10
     KEPT_DEPTH = 16  # deeper queues are dropped when they empty
 
@@ -35,8 +37,13 @@ cdef inline uint64_t age_rank(Queue queue) noexcept:
     return <uint64_t>-1 if queue.tasks.head == NULL else (<Task>queue.tasks.head).sequence
 
 
+cdef inline int64_t urgency(Queue queue) noexcept:
+    cdef bint is_starved = queue.still_ticks >= STARVED_TICKS and queue.moves == queue.moves_at_tick
+    return queue.priority * (1LL << 32) + (UINT32_MAX if is_starved else queue.depth)
+
+
 cdef inline bint goes_before(Queue a, Queue b) noexcept:
-    return a.depth > b.depth if a.depth != b.depth else age_rank(a) < age_rank(b)
+    return urgency(a) > urgency(b) if urgency(a) != urgency(b) else age_rank(a) < age_rank(b)
 
 
 @cython.final
@@ -98,7 +105,7 @@ cdef class Placer:
         if self.has_neighbours and not task.wants_local:
             self._survey(work_class)
             preferred = self.neighbours.preferred_node(task)
-        key = <uint64_t>preferred << 32 | task.depth
+        key = queue_key(preferred, task.depth, task.priority)
         queue = work_class.queues.get(key)
         if queue is None:
             queue = work_class.queues[key] = Queue()
@@ -106,6 +113,7 @@ cdef class Placer:
             queue.routes = {}
             queue.work_class = work_class
             queue.depth = task.depth
+            queue.priority = task.priority
             queue.tasks = TaskList(queue)
             queue.workers = []
             queue.window = work_class.max_window
@@ -140,7 +148,7 @@ cdef class Placer:
             rival = self._rival(position)
             if rival is None:
                 self._send_ahead(queue)
-            elif rival.depth > queue.depth:
+            elif urgency(rival) > urgency(queue):
                 for worker in queue.workers[:]:
                     if (<Worker>worker).sent.count > 1:
                         self.take_back(<Worker>worker)
@@ -164,8 +172,10 @@ cdef class Placer:
             queue = self.queues[position]
             if queue.tasks.count == 0 and queue.away_count == 0 and not queue.workers:
                 queue.is_active = queue.is_held_back = False
+                queue.still_ticks = 0
                 if queue.depth > KEPT_DEPTH:
-                    del queue.work_class.queues[<uint64_t>queue.preferred << 32 | queue.depth]
+                    key = queue_key(queue.preferred, queue.depth, queue.priority)
+                    del queue.work_class.queues[key]
                 continue
             slot = kept
             while slot and goes_before(queue, <Queue>self.queues[slot - 1]):
@@ -185,6 +195,7 @@ cdef class Placer:
                 break
             if not self._is_wise(queue) and queue.held_ticks < PATIENCE_TICKS:
                 queue.is_held_back = True
+                queue.still_ticks = 0  # its turn has come, and is of no use
                 return 0
             if not self._lease(queue, site):
                 break
@@ -321,6 +332,8 @@ cdef class Placer:
         worker.is_blocked = is_blocked
         self.has_news = True
         worker.site.lend_cpu(queue.work_class.shape, 1 if is_blocked else -1)
+        if worker.actor is not None:
+            return 0
         count = self.blocked_counts.pop(queue.depth, 0) + (1 if is_blocked else -1)
         if count:
             self.blocked_counts[queue.depth] = count
@@ -389,6 +402,11 @@ cdef class Placer:
         self.has_news = True
         for queue in self.queues[:]:
             queue.held_ticks += queue.is_held_back
+            if queue.tasks.count and queue.moves == queue.moves_at_tick:
+                queue.still_ticks += 1
+            else:
+                queue.moves_at_tick = queue.moves
+                queue.still_ticks = 0
             for worker in queue.workers[:]:
                 if worker.sent.count > 1 and (
                     <int32_t>((<Task>worker.sent.first().next).ticket - worker.ticket_at_tick) < 0

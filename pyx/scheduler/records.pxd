@@ -4,7 +4,7 @@
 # ObjectTable does it when it frees a record, and TaskBook when a task ends.
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.wire.ids cimport Identified, IdTable
@@ -25,6 +25,11 @@ cpdef enum Kind:
     FUNCTION
     CONSTRUCTOR
     METHOD
+
+cdef enum Output:
+    RESULTS  # a fixed number
+    STREAM  # items, which the caller reads as they come
+    DYNAMIC  # items, which the one result lists
 
 
 cdef class Job:
@@ -75,6 +80,7 @@ cdef class Worker(Process):
     cdef uint32_t ticket_at_tick
     cdef double idle_since
     cdef dict call_counts  # by function, for max_calls
+    cdef public Process thread_of  # in local mode, the driver that it is a thread of
 
 
 @cython.final
@@ -114,6 +120,9 @@ cdef class Definition:
     cdef readonly uint32_t result_count
     cdef readonly int64_t max_retries  # -1 for no limit
     cdef readonly int64_t max_calls
+    cdef Output output
+    cdef object priority  # None to take its parent's
+    cdef Record code  # the pickled function or class, if that is an object
     cdef readonly WorkClass work_class  # None for a method
     cdef readonly dict workers  # as a set in order: those that have been told of it
 
@@ -142,8 +151,11 @@ cdef class Task:
     cdef readonly TaskState state
     cdef readonly uint64_t sequence
     cdef uint32_t depth  # how many tasks stand between it and a driver or actor
+    cdef int32_t priority
+    cdef readonly Stream stream
     cdef readonly bint outlives_job  # it descends from a detached actor
     cdef readonly bint is_cancelled
+    cdef bint has_overrun  # it was cancelled for running past its timeout
     cdef public bint cancels_children  # until it has been interrupted, it may submit more
     cdef bint has_blocked
     cdef readonly int64_t retries_used
@@ -156,6 +168,19 @@ cdef class Task:
     cdef readonly TaskList line  # the list that it stands in
     cdef void* previous
     cdef void* next
+
+
+@cython.final
+cdef class Stream:
+    # A generator task's items: see streams.pyx.
+    cdef bint is_original  # the task is neither a guest nor a rebuild
+    cdef Process reader  # None once it has dropped the generator
+    cdef Record tail  # the next item; in a rebuild, the one that it is for
+    cdef uint64_t count  # of the items so far
+    cdef readonly uint64_t read_count
+    cdef uint64_t wanted_count  # the task waits for read_count to reach this
+    cdef readonly Record permit  # by waiting for this object
+    cdef list lost  # items in demand, which this attempt may yield again
 
 
 @cython.final
@@ -185,6 +210,7 @@ cdef class Actor:
     cdef readonly bint outlives_job  # it is detached, or descends from an actor that is
     cdef readonly bint is_ordered
     cdef readonly size_t concurrency
+    cdef bint lends_cpus  # while a call waits, as a plain task does
     cdef readonly int64_t max_restarts
     cdef readonly int64_t restart_count
     cdef readonly Task constructor
@@ -223,7 +249,7 @@ cdef class WorkClass:
     cdef readonly Pool pool
     cdef readonly bint is_for_actors
     cdef size_t max_window
-    cdef dict queues  # by depth and preferred node
+    cdef dict queues  # by queue_key()
     cdef readonly tuple constraint  # see raylite._constraints; or None
     cdef readonly Member origin  # if its tasks are guests
     cdef uint64_t version  # of the cluster, when the next three were worked out
@@ -239,6 +265,7 @@ cdef class WorkClass:
 cdef class Queue:
     cdef readonly WorkClass work_class
     cdef readonly uint32_t depth
+    cdef readonly int32_t priority
     cdef readonly TaskList tasks
     cdef readonly list workers  # leased, and running its tasks
     cdef readonly uint64_t moves  # how many of its tasks have been given a worker, or finished
@@ -246,14 +273,14 @@ cdef class Queue:
     cdef bint is_active
     cdef bint is_held_back  # resources are free, but starting more looks unwise
     cdef int held_ticks
+    cdef uint64_t moves_at_tick
+    cdef int still_ticks  # for which it has had tasks, and has not moved
     cdef double paused_until
     # A queue with a preferred node leases no workers. Tasks that are to run here move on to the
     # queue that has none, once their arguments are here.
     cdef readonly uint32_t preferred
     cdef dict routes  # by Member
     cdef size_t away_count
-    cdef uint64_t moves_at_tick
-    cdef int still_ticks
     cdef uint64_t reported_sequence  # of the guest whose wait its home was last told of
 
 

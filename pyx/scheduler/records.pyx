@@ -72,6 +72,11 @@ cdef class Task:
 
 
 @cython.final
+cdef class Stream:
+    pass
+
+
+@cython.final
 cdef class TaskList:
     """A doubly linked list. A task stands in one at most, and can leave it from any place."""
 

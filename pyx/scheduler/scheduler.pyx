@@ -13,8 +13,8 @@ from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport ObjectTable, error_value, hold_each
 from raylite._core.scheduler.placement cimport Placer
 from raylite._core.scheduler.records cimport (
-    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, SENT, WAITING, Actor, Definition, Job,
-    Member, Process, Queue, Record, Task, WorkClass, Worker,
+    CONSTRUCTOR, DYNAMIC, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, STREAM, WAITING,
+    Actor, Definition, Job, Member, Process, Queue, Record, Task, WorkClass, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskBook, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
@@ -25,10 +25,18 @@ cdef enum:
 
 cdef double MEMORY_PAUSE_S = 1
 cdef dict KINDS = {"function": FUNCTION, "constructor": CONSTRUCTOR, "method": METHOD}
+cdef dict OUTPUTS = {"streaming": STREAM, "dynamic": DYNAMIC}
 cdef str JOB_ENDED = "its job ended"
 
 
 cdef bytes cancellation(Task task, str reason):
+    if task.has_overrun:
+        message = (
+            f"The task {task.definition.name}() was stopped, since it ran for longer than its "
+            f"timeout of {task.definition.description['timeout']:g} s. Raise the timeout, or give "
+            "it less to do."
+        )
+        return error_value("TaskTimeoutError", message)
     message = f"The task {task.definition.name}() was cancelled: {reason}."
     return error_value("TaskCancelledError", message, {"task_id": task.result.hex()})
 
@@ -59,6 +67,8 @@ cdef class Scheduler:
         definition.job = job
         definition.result_count = description["result_count"]
         definition.max_retries = description["max_retries"]
+        definition.output = OUTPUTS.get(description.get("yields"), RESULTS)
+        definition.priority = description.get("priority")
         definition.workers = {}
         if definition.kind != METHOD:
             definition.max_calls = description["max_calls"]
@@ -67,6 +77,8 @@ cdef class Scheduler:
             )
             record.nested = [self.objects.obtain(binary) for binary in description["refs"]]
             hold_each(record.nested)
+            if "code" in description:
+                definition.code = self.objects.lookup(description["code"])
         record.attachment = definition
         return definition
 
@@ -163,6 +175,7 @@ cdef class Scheduler:
     cdef int _left_worker(self, Worker worker, Task task) except -1:
         if task.actor is None:
             return self.placer.finished(worker, task)
+        self.placer.set_blocked(worker, False)
         return self.actors.list_for_sending(task.actor)
 
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1:
@@ -172,11 +185,18 @@ cdef class Scheduler:
         task.awaited = awaited
         task.awaits_for_certain = is_certain
         task.has_blocked = True
-        return 0 if task.actor is not None else self.placer.set_blocked(task.worker, True)
+        if task.actor is not None and not task.actor.lends_cpus:
+            return 0
+        return self.placer.set_blocked(task.worker, True)
 
     cpdef int resumed(self, Task task) except -1:
         task.awaited = None
-        return 0 if task.actor is not None else self.placer.set_blocked(task.worker, False)
+        return self.placer.set_blocked(task.worker, False)
+
+    def time_out(self, Task task not None, bint force):
+        """Stops a running task that has passed its timeout, and its children."""
+        task.has_overrun |= not task.is_cancelled
+        self.cancel(task, force, not force, "its parent timed out")
 
     def cancel(self, Task task not None, bint force, bint recursive, str reason):
         cdef list pending = [task]
@@ -205,6 +225,8 @@ cdef class Scheduler:
                 return self.book.fail(task, cancellation(task, reason))
             return self.actors.withdraw(task, cancellation(task, reason))
         task.is_cancelled = True
+        if task.stream is not None:
+            self.book.streams.permit(task, -1)
         if not force or task.actor is not None:
             return self.effects.interrupt(worker, task)
         # If the worker has claimed a later task, this one is over, and a kill would hit that.
@@ -316,6 +338,7 @@ cdef class Scheduler:
             else:
                 remedy = "Give it lifetime='detached' to have it outlive its creator."
                 self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
+        self.book.streams.process_gone()
         self.objects.give_up_all(process)
 
     cpdef int bury_orphans(self) except -1:

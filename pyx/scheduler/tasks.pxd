@@ -6,6 +6,7 @@ from raylite._core.scheduler.objects cimport ObjectTable
 from raylite._core.scheduler.records cimport (
     Actor, Definition, Process, Record, Task, TaskState, Worker,
 )
+from raylite._core.scheduler.streams cimport Streams
 from raylite._core.wire.layout cimport rl_id
 
 
@@ -13,6 +14,7 @@ from raylite._core.wire.layout cimport rl_id
 cdef class TaskBook:
     cdef Effects effects
     cdef ObjectTable objects
+    cdef readonly Streams streams
     cdef uint64_t last_sequence
     cdef readonly uint64_t open_count
 

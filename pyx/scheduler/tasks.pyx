@@ -6,9 +6,10 @@ from libc.stdint cimport int32_t, uint32_t
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.objects cimport ObjectTable, hold_each
 from raylite._core.scheduler.records cimport (
-    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, SENT, WAITING, Actor, Definition, Member,
-    Process, Record, Route, Task, TaskState, Worker,
+    CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, WAITING, Actor,
+    Definition, Member, Process, Record, Route, Task, TaskState, Worker,
 )
+from raylite._core.scheduler.streams cimport Streams
 from raylite._core.wire.layout cimport rl_id
 
 # For each state, the states that may follow it, as bits.
@@ -25,6 +26,7 @@ cdef class TaskBook:
     def __cinit__(self, Effects effects not None, ObjectTable objects not None):
         self.effects = effects
         self.objects = objects
+        self.streams = Streams(objects)
 
     cdef Task open(
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
@@ -71,6 +73,8 @@ cdef class TaskBook:
                 task.other_results.append(record)
             else:
                 task.result = record
+        if definition.output != RESULTS:
+            self.streams.open(task, caller)
 
         if dependencies is not None:
             for record in dependencies:
@@ -84,7 +88,13 @@ cdef class TaskBook:
 
         if isinstance(caller, Worker) and (<Worker>caller).actor is not None:
             task.outlives_job = (<Worker>caller).actor.outlives_job
+        if definition.priority is not None:
+            task.priority = definition.priority
+        elif parent is not None:
+            task.priority = parent.priority
         if parent is not None:
+            if parent.worker is not None and parent.worker.thread_of is caller:
+                task.caller_key = parent.worker
             task.depth = parent.depth + (parent.definition.kind == FUNCTION)
             task.outlives_job |= parent.outlives_job and parent.definition.kind == FUNCTION
             if definition.kind != CONSTRUCTOR:
@@ -152,6 +162,8 @@ cdef class TaskBook:
         cdef Py_ssize_t index
         cdef Record record
         self.move(task, ENDED)
+        if task.stream is not None:
+            self.streams.close(task)
         if task.origin is not None:
             self.objects.neighbours.report(task)
         self.open_count -= 1

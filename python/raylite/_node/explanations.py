@@ -64,6 +64,8 @@ def describe_wait(agent: Agent, task: Task) -> str:
             return f"{name} waits for its worker to start."
         again = f" (retry {task.retries_used})" if task.retries_used else ""
         blocked = f", and is blocked on the result of {blocker}" if blockers or task.awaited else ""
+        if task.stream is not None and task.stream.permit is not None:
+            blocked = ", and is paused until its caller takes more of its items"
         if task.actor is not None and task.definition.kind == Kind.METHOD:
             name += f" of the actor {describe_actor(task.actor)}"
         text = f"{name} is running in pid {task.worker.pid}{again}{blocked}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from raylite._core.scheduler.records import Definition, Kind, Process, Record, Worker
+from raylite._core.scheduler.records import Definition, Kind, Process, Record, Task, Worker
 from raylite._node.cluster_requests import ClusterRequests, Later
 
 
@@ -60,6 +60,28 @@ class Requests(ClusterRequests):
         if record is not None and record.task is not None:
             record.task.cancels_children = False
 
+    def time_task(self, worker: Worker, binary: bytes) -> None:
+        """A task that has a timeout has begun."""
+        self._node.workers.processes[worker].time(self._task(binary))
+
+    def await_reader(self, process: Process, binary: bytes, count: int, permit: bytes) -> None:
+        scheduler = self._node.scheduler
+        record = scheduler.objects.add(process, permit)
+        scheduler.book.streams.await_reader(self._task(binary), count, record)
+
+    def has_read(self, _: Process, binary: bytes, count: int) -> None:
+        record = self._record(binary)
+        if record is not None and record.task is not None:
+            self._node.scheduler.book.streams.has_read(record.task, count)
+
+    def drop_stream(self, reader: Process, binary: bytes, first_index: int) -> None:
+        self._node.scheduler.book.streams.drop(reader, binary, first_index)
+
+    def count_calls(self, caller: Process, binary: bytes) -> int:
+        scheduler = self._node.scheduler
+        actor = scheduler.actors.at(scheduler.objects.obtain(binary))
+        return scheduler.actors.count_calls(actor, caller)
+
     def keep_for_job(self, process: Process, binary: bytes) -> None:
         record = self._record(binary)
         if record is not None and process.job is not None:
@@ -111,6 +133,12 @@ class Requests(ClusterRequests):
             "disk_bytes": store.disk_bytes,
             "sent_bytes": self._node.transfers.sent_bytes,
         }
+
+    def _task(self, binary: bytes) -> Task:
+        """Return the task that the asker is running."""
+        task = self._node.scheduler.objects.obtain(binary).task
+        assert task is not None
+        return task
 
     def _record(self, binary: bytes) -> Record | None:
         return self._node.scheduler.objects.lookup(binary)

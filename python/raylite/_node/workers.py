@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import socket
 
     from raylite._core.node.loop import Timer
-    from raylite._core.scheduler.records import Job, Worker
+    from raylite._core.scheduler.records import Job, Task, Worker
     from raylite._node.daemon import Node
     from raylite._node.links import Link
     from raylite._node.output import Stream
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from raylite._node.templates import Environment, Template
 
 _EXIT_GRACE_S = 10.0
+_INTERRUPT_GRACE_S = 2.0
 
 
 class WorkerProcess:
@@ -44,6 +45,7 @@ class WorkerProcess:
         self._setup: Setup | None = None
         self._layout: dict[str, Any] | None = None
         self._deadline: Timer | None = None
+        self._time_limit: Timer | None = None
         self._watch: ExitWatch | None = None
         self._is_over = False
 
@@ -126,6 +128,21 @@ class WorkerProcess:
             self._node.outbox.order(self.worker, "exit")
             self._deadline = self._node.loop.later(_EXIT_GRACE_S, partial(self.stop, True))
 
+    def time(self, task: Task) -> None:
+        """Interrupt the task when its timeout has passed, and kill it if that does not end it."""
+
+        def expire(ticket: int, force: bool) -> None:
+            if task.worker is self.worker and task.ticket == ticket:
+                if not force:
+                    self._time_limit = later(_INTERRUPT_GRACE_S, partial(expire, ticket, True))
+                self._node.scheduler.time_out(task, force)
+
+        later = self._node.loop.later
+        if self._time_limit is not None:
+            self._time_limit.cancel()
+        timeout_s = task.definition.description["timeout"]
+        self._time_limit = later(timeout_s, partial(expire, task.ticket, False))
+
     def exited(self, code: int | None) -> None:
         assert self.link is not None
         self.link.close()  # Its last results count.
@@ -149,8 +166,9 @@ class WorkerProcess:
         for resource in (self.link, self._their_socket, self._watch, *self.streams):
             if resource is not None:
                 resource.close()
-        if self._deadline is not None:
-            self._deadline.cancel()
+        for timer in (self._deadline, self._time_limit):
+            if timer is not None:
+                timer.cancel()
         if self._template is not None:
             self._template.workers.remove(self)
         if self._setup is not None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import sys
+import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from raylite._core.client.execution import Callee
+from raylite import exceptions
+from raylite._core.client.execution import Call, Callee
 from raylite._core.client.results import get
 
 if TYPE_CHECKING:
@@ -33,7 +36,10 @@ class Routine(Callee):
         self.name: str = description["name"]
         self.kind: str = description["kind"]
         self.result_count = description["result_count"]
-        self.lends_cpu = self.kind == "function"
+        self.group: str = description.get("group", "")
+        owner = description if worker.constructor is None else worker.constructor.description
+        self.lends_cpu = self.kind == "function" or owner.get("lends_cpus", False)
+        self._deadline = math.inf
 
     @property
     def function_name(self) -> str:
@@ -44,24 +50,54 @@ class Routine(Callee):
         return f"{self._worker.constructor.description['function_name']}.{method}"
 
     def load(self) -> None:
+        function = self._find()
+        if self.description.get("yields"):
+            from raylite._worker import generators
+
+            function = partial(generators.run, self._worker, function)
+        if self.description.get("timeout") is not None:
+            function = partial(self._run_timed, function)
+        self.function = function
+
+    def was_interrupted(self, call: Call, error: BaseException) -> bool:
+        if isinstance(error, exceptions.TaskCancelledError):  # A timeout cancels its children too.
+            return time.monotonic() >= self._deadline
+        return call.is_cancelled and not isinstance(error, Exception)
+
+    def interruption(self, call: Call) -> Exception:
+        """Return the error for a call that was told to stop, and has."""
+        if time.monotonic() < self._deadline:
+            message = f"The task {self.name}() was cancelled while it ran."
+            return exceptions.TaskCancelledError(call.hex(), message)
+        return exceptions.TaskTimeoutError(
+            f"{self.name}() was stopped here, since it ran for longer than its timeout of "
+            f"{self.description['timeout']:g} s. Raise the timeout, or give it less to do."
+        )
+
+    def _run_timed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The daemon keeps the time, since this process may hang with the GIL held.
+        call = self._worker.current_call()
+        assert call is not None
+        self._deadline = time.monotonic() + self.description["timeout"]
+        self._worker.client.tell("time_task", call.binary())
+        return function(*args, **kwargs)
+
+    def _find(self) -> Any:
         if self.kind == "method":
             name = self.description["method"]
             if name.startswith("__ray_"):
                 from raylite.compat._actor_methods import bind
 
-                self.function = bind(self._worker.instance, name)
-            else:
-                self.function = getattr(self._worker.instance, name)
-            return
+                return bind(self._worker.instance, name)
+            return getattr(self._worker.instance, name)
         if self.description.get("stands_for_ray"):
             from raylite import compat
 
             compat.install()
         self._code = _loaded.get(self.description["digest"]) or self._unpickle()
         if self.kind == "function":
-            self.function = self._code.value
-        else:
-            self.function = self._worker.constructing(self._code.value)
+            return self._code.value
+        return self._worker.constructing(self._code.value)
 
     def retries(self, error: BaseException) -> bool:
         return isinstance(error, self._retried)
@@ -76,7 +112,7 @@ class Routine(Callee):
     def _unpickle(self) -> _Loaded:
         wanted = list(dict.fromkeys(self._worker.first_folders + self.description["sys_path"]))
         sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted]
-        client = self._worker.client
+        client = self._worker.holder
         data = self.description.get("code_data")
         if data is None:
             data, _refs = get(client, client.refs.from_binary(self.description["code"]), None)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from raylite._core.client.execution import Call
     from raylite._worker.main import Worker
 
-_running: ContextVar[Call | None] = ContextVar("raylite_running")
+running_call: ContextVar[Call | None] = ContextVar("raylite_running")
 
 
 class ThreadedCalls:
@@ -32,7 +32,7 @@ class ThreadedCalls:
         self._idle_threads: SimpleQueue[None] = SimpleQueue()  # One item for each.
 
     def serve(self) -> NoReturn:
-        self._executor.share_among(_running)
+        self._executor.share_among(running_call)
         while True:
             self._executor.await_inbox()
             if self._thread_count == self._limit:
@@ -59,9 +59,9 @@ class ThreadedCalls:
             self._idle_threads.put(None)
 
     def _run(self, call: Call) -> None:
-        _running.set(call)
+        running_call.set(call)
         self._executor.run(call)
-        _running.set(None)
+        running_call.set(None)
 
 
 class AsyncCalls:
@@ -77,7 +77,7 @@ class AsyncCalls:
         self._is_backed_up = False
 
     def serve(self) -> NoReturn:
-        self._executor.share_among(_running)
+        self._executor.share_among(running_call)
         self._worker.cancel_coroutine = self._cancel_soon
         threading.Thread(target=self._watch_inbox, name="raylite-inbox", daemon=True).start()
         while True:
@@ -103,24 +103,9 @@ class AsyncCalls:
         self._is_backed_up = True
 
     async def _run(self, call: Call) -> None:
-        _running.set(call)
         try:
-            if call.is_cancelled:
-                raise KeyboardInterrupt
-            args, kwargs = self._executor.prepare(call)
-            call.is_interruptible = True
-            assert call.callee.function is not None
-            result = call.callee.function(*args, **(kwargs or {}))
-            if type(result) is CoroutineType:
-                result = await result
-            elif call.callee.result_count > 1 and hasattr(result, "__aiter__"):
-                result = [value async for value in result]
-        except BaseException as error:
-            self._worker.handle_failure(call, error)
-        else:
-            self._executor.succeed(call, result)
+            await run_coroutine(self._worker, call)
         finally:
-            args, kwargs, result = (), None, None
             del self._tasks[call]
             if self._is_backed_up:
                 self._is_backed_up = False
@@ -133,6 +118,34 @@ class AsyncCalls:
         # A task that is cancelled before its first step would never report back.
         if call.is_interruptible and call in self._tasks:
             self._tasks[call].cancel()
+
+
+async def run_coroutine(worker: Worker, call: Call) -> None:
+    running_call.set(call)
+    try:
+        if call.is_cancelled:
+            raise KeyboardInterrupt
+        args, kwargs = worker.executor.prepare(call)
+        call.is_interruptible = True
+        assert call.callee.function is not None
+        result = call.callee.function(*args, **(kwargs or {}))
+        if type(result) is CoroutineType:
+            result = await result
+    except BaseException as error:
+        worker.handle_failure(call, error)
+    else:
+        worker.executor.succeed(call, result)
+    finally:
+        args, kwargs, result = (), None, None
+
+
+def finish_coroutine(coroutine: Any) -> None:
+    """Run it to its end. The actor's own loop may be the caller, so it gets another."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, coroutine).result()
 
 
 def construct_in_loop(

@@ -16,11 +16,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from setproctitle import setproctitle
 
-from raylite import _control, _runtime, exceptions
+from raylite import _control, _runtime
 from raylite._core.client.execution import Call, DependencyFailed, Executor
 from raylite._errors import pack_task_error
 from raylite._system.limits import describe_failure, explain_refusal
@@ -29,6 +30,7 @@ from raylite._worker.callees import Routine
 if TYPE_CHECKING:
     import asyncio
 
+    from raylite._core.client.client import Client
     from raylite._core.client.refs import ObjectRef
 
 _INTERRUPT = signal.SIGRTMIN + 5
@@ -69,9 +71,11 @@ def run(sock: socket.socket) -> NoReturn:
 
 
 class Worker:
-    def __init__(self, runtime: _runtime.Runtime) -> None:
+    def __init__(self, runtime: _runtime.Runtime, holder: Client | None = None) -> None:
+        """`holder` is the client that tasks use, if that is not this worker's own."""
         self.client = runtime.client
-        self.executor = Executor(runtime.client, self)
+        self.holder = holder or runtime.client
+        self.executor = Executor(runtime.client, self, holder)
         self.env_vars: dict[str, str] = {}
         self.first_folders: list[str] = []  # Of sys.path: those of the runtime_env.
         self.gpu_ids: list[Any] = []
@@ -97,6 +101,10 @@ class Worker:
         from raylite._worker import concurrency
 
         assert self.constructor is not None
+        if limits := self.constructor.description.get("groups"):
+            from raylite._worker import groups
+
+            groups.serve(self, limits)
         limit = self.constructor.description["concurrency"]
         if self.event_loop is None:
             concurrency.ThreadedCalls(self, limit).serve()
@@ -162,13 +170,25 @@ class Worker:
     def _exit(self, code: int = 0) -> NoReturn:
         try:
             if self._pid == os.getpid():
-                self.executor.drop_callees()
-                self.instance = None
+                self.shut_down_instance()
                 atexit._run_exitfuncs()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
             os._exit(code)
+
+    def shut_down_instance(self) -> None:
+        """Call the actor's `__ray_shutdown__`, and let go of it."""
+        self.executor.drop_callees()
+        instance, self.instance = self.instance, None
+        if hasattr(type(instance), "__ray_shutdown__"):
+            try:
+                if isinstance(result := instance.__ray_shutdown__(), CoroutineType):
+                    from raylite._worker import concurrency
+
+                    concurrency.finish_coroutine(result)
+            except Exception:
+                traceback.print_exc()
 
     def show(self, routine: Routine | None) -> None:
         """Say what runs now: in the process title, and before each line of output."""
@@ -205,17 +225,17 @@ class Worker:
         is_retryable = False
         if isinstance(error, DependencyFailed):
             error = error.args[0]
-        elif not isinstance(error, Exception) and call.is_cancelled:
-            message = f"The task {call.callee.name}() was cancelled while it ran."
-            error = exceptions.TaskCancelledError(call.hex(), message).with_traceback(
-                error.__traceback__
-            )
+        elif call.callee.was_interrupted(call, error):
+            error = call.callee.interruption(call).with_traceback(error.__traceback__)
         elif isinstance(error, KeyboardInterrupt) and (limit := explain_refusal(error)):
             # OpenBLAS would wait for its missing thread for ever, in whatever task came next.
             print(f"A library could not start a thread. {limit}", file=sys.stderr, flush=True)
             os._exit(1)
         else:
             is_retryable = call.callee.retries(error)
+        self.executor.fail(call, *self.pack_error(call, error), is_retryable)
+
+    def pack_error(self, call: Call, error: BaseException) -> tuple[Any, list[ObjectRef[Any]]]:
         refs: list[ObjectRef[Any]] = []
         packed = pack_task_error(
             error,
@@ -227,7 +247,7 @@ class Worker:
         )
         # The frames hold the arguments, and may be in a cycle with the error.
         traceback.clear_frames(error.__traceback__)
-        self.executor.fail(call, packed, refs, is_retryable)
+        return packed, refs
 
     def exit_on(self, error: BaseException) -> None:
         """User code has asked to exit, or a child that it forked has run past its end."""

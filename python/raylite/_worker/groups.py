@@ -1,0 +1,114 @@
+"""Actors with concurrency groups. Each group has threads, or an event loop, of its own.
+
+Calls can only be claimed in the order of their coming, and a full group must not hold up the
+others. So these actors claim every call at once, and queue it here.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from raylite._worker.concurrency import run_coroutine, running_call
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from raylite._core.client.execution import Call
+    from raylite._worker.main import Worker
+
+
+def serve(worker: Worker, limits: dict[str, int]) -> NoReturn:
+    """`limits` has the default group under the empty name."""
+    worker.executor.share_among(running_call)
+    loop = worker.event_loop
+    if loop is None:
+        _deal(worker, {name: _Threads(worker, limit) for name, limit in limits.items()})
+    groups = {name: _Loop(worker, limit, None if name else loop) for name, limit in limits.items()}
+    worker.cancel_coroutine = lambda call: groups[call.callee.group].cancel(call)
+    threading.Thread(target=_deal, args=(worker, groups), name="raylite-inbox", daemon=True).start()
+    groups[""].run()
+
+
+def _deal(worker: Worker, groups: dict[str, _Threads] | dict[str, _Loop]) -> NoReturn:
+    while True:
+        worker.executor.await_inbox()
+        while (call := worker.executor.claim_next()) is not None:
+            try:
+                groups[call.callee.group].add(call)
+            except RuntimeError as error:  # A thread was refused.
+                worker.handle_failure(call, error)
+
+
+class _Threads:
+    def __init__(self, worker: Worker, limit: int) -> None:
+        self._worker = worker
+        self._spare_count = limit
+        self._calls: SimpleQueue[Call] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def add(self, call: Call) -> None:
+        if self._spare_count and not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, daemon=True).start()
+            self._spare_count -= 1
+        self._calls.put(call)
+
+    def _work(self) -> None:
+        while True:
+            self._run(self._calls.get())
+            self._idle.release()
+
+    def _run(self, call: Call) -> None:
+        running_call.set(call)
+        if call.is_cancelled:
+            self._worker.handle_failure(call, KeyboardInterrupt())
+        else:
+            self._worker.executor.run(call)
+        running_call.set(None)
+
+
+class _Loop:
+    def __init__(self, worker: Worker, limit: int, loop: asyncio.AbstractEventLoop | None) -> None:
+        import asyncio
+
+        self._worker = worker
+        self._limit = limit
+        self._needs_thread = loop is None
+        self._loop = loop or asyncio.new_event_loop()
+        self._waiting: deque[Call] = deque()
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+
+    def run(self) -> NoReturn:
+        while True:
+            try:
+                self._loop.run_forever()
+            except SystemExit as error:  # From a task that the actor made itself.
+                self._worker.exit_on(error)
+
+    def add(self, call: Call) -> None:
+        if self._needs_thread:
+            threading.Thread(target=self.run, daemon=True).start()
+            self._needs_thread = False
+        self._waiting.append(call)
+        self._loop.call_soon_threadsafe(self._start_calls)
+
+    def cancel(self, call: Call) -> None:
+        self._loop.call_soon_threadsafe(self._cancel, call)
+
+    def _cancel(self, call: Call) -> None:
+        if call.is_interruptible and call in self._tasks:
+            self._tasks[call].cancel()
+
+    def _start_calls(self) -> None:
+        while self._waiting and len(self._tasks) < self._limit:
+            call = self._waiting.popleft()
+            self._tasks[call] = self._loop.create_task(self._run(call))
+
+    async def _run(self, call: Call) -> None:
+        try:
+            await run_coroutine(self._worker, call)
+        finally:
+            del self._tasks[call]
+            self._loop.call_soon(self._start_calls)

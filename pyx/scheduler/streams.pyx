@@ -1,0 +1,168 @@
+"""The items of generator tasks.
+
+Item n has the id of its task, plus 1 + n, so an attempt that runs again yields the same objects.
+At the task's home there is always a record for the next item, the *tail*, which the reader waits
+for as for any object. When the task ends, the tail becomes the error that marks the end. The
+reader is given a hold on each new tail, and takes it over when it gets that far.
+
+A dynamic generator has no reader. Its items are held by its result.
+"""
+
+cimport cython
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+
+from raylite._core.scheduler.objects cimport ObjectTable, error_value
+from raylite._core.scheduler.records cimport DYNAMIC, Member, Process, Record, Stream, Task
+from raylite._core.serialization.encoder cimport encode_plain
+from raylite._core.wire.ids cimport id_from_bytes
+from raylite._core.wire.layout cimport rl_id
+
+cdef bytes END = error_value("ObjectRefStreamEndOfStreamError", "The generator has ended.")
+
+
+@cython.final
+cdef class Streams:
+    def __cinit__(self, ObjectTable objects not None):
+        self.objects = objects
+        self.throttled = {}
+
+    cdef int open(self, Task task, Process caller) except -1:
+        """If the caller is a node, the task is a guest or a rebuild, and has no reader here."""
+        cdef Stream stream = Stream()
+        task.stream = stream
+        stream.is_original = not isinstance(caller, Member)
+        if stream.is_original and task.definition.output != DYNAMIC:
+            stream.reader = caller
+            self.set_tail(task, self._record(task, 0))
+            self.objects.take(caller, stream.tail)
+        return 0
+
+    cpdef Record item(self, Task task, uint64_t index):
+        """The record for a value that the task has yielded. It may have one already."""
+        cdef Stream stream = task.stream
+        cdef Record record
+        if stream is None:  # a generator with a fixed number of results
+            return task.result if index == 0 else task.other_results[index - 1]
+        record = self._record(task, index)
+        if not stream.is_original or index < stream.count:
+            self.objects.review(record)
+            return record
+        stream.count += 1
+        if task.definition.output == DYNAMIC:
+            record.holds += 1
+            if task.result.nested is None:
+                task.result.nested = []
+            task.result.nested.append(record)
+            return record
+        self.set_tail(task, self._record(task, stream.count))
+        if is_being_read(stream):
+            self.objects.take(stream.reader, stream.tail)
+        return record
+
+    cpdef int yielded(self, Task task, uint64_t index, Record record) except -1:
+        if task.stream is not None and task.origin is not None:
+            self.objects.neighbours.report_item(task, index, record)
+        return 0
+
+    cdef int close(self, Task task) except -1:
+        cdef Stream stream = task.stream
+        cdef Record record
+        self.permit(task, -1)
+        if stream.tail is not None:
+            error = END if stream.is_original else not_yielded_again(task, stream.tail)
+            self.objects.complete(stream.tail, error, None, None, True)
+            self.set_tail(task, None)
+        for record in stream.lost or ():
+            self.objects.neighbours.filled(record)  # or else its demand gets another look
+        stream.reader = stream.lost = None
+        return 0
+
+    cdef int set_tail(self, Task task, Record record) except -1:
+        cdef Record old = task.stream.tail
+        task.stream.tail = record
+        if record is not None:
+            record.holds += 1
+            record.task = task
+        if old is not None:
+            old.task = None
+            self.objects.release(old)
+        return 0
+
+    def drop(self, Process reader not None, bytes task_id, uint64_t first_index):
+        """The reader wants no more. It has taken over the holds on the items before this one."""
+        cdef rl_id id = id_from_bytes(task_id)
+        cdef Record result = self.objects.find(&id)
+        id.serial += 1 + first_index
+        while reader.holds.get(&id):
+            self.objects.give_up(reader, self.objects.find(&id))
+            id.serial += 1
+        if result is not None and result.task is not None:
+            result.task.stream.reader = None
+            self.has_read(result.task, 0)
+
+    # Back-pressure.
+
+    cpdef int await_reader(self, Task task, uint64_t count, Record permit) except -1:
+        """Once the reader has this many items, `permit` says how many, or -1 for a cancellation.
+
+        With no permit, it is the task's host that asks.
+        """
+        cdef Stream stream = task.stream
+        self.permit(task, -1)  # an earlier attempt's
+        if permit is not None:
+            permit.holds += 1
+        stream.permit = permit
+        stream.wanted_count = count
+        self.throttled[task] = None
+        if task.is_cancelled:
+            return self.permit(task, -1)
+        if task.origin is not None:
+            message = "await_reader", task.result.binary(), count
+            return self.objects.neighbours.tell(task.origin, message)
+        return self.has_read(task, 0)
+
+    cpdef int has_read(self, Task task, uint64_t count) except -1:
+        cdef Stream stream = task.stream
+        stream.read_count = max(stream.read_count, count)
+        if task not in self.throttled:
+            return 0
+        if task.origin is None and not is_being_read(stream):
+            stream.read_count = INT64_MAX
+        if stream.read_count < stream.wanted_count:
+            return 0
+        if task.host is not None:
+            message = "has_read", task.result.binary(), stream.read_count
+            self.objects.neighbours.tell(task.host, message)
+        return self.permit(task, stream.read_count)
+
+    cdef int permit(self, Task task, int64_t count) except -1:
+        cdef Record permit = task.stream.permit
+        self.throttled.pop(task, None)
+        if permit is not None:
+            task.stream.permit = None
+            self.objects.complete(permit, encode_plain(count), None, None, False)
+            self.objects.release(permit)
+        return 0
+
+    cdef int process_gone(self) except -1:
+        for task in list(self.throttled):
+            self.has_read(task, 0)
+        return 0
+
+    cdef Record _record(self, Task task, uint64_t index):
+        cdef rl_id id = task.result.id
+        id.serial += 1 + index
+        return self.objects.find(&id) or self.objects.create(&id)
+
+
+cdef inline bint is_being_read(Stream stream) noexcept:
+    return stream.reader is not None and stream.reader.is_alive
+
+
+cdef bytes not_yielded_again(Task task, Record record):
+    message = (
+        f"Object {record.hex()} is lost with its node. {task.definition.name}() was run again to "
+        "rebuild it, but failed or ended before it got that far. To be rebuilt, a generator must "
+        "yield the same number of items each time."
+    )
+    return error_value("ObjectLostError", message, {"object_id": record.hex()})
