@@ -145,7 +145,9 @@ def test_a_laptops_job_ends_with_it_and_what_it_handed_over_stays(
     assert ray.get(ray.get_actor("keeper").get.remote(), timeout=PATIENCE_S) == [bytes(1 << 21)]
 
 
-def test_a_module_that_only_the_laptop_has_is_named(remote_head, tmp_path, monkeypatch):
+def test_a_module_that_only_the_laptop_has_is_named_or_can_be_sent(
+    remote_head, tmp_path, monkeypatch
+):
     project = tmp_path / "project"
     project.mkdir()
     (project / "only_here.py").write_text("def answer():\n    return 42\n")
@@ -153,6 +155,8 @@ def test_a_module_that_only_the_laptop_has_is_named(remote_head, tmp_path, monke
     monkeypatch.chdir(project)
     import only_here
 
+    with ray.init(remote_head.address, runtime_env={"py_modules": [only_here.__file__]}):
+        assert ray.get(call.remote(only_here.answer)) == 42
     ray.init(remote_head.address)
     os.chdir("/")
     shutil.rmtree(project)
