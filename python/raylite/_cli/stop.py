@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import select
 import signal
 import socket
 import struct
@@ -90,6 +91,14 @@ class _Daemon:
                 else:
                     signal.pidfd_send_signal(self._pidfd, number)
 
+    def has_ended(self) -> bool:
+        """A process shows as ended while its other threads still hold its lock and its port."""
+        if self._pidfd is None:
+            return has_exited(self.pid) and not self.session.is_live()
+        poller = select.poll()
+        poller.register(self._pidfd, select.POLLIN)
+        return bool(poller.poll(0))
+
     def close(self) -> None:
         if self._pidfd is not None:
             os.close(self._pidfd)
@@ -101,7 +110,7 @@ def _end(daemons: list[_Daemon], number: int, patience_s: float) -> list[_Daemon
         daemon.send(number)
         daemon.send(signal.SIGCONT)  # A paused one could not act on it.
     deadline = time.monotonic() + patience_s
-    while daemons := [daemon for daemon in daemons if not has_exited(daemon.pid)]:
+    while daemons := [daemon for daemon in daemons if not daemon.has_ended()]:
         if time.monotonic() > deadline:
             break
         time.sleep(_POLL_S)
