@@ -34,7 +34,7 @@ cdef class Target:
 
     cdef readonly object source
     cdef public object before_call  # None, or a function of the actor's ref that may refuse
-    cdef public object after_call  # None, or a function of the client and results that replaces them
+    cdef public object after_call  # None, or a function that wraps the results
     cdef uint32_t result_count
     cdef uint32_t id_count
     cdef uint64_t inline_bytes  # larger arguments become an object

@@ -27,7 +27,9 @@ cdef enum:
 
 @cython.final
 cdef class Exports:
-    def __cinit__(self, Post post, Scheduler scheduler, Holds holds, Copies copies, lineages):
+    def __cinit__(
+        self, Post post, Scheduler scheduler, Holds holds, Copies copies, Lineages lineages
+    ):
         self.post = post
         self.scheduler = scheduler
         self.holds = holds
@@ -53,7 +55,8 @@ cdef class Exports:
 
     cdef int send_calls(self, Actor actor) except -1:
         cdef Task task = actor.ready.first()
-        if actor.host is None or (actor.away.count and actor.away_incarnation != actor.restart_count):
+        cdef bint awaits_old_host = actor.away_incarnation != actor.restart_count
+        if actor.host is None or (actor.away.count and awaits_old_host):
             return 0
         actor.away_incarnation = actor.restart_count
         binary = id_to_bytes(&actor.record.id)
@@ -70,7 +73,8 @@ cdef class Exports:
         binary = id_to_bytes(&record.id)
         if record.locations is None or host not in record.locations:
             self.copies.add_location(record, host)
-            self.post.send(host, ("define", binary, definition.description, definition.job.settings))
+            message = "define", binary, definition.description, definition.job.settings
+            self.post.send(host, message)
         dependencies = None
         if task.dependencies is not None:
             dependencies = [
@@ -107,9 +111,9 @@ cdef class Exports:
         assert task is not None, "a node finished a task that it did not have"
         if task.definition.kind == CONSTRUCTOR:
             task.has_left_host = True
-            return self.scheduler.actors.drop_constructor(task.actor) if (
-                task.actor.state == DEAD
-            ) else 0
+            if task.actor.state == DEAD:
+                self.scheduler.actors.drop_constructor(task.actor)
+            return
         task.retries_used = retries_used
         for index in range(len(values)):
             record = result_at(task, index)

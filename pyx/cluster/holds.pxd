@@ -13,7 +13,7 @@ cdef class Holds:
     cdef int register(self, Record record) except -1
     cdef int let_go(self, Record record) except -1
     cdef int watch(self, Record record) except -1
-    cdef tuple describe(self, Record record, size_t inline_limit)
+    cdef tuple describe(self, Record record, size_t limit)
     cdef Record learn(self, Record record, bytes data, bint is_error, size, place)
     cdef int home_gone(self, Record record, Member home) except -1
     cdef Record own(self, bytes binary)

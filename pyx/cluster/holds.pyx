@@ -50,10 +50,10 @@ cdef class Holds:
         record.is_watched = True
         return self.post.send(self.post.home_of(&record.id), ("watch", id_to_bytes(&record.id)))
 
-    cdef tuple describe(self, Record record, size_t inline_limit):
-        """A ready object, as the arguments of _ready()."""
+    cdef tuple describe(self, Record record, size_t limit):
+        """A ready object, as the arguments of _ready(). A value over `limit` is left out."""
         binary = id_to_bytes(&record.id)
-        if record.data is not None and (record.is_error or <size_t>len(record.data) <= inline_limit):
+        if record.is_error or (record.data is not None and <size_t>len(record.data) <= limit):
             return binary, record.data, record.is_error, 0, 0
         if record.data is not None:
             return binary, None, False, len(record.data), self.post.me.key

@@ -138,7 +138,7 @@ cdef class Router:
         route = self._route(queue, member)
         capacity = room_in(sites, shape, True)
         for site in sites:
-            while queue.tasks.count and <Py_ssize_t>route.sent.count < capacity and site.fits(shape):
+            while queue.tasks.count and route.sent.count < <size_t>capacity and site.fits(shape):
                 site.add(shape, -1)  # until the node's next view says what is really free
                 queue.moves += 1
                 self.exports.send(queue.tasks.first(), route)

@@ -90,7 +90,9 @@ cdef class Supervision:
 
     def _news(self, Actor actor, bint at_once):
         host = actor.host or self.post.me
-        facts = actor.class_name, actor.name, actor.max_restarts, actor.concurrency, actor.is_ordered
+        facts = (
+            actor.class_name, actor.name, actor.max_restarts, actor.concurrency, actor.is_ordered
+        )
         return (
             "actor", actor.record.binary(), <int>actor.state, actor.restart_count, host.key,
             actor.death, at_once, facts,
@@ -191,7 +193,8 @@ cdef class Supervision:
             "constraint": constructor.work_class.constraint,
         }
         binary = constructor.actor.record.binary()
-        self.post.agent.ask_head(partial(self._handed_over, constructor), "construct", binary, recipe)
+        when_done = partial(self._handed_over, constructor)
+        self.post.agent.ask_head(when_done, "construct", binary, recipe)
         return 0
 
     def _handed_over(self, Task constructor, _answer):

@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-from raylite._core.cluster.cluster import HEAD_KEY
-
 from raylite._cluster.tables import home_key
 from raylite._constraints import NODE_ID_LABEL
+from raylite._core.cluster.cluster import HEAD_KEY
 
 _FREED = ("unknown to this node", "freed before its home", "last handle")
 
@@ -24,7 +23,7 @@ class Origin:
         self.number = client.ledger.origin_count
         self.id = self.actor = None
         self.nested = []
-        self.run_count = 0
+        self.run_count = self.item_count = self.lead = 0
         self.raises = self.has_finished = self.is_cancelled = False
         self.has_crashed = self.is_doomed = False
 

@@ -9,11 +9,11 @@ from collections import deque
 from functools import partial
 
 from raylite._core.cluster.cluster import HEAD_KEY
-
 from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Kind, Process
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._generators import item_id
 from simulation.ledger import Origin
 from simulation.programs import Program
 
@@ -79,6 +79,9 @@ class Client:
         node, count = self.node, origin.options["result_count"]
         ids = [self.fresh_id() for _ in range(max(count, 1))]
         origin.id, origin.nested = ids[0], nested
+        if "yields" in origin.options:
+            items = [self.fresh_id() for _ in range(origin.item_count + 2)]  # The tail, and a gap.
+            self.ledger.origins.update(dict.fromkeys(items, origin))
         self.ledger.origins.update(dict.fromkeys(ids, origin))
         self.world.note(self, "submits", ids[0], origin.kind, actor, dependencies, nested)
         node.scheduler.submit_by_id(
@@ -131,6 +134,27 @@ class Client:
         if record.data is None and record.blob is None:
             yield from self._block(record, True, partial(node.cluster.fetch, record))
         self.read(record)
+
+    def read_stream(self, task_id, limit):
+        streams, index = self.node.scheduler.book.streams, 0
+        try:
+            for index in range(limit):
+                record = self.node.objects.lookup(item_id(task_id, index))
+                if not record.is_ready:
+                    yield from self._block(record, False, partial(self._watch, record))
+                if record.is_error and decode_plain(record.data)[0].endswith("EndOfStreamError"):
+                    result = self.node.objects.lookup(task_id)
+                    assert result.is_error or index == self.ledger.origins[task_id].item_count
+                    break
+                self.held.append(record.binary())
+                if (task := self.node.objects.lookup(task_id).task) is not None:
+                    streams.has_read(task, index + 1)
+            else:
+                index = limit
+        except Interrupted:
+            streams.drop(self.process, task_id, index)
+            raise
+        streams.drop(self.process, task_id, index)
 
     def read(self, record):
         assert record.blob is None or record.blob in self.node.blobs, "a held blob was discarded"
@@ -272,6 +296,20 @@ class WorkerProcess(Client):
         elif self._is_leaving:
             self.die(False)
 
+    def _yield_items(self, task, origin, program):
+        streams = self.node.scheduler.book.streams
+        for index in range(origin.item_count):
+            record = streams.item(task, index)
+            self._store(record, program.some_refs(), program.size())
+            streams.yielded(task, index, record)
+            yield self.world.delay(0.005)
+            if origin.lead and index + 2 > origin.lead:
+                permit = self.node.objects.add(self.process, self.fresh_id())
+                self.held.append(permit.binary())
+                streams.await_reader(task, index + 2 - origin.lead, permit)
+                if not permit.is_ready:
+                    yield from self._block(permit, False, partial(self._watch, permit))
+
     def _execute(self, task):
         scheduler = self.node.scheduler
         is_constructor = task.definition.kind == Kind.CONSTRUCTOR
@@ -287,6 +325,7 @@ class WorkerProcess(Client):
             for record in task.dependencies or ():
                 self.read(record)
             yield from program.run_task()
+            yield from self._yield_items(task, origin, program)
             error = "RayTaskError" if origin.raises else None
         except Interrupted:
             error = "TaskCancelledError"

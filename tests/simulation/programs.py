@@ -72,7 +72,9 @@ class Program:
             options, dependencies = self._function(True), self._some(objects)
             for _ in range(self.random.randrange(5, 15 + len(self.world.nodes))):
                 client.submit(self._origin("function", options, _DEPTH), dependencies, [])
-        elif roll < 0.4:
+        elif roll < 0.36:
+            yield from self._stream(self._some(objects))
+        elif roll < 0.42:
             client.put(self.some_refs(), self.size())
         elif roll < 0.6 and objects:
             yield from client.get(self.random.choice(objects))
@@ -119,6 +121,14 @@ class Program:
         origin = self._origin("function", self._function(depth >= _DEPTH), depth)
         origin.is_simple = depth >= _DEPTH and not dependencies
         return self.client.submit(origin, dependencies, nested)
+
+    def _stream(self, dependencies):
+        """Read some items of a generator, and drop it."""
+        options = {**self._function(True), "result_count": 1, "yields": "streaming"}
+        origin = self._origin("function", options, _DEPTH)
+        origin.item_count, origin.lead = self.random.randrange(6), self.random.choice((0, 1, 2))
+        (task_id,) = self.client.submit(origin, dependencies, [])
+        yield from self.client.read_stream(task_id, self.random.randrange(8))
 
     def _call(self, actor, dependencies, nested, depth):
         options = {"kind": "method", "name": "call", **self._results()}

@@ -91,7 +91,10 @@ class Head:
     def send(self, key: int, *message: Any) -> None:
         """Send a node a message, once all that has been written so far is safe."""
         if key in self._registered:
-            self.journal.after_commit(partial(self._post.send, self._registered[key], message))
+            self.journal.after_commit(partial(self._deliver, self._registered[key], message))
+
+    def _deliver(self, node: Member, message: tuple[Any, ...]) -> None:
+        self._post.send(node, message)
 
     def announce(self, *message: Any) -> None:
         # This node last: once it has fenced a node, it sends that one nothing more.

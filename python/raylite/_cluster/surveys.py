@@ -54,7 +54,7 @@ def survey(agent: Agent, work_class: WorkClass) -> Survey:
 
 def _is_in(site: tuple[bytes, int] | None, group: tuple[bytes, int, bool] | None) -> bool:
     if site is None or group is None:
-        return site is group
+        return site is None and group is None
     return site[0] == group[0] and group[1] in (-1, site[1])
 
 

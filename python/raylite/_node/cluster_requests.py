@@ -53,6 +53,7 @@ class ClusterRequests:
         definition = scheduler.objects.obtain(definition_id).attachment
         assert isinstance(definition, Definition)
         record = scheduler.objects.add(creator, binary)
+        question: tuple[Any, ...]
         if definition.description["is_detached"]:
             scheduler.actors.at(record)
             details = definition.description, definition.job.settings

@@ -21,7 +21,7 @@ Kind = Literal["infeasible", "held", "busy"]
 _KINDS: tuple[Kind, ...] = ("busy", "held", "infeasible")
 _REMEDIES = {
     "busy": "It starts when one of those ends.",
-    "held": "Those will not let go by themselves: end an actor, ask for less, or give init() more.",
+    "held": "Those will not let go by themselves: end an actor, ask for less, or {}.",
 }
 
 
@@ -107,11 +107,13 @@ class Shortage:
         shown = [self._describe_site(site, is_alone) for site in self._sites[:_SHOWN]]
         if len(self._sites) > _SHOWN:
             shown.append(f"{len(self._sites) - _SHOWN} more have no room either")
+        is_local = self._agent.me.facts["role"] == "head" and not self._agent.me.facts["port"]
+        more = "give init() more" if is_local else "add a node with more"
         if self.kind != "infeasible":
-            return f"needs {needs}. {'. '.join(shown)}. {_REMEDIES[self.kind]}"
+            return f"needs {needs}. {'. '.join(shown)}. {_REMEDIES[self.kind].format(more)}"
         return (
-            f"needs {needs}, and no node has that much: {'; '.join(shown)}. Ask for less, give "
-            f"init() more {' and '.join(self._sites[0].short)}, or add a node that has it."
+            f"needs {needs}, and no node has that much: {'; '.join(shown)}. Ask for less, or "
+            f"{more} {' and '.join(self._sites[0].short)}."
         )
 
     def _look(self, member: Member, name: Any) -> _Site:

@@ -1,7 +1,9 @@
+from collections.abc import Callable
 from typing import Any, final
 
 from typing_extensions import Self
 
+from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._definitions import Source
 
@@ -9,7 +11,11 @@ def expire_definitions() -> None: ...
 
 @final
 class Target:
-    def __new__(cls, source: Source, result_count: int) -> Self: ...
+    before_call: Callable[[ObjectRef[Any]], object] | None
+    after_call: Callable[[Client, Any], object] | None
+    def __new__(
+        cls, source: Source, result_count: int, keeps_inline: bool = False, has_items: bool = False
+    ) -> Self: ...
     @property
     def source(self) -> Source: ...
     def defined(self) -> ObjectRef[Any]: ...

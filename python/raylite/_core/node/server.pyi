@@ -2,17 +2,15 @@ from typing import final
 
 from typing_extensions import Self
 
+from raylite._core.cluster.cluster import Cluster
 from raylite._core.node.loop import Loop, Turn
 from raylite._core.node.outbox import Outbox, Peer
 from raylite._core.node.storage import Storage
 from raylite._core.scheduler.records import Process
 from raylite._core.scheduler.scheduler import TICK_S as TICK_S
-from raylite._core.scheduler.scheduler import Scheduler
-from raylite._core.store.store import Store
 from raylite._core.wire.channel import Board, Channel
 from raylite._node.requests import Requests
 from raylite._node.store_errors import StoreErrors
-from raylite._node.workers import Workers
 
 @final
 class Server(Turn):
@@ -20,20 +18,18 @@ class Server(Turn):
         cls,
         loop: Loop,
         board: Board,
-        store: Store,
+        outbox: Outbox,
+        cluster: Cluster,
         arena_fd: int,
-        resources: dict[str, float],
         may_spin: bool,
-        workers: Workers,
         requests: Requests,
         store_errors: StoreErrors,
     ) -> Self: ...
     @property
     def outbox(self) -> Outbox: ...
     @property
-    def scheduler(self) -> Scheduler: ...
-    @property
     def storage(self) -> Storage: ...
     def connect(self, process: Process, channel: Channel, service_fd: int) -> Peer: ...
     def drain(self, peer: Peer) -> None: ...
     def disconnect(self, peer: Peer) -> None: ...
+    def heard_from_node(self) -> None: ...

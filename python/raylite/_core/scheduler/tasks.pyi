@@ -4,9 +4,12 @@ from typing_extensions import Self
 
 from raylite._core.scheduler.effects import Effects
 from raylite._core.scheduler.objects import ObjectTable
+from raylite._core.scheduler.streams import Streams
 
 @final
 class TaskBook:
     def __new__(cls, effects: Effects, objects: ObjectTable) -> Self: ...
     @property
     def open_count(self) -> int: ...
+    @property
+    def streams(self) -> Streams: ...

@@ -1,0 +1,11 @@
+from typing import final
+
+from typing_extensions import Self
+
+from raylite._core.cluster.holds import Holds
+from raylite._core.cluster.post import Post
+from raylite._core.scheduler.scheduler import Scheduler
+
+@final
+class Guests:
+    def __new__(cls, post: Post, scheduler: Scheduler, holds: Holds) -> Self: ...

@@ -1,0 +1,18 @@
+from typing import final
+
+from typing_extensions import Self
+
+from raylite._core.cluster.post import Post
+from raylite._core.scheduler.scheduler import Scheduler
+
+@final
+class Lineages:
+    def __new__(cls, post: Post, scheduler: Scheduler, limit_bytes: int) -> Self: ...
+    @property
+    def used_bytes(self) -> int: ...
+
+@final
+class Lineage: ...
+
+@final
+class Ancestor: ...
