@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -204,6 +205,35 @@ def test_no_answered_write_is_lost_to_kills_at_any_moment(set_up, gate):
     kill(*keys)
 
 
+def test_a_write_that_was_stored_and_not_answered_counts_once(network, cluster):
+    machines = head, node = network.add_machine(), network.add_machine()
+    for machine, options in zip(machines, [{"port": 7000, "node_timeout": 600}, {}], strict=True):
+        with machine.entered():
+            last = cluster.add_node(node_ip_address=None, **options)
+    raylite.init(last.get_session_dir_path())
+    assert kv_get("lock") is None
+    journal = Path(last.get_session_dir_path()).parent / "head-7000" / "journal.aof"
+    node.drop(head, "ip length > 100")  # Bare acknowledgements and pings get through.
+    with ThreadPoolExecutor() as threads:
+        was_taken = threads.submit(kv_put, "lock", b"mine", overwrite=False)
+        wait_until(lambda: b"mine" in journal.read_bytes() and node.dropped_count())
+        cluster.remove_node(cluster.head_node, allow_graceful=False)
+        network.reset_connections(node)  # The head's kernel would still deliver the answer.
+        network.heal()
+        with head.entered():
+            cluster.add_node(node_ip_address=None, port=7000)
+        assert was_taken.result() is False
+
+
+def test_a_node_says_why_the_new_head_refuses_it(set_up, tmp_path, printed):
+    setup = set_up()
+    setup.kill_head()
+    setup.start_head(token_file=str(tmp_path / "another_token"))
+    wait_until(lambda: "tokens differ" in printed.err)
+    setup.restart_head()
+    assert get(call("head", lambda: 1)) == 1
+
+
 def test_a_torn_last_record_is_dropped(set_up):
     setup = set_up()
     detached("b", name="survivor")
@@ -229,7 +259,7 @@ def test_nodes_join_anew_if_the_journal_is_gone(set_up):
     setup.attach(setup.head)
     assert get([call(place, lambda: 1) for place in "ab"]) == [1, 1]
     assert not living_ids() & old_ids
-    assert "the head began a new one" in nodes.log_of(setup.a)
+    assert "the head began a new cluster" in nodes.log_of(setup.a)
 
 
 def test_a_redis_outage_is_reported_and_ridden_out(redis, set_up, printed):

@@ -102,12 +102,7 @@ def history(open_head, path, monkeypatch):
         ({"a": None, "b": "x" * 100}, {b"b": "x" * 100}),
         ({"c": 3}, {b"b": "x" * 100, b"c": 3}),
     ]:
-        with head.journal._lock:
-            for key, value in changes.items():
-                head.journal.set("kv", key.encode(), value)
-                if value is None:
-                    head.journal.delete("kv", key.encode())
-        head.commit()
+        head.commit(**changes)
         states[path.stat().st_size] = {"kv": table}
     head.journal.close()
     return states
@@ -143,6 +138,7 @@ def test_callbacks_wait_for_the_disk_and_keep_their_order(open_head, monkeypatch
     head.journal.after_commit(lambda: calls.append(1))
     head.journal.after_commit(lambda: 1 / 0)
     assert calls == [0]
+    head.calls.get(timeout=PATIENCE_S)()  # This gives the write to the writer.
     released.set()
     call_back = head.calls.get(timeout=PATIENCE_S)
     head.journal.after_commit(lambda: calls.append(2))
@@ -152,14 +148,27 @@ def test_callbacks_wait_for_the_disk_and_keep_their_order(open_head, monkeypatch
     assert calls == [0, 1, 2]
 
 
+def test_the_writes_of_one_event_are_stored_together(open_head, path, monkeypatch):
+    head, passes = open_head(), threading.Semaphore(0)
+    monkeypatch.setattr(journal_file.FileBackend, "compact", lambda *_: passes.release())
+    head.journal.set("kv", b"first", 1)
+    assert all(passes.acquire(timeout=PATIENCE_S) for _ in range(2))
+    head.commit(second=2)
+    data = path.read_bytes()
+    assert b"crc" not in data[data.index(b"first") : data.index(b"second")]
+
+
 def test_a_stuck_disk_holds_up_neither_writes_nor_closing(open_head, monkeypatch):
-    journal, released = open_head().journal, threading.Event()
+    head, released = open_head(), threading.Event()
+    journal = head.journal
     monkeypatch.setattr(os, "fdatasync", lambda fd: released.wait())
     monkeypatch.setattr(journal_module, "_CLOSE_S", 0.01)
     for number in range(1000):
         journal.set("kv", b"kept", number)
         journal.set("kv", b"%d" % number, number)
+        head.calls.get_nowait()()
         journal.delete("kv", b"%d" % number)
+        head.calls.get_nowait()()
     assert len(journal._changes) + len(journal._records) <= 4
     journal.close()
     released.set()
@@ -229,7 +238,9 @@ def test_a_newer_format_is_refused(load, path, redis):
 
 def test_format_1_stays_readable(load, path):
     shutil.copy(FIXTURE, path)
-    tables = "cluster nodes jobs names actors actor_states groups kv packages package_chunks"
+    tables = (
+        "cluster nodes jobs names actors actor_states groups kv answers packages package_chunks"
+    )
     assert set(load(name="head")) == set(tables.split())
     assert path.read_bytes() == FIXTURE.read_bytes()
 

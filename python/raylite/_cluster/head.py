@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._cluster.detached import DetachedActors
 from raylite._cluster.groups import Groups
 from raylite._cluster.packages import Packages
-from raylite._cluster.tables import KeyValues, Names
+from raylite._cluster.tables import Answers, KeyValues, Names
 
 if TYPE_CHECKING:
     from raylite._cluster.agent import Agent
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _LONGEST_TICK_S = 0.5  # A longer one means that the head itself was stopped.
 _HANGUP_GRACE_S = 2.0
 _REMEMBERED_JOBS = 10_000
+_NOT_REPEATABLE = "kv_put", "kv_delete"
 _STRANGER = {
     "facts": {},
     "reason": "this cluster has never had such a node",
@@ -58,6 +59,7 @@ class Head:
         self.groups = Groups(self)
         self.detached = DetachedActors(self, set(self._silence_s))
         self.packages = Packages(journal, lambda: self._jobs.keys() | self.detached.job_ids())
+        self._answers = Answers(journal)
         key_values = KeyValues(journal)
         self._handlers: dict[str, Callable[..., Any]] = {
             "describe_node": lambda _, key: self.nodes.get(key, _STRANGER),
@@ -174,7 +176,8 @@ class Head:
         if node.key not in self._registered:
             return  # It has been declared dead, and this node has yet to hear of that itself.
         reply = partial(self.send, node.key, "answer", number)
-        value = self._handlers[name](node, *arguments)
+        request = partial(self._handlers[name], node, *arguments)
+        value = self._answers.once(node, number, request) if name in _NOT_REPEATABLE else request()
         if callable(value):
             value(reply)
         else:

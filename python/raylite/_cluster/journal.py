@@ -1,7 +1,7 @@
 """The head's tables, recorded so that they outlive it.
 
-Writes are gathered while the writer thread is busy, and each batch is stored whole or not at all,
-so a restarted head finds the tables as they were at some moment. The order of a table's keys is
+Writes reach the writer thread only between the loop's events, and each batch is stored whole or
+not at all, so a restarted head never finds an event half done. The order of a table's keys is
 not kept. The writer holds an encoded copy of the tables: during an outage it updates only that,
 and afterwards it replaces whatever the back end has.
 """
@@ -103,7 +103,8 @@ class _DurableJournal(Journal):
         self._lock = threading.Condition()
         self._records = backend.load()  # Only the writer changes it, under the lock.
         self._changes: Changes = {}
-        self._write_count = self._durable_count = 0
+        self._staged: Changes = {}  # Those that the writer may not see yet.
+        self._write_count = self._durable_count = 0  # Of handfuls of staged changes.
         self._waiters: deque[tuple[int, Callable[[], None]]] = deque()
         self._is_down = self._is_closing = self._is_closed = False
         for (table, key), data in self._records.items():
@@ -128,12 +129,14 @@ class _DurableJournal(Journal):
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         with self._lock:
-            if self._waiters or not self._is_settled(self._write_count):
-                self._waiters.append((self._write_count, callback))
+            count = self._write_count + bool(self._staged)
+            if self._waiters or not self._is_settled(count):
+                self._waiters.append((count, callback))
                 return
         callback()
 
     def close(self) -> None:
+        self._hand_over()
         with self._lock:
             if self._is_closing:
                 return
@@ -144,12 +147,19 @@ class _DurableJournal(Journal):
             self._is_closed = True
 
     def _change(self, entry: tuple[str, bytes], data: bytes | None) -> None:
+        if not self._staged:
+            self._post(self._hand_over)
+        self._staged[entry] = data
+
+    def _hand_over(self) -> None:
+        staged, self._staged = self._staged, {}
         with self._lock:
-            if data is not None or entry in self._records:
-                self._changes[entry] = data
-            elif self._changes.pop(entry, None) is None:
-                return
-            self._write_count += 1
+            for entry, data in staged.items():
+                if data is not None or entry in self._records:
+                    self._changes[entry] = data
+                else:
+                    self._changes.pop(entry, None)
+            self._write_count += bool(staged)
             if not self._is_down:
                 self._lock.notify()
 

@@ -30,7 +30,7 @@ DIAL_S = 5.0
 _HEAD_NOTICE_S = 3.0
 _HEAD_PATIENCE_S = {"node": 3600.0, "driver": 120.0}
 _PROBES = 3
-_FENCED = "this node is no longer a member of the head's cluster"
+_FENCED = "It is no longer a member of this cluster: "
 
 
 class Membership:
@@ -49,7 +49,8 @@ class Membership:
         self._listener: Listener | None = None
         self._first_link: socket.socket | None = None
         self._head_lost_at: float | None = None
-        self._is_dialling_head = self._has_said_head_lost = self._is_closed = False
+        self._is_dialling_head = self._is_closed = False
+        self._has_said_head_lost = self._has_said_head_refuses = False
         self.credentials = self._make_credentials(settings["tls"])
         self.ip: str = node.config["ip"]
         if self.role != "driver":
@@ -263,7 +264,8 @@ class Membership:
             row = {} if head is None else head.nodes.get(hello["key"], {})
             if row.get("successor"):
                 return {"key": self.key, "cluster": self.cluster_id, "drained": row["reason"]}
-            return {"refused": f"{_FENCED}: {row.get('reason') or 'the head began a new one'}"}
+            reason = row.get("reason") or "the head has declared it dead"
+            return {"refused": f"{_FENCED}{reason if is_dead else 'the head began a new cluster'}"}
         return {"key": self.key, "cluster": self.cluster_id}
 
     def _accepted(self, sock: socket.socket, hello: dict[str, Any]) -> None:
@@ -314,7 +316,8 @@ class Membership:
             return
         if self._has_said_head_lost:
             self._node.report(None, "The head can be reached again.")
-        self._head_lost_at, self._has_said_head_lost = None, False
+        self._head_lost_at = None
+        self._has_said_head_lost = self._has_said_head_refuses = False
 
     def _seek_head(self) -> None:
         now = time.monotonic()
@@ -341,7 +344,10 @@ class Membership:
         self._is_dialling_head = False
         refusal = getattr(error, "refusal", None) or ""
         if refusal.startswith(_FENCED):
-            self._node.left(refusal, was_drained=False)
+            self._node.left(refusal.removeprefix(_FENCED), was_drained=False)
+        elif getattr(error, "is_final", False) and not self._has_said_head_refuses:
+            self._has_said_head_refuses = self._has_said_head_lost = True
+            self._node.report(None, f"This node cannot go back to its head. {error}")
         if error is not None:
             return
         sock, answer = result

@@ -1,7 +1,8 @@
-"""Two of the head's tables: the names of actors, and the key-value store."""
+"""Three of the head's tables: the names of actors, the key-value store, and recent answers."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from raylite._core.scheduler.records import Member
 
 Name = tuple[str, str]  # A namespace, and a name in it.
+
+_REMEMBERED_ANSWERS = 1000
 
 
 def home_key(binary: bytes) -> int:
@@ -86,3 +89,26 @@ class KeyValues:
 
     def _list(self, _: Member, space: bytes, prefix: bytes) -> list[bytes]:
         return [key for where, key in self._values if where == space and key.startswith(prefix)]
+
+
+class Answers:
+    """The latest answers to requests that must not run twice.
+
+    A head may store a change and die before it answers. The node then asks the next head.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        rows = journal.tables.get("answers", {})  # Each is a serial number and an answer.
+        self._rows = OrderedDict(sorted(rows.items(), key=lambda item: item[1][0]))
+        self._serial = max((serial for serial, _ in rows.values()), default=0)
+
+    def once(self, node: Member, number: int, request: Callable[[], Any]) -> Any:
+        key = b"%d/%d" % (node.key, number)
+        if key not in self._rows:
+            self._serial += 1
+            self._rows[key] = self._serial, request()
+            self._journal.set("answers", key, self._rows[key])
+            if len(self._rows) > _REMEMBERED_ANSWERS:
+                self._journal.delete("answers", self._rows.popitem(last=False)[0])
+        return self._rows[key][1]
