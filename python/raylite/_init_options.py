@@ -119,6 +119,7 @@ _RULES: dict[str, Rule] = {
     "object_store_memory": optional(_store_size),
     "namespace": optional(nonempty_text),
     "log_to_driver": optional(_switch),
+    "local_mode": optional(_switch),
     "runtime_env": runtime_env,
     "stall_timeout": optional(_seconds),
     "object_spilling_directory": optional(_directory),
@@ -142,9 +143,6 @@ _RULES: dict[str, Rule] = {
     "redis_password": ignored(_NO_REDIS, ""),
     "_redis_username": ignored(_NO_REDIS, ""),
     "_skip_env_hook": ignored("it runs no environment hooks", False, True),
-    "local_mode": refused(
-        "To debug a function in this process, call it without remote().", False, error=RuntimeError
-    ),
     "storage": refused("Pass paths to the tasks that need them.", error=RuntimeError),
     "job_config": refused("Pass namespace and runtime_env to init() directly."),
     "enable_resource_isolation": refused(_NO_ISOLATION, False),

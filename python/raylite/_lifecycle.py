@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from raylite import _control, _runtime, exceptions
@@ -18,8 +18,6 @@ from raylite._runtime import Runtime
 from raylite._system.limits import describe_failure
 from raylite._system.sessions import Session, live_sessions, temp_root
 from raylite._version import __version__
-
-_LEAVE_S = 10.0
 
 # A node to attach to, the head of a cluster with no node here, or None for a new local session.
 _Target = Session | tuple[str, int] | None
@@ -73,6 +71,7 @@ def init(
     resources: dict[str, float] | None = None,
     labels: dict[str, str] | None = None,
     object_store_memory: int | None = None,
+    local_mode: bool = False,
     ignore_reinit_error: bool = False,
     include_dashboard: bool | None = None,
     log_to_driver: bool | None = None,
@@ -95,6 +94,7 @@ def init(
         labels: What `label_selector` chooses nodes by.
         object_store_memory: Bytes of shared memory; by default 30% of what is available. What
             does not fit is spilled to disk.
+        local_mode: Runs tasks and actors on threads of this process, so that breakpoints work.
         ignore_reinit_error: Makes a second call do nothing.
         include_dashboard: raylite has no dashboard; True is ignored with a warning.
         log_to_driver: Whether workers' output is printed here. It is by default.
@@ -116,6 +116,7 @@ def init(
         "resources": resources,
         "labels": labels,
         "object_store_memory": object_store_memory,
+        "local_mode": local_mode,
         "include_dashboard": include_dashboard,
         "log_to_driver": log_to_driver,
         "namespace": namespace,
@@ -154,7 +155,7 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
         if runtime is None or runtime.worker is not None:
             return
         try:
-            _leave(runtime)
+            runtime.leave()
         finally:
             _runtime.current = None
             _close(runtime)
@@ -184,12 +185,6 @@ def visit(
         _close(runtime)
 
 
-def _leave(runtime: Runtime) -> None:
-    if not runtime.client.closed:
-        with suppress(TimeoutError, exceptions.RayError):
-            runtime.client.request("leave", timeout_s=_LEAVE_S)
-
-
 def _close(runtime: Runtime) -> None:
     runtime.close()
     if runtime.daemon_pid is not None:
@@ -197,6 +192,10 @@ def _close(runtime: Runtime) -> None:
 
 
 def _open(address: str | None, options: dict[str, Any]) -> Runtime:
+    if options.get("local_mode"):
+        from raylite._local.runtime import LocalRuntime, local_options
+
+        return _connect(None, local_options(address, options), None, LocalRuntime)
     target = _find(address, options.get("_temp_dir"))
     if target is not None:
         check_attach_options(options)
@@ -227,7 +226,12 @@ def _driver_settings(
     return launch.join_settings(temp_root(temp_dir), "driver", target, token_file=token_file)
 
 
-def _connect(target: _Target, options: dict[str, Any], cluster: dict[str, Any] | None) -> Runtime:
+def _connect(
+    target: _Target,
+    options: dict[str, Any],
+    cluster: dict[str, Any] | None,
+    kind: type[Runtime] = Runtime,
+) -> Runtime:
     with ExitStack() as undo:
         if isinstance(target, Session):
             pid, sock, session = None, _dial(target), target
@@ -239,7 +243,7 @@ def _connect(target: _Target, options: dict[str, Any], cluster: dict[str, Any] |
         with ExitStack() as undo_descriptors:
             undo_descriptors.callback(_control.close_all, fds)
             _check_python(welcome)
-            runtime = Runtime(sock, welcome, fds)
+            runtime = kind(sock, welcome, fds)
             undo_descriptors.pop_all()
         runtime.daemon_pid = pid
         undo.callback(runtime.close)
@@ -249,7 +253,7 @@ def _connect(target: _Target, options: dict[str, Any], cluster: dict[str, Any] |
             RuntimeError
         ) as error:  # Explained now, while the daemon still counts against limits.
             raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
-        runtime.job = runtime.client.request("join", _job_settings(options))
+        runtime.join(_job_settings(options))
         undo.pop_all()
     return runtime
 
@@ -316,6 +320,7 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "stall_timeout": None if stall_timeout is None else float(stall_timeout),
         "env_vars": options.get("env_vars", {}),
         "folder": folder,
+        "local_mode": bool(options.get("local_mode")),
         "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
     }
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from raylite._worker.main import Worker
 
 _ANSWER_S = 2.0
+_LEAVE_S = 10.0
 _KEEP_PINS_S = 30.0
 
 current: Runtime | None = None
@@ -65,6 +66,16 @@ class Runtime:
             windows=Windows(arena_fd, welcome["store_bytes"], self.session.spill),
         )
         self.service = Service(self.client)
+
+    def join(self, settings: dict[str, Any]) -> None:
+        """Begin a driver's job."""
+        self.job = self.client.request("join", settings)
+
+    def leave(self) -> None:
+        """A driver is about to close. Wait for what its workers have printed."""
+        if not self.client.closed:
+            with suppress(TimeoutError, exceptions.RayError):
+                self.client.request("leave", timeout_s=_LEAVE_S)
 
     def close(self) -> None:
         """End the link. Array views stay valid for as long as they live."""

@@ -97,7 +97,7 @@ def test_accepted(check, options):
         (init, {"labels": {"ray.io/node-id": "a"}}, ValueError, "own id"),
         (init, {"namespace": 1}, TypeError, "string"),
         (init, {"stall_timeout": 0}, ValueError, "None"),
-        (init, {"local_mode": True}, RuntimeError, "does not support"),
+        (init, {"local_mode": "yes"}, TypeError, "True or False"),
         (init, {"_system_config": {"a": 1}}, ValueError, "does not support"),
         (attach, {"num_gpus": 0}, ValueError, "num_gpus=0"),
     ],

@@ -78,7 +78,7 @@ class Node:
 
         self.membership: Membership | None = None
         self.role = "head" if config["cluster"] is None else config["cluster"]["role"]
-        if self.role != "driver":
+        if self.role != "driver" and not config["local_mode"]:
             self.templates.prepare(config["uses_numpy"])
         if config["cluster"] is not None:
             from raylite._cluster import membership

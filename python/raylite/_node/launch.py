@@ -308,7 +308,9 @@ def _config(
         "labels": {str(k): str(v) for k, v in (options.get("labels") or {}).items()},
         "ip": None if ip is None else str(ip),
         "name": str(options.get("_node_name") or ip or socket.gethostname()),
-        "memory_threshold": _memory_threshold(),
+        # In local mode, ending a worker would free nothing.
+        "memory_threshold": 1.0 if options.get("local_mode") else _memory_threshold(),
+        "local_mode": bool(options.get("local_mode")),
         "is_standalone": is_standalone,
         "cluster": cluster,
         "uses_numpy": is_standalone or "numpy" in sys.modules,

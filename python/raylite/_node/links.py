@@ -35,6 +35,10 @@ class Link:
         _control.send(self._socket, ("welcome", facts), [channel, board, doorbell, service, arena])
         os.close(self._fds.pop())
 
+    def hand_over(self, sock: socket.socket) -> None:
+        """Send a driver in local mode the socket of a worker that it is to run."""
+        _control.send(self._socket, ("worker",), [sock.fileno()])
+
     def keep_pins(self) -> None:
         """Keep the client's present pins until the pipe that it has just sent is closed.
 

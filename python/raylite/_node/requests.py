@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from raylite._core.scheduler.records import Definition, Kind, Process, Record, Task, Worker
+from raylite._core.serialization.encoder import encode_plain
 from raylite._node.cluster_requests import ClusterRequests, Later
 
 
@@ -67,7 +68,11 @@ class Requests(ClusterRequests):
     def await_reader(self, process: Process, binary: bytes, count: int, permit: bytes) -> None:
         scheduler = self._node.scheduler
         record = scheduler.objects.add(process, permit)
-        scheduler.book.streams.await_reader(self._task(binary), count, record)
+        stream = self._record(binary)
+        if stream is None or stream.task is None:  # In local mode, a killed worker may still ask.
+            scheduler.objects.complete(record, encode_plain(-1), None, None, False)
+        else:
+            scheduler.book.streams.await_reader(stream.task, count, record)
 
     def has_read(self, _: Process, binary: bytes, count: int) -> None:
         record = self._record(binary)

@@ -65,7 +65,11 @@ class WorkerProcess:
             )
         except OSError as error:
             self.refuse(describe_failure("start a worker", error))
-            return
+        else:
+            self.launch()
+
+    def launch(self) -> None:
+        node, pool = self._node, self.worker.pool
         if SPEC_VARIABLE in dict(pool.environment):
             self._setup = node.workers.setup_for(pool.job, pool.environment)
             self._setup.admit(self)
@@ -188,7 +192,12 @@ class Workers:
         self._when_empty: Callable[[], None] | None = None
 
     def start(self, worker: Worker) -> None:
-        process = self.processes[worker] = WorkerProcess(self._node, worker)
+        kind = WorkerProcess
+        if worker.pool.job.settings.get("local_mode"):
+            from raylite._node.thread_workers import WorkerThread
+
+            kind = WorkerThread
+        process = self.processes[worker] = kind(self._node, worker)
         if self._node.is_stopping:
             process.refuse("The node is stopping.")
         else:

@@ -5,14 +5,13 @@ A call is claimed only when it can start, so until then the daemon can still tak
 
 from __future__ import annotations
 
-import threading
 from contextvars import ContextVar
-from queue import SimpleQueue
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     import asyncio
+    from queue import SimpleQueue
 
     from raylite._core.client.execution import Call
     from raylite._worker.main import Worker
@@ -28,8 +27,8 @@ class ThreadedCalls:
         self._executor = worker.executor
         self._limit = limit
         self._thread_count = 0
-        self._calls: SimpleQueue[Call] = SimpleQueue()
-        self._idle_threads: SimpleQueue[None] = SimpleQueue()  # One item for each.
+        self._calls: SimpleQueue[Call] = worker.new_queue()
+        self._idle_threads: SimpleQueue[None] = worker.new_queue()  # One item for each.
 
     def serve(self) -> NoReturn:
         self._executor.share_among(running_call)
@@ -46,7 +45,7 @@ class ThreadedCalls:
             self._idle_threads.get()
         else:
             try:
-                threading.Thread(target=self._work, daemon=True).start()
+                self._worker.start_thread(self._work)
             except RuntimeError as error:
                 self._worker.handle_failure(call, error)
                 return
@@ -73,13 +72,13 @@ class AsyncCalls:
         self._loop = loop
         self._limit = limit
         self._tasks: dict[Call, asyncio.Task[None]] = {}
-        self._inbox_emptied: SimpleQueue[None] = SimpleQueue()
+        self._inbox_emptied: SimpleQueue[None] = worker.new_queue()
         self._is_backed_up = False
 
     def serve(self) -> NoReturn:
         self._executor.share_among(running_call)
         self._worker.cancel_coroutine = self._cancel_soon
-        threading.Thread(target=self._watch_inbox, name="raylite-inbox", daemon=True).start()
+        self._worker.start_thread(self._watch_inbox, "raylite-inbox")
         while True:
             try:
                 self._loop.run_forever()
@@ -149,9 +148,9 @@ def finish_coroutine(coroutine: Any) -> None:
 
 
 def construct_in_loop(
-    cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[asyncio.AbstractEventLoop, Any]:
-    """Make an async actor's event loop, and its instance while that loop is running."""
+    loop: asyncio.AbstractEventLoop, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Make an async actor's instance while its event loop is running."""
     import asyncio
     import inspect
 
@@ -162,6 +161,5 @@ def construct_in_loop(
         await instance.__init__(*args, **kwargs)
         return instance
 
-    loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    return loop, loop.run_until_complete(construct())
+    return loop.run_until_complete(construct())

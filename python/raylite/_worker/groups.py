@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
 from raylite._worker.concurrency import run_coroutine, running_call
 
 if TYPE_CHECKING:
     import asyncio
+    from queue import SimpleQueue
 
     from raylite._core.client.execution import Call
     from raylite._worker.main import Worker
@@ -28,7 +28,7 @@ def serve(worker: Worker, limits: dict[str, int]) -> NoReturn:
         _deal(worker, {name: _Threads(worker, limit) for name, limit in limits.items()})
     groups = {name: _Loop(worker, limit, None if name else loop) for name, limit in limits.items()}
     worker.cancel_coroutine = lambda call: groups[call.callee.group].cancel(call)
-    threading.Thread(target=_deal, args=(worker, groups), name="raylite-inbox", daemon=True).start()
+    worker.start_thread(lambda: _deal(worker, groups), "raylite-inbox")
     groups[""].run()
 
 
@@ -46,12 +46,12 @@ class _Threads:
     def __init__(self, worker: Worker, limit: int) -> None:
         self._worker = worker
         self._spare_count = limit
-        self._calls: SimpleQueue[Call] = SimpleQueue()
+        self._calls: SimpleQueue[Call] = worker.new_queue()
         self._idle = threading.Semaphore(0)
 
     def add(self, call: Call) -> None:
         if self._spare_count and not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._work, daemon=True).start()
+            self._worker.start_thread(self._work)
             self._spare_count -= 1
         self._calls.put(call)
 
@@ -71,12 +71,10 @@ class _Threads:
 
 class _Loop:
     def __init__(self, worker: Worker, limit: int, loop: asyncio.AbstractEventLoop | None) -> None:
-        import asyncio
-
         self._worker = worker
         self._limit = limit
         self._needs_thread = loop is None
-        self._loop = loop or asyncio.new_event_loop()
+        self._loop = loop or worker.new_loop()
         self._waiting: deque[Call] = deque()
         self._tasks: dict[Call, asyncio.Task[None]] = {}
 
@@ -89,7 +87,7 @@ class _Loop:
 
     def add(self, call: Call) -> None:
         if self._needs_thread:
-            threading.Thread(target=self.run, daemon=True).start()
+            self._worker.start_thread(self.run)
             self._needs_thread = False
         self._waiting.append(call)
         self._loop.call_soon_threadsafe(self._start_calls)

@@ -29,6 +29,7 @@ from raylite._worker.callees import Routine
 
 if TYPE_CHECKING:
     import asyncio
+    from queue import SimpleQueue
 
     from raylite._core.client.client import Client
     from raylite._core.client.refs import ObjectRef
@@ -91,7 +92,7 @@ class Worker:
         self._is_exiting = False
         self._to_interrupt: Call | None = None
         runtime.service.handlers["cancel"] = self._cancel
-        signal.signal(_INTERRUPT, self._on_interrupt)
+        self._catch_interrupts()
 
     def serve(self) -> NoReturn:
         self.client.tell("started", self._pid)
@@ -122,7 +123,9 @@ class Worker:
             if description["is_async"]:
                 from raylite._worker import concurrency
 
-                self.event_loop, self.instance = concurrency.construct_in_loop(cls, args, kwargs)
+                loop = self.new_loop()
+                self.instance = concurrency.construct_in_loop(loop, cls, args, kwargs)
+                self.event_loop = loop
             else:
                 self.instance = cls(*args, **kwargs)
             if description["is_async"] or description["concurrency"] > 1:
@@ -134,6 +137,21 @@ class Worker:
         if not self._is_exiting:
             self._is_exiting = True
             self.client.request("exit_actor", reason)
+
+    # These end with the process, except in local mode, whose workers keep track of them.
+
+    def start_thread(self, target: Callable[[], object], name: str | None = None) -> None:
+        threading.Thread(target=target, name=name, daemon=True).start()
+
+    def new_queue(self) -> SimpleQueue[Any]:
+        from queue import SimpleQueue
+
+        return SimpleQueue()
+
+    def new_loop(self) -> asyncio.AbstractEventLoop:
+        import asyncio
+
+        return asyncio.new_event_loop()
 
     # Orders from the daemon, and the executor's callbacks.
 
@@ -274,6 +292,9 @@ class Worker:
                     self._runtime.service.repeat = self._interrupt
                 elif self.cancel_coroutine is not None:
                     self.cancel_coroutine(call)
+
+    def _catch_interrupts(self) -> None:
+        signal.signal(_INTERRUPT, self._on_interrupt)
 
     def _interrupt(self) -> bool:
         # Repeated, because a signal that lands just before a sleep does not end that sleep.
