@@ -19,12 +19,12 @@ from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport rl_id
 
 
-cdef tuple offer(Record record):
+cdef tuple offer(Record record, Member home):
     """Describes a result for its home. One that is stored, or holds refs, is kept for it."""
     binaries = None
     if record.nested is not None:
         binaries = [id_to_bytes(&(<Record>each).id) for each in record.nested]
-    record.is_kept |= record.blob is not None or binaries is not None
+    record.is_kept |= home.is_alive and (record.blob is not None or binaries is not None)
     return record.data, record.is_error, 0 if record.blob is None else record.blob.size, binaries
 
 
@@ -108,16 +108,18 @@ cdef class Guests:
 
     cdef int report(self, Task guest) except -1:
         cdef Py_ssize_t index
-        values = [offer(result_at(guest, index)) for index in range(guest.definition.result_count)]
+        values = [
+            offer(result_at(guest, index), guest.origin)
+            for index in range(guest.definition.result_count)
+        ]
         self.has_traffic |= guest.actor is None
         return self.post.send_after_holds(
             guest.origin, ("done", id_to_bytes(&guest.result.id), guest.retries_used, values)
         )
 
     cdef int report_item(self, Task guest, uint64_t index, Record record) except -1:
-        return self.post.send_after_holds(
-            guest.origin, ("item", id_to_bytes(&guest.result.id), index, offer(record))
-        )
+        message = "item", id_to_bytes(&guest.result.id), index, offer(record, guest.origin)
+        return self.post.send_after_holds(guest.origin, message)
 
     def _has_read(self, Member home, bytes binary, count):
         cdef Task guest = self._guest_of(home, binary)
