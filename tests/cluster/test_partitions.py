@@ -187,6 +187,14 @@ def test_the_head_relays_between_nodes_that_lose_each_other(set_up, network, los
     assert living_ids() == site.first_ids
 
 
+def test_a_link_that_drops_large_packets_is_named_and_bypassed(set_up, printed):
+    site = set_up(NEVER_S)
+    assert get(call("b", lambda: 1)) == 1
+    site.machines["b"].drop(site.machines["a"], "ip length > 1000")
+    assert get(call("b", lambda data: len(data), bytes(5000))) == 5000
+    wait_until(lambda: "check the MTU" in printed.err + nodes.log_of(site.nodes["b"]))
+
+
 def test_a_node_that_only_the_head_can_reach_is_named(set_up, network, printed):
     site = set_up(NEVER_S)
     a, b = site.machines["a"], site.machines["b"]

@@ -33,7 +33,7 @@ class Connection:
     ) -> None:
         self.key = key  # Of the daemon at the other end.
         self.has_news = True  # Bytes have come since its owner last cleared this.
-        self.silent_ticks = 0
+        self.silent_ticks = self.lively_ticks = 0
         self.unsent_bytes = 0
         self.is_open = True
         self._loop = loop

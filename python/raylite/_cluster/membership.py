@@ -223,6 +223,15 @@ class Membership:
         else:
             self._node.report(None, text)
 
+    def stalling(self, key: int) -> None:
+        post = self._node.agent.post
+        self._node.report(
+            None,
+            f"Connections between the {post.me} at {self.ip} and the {post.member(key)} open, and "
+            "then fall silent. The network may be dropping large packets: check the MTU of both "
+            "machines, and of any tunnel between them.",
+        )
+
     def link_closed(self, key: int) -> None:
         head = self._node.head
         if head is not None and key in head.nodes:

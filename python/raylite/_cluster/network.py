@@ -32,7 +32,10 @@ _PING_TICKS = 2
 _SILENT_TICKS = 8  # Then another way is tried.
 _DIAL_WAIT_TICKS = 3  # How long frames wait for a first direct connection.
 _LONGEST_REDIAL_TICKS = 120
+_PROVEN_TICKS = 20  # A connection with news in so many ticks is known to work.
+_DIALLING = float("inf")
 _LAST_ROUND = (1 << 32) - 1
+_STALLS_TO_TELL = 2
 _BATCH_BYTES = 4 << 20
 _ACK_BYTES = 1 << 20
 _RELAY_BYTES = 64 << 20
@@ -50,7 +53,9 @@ class _Channel:
         self.relay_at = 0  # The tick from which frames go through the head.
         self.dial_at: float = 0
         self.dial_failures = 0
-        self.untold_problem: Exception | None = None  # Why the first dial in a row failed.
+        self.stall_count = 0  # Connections in a row that fell silent before they were proven.
+        self.is_relayed = False  # Frames have come through the head since the last connection.
+        self.has_told_of_relay = False
 
 
 class Network:
@@ -87,7 +92,7 @@ class Network:
         connection = Connection(self._membership.loop, sock, key, self._on_frame, self._on_close)
         self._connections.add(connection)
         channel = self._channels.setdefault(key, _Channel(key))
-        channel.connection, channel.dial_failures, channel.untold_problem = connection, 0, None
+        channel.connection, channel.dial_failures, channel.is_relayed = connection, 0, False
         for old in self._connections_to(key):
             if old.silent_ticks > _SILENT_TICKS:
                 old.close()
@@ -106,16 +111,8 @@ class Network:
     def tick(self) -> None:
         self._ticks += 1
         for connection in list(self._connections):
-            was_silent = connection.silent_ticks > _SILENT_TICKS
-            connection.silent_ticks = 0 if connection.has_news else connection.silent_ticks + 1
-            if connection.has_news and connection.is_open:
-                self._membership.heard(connection.key)
-            connection.has_news = False
-            is_silent = connection.silent_ticks > _SILENT_TICKS
-            if is_silent != was_silent:
-                self._reroute(connection.key)
-            if self._ticks % _PING_TICKS == 0 and not (is_silent or connection.unsent_bytes):
-                connection.send(self._key, connection.key, 0, 0, 0, b"")
+            if connection.is_open:
+                self._check(connection, self._channels[connection.key])
         for channel in list(self._channels.values()):
             if channel.bytes_to_acknowledge:
                 self._transmit(channel, 0, b"")
@@ -125,6 +122,25 @@ class Network:
                     self._resend(channel)
                 elif channel.unacknowledged:
                     self._transmit(channel, channel.sent, b"", channel.round)
+
+    def _check(self, connection: Connection, channel: _Channel) -> None:
+        was_silent = connection.silent_ticks > _SILENT_TICKS
+        connection.silent_ticks += 1
+        if connection.has_news:
+            connection.has_news, connection.silent_ticks = False, 0
+            connection.lively_ticks += 1
+            self._membership.heard(channel.key)
+        is_silent = connection.silent_ticks > _SILENT_TICKS
+        if connection.lively_ticks >= _PROVEN_TICKS:
+            channel.stall_count = 0
+        elif is_silent and not was_silent and connection is channel.connection:
+            channel.stall_count += 1
+            if channel.stall_count == _STALLS_TO_TELL:
+                self._membership.stalling(channel.key)
+        if is_silent != was_silent:
+            self._reroute(channel.key)
+        if self._ticks % _PING_TICKS == 0 and not (is_silent or connection.unsent_bytes):
+            connection.send(self._key, channel.key, 0, 0, 0, b"")
 
     def _connections_to(self, key: int) -> list[Connection]:
         return [each for each in self._connections if each.key == key]
@@ -138,20 +154,30 @@ class Network:
     def _dial(self, channel: _Channel) -> bool:
         if self._ticks < channel.dial_at:
             return False
-        is_dialling = self._membership.dial_node(channel.key, partial(self._dialled, channel))
+        done = partial(self._dialled, channel, channel.is_relayed)
+        is_dialling = self._membership.dial_node(channel.key, done)
         if is_dialling:
-            channel.dial_at = float("inf")
+            channel.dial_at = _DIALLING
         return is_dialling
 
     def _dialled(
-        self, channel: _Channel, sock: socket.socket | None, error: Exception | None
+        self, channel: _Channel, was_relayed: bool, sock: socket.socket | None, error: Any
     ) -> None:
-        if not channel.dial_failures:
-            channel.untold_problem = error
+        if sock is not None:
+            # Should it stall, another would too, and would keep the head from being tried.
+            channel.dial_at = self._ticks + _LONGEST_REDIAL_TICKS
+            self.adopt(channel.key, sock)
+            return
         channel.dial_failures += 1
         channel.dial_at = self._ticks + min(2**channel.dial_failures, _LONGEST_REDIAL_TICKS)
-        if sock is not None:
-            self.adopt(channel.key, sock)
+        # Frames through the head have shown that the node is alive.
+        if was_relayed and channel.is_relayed and not channel.has_told_of_relay:
+            channel.has_told_of_relay = True
+            self._membership.relaying(channel.key, error)
+
+    def _dial_soon(self, channel: _Channel) -> None:
+        if channel.dial_at != _DIALLING:
+            channel.dial_at = self._ticks + 1
 
     def _way(self, channel: _Channel) -> Connection | None:
         if channel.connection is not None or self._ticks < channel.relay_at:
@@ -176,12 +202,14 @@ class Network:
         if channel is not None and channel.connection not in usable:
             old, channel.connection = channel.connection, usable[0] if usable else None
             if old is not channel.connection:
+                channel.is_relayed = False
                 self._resend(channel)
 
     def _on_close(self, connection: Connection) -> None:
         self._connections.remove(connection)
         self._reroute(connection.key)
         if connection.key in self._channels and not self.is_connected(connection.key):
+            self._dial_soon(self._channels[connection.key])
             self._membership.link_closed(connection.key)
 
     def _on_frame(
@@ -202,10 +230,10 @@ class Network:
                 onward.send(source, target, round, sequence, ack, payload)
             return
         channel = self._channels.get(source) or self._open(source)
-        if channel.untold_problem is not None and channel.connection is None:
-            # This frame shows that the dial did not fail because the node is dead.
-            problem, channel.untold_problem = channel.untold_problem, None
-            self._membership.relaying(source, problem)
+        if way.key != source and channel.connection is None and not channel.is_relayed:
+            channel.is_relayed = True
+            if channel.dial_failures:
+                self._dial_soon(channel)
         while channel.unacknowledged and channel.unacknowledged[0][0] <= ack:
             channel.unacknowledged.popleft()
         if not payload:
