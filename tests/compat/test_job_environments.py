@@ -142,12 +142,13 @@ def test_packages_are_installed_and_inherited_unless_replaced(folder):
     assert run(look) == (None, None, "local")
 
 
+@pytest.mark.timeout(10 * PATIENCE_S)  # Ray tries several times, and is slow each time.
 def test_failed_install_fails_tasks_and_actors_with_the_installers_output(folder):
     runtime_env = {"pip": from_folder(folder / "wheels", "rl_absent")}
     actor = Counter.options(runtime_env=runtime_env).remote()
     for ref in (call.options(runtime_env=runtime_env).remote(int), actor.add.remote()):
         with pytest.raises(ray.exceptions.RuntimeEnvSetupError, match="No matching distribution"):
-            ray.get(ref, timeout=2 * PATIENCE_S)
+            ray.get(ref, timeout=8 * PATIENCE_S)
 
 
 def test_py_executable_is_a_command():

@@ -26,9 +26,8 @@ from support.projects import (
     write_tree,
 )
 
-needs_uv = pytest.mark.skipif(
-    not (shutil.which("uv") or Path(sys.executable).with_name("uv").exists()), reason="needs uv"
-)
+UV = shutil.which("uv", path=os.path.dirname(sys.executable)) or shutil.which("uv")
+needs_uv = pytest.mark.skipif(UV is None, reason="needs uv")
 
 
 @ray.remote
@@ -61,7 +60,7 @@ class SlowPython:
         self._pid, self._go = folder / "pid", folder / "go"
         script = folder / "slow-python"
         script.write_text(
-            f"#!/bin/sh\necho warming up\necho $$ > {self._pid}\n"
+            f"#!/bin/sh\necho $$ > {self._pid}\necho warming up\n"
             f'while [ ! -e {self._go} ]; do sleep 0.05; done\n{sys.executable} "$@"\n'
         )
         script.chmod(0o755)
@@ -174,6 +173,27 @@ def test_requirements_may_name_the_working_dir_variables_and_constraints(start, 
     assert run(value_of, "rl_tool", uv=uv, env_vars={"WHEELS": "wheels"}) == "2.0"
 
 
+@needs_uv
+def test_given_version_of_the_installer_is_used(start, tmp_path):
+    start()
+    build_wheel(tmp_path, "uv", "99.0", source="def main(): raise SystemExit('I am uv 99')")
+    uv = {"packages": from_folder(tmp_path, "rl_tool"), "uv_version": "==99.0"}
+    with pytest.raises(RuntimeEnvSetupError, match="I am uv 99"):
+        run(int, uv=uv)
+
+
+def test_names_arrive_unchanged_in_an_ascii_locale(run_script, tmp_path):
+    write_tree(tmp_path / "project", {"café": "", "né/x": "", "né/.gitignore": "*"})
+    source = """
+        import os, sys
+        ray.init("local", runtime_env={"working_dir": sys.argv[1]})
+        print(ray.get(ray.remote(lambda: [x for _, _, x in os.walk(b".")]).remote()))
+    """
+    variables = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    script = run_script(source, tmp_path / "project", env=variables)
+    assert script.stdout == f"{[['café'.encode()], []]}\n"
+
+
 def test_options_reach_pip_and_its_check_reports_conflicts(start, tmp_path):
     start()
     build_wheel(tmp_path, "rl_tool", requires=["rl_absent"])
@@ -203,13 +223,31 @@ def test_failure_reaches_every_task_and_is_not_kept(start, root, tmp_path):
     assert wait_until(works) == "1.0"
 
 
-def test_interpreter_needs_no_raylite_and_keeps_to_its_own_packages(start, tmp_path):
+@pytest.mark.parametrize("how", ["fork", "exec"])
+def test_interpreter_needs_no_raylite_and_keeps_to_its_own_packages(start, tmp_path, how):
     venv.create(tmp_path / "bare env", symlinks=True)
+    write_tree(next(tmp_path.glob("*/lib/*/site-packages")), {"cloudpickle.py": "# Too old."})
     start()
     python = tmp_path / "bare env/bin/python"
     look = ray.remote(lambda: (sys.executable, find_spec("psutil")))
-    ref = look.options(runtime_env={"py_executable": python}).remote()
+    runtime_env = {"py_executable": python, "env_vars": {"RAYLITE_WORKER_START": how}}
+    ref = look.options(runtime_env=runtime_env).remote()
     assert ray.get(ref, timeout=PATIENCE_S) == (str(python), None)
+
+
+@needs_uv
+def test_uv_run_uses_the_project_in_the_working_dir(start, tmp_path):
+    build_wheel(tmp_path / "wheels", "rl_tool")
+    project = """
+        project = {name = "p", version = "0", requires-python = ">=3", dependencies = ["rl_tool"]}
+        tool.uv = {no-index = true, find-links = ["wheels"]}
+    """
+    write_tree(tmp_path, {"pyproject.toml": project})
+    start(runtime_env={"working_dir": tmp_path})
+    look = ray.remote(lambda: __import__("rl_tool").VALUE)
+    command = f"{UV} run --offline --no-cache --python {sys.executable}"
+    ref = look.options(runtime_env={"py_executable": command}).remote()
+    assert ray.get(ref, timeout=PATIENCE_S) == "1.0"
 
 
 def test_bad_interpreters_folders_and_hooks_name_their_cause(start, tmp_path):
@@ -245,17 +283,21 @@ def test_hook_may_be_named_and_may_use_the_cluster(start, tmp_path):
 def test_slow_setup_is_reported_and_is_no_stall(start, slow, printed):
     start(num_cpus=1, stall_timeout=1)
     refs = [submit(int, **slow.env), submit(int, **slow.env), call.remote(int)]
-    wait_until(lambda: "still being set up" in printed.err)
+    wait_until(lambda: "still being set up" in printed.err and "warming up" in printed.err)
     assert "waits for its runtime_env" in ray.explain(refs[0])
     slow.let_go()
     assert ray.get(refs, timeout=PATIENCE_S) == [0, 0, 0]
-    assert "warming up" in printed.err and "could not start" not in printed.err
+    assert "could not start" not in printed.err
 
 
 def test_timeout_ends_the_setup_and_shows_its_output(start, slow):
     start()
-    with pytest.raises(RuntimeEnvSetupError, match=r"(?s)setup_timeout_seconds.*warming up"):
-        run(int, config={"setup_timeout_seconds": 2}, **slow.env)
+    for seconds in (1, 4, 30):  # On a busy machine, the first may end before it has printed.
+        with pytest.raises(RuntimeEnvSetupError, match="setup_timeout_seconds") as raised:
+            run(int, config={"setup_timeout_seconds": seconds}, **slow.env)
+        if has_output := "warming up" in str(raised.value):
+            break
+    assert has_output
     wait_until(lambda: has_exited(slow.pid()))
 
 

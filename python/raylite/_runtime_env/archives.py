@@ -47,7 +47,8 @@ def mebibytes(variable: str, default: int) -> int:
 def list_file(path: str, name: str) -> Entry:
     info = os.stat(path)
     stamp = info.st_ino, info.st_mtime_ns, info.st_ctime_ns
-    return Entry(name, info.st_size, bool(info.st_mode & 0o100), partial(_open, path), stamp)
+    is_executable = bool(info.st_mode & 0o100)
+    return Entry(_as_utf8(name), info.st_size, is_executable, partial(_open, path), stamp)
 
 
 def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
@@ -61,14 +62,17 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
         if (real := os.path.realpath(here)) in parents:
             return
         if prefix + folder:
-            yield Entry(prefix + folder)
+            yield Entry(_as_utf8(prefix + folder))
         rules = dict(rules)
         for name in ignore_files:
             if os.path.isfile(here + name):
-                rules[name] = rules.get(name, []) + ignoring.parse(read_lines(here + name), folder)
+                rules[name] = rules.get(name, []) + ignoring.parse(
+                    read_lines(here + name), _as_utf8(folder)
+                )
         for name in sorted(os.listdir(here)):
             is_folder = os.path.isdir(here + name)
-            if any(is_ignored(each, folder + name, is_folder) for each in rules.values()):
+            path = _as_utf8(folder + name)
+            if any(is_ignored(each, path, is_folder) for each in rules.values()):
                 continue
             if is_folder:
                 yield from walk(f"{folder}{name}/", rules, parents | {real})
@@ -152,13 +156,18 @@ def unpack(path: str, folder: str) -> None:
     os.mkdir(folder)
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
-            target = os.path.join(folder, _safe_name(info.filename))
+            target = os.path.join(os.fsencode(folder), _safe_name(info.filename).encode())
             os.makedirs(os.path.dirname(target), exist_ok=True)
             if not info.is_dir():
                 mode = 0o777 if info.external_attr >> 16 & 0o100 else 0o666
                 fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
                 with open(fd, "wb") as sink, archive.open(info) as source:
                     shutil.copyfileobj(source, sink)
+
+
+def _as_utf8(name: str) -> str:
+    """Names reach the nodes byte for byte, whatever the locale is at either end."""
+    return os.fsencode(name).decode(errors="surrogateescape")
 
 
 def _open(path: str) -> IO[bytes]:

@@ -12,7 +12,7 @@ from raylite._runtime_env.requirements import redact
 from raylite._system.exits import describe_exit
 
 _SHOWN_LINES = 40
-_LINE_BYTES = 500
+_LINE_LENGTH = 280  # All the shown lines must fit in a message to the daemon.
 
 
 class SetupError(Exception):
@@ -29,7 +29,7 @@ class Commands:
 
     def begin(self, activity: str) -> None:
         """Say what is being done, for the reports on a slow set-up."""
-        self._tell("activity", redact(activity)[:_LINE_BYTES])
+        self._tell("activity", redact(activity)[:_LINE_LENGTH])
 
     def run(self, what: str, command: list[str], **variables: str) -> None:
         _log(redact(f"$ {shlex.join(command)}"))
@@ -45,7 +45,7 @@ class Commands:
             for data in process.stdout:
                 if line := redact(data.decode(errors="replace").rstrip()):
                     _log(line)
-                    last_lines.append(f"  {line[:_LINE_BYTES]}")
+                    last_lines.append(f"  {line[:_LINE_LENGTH]}")
                     self._tell("line", last_lines[-1])
         if process.returncode:
             output = "\n".join([" Its output ends:", *last_lines]) if last_lines else ""

@@ -90,7 +90,8 @@ class Installer:
     def _run(self, command: list[str], action: str, *arguments: str) -> None:
         folder = os.path.dirname(os.path.dirname(self._python))
         own = {"VIRTUAL_ENV": folder, "PIP_NO_INPUT": "1", "PIP_USER": "0", "NO_COLOR": "1"}
-        self._commands.run(f"`{self._tool} {action}`", [*command, action, *arguments], **own)
+        tool = "pip" if command[0] == self._python else "uv"
+        self._commands.run(f"`{tool} {action}`", [*command, action, *arguments], **own)
 
     def _find_pip(self) -> list[str]:
         python = [self._python, "-I", "-u", "-m"]  # Isolated from the user's modules.
@@ -109,19 +110,21 @@ class Installer:
         own = f"{os.path.dirname(self._python)}/uv"
         path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
         found = shutil.which("uv", path=path)
-        if version := self._config.get("uv_version"):
-            self._install_tool([found, "pip"] if found else self._find_pip(), version)
-        elif found is None:
-            raise SetupError(
-                "the node has no uv. Install it there (`pip install uv`), give a 'uv_version' to "
-                "have that done, or use 'pip'."
-            )
-        return [own if os.path.exists(own) or found is None else found, "pip"]
+        version = self._config.get("uv_version", "")
+        if version or found is None:
+            try:
+                self._install_tool([found, "pip"] if found else self._find_pip(), version)
+            except SetupError as error:
+                raise SetupError(
+                    f"uv{version} could not be installed. Install it on the node, or use 'pip'. "
+                    f"{error}"
+                ) from None
+        return [own if found is None or os.path.exists(own) else found, "pip"]
 
     def _install_tool(self, command: list[str], version: str) -> None:
         sources = [line for line in self._config["packages"] if line.startswith(("--", "-f", "-i"))]
         sources = [line for line in sources if not line.startswith(("--req", "--ed", "--con"))]
-        wanted = f"{self._tool}{'==' * version[0].isdigit()}{version}"
+        wanted = f"{self._tool}{'==' * version[:1].isdigit()}{version}"
         path = self._write(f"{os.path.dirname(self._python)}/../tool.txt", [*sources, wanted])
         options = self._expanded_options() if self._tool == "pip" else []
         self._run(command, "install", "-r", path, *options)

@@ -15,12 +15,13 @@ import sys
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import Any
 
 from setproctitle import setproctitle
 
 from raylite import _control
-from raylite._runtime_env import EMPTY_LAYOUT, archives, requirements
+from raylite._runtime_env import EMPTY_LAYOUT, archives, bootstrap, requirements
 from raylite._runtime_env.cache import JOB_PREFIX, Cache
 from raylite._runtime_env.commands import Commands, SetupError
 from raylite._runtime_env.fields import INSTALLERS, NODE_FOLDER, PACKAGE_URI
@@ -47,7 +48,7 @@ def main() -> None:
     try:
         answer: tuple[str, Any] = "ready", _Setup(sock, order).run()
     except (SetupError, archives.PackageError) as error:
-        answer = "failed", str(error)[-_LONGEST_REPORT:]
+        answer = "failed", str(error)[:_LONGEST_REPORT]
     except OSError as error:
         answer = "failed", describe_failure("write its files or run its programs", error)
     _control.send(sock, answer)
@@ -84,7 +85,7 @@ class _Setup:
             layout["packages"] = [site_folder(venv)]
             python = python or shlex.quote(f"{venv}/bin/python")
         if python is not None:
-            layout["command"] = self._template_command(python, venv, "run")
+            layout["command"] = self._template_command(python, venv, "template")
         if "py_executable" in spec:
             self._commands.begin(f"trying its py_executable, {python}")
             command = self._template_command(spec["py_executable"], venv, "check")
@@ -157,17 +158,26 @@ class _Setup:
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
         return self._cache.obtain(f"{JOB_PREFIX * (scope == 'job')}venv-{key}", build)
 
-    def _template_command(self, python: str, venv: str | None, action: str) -> list[str]:
+    def _template_command(self, python: str, venv: str | None, role: str) -> list[str]:
         """`python` is for a shell to read, as in Ray. It starts where the workers will."""
         folders = []
-        for name in ("raylite", "cloudpickle", "setproctitle"):
+        for name in bootstrap.SHARED:
             found = find_spec(name)
             assert found is not None and found.origin is not None
             folders.append(os.path.dirname(os.path.dirname(found.origin)))
         script = f"cd {shlex.quote(self._commands.folder)} || exit\n"
+        if _is_bare_uv_run(python.split()):
+            python += " python"  # Given a script, uv would look for a project around that.
         if venv is not None:
             script += f'export VIRTUAL_ENV={shlex.quote(venv)}; PATH="$VIRTUAL_ENV/bin:$PATH"\n'
         script += f'export PYTHONUNBUFFERED="${{PYTHONUNBUFFERED:-raylite}}"\nexec {python} "$@"'
-        bootstrap = os.path.join(os.path.dirname(__file__), "bootstrap.py")
         version = "{}.{}".format(*sys.version_info)
-        return ["/bin/sh", "-c", script, "sh", bootstrap, version, action, *folders]
+        return ["/bin/sh", "-c", script, "sh", bootstrap.__file__, version, *folders, role]
+
+
+def _is_bare_uv_run(words: list[str]) -> bool:
+    names = [os.path.basename(word) for word in words]
+    return names[:2] == ["uv", "run"] and not any(
+        name.startswith("python") and before not in ("-p", "--python")
+        for before, name in pairwise(names)
+    )

@@ -23,7 +23,8 @@ from raylite._system.limits import describe_failure
 from raylite._worker import main as worker
 
 
-def main() -> None:
+def main(exec_command: list[str] | None = None) -> None:
+    """`exec_command` starts a worker that cannot be a plain fork, in another interpreter."""
     sock = _control.inherited_socket()
     setproctitle("raylite::template")
     pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
@@ -48,7 +49,8 @@ def main() -> None:
                 if message[0] == "preload":
                     _preload_numpy()
                 else:
-                    _control.send(sock, _fork(fds, [sock.fileno(), wakeup, wakeup_writer]))
+                    own_fds = [sock.fileno(), wakeup, wakeup_writer]
+                    _control.send(sock, _fork(fds, own_fds, exec_command))
     os._exit(0)
 
 
@@ -57,7 +59,7 @@ def _preload_numpy() -> None:
         import numpy  # noqa: F401
 
 
-def _fork(fds: list[int], own_fds: list[int]) -> tuple[Any, ...]:
+def _fork(fds: list[int], own_fds: list[int], exec_command: list[str] | None) -> tuple[Any, ...]:
     gc.freeze()
     try:
         # A thread here (from sitecustomize, say) may hold a lock that a child would never get.
@@ -68,13 +70,15 @@ def _fork(fds: list[int], own_fds: list[int]) -> tuple[Any, ...]:
         return "refused", describe_failure("fork a worker", error)
     else:
         if pid == 0:
-            _become_worker(fds, own_fds, must_exec)
+            _become_worker(fds, own_fds, must_exec, exec_command)
         return "forked", pid
     finally:
         _control.close_all(fds)
 
 
-def _become_worker(fds: list[int], own_fds: list[int], must_exec: bool) -> NoReturn:
+def _become_worker(
+    fds: list[int], own_fds: list[int], must_exec: bool, exec_command: list[str] | None
+) -> NoReturn:
     try:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
@@ -84,7 +88,7 @@ def _become_worker(fds: list[int], own_fds: list[int], must_exec: bool) -> NoRet
             os.dup2(fd, target)
             os.close(fd)
         if must_exec:
-            command = _control.python_command("raylite._worker.main")
+            command = exec_command or _control.python_command("raylite._worker.main")
             os.execv(command[0], command)
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
