@@ -203,6 +203,14 @@ class TestInOneSession:
                 ray.get(ref)
         wait_until(lambda: set(threading.enumerate()) <= before)
 
+    def test_actor_killed_as_it_starts_leaves_no_thread(self):
+        before = set(threading.enumerate())
+        for turn in range(40):
+            waiter = Waiter.remote()
+            ray.wait([waiter.call.remote(asyncio.sleep, 0)], timeout=turn / 10_000)
+            ray.kill(waiter)
+        wait_until(lambda: set(threading.enumerate()) <= before)
+
     def test_actor_restarts_and_exits(self):
         keeper = Keeper.options(max_restarts=1, max_task_retries=1).remote()
         ray.get(keeper.add.remote("old"))

@@ -1,8 +1,8 @@
 """A worker that is a few threads of the driver.
 
 Threads cannot be killed. So a worker's end is the closing of its channel: the daemon then treats it
-as dead, and nothing that it still does counts as a result. Its threads get an exception, which
-strikes at their next Python instruction.
+as dead, and nothing that it still does counts as a result. Threads that go on get an exception,
+which strikes at their next Python instruction.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import compress, repeat
 from operator import attrgetter
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from raylite._core.client.execution import Call
     from raylite._worker.callees import Routine
 
+_GRACE_S = 0.05  # Most threads end by themselves, which is tidier than being struck anywhere.
 _LAST_STEPS_S = 1.0  # For a dead actor's coroutines to unwind.
 _CLOSED: Any = object()
 
@@ -97,16 +98,20 @@ class ThreadWorker(Worker):
                 self.is_over.wait()
         finally:
             self.end()
-            _raise_in(self._exposed, WorkerEnded)
             for queue in self._queues * (len(self._threads) + 1):  # One may be starting.
                 queue.put(_CLOSED)
             for loop in self._loops:
                 loop.call_soon_threadsafe(_unwind)
             self.disconnect()
+        deadline = time.monotonic() + _GRACE_S
+        for thread in self._threads:
+            thread.join(deadline - time.monotonic())
+        _raise_in(self._exposed, WorkerEnded)
         for thread in self._threads:
             thread.join()
         for loop in self._loops:
-            _close_loop(loop)
+            with suppress(RuntimeError):  # Its thread was struck before it could mark it stopped.
+                _close_loop(loop)
         self.executor.drop_callees()
         self.executor.callees.clear()
         self.instance = None
@@ -125,15 +130,17 @@ class ThreadWorker(Worker):
 
     def start_thread(self, target: Callable[[], object], name: str | None = None) -> None:
         thread = threading.Thread(target=self._run_thread, args=[target], name=name, daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        with self._sheltered():
+            thread.start()
+            self._threads.append(thread)
 
     def new_queue(self) -> SimpleQueue[Any]:
         self._queues.append(queue := _Queue())
         return queue
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
-        self._loops.append(loop := super().new_loop())
+        with self._sheltered():
+            self._loops.append(loop := super().new_loop())
         return loop
 
     def show(self, routine: Routine | None) -> None:
@@ -159,12 +166,29 @@ class ThreadWorker(Worker):
                 if not self.client.closed:
                     target()
             finally:
-                self._exposed.discard(ident)
-                _set_exception(ident, ctypes.py_object())  # Withdraws one that has yet to strike.
+                self._shelter(ident)
         except BaseException:
             if not (self.client.closed or self.holder.closed):
                 traceback.print_exc()
         self.end()
+
+    def _shelter(self, ident: int) -> None:
+        self._exposed.discard(ident)
+        _set_exception(ident, ctypes.py_object())  # Withdraws one that has yet to strike.
+
+    @contextmanager
+    def _sheltered(self) -> Iterator[None]:
+        """Put off the worker's end. A thread or event loop that is half made cannot be undone."""
+        ident = threading.get_ident()
+        was_exposed = ident in self._exposed
+        self._shelter(ident)
+        try:
+            yield
+        finally:
+            if was_exposed:
+                self._exposed.add(ident)
+        if was_exposed and self.client.closed:
+            raise WorkerEnded
 
     def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
         self.env_vars, self.gpu_ids = env_vars, gpu_ids
