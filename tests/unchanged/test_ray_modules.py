@@ -140,6 +140,9 @@ def test_private_names(run_unchanged):
             ray.internal.free([ray.put(1)])
             ray.internal.free(ray.put(1))
         assert ["delete the refs" in str(each.message) for each in caught] == [True]
+        assert [ray.util.log_once(key) for key in "aab"] == [True, False, True]
+        ray.util.debug.reset_log_once("a")
+        assert [ray.util.log_once(key) for key in "ab"] == [True, False]
         assert not hasattr(raylite, "ObjectID") and not hasattr(raylite, "state")
     """)
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite import ObjectRef
+from raylite import DynamicObjectRefGenerator, ObjectRef, ObjectRefGenerator
 from raylite.runtime_context import _Id
 
 __all__ = [
     "ActorID",
+    "DynamicObjectRefGenerator",
     "JobID",
     "NodeID",
     "ObjectID",
     "ObjectRef",
+    "ObjectRefGenerator",
     "PlacementGroupID",
     "TaskID",
     "WorkerID",
