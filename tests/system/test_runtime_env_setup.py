@@ -364,6 +364,13 @@ def test_cache_bound_spares_what_another_session_uses(start, start_script, root,
     assert theirs and set(theirs).isdisjoint(entries(root))
 
 
+def test_large_upload_is_announced_and_made_once(start, tmp_path, printed):
+    start(runtime_env={"working_dir": write_tree(tmp_path, {"data": bytes(33 << 20)})})
+    os.utime(tmp_path / "data", (0, 0))
+    assert run(os.path.getsize, "data", working_dir=tmp_path) == 33 << 20
+    assert printed.err.count("(raylite) Sending 33") == 1
+
+
 def test_refused_input_starts_nothing(start, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYLITE_PACKAGE_LIMIT_MIB", "1")
     project = write_tree(tmp_path, {"data/huge.bin": bytes(2 << 20)})

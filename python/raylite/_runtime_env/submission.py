@@ -17,6 +17,7 @@ from raylite._options import SPEC_VARIABLE
 from raylite._runtime_env import EMPTY_LAYOUT, archives, fields, ignoring
 from raylite._runtime_env.archives import Entry
 from raylite._runtime_env.fields import HOOK, INSTALLERS
+from raylite._system.memory import format_bytes
 from raylite.exceptions import RuntimeEnvSetupError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 SPEC_VERSION = 1
 _CHUNK_BYTES = 1 << 20
+_QUIET_BYTES = 32 << 20
 _INTERPRETERS_OWN = re.compile(r"/lib(64)?/python3|/(site|dist)-packages$")
 _DEFAULT_EXCLUDES = ".git,.venv,venv,__pycache__"
 
@@ -71,7 +73,13 @@ class Submission(ExitStack):
             request("keep_package", job_id, digest)  # If it has gone, the set-up says so.
         for fingerprint, (digest, file) in self._packed.items():
             if not request("keep_package", job_id, digest):
-                starts = range(0, file.seek(0, os.SEEK_END), _CHUNK_BYTES)
+                size = file.seek(0, os.SEEK_END)
+                if size > _QUIET_BYTES:
+                    runtime.service.handlers["report"](
+                        f"Sending {format_bytes(size)} of runtime_env files to the head. To send "
+                        "less, name what is not needed in 'excludes' or in a .rayignore."
+                    )
+                starts = range(0, size, _CHUNK_BYTES)
                 for index, start in enumerate(starts):
                     file.seek(start)
                     chunk = file.read(_CHUNK_BYTES)
