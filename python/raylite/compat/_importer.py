@@ -11,10 +11,10 @@ import would write Ray's extra names into raylite, and hide `util.placement_grou
 from __future__ import annotations
 
 import builtins
-import importlib.util
+import importlib
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +31,7 @@ ALIASES = {
 }
 
 _EXTRAS = "raylite.compat._ray"
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class RayModule(ModuleType):
@@ -54,11 +55,12 @@ class Importer:
             return None
         sources = _sources(name)
         if sources:
-            spec = ModuleSpec(name, self, origin=sources[-1].origin, is_package=True)  # type: ignore[arg-type]
+            spec = ModuleSpec(name, self, origin=[*sources.values()][-1], is_package=True)  # type: ignore[arg-type]
             spec.has_location = True
-            spec.loader_state = [source.name for source in sources]
+            spec.loader_state = list(sources)
             return spec
-        if sys._getframe(1).f_back.f_globals is vars(importlib.util):  # type: ignore[union-attr]
+        asker = sys._getframe(1).f_back
+        if asker is not None and asker.f_globals.get("__name__") == "importlib.util":
             return None  # `find_spec` only asks. The parent's path is empty, so Ray is not found.
         from raylite.compat import _placeholders
 
@@ -97,7 +99,8 @@ def import_as_ray(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _sources(name: str) -> list[ModuleSpec]:
+def _sources(name: str) -> dict[str, str]:
+    """Return the names and files of the modules that this one is made of."""
     for alias, real in ALIASES.items():
         if name == alias or name.startswith(f"{alias}."):
             name = real + name.removeprefix(alias)
@@ -105,18 +108,16 @@ def _sources(name: str) -> list[ModuleSpec]:
     rest = name.removeprefix("ray")
     # raylite's private modules have nothing to do with Ray's of the same name.
     roots = (_EXTRAS,) if "._" in rest else (_EXTRAS, "raylite")
-    return [spec for root in roots if (spec := _find(root + rest)) is not None]
+    return {root + rest: path for root in roots if (path := _find(root + rest))}
 
 
-def _find(name: str) -> ModuleSpec | None:
-    parent = name.rpartition(".")[0]
-    if parent and name not in sys.modules:
-        spec = _find(parent)
-        if spec is None or spec.submodule_search_locations is None:
-            return None
-    spec = importlib.util.find_spec(name)
-    # A folder that holds only a __pycache__ passes for a namespace package.
-    return spec if spec is not None and os.path.isfile(spec.origin or "") else None
+def _find(name: str) -> str | None:
+    # Not importlib.util.find_spec, which imports the parents. A finder holds the global import
+    # lock, so it must not wait for a thread that is importing one of those.
+    *packages, last = name.split(".")
+    spec = PathFinder.find_spec(last, [os.path.join(_HOME, *packages)])
+    # A folder that holds only a __pycache__ passes for a namespace package, and has no origin.
+    return None if spec is None else spec.origin
 
 
 def _look_up(module: RayModule, name: str) -> Any:
