@@ -29,7 +29,7 @@ def add() -> None:
         setattr(cls, name, member)
     # A compiled class refuses setattr, so this writes to the dict behind its read-only view.
     gc.get_referents(vars(ObjectRef))[0]["_on_completed"] = _on_completed
-    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def _remote(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
