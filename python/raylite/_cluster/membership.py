@@ -228,8 +228,8 @@ class Membership:
         self._node.report(
             None,
             f"Connections between the {post.me} at {self.ip} and the {post.member(key)} open, and "
-            "then fall silent. The network may be dropping large packets: check the MTU of both "
-            "machines, and of any tunnel between them.",
+            "then fall silent. The network may be failing, or dropping large packets: check the "
+            "MTU of both machines, and of any tunnel between them.",
         )
 
     def link_closed(self, key: int) -> None:
