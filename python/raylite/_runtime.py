@@ -124,6 +124,9 @@ class Runtime:
 
     # What follows is called by the core.
 
+    def still_waiting(self) -> None:
+        """A Python frame, in which a thread can receive the exception that another has sent it."""
+
     def daemon_lost(self) -> None:
         if self.worker is not None:
             os._exit(1)

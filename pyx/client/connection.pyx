@@ -73,8 +73,9 @@ cdef class Connection:
         int service_fd, bint may_spin, host,
     ):
         global latest, latest_closed
-        latest_closed = &self.closed
-        latest = self
+        if latest is None or latest.closed:  # any second one serves a visit, or local mode
+            latest_closed = &self.closed
+            latest = self
         self.channel = channel
         self.board = board
         self.slot = slot
@@ -200,6 +201,7 @@ cdef class Connection:
                 if result == -EINTR or result == -ETIMEDOUT:
                     self._hand_over()  # a signal handler may run for long, or wait in turn
                     self._check_daemon()
+                    self.host.still_waiting()
                 PyErr_CheckSignals()
         finally:
             self._hand_over()

@@ -115,6 +115,8 @@ cdef class Exports:
                 self.scheduler.actors.drop_constructor(task.actor)
             return
         task.retries_used = retries_used
+        if task.stream is not None and values[0][1]:
+            task.stream.error = values[0][0]
         for index in range(len(values)):
             record = result_at(task, index)
             self._accept(host, record, values[index])

@@ -181,6 +181,7 @@ cdef class Stream:
     cdef uint64_t wanted_count  # the task waits for read_count to reach this
     cdef readonly Record permit  # by waiting for this object
     cdef list lost  # items in demand, which this attempt may yield again
+    cdef bytes error  # that the task has ended with
 
 
 @cython.final

@@ -13,6 +13,7 @@ from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
 from raylite._core.scheduler.objects cimport ObjectTable, error_value
 from raylite._core.scheduler.records cimport DYNAMIC, Member, Process, Record, Stream, Task
+from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport id_from_bytes
 from raylite._core.wire.layout cimport rl_id
@@ -160,9 +161,12 @@ cdef inline bint is_being_read(Stream stream) noexcept:
 
 
 cdef bytes not_yielded_again(Task task, Record record):
+    if task.stream.error is None:
+        why = "ended before it got that far. It must yield the same number of items each time."
+    else:
+        why = f"failed: {decode_plain(task.stream.error)[1]['message']}"
     message = (
         f"Object {record.hex()} is lost with its node. {task.definition.name}() was run again to "
-        "rebuild it, but failed or ended before it got that far. To be rebuilt, a generator must "
-        "yield the same number of items each time."
+        f"rebuild it, but {why}"
     )
     return error_value("ObjectLostError", message, {"object_id": record.hex()})

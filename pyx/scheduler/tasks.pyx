@@ -154,6 +154,8 @@ cdef class TaskBook:
         cdef Py_ssize_t index
         if task.actor is not None and error is task.actor.death:
             nested = task.actor.record.nested
+        if task.stream is not None:
+            task.stream.error = error
         for index in range(max(task.definition.result_count, <uint32_t>1)):
             self.objects.complete(result_at(task, index), error, None, nested, True)
         return self.close(task)

@@ -176,3 +176,15 @@ def test_the_client_table_lists_nodes_and_their_deaths_but_no_laptop(machine, re
     os.kill(node.pid, signal.SIGKILL)
     wait_until(lambda: not ray.global_state.client_table()[1]["IsInsertion"])
     assert ray.global_state.client_table()[0]["IsInsertion"]
+
+
+def test_the_head_forgets_a_laptop_that_left_nothing(remote_head):
+    def rows_at_next_visit():
+        ray.init(f"ray://{remote_head.address}")
+        try:
+            return ray._runtime.current.client.request("counts")["known_nodes"]
+        finally:
+            ray.shutdown()
+
+    for _ in range(3):
+        wait_until(lambda: rows_at_next_visit() == 2)

@@ -168,7 +168,8 @@ class Ledger:
             case "NodeDiedError":
                 return is_limited and self.has_lost_node
             case "ObjectLostError":
-                return self.has_lost_node and (is_limited or "lineage was dropped" in message)
+                has_reason = "lineage was dropped" in message or "it, but failed" in message
+                return self.has_lost_node and (is_limited or has_reason)
             case "TaskPlacementGroupRemoved":
                 return self.has_removed_group or bool(self.ended_jobs)
             case "TaskUnschedulableError":

@@ -39,6 +39,9 @@ def no_leaks(patience_s=PATIENCE_S):
         raise
 
 
+NOT_LEAKS = ("workers", "sent_bytes", "known_nodes")
+
+
 def daemon_counts():
     from raylite import _runtime
 
@@ -49,7 +52,7 @@ def check_daemon_is_empty(patience_s=PATIENCE_S):
     """Fail if the daemon still has anything but idle workers."""
     forget_definitions()
     expect_nothing(
-        lambda: {name: n for name, n in daemon_counts().items() if n and name != "workers"},
+        lambda: {name: n for name, n in daemon_counts().items() if n and name not in NOT_LEAKS},
         patience_s,
     )
 

@@ -8,8 +8,6 @@ from raylite._system.sessions import Session
 from raylite.exceptions import RayError
 from support import leaks, wait_until
 
-_NOT_LEAKS = ("workers", "sent_bytes")
-
 
 def counts(session_path):
     """Return one node's answer to the "counts" request."""
@@ -47,7 +45,7 @@ def _check_is_empty(session):
             lambda: {
                 (runtime.node["node_id"][:12], name): count
                 for name, count in runtime.client.request("counts", timeout_s=30).items()
-                if count and name not in _NOT_LEAKS
+                if count and name not in leaks.NOT_LEAKS
             },
             leaks.PATIENCE_S,
         )

@@ -29,7 +29,7 @@ class Drain:
         self._scheduler = agent.scheduler
         self._outcomes: dict[Member, list[Outcome]] = {}
         self._askers: list[Member] = []
-        self._is_forced = False
+        self._is_forced = self._leaves_objects = False
         self._successor: Member | None = None
         self._echoes: dict[Member, list[Callable[[], None]]] = {}
         self._post.handlers.update(
@@ -124,6 +124,7 @@ class Drain:
             for record in records
             if record.holds and not record.is_foreign
         }
+        self._leaves_objects = bool(own)
         copies = [record.binary() for record in records if record.is_kept and record.blob]
         kept = [(job.settings, job.keeper.held_ids()) for job in self._agent.jobs.values()]
         return own, copies, [(settings, binaries) for settings, binaries in kept if binaries]
@@ -135,7 +136,8 @@ class Drain:
         # A node drops what it has not read when it fences this one, and takes the tasks that are
         # still unanswered never to have begun. So every node must have read all results first.
         members = self._agent.living()
-        leave = partial(self._agent.ask_head, None, "leave", "it was drained", successor.key)
+        farewell = "leave", "it was drained", successor.key, self._leaves_objects
+        leave = partial(self._agent.ask_head, None, *farewell)
         one_done = _after(len(members), leave)
         for member in members:
             self._echo(member, one_done)

@@ -55,6 +55,7 @@ class Head:
             for key, row in self.nodes.items()
             if row["reason"] is not None and not row["is_forgotten"]
         }
+        self._visitors: set[int] = set()  # Drivers' nodes that have left nothing to be named for.
         self.names = Names(journal)
         self.groups = Groups(self)
         self.detached = DetachedActors(self, set(self._silence_s))
@@ -64,7 +65,7 @@ class Head:
         self._handlers: dict[str, Callable[..., Any]] = {
             "describe_node": lambda _, key: self.nodes.get(key, _STRANGER),
             "fenced": self._fenced,
-            "leave": lambda node, reason, successor: self.declare_dead(node.key, reason, successor),
+            "leave": self._leave,
             "start_job": self._start_job,
             "end_job": lambda _, job_id: self._end_job(job_id),
             "forward": lambda node, message: self._post.receive(node.key, [message]),
@@ -196,6 +197,11 @@ class Head:
             views, self._new_views = self._new_views, {}
             self.announce("views", views)
 
+    def _leave(self, node: Member, reason: str, successor: int, leaves_objects: bool) -> None:
+        if self.nodes[node.key]["facts"]["role"] == "driver" and not leaves_objects:
+            self._visitors.add(node.key)
+        self.declare_dead(node.key, reason, successor)
+
     def _fenced(self, node: Member, dead: int) -> None:
         self._count_fence(node.key, dead)
 
@@ -205,6 +211,10 @@ class Head:
             if not self._unfenced[dead]:
                 del self._unfenced[dead]
                 self._write_node(dead, is_forgotten=True)
+                if dead in self._visitors:
+                    self._visitors.remove(dead)
+                    del self.nodes[dead]
+                    self.journal.delete("nodes", b"%d" % dead)
 
     def _start_job(self, node: Member, job_id: str) -> None:
         self._jobs[job_id] = node.key

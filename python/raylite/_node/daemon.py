@@ -248,7 +248,7 @@ class Node:
         # is retried or restarted; what the end of its workers would tell them is not true.
         if self.membership is not None:
             if self.head is None:
-                self.agent.ask_head(None, "leave", f"it was stopped, because {reason}", 0)
+                self.agent.ask_head(None, "leave", f"it was stopped, because {reason}", 0, True)
                 self.agent.post.flush()
             else:
                 self.head.close()

@@ -137,6 +137,7 @@ class Requests(ClusterRequests):
             "pinned_bytes": store.pinned_bytes,
             "disk_bytes": store.disk_bytes,
             "sent_bytes": self._node.transfers.sent_bytes,
+            "known_nodes": len(self._node.agent.post.members),
         }
 
     def _task(self, binary: bytes) -> Task:
