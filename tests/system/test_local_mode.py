@@ -268,6 +268,43 @@ def test_address_is_refused():
         ray.init("auto", local_mode=True)
 
 
+def test_program_survives_forks_and_the_daemons_death(run_script):
+    script = run_script(
+        """
+        import multiprocessing
+        import psutil
+        session = ray.init(local_mode=True, num_cpus=2)
+
+        @ray.remote
+        def fork():
+            child = multiprocessing.get_context("fork").Process(target=int)
+            child.start()
+            child.join()
+            return child.exitcode
+
+        print(ray.get(fork.remote()))
+        kept = [ray.put(list(range(10_000)))]
+        # The child's own session makes the daemon look at every ring that has been written to.
+        forget = lambda: (kept.clear(), ray.init(session["session_dir"]))
+        child = multiprocessing.get_context("fork").Process(target=forget)
+        child.start()
+        child.join()
+        print(child.exitcode, len(ray.get(kept[0], timeout=60)))
+
+        @ray.remote
+        def end_daemon():
+            psutil.Process().children()[0].kill()
+            ray.get(fork.options(resources={"absent": 1}).remote())
+
+        try:
+            ray.get(end_daemon.remote())
+        except ray.exceptions.LocalRayletDiedError:
+            print("told")
+        """
+    )
+    assert script.stdout == "0\n0 10000\ntold\n"
+
+
 def debug(start_script, source, commands, *arguments):
     script = start_script(source, *arguments)
     script.process.stdin.write("".join(f"{command}\n" for command in commands).encode())

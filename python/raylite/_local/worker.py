@@ -141,6 +141,7 @@ class ThreadWorker(Worker):
     def new_loop(self) -> asyncio.AbstractEventLoop:
         with self._sheltered():
             self._loops.append(loop := super().new_loop())
+        loop.set_exception_handler(self._report_loop_error)
         return loop
 
     def show(self, routine: Routine | None) -> None:
@@ -171,6 +172,10 @@ class ThreadWorker(Worker):
             if not (self.client.closed or self.holder.closed):
                 traceback.print_exc()
         self.end()
+
+    def _report_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not self.client.closed:  # A killed process would not have complained either.
+            loop.default_exception_handler(context)
 
     def _shelter(self, ident: int) -> None:
         self._exposed.discard(ident)
@@ -232,7 +237,6 @@ def _unwind() -> NoReturn:
 def _close_loop(loop: asyncio.AbstractEventLoop) -> None:
     import asyncio
 
-    loop.set_exception_handler(lambda *_: None)
     for task in asyncio.all_tasks(loop):
         task.cancel()
     deadline = time.monotonic() + _LAST_STEPS_S
