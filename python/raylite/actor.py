@@ -146,8 +146,14 @@ class ActorClass:
                 f"{self._code.name} runs several calls at once, so it cannot have "
                 "allow_out_of_order_execution=False. Leave that out."
             )
+        if is_concurrent and options.get("lends_cpus"):
+            raise ValueError(
+                f"{self._code.name} runs several calls at once, so it cannot have lends_cpus=True: "
+                "one call that waits does not leave its CPUs idle. Leave that out."
+            )
         settings = {
             "kind": "constructor",
+            "lends_cpus": bool(options.get("lends_cpus")),
             "name": self._code.name,
             "result_count": 0,
             "max_retries": 0,
