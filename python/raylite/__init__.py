@@ -49,7 +49,15 @@ __all__ = [
     "wait",
 ]
 
-_LAZY_MODULES = ("cluster_utils", "compat", "experimental", "global_state", "runtime_env", "util")
+_LAZY_MODULES = (
+    "cluster_utils",
+    "compat",
+    "experimental",
+    "global_state",
+    "runtime_env",
+    "tune",
+    "util",
+)
 # Not in `__all__`: `import *` would load them, and hide the built-in `map`.
 _LAZY_NAMES = {"Executor": "raylite._parallel.executor", "map": "raylite._parallel.mapping"}
 
@@ -59,6 +67,7 @@ if _typing.TYPE_CHECKING:
     from raylite import experimental as experimental
     from raylite import global_state as global_state
     from raylite import runtime_env as runtime_env
+    from raylite import tune as tune
     from raylite import util as util
     from raylite._parallel.executor import Executor as Executor
     from raylite._parallel.mapping import map as map

@@ -22,6 +22,10 @@ from raylite._system.exits import reap_children
 from raylite._system.limits import describe_failure
 from raylite._worker import main as worker
 
+# A template that forks often imports these once, to spare each short-lived worker doing so.
+_WARM_MODULES = ("raylite.util", "raylite.tune._host")
+_WARM_AFTER_FORKS = 8
+
 
 def main(exec_command: list[str] | None = None) -> None:
     """`exec_command` starts a worker that cannot be a plain fork, in another interpreter."""
@@ -31,6 +35,7 @@ def main(exec_command: list[str] | None = None) -> None:
     wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+    fork_count = 0
     with suppress(ConnectionError):
         while True:
             readable, _, _ = select.select([sock.fileno(), wakeup], [], [])
@@ -51,6 +56,9 @@ def main(exec_command: list[str] | None = None) -> None:
                 else:
                     own_fds = [sock.fileno(), wakeup, wakeup_writer]
                     _control.send(sock, _fork(fds, own_fds, exec_command))
+                    fork_count += 1
+                    for name in _WARM_MODULES if fork_count == _WARM_AFTER_FORKS else ():
+                        __import__(name)
     os._exit(0)
 
 

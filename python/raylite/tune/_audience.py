@@ -1,0 +1,167 @@
+"""Those who watch a run: the person at the terminal, the reporter and the callbacks."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from raylite._options import require
+from raylite.tune._journal import write_atomically
+from raylite.tune._plan import Plan, Request
+from raylite.tune.callback import Callback
+from raylite.tune.progress_reporter import CLIReporter, ProgressReporter, _describe, _printable
+from raylite.tune.trial import Trial, _Roster
+
+_STATE_FILE = "callbacks.pkl"
+_SAVE_EVERY_S = 1.0
+
+
+class Interrupts:
+    """Makes the first Ctrl-C a request to stop. The second raises `KeyboardInterrupt`."""
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self._is_installed = False
+
+    def __enter__(self) -> Interrupts:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._on_signal)
+            self._is_installed = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_installed:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _on_signal(self, *_: object) -> None:
+        if self.has_come:
+            raise KeyboardInterrupt
+        self.has_come = True
+
+
+class Audience:
+    def __init__(self, request: Request, roster: _Roster) -> None:
+        self.iteration = 0
+        self._request = request
+        self._roster = roster
+        self._verbosity = 1 if request.run.verbose is None else int(request.run.verbose)
+        self._callbacks: list[Callback] = list(request.run.callbacks or ())
+        for callback in self._callbacks:
+            require("Each of callbacks", callback, (Callback,), "an instance of tune.Callback")
+        self._reporter: ProgressReporter | None = request.run.progress_reporter
+        if self._reporter is not None:
+            require("progress_reporter", self._reporter, (ProgressReporter,), "a ProgressReporter")
+        elif self._verbosity:
+            self._reporter = CLIReporter()
+        self._listeners = self._callbacks + [_Narrator(self._verbosity)] * (self._verbosity > 1)
+        self._warned: set[str] = set()
+        self._has_shown_traceback = False
+        self._saved_at = time.monotonic()
+        self._saved_states = cloudpickle.dumps([None] * len(self._callbacks))
+
+    def call(self, hook: str, **arguments: Any) -> None:
+        for callback in self._listeners:
+            getattr(callback, hook)(iteration=self.iteration, trials=self._roster, **arguments)
+
+    def say(self, text: str) -> None:
+        if self._verbosity:
+            print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
+
+    def begin(self, plans: list[Plan]) -> None:
+        totals = [plan.suggestions.total for plan in plans]
+        total = None if None in totals else sum(each or 0 for each in totals)
+        tune, run = self._request.tune, self._request.run
+        for plan in plans:
+            verb = "starts" if plan.request.resume is None else "goes on"
+            self.say(f"The experiment {plan.name} {verb} in {plan.folder}")
+        for callback in self._callbacks:
+            callback.setup(stop=run.stop, num_samples=tune.num_samples, total_num_samples=total)
+        path = os.path.join(self._request.folder, _STATE_FILE)
+        if self._request.resume is None:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        elif os.path.exists(path):
+            with open(path, "rb") as file:
+                for callback, state in zip(self._callbacks, pickle.load(file), strict=False):
+                    if state is not None:
+                        callback.set_state(state)
+        if self._reporter is not None:
+            self._reporter.setup(
+                start_time=time.time(), total_samples=total, metric=tune.metric, mode=tune.mode
+            )
+
+    def tick(self, describe: Callable[[], list[str]], now: float) -> None:
+        self._report(describe, False)
+        if now - self._saved_at > _SAVE_EVERY_S:
+            self._saved_at = now
+            self._save_states()
+
+    def end(self, describe: Callable[[], list[str]], plans: list[Plan], is_cut_short: bool) -> None:
+        self._report(describe, True)
+        self.close()
+        self._save_states()
+        for callback in self._callbacks:
+            callback.on_experiment_end(trials=self._roster)
+        for plan in plans if is_cut_short else ():
+            self.warn(f"To go on, call Tuner.restore({plan.folder!r}, trainable).fit().")
+
+    def close(self) -> None:
+        if isinstance(self._reporter, CLIReporter):
+            self._reporter._close()
+
+    def show_failure(
+        self, trial: Trial, text: str, path: str, is_lost: bool, will_retry: bool
+    ) -> None:
+        what = "lost a node" if is_lost else "failed"
+        start = "its checkpoint" if trial.has_checkpoint() else "the beginning"
+        retry = f", and starts again from {start}" if will_retry else ""
+        # One traceback is a help, and a thousand would bury the status.
+        if self._has_shown_traceback or is_lost:
+            text = _printable(text.strip().rpartition("\n")[2])
+        self._has_shown_traceback |= not is_lost
+        self.warn(f"The trial {trial} {what}{retry}: {text}\n  See {path}")
+
+    def _report(self, describe: Callable[[], list[str]], is_done: bool) -> None:
+        if self._reporter is not None and self._reporter.should_report(self._roster, is_done):
+            self._reporter.report(self._roster, is_done, *filter(None, describe()))
+
+    def _save_states(self) -> None:
+        if self._callbacks:
+            states = cloudpickle.dumps([callback.get_state() for callback in self._callbacks])
+            if states != self._saved_states:
+                self._saved_states = states
+                write_atomically(os.path.join(self._request.folder, _STATE_FILE), states)
+
+
+class _Narrator(Callback):
+    def __init__(self, verbosity: int) -> None:
+        self._verbosity = verbosity
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        if self._verbosity > 2:
+            print(f"{trial} reported {_describe(trial)}", flush=True)
+
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        print(f"{trial} ended with {_describe(trial)}", flush=True)

@@ -1,0 +1,390 @@
+"""The driver's loop: start trials while there is room, and take their replies one at a time.
+
+No step of it looks at finished trials, so a trial costs the same however many came before it.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import raylite
+from raylite._options import require, suggest
+from raylite.tune import _wrappers
+from raylite.tune import result as keys
+from raylite.tune._attempt import Attempt
+from raylite.tune._audience import Audience, Interrupts
+from raylite.tune._journal import Event
+from raylite.tune._logs import Logs
+from raylite.tune._plan import Plan, Request
+from raylite.tune._pool import Pool
+from raylite.tune._restoring import restore
+from raylite.tune._values import flatten_dict
+from raylite.tune.error import TuneError
+from raylite.tune.resources import PlacementGroupFactory
+from raylite.tune.schedulers import FIFOScheduler, TrialScheduler, create_scheduler
+from raylite.tune.search import BasicVariantGenerator
+from raylite.tune.trial import Trial, _Roster
+
+_TICK_S = 0.1
+_MISPLACED_AFTER_S = 1.0
+_IDLE_WARNING_S = 10.0
+_NODE_WAIT_S = 300.0  # For a node to replace the only one that could hold a trial.
+_ENDLESS_LOOKAHEAD = 128
+
+
+class Controller:
+    """Schedulers get this as `tune_controller`. Its first five methods are for them."""
+
+    pool: Pool
+
+    def __init__(self, requests: list[Request]) -> None:
+        self.plans = [Plan(request) for request in requests]
+        self.roster = _Roster()
+        tune = requests[0].tune
+        self.scheduler = _scheduler(tune.scheduler, tune.metric, tune.mode)
+        self.audience = Audience(requests[0], self.roster)
+        self.call, self.warn = self.audience.call, self.audience.warn
+        self.warn_once = self.audience.warn_once
+        self.replies: dict[raylite.ObjectRef[Any], Attempt] = {}
+        self.is_replaying = False
+        self.expects_more = True  # False while no new trial can be had, for now or for good.
+        self.was_interrupted = False
+        self._metric = tune.metric or self.scheduler.metric
+        self._limit = tune.max_concurrent_trials or math.inf
+        if isinstance(search := self.plans[0].search, BasicVariantGenerator):
+            self._limit = min(self._limit, search.max_concurrent or math.inf)
+        self._attempts: dict[Trial, Attempt] = {}
+        self._has_news = True
+        self._is_ending = False
+        self._error_to_raise: BaseException | None = None
+        self._last_needs: PlacementGroupFactory | None = None
+        self._have_fitted: set[PlacementGroupFactory] = set()
+        self._ticked_at = self._busy_at = time.monotonic()
+
+    def get_trials(self) -> list[Trial]:
+        return self.roster
+
+    def get_live_trials(self) -> list[Trial]:
+        return self.roster.live()
+
+    def get_trial(self, trial_id: str) -> Trial | None:
+        return self.roster.by_id.get(trial_id)
+
+    def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
+        if trial.status == Trial.RUNNING and not self.is_replaying:
+            self._attempts[trial].may_save &= should_checkpoint
+            self._attempts[trial].end(Trial.PAUSED)
+
+    def stop_trial(self, trial: Trial) -> None:
+        if self.is_replaying or trial.is_finished():
+            return
+        if trial.status == Trial.RUNNING:
+            self._attempts[trial].end(Trial.TERMINATED)
+        else:
+            self.set_status(trial, Trial.TERMINATED)
+            self.commit()
+            self.call("on_trial_complete", trial=trial)
+
+    # For the built-in schedulers.
+
+    def request_checkpoint(self, trial: Trial) -> None:
+        if trial in self._attempts:
+            self._attempts[trial].must_save = True
+
+    def clone(self, trial: Trial, source: Trial, config: dict[str, Any]) -> None:
+        """Make a trial go on from another's latest checkpoint, with a new config."""
+        record, saved = trial._plan.record, source._saved[-1]
+        path = record.next_checkpoint(trial)
+        shutil.copytree(saved.checkpoint.path, path, copy_function=_link_or_copy)
+        record.set_config(trial, config)
+        metrics = {**saved.metrics, keys.CONFIG_PREFIX: config}
+        record.add_checkpoint(trial, path, metrics, trial._plan.checkpoints)
+        self.pause_trial(trial, should_checkpoint=False)
+
+    # The loop.
+
+    def run(self) -> None:
+        if not raylite.is_initialized():
+            raylite.init()
+        self.pool = Pool()
+        how = "failed"
+        with ExitStack() as cleanup:
+            interrupts = cleanup.enter_context(Interrupts())
+            for plan in self.plans:
+                cleanup.callback(lambda plan=plan: plan.close(how))  # type: ignore[misc]
+                self._open(plan)
+            cleanup.callback(self._release_actors)
+            cleanup.callback(self.audience.close)
+            self.audience.begin(self.plans)
+            while self._turn(interrupts):
+                pass
+            self.pool.close()
+            self.audience.end(self._describe, self.plans, self.was_interrupted)
+            how = "interrupted" if self._is_ending else "finished"
+        if self._error_to_raise is not None:
+            raise self._error_to_raise
+
+    def _open(self, plan: Plan) -> None:
+        needs = _wrappers.fixed_needs(plan.trainable)
+        if needs is not None and not self.pool.ledger.can_ever_hold(needs):
+            misfit = self.pool.ledger.describe_misfit(needs)
+            raise TuneError(f"Each trial of {plan.trainable_name} {misfit}")
+        plan.open(self.roster)
+        if plan.request.resume is not None:
+            restore(self, plan, plan.request.resume)
+        elif earlier := plan.begin_anew():
+            self.audience.say(f"The journal of an earlier experiment there is now {earlier}")
+        plan.announce()
+
+    def _turn(self, interrupts: Interrupts) -> bool:
+        self.audience.iteration += 1
+        self.call("on_step_begin")
+        if interrupts.has_come and not self.was_interrupted:
+            self.was_interrupted = True
+            self.warn("Stopping the trials. Press Ctrl-C again to stop at once.")
+            self._suspend_all()
+        for plan in self.plans:
+            if not plan.is_stopped and (reason := plan.must_stop()):
+                self._stop_all(plan, reason)
+        if self._has_news and not self._is_ending:
+            self._fill()
+        self.commit()
+        goes_on = bool(self._attempts) or not (self._is_ending or self._is_finished())
+        if self.replies:
+            for ref in raylite.wait(list(self.replies), timeout=_TICK_S)[0]:
+                self.replies.pop(ref).take_reply()
+        elif goes_on and not self._has_news:
+            time.sleep(_TICK_S)
+        if (now := time.monotonic()) - self._ticked_at >= _TICK_S:
+            self._tick(now)
+        self.call("on_step_end")
+        return goes_on
+
+    def _is_finished(self) -> bool:
+        waiting = self.roster.count_of(Trial.PENDING, Trial.PAUSED)
+        return not waiting and all(plan.is_exhausted for plan in self.plans)
+
+    def _tick(self, now: float) -> None:
+        self._ticked_at, self._has_news = now, True
+        self.pool.refresh()
+        for attempt in list(self._attempts.values()):
+            if now - attempt.started > _MISPLACED_AFTER_S and self.pool.is_misplaced(attempt.seat):
+                attempt.abandon(Trial.PENDING)
+            else:
+                attempt.check_deadline(now)
+        if self._attempts:
+            self._busy_at = now
+        elif now - self._busy_at > _IDLE_WARNING_S and not self.roster.count_of(Trial.PENDING):
+            paused = self.roster.count_of(Trial.PAUSED)
+            self.warn_once(
+                f"No trial has run for {_IDLE_WARNING_S:g} s, because the searcher's suggest() "
+                f"gives None, and the scheduler resumes none of {paused} paused trials. A searcher "
+                "that has no more must return Searcher.FINISHED."
+            )
+        self.audience.tick(self._describe, now)
+
+    def _describe(self) -> list[str]:
+        return [self.pool.ledger.describe_use(), self.scheduler.debug_string()]
+
+    def _fill(self) -> None:
+        self.expects_more = True
+        deadline = time.monotonic() + _TICK_S
+        while len(self._attempts) < self._limit and not self._is_ending:
+            if time.monotonic() > deadline:  # Replies and Ctrl-C must have their turn.
+                return
+            while self.expects_more and self._wants_lookahead():
+                self._add_trial()
+            trial = self.scheduler.choose_trial_to_run(self)
+            if trial is not None:
+                if not self._launch(trial):
+                    break
+            elif self.expects_more and self._may_have_room():
+                self._add_trial()
+            else:
+                self._check_progress()
+                break
+        self._has_news = False
+        self.pool.close_idle()
+
+    def _wants_lookahead(self) -> bool:
+        lookahead = self.scheduler._lookahead
+        if lookahead and any(plan.suggestions.total is None for plan in self.plans):
+            lookahead = min(lookahead, _ENDLESS_LOOKAHEAD)
+        return self.roster.count_of(Trial.PENDING, Trial.PAUSED) < lookahead
+
+    def _may_have_room(self) -> bool:
+        """A searcher is asked as late as can be, so that it knows the most."""
+        if self.roster.count_of(Trial.PENDING) > self.scheduler._lookahead:
+            self.expects_more = False
+            return False
+        needs = self._last_needs
+        return needs is None or not self._attempts or self.pool.has_room(needs)
+
+    def _check_progress(self) -> None:
+        waiting = self.roster.count_of(Trial.PENDING, Trial.PAUSED)
+        if waiting and not self._attempts and all(plan.is_exhausted for plan in self.plans):
+            raise TuneError(
+                f"Nothing runs, and {type(self.scheduler).__name__}.choose_trial_to_run() picks "
+                f"none of the {waiting} trials that wait. It must resume or stop each of them."
+            )
+
+    def _add_trial(self) -> None:
+        for plan in sorted(self.plans, key=lambda plan: len(plan.trials)):
+            if (trial := plan.new_trial()) is not None:
+                self.commit()
+                plan.adopt(trial)
+                self.scheduler.on_trial_add(self, trial)
+                return
+        self.expects_more = False
+
+    def _launch(self, trial: Trial) -> bool:
+        """Return False if the trial has to wait."""
+        if trial.status not in (Trial.PENDING, Trial.PAUSED):
+            raise TuneError(f"The scheduler chose to run {trial}, which is {trial.status}.")
+        if trial in self._attempts:  # Its last actor is still cleaning up.
+            return False
+        needs = self._last_needs = trial._plan.needs_of(trial)
+        seat = self.pool.take(trial._plan, needs)
+        if seat is None:
+            return not self.pool.ledger.can_ever_hold(needs) and self._refuse(trial, needs)
+        self._have_fitted.add(needs)
+        self.set_status(trial, Trial.RUNNING)
+        self._attempts[trial] = Attempt(self, trial, seat)
+        self._attempts[trial].begin()
+        return True
+
+    def _refuse(self, trial: Trial, needs: PlacementGroupFactory) -> bool:
+        """Fail a trial that cannot fit, unless a node that held its like may yet be replaced."""
+        misfit = self.pool.ledger.describe_misfit(needs)
+        if needs in self._have_fitted:
+            if time.monotonic() - self._busy_at > _NODE_WAIT_S:
+                raise TuneError(f"The trial {trial} {misfit} Then call Tuner.restore().")
+            self.warn_once(
+                f"A node is gone, and a trial {misfit} Tune waits {_NODE_WAIT_S:g} s for that."
+            )
+            return False
+        plan = trial._plan
+        advice = plan.trainable.resource_help(trial.config) if plan.is_class else ""
+        error = TuneError(f"The trial {trial} {misfit} {advice}".rstrip())
+        trial.num_failures += 1
+        self.report_failure(trial, error, str(error), Logs(trial).add_error(str(error)))
+        self.set_status(trial, Trial.ERROR, error)
+        self.commit()
+        self.call("on_trial_error", trial=trial)
+        return True
+
+    def _suspend_all(self) -> None:
+        self._is_ending = True
+        for attempt in self._attempts.values():
+            attempt.end(Trial.PENDING)
+
+    def _stop_all(self, plan: Plan, reason: str) -> None:
+        plan.is_stopped = True
+        self.audience.say(f"The experiment {plan.name} stops, since {reason}.")
+        for trial in self.roster.live():
+            if trial._plan is plan:
+                self.stop_trial(trial)
+
+    def _release_actors(self) -> None:
+        self.replies.clear()
+        with suppress(raylite.exceptions.RayError):
+            while self._attempts:
+                self.pool.kill(self._attempts.popitem()[1].seat)
+            self.pool.close()
+
+    # For attempts, and for the replay of a journal.
+
+    def commit(self) -> None:
+        for plan in self.plans:
+            if hasattr(plan, "record"):
+                plan.record.commit()
+
+    def judge(self, trial: Trial, result: dict[str, Any], event: Event) -> None:
+        """Show a result to the stopper, the searcher and the scheduler, and do as they say."""
+        plan = trial._plan
+        is_last = plan.stopper(trial.trial_id, result) or result[keys.DONE]
+        if event.get("is_last") if self.is_replaying else is_last:
+            event["is_last"] = True
+            self.stop_trial(trial)
+            return
+        flat = flatten_dict(result)
+        if self._metric is not None and self._metric not in flat and not self.is_replaying:
+            metric, self._metric = self._metric, None  # Once is enough.
+            self.warn(
+                f"A result of {trial} lacks the metric {metric!r}, so it ranks last. "
+                f"{suggest(metric, flat.keys() - keys.AUTO_RESULT_KEYS)}"
+            )
+        plan.suggestions.on_result(trial, flat)
+        decision = self.scheduler.on_trial_result(self, trial, flat)
+        if decision == TrialScheduler.STOP:
+            self.stop_trial(trial)
+        elif decision == TrialScheduler.PAUSE:
+            self.pause_trial(trial)
+        elif decision not in (TrialScheduler.CONTINUE, TrialScheduler.NOOP):
+            raise TuneError(
+                f"{type(self.scheduler).__name__}.on_trial_result() returned {decision!r}. It must "
+                "return TrialScheduler.CONTINUE, PAUSE or STOP."
+            )
+
+    def set_status(self, trial: Trial, status: str, error: BaseException | None = None) -> None:
+        previous = trial.status
+        trial._plan.record.set_status(trial, status, error)
+        self.spread_status(trial, previous)
+
+    def spread_status(self, trial: Trial, previous: str) -> None:
+        self._has_news = True
+        if trial.is_finished():
+            trial._plan.suggestions.on_end(trial)
+        if trial.status == Trial.ERROR:
+            self.scheduler.on_trial_error(self, trial)
+        elif trial.status == Trial.TERMINATED and previous == Trial.RUNNING:
+            self.scheduler.on_trial_complete(self, trial, flatten_dict(trial.last_result))
+        elif trial.status == Trial.TERMINATED:
+            self.scheduler.on_trial_remove(self, trial)
+        elif previous in (Trial.TERMINATED, Trial.ERROR):
+            self.scheduler.on_trial_add(self, trial)
+
+    def report_failure(
+        self,
+        trial: Trial,
+        error: BaseException,
+        text: str,
+        path: str,
+        is_lost: bool = False,
+        will_retry: bool = False,
+    ) -> None:
+        self.audience.show_failure(trial, text, path, is_lost, will_retry)
+        fail_fast = trial._plan.failures.fail_fast
+        if fail_fast and not will_retry and not self._is_ending:
+            self._suspend_all()
+            self._error_to_raise = None if fail_fast is True else error
+
+    def forget(self, attempt: Attempt) -> None:
+        del self._attempts[attempt.trial]
+        self._has_news, self._busy_at = True, time.monotonic()
+
+
+def _scheduler(given: Any, metric: str | None, mode: str | None) -> TrialScheduler:
+    if isinstance(given, str):
+        given = create_scheduler(given)
+    scheduler: TrialScheduler = FIFOScheduler() if given is None else given
+    require("scheduler", scheduler, (TrialScheduler,), "a TrialScheduler, or its name")
+    if not scheduler.set_search_properties(metric, mode):
+        raise ValueError(
+            f"{type(scheduler).__name__} has a metric or mode that differs from the experiment's, "
+            f"{metric!r} and {mode!r}. Give them in only one place."
+        )
+    scheduler._check()
+    return scheduler
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

@@ -1,0 +1,289 @@
+"""The actor in which a trial runs.
+
+Every trial's process needs this module, so it and what it imports must stay light. The driver makes
+one call at a time: `begin`, then any of `step` and `save`, then `finish`. A function trainable runs
+in a thread, and only while a `step` waits for it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from _queue import SimpleQueue
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import GeneratorType
+from typing import Any, NamedTuple, TextIO
+
+import raylite
+import raylite.util
+from raylite._options import show
+from raylite.tune import _parcels, _session, registry
+from raylite.tune import result as keys
+from raylite.tune._checkpoint import Checkpoint
+from raylite.tune._parcels import Parcel
+from raylite.tune._progress import Progress
+from raylite.tune.trainable import Trainable, is_class
+
+_UNWIND_S = 10.0  # For the `finally` blocks of a function that is stopped.
+
+
+class Program(NamedTuple):
+    """What all trials of an experiment share."""
+
+    trainable: Any
+    takes_reporter: bool
+    env_creators: dict[str, Any]
+    log_files: tuple[str, str] | None
+    changes_folder: bool
+    driver_node_id: str
+
+
+class Reply(NamedTuple):
+    result: dict[str, Any] | None = None  # None from `step` means that the function has returned.
+    checkpoint: Parcel | None = None
+    files: Parcel | None = None  # What has changed in the trial's folder, if that is elsewhere.
+    is_reusable: bool = False
+
+
+class Host:
+    def __init__(self) -> None:
+        self._instance: Trainable | None = None
+        self._function: _FunctionThread | None = None
+        self._first_folder = os.getcwd()
+        self._undo = ExitStack()
+        self._scratch: str | None = None
+        self._folder: str | None = None
+        self._is_away = False
+        self._sent: dict[str, tuple[int, int]] = {}
+
+    def locate(self) -> str:
+        return raylite.get_runtime_context().get_node_id()
+
+    def begin(
+        self,
+        program: Program,
+        info: _session.TrialInfo,
+        config: dict[str, Any],
+        checkpoint: Parcel | None,
+        counters: dict[str, Any] | None,
+    ) -> None:
+        self._is_away = self.locate() != program.driver_node_id
+        if self._is_away:
+            info = info._replace(folder=self._new_folder("trial"))
+        self._folder, self._sent = info.folder, {}
+        session = _session.current = _session.Session(info, raylite.util.get_node_ip_address())
+        registry._env_creators.update(program.env_creators)
+        os.environ["TUNE_ORIG_WORKING_DIR"] = self._first_folder
+        if program.changes_folder:
+            os.chdir(info.folder)
+            self._undo.callback(os.chdir, self._first_folder)
+        if program.log_files is not None:
+            self._copy_output([os.path.join(info.folder, name) for name in program.log_files])
+        if checkpoint is not None:
+            session.checkpoint = Checkpoint(self._new_folder("restored"))
+            _parcels.unpack(checkpoint, session.checkpoint.path)
+
+        if not is_class(program.trainable):
+            arguments = (config, _session.report) if program.takes_reporter else (config,)
+            run = partial(program.trainable, *arguments)
+            self._function = _FunctionThread(run, Progress(counters), self._pack)
+            session.report = self._function.report
+            return
+        if self._instance is None or not self._instance.reset(config):
+            self._clean_up()
+            self._instance = program.trainable(config)
+        if session.checkpoint is not None:
+            self._instance.restore(session.checkpoint)
+
+    def step(self, will_reuse: bool) -> Reply:
+        if self._instance is not None:
+            result = dict(self._instance.train())
+            result.pop(keys.CONFIG_PREFIX, None)  # The driver has it.
+            return Reply(result)
+        assert self._function is not None
+        reply = self._function.advance()
+        if reply.result is None:
+            return self.finish(will_reuse)
+        return reply if reply.checkpoint is None else reply._replace(files=self._changed_files())
+
+    def save(self) -> Reply:
+        assert self._instance is not None
+        folder = self._new_folder("saved")
+        try:
+            self._instance.save(folder)
+            return Reply(None, _parcels.pack(folder), self._changed_files())
+        finally:
+            _remove(folder)
+
+    def finish(self, will_reuse: bool) -> Reply:
+        with self._undo:
+            function, self._function = self._function, None
+            has_ended = function is None or function.stop()
+            if not will_reuse:
+                self._clean_up()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            files = self._changed_files()
+        self._folder = None
+        if self._scratch is not None:
+            _remove(self._scratch)
+        return Reply(files=files, is_reusable=will_reuse and has_ended)
+
+    def exit(self) -> None:
+        raylite.actor.exit_actor()
+
+    def _clean_up(self) -> None:
+        instance, self._instance = self._instance, None
+        if instance is not None:
+            instance.stop()
+
+    def _new_folder(self, name: str) -> str:
+        """Make a folder in the node's session, which goes with that even if this is killed."""
+        if self._scratch is None:
+            context = raylite.get_runtime_context()
+            session = os.path.join(context.get_temp_dir(), context.get_session_name())
+            self._scratch = os.path.join(session, "tune", str(context.get_actor_id()))
+        folder = os.path.join(self._scratch, name)
+        os.makedirs(folder)
+        return folder
+
+    def _pack(self, checkpoint: Checkpoint) -> Parcel:
+        with checkpoint.as_directory() as folder:
+            if self._folder is not None and os.path.samefile(folder, self._folder):
+                return _parcels.pack(folder, lambda path, _: not _is_tunes(path))
+            return _parcels.pack(folder)
+
+    def _changed_files(self) -> Parcel | None:
+        if not self._is_away or self._folder is None:
+            return None
+
+        def has_changed(path: str, status: os.stat_result) -> bool:
+            stamp, before = (status.st_mtime_ns, status.st_size), self._sent.get(path)
+            self._sent[path] = stamp
+            is_folder = os.path.isdir(os.path.join(str(self._folder), path))
+            return not _is_tunes(path) and (is_folder or stamp != before)
+
+        return _parcels.pack(self._folder, has_changed)
+
+    def _copy_output(self, paths: list[str]) -> None:
+        for name, path in zip(("stdout", "stderr"), paths, strict=True):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            file = self._undo.enter_context(open(path, "a", 1, "utf-8", "backslashreplace"))  # noqa: SIM115
+            self._undo.callback(setattr, sys, name, getattr(sys, name))
+            setattr(sys, name, _Tee(getattr(sys, name), file))
+
+
+class _FunctionThread:
+    """Runs a function from one `report` to the next."""
+
+    def __init__(
+        self, run: Callable[[], Any], progress: Progress, pack: Callable[[Checkpoint], Parcel]
+    ) -> None:
+        self._run = run
+        self._progress = progress
+        self._pack = pack
+        self._replies: SimpleQueue[Reply | BaseException] = SimpleQueue()
+        self._orders: SimpleQueue[bool] = SimpleQueue()
+        self._reporting = threading.Lock()
+        self._thread = threading.Thread(target=self._main, name="trial", daemon=True)
+        self._pid = os.getpid()
+        self._is_stopped = False
+        self._resumed_at = 0.0
+
+    def advance(self) -> Reply:
+        self._resumed_at = time.perf_counter()
+        if self._thread.ident is None:
+            self._thread.start()
+        else:
+            self._orders.put(True)
+        reply = self._replies.get()
+        if isinstance(reply, BaseException):
+            raise reply
+        return reply
+
+    def stop(self) -> bool:
+        """Make `report` raise. Return whether the function has ended."""
+        self._is_stopped = True
+        self._orders.put(False)
+        if self._thread.ident is not None:
+            self._thread.join(_UNWIND_S)
+        return not self._thread.is_alive()
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "tune.report() was called in a process that the trial forked. Send the metrics "
+                "back to the trial, and report them there."
+            )
+        with self._reporting:
+            if not self._is_stopped:
+                parcel = None if checkpoint is None else self._pack(checkpoint)
+                result = self._progress.complete(metrics, time.perf_counter() - self._resumed_at)
+                self._replies.put(Reply(result, parcel))
+                if self._orders.get():
+                    return
+        raise SystemExit(0)
+
+    def _main(self) -> None:
+        outcome: Reply | BaseException = Reply()
+        try:
+            returned = self._run()
+            for value in returned if isinstance(returned, GeneratorType) else [returned]:
+                if value is not None:
+                    self.report(_as_metrics(value), None)
+        except SystemExit as error:
+            if error.code:
+                outcome = RuntimeError(f"The trial called sys.exit({error.code!r}).")
+                outcome.__cause__ = error
+        except Exception as error:
+            outcome = error
+        except BaseException as error:
+            outcome = RuntimeError(f"The trial raised {error!r}.")
+            outcome.__cause__ = error
+        if self._is_stopped and isinstance(outcome, BaseException):
+            sys.excepthook(type(outcome), outcome, outcome.__traceback__)
+        self._replies.put(outcome)
+
+
+class _Tee:
+    def __init__(self, stream: TextIO, file: TextIO) -> None:
+        self._stream = stream
+        self._file = file
+
+    def write(self, text: str) -> int:
+        if not self._file.closed:  # A logging handler may outlive its trial.
+            self._file.write(text)
+        return self._stream.write(text)
+
+    def flush(self) -> None:
+        if not self._file.closed:
+            self._file.flush()
+        self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _as_metrics(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if hasattr(value, "__float__") and not getattr(value, "shape", None):
+        return {keys.DEFAULT_METRIC: value}
+    raise ValueError(
+        f"A trainable may return or yield a dict of metrics, a number or None, not {show(value)}. "
+        "Put anything else in a checkpoint."
+    )
+
+
+def _is_tunes(path: str) -> bool:
+    return os.sep not in path and _parcels.is_written_by_tune(path)
+
+
+def _remove(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,144 @@
+"""The file from which an experiment is restored. docs/tune.md describes its format.
+
+After the header, each line is a JSON list of events that took effect together. A line counts only
+once its newline is written, so a driver that is killed at any moment leaves a consistent prefix.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from raylite.tune._values import to_json
+from raylite.tune.error import TuneError
+
+FILE_NAME = "journal.jsonl"
+VERSION = 1
+_FORMAT = "raylite-tune"
+_BLOCK_BYTES = 1 << 16
+
+Event = dict[str, Any]
+
+
+def exists(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, FILE_NAME))
+
+
+def read(folder: str) -> Iterator[Event]:
+    """Yield the events so far. The experiment may be running."""
+    path = os.path.join(folder, FILE_NAME)
+    with open(path, "rb") as file:
+        _check_header(file.readline(), path)
+        for line_number, line in enumerate(file, 2):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                events = json.loads(line)
+                if type(events) is not list or not all("event" in each for each in events):
+                    raise ValueError("it is not a list of events")
+            except (ValueError, TypeError) as error:
+                raise TuneError(
+                    f"Line {line_number} of {path} is damaged: {error}. To go on from before it, "
+                    "delete that line and those after it."
+                ) from None
+            yield from events
+
+
+def write_atomically(path: str, data: bytes) -> None:
+    with open(f"{path}.new", "wb") as file:
+        file.write(data)
+    os.replace(f"{path}.new", path)
+
+
+class Journal:
+    """The right to write an experiment's folder, which one driver has at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, FILE_NAME)
+        self._file = self._lock = -1
+        try:
+            os.makedirs(folder, exist_ok=True)
+            self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise TuneError(
+                f"The experiment's folder cannot be made: {error}. Give another storage_path."
+            ) from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise TuneError(
+                f"Another program is running the experiment in {folder}. Wait for that, or give "
+                "this one another name."
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+    def set_aside(self) -> str | None:
+        """Rename the journal of an earlier experiment in this folder, and return its new path."""
+        if not os.path.exists(self._path):
+            return None
+        stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.urandom(2).hex()}"
+        path = self._path.removesuffix(".jsonl") + f"-{stamp}.jsonl"
+        os.rename(self._path, path)
+        return path
+
+    def create(self, first: Event) -> None:
+        header = {"format": _FORMAT, "version": VERSION}
+        write_atomically(self._path, f"{to_json(header)}\n{to_json([first])}\n".encode())
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Cut off a line that was left unfinished, and append from there."""
+        self._file = os.open(self._path, os.O_RDWR | os.O_APPEND)
+        end = os.fstat(self._file).st_size
+        while end:
+            start = max(end - _BLOCK_BYTES, 0)
+            newline = os.pread(self._file, end - start, start).rfind(b"\n")
+            end = start + newline + 1
+            if newline >= 0:
+                break
+        os.ftruncate(self._file, end)
+
+    def append(self, events: list[Event]) -> None:
+        data = memoryview(f"{to_json(events)}\n".encode())
+        try:
+            while data:
+                data = data[os.write(self._file, data) :]
+        except BaseException:
+            os.close(self._file)  # Nothing may follow half a line.
+            self._file = -1
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return self._file >= 0
+
+    def close(self) -> None:
+        if self._lock >= 0:
+            with suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+        for fd in (self._file, self._lock):
+            if fd >= 0:
+                os.close(fd)
+        self._file = self._lock = -1
+
+
+def _check_header(line: bytes, path: str) -> None:
+    try:
+        header = json.loads(line)
+        version = int(header["version"]) if header["format"] == _FORMAT else None
+    except (ValueError, TypeError, KeyError):
+        version = None
+    if version is None:
+        raise TuneError(f"{path} is not the journal of an experiment. Check the path.")
+    if version > VERSION:
+        raise TuneError(
+            f"{path} has format version {version}, and this raylite reads up to {VERSION}. "
+            "Upgrade raylite."
+        )

@@ -1,0 +1,140 @@
+"""Counts what this run's trials need on each node, and so decides when and where one starts.
+
+The cluster's own count cannot do that: it does not know the room that trials keep for their
+actors, and it shows the CPUs that a waiting trial has lent to its tasks as free.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from raylite.tune.resources import PlacementGroupFactory
+
+Amounts = dict[str, float]
+Shares = list[tuple[str, Amounts]]  # Node ids and amounts. The trial's own process comes first.
+
+_SLACK = 1e-6
+_SHOWN_NODES = 5
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.totals: dict[str, Amounts] = {}
+        self._available: dict[str, Amounts] = {}
+        self._taken: dict[str, Counter[str]] = {}
+
+    def update(self, nodes: list[dict[str, Any]]) -> None:
+        usable = [node for node in nodes if node["Alive"] and not node.get("IsDraining")]
+        self.totals = {node["NodeID"]: node["Resources"] for node in usable}
+        self._available = {node["NodeID"]: node["Available"] for node in usable}
+        for node_id in self.totals:
+            self._taken.setdefault(node_id, Counter())
+
+    def find(self, needs: PlacementGroupFactory) -> Shares | None:
+        """Return where there is room beside the trials that run."""
+        free = {
+            node: {name: amount - self._taken[node][name] for name, amount in total.items()}
+            for node, total in self.totals.items()
+        }
+        return self._arrange(needs, free)
+
+    def can_ever_hold(self, needs: PlacementGroupFactory) -> bool:
+        free = {node: dict(total) for node, total in self.totals.items()}
+        return self._arrange(needs, free) is not None
+
+    def is_available(self, node: str, amounts: Amounts) -> bool:
+        """Return whether this much was free at the last look, counting other programs' work too."""
+        return _fits(amounts, self._available.get(node, {}))
+
+    def take(self, shares: Shares) -> None:
+        for node, amounts in shares:
+            self._taken[node].update(amounts)
+
+    def give_back(self, shares: Shares) -> None:
+        for node, amounts in shares:
+            self._taken[node].subtract(amounts)
+
+    def describe_use(self) -> str:
+        total: Counter[str] = Counter()
+        taken: Counter[str] = Counter()
+        for node, amounts in self.totals.items():
+            total.update(amounts)
+            taken.update(self._taken[node])
+        shown = [name for name in total if name in ("CPU", "GPU") or taken[name] > _SLACK]
+        used = ", ".join(f"{abs(round(taken[n], 4)):g}/{total[n]:g} {n}" for n in shown)
+        nodes = f", on {len(self.totals)} nodes" if len(self.totals) > 1 else ""
+        return f"Resources in use: {used}{nodes}"
+
+    def describe_misfit(self, needs: PlacementGroupFactory) -> str:
+        wanted = _describe(needs.required_resources)
+        if needs._is_group:
+            wanted += f", in the bundles {needs.bundles} ({needs.strategy})"
+        elif len(needs._bundles) > 1:
+            wanted += f", of which {_describe(needs._bundles[0]) or 'none'} for itself"
+        has = Counter(
+            _describe({name: total.get(name, 0) for name in needs.required_resources})
+            for total in self.totals.values()
+        )
+        nodes = "; ".join(
+            f"{count} nodes have {amounts} each" if count > 1 else f"1 node has {amounts}"
+            for amounts, count in has.most_common(_SHOWN_NODES)
+        )
+        return (
+            f"needs {wanted}, which does not fit even in the empty cluster: {nodes}. Ask for less "
+            "with tune.with_resources(), give init() more, or add a node."
+        )
+
+    def _arrange(self, needs: PlacementGroupFactory, free: dict[str, Amounts]) -> Shares | None:
+        head, *others = needs._bundles
+        if needs._is_group and needs.strategy == "STRICT_PACK":
+            return self._place([needs.required_resources], needs.strategy, free)
+        if needs._is_group:
+            # The largest go first, so that small ones do not take the only nodes that hold them.
+            bundles = sorted(
+                needs.bundles, key=lambda b: (b.get("GPU", 0), len(b), sum(b.values()))
+            )
+            return self._place(bundles[::-1], needs.strategy, free)
+        shares = self._place([head], "PACK", free)
+        if shares is None:
+            return None
+        for name, amount in (pair for bundle in others for pair in bundle.items()):
+            for node in sorted(free, key=lambda node: node != shares[0][0]):
+                if (part := min(amount, free[node].get(name, 0))) > _SLACK:
+                    shares.append((node, {name: part}))
+                    amount -= part
+            if amount > _SLACK:
+                return None
+        return shares
+
+    def _place(self, bundles: list[Amounts], way: str, free: dict[str, Amounts]) -> Shares | None:
+        shares: Shares = []
+        used: set[str] = set()
+        for bundle in bundles:
+            ranked = [
+                (
+                    (node in used) != way.endswith("SPREAD"),
+                    self.is_available(node, bundle),
+                    "GPU" in bundle or not self.totals[node].get("GPU"),
+                    left.get("CPU", 0),
+                    node,
+                )
+                for node, left in free.items()
+                if _fits(bundle, left) and not (way == "STRICT_SPREAD" and node in used)
+            ]
+            if not ranked:
+                return None
+            node = max(ranked)[-1]
+            for name, amount in bundle.items():
+                free[node][name] -= amount
+            shares.append((node, bundle))
+            used.add(node)
+        return shares
+
+
+def _fits(amounts: Amounts, free: Amounts) -> bool:
+    return all(amount <= free.get(name, 0) + _SLACK for name, amount in amounts.items())
+
+
+def _describe(amounts: Amounts) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in amounts.items())

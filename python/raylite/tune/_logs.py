@@ -1,0 +1,105 @@
+"""The files that the driver keeps in a trial's folder.
+
+None stays open, so a thousand trials at once need no thousand descriptors. They are written before
+the journal, and those of an unfinished trial are made again from it on a restore.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from raylite.tune import _tensorboard
+from raylite.tune import result as keys
+from raylite.tune._parcels import EVENTS_FILE_SUFFIX
+from raylite.tune._values import flatten_dict, to_json
+from raylite.tune.trial import Trial, _read_results
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+_EVENTS_FILE = f"events.out.tfevents.0{EVENTS_FILE_SUFFIX}"
+
+
+class Logs:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._prefix = os.path.join(trial.path, "")
+        self._columns: dict[str, None] | None = None
+        if not trial.last_result:
+            self._columns = {}
+
+    def write_params(self) -> None:
+        os.makedirs(self._trial.path, exist_ok=True)
+        self._write(keys.EXPR_PARAM_FILE, f"{to_json(self._trial.config)}\n", os.O_TRUNC)
+
+    def add_result(self, result: dict[str, Any]) -> None:
+        row = _row(result)
+        if self._columns is None:
+            self._columns = self._read_columns()
+        is_first = not self._columns
+        self._write(keys.EXPR_RESULT_FILE, f"{to_json(result)}\n")
+        self._write(_EVENTS_FILE, _tensorboard.records(row, time.time(), is_first))
+        if is_first:
+            self._write_table([row])
+        elif row.keys() <= self._columns.keys():
+            self._write(keys.EXPR_PROGRESS_FILE, _csv([map(row.get, self._columns)]))
+        else:
+            self._write_table([_row(each) for each in _read_results(self._trial.path)])
+
+    def add_error(self, text: str) -> str:
+        os.makedirs(self._trial.path, exist_ok=True)
+        self._write(keys.EXPR_ERROR_FILE, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n\n")
+        return self._prefix + keys.EXPR_ERROR_FILE
+
+    def rewrite(self, results: list[tuple[float, dict[str, Any]]]) -> None:
+        """Make the files hold just these results, each of which comes with its time."""
+        for name in (keys.EXPR_RESULT_FILE, keys.EXPR_PROGRESS_FILE, _EVENTS_FILE):
+            with suppress(FileNotFoundError):
+                os.unlink(self._prefix + name)
+        if results:
+            self.write_params()
+            rows = [_row(result) for _, result in results]
+            self._write(keys.EXPR_RESULT_FILE, "".join(f"{to_json(r)}\n" for _, r in results))
+            self._write_table(rows)
+            events = [_tensorboard.records(row, results[i][0], not i) for i, row in enumerate(rows)]
+            self._write(_EVENTS_FILE, b"".join(events))
+
+    def _read_columns(self) -> dict[str, None]:
+        return {name: None for each in _read_results(self._trial.path) for name in _row(each)}
+
+    def _write_table(self, rows: list[dict[str, Any]]) -> None:
+        columns = self._columns = {name: None for row in rows for name in row}
+        lines = [columns, *(map(row.get, columns) for row in rows)]
+        self._write(keys.EXPR_PROGRESS_FILE, _csv(lines), os.O_TRUNC)
+
+    def _write(self, name: str, content: str | bytes, mode: int = os.O_APPEND) -> None:
+        data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        fd = os.open(self._prefix + name, os.O_WRONLY | os.O_CREAT | mode, 0o666)
+        try:
+            while data:
+                data = data[os.write(fd, data) :]
+        finally:
+            os.close(fd)
+
+
+def _row(result: dict[str, Any]) -> dict[str, Any]:
+    return flatten_dict({k: v for k, v in result.items() if k != keys.CONFIG_PREFIX})
+
+
+def _csv(lines: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    if value is None or isinstance(value, (int, float)):
+        return value
+    text = str(value).replace("\0", "\\0")
+    is_formula = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula else text

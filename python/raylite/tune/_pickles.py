@@ -1,0 +1,104 @@
+"""What JSON cannot hold: settings, unusual values and errors."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import pickle
+import warnings
+from typing import Any
+
+import cloudpickle
+
+from raylite import ObjectRef
+from raylite.actor import ActorHandle
+from raylite.tune._journal import write_atomically
+from raylite.tune._values import is_plain
+from raylite.tune.error import TuneError
+from raylite.tune.search import _space
+
+_SETTINGS_FILE = "settings.pkl"
+
+
+class Expired:
+    """Stands for a ref or an actor's handle of an earlier session."""
+
+
+class Codec:
+    """Pickles values as text. An object of the search space is named, not copied: it may be large,
+    and `Tuner.restore` may be given a new one."""
+
+    def __init__(self, space: dict[str, Any]) -> None:
+        found = [(path, value) for path, value in _space.constants(space) if not is_plain(value)]
+        self._constants = {_space.name_of(path): value for path, value in found}
+        self._names = {id(value): name for name, value in self._constants.items()}
+
+    def encode(self, value: Any) -> str | None:
+        """Return None if it cannot be pickled."""
+        try:
+            return base64.b64encode(_dumps(value, self._names)).decode()
+        except Exception:
+            return None
+
+    def decode(self, text: str) -> Any:
+        return _loads(base64.b64decode(text), self._constants)
+
+
+def save_settings(folder: str, settings: dict[str, Any]) -> None:
+    """Each is pickled by itself, so that one that fails costs only itself."""
+    pickled: dict[str, bytes | str] = {}
+    for name, value in settings.items():
+        try:
+            pickled[name] = _dumps(value, {})
+        except Exception as error:
+            pickled[name] = f"{type(error).__name__}: {error}"
+            warnings.warn(
+                f"The experiment's {name} cannot be pickled ({error}), so Tuner.restore() will "
+                f"have to be given {name} again.",
+                stacklevel=1,
+            )
+    write_atomically(os.path.join(folder, _SETTINGS_FILE), pickle.dumps(pickled, 5))
+
+
+def load_setting(folder: str, name: str) -> Any:
+    try:
+        with open(os.path.join(folder, _SETTINGS_FILE), "rb") as file:
+            data = pickle.load(file)[name]
+        if isinstance(data, str):
+            raise pickle.PicklingError(data)
+        return _loads(data, {})
+    except Exception as error:
+        raise TuneError(
+            f"The {name} of the experiment in {folder} cannot be loaded ({error!r}). Pass {name} "
+            "to Tuner.restore(), as it was at the start."
+        ) from error
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    names: dict[int, str]
+
+    def persistent_id(self, value: Any) -> str | None:
+        name = self.names.get(id(value))
+        return "" if name is None and isinstance(value, (ObjectRef, ActorHandle)) else name
+
+
+class _Unpickler(pickle.Unpickler):
+    constants: dict[str, Any]
+
+    def persistent_load(self, name: str) -> Any:
+        return self.constants[name] if name else Expired()
+
+
+def _dumps(value: Any, names: dict[int, str]) -> bytes:
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5)
+    pickler.names = names
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def _loads(data: bytes, constants: dict[str, Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.constants = constants
+    return unpickler.load()

@@ -1,0 +1,243 @@
+"""One experiment while it runs: its settings, its folder and the source of its trials."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import raylite
+from raylite.experimental import internal_kv
+from raylite.tune import _pickles, _wrappers, registry
+from raylite.tune._checkpoint import local_path
+from raylite.tune._config import (
+    CheckpointConfig,
+    FailureConfig,
+    ResumeConfig,
+    RunConfig,
+    TuneConfig,
+    seconds,
+)
+from raylite.tune._host import Host, Program
+from raylite.tune._journal import Event, Journal
+from raylite.tune._record import Record, _inside
+from raylite.tune._suggestions import SearcherSuggestions, Suggestions, search_algorithm
+from raylite.tune._values import brief
+from raylite.tune.search import BasicVariantGenerator, _space
+from raylite.tune.search.basic_variant import _Variants
+from raylite.tune.search.sample import _seed_from
+from raylite.tune.stopper import _as_stopper
+from raylite.tune.trainable import can_save, is_class
+from raylite.tune.trial import Trial, _Roster
+
+KV_NAMESPACE = "tune"
+_TAG_CHARACTERS = 100
+
+
+@dataclass
+class Request:
+    """What `Tuner` or `run` was asked for."""
+
+    trainable: Any
+    space: dict[str, Any]
+    tune: TuneConfig
+    run: RunConfig
+    folder: str
+    resume: ResumeConfig | None = None
+    first_checkpoint: str | None = None
+    saves_at_end_by_default: bool = False
+
+
+def folder_for(trainable: Any, run: RunConfig) -> str:
+    storage = run.storage_path or os.environ.get("RAYLITE_STORAGE_PATH") or "~/ray_results"
+    storage = local_path("storage_path", storage)
+    if run.name is not None:
+        return os.path.normpath(os.path.join(storage, run.name))
+    name = f"{_safe(registry._name_of(trainable))}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
+    path = os.path.join(storage, name)
+    return f"{path}_{os.urandom(2).hex()}" if os.path.exists(path) else path
+
+
+class Plan:
+    record: Record
+    suggestions: Suggestions
+    actor_class: Any
+
+    def __init__(self, request: Request) -> None:
+        """Check the request. Nothing is written or started yet."""
+        self.request = request
+        self.folder = request.folder
+        self.name = os.path.basename(self.folder)
+        self.trainable_name = registry._name_of(request.trainable)
+        self.trainable = registry._resolve(request.trainable)
+        self.stopper = _as_stopper(request.run.stop)
+        self.search = search_algorithm(request.tune)
+        self.failures = request.run.failure_config or FailureConfig()
+        self.checkpoints = request.run.checkpoint_config or CheckpointConfig()
+        self.is_class = is_class(self.trainable)
+        self.can_save = self.is_class and can_save(self.trainable)
+        self.saves_at_end = self.checkpoints.checkpoint_at_end
+        if (self.saves_at_end or self.checkpoints.checkpoint_frequency) and not self.can_save:
+            remedy = "Define save_checkpoint() and load_checkpoint()."
+            raise ValueError(
+                f"checkpoint_frequency and checkpoint_at_end cannot make {self.trainable_name} "
+                f"save. {remedy if self.is_class else 'Call tune.report(metrics, checkpoint=...).'}"
+            )
+        if self.saves_at_end is None:
+            self.saves_at_end = request.saves_at_end_by_default
+        budget = request.tune.time_budget_s
+        self.budget_s = None if budget is None else seconds("time_budget_s", budget)
+        self.codec = _pickles.Codec(request.space)
+        self.trials: list[Trial] = []
+        self.is_stopped = False
+        self.program: raylite.ObjectRef[Program] | None = None
+        self.started = time.monotonic()
+        self._journal: Journal | None = None
+        self._folders: set[str] = set()
+
+    def open(self, roster: _Roster) -> None:
+        """Store the trainable, and take the folder."""
+        request = self.request
+        self.program = raylite.put(
+            Program(
+                self.trainable,
+                not self.is_class and registry._takes_reporter(self.trainable),
+                registry._env_creators,
+                request.run._log_files(),
+                os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0",
+                raylite.get_runtime_context().get_node_id(),
+            )
+        )
+        # The class's name labels the trials' processes and output.
+        host = type(_safe(self.trainable_name), (Host,), {})
+        self.actor_class = raylite.remote(lends_cpus=True)(host)
+        self._journal = Journal(self.folder)
+        self.record = Record(self._journal, roster, self.codec)
+
+    def begin_anew(self) -> str | None:
+        """Start the journal. Return the path of an earlier one, if that had to be set aside."""
+        assert self._journal is not None
+        request = self.request
+        seed = self.search._seed if isinstance(self.search, BasicVariantGenerator) else None
+        start = {"seed": _seed_from(seed), "prefix": os.urandom(3).hex()[:5]}
+        earlier = self._journal.set_aside()
+        settings = {
+            "param_space": request.space,
+            "tune_config": request.tune,
+            "run_config": request.run,
+        }
+        _pickles.save_settings(self.folder, settings)  # Before the searcher has any state.
+        self.take_start(start)
+        self._journal.create({"event": "start", "time": time.time(), **self._summary(), **start})
+        return earlier
+
+    def take_start(self, event: Event) -> None:
+        request, seed = self.request, event["seed"]
+        self._prefix = event["prefix"]
+        if isinstance(self.search, BasicVariantGenerator):
+            variants = _Variants(self.search, request.space, request.tune.num_samples, seed)
+            self.suggestions = Suggestions(variants, request.space)
+        else:
+            self.suggestions = SearcherSuggestions(
+                self.search, request.space, request.tune, self.folder, seed
+            )
+
+    def continue_journal(self) -> None:
+        assert self._journal is not None
+        self._journal.reopen()
+        self.record.note("resume", **self._summary())
+
+    def announce(self) -> None:
+        """Say where the journal is, for tools that show the cluster's experiments."""
+        where = {"name": self.name, "node_id": raylite.get_runtime_context().get_node_id()}
+        key = os.fsencode(self.folder)
+        internal_kv._internal_kv_put(key, json.dumps(where), namespace=KV_NAMESPACE)
+
+    @property
+    def is_exhausted(self) -> bool:
+        total = self.suggestions.total
+        return self.is_stopped or (total is not None and len(self.trials) >= total)
+
+    def must_stop(self) -> str | None:
+        """Return the reason, if all trials are to stop."""
+        if self.budget_s is not None and time.monotonic() - self.started >= self.budget_s:
+            return f"its time budget of {self.budget_s:g} s is spent"
+        return "its stopper says so" if self.stopper.stop_all() else None
+
+    def new_trial(self) -> Trial | None:
+        number = len(self.trials)
+        trial_id = f"{self._prefix}_{number:05d}"
+        suggested = None if self.is_exhausted else self.suggestions.next(number, trial_id)
+        if suggested is None:
+            return None
+        trial = Trial(self.trainable_name, config=suggested[0], trial_id=trial_id)
+        trial.evaluated_params = suggested[1]
+        values = ",".join(
+            f"{_safe(name.rpartition('/')[2])}={_safe(brief(value)[:_TAG_CHARACTERS])}"
+            for name, value in suggested[1].items()
+        )
+        trial.experiment_tag = f"{number}_{values}" if values else str(number)
+        tune = self.request.tune
+        if tune.trial_name_creator is not None:
+            trial._name = str(tune.trial_name_creator(trial))
+        name = f"{_safe(str(trial))[:_TAG_CHARACTERS]}_{trial.experiment_tag[:_TAG_CHARACTERS]}"
+        if tune.trial_dirname_creator is not None:
+            name = str(tune.trial_dirname_creator(trial))
+        trial.path = _inside(self.folder, name)
+        if trial.path in self._folders or (tune.trial_dirname_creator and _has_files(trial.path)):
+            trial.path += f"_{trial_id}"
+        self.record.add_trial(trial)
+        return trial
+
+    def adopt(self, trial: Trial) -> None:
+        """Count a trial that is in the journal."""
+        trial._plan = self
+        self.suggestions.on_added(len(self.trials), trial)
+        self.trials.append(trial)
+        self._folders.add(trial.path)
+
+    def check_space_is_usable(self) -> None:
+        for path, value in _space.constants(self.request.space):
+            if isinstance(value, _pickles.Expired):
+                raise ValueError(
+                    f"param_space has a ref or an actor of an earlier session at "
+                    f"{_space.name_of(path)}. Pass param_space to Tuner.restore(), with new ones."
+                )
+
+    def needs_of(self, trial: Trial) -> Any:
+        if trial.placement_group_factory is None:
+            trial.placement_group_factory = _wrappers.needs(self.trainable, trial.config)
+        return trial.placement_group_factory
+
+    def close(self, how: str) -> None:
+        try:
+            if self._journal is not None and self._journal.is_open:
+                self.record.roll_back()
+                self.record.note("end", how=how)
+                self.record.commit()
+        finally:
+            if self._journal is not None:
+                self._journal.close()
+            self.program = self.actor_class = None
+            for trial in self.trials:
+                vars(trial).pop("_plan", None)
+
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable_name,
+            "metric": self.request.tune.metric,
+            "mode": self.request.tune.mode,
+            "total": self.suggestions.total,
+        }
+
+
+def _safe(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "_", text)
+
+
+def _has_files(path: str) -> bool:
+    return os.path.isdir(path) and bool(os.listdir(path))

@@ -1,0 +1,193 @@
+"""Changes to trials, as events of the journal.
+
+`Record` makes each change and notes it, and `replay` makes the same changes from the notes. Files
+are written before the event that names them, and deleted after the event that drops them.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from raylite.tune import _journal
+from raylite.tune import result as keys
+from raylite.tune._checkpoint import Checkpoint
+from raylite.tune._config import CheckpointConfig
+from raylite.tune._journal import Event, Journal
+from raylite.tune._parcels import CHECKPOINT_PREFIX
+from raylite.tune._pickles import Codec
+from raylite.tune._values import as_plain, is_plain, score
+from raylite.tune.error import TuneError
+from raylite.tune.trial import Trial, _Roster, _Saved
+
+
+class Record:
+    def __init__(self, journal: Journal, roster: _Roster, codec: Codec) -> None:
+        self._journal = journal
+        self._roster = roster
+        self._codec = codec
+        self._events: list[Event] = []
+        self._dropped: list[str] = []
+
+    def add_trial(self, trial: Trial) -> None:
+        self._roster.add(trial)
+        self._note(
+            "trial",
+            trial,
+            name=str(trial),
+            folder=os.path.basename(trial.path),
+            tag=trial.experiment_tag,
+            variables=as_plain(trial.evaluated_params),
+            config=trial.config,
+        )
+
+    def set_config(self, trial: Trial, config: dict[str, Any]) -> None:
+        trial.config = config
+        self._note("config", trial, config=config)
+
+    def set_status(self, trial: Trial, status: str, error: BaseException | None = None) -> None:
+        details = (
+            {} if error is None else {"error": str(error), "pickle": self._codec.encode(error)}
+        )
+        self._note("status", trial, status=status, failures=trial.num_failures, **details)
+        _apply_status(self._roster, trial, status, error)
+
+    def add_result(self, trial: Trial, result: dict[str, Any]) -> Event:
+        """The result and its event may be changed until `commit`."""
+        trial.last_result = result
+        return self._note("result", trial, result=result)
+
+    def next_checkpoint(self, trial: Trial) -> str:
+        """Return where the trial's next checkpoint is to be written."""
+        path = os.path.join(trial.path, f"{CHECKPOINT_PREFIX}{trial._checkpoint_count:06d}")
+        if os.path.exists(path):  # A driver was killed while it wrote that.
+            shutil.rmtree(path)
+        return path
+
+    def add_checkpoint(
+        self, trial: Trial, path: str, metrics: dict[str, Any], keep: CheckpointConfig
+    ) -> None:
+        saved = _Saved(Checkpoint(path), metrics)
+        dropped = [each.checkpoint.path for each in _surplus([*trial._saved, saved], keep)]
+        details = {} if metrics is trial.last_result else {"result": metrics}
+        names = [os.path.basename(each) for each in dropped]
+        self._note("checkpoint", trial, folder=os.path.basename(path), dropped=names, **details)
+        _apply_checkpoint(trial, saved, dropped)
+        self._dropped += dropped
+
+    def restart(self, trial: Trial) -> None:
+        """Forget a trial's results and checkpoints."""
+        self._note("restart", trial)
+        self._dropped += [each.checkpoint.path for each in trial._saved]
+        trial._saved, trial.last_result = [], {}
+
+    def note(self, kind: str, **details: Any) -> None:
+        self._events.append({"event": kind, "time": round(time.time(), 3), **details})
+
+    def commit(self) -> None:
+        """Write the changes since the last commit, all or none."""
+        if self._events:
+            events, self._events = self._events, []
+            self._journal.append([self._encoded(event) for event in events])
+            while self._dropped:
+                shutil.rmtree(self._dropped.pop(), ignore_errors=True)
+
+    def roll_back(self) -> None:
+        self._events, self._dropped = [], []
+
+    def _note(self, kind: str, trial: Trial, **details: Any) -> Event:
+        self.note(kind, id=trial.trial_id, **details)
+        return self._events[-1]
+
+    def _encoded(self, event: Event) -> Event:
+        if "result" in event:
+            event["result"] = {k: v for k, v in event["result"].items() if k != keys.CONFIG_PREFIX}
+        value = event.get("result", event.get("config"))
+        if not is_plain(value):
+            event["pickle"] = self._codec.encode(value)
+        return event
+
+
+def replay(folder: str, roster: _Roster, codec: Codec) -> Iterator[tuple[Event, Trial | None]]:
+    """Apply each event to the roster, and then yield it. Events of unknown kinds change nothing.
+
+    A value whose pickle no longer loads is taken from its JSON, and its event gets "is_inexact".
+    """
+    trainable_name = ""
+    for event in _journal.read(folder):
+        kind, trial = event["event"], roster.by_id.get(event.get("id", ""))
+        if kind == "start":
+            trainable_name = event["trainable"]
+        elif kind == "trial":
+            config = _decoded(event, "config", codec)
+            trial = Trial(trainable_name, config=config, trial_id=event["id"])
+            trial._name, trial.experiment_tag = event["name"], event["tag"]
+            trial.path = _inside(folder, event["folder"])
+            trial.evaluated_params = event["variables"]
+            roster.add(trial)
+        elif trial is not None:
+            _apply(event, trial, roster, codec)
+        yield event, trial
+
+
+def _apply(event: Event, trial: Trial, roster: _Roster, codec: Codec) -> None:
+    kind, result = event["event"], trial.last_result
+    if "result" in event:
+        result = {**_decoded(event, "result", codec), keys.CONFIG_PREFIX: trial.config}
+    if kind == "result":
+        trial.last_result = result
+    elif kind == "config":
+        trial.config = _decoded(event, "config", codec)
+    elif kind == "checkpoint":
+        saved = _Saved(Checkpoint(_inside(trial.path, event["folder"])), result)
+        _apply_checkpoint(trial, saved, [_inside(trial.path, each) for each in event["dropped"]])
+    elif kind == "restart":
+        trial._saved, trial.last_result = [], {}
+    elif kind == "status":
+        error = _decoded(event, "error", codec) if "error" in event else None
+        trial.num_failures = event["failures"]
+        event["previous"] = trial.status
+        error = TuneError(error) if isinstance(error, str) else error
+        _apply_status(roster, trial, event["status"], error)
+
+
+def _apply_status(roster: _Roster, trial: Trial, status: str, error: BaseException | None) -> None:
+    roster.move(trial, status)
+    trial._error = error if status == Trial.ERROR else None
+    if status == Trial.TERMINATED and trial.last_result:
+        trial.last_result[keys.DONE] = True
+
+
+def _apply_checkpoint(trial: Trial, saved: _Saved, dropped: list[str]) -> None:
+    if dropped:
+        trial._saved = [each for each in trial._saved if each.checkpoint.path not in dropped]
+    trial._saved.append(saved)
+    trial._checkpoint_count += 1
+
+
+def _surplus(saved: list[_Saved], keep: CheckpointConfig) -> list[_Saved]:
+    """The latest is never among them, since the trial goes on from there."""
+    if keep.num_to_keep is None:
+        return []
+    ranked = saved
+    if metric := keep.checkpoint_score_attribute:
+        ranked = sorted(saved, key=lambda s: score(s.metrics, metric, keep.checkpoint_score_order))
+    return [each for each in ranked[: -keep.num_to_keep] if each is not saved[-1]]
+
+
+def _decoded(event: Event, field: str, codec: Codec) -> Any:
+    if "pickle" in event:
+        with suppress(Exception):
+            return codec.decode(event["pickle"])
+        event["is_inexact"] = True
+    return event[field]
+
+
+def _inside(folder: str, name: str) -> str:
+    if name in ("", ".", "..") or os.sep in name or "\0" in name:
+        raise TuneError(f"{name!r} cannot name a folder in {folder}. Use a name without '/'.")
+    return os.path.join(folder, name)

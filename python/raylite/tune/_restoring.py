@@ -1,0 +1,104 @@
+"""Brings a run back to where its journal ends.
+
+The scheduler and the stopper are shown the same events again, with their decisions ignored: what
+they decided is in the journal too. So they need no saved state of their own.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from raylite.tune import result as keys
+from raylite.tune._config import ResumeConfig
+from raylite.tune._logs import Logs
+from raylite.tune._plan import Plan
+from raylite.tune._record import replay
+from raylite.tune.error import TuneError
+from raylite.tune.trial import Trial
+
+if TYPE_CHECKING:
+    from raylite.tune._controller import Controller
+
+_Way = ResumeConfig.ResumeType
+_History = dict[Trial, list[tuple[float, dict[str, Any]]]]
+
+
+def restore(controller: Controller, plan: Plan, resume: ResumeConfig) -> None:
+    plan.check_space_is_usable()
+    controller.is_replaying = True
+    histories, inexact = _replay(controller, plan)
+    controller.is_replaying = False
+    plan.suggestions.end_replay(len(plan.trials))
+
+    ways = {Trial.TERMINATED: resume.finished, Trial.ERROR: resume.errored}
+    chosen = {trial: _Way(ways.get(trial.status, resume.unfinished)) for trial in plan.trials}
+    for trial in inexact:
+        if chosen[trial] != _Way.SKIP:
+            raise TuneError(
+                f"The config of {trial} cannot be unpickled, since it has an object whose class "
+                "or place in param_space has changed. Restore with the same code and param_space."
+            )
+    plan.continue_journal()
+    for trial, way in chosen.items():
+        if trial in histories:
+            Logs(trial).rewrite(histories[trial])
+        if way == _Way.SKIP:
+            if not trial.is_finished():
+                controller.set_status(trial, Trial.TERMINATED)
+            continue
+        if way == _Way.RESTART:
+            plan.record.restart(trial)
+        if trial.is_finished():
+            trial.num_failures = 0
+        if trial.status != Trial.PENDING and (trial.status != Trial.PAUSED or way == _Way.RESTART):
+            controller.set_status(trial, Trial.PENDING)
+    plan.record.commit()
+    for trial, way in chosen.items():
+        if way == _Way.RESTART:
+            Logs(trial).rewrite([])
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(trial.path, keys.EXPR_ERROR_FILE))
+    if resume.unfinished == _Way.SKIP:
+        plan.is_stopped = True
+
+
+def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
+    """Return the results of each unfinished trial, and the trials whose configs are not exact."""
+    histories: _History = {}
+    inexact = set()
+    previous_time = 0.0
+    for event, trial in replay(plan.folder, controller.roster, plan.codec):
+        kind = event["event"]
+        if kind not in ("start", "resume"):
+            plan.started -= max(event["time"] - previous_time, 0)  # The time budget goes on.
+        previous_time = event["time"]
+        if kind == "start":
+            if event["trainable"] != plan.trainable_name:
+                raise ValueError(
+                    f"The experiment in {plan.folder} ran {event['trainable']}, not "
+                    f"{plan.trainable_name}. Pass the same trainable, or start a new experiment."
+                )
+            plan.take_start(event)
+            plan.suggestions.begin_replay()
+        if trial is None:
+            continue
+        if kind in ("trial", "config") and event.get("is_inexact"):
+            inexact.add(trial)
+        if kind == "trial":
+            plan.adopt(trial)
+            controller.scheduler.on_trial_add(controller, trial)
+            histories[trial] = []
+        elif kind == "restart":
+            histories[trial] = []
+        elif kind == "result":
+            result = dict(trial.last_result)
+            if trial in histories:
+                histories[trial].append((event["time"], result))
+            controller.judge(trial, {**result, keys.DONE: event.get("is_last", False)}, event)
+        elif kind == "status":
+            controller.spread_status(trial, event["previous"])
+            if trial.status == Trial.TERMINATED:
+                histories.pop(trial, None)
+    return {trial: each for trial, each in histories.items() if not trial.is_finished()}, inexact

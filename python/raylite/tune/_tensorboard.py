@@ -1,0 +1,76 @@
+"""Scalars in TensorBoard's file format: `Event` protocol buffers, in checksummed records.
+
+tensorboardX starts a thread and a queue for each file, which costs as much as all the rest of a
+short trial. `TBXLoggerCallback` uses it for what this leaves out.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from functools import lru_cache
+from typing import Any
+
+from raylite.tune import result as keys
+
+TAG_PREFIX = "ray/tune/"
+_UNPLOTTED = frozenset(keys.AUTO_RESULT_KEYS) - {keys.TIME_THIS_ITER_S}
+_FLOAT32_MAX = 3.4028234e38
+
+
+def _crc_entry(crc: int) -> int:
+    for _ in range(8):
+        crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc
+
+
+_CRC32C_TABLE = [_crc_entry(byte) for byte in range(256)]
+
+
+def step_of(row: dict[str, Any]) -> int:
+    step = row.get(keys.TIMESTEPS_TOTAL) or row.get(keys.TRAINING_ITERATION)
+    return int(step) if isinstance(step, (int, float)) and 0 <= step < 2**63 else 0
+
+
+def records(row: dict[str, Any], wall_time: float, is_first: bool) -> bytes:
+    """Return what to append to an events file for one flat result."""
+    summary = b"".join(
+        _value_prefix(name) + struct.pack("<f", _narrowed(value))
+        for name, value in row.items()
+        if isinstance(value, (int, float)) and name not in _UNPLOTTED
+    )
+    stamp = b"\x09" + struct.pack("<d", wall_time)
+    event = _record(stamp + b"\x10" + _varint(step_of(row)) + _field(5, summary))
+    return _record(stamp + _field(3, b"brain.Event:2")) + event if is_first else event
+
+
+def _narrowed(value: float) -> float:
+    return value if not abs(value) > _FLOAT32_MAX else math.inf if value > 0 else -math.inf
+
+
+@lru_cache(4096)
+def _value_prefix(name: str) -> bytes:
+    """Return a `Summary.Value` with this tag, up to the four bytes of its `simple_value`."""
+    tag = _field(1, f"{TAG_PREFIX}{name}".encode(errors="replace"))
+    return _field(1, tag + b"\x15\0\0\0\0")[:-4]
+
+
+def _field(number: int, data: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(data)) + data
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+
+
+def _record(data: bytes) -> bytes:
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc, table = 0xFFFFFFFF, _CRC32C_TABLE
+    for byte in data:
+        crc = table[(crc ^ byte) & 255] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,125 @@
+"""Callbacks that log results. Tune writes its own files in each trial's folder regardless."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from raylite.tune import result as keys
+from raylite.tune._tensorboard import TAG_PREFIX, step_of
+from raylite.tune._values import as_plain, flatten_dict
+from raylite.tune.callback import Callback
+from raylite.tune.trial import Trial
+from raylite.tune.utils import _optional
+
+__all__ = [
+    "CSVLoggerCallback",
+    "JsonLoggerCallback",
+    "LoggerCallback",
+    "TBXLoggerCallback",
+    "pretty_print",
+]
+
+
+class LoggerCallback(Callback):
+    """A callback with simpler hooks."""
+
+    def log_trial_start(self, trial: Trial) -> None:
+        """A trial has started, or started again."""
+
+    def log_trial_restore(self, trial: Trial) -> None:
+        """A trial has started from a checkpoint."""
+
+    def log_trial_save(self, trial: Trial) -> None:
+        """A checkpoint has arrived."""
+
+    def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
+        """A trial has reported."""
+
+    def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
+        """A trial has ended for good."""
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Trial, **info: Any) -> None:
+        self.log_trial_start(trial)
+
+    def on_trial_restore(self, iteration: int, trials: Any, trial: Trial, **info: Any) -> None:
+        self.log_trial_restore(trial)
+
+    def on_trial_save(self, iteration: int, trials: Any, trial: Trial, **info: Any) -> None:
+        self.log_trial_save(trial)
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        self.log_trial_result(iteration, trial, result)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Trial, **info: Any) -> None:
+        self.log_trial_end(trial, failed=False)
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Trial, **info: Any) -> None:
+        self.log_trial_end(trial, failed=True)
+
+
+class CSVLoggerCallback(LoggerCallback):
+    """Asks for progress.csv, which every trial has anyway."""
+
+
+class JsonLoggerCallback(LoggerCallback):
+    """Asks for params.json and result.json, which every trial has anyway."""
+
+
+class TBXLoggerCallback(LoggerCallback):
+    """Adds to the scalars that every trial has for TensorBoard: a histogram for each list or array
+    of numbers in a result, and the config for its HParams page. It needs tensorboardX."""
+
+    def __init__(self) -> None:
+        _optional("tensorboardX", "TBXLoggerCallback")
+        self._writers: dict[Trial, Any] = {}
+
+    def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
+        import numpy as np
+
+        for name, value in _own(result).items():
+            if isinstance(value, (list, tuple, np.ndarray)):
+                try:
+                    values = np.asarray(value, float)
+                except (TypeError, ValueError):
+                    continue
+                if (values := values[np.isfinite(values)]).size:
+                    self._writer(trial).add_histogram(TAG_PREFIX + name, values, step_of(result))
+
+    def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
+        from tensorboardX.summary import hparams
+
+        config = flatten_dict(as_plain(trial.config))
+        settings = {k: v if isinstance(v, (int, float)) else str(v) for k, v in config.items()}
+        own = _own(trial.last_result)
+        metrics = {TAG_PREFIX + k: v for k, v in own.items() if isinstance(v, (int, float))}
+        if settings and metrics:
+            for summary in hparams(settings, metrics):
+                self._writer(trial).file_writer.add_summary(summary)
+        if trial in self._writers:
+            self._writers.pop(trial).close()
+
+    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+    def _writer(self, trial: Trial) -> Any:
+        from tensorboardX import SummaryWriter
+
+        if trial not in self._writers:
+            self._writers[trial] = SummaryWriter(trial.path, flush_secs=30)
+        return self._writers[trial]
+
+
+def pretty_print(result: dict[str, Any], exclude: Iterable[str] | None = None) -> str:
+    """Return a result as indented text, without its config."""
+    hidden = {keys.CONFIG_PREFIX, "hist_stats", *(exclude or ())}
+    shown = {key: value for key, value in result.items() if key not in hidden and value is not None}
+    return json.dumps(as_plain(shown), indent=2, sort_keys=True)
+
+
+def _own(result: dict[str, Any]) -> dict[str, Any]:
+    return flatten_dict({k: v for k, v in result.items() if k not in keys.AUTO_RESULT_KEYS})

@@ -1,0 +1,119 @@
+"""What `Tuner.fit` returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from raylite.tune import result as keys
+from raylite.tune._checkpoint import Checkpoint, local_path, refuse_filesystem
+from raylite.tune._config import check_mode
+from raylite.tune.analysis import ExperimentAnalysis, _best_checkpoint, _history
+from raylite.tune.trial import Trial, _Saved
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+__all__ = ["Result", "ResultGrid"]
+
+
+@dataclass
+class Result:
+    """How one trial ended: its last metrics, its latest checkpoint, and its error, if any."""
+
+    metrics: dict[str, Any]
+    checkpoint: Checkpoint | None
+    error: BaseException | None
+    path: str
+    best_checkpoints: list[_Saved] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], storage_filesystem: None = None) -> Result:
+        """Read a trial's folder, which must be in its experiment's."""
+        refuse_filesystem("storage_filesystem", storage_filesystem)
+        path = local_path("path", path)
+        for trial in ExperimentAnalysis(os.path.dirname(path)).trials:
+            if trial.path == path:
+                return _result_of(trial)
+        raise FileNotFoundError(f"{path} is not the folder of a trial of the experiment above it.")
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return self.metrics.get(keys.CONFIG_PREFIX)
+
+    @cached_property
+    def metrics_dataframe(self) -> DataFrame:
+        """A row for each result."""
+        return _history(self.path)
+
+    def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
+        check_mode(mode)
+        best = _best_checkpoint(self.best_checkpoints, metric, mode)
+        if best is None:
+            count = len(self.best_checkpoints)
+            raise RuntimeError(f"None of this trial's {count} checkpoints came with {metric!r}.")
+        return best
+
+
+class ResultGrid:
+    """A `Result` for each trial, in the order in which they were made."""
+
+    def __init__(self, experiment_analysis: ExperimentAnalysis) -> None:
+        self._experiment_analysis = experiment_analysis
+
+    @property
+    def experiment_path(self) -> str:
+        return self._experiment_analysis.experiment_path
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self._experiment_analysis.trials
+
+    @property
+    def errors(self) -> list[BaseException]:
+        return [error for trial in self.trials if (error := trial.get_error()) is not None]
+
+    @property
+    def num_errors(self) -> int:
+        return sum(trial.status == Trial.ERROR for trial in self.trials)
+
+    @property
+    def num_terminated(self) -> int:
+        return sum(trial.status == Trial.TERMINATED for trial in self.trials)
+
+    def get_best_result(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        scope: str = "last",
+        filter_nan_and_inf: bool = True,
+    ) -> Result:
+        """See `ExperimentAnalysis.get_best_trial`. It raises if no trial has the metric."""
+        analysis = self._experiment_analysis
+        return _result_of(analysis._require_best(metric, mode, scope, filter_nan_and_inf))
+
+    def get_dataframe(
+        self, filter_metric: str | None = None, filter_mode: str | None = None
+    ) -> DataFrame:
+        """Return a row for each trial: its last result, or its best by that metric."""
+        return self._experiment_analysis.dataframe(filter_metric, filter_mode)
+
+    def __len__(self) -> int:
+        return len(self.trials)
+
+    def __getitem__(self, index: int) -> Result:
+        return _result_of(self.trials[index])
+
+    def __iter__(self) -> Iterator[Result]:
+        return map(_result_of, self.trials)
+
+    def __repr__(self) -> str:
+        return f"ResultGrid({len(self)} trials, {self.num_errors} errors, {self.experiment_path!r})"
+
+
+def _result_of(trial: Trial) -> Result:
+    metrics = {keys.TRIAL_ID: trial.trial_id, **trial.last_result, keys.CONFIG_PREFIX: trial.config}
+    return Result(metrics, trial.checkpoint, trial.get_error(), trial.path, list(trial._saved))

@@ -1,0 +1,137 @@
+"""HyperBand: successive halving in brackets whose trials wait for one another."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from raylite.tune._config import check_number
+from raylite.tune.schedulers.trial_scheduler import _RankingScheduler
+from raylite.tune.trial import Trial
+
+if TYPE_CHECKING:
+    from raylite.tune._controller import Controller
+
+__all__ = ["HyperBandScheduler"]
+
+
+@dataclass(eq=False)
+class _Bracket:
+    capacity: int
+    milestones: list[float]
+    scores: list[dict[Trial, float]]  # At each milestone.
+    passed: dict[Trial, int] = field(default_factory=dict)  # Milestones, by each live trial.
+    size: int = 0
+    halvings: int = 0
+
+
+class HyperBandScheduler(_RankingScheduler):
+    """Trials pause at each milestone of their bracket. When all are there, the best
+    `1 / reduction_factor` go on from their checkpoints, and the others stop.
+
+    Brackets take turns, from many trials with early milestones to few with none.
+
+    Args:
+        max_t: The value of `time_attr` at which every trial stops, if `stop_last_trials`.
+    """
+
+    def __init__(
+        self,
+        time_attr: str = "training_iteration",
+        metric: str | None = None,
+        mode: str | None = None,
+        max_t: float = 81,
+        reduction_factor: float = 3,
+        stop_last_trials: bool = True,
+    ) -> None:
+        super().__init__(time_attr, metric, mode)
+        check_number("max_t", max_t, 1, 1e18)
+        check_number("reduction_factor", reduction_factor, 1.001)
+        self._max_t = max_t
+        self._factor = reduction_factor
+        self._stops_last = stop_last_trials
+        self._kinds = int(math.log(max_t, reduction_factor) + 1e-9) + 1
+        self._bracket_count = 0
+        self._open: _Bracket | None = None
+        self._live: dict[_Bracket, int] = {}  # With their numbers.
+        self._homes: dict[Trial, _Bracket] = {}
+
+    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+        bracket = self._open
+        if bracket is None:
+            rounds = self._kinds - 1 - self._bracket_count % self._kinds
+            capacity = math.ceil(self._kinds / (rounds + 1) * self._factor**rounds - 1e-9)
+            milestones = [
+                float(int(self._max_t / self._factor**left + 1e-9)) for left in range(rounds, 0, -1)
+            ]
+            bracket = _Bracket(capacity, milestones, [{} for _ in milestones])
+            self._bracket_count += 1
+        self._live.setdefault(bracket, self._bracket_count - 1)
+        self._homes[trial], bracket.passed[trial] = bracket, 0
+        bracket.size += 1
+        self._open = bracket if bracket.size < bracket.capacity else None
+
+    def on_trial_result(
+        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+    ) -> str:
+        bracket, time, score = self._homes[trial], self._time(result), self._score(result)
+        if time >= self._max_t and self._stops_last:
+            return self.STOP
+        passed = bracket.passed[trial]
+        if passed == len(bracket.milestones) or not time >= bracket.milestones[passed]:
+            return self.CONTINUE
+        bracket.scores[passed][trial] = score
+        bracket.passed[trial] += 1
+        return self.STOP if score == -math.inf else self.PAUSE
+
+    def on_trial_complete(
+        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+    ) -> None:
+        self._forget(trial)
+
+    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+        self._forget(trial)
+
+    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+        if self._homes.get(trial) is self._open:  # It was halved before it was full.
+            self._open = None
+        self._forget(trial)
+
+    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+        # Halving follows from the scores alone, so after a restore it is simply done again.
+        for bracket in list(self._live):
+            if bracket is not self._open or not tune_controller.expects_more:
+                self._halve(tune_controller, bracket)
+            for trial, passed in bracket.passed.items():
+                if trial.status == Trial.PAUSED and passed <= bracket.halvings:
+                    return trial
+        return tune_controller.roster.first(Trial.PENDING)
+
+    def debug_string(self) -> str:
+        lines = [f"HyperBand has finished {self._bracket_count - len(self._live)} brackets"]
+        for bracket, number in self._live.items():
+            milestone = [*bracket.milestones, self._max_t][bracket.halvings]
+            lines.append(
+                f"Bracket {number}: {len(bracket.passed)} of {bracket.size} trials are left, "
+                f"running to {milestone:g}"
+            )
+        return "\n".join(lines)
+
+    def _halve(self, controller: Controller, bracket: _Bracket) -> None:
+        while bracket.passed and min(bracket.passed.values()) > bracket.halvings:
+            scores = bracket.scores[bracket.halvings]
+            if any(trial.status == Trial.RUNNING for trial in bracket.passed):
+                return  # It is still saving.
+            bracket.halvings += 1
+            if bracket is self._open:
+                self._open = None
+            ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+            for trial in ranked[math.ceil(len(ranked) / self._factor) :]:
+                controller.stop_trial(trial)
+
+    def _forget(self, trial: Trial) -> None:
+        bracket = self._homes.pop(trial)
+        del bracket.passed[trial]
+        if not bracket.passed:
+            del self._live[bracket]

@@ -1,0 +1,174 @@
+"""What is known about a trial. Schedulers, callbacks and analyses are given these."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raylite.tune import result as keys
+from raylite.tune._checkpoint import Checkpoint
+from raylite.tune._values import flatten_dict
+from raylite.tune.resources import PlacementGroupFactory, Resources, _as_factory
+
+if TYPE_CHECKING:
+    from raylite.tune._plan import Plan
+
+__all__ = ["Resources", "Trial"]
+
+
+class _Saved(NamedTuple):
+    checkpoint: Checkpoint
+    metrics: dict[str, Any]
+
+
+class Trial:
+    """One config, and how it has fared.
+
+    ```text
+    PENDING ---> RUNNING ---> TERMINATED or ERROR
+       ^          |  ^
+       +----------+  +---> PAUSED
+    ```
+
+    A running trial is pending again after a failure that it may retry, or when the driver ends.
+    """
+
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    PAUSED = "PAUSED"
+    TERMINATED = "TERMINATED"
+    ERROR = "ERROR"
+
+    _plan: Plan  # Only while its experiment runs.
+
+    def __init__(
+        self, trainable_name: str, *, config: dict[str, Any] | None = None, trial_id: str = ""
+    ) -> None:
+        self.trainable_name = trainable_name
+        self.trial_id = trial_id or os.urandom(4).hex()
+        self.config = config or {}
+        self.evaluated_params: dict[str, Any] = {}
+        self.experiment_tag = ""
+        self.status = Trial.PENDING
+        self.last_result: dict[str, Any] = {}
+        self.num_failures = 0
+        self.path = ""
+        self.placement_group_factory: PlacementGroupFactory | None = None
+        self._name = f"{trainable_name}_{self.trial_id}"
+        self._error: BaseException | None = None
+        self._saved: list[_Saved] = []
+        self._checkpoint_count = 0
+
+    @property
+    def local_path(self) -> str:
+        return self.path
+
+    @property
+    def logdir(self) -> str:
+        return self.path
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The latest checkpoint."""
+        return self._saved[-1].checkpoint if self._saved else None
+
+    @property
+    def error_file(self) -> str | None:
+        path = os.path.join(self.path, keys.EXPR_ERROR_FILE)
+        return path if os.path.exists(path) else None
+
+    @property
+    def metric_analysis(self) -> dict[str, dict[str, float]]:
+        """For each metric, its "min", "max", "avg", "last", "last-5-avg" and "last-10-avg"."""
+        series: dict[str, list[float]] = {}
+        for result in self._results():
+            for name, value in flatten_dict(result).items():
+                if isinstance(value, (int, float)):
+                    series.setdefault(name, []).append(value)
+        return {name: _summary(values) for name, values in series.items()}
+
+    def has_checkpoint(self) -> bool:
+        return bool(self._saved)
+
+    def is_finished(self) -> bool:
+        return self.status in (Trial.TERMINATED, Trial.ERROR)
+
+    def get_error(self) -> BaseException | None:
+        return self._error
+
+    def update_resources(self, resources: dict[str, float] | PlacementGroupFactory) -> None:
+        """Change what the trial needs, from its next start on."""
+        self.placement_group_factory = _as_factory(resources)
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plan"}
+
+    def _results(self) -> list[dict[str, Any]]:
+        return _read_results(self.path)
+
+
+class _Roster(list[Trial]):
+    """All trials in order, with indexes that spare a search through them."""
+
+    def __init__(self, trials: Iterable[Trial] = ()) -> None:
+        super().__init__()
+        self.by_id: dict[str, Trial] = {}
+        self.by_status: dict[str, OrderedDict[Trial, None]] = {
+            status: OrderedDict()
+            for status in (
+                Trial.RUNNING,
+                Trial.PAUSED,
+                Trial.PENDING,
+                Trial.ERROR,
+                Trial.TERMINATED,
+            )
+        }
+        for trial in trials:
+            self.add(trial)
+
+    def add(self, trial: Trial) -> None:
+        self.append(trial)
+        self.by_id[trial.trial_id] = trial
+        self.by_status[trial.status][trial] = None
+
+    def move(self, trial: Trial, status: str) -> None:
+        del self.by_status[trial.status][trial]
+        self.by_status[status][trial] = None
+        trial.status = status
+
+    def first(self, status: str) -> Trial | None:
+        """Return the trial that has had this status for longest."""
+        return next(iter(self.by_status[status]), None)
+
+    def count_of(self, *statuses: str) -> int:
+        return sum(len(self.by_status[status]) for status in statuses)
+
+    def live(self) -> list[Trial]:
+        statuses = Trial.RUNNING, Trial.PAUSED, Trial.PENDING
+        return [trial for status in statuses for trial in self.by_status[status]]
+
+
+def _read_results(folder: str) -> list[dict[str, Any]]:
+    try:
+        with open(os.path.join(folder, keys.EXPR_RESULT_FILE), encoding="utf-8") as file:
+            return [json.loads(line) for line in file if line.endswith("\n")]
+    except FileNotFoundError:
+        return []
+
+
+def _summary(values: list[float]) -> dict[str, float]:
+    numbers = [value for value in values if not math.isnan(value)] or [math.nan]
+    return {
+        "min": min(numbers),
+        "max": max(numbers),
+        "avg": sum(values) / len(values),
+        "last": values[-1],
+        **{f"last-{n}-avg": sum(values[-n:]) / len(values[-n:]) for n in (5, 10)},
+    }

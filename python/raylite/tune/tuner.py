@@ -1,0 +1,141 @@
+"""The way to run an experiment, and to go on with one."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from raylite._options import require
+from raylite.tune import _journal, _pickles, registry
+from raylite.tune._checkpoint import local_path, refuse_filesystem
+from raylite.tune._config import ResumeConfig, RunConfig, TuneConfig
+from raylite.tune._controller import Controller
+from raylite.tune._plan import Request, folder_for
+from raylite.tune.analysis import ExperimentAnalysis, _require_journal
+from raylite.tune.result_grid import ResultGrid
+
+__all__ = ["Tuner"]
+
+_Way = ResumeConfig.ResumeType
+
+
+class Tuner:
+    """Runs a trainable with configs from `param_space`.
+
+    Args:
+        trainable: A function of a config, a subclass of `Trainable`, or a registered name.
+        param_space: A dict, or an object with `to_dict()`. At any depth, values may be ranges such
+            as `tune.uniform(0, 1)`, or grids.
+    """
+
+    def __init__(
+        self,
+        trainable: Any = None,
+        *,
+        param_space: Any = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> None:
+        registry._resolve(trainable)
+        require("tune_config", tune_config, (TuneConfig, type(None)), "a TuneConfig")
+        require("run_config", run_config, (RunConfig, type(None)), "a RunConfig")
+        self._trainable = trainable
+        self._space = _as_space(param_space)
+        self._tune_config = tune_config or TuneConfig()
+        self._run_config = run_config or RunConfig()
+        self._folder: str | None = None
+        self._resume: ResumeConfig | None = None
+        self._results: ResultGrid | None = None
+
+    @classmethod
+    def restore(
+        cls,
+        path: str | os.PathLike[str],
+        trainable: Any,
+        resume_unfinished: bool = True,
+        resume_errored: bool = False,
+        restart_errored: bool = False,
+        param_space: Any = None,
+        storage_filesystem: None = None,
+        _resume_config: ResumeConfig | None = None,
+        *,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> Tuner:
+        """Return a tuner whose `fit` goes on with the experiment in that folder.
+
+        Finished trials stay as they are, and the others go on from their latest checkpoints.
+        This unpickles the experiment's settings, so restore only folders that you trust.
+
+        Args:
+            resume_unfinished: False ends the unfinished trials as they are, and starts no new ones.
+            resume_errored: Whether failed trials go on from their checkpoints.
+            restart_errored: Whether failed trials start over.
+            param_space: Replaces the saved one, as do `tune_config` and `run_config`. It is
+                needed if that had refs in it.
+        """
+        refuse_filesystem("storage_filesystem", storage_filesystem)
+        if resume_errored and restart_errored:
+            raise ValueError("Choose one of resume_errored and restart_errored.")
+        folder = local_path("path", path)
+        _require_journal(folder)
+        given = {"param_space": param_space, "tune_config": tune_config, "run_config": run_config}
+        settings = {
+            name: _pickles.load_setting(folder, name) if value is None else value
+            for name, value in given.items()
+        }
+        tuner = cls(trainable, **settings)
+        errored = _Way.RESUME if resume_errored else _Way.RESTART if restart_errored else _Way.SKIP
+        unfinished = _Way.RESUME if resume_unfinished else _Way.SKIP
+        tuner._folder = folder
+        tuner._resume = _resume_config or ResumeConfig(unfinished=unfinished, errored=errored)
+        return tuner
+
+    @classmethod
+    def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: None = None) -> bool:
+        refuse_filesystem("storage_filesystem", storage_filesystem)
+        return _journal.exists(local_path("path", path))
+
+    def fit(self) -> ResultGrid:
+        """Run the trials. Those that fail do not make this raise: see `ResultGrid.errors`.
+
+        After Ctrl-C, it returns the results so far.
+        """
+        folder = self._folder or folder_for(self._trainable, self._run_config)
+        request = Request(
+            self._trainable,
+            self._space,
+            self._tune_config,
+            self._run_config,
+            folder,
+            self._resume,
+            saves_at_end_by_default=True,
+        )
+        self._results = ResultGrid(_run_all([request]))
+        return self._results
+
+    def get_results(self) -> ResultGrid:
+        """Return what `fit` did, or after `restore`, what the folder holds, without running."""
+        if self._results is not None:
+            return self._results
+        if self._folder is None:
+            raise RuntimeError("This Tuner has no results yet. Call fit(), or Tuner.restore().")
+        return ResultGrid(ExperimentAnalysis(self._folder))
+
+
+def _as_space(given: Any) -> dict[str, Any]:
+    space = {} if given is None else given.to_dict() if hasattr(given, "to_dict") else given
+    require("The search space", space, (dict,), "a dict such as {'lr': tune.uniform(0, 1)}")
+    return space
+
+
+def _run_all(requests: list[Request]) -> ExperimentAnalysis:
+    controller = Controller(requests)
+    controller.run()
+    first, scheduler = requests[0], controller.scheduler
+    return ExperimentAnalysis(
+        first.folder,
+        trials=controller.roster,
+        default_metric=first.tune.metric or scheduler.metric,
+        default_mode=first.tune.mode or getattr(scheduler, "_mode", None),
+    )

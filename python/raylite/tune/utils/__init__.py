@@ -1,0 +1,44 @@
+"""Small tools for writers of trainables, searchers and callbacks."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+from raylite.tune._values import flatten_dict, merge_dicts, unflatten_dict
+
+__all__ = ["flatten_dict", "merge_dicts", "unflatten_dict", "validate_save_restore"]
+
+
+def validate_save_restore(trainable_cls: type, config: dict[str, Any] | None = None) -> bool:
+    """Train a class for three steps, and check that a new instance can go on from there."""
+    import tempfile
+    from contextlib import ExitStack
+
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        first, second = trainable_cls(dict(config or {})), trainable_cls(dict(config or {}))
+        cleanup.callback(first.stop)
+        cleanup.callback(second.stop)
+        for _ in range(3):
+            first.train()
+        second.restore(first.save(folder))
+        if (reached := second.train()["training_iteration"]) != 4:
+            raise ValueError(f"After three steps and a restore, the next was number {reached}.")
+    return True
+
+
+def _construct(cls: type, arguments: dict[str, Any]) -> Any:
+    known = signature(cls).parameters
+    return cls(**{name: value for name, value in arguments.items() if name in known})
+
+
+def _optional(module: str, user: str, package: str = "'raylite[tune]'") -> Any:
+    """Import a module that the base install lacks."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ImportError(f"{user} needs {error.name}. Run: pip install {package}") from None
