@@ -176,6 +176,13 @@ class TestInOneSession:
             ray.get(ref)
         wait_until(lambda: attempts.count)
 
+    def test_cancel_reaches_a_task_that_waits(self, gate):
+        parent = call.remote(lambda: ray.get(call.remote(gate.hold)))
+        gate.wait_for_arrivals()
+        ray.cancel(parent, recursive=False)
+        with pytest.raises(ray.exceptions.TaskCancelledError):
+            ray.get(parent)
+
     def test_cancel_never_hits_another_task(self):
         for _ in range(50):
             doomed, spared = call.remote(sum, range(2000)), call.remote(lambda: sum([1] * 999))

@@ -80,7 +80,6 @@ class LocalRuntime(Runtime):
     def after_fork(self, in_child: bool) -> None:
         super().after_fork(in_child)
         if in_child:
-            self.client.close(self.forked)
             current_worker.set(None)
             debugger.forget()
             for worker in list(self._workers):
