@@ -147,6 +147,28 @@ def test_private_names(run_unchanged):
     """)
 
 
+def test_the_argument_of_a_tasks_error_is_its_cause(run_unchanged):
+    run_unchanged("""
+        import ray
+
+        @ray.remote
+        def look_up(depth):
+            return ray.get(look_up.remote(depth - 1)) if depth else {}["key"]
+
+        ray.init(num_cpus=1)
+        for depth in (0, 1):
+            try:
+                ray.get(look_up.remote(depth))
+            except KeyError as error:
+                (cause,) = error.args
+                assert type(cause) is KeyError and cause.args == ("key",), cause
+                error.args = ("with more detail",)
+                assert error.args == ("with more detail",)
+            else:
+                raise AssertionError
+    """)
+
+
 def test_annotations(run_unchanged):
     run_unchanged("""
         import warnings

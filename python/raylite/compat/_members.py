@@ -1,4 +1,4 @@
-"""The private members of Ray's classes that libraries use. `add` gives them to raylite's."""
+"""Members of Ray's classes that libraries rely on. `add` gives them to raylite's."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from raylite import ObjectRef
+from raylite._errors import _ARGS, _Combined
 from raylite.actor import ActorClass, ActorHandle, ActorMethod
 from raylite.remote_function import RemoteFunction
 
@@ -24,6 +25,7 @@ def add() -> None:
         (ActorMethod, "_remote", _remote),
         (RemoteFunction, "_remote", _remote),
         (RemoteFunction, "_function", property(lambda self: self._code.value)),
+        (_Combined, "args", property(_args, _ARGS.__set__)),
     ]
     for cls, name, member in members:
         setattr(cls, name, member)
@@ -41,6 +43,12 @@ def _actor_id(self: ActorHandle) -> Any:
     from raylite.compat._ray._raylet import ActorID
 
     return ActorID(vars(self)["_ActorHandle__ref"].binary())
+
+
+def _args(self: _Combined) -> Any:
+    """In Ray, the one argument of a task's error is its cause, and Modin unwraps it that way."""
+    args = _ARGS.__get__(self)
+    return (self.cause,) if args is _ARGS.__get__(self.cause) else args
 
 
 def _on_completed(self: ObjectRef[Any], py_callback: Callable[[Any], None]) -> ObjectRef[Any]:
