@@ -29,7 +29,7 @@ _NAMES_BY_MODULE = {
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 _MODULES = {name for name in _NAMES_BY_MODULE if name.isidentifier() and name[0] != "_"}
-_MODULES |= {"logger", "result", "trial", "utils"}
+_MODULES |= {"integration", "logger", "result", "trial", "utils"}
 
 if _typing.TYPE_CHECKING:
     from raylite.tune import analysis as analysis

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _STEP_GRACE_S = 2.0  # For a step that is under way when its trial is told to stop.
 _CLEANUP_GRACE_S = 600.0
+_FIRMNESS = None, Trial.PENDING, Trial.PAUSED, Trial.TERMINATED
 _LOSSES = (
     exceptions.RayActorError,
     exceptions.ObjectLostError,
@@ -76,8 +77,7 @@ class Attempt:
 
     def end(self, status: str) -> None:
         """Leave the actor with this status, at the next chance."""
-        if self._wanted != Trial.TERMINATED:
-            self._wanted = status
+        self._wanted = max(self._wanted, status, key=_FIRMNESS.index)
         # A pause can wait for the step, however long that is.
         if status != Trial.PAUSED and self._deadline is None:
             self._deadline = time.monotonic() + _STEP_GRACE_S

@@ -19,6 +19,7 @@ from raylite.tune import result as keys
 from raylite.tune._attempt import Attempt
 from raylite.tune._audience import Audience, Interrupts
 from raylite.tune._journal import Event
+from raylite.tune._ledger import Ledger
 from raylite.tune._logs import Logs
 from raylite.tune._plan import Plan, Request
 from raylite.tune._pool import Pool
@@ -90,7 +91,17 @@ class Controller:
             self.commit()
             self.call("on_trial_complete", trial=trial)
 
+    @property
+    def _resource_updater(self) -> Ledger:
+        """Ray's name, which its example of a resource allocation function uses."""
+        return self.pool.ledger
+
     # For the built-in schedulers.
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether every trial has been made."""
+        return all(plan.is_exhausted for plan in self.plans)
 
     def request_checkpoint(self, trial: Trial) -> None:
         if trial in self._attempts:
@@ -166,8 +177,7 @@ class Controller:
         return goes_on
 
     def _is_finished(self) -> bool:
-        waiting = self.roster.count_of(Trial.PENDING, Trial.PAUSED)
-        return not waiting and all(plan.is_exhausted for plan in self.plans)
+        return not self.roster.count_of(Trial.PENDING, Trial.PAUSED) and self.is_exhausted
 
     def _tick(self, now: float) -> None:
         self._ticked_at, self._has_news = now, True
@@ -227,7 +237,8 @@ class Controller:
 
     def _check_progress(self) -> None:
         waiting = self.roster.count_of(Trial.PENDING, Trial.PAUSED)
-        if waiting and not self._attempts and all(plan.is_exhausted for plan in self.plans):
+        has_enough = self.roster.count_of(Trial.PENDING) > self.scheduler._lookahead
+        if waiting and not self._attempts and (has_enough or self.is_exhausted):
             raise TuneError(
                 f"Nothing runs, and {type(self.scheduler).__name__}.choose_trial_to_run() picks "
                 f"none of the {waiting} trials that wait. It must resume or stop each of them."

@@ -134,6 +134,10 @@ class Host:
         return Reply(files=files, is_reusable=will_reuse and has_ended)
 
     def exit(self) -> None:
+        try:
+            self._clean_up()  # Of an instance that was kept for reuse.
+        except Exception:
+            sys.excepthook(*sys.exc_info())
         raylite.actor.exit_actor()
 
     def _clean_up(self) -> None:
@@ -165,9 +169,12 @@ class Host:
             stamp, before = (status.st_mtime_ns, status.st_size), self._sent.get(path)
             self._sent[path] = stamp
             is_folder = os.path.isdir(os.path.join(str(self._folder), path))
-            return not _is_tunes(path) and (is_folder or stamp != before)
+            return is_folder or stamp != before
 
-        return _parcels.pack(self._folder, has_changed)
+        return [
+            entry._replace(path=f"own_{entry.path}") if _is_tunes(entry.path) else entry
+            for entry in _parcels.pack(self._folder, has_changed)
+        ]
 
     def _copy_output(self, paths: list[str]) -> None:
         for name, path in zip(("stdout", "stderr"), paths, strict=True):
@@ -280,7 +287,7 @@ def _as_metrics(value: Any) -> dict[str, Any]:
 
 
 def _is_tunes(path: str) -> bool:
-    return os.sep not in path and _parcels.is_written_by_tune(path)
+    return _parcels.is_written_by_tune(path.partition(os.sep)[0])
 
 
 def _remove(folder: str) -> None:

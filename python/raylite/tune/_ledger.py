@@ -47,6 +47,9 @@ class Ledger:
         """Return whether this much was free at the last look, counting other programs' work too."""
         return _fits(amounts, self._available.get(node, {}))
 
+    def get_num_cpus(self) -> float:
+        return sum(total.get("CPU", 0) for total in self.totals.values())
+
     def take(self, shares: Shares) -> None:
         for node, amounts in shares:
             self._taken[node].update(amounts)

@@ -41,8 +41,9 @@ class Logs:
         if self._columns is None:
             self._columns = self._read_columns()
         is_first = not self._columns
-        self._write(keys.EXPR_RESULT_FILE, f"{to_json(result)}\n")
-        self._write(_EVENTS_FILE, _tensorboard.records(row, time.time(), is_first))
+        mode = os.O_TRUNC if is_first else os.O_APPEND
+        self._write(keys.EXPR_RESULT_FILE, f"{to_json(result)}\n", mode)
+        self._write(_EVENTS_FILE, _tensorboard.records(row, time.time(), is_first), mode)
         if is_first:
             self._write_table([row])
         elif row.keys() <= self._columns.keys():

@@ -7,6 +7,7 @@ they decided is in the journal too. So they need no saved state of their own.
 from __future__ import annotations
 
 import os
+import shutil
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -90,6 +91,9 @@ def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
             plan.adopt(trial)
             controller.scheduler.on_trial_add(controller, trial)
             histories[trial] = []
+        elif kind == "checkpoint":
+            for name in event["dropped"]:  # The driver may have been killed before it deleted them.
+                shutil.rmtree(os.path.join(trial.path, name), ignore_errors=True)
         elif kind == "restart":
             histories[trial] = []
         elif kind == "result":

@@ -7,6 +7,7 @@ import math
 import os
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite.tune import result as keys
@@ -156,11 +157,16 @@ class _Roster(list[Trial]):
 
 
 def _read_results(folder: str) -> list[dict[str, Any]]:
-    try:
-        with open(os.path.join(folder, keys.EXPR_RESULT_FILE), encoding="utf-8") as file:
-            return [json.loads(line) for line in file if line.endswith("\n")]
-    except FileNotFoundError:
-        return []
+    """Lines that are no results are skipped: a trial may have written a file of the same name."""
+    results = []
+    with (
+        suppress(FileNotFoundError),
+        open(os.path.join(folder, keys.EXPR_RESULT_FILE), "rb") as file,
+    ):
+        for line in file:
+            with suppress(ValueError):
+                results.append(json.loads(line))
+    return [each for each in results if isinstance(each, dict) and keys.TRIAL_ID in each]
 
 
 def _summary(values: list[float]) -> dict[str, float]:

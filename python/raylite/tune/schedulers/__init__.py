@@ -9,6 +9,7 @@ from raylite.tune.schedulers.async_hyperband import ASHAScheduler, AsyncHyperBan
 from raylite.tune.schedulers.hyperband import HyperBandScheduler
 from raylite.tune.schedulers.median_stopping_rule import MedianStoppingRule
 from raylite.tune.schedulers.pbt import PopulationBasedTraining
+from raylite.tune.schedulers.resource_changing_scheduler import ResourceChangingScheduler
 from raylite.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
 from raylite.tune.utils import _construct
 
@@ -19,6 +20,7 @@ __all__ = [
     "HyperBandScheduler",
     "MedianStoppingRule",
     "PopulationBasedTraining",
+    "ResourceChangingScheduler",
     "TrialScheduler",
     "create_scheduler",
 ]

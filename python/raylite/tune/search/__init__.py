@@ -20,6 +20,9 @@ __all__ = [
 ]
 
 _BY_NAME = {
+    "bayesopt": ("bayesopt", "BayesOptSearch"),
+    "hyperopt": ("hyperopt", "HyperOptSearch"),
+    "nevergrad": ("nevergrad", "NevergradSearch"),
     "optuna": ("optuna", "OptunaSearch"),
     "random": ("basic_variant", "BasicVariantGenerator"),
     "variant_generator": ("basic_variant", "BasicVariantGenerator"),

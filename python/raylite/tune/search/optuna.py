@@ -119,10 +119,15 @@ class OptunaSearch(Searcher):
         metrics = self.metric if isinstance(self.metric, list) else [self.metric]
         values = [number(result or {}, metric) for metric in metrics]
         tell = partial(self.study.tell, self._asked.pop(trial_id).number, skip_if_finished=True)
-        if error or any(map(math.isnan, values)):
+        if error or not result:
             tell(state=TrialState.FAIL)
-        else:
-            tell(values)
+        else:  # A sampler ignores failed trials, and would go on trying where training diverges.
+            worst = [
+                math.inf if way.name == "MINIMIZE" else -math.inf for way in self.study.directions
+            ]
+            tell(
+                [w if math.isnan(value) else value for value, w in zip(values, worst, strict=True)]
+            )
 
     def add_evaluated_point(
         self,

@@ -1,0 +1,1 @@
+"""Callbacks for other libraries. Each module needs its library installed."""

@@ -1,0 +1,55 @@
+"""What the callbacks for XGBoost and LightGBM share."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from raylite._options import suggest
+from raylite.tune import _session
+from raylite.tune._checkpoint import Checkpoint
+
+
+class BoostingReporter:
+    """Reports each round's evaluations, as "<data set>-<metric>".
+
+    Args:
+        metrics: Which to report, or a dict of new names for them. The default is all.
+        frequency: The rounds from one checkpoint to the next, or 0 for none.
+        checkpoint_at_end: Whether the last round has one in any case.
+    """
+
+    CHECKPOINT_NAME = ""
+
+    def __init__(
+        self,
+        metrics: str | list[str] | dict[str, str] | None = None,
+        filename: str | None = None,
+        frequency: int = 0,
+        checkpoint_at_end: bool = True,
+        results_postprocessing_fn: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    ) -> None:
+        listed = [metrics] if isinstance(metrics, str) else metrics or []
+        self._names = listed if isinstance(listed, dict) else {name: name for name in listed}
+        self._filename = filename or self.CHECKPOINT_NAME
+        self._frequency = frequency
+        self._saves_at_end = checkpoint_at_end
+        self._postprocess = results_postprocessing_fn
+
+    def _is_due(self, round_number: int) -> bool:
+        return bool(self._frequency) and (round_number + 1) % self._frequency == 0
+
+    def _report(self, evaluations: dict[str, Any], model: Any = None) -> None:
+        for name in set(self._names.values()) - evaluations.keys():
+            raise KeyError(f"No evaluation is named {name!r}. {suggest(name, evaluations)}")
+        metrics = {new: evaluations[old] for new, old in self._names.items()} or evaluations
+        if self._postprocess is not None:
+            metrics = self._postprocess(metrics)
+        if model is None:
+            _session.report(metrics)
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_model(os.path.join(folder, self._filename))
+            _session.report(metrics, checkpoint=Checkpoint(folder))
