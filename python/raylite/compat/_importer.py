@@ -22,11 +22,28 @@ RAY_VERSION = "2.61.0"
 
 # Other names of a module. What lies under the one on the right lies under the left one too.
 ALIASES = {
+    "ray.air.checkpoint": "ray.air",
+    "ray.air.config": "ray.air",
+    "ray.air.constants": "ray.tune.result",
+    "ray.air.integrations": "ray.tune.integration",
+    "ray.air.result": "ray.air",
     "ray.experimental.multiprocessing": "ray.util.multiprocessing",
     "ray.experimental.queue": "ray.util.queue",
     "ray.ray_constants": "ray._private.ray_constants",
     "ray.services": "ray._private.services",
     "ray.state": "ray._private.state",
+    "ray.tune.analysis.experiment_analysis": "ray.tune.analysis",
+    "ray.tune.execution.placement_groups": "ray.tune.resources",
+    "ray.tune.experiment.experiment": "ray.tune.experiment",
+    "ray.tune.experiment.trial": "ray.tune.trial",
+    "ray.tune.logger.logger": "ray.tune.logger",
+    "ray.tune.search.concurrency_limiter": "ray.tune.search.searcher",
+    "ray.tune.search.optuna.optuna_search": "ray.tune.search.optuna",
+    "ray.tune.search.repeater": "ray.tune.search.searcher",
+    "ray.tune.suggest": "ray.tune.search",
+    "ray.tune.trainable.trainable": "ray.tune.trainable",
+    "ray.tune.tune_config": "ray.tune",
+    "ray.tune.utils.util": "ray.tune.utils",
     "ray.worker": "ray._private.worker",
 }
 

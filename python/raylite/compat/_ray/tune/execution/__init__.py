@@ -1,0 +1,1 @@
+"""Holds `ray.tune.execution.placement_groups`, which is an alias."""

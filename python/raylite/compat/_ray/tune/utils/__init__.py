@@ -1,0 +1,1 @@
+"""Holds `ray.tune.utils.mock_trainable`."""
