@@ -31,7 +31,7 @@ runpy.run_path(folder + "/pb2_example.py", run_name="__main__")
 """
 
 
-def run(path):
+def run(path, libraries):
     """Return what went wrong, or None. A script ends well even if its trials fail, so look."""
     with tempfile.TemporaryDirectory() as scratch:
         script = path
@@ -41,6 +41,7 @@ def run(path):
         settings = {
             "RAYLITE_STORAGE_PATH": f"{scratch}/results",
             "TMPDIR": scratch,
+            "PYTHONPATH": os.pathsep.join(filter(None, [libraries, os.environ.get("PYTHONPATH")])),
             "PYTHONDONTWRITEBYTECODE": "1",
             "MLFLOW_ALLOW_FILE_STORE": "true",
             "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -72,6 +73,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="ray/tune/examples in Ray's installed package")
     parser.add_argument("names", nargs="*", help="only these scripts, without .py")
+    parser.add_argument("--own-libraries", help="may have a folder of packages for each script")
     options = parser.parse_args()
     passed, failed = [], []
     for path in sorted(options.folder.resolve().glob("*.py")):
@@ -83,7 +85,7 @@ def main():
             print(f"left out  {name}: {reason}")
             continue
         started = time.monotonic()
-        failure = run(path)
+        failure = run(path, options.own_libraries and f"{options.own_libraries}/{name}")
         (passed if failure is None else failed).append(name)
         verdict = "passed" if failure is None else "FAILED"
         print(f"{verdict:9} {name} ({time.monotonic() - started:.0f} s)", flush=True)

@@ -103,6 +103,10 @@ class RuntimeContext:
     def get_session_name(self) -> str:
         return _runtime.require().session.name
 
+    def is_local_mode(self) -> bool:
+        """Return whether tasks and actors share the driver's process. Ray has no such method."""
+        return bool(_runtime.require().job.get("local_mode"))
+
     def get_temp_dir(self) -> str:
         return os.path.dirname(_runtime.require().session.path)
 

@@ -13,6 +13,7 @@ from raylite.tune.schedulers import (
     PopulationBasedTraining,
     TrialScheduler,
 )
+from raylite.tune.schedulers.pb2 import PB2
 from raylite.tune.search import ConcurrencyLimiter, Searcher
 from raylite.tune.trial import Trial
 from support.tuning import Climber, climb, column, fit, history
@@ -139,6 +140,15 @@ def test_a_nan_or_missing_metric_is_stopped_and_never_best(make, mode):
 def test_pbt_replaces_a_nan_trial_or_else_stops_it(synch):
     assert race(pbt(synch=synch), [10, math.nan], steps=4)[1].metrics["score"] > 20
     assert column(race(pbt(synch=synch), [math.nan] * 2), "step") == [2, 2]
+
+
+def test_pb2_moves_the_population_to_the_rates_that_gain_most():
+    pytest.importorskip("sklearn")
+    scheduler = PB2(
+        "training_iteration", perturbation_interval=1, hyperparam_bounds={"rate": [0, 10]}
+    )
+    results = race(scheduler, [1, 2, 3, 4], steps=10)
+    assert 8 < max(result.config["rate"] for result in results) <= 10
 
 
 def test_a_custom_scheduler_chooses_pauses_and_stops():

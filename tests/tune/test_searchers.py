@@ -1,7 +1,9 @@
 """Searchers suggest configs and hear how they did."""
 
 import math
+import statistics
 
+import numpy as np
 import optuna
 import pytest
 
@@ -77,6 +79,40 @@ def test_a_seed_repeats_a_random_search():
         return column(results, "loss")
 
     assert draws(1) == draws(1) != draws(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "options"),
+    [
+        ("optuna", "optuna", {"seed": 0}),
+        ("hyperopt", "hyperopt", {"random_state_seed": 0, "n_initial_points": 8}),
+        ("bayesopt", "bayes_opt.acquisition", {"random_search_steps": 5}),
+        ("nevergrad", "nevergrad", {}),
+    ],
+)
+def test_each_library_learns_and_survives_a_restore_between_ask_and_tell(
+    name, library, options, tmp_path
+):
+    pytest.importorskip(library, exc_type=ImportError)
+    np.random.seed(0)
+
+    def make():
+        searcher = tune.create_searcher(name, **options)
+        space = {"a": {"rate": tune.loguniform(1e-6, 1)}, "size": tune.randint(1, 4)}
+        assert searcher.set_search_properties("gain", "max", space)
+        return searcher
+
+    searcher, misses = make(), []
+    for number in range(20 if name == "bayesopt" else 60):
+        config = searcher.suggest(str(number))
+        assert config["size"] in (1, 2, 3) and 1e-6 <= config["a"]["rate"] <= 1
+        searcher.save(tmp_path / "state")
+        searcher = make()
+        searcher.restore(tmp_path / "state")
+        misses.append(abs(math.log10(config["a"]["rate"]) + 5))
+        gain = math.nan if number == 2 else -(misses[-1] ** 2)
+        searcher.on_trial_complete(str(number), {"gain": gain}, error=number == 3)
+    assert statistics.median(misses[-15:]) < 1  # At random, it would be 2.
 
 
 def test_optuna_searches_as_it_does_alone_with_nan_as_the_worst():

@@ -261,6 +261,20 @@ def test_a_class_works_without_tune(tmp_path):
     assert tune.utils.validate_save_restore(Keeper)
 
 
+def test_in_local_mode_trials_take_turns_in_the_driver(run_script):
+    script = run_script("""
+        import os
+        from raylite import tune
+        from support.tuning import climb, column, fit
+
+        ray.init(local_mode=True, num_cpus=2)
+        results = fit(climb, {"rate": tune.grid_search([1, 2, 3]), "steps": 3})
+        print(column(results, "score"), column(results, "training_iteration"))
+        print(set(column(results, "pid")) == {os.getpid()}, tune.get_context().get_trial_id())
+    """)
+    assert script.stdout == "[3, 6, 9] [3, 3, 3]\nTrue None\n"
+
+
 def test_a_trials_process_imports_nothing_heavy(run_script):
     script = run_script("""
         import sys

@@ -23,7 +23,12 @@ from raylite._system.limits import describe_failure
 from raylite._worker import main as worker
 
 # A template that forks often imports these once, to spare each short-lived worker doing so.
-_WARM_MODULES = ("raylite.util", "raylite.tune._host")
+_WARM_MODULES = (
+    "raylite.util",
+    "raylite.tune._host",
+    "raylite.compat._ray",
+    "raylite.compat._members",
+)
 _WARM_AFTER_FORKS = 8
 
 

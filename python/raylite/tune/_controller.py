@@ -14,7 +14,7 @@ from typing import Any
 
 import raylite
 from raylite._options import require, suggest
-from raylite.tune import _wrappers
+from raylite.tune import _session, _wrappers
 from raylite.tune import result as keys
 from raylite.tune._attempt import Attempt
 from raylite.tune._audience import Audience, Interrupts
@@ -125,6 +125,9 @@ class Controller:
         self.pool = Pool()
         how = "failed"
         with ExitStack() as cleanup:
+            if raylite.get_runtime_context().is_local_mode():
+                self._limit = 1  # A process can be only one trial at a time.
+                cleanup.callback(setattr, _session, "current", None)
             interrupts = cleanup.enter_context(Interrupts())
             for plan in self.plans:
                 cleanup.callback(lambda plan=plan: plan.close(how))  # type: ignore[misc]

@@ -100,15 +100,15 @@ class Plan:
 
     def open(self, roster: _Roster) -> None:
         """Store the trainable, and take the folder."""
-        request = self.request
+        request, context = self.request, raylite.get_runtime_context()
         self.program = raylite.put(
             Program(
                 self.trainable,
                 not self.is_class and registry._takes_reporter(self.trainable),
                 registry._env_creators,
                 request.run._log_files(),
-                os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0",
-                raylite.get_runtime_context().get_node_id(),
+                os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0" and not context.is_local_mode(),
+                context.get_node_id(),
             )
         )
         # The class's name labels the trials' processes and output.

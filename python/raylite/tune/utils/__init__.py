@@ -39,6 +39,6 @@ def _optional(module: str, user: str, package: str = "'raylite[tune]'") -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
         raise ImportError(f"{user} needs {error.name}. Run: pip install {package}") from None
