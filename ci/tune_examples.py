@@ -17,7 +17,6 @@ DEEP_LEARNING = re.compile(
 )
 LEFT_OUT = {
     "ax_example": "Ax needs PyTorch",
-    "bohb_example": "raylite has no adapter for HpBandSter",
     "pb2_ppo_example": "it trains RLlib's PPO on PyTorch",
 }
 # This one imports its neighbour from Ray's package, which `raylite run` hides.

@@ -85,6 +85,7 @@ def test_a_seed_repeats_a_random_search():
     ("name", "library", "options"),
     [
         ("optuna", "optuna", {"seed": 0}),
+        ("bohb", "optuna", {"seed": 0}),
         ("hyperopt", "hyperopt", {"random_state_seed": 0, "n_initial_points": 8}),
         ("bayesopt", "bayes_opt.acquisition", {"random_search_steps": 5}),
         ("nevergrad", "nevergrad", {}),

@@ -119,3 +119,8 @@ def test_a_trial_that_waits_for_other_work_is_explained(printed):
                 helpers.clear()
 
     assert fit(lambda config: 1, callbacks=[Releaser()]).num_terminated == 1
+
+
+def test_only_an_actor_that_runs_one_call_at_a_time_can_lend_its_cpus():
+    with pytest.raises(ValueError, match="cannot have lends_cpus=True"):
+        Helper.options(lends_cpus=True, max_concurrency=2).remote()

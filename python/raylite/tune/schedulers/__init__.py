@@ -6,8 +6,10 @@ from typing import Any
 
 from raylite._options import suggest
 from raylite.tune.schedulers.async_hyperband import ASHAScheduler, AsyncHyperBandScheduler
+from raylite.tune.schedulers.hb_bohb import HyperBandForBOHB
 from raylite.tune.schedulers.hyperband import HyperBandScheduler
 from raylite.tune.schedulers.median_stopping_rule import MedianStoppingRule
+from raylite.tune.schedulers.pb2 import PB2
 from raylite.tune.schedulers.pbt import PopulationBasedTraining
 from raylite.tune.schedulers.resource_changing_scheduler import ResourceChangingScheduler
 from raylite.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
@@ -17,6 +19,7 @@ __all__ = [
     "ASHAScheduler",
     "AsyncHyperBandScheduler",
     "FIFOScheduler",
+    "HyperBandForBOHB",
     "HyperBandScheduler",
     "MedianStoppingRule",
     "PopulationBasedTraining",
@@ -30,9 +33,11 @@ _BY_NAME = {
     "async_hyperband": ASHAScheduler,
     "asynchyperband": ASHAScheduler,
     "fifo": FIFOScheduler,
+    "hb_bohb": HyperBandForBOHB,
     "hyperband": HyperBandScheduler,
     "median_stopping_rule": MedianStoppingRule,
     "medianstopping": MedianStoppingRule,
+    "pb2": PB2,
     "pbt": PopulationBasedTraining,
 }
 

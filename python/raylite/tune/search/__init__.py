@@ -21,6 +21,7 @@ __all__ = [
 
 _BY_NAME = {
     "bayesopt": ("bayesopt", "BayesOptSearch"),
+    "bohb": ("bohb", "TuneBOHB"),
     "hyperopt": ("hyperopt", "HyperOptSearch"),
     "nevergrad": ("nevergrad", "NevergradSearch"),
     "optuna": ("optuna", "OptunaSearch"),
