@@ -22,8 +22,13 @@ def register_trainable(name: str, trainable: Any, warn: bool = True) -> None:
 
 
 def get_trainable_cls(trainable_name: str) -> Any:
+    """Return what was registered under this name, or else the algorithm of raylite.rllib."""
     if trainable_name not in _trainables:
-        hint = f" {suggest(trainable_name, _trainables)}" if _trainables else ""
+        from raylite.rllib.algorithms.registry import ALGORITHMS, get_algorithm_class
+
+        if trainable_name in ALGORITHMS:
+            return get_algorithm_class(trainable_name)
+        hint = f" {suggest(trainable_name, [*_trainables, *ALGORITHMS])}"
         raise TuneError(
             f"No trainable is named {trainable_name!r}. Call register_trainable() first, or pass "
             f"the function or class itself.{hint}"

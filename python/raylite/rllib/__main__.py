@@ -1,0 +1,5 @@
+import sys
+
+from raylite.rllib._cli import main
+
+sys.exit(main())

@@ -1,0 +1,134 @@
+"""The files that an algorithm writes: checkpoints and exported policies.
+
+Each is one .npz file, which records byte order and loads without pickle. Its array `about` is JSON
+with a version. Only a setting that JSON cannot hold, such as a class, is pickled.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raylite.rllib import _standalone
+from raylite.rllib._networks import MLP, Array
+from raylite.rllib._notices import notice
+from raylite.rllib._policy import Policy, State
+
+VERSION = 1
+FILE = "algorithm.npz"
+
+
+def _write(path: Path, about: dict[str, Any], arrays: State) -> None:
+    text = json.dumps(about, default=lambda scalar: scalar.item()).encode()
+    unfinished = path.with_suffix(".new")
+    with unfinished.open("wb") as file:
+        np.savez(file, **{"about": np.frombuffer(text, np.uint8), **arrays})  # type: ignore[arg-type]
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def save(folder: str, about: dict[str, Any], settings: dict[str, Any], arrays: State) -> None:
+    plain, pickled = {}, {}
+    for name, value in settings.items():
+        if _is_plain(value):
+            plain[name] = value
+            continue
+        import cloudpickle
+
+        try:
+            pickled[f"pickled/{name}"] = np.frombuffer(cloudpickle.dumps(value), np.uint8)
+        except Exception as error:  # The weights are worth saving all the same.
+            notice(f"Checkpoints lack {name}, so give it to from_checkpoint(). The cause: {error}")
+    about = {"version": VERSION, **about, "settings": plain}
+    _write(Path(folder, FILE), about, {**arrays, **pickled})
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (str, int, float, bool) or isinstance(value, np.number)
+
+
+def locate(given: Any) -> Path:
+    """Return the checkpoint's folder. In a trial's or an experiment's folder, take the latest."""
+    given = getattr(given, "checkpoint", given)
+    path = Path(getattr(given, "path", given)).expanduser().absolute()
+    if path.name == FILE and path.is_file():
+        return path.parent
+    found = next(filter(None, (list(path.glob("*/" * n + FILE)) for n in range(3))), [])
+    if not found:
+        problem = f"has no {FILE}" if path.exists() else "does not exist"
+        raise FileNotFoundError(
+            f"The checkpoint {path} {problem}. Give a folder that save() or `rllib train` wrote."
+        )
+    if len(trials := sorted({each.parent.parent for each in found})) > 1:
+        raise ValueError(f"{path} has checkpoints of several trials. Name one, as {trials[0]}.")
+    return max(found, key=lambda each: (each.stat().st_mtime_ns, each)).parent
+
+
+def load(folder: Path) -> tuple[dict[str, Any], State]:
+    try:
+        with (folder / FILE).open("rb") as stream, np.load(stream) as file:
+            arrays = dict(file)
+        about = json.loads(arrays.pop("about").tobytes())
+        version = about["version"]
+    except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+        raise ValueError(f"{folder / FILE} is damaged ({error}). Use an earlier one.") from None
+    if version > VERSION:
+        raise ValueError(f"A later raylite wrote the checkpoint {folder}. Upgrade this one.")
+    return about, arrays
+
+
+def settings_in(about: dict[str, Any], arrays: State, replaced: set[str]) -> dict[str, Any]:
+    settings = dict(about["settings"])
+    for name, array in part_of(arrays, "pickled").items():
+        if name not in replaced:
+            try:
+                settings[name] = pickle.loads(array.tobytes())
+            except Exception as error:
+                raise ValueError(
+                    f"The checkpoint's {name} is code that does not load here ({error!r}). Give "
+                    f"it anew: from_checkpoint(path, {name}=...)."
+                ) from error
+    return settings
+
+
+def part_of(arrays: State, prefix: str) -> State:
+    prefix += "/"
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+
+
+def export(policy: Policy, folder: Path) -> None:
+    actor, spaces = policy.actor, policy.spaces
+    if not isinstance(actor, MLP):
+        raise ValueError(
+            "Only the built-in MLP can be exported for NumPy, and this policy is a PyTorch model. "
+            "Use save() and from_checkpoint()."
+        )
+    arrays: dict[str, Array] = {f"layer{n}": layer for n, layer in enumerate(actor.layers)}
+    if policy.filter is not None:
+        arrays.update(mean=policy.filter.mean, deviation=policy.filter.deviation)
+    else:
+        arrays.update(mean=np.zeros(1, "f"), deviation=np.full(1, 255**spaces.has_bytes, "f"))
+    about = {
+        "version": _standalone.VERSION,
+        "observations": spaces.observations,
+        "actions": spaces.actions,
+        "is_normalized": policy.filter is not None,
+        "layers": len(actor.layers),
+        "activation": actor.activation,
+        "outputs": spaces.action_size,
+        "squash": policy.squashes,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(folder / "policy.npz", about, arrays)
+    (folder / "policy.py").write_bytes(Path(_standalone.__file__).read_bytes())

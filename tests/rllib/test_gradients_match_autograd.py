@@ -1,0 +1,148 @@
+"""Each loss is written again here, as in its paper, and PyTorch differentiates it. See ci/rllib."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from numpy.testing import assert_allclose
+
+from raylite.rllib._actor_critic import Judged
+from raylite.rllib._networks import Adam, Constant
+from raylite.rllib._returns import Transitions
+from raylite.rllib.algorithms import a3c, ddpg, ppo
+
+torch = pytest.importorskip("torch")
+close = partial(assert_allclose, rtol=1e-3, atol=1e-5)
+COUNT = 40
+ACTIONS = {"discrete": Discrete(3), "continuous": Box(-1, 1, (3,))}
+
+
+@pytest.fixture
+def draw():
+    rng = np.random.default_rng(0)
+    return lambda *shape: rng.standard_normal(shape, np.float32)
+
+
+@pytest.fixture(params=["tanh", "relu"])
+def policy_of(request, build, draw):
+    def policy_of(name, kind, model=(), **settings):
+        spaces = {"observation_space": Box(-9, 9, (4,)), "action_space": ACTIONS[kind]}
+        model = {"fcnet_hiddens": [7, 5], "fcnet_activation": request.param, **dict(model)}
+        policy = build(name, type("Env", (gymnasium.Env,), spaces), model=model, **settings)._policy
+        for each in policy.models.values():
+            each.set_weights(0.5 * draw(len(each.get_weights())))
+        return policy
+
+    return policy_of
+
+
+class Twin:
+    """An MLP's weights in PyTorch."""
+
+    def __init__(self, mlp):
+        self.leaves = [torch.tensor(layer, requires_grad=True) for layer in mlp.layers]
+        self.activation = getattr(torch, mlp.activation)
+
+    def __call__(self, *inputs):
+        signal = torch.cat([torch.as_tensor(each) for each in inputs], 1)
+        for number, layer in enumerate(self.leaves):
+            signal = (self.activation(signal) if number else signal) @ layer[:, :-1].T + layer[
+                :, -1
+            ]
+        return signal
+
+
+def gradient(loss, leaves):
+    return torch.cat([each.ravel() for each in torch.autograd.grad(loss, leaves)]).numpy()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("kind", ACTIONS)
+@pytest.mark.parametrize("name", ["PPO", "A3C"])
+def test_policy_gradients(name, kind, is_shared, policy_of, draw):
+    policy, seen = policy_of(name, kind, {"vf_share_layers": is_shared}), draw(COUNT, 4)
+    twins = [Twin(part) for part in policy.model.parts if not isinstance(part, Constant)]
+    leaves = [leaf for twin in twins for leaf in twin.leaves]
+    outputs = torch.cat([twin(seen) for twin in twins], 1)
+    if kind == "discrete":
+        actions = np.arange(COUNT) % 3
+        chances = torch.distributions.Categorical(logits=outputs[:, :3])
+    else:
+        actions = draw(COUNT, 3)
+        leaves.append(torch.tensor(policy.model.parts[-1].get_weights(), requires_grad=True))
+        normal = torch.distributions.Normal(outputs[:, :3], leaves[-1].exp())
+        chances = torch.distributions.Independent(normal, 1)
+    logs = chances.log_prob(torch.tensor(actions))
+    older = logs.detach().numpy() + 0.3 * draw(COUNT)
+    batch = Judged(seen, actions, older, draw(COUNT), draw(COUNT))
+    gains, statistics = torch.tensor(batch.advantages), {}
+    if name == "PPO":
+        ratio = (logs - torch.tensor(older)).exp()
+        assert ratio.min() < 0.8 and ratio.max() > 1.2
+        policy_loss = -torch.minimum(ratio * gains, ratio.clamp(0.8, 1.2) * gains).mean()
+        found = ppo._gradient(policy, batch, 0.2, 0.7, 0.3, statistics)
+    else:
+        policy_loss = -(logs * gains).mean()
+        found, statistics = a3c._gradient(policy, batch, 0.7, 0.3)
+    value_loss = (outputs[:, 3] - torch.tensor(batch.returns)).square().mean()
+    close(found, gradient(policy_loss + 0.7 * value_loss - 0.3 * chances.entropy().mean(), leaves))
+    close(statistics["policy_loss"], policy_loss.item())
+
+
+def replayed(draw, actions):
+    discounts = np.float32(0.9) * (draw(COUNT) > -1)
+    return Transitions(draw(COUNT, 4), actions, draw(COUNT), discounts, draw(COUNT, 4))
+
+
+def td_loss(values, later, batch, weights):
+    targets = torch.tensor(batch.rewards) + torch.tensor(batch.discounts) * later.detach()
+    losses = torch.nn.functional.huber_loss(values, targets, reduction="none")
+    return (torch.tensor(weights) * losses).mean(), (values - targets).detach()
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+@pytest.mark.parametrize("double_q", [False, True])
+def test_dqn(double_q, dueling, policy_of, draw):
+    def q(twin, seen):
+        out = twin(seen)
+        return out[:, 3:] + out[:, :3] - out[:, :3].mean(1, keepdim=True) if dueling else out
+
+    policy, target = (
+        policy_of("DQN", "discrete", double_q=double_q, dueling=dueling) for _ in "ab"
+    )
+    batch, weights = replayed(draw, np.arange(COUNT) % 3), abs(draw(COUNT))
+    online, frozen, rows = Twin(policy.actor), Twin(target.actor), range(COUNT)
+    best = q(online if double_q else frozen, batch.successors).argmax(1)
+    values = q(online, batch.observations)[rows, batch.actions]
+    loss, errors = td_loss(values, q(frozen, batch.successors)[rows, best], batch, weights)
+    found = policy.gradient(batch, weights, target)
+    close(found[0], gradient(loss, online.leaves))
+    close(found[1], errors)
+
+
+def test_ddpg(policy_of, draw):
+    policy = policy_of("DDPG", "continuous")
+    batch, weights = replayed(draw, draw(COUNT, 3)), abs(draw(COUNT))
+    actor, critic, seen = Twin(policy.actor), Twin(policy.critic), batch.observations
+    later = critic(batch.successors, actor(batch.successors).tanh())[:, 0]
+    loss, errors = td_loss(critic(seen, batch.actions)[:, 0], later, batch, weights)
+    found = policy.critic_gradient(batch, weights, policy.targets(batch))
+    close(found[0], gradient(loss, critic.leaves))
+    close(policy.errors(batch), errors)
+
+    penalty = ddpg._SATURATION_WEIGHT * actor(seen).square().sum(1).mean()
+    loss = penalty - critic(seen, actor(seen).tanh()).mean()
+    close(policy.actor_gradient(seen)[0], gradient(loss, actor.leaves))
+
+
+def test_adam_with_clipping(draw):
+    model, twin = Constant(5), torch.zeros(5, requires_grad=True)
+    ours, theirs = Adam(model), torch.optim.Adam([twin], lr=0.1, eps=1e-5)
+    for step in draw(30, 5):
+        ours.apply(step, 0.1, 2.0)
+        twin.grad = torch.tensor(step)
+        torch.nn.utils.clip_grad_norm_(twin, 2.0)
+        theirs.step()
+    close(model.get_weights(), twin.detach())

@@ -1,0 +1,65 @@
+"""These need the `torch` and `atari` extras. ci/rllib installs them."""
+
+import numpy as np
+import pytest
+
+from raylite.rllib.algorithms import Algorithm
+from raylite.rllib.models import ModelCatalog
+from support.toy_envs import Aim, Bars, Corridor
+
+torch = pytest.importorskip("torch")
+
+
+def custom(input_shape, num_outputs, width):
+    nn = torch.nn
+    first = nn.Linear(input_shape[0], width)
+    return nn.Sequential(first, nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, num_outputs))
+
+
+def test_the_convolutional_model_learns_an_image_task(build, learn):
+    algorithm = build("PPO", Bars, num_epochs=4)
+    assert algorithm.evaluate(200)["episode_reward_mean"] < 0.7
+    learn(algorithm, 0.96)
+    assert algorithm.evaluate(500)["episode_reward_mean"] > 0.9
+
+
+@pytest.mark.parametrize(("name", "env"), [("A3C", Corridor), ("DDPG", Aim)])
+def test_a_custom_model_learns_and_is_restored(name, env, build, learn, start, tmp_path):
+    start()
+    ModelCatalog.register_custom_model("mine", custom)
+    algorithm = build(
+        name, env, model={"custom_model": "mine", "custom_model_config": {"width": 32}}
+    )
+    learn(algorithm, 0.85, steps=100_000)
+    restored = Algorithm.from_checkpoint(algorithm.save(tmp_path))
+    assert restored.evaluate(20, seed=1) == algorithm.evaluate(20, seed=1)
+    with pytest.raises(ValueError, match="Only the built-in MLP"):
+        algorithm.export_policy_model(tmp_path)
+
+
+def test_a_model_with_the_wrong_outputs_is_told_so(build):
+    model = {"custom_model": lambda shape, outputs: torch.nn.Linear(shape[0], 9)}
+    with pytest.raises(ValueError, match=r"shape \(batch, num_outputs\)"):
+        build("PPO", Corridor, model=model).train()
+
+
+@pytest.mark.parametrize(
+    ("env", "shape", "is_retired"),
+    [
+        ("PongDeterministic-v4", (84, 84, 4), True),
+        ("PongNoFrameskip-v4", (84, 84, 4), False),
+        ("Pong-ramDeterministic-v4", (128,), True),
+    ],
+)
+def test_pong_is_played_four_frames_at_a_time(env, shape, is_retired, build, capsys):
+    pytest.importorskip("ale_py")
+    quick = {"num_workers": 0, "num_envs_per_worker": 1, "timesteps_per_iteration": 40}
+    algorithm = build("A3C", env, **quick)
+    assert capsys.readouterr().err.count("is retired") == is_retired
+    assert np.isfinite(algorithm.train()["learners"]["default_policy"]["vf_loss"])
+    game = algorithm.make_env()
+    first = game.reset()[0]
+    for _ in range(30):
+        seen, *_, info = game.step(algorithm.compute_single_action(first))
+    assert (seen.shape, info["episode_frame_number"]) == (shape, 120)
+    assert (seen != first).any()

@@ -1,0 +1,123 @@
+import json
+import re
+
+import pytest
+
+from raylite.rllib import _cli, _yaml
+
+CORRIDOR = "--env=support.toy_envs:Corridor-v2"
+EXPERIMENT = """\
+corridor:
+  run: PPO
+  env: support.toy_envs:Corridor
+  stop:
+    env_runners/episode_return_mean: 2
+    timesteps_total: 1e3
+  config:
+    lr: {grid_search: [1e-3, 2.5E-4]}
+    train_batch_size: 1.024e3
+    timesteps_per_iteration: 0
+"""
+
+
+@pytest.fixture
+def rllib(start_python, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYLITE_STORAGE_PATH", str(tmp_path / "results"))
+    return lambda *words, code=0: start_python("-m", "raylite.rllib", *words).finish(code)
+
+
+def results(folder):
+    files = sorted(folder.glob("*/result.json"))
+    return [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
+
+
+def test_it_trains_to_the_threshold_and_the_checkpoint_serves(rllib, tmp_path):
+    config = '--config={"num_workers": 3, "seed": 0, "timesteps_per_iteration": 1000}'
+    first = rllib("train", "--run=PPO", CORRIDOR, config, "--experiment-name=first", "--num-cpus=2")
+    assert (first.stdout + first.stderr).count("3 rollout workers share 2 CPUs") == 1
+    (history,) = results(tmp_path / "results/first")
+    reached = [result["episode_reward_mean"] >= 0.8 for result in history]
+    assert reached == [False] * (len(history) - 1) + [True]
+    assert list(tmp_path.glob("results/first/*/events.out.tfevents.*"))
+    checkpoint = re.search("rllib evaluate (.*)", first.stdout)[1]
+    assert "5 episodes: mean return 1.0" in rllib("evaluate", checkpoint, "--episodes=5").stdout
+
+    stop = f"--stop={{training_iteration: {len(history) + 1}}}"
+    rllib("train", "--restore", tmp_path / "results/first", stop, "--experiment-name=second", "-vv")
+    ((resumed,),) = results(tmp_path / "results/second")
+    assert resumed["timesteps_total"] > history[-1]["timesteps_total"]
+    assert resumed["num_healthy_workers"] == 3
+
+
+def test_an_experiment_file_runs_each_variant(rllib, tmp_path):
+    (tmp_path / "experiment.yaml").write_text(EXPERIMENT)
+    rllib("train", "-f", tmp_path / "experiment.yaml")
+    lasts = [history[-1] for history in results(tmp_path / "results/corridor")]
+    assert [last["learners"]["default_policy"]["cur_lr"] for last in lasts] == [0.001, 0.00025]
+    assert [last["timesteps_total"] for last in lasts] == [1024, 1024]
+
+
+def test_a_program_for_ray_runs_unchanged(start_python, tmp_path):
+    (tmp_path / "program.py").write_text(f"""if True:
+        from ray import tune
+        from ray.rllib.agents.ppo import PPOTrainer
+        from ray.rllib.algorithms.algorithm import Algorithm
+        from ray.rllib.algorithms.ppo import PPOConfig
+        from support.toy_envs import Corridor
+
+        tune.register_env("corridor", Corridor)
+        config = PPOConfig().environment("corridor").training(lr=tune.choice([0.004]))
+        run = tune.RunConfig(stop={{"training_iteration": 1}}, storage_path={str(tmp_path)!r})
+        (result,) = tune.Tuner("PPO", param_space=config, run_config=run).fit()
+        algorithm = Algorithm.from_checkpoint(result.checkpoint)
+        assert isinstance(algorithm, PPOTrainer)
+        print("lr:", algorithm.config.lr)
+    """)
+    assert (
+        "lr: 0.004" in start_python("-m", "raylite", "run", tmp_path / "program.py").finish().stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--run=ppo", CORRIDOR], "Did you mean 'PPO'?"),
+        (["--run=PPO"], "Name an environment"),
+        ([CORRIDOR], "Name an algorithm"),
+        (["--run=PPO", CORRIDOR, '--config={"gama": 1}'], "Did you mean 'gamma'?"),
+        (["--run=PPO", CORRIDOR, "--config=gamma=1"], "takes a mapping"),
+        (["--run=PPO", CORRIDOR, '--stop={"timestep_total": 1}'], "mean 'timesteps_total'?"),
+        (["--restore=absent"], "does not exist"),
+        (["-f", "absent.yaml"], "Cannot read the experiment file absent.yaml"),
+    ],
+)
+def test_a_mistake_is_caught_before_anything_starts(words, message, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(".")  # The command adds to the path, and this restores it.
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(["train", *words])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        EXPERIMENT.replace("\n", "\r\n").encode("utf-8-sig"),
+        EXPERIMENT.encode("utf-16"),
+        EXPERIMENT.replace(" ", "\xa0").replace("\n", "\t\n").encode(),
+        f"---\n{EXPERIMENT}---\n".encode(),
+    ],
+    ids=["windows", "utf-16", "pasted", "markers"],
+)
+def test_a_file_reads_alike_however_it_was_saved(data, tmp_path):
+    (tmp_path / "file").write_bytes(data)
+    config = _yaml.read_file(tmp_path / "file")["corridor"]["config"]
+    assert (config["lr"], config["train_batch_size"]) == ({"grid_search": [0.001, 0.00025]}, 1024)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a: 1\nb: 2\na: 3", "Line 3 .* 'a' is given twice"), ("a:\n\tb: 1", "Line 2 .* not tabs")],
+)
+def test_an_unclear_file_is_refused_by_line(text, message):
+    with pytest.raises(ValueError, match=message):
+        _yaml.parse(text, "the file")
