@@ -39,7 +39,7 @@ def time_tune(engine, reuse_actors, trials, folder):
         for step in range(REPORTS):
             tune.report({"loss": loss(config["x"], step)})
 
-    ray.init()
+    ray.init(**({"include_dashboard": False} if engine == "ray" else {}))
     tuner = tune.Tuner(
         objective,
         param_space={"x": tune.uniform(-5, 5)},
