@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 
 import pytest
 
@@ -43,7 +44,9 @@ def test_it_trains_to_the_threshold_and_the_checkpoint_serves(rllib, tmp_path):
     assert "5 episodes: mean return 1.0" in rllib("evaluate", checkpoint, "--episodes=5").stdout
 
     stop = f"--stop={{training_iteration: {len(history) + 1}}}"
-    rllib("train", "--restore", tmp_path / "results/first", stop, "--experiment-name=second", "-vv")
+    restore = f"--restore={tmp_path}/results/first"
+    second = rllib("train", restore, stop, "--experiment-name=second", "-vv")
+    assert re.search(f"iteration {len(history) + 1}: .* steps/s policy_loss=", second.stdout)
     ((resumed,),) = results(tmp_path / "results/second")
     assert resumed["timesteps_total"] > history[-1]["timesteps_total"]
     assert resumed["num_healthy_workers"] == 3
@@ -55,6 +58,23 @@ def test_an_experiment_file_runs_each_variant(rllib, tmp_path):
     lasts = [history[-1] for history in results(tmp_path / "results/corridor")]
     assert [last["learners"]["default_policy"]["cur_lr"] for last in lasts] == [0.001, 0.00025]
     assert [last["timesteps_total"] for last in lasts] == [1024, 1024]
+
+
+def test_ctrl_c_leaves_a_checkpoint_of_an_environment_in_the_working_folder(start_python, tmp_path):
+    (tmp_path / "mine.py").write_text("from support.toy_envs import Aim\nclass Mine(Aim): pass")
+    # As the installed command does, this keeps the working folder off the path.
+    command = tmp_path / "bin/rllib"
+    command.parent.mkdir()
+    command.write_text("import sys; from raylite.rllib._cli import main; sys.exit(main())")
+    flags = ["--run=A3C", "--env=mine:Mine", "--config={timesteps_per_iteration: 500}", "-v"]
+    training = start_python(command, "train", *flags, "--storage-path=out", cwd=tmp_path)
+    training.wait_for("A3C_")
+    training.process.send_signal(signal.SIGINT)
+    checkpoint = re.search("rllib evaluate (.*)", training.finish().stdout)[1]
+    assert "until Ctrl-C" in training.stderr
+    assert (
+        "mean return" in start_python(command, "evaluate", checkpoint, cwd=tmp_path).finish().stdout
+    )
 
 
 def test_a_program_for_ray_runs_unchanged(start_python, tmp_path):

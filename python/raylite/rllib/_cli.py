@@ -53,7 +53,13 @@ def main(arguments: list[str] | None = None) -> int:
     add("--checkpoint-freq", type=int, metavar="N", help="default: every 10, keeping the last 3")
     add("--checkpoint-at-end", action="store_true", help=argparse.SUPPRESS)  # It always does.
     add("--max-failures", type=int, metavar="N", help="restarts from the latest checkpoint")
-    add("-v", dest="verbose", action="count", default=0, help="-v: trials' ends; -vv: each result")
+    add(
+        "-v",
+        dest="verbose",
+        action="count",
+        default=0,
+        help="print each iteration; -vv: with losses",
+    )
     common.add_ignored(train, "--framework")
     common.add_ignored(train, "--torch", has_value=False)
 
@@ -78,13 +84,31 @@ def main(arguments: list[str] | None = None) -> int:
         raylite.shutdown()
 
 
+class _Narrator(tune.Callback):
+    """Prints a line for each iteration. Tune's own has every key, and most are there twice."""
+
+    def __init__(self, has_losses: bool) -> None:
+        self._has_losses = has_losses
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        line = (
+            "{trial} iteration {training_iteration}: {timesteps_total:,} steps, {episodes_total:,} "
+            "episodes, return {episode_reward_mean:.1f} ({episode_reward_min:.1f} to "
+            "{episode_reward_max:.1f}), {num_env_steps_sampled_throughput_per_sec:,.0f} steps/s"
+        ).format(trial=trial, **result)
+        losses = result["learners"]["default_policy"] if self._has_losses else {}
+        print(line, *(f"{name}={value:.3g}" for name, value in losses.items()), flush=True)
+
+
 def _train(options: dict[str, Any]) -> None:
     specs = {name: _completed(spec) for name, spec in _specs(options).items()}
     experiments = [tune.Experiment.from_json(name, spec) for name, spec in specs.items()]
     raylite.init(options["address"], num_cpus=options["num_cpus"])
     trials = tune.run(
         experiments,
-        verbose=min(1 + options["verbose"], 3),
+        callbacks=[_Narrator(options["verbose"] > 1)] if options["verbose"] else None,
         progress_reporter=tune.CLIReporter(metric_columns=_COLUMNS),
         raise_on_failed_trial=False,
     ).trials
