@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from threading import Lock
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from raylite import _runtime
 from raylite._core.client import results
+from raylite._core.client.reader import Reader
 from raylite._core.client.refs import ObjectRef
 
 if TYPE_CHECKING:
     from raylite._core.client.client import Client
 
 _T = TypeVar("_T")
-_END = "ObjectRefStreamEndOfStreamError"
 
 
 def item_id(task_id: bytes, index: int) -> bytes:
@@ -34,16 +32,7 @@ class ObjectRefGenerator(Generic[_T]):
     def __init__(self, is_throttled: bool, client: Client, completed: ObjectRef[None]) -> None:
         self._client = client
         self._completed = completed
-        self._is_throttled = is_throttled
-        self._index = 0
-        self._has_ended = False
-        self._lock = Lock()
-        self._next: ObjectRef[Any] = client.refs.fresh(item_id(completed.binary(), 0))
-
-    def __del__(self) -> None:
-        if not self._has_ended:
-            with suppress(Exception):  # The session is over, and holds nothing.
-                self._client.tell("drop_stream", self._completed.binary(), self._index + 1)
+        self._reader = Reader(client, completed, is_throttled)
 
     def __iter__(self) -> ObjectRefGenerator[_T]:
         return self
@@ -60,10 +49,10 @@ class ObjectRefGenerator(Generic[_T]):
         from asyncio import wrap_future
 
         while True:
-            ref = self._next
+            ref = self._reader.next
             await wrap_future(self._client.host.service.future_for(ref, None))
             try:
-                if (taken := self._take(ref)) is not None:
+                if (taken := self._reader.take(ref)) is not None:
                     return taken
             except StopIteration:
                 raise StopAsyncIteration from None
@@ -80,14 +69,11 @@ class ObjectRefGenerator(Generic[_T]):
 
     def next_ready(self) -> bool:
         """Return whether `next()` would give a ref at once."""
-        return self._is_ready(self._next, 0) and not self.is_finished()
+        return self._is_ready(self._reader.next, 0) and not self._reader.is_spent()
 
     def is_finished(self) -> bool:
         """Return whether the task has ended, and all its refs have been taken."""
-        ref = self._next
-        return self._has_ended or (
-            self._is_ready(ref, 0) and results.error_kind(ref) == _END and not self._has_failed()
-        )
+        return self._is_ready(self._reader.next, 0) and self._reader.is_spent()
 
     def _unsupported(self, *_: object) -> NoReturn:
         raise NotImplementedError(
@@ -98,33 +84,13 @@ class ObjectRefGenerator(Generic[_T]):
     send = throw = close = asend = athrow = aclose = _unsupported
 
     def _next_sync(self, timeout_s: float | None = None) -> ObjectRef[_T] | None:
-        while self._is_ready(ref := self._next, timeout_s):
-            if (taken := self._take(ref)) is not None:
+        while self._is_ready(ref := self._reader.next, timeout_s):
+            if (taken := self._reader.take(ref)) is not None:
                 return taken
         return None
 
     def _is_ready(self, ref: ObjectRef[Any], timeout_s: float | None) -> bool:
         return bool(results.wait(self._client, [ref], 1, timeout_s)[0])
-
-    def _has_failed(self) -> bool:
-        self._is_ready(self._completed, None)
-        return results.error_kind(self._completed) is not None
-
-    def _take(self, ref: ObjectRef[Any]) -> ObjectRef[Any] | None:
-        """Move past a ready item. Return None if another thread has taken it."""
-        with self._lock:
-            if ref is not self._next:
-                return None
-            if results.error_kind(ref) == _END:
-                has_ended, self._has_ended = self._has_ended, True
-                if has_ended or not self._has_failed():
-                    raise StopIteration
-                return self._completed
-            task_id, index = self._completed.binary(), self._index + 1
-            self._next, self._index = self._client.refs.fresh(item_id(task_id, index)), index
-            if self._is_throttled:
-                self._client.tell("has_read", task_id, index)
-            return ref
 
 
 class DynamicObjectRefGenerator:
@@ -160,7 +126,9 @@ def wait(
     client: Client, waitables: list[Any], count: int, timeout_s: float | None
 ) -> tuple[list[Any], list[Any]]:
     """As `raylite.wait`, for a list with generators. One is ready if `next()` would not wait."""
-    refs = [each._next if isinstance(each, ObjectRefGenerator) else each for each in waitables]
+    refs = [
+        each._reader.next if isinstance(each, ObjectRefGenerator) else each for each in waitables
+    ]
     ready, others = results.wait(client, refs, count, timeout_s)
     given = dict(zip(refs, waitables, strict=True))
     return [given[ref] for ref in ready], [given[ref] for ref in others]

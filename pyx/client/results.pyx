@@ -7,7 +7,7 @@ from libc.stdint cimport uint64_t
 from raylite._core.client.client cimport Client, Reply, Running
 from raylite._core.client.connection cimport Waiter, deadline_after
 from raylite._core.client.refs cimport READY, ObjectRef
-from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_over
+from raylite._core.serialization.decoder cimport Decoder, decoder_over
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.layout cimport (
     RL_CERTAIN, RL_FETCH, RL_FETCHING, RL_FOREVER, RL_REQUEST, rl_now_ns,
@@ -197,11 +197,6 @@ cpdef object get(Client client, object wanted, object timeout_s):
         await_all(client, refs, deadline_ns)
     values = read_all(client, refs, deadline_ns)
     return values[0] if is_single else values
-
-
-def error_kind(ObjectRef ref not None):
-    """The name of the exception that a ready object is, or None if it is a value."""
-    return decode_plain(ref.data)[0] if ref.is_error else None
 
 
 cdef list checked_for_wait(Client client, object wanted, object count, bint* has_asked):

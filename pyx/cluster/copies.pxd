@@ -15,6 +15,7 @@ cdef class Copies:
     cdef Lineages lineages
     cdef object transfers  # moves the bytes: raylite._cluster.transfers.Transfers
     cdef readonly dict pulls  # by record: what to call when its value is here
+    cdef dict needers  # by record in `pulls`: the tasks that wait for it, or None in a rebuild
     cdef dict copying  # as a set: the records whose bytes are on their way here
     cdef readonly dict demands  # at a home, by record: each reader's source, or None if it waits
     cdef dict changed  # as a set: the records whose demands need another look

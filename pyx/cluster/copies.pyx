@@ -32,7 +32,10 @@ cdef class Copies:
         self.copying = {}
         self.demands = {}
         self.changed = {}
-        post.handlers.update(locate=self._locate, source=self._source, copied=self._copied)
+        self.needers = {}
+        post.handlers.update(
+            locate=self._locate, source=self._source, copied=self._copied, unmade=self._unmade
+        )
 
     # A reader's side.
 
@@ -55,14 +58,30 @@ cdef class Copies:
         if task.dependencies is not None:
             for record in task.dependencies:
                 if not is_here(record):
-                    task.missing_count += 1
-                    self.pull(record, partial(self._argument_came, task))
+                    self._pull_for(task, record)
         # A worker that waited for its code would lend out its CPUs, and later tasks would start.
         record = task.definition.code
         if record is not None and not is_here(record):
-            task.missing_count += 1
-            self.pull(record, partial(self._argument_came, task))
+            self._pull_for(task, record)
         return task.missing_count > 0
+
+    def _pull_for(self, Task task, Record record):
+        task.missing_count += 1
+        self.pull(record, partial(self._argument_came, task))
+        if self.needers.setdefault(record, []) is None:
+            self.scheduler.book.note_delay(task)
+        else:
+            self.needers[record].append(task)
+
+    def _unmade(self, Member _home, bytes binary):
+        cdef Record record = self.scheduler.objects.lookup(binary)
+        cdef Task task
+        if record in self.pulls:
+            for task in self.needers.get(record) or ():
+                if task.state == WAITING:
+                    self.scheduler.book.note_delay(task)
+            self.needers[record] = None
+            self.scheduler.placer.has_news = True
 
     def _argument_came(self, Task task, bytes error):
         task.missing_count -= 1
@@ -84,6 +103,7 @@ cdef class Copies:
 
     def _end_pull(self, Record record, bytes error):
         callbacks = self.pulls.pop(record, None)
+        self.needers.pop(record, None)
         record.is_wanted = record in self.demands
         if callbacks is not None:
             for callback in callbacks:
@@ -206,6 +226,8 @@ cdef class Copies:
             # A copy that is on its way may still arrive.
             if record.task is None and record.is_ready and not any(readers.values()):
                 self.lineages.rebuild(record)
+            for reader in readers:
+                self.post.send(reader, ("unmade", record.binary()))
             return
         size = record.size if record.blob is None else record.blob.size
         for reader in readers:

@@ -22,4 +22,10 @@ cdef class Exports:
     cdef int member_died(self, Member member) except -1
     cdef int _send(self, Task task, Member host, tuple extras) except -1
     cdef Task _task_at(self, Member host, bytes binary)
+    cdef int _leave_lease(self, Task task) except -1
     cdef int _accept(self, Member host, Record record, tuple value) except -1
+
+
+cdef inline size_t load(Route route) noexcept:
+    """How many of its tasks take up the lease."""
+    return route.sent.count - route.delayed_count

@@ -10,7 +10,7 @@ from raylite._core.cluster.copies cimport Copies
 from raylite._core.cluster.holds cimport Holds
 from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.post cimport Post
-from raylite._core.scheduler.objects cimport error_value, is_here
+from raylite._core.scheduler.objects cimport error_value, hold_each, is_here
 from raylite._core.scheduler.records cimport (
     ALIVE, CONSTRUCTOR, DEAD, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process,
     Queue, Record, Route, Task,
@@ -37,7 +37,7 @@ cdef class Exports:
         self.lineages = lineages
         post.handlers.update(
             done=self._done, returned=self._returned, backlog=self._backlog, item=self._item,
-            await_reader=self._await_reader,
+            await_reader=self._await_reader, delayed=self._delayed,
         )
 
     cdef int send(self, Task task, Route route) except -1:
@@ -130,6 +130,8 @@ cdef class Exports:
             route.slots = max(route.slots, 1u)
             route.window = min(route.window * 2, task.work_class.max_window)
             self.scheduler.placer.has_news = True
+            if not task.is_delayed:
+                self._leave_lease(task)
         else:
             self.scheduler.actors.list_for_sending(task.actor)
         self.scheduler.book.close(task)
@@ -137,9 +139,34 @@ cdef class Exports:
     def _item(self, Member host, bytes binary, index, tuple value):
         cdef Task task = self._task_at(host, binary)
         cdef Record record = self.scheduler.book.streams.item(task, index)
-        self._accept(host, record, value)
+        if record.locations and value[0] is None and value[2] == record.size:
+            # A retry's copy is kept too. This attempt will not come back to the item if the
+            # others are lost, and it may never end.
+            nested = [self.scheduler.objects.obtain(each) for each in value[3] or ()]
+            hold_each(nested)
+            record.nested = nested + (record.nested or [])
+            self.copies.add_location(record, host)
+        else:
+            self._accept(host, record, value)
         if record.locations and not is_here(record):
             self.lineages.remember(task, [record])
+        self.scheduler.yielded(task, index, record)
+
+    def _delayed(self, Member host, bytes binary):
+        cdef Task task = self._task_at(host, binary)
+        task.is_delayed = True
+        (<Route>task.line.owner).delayed_count += 1
+        self._leave_lease(task)
+
+    cdef int _leave_lease(self, Task task) except -1:
+        """Another task takes its place. If none waits, other queues need not wait for a view."""
+        cdef Route route = task.line.owner
+        self.scheduler.placer.has_news = True
+        if route.queue.tasks.count == 0 and load(route) - (not task.is_delayed) < route.slots:
+            for member, sites in task.work_class.elsewhere:
+                if member is route.member and len(sites) == 1:
+                    (<Resources>sites[0]).refund(task.work_class.shape)
+        return 0
 
     def _await_reader(self, Member host, bytes binary, count):
         self.scheduler.book.streams.await_reader(self._task_at(host, binary), count, None)
@@ -169,7 +196,7 @@ cdef class Exports:
         if task.definition.kind != METHOD:
             route = task.line.owner
             route.window = 1
-            route.slots = min(route.slots, route.sent.count - 1)
+            route.slots = min(route.slots, load(route) - (not task.is_delayed))
             for site in host.sites.values():
                 (<Resources>site).set_free({})  # its next view is on the way
         elif not actor.is_supervised and actor.state == ALIVE and actor.host is host and (
@@ -197,6 +224,15 @@ cdef class Exports:
             (<Route>task.line.owner).has_backlog = True
             self.scheduler.placer.has_news = True
 
+    def _unbegun(self, Route route):
+        """The tasks on a dead node that were only waiting there, and so use up no retry."""
+        cdef Task task
+        if route.member.successor is not None:  # a drained node has answered for all that it began
+            return set(route.sent.tasks())
+        leased = [task for task in route.sent.tasks() if not task.is_delayed]
+        # A later one may have begun after all, if the answer for an earlier one was lost.
+        return {task for task in leased[max(route.slots, 1u):] if task.definition.max_retries}
+
     cdef int member_died(self, Member member) except -1:
         cdef Queue queue
         cdef Route route
@@ -204,8 +240,11 @@ cdef class Exports:
         report = f"The {member} is dead: {member.reason}."
         for queue in self.scheduler.placer.queues[:]:
             route = queue.routes.pop(member, None)
-            for task in () if route is None else reversed(route.sent.tasks()):
-                if member.successor is not None:  # it has answered for all that it began
+            if route is None:
+                continue
+            unbegun = self._unbegun(route)
+            for task in reversed(route.sent.tasks()):
+                if task in unbegun:
                     self._take_back(task)
                 elif task.definition.kind == CONSTRUCTOR:
                     self.scheduler.actors.lost(task.actor, "its node died", report)

@@ -154,11 +154,12 @@ cdef class Guests:
             if guest is not None and guest.state == QUEUED:
                 self.bounce(guest)
 
-    def _cancel(self, Member _sender, bytes binary, bint force, bint recursive, str reason):
+    def _cancel(self, Member sender, bytes binary, bint force, bint recursive, str reason):
         """From a task's home to its host, or from any holder of its ref to its home."""
         cdef Record record = self.scheduler.objects.lookup(binary)
-        if record is not None and record.task is not None and not record.task.is_rebuild:
-            self.scheduler.cancel(record.task, force, recursive, reason)
+        cdef Task task = None if record is None else record.task
+        if task is not None and (task.origin is sender or not task.is_rebuild):
+            self.scheduler.cancel(task, force, recursive, reason)
 
     cdef int member_died(self, Member member) except -1:
         cdef Record record

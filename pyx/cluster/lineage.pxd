@@ -16,5 +16,6 @@ cdef class Lineages:
     cdef uint64_t limit_bytes
 
     cdef int remember(self, Task task, list results) except -1
+    cdef object _make(self, Task task)
     cdef int forget(self, Record record) except -1
     cdef int rebuild(self, Record record) except -1

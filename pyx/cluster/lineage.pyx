@@ -10,9 +10,10 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from raylite._core.cluster.post cimport Post
 from raylite._core.scheduler.objects cimport error_value
-from raylite._core.scheduler.records cimport METHOD, Actor, Definition, Record, Task, WorkClass
+from raylite._core.scheduler.records cimport (
+    METHOD, Actor, Definition, Record, Stream, Task, WorkClass,
+)
 from raylite._core.scheduler.scheduler cimport Scheduler
-from raylite._core.scheduler.tasks cimport may_retry
 from raylite._core.wire.layout cimport rl_id
 
 from collections import OrderedDict
@@ -32,6 +33,7 @@ cdef class Lineage:
     cdef int flags
     cdef uint32_t depth
     cdef int32_t priority
+    cdef Stream stream  # of the first attempt
     cdef uint64_t sequence
     cdef int64_t retries_used
     cdef bint outlives_job
@@ -68,12 +70,26 @@ cdef class Lineages:
 
     cdef int remember(self, Task task, list results) except -1:
         """For an open task, and those of its results or items that are on other nodes."""
-        cdef Lineage lineage = Lineage.__new__(Lineage)
+        cdef Lineage lineage = None if task.stream is None else task.stream.lineage
         cdef Record record
-        if not may_retry(task):
+        if task.retries_used == task.definition.max_retries:
             for record in results:
                 self.forget(record)
             return 0
+        if lineage is None or lineage.definition is None:
+            lineage = self._make(task)
+        lineage.retries_used = task.retries_used
+        for record in results:
+            lineage.user_count += 1
+            self.forget(record)
+            record.lineage = lineage
+        while self.used_bytes > self.limit_bytes and len(self.kept) > 1:
+            self._drop(next(iter(self.kept)))
+        return 0
+
+    cdef object _make(self, Task task):
+        cdef Lineage lineage = Lineage.__new__(Lineage)
+        cdef Record record
         lineage.id = task.result.id
         lineage.definition = task.definition
         lineage.work_class = task.work_class
@@ -83,8 +99,10 @@ cdef class Lineages:
         lineage.flags = task.flags
         lineage.depth = task.depth
         lineage.priority = task.priority
+        if task.stream is not None:
+            lineage.stream = task.stream.original or task.stream
+            task.stream.lineage = lineage
         lineage.sequence = task.sequence
-        lineage.retries_used = task.retries_used
         lineage.outlives_job = task.outlives_job
         lineage.nested = task.nested
         lineage.held = [task.definition.record, *(task.nested or ())]
@@ -96,18 +114,15 @@ cdef class Lineages:
             counted[0] += 1
         self.used_bytes += OVERHEAD_BYTES + len(lineage.arguments)
         self.kept[lineage] = None
-        for record in results:
-            lineage.user_count += 1
-            self.forget(record)
-            record.lineage = lineage
-        while self.used_bytes > self.limit_bytes and len(self.kept) > 1:
-            self._drop(next(iter(self.kept)))
-        return 0
+        return lineage
 
     def _input(self, Lineage user, Record record):
         cdef Lineage lineage = record.lineage
         cdef Ancestor ancestor
-        if lineage is None or lineage.definition is None:
+        # A generator cannot be run again while it is under way, and it may never end.
+        if lineage is None or lineage.definition is None or (
+            lineage.stream is not None and lineage.stream.is_open
+        ):
             user.held.append(record)
             return record
         ancestor = Ancestor.__new__(Ancestor)
@@ -177,8 +192,8 @@ cdef class Lineages:
         task.flags = lineage.flags
         task.depth = lineage.depth
         task.priority = lineage.priority
-        if task.stream is not None and record is not task.result:
-            self.scheduler.book.streams.set_tail(task, record)
+        if task.stream is not None:
+            self.scheduler.book.streams.rebuild(task, lineage.stream, record)
         task.sequence = lineage.sequence
         task.retries_used = lineage.retries_used + 1
         task.outlives_job = lineage.outlives_job

@@ -18,6 +18,7 @@ cdef class Router:
     cdef uint32_t preferred_node(self, Task task) except? 0
     cdef int export(self, Queue queue, bint only_to_preferred) except -1
     cdef int tick(self) except -1
+    cdef int _overtake(self, Queue queue) except -1
     cdef Route _route(self, Queue queue, Member member)
     cdef int _fill_room(self, Queue queue, Member member, list sites) except -1
     cdef int _top_up(self, Route route, size_t window) except -1

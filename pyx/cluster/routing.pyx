@@ -9,7 +9,7 @@ home recalls the task as soon as there is room elsewhere.
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.cluster.exports cimport Exports
+from raylite._core.cluster.exports cimport Exports, load
 from raylite._core.cluster.post cimport Post
 from raylite._core.scheduler.objects cimport is_here
 from raylite._core.scheduler.placement cimport queue_key, site_with_room
@@ -92,6 +92,8 @@ cdef class Router:
             return 0
         if queue.tasks.count == 0:
             return self._recall_if_useful(queue) if queue.away_count else 0
+        if not only_to_preferred and not work_class.is_for_actors:
+            self._overtake(queue)
         if only_to_preferred:
             if queue.preferred == self.post.me.key:
                 return self._keep_here(queue, self._room_here(queue))
@@ -115,7 +117,25 @@ cdef class Router:
         while count != <Py_ssize_t>queue.tasks.count:
             count = queue.tasks.count
             for route in queue.routes.values():
-                self._top_up(route, min(route.window, route.sent.count // max(route.slots, 1u) + 4))
+                self._top_up(route, min(route.window, load(route) // max(route.slots, 1u) + 4))
+        return 0
+
+    cdef int _overtake(self, Queue queue) except -1:
+        """Claims the leases of lower priorities. Their hosts then start the higher ones first."""
+        cdef Queue lower
+        cdef Route route, theirs
+        for lower in reversed(self.scheduler.placer.queues):
+            if lower.priority >= queue.priority:
+                break
+            if lower.away_count == 0:
+                continue
+            for member, sites in queue.work_class.elsewhere:
+                theirs = lower.routes.get(member)
+                if theirs is not None and load(theirs):
+                    route = self._route(queue, member)
+                    capacity = room_in(sites, queue.work_class.shape, True)
+                    route.slots = max(route.slots, min(theirs.slots, <size_t>capacity))
+                    route.window = max(route.window, min(queue.work_class.max_window, 2u))
         return 0
 
     cdef Route _route(self, Queue queue, Member member):
@@ -138,12 +158,12 @@ cdef class Router:
         route = self._route(queue, member)
         capacity = room_in(sites, shape, True)
         for site in sites:
-            while queue.tasks.count and route.sent.count < <size_t>capacity and site.fits(shape):
+            while queue.tasks.count and load(route) < <size_t>capacity and site.fits(shape):
                 site.add(shape, -1)  # until the node's next view says what is really free
                 queue.moves += 1
                 self.exports.send(queue.tasks.first(), route)
                 if not queue.work_class.is_for_actors:
-                    route.slots = max(route.slots, route.sent.count)
+                    route.slots = max(route.slots, load(route))
         route.version = queue.work_class.version
         return 0
 
@@ -154,9 +174,9 @@ cdef class Router:
             route.version = queue.work_class.version
             if not any([pair[0] is route.member for pair in queue.work_class.elsewhere]):
                 route.slots = 0
-        while task is not None and route.sent.count < route.slots * window:
+        while task is not None and load(route) < route.slots * window:
             # If the node dies, nobody knows which of its tasks had begun, and those cannot rerun.
-            if task.definition.max_retries == 0 and route.sent.count >= route.slots:
+            if task.definition.max_retries == 0 and load(route) >= route.slots:
                 break
             queue.moves += 1
             self.exports.send(task, route)
@@ -205,6 +225,8 @@ cdef class Router:
             first = queue.tasks.first()
             if first is None or queue.work_class.version != self.scheduler.placer.version:
                 continue
+            if first.origin is not None and queue.is_held_back:
+                continue  # it has room here, and its wait would only begin again
             if first.origin is not None and first.sequence != queue.reported_sequence:
                 queue.reported_sequence = first.sequence
                 self.post.send(first.origin, ("backlog", first.result.binary()))
@@ -223,7 +245,7 @@ cdef class Router:
             if queue.tasks.count == 0:
                 return
             route = self._route(queue, member)
-            # Room beside a full lease means that its tasks are blocked, or lack arguments.
-            if route.sent.count == 0 or room_in(sites, work_class.shape, False):
+            # Room beside a full lease means that its tasks lack arguments.
+            if load(route) == 0 or room_in(sites, work_class.shape, False):
                 self.exports.send(queue.tasks.first(), route)
                 return

@@ -298,7 +298,7 @@ cdef class Server(Turn):
         assert task is not None, "a worker yielded from a task that it did not have"
         record = self.scheduler.book.streams.item(task, head.number)
         self.storage.accept(peer, record, take_value(cursor))
-        return self.scheduler.book.streams.yielded(task, head.number, record)
+        return self.scheduler.yielded(task, head.number, record)
 
     cdef int _request(self, Peer peer, Cursor* cursor) except -1:
         cdef const rl_request* head = <const rl_request*>take(cursor, sizeof(rl_request))

@@ -41,5 +41,6 @@ cdef class ActorTable:
     cdef TaskList _lane(self, Actor actor, Task task)
     cdef int _advance(self, Actor actor, TaskList lane) except -1
     cdef int _hold_back(self, Actor actor, Task task) except -1
+    cdef int _fill_groups(self, Actor actor) except -1
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1
     cdef int drop_constructor(self, Actor actor) except -1

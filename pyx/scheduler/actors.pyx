@@ -20,8 +20,12 @@ from raylite._core.scheduler.records cimport (
 from raylite._core.scheduler.tasks cimport TaskBook, may_retry
 from raylite._core.serialization.decoder cimport decode_plain
 
+from operator import attrgetter
+
 cdef enum:
     SENT_AHEAD = 256  # calls beyond those that can run at once
+
+cdef object SEQUENCE = attrgetter("sequence")
 
 
 def describe_actor(Actor actor not None):
@@ -49,6 +53,7 @@ cdef class ActorTable:
             actor.ready = TaskList(None)
             actor.away = TaskList(None)
             actor.lanes = {}
+            actor.group_lines = {}
         return actor
 
     cpdef Actor declare(
@@ -66,6 +71,7 @@ cdef class ActorTable:
         actor.is_ordered = definition.description["is_ordered"]
         actor.concurrency = definition.description["concurrency"]
         actor.lends_cpus = definition.description.get("lends_cpus", False)
+        actor.group_limits = definition.description.get("groups")
         actor.max_restarts = definition.description["max_restarts"]
         if actor.state != DEAD:
             self.living[actor] = None
@@ -171,11 +177,13 @@ cdef class ActorTable:
         """Fails a call that has not been sent. It gives up its place."""
         cdef TaskList line = task.line
         self.book.fail(task, error)
-        return 0 if line is task.actor.ready else self._advance(task.actor, line)
+        return 0 if line.owner is None else self._advance(task.actor, line)
 
     def count_calls(self, Actor actor not None, Process caller not None):
         """How many of this process's calls have yet to end."""
-        cdef list lines = [actor.ready, actor.away, *actor.lanes.values()]
+        cdef list lines = [
+            actor.ready, actor.away, *actor.lanes.values(), *actor.group_lines.values()
+        ]
         if actor.worker is not None:
             lines.append(actor.worker.sent)
         return sum([
@@ -184,13 +192,29 @@ cdef class ActorTable:
             for task in line.tasks()
         ])
 
-    def pause(self, Actor actor not None):
-        """Sends a hosted actor no more calls, so that it can move once it is idle."""
+    def pause(self, Actor actor not None, Task lingering):
+        """Sends a hosted actor no more calls, so that it can move once it is idle.
+
+        But calls go on for as long as `lingering` runs.
+        """
         actor.is_paused = True
-        self.take_back(actor)
+        actor.lingering = lingering
+        if lingering is None:
+            self.take_back(actor)
+        self.list_for_sending(actor)
+
+    def resume(self, Actor actor not None):
+        actor.is_paused = False
+        actor.lingering = None
+        self.list_for_sending(actor)
 
     cdef int take_back(self, Actor actor) except -1:
         cdef Task task
+        waiting = [task for line in actor.group_lines.values() for task in line.tasks()]
+        actor.group_lines.clear()
+        for task in sorted(waiting, key=SEQUENCE, reverse=True):
+            task.line.remove(task)
+            self.requeue(task)
         for task in self.book.revoke(actor.worker):
             if task is not actor.constructor:
                 self.requeue(task)
@@ -201,7 +225,7 @@ cdef class ActorTable:
         return 0
 
     cdef int list_for_sending(self, Actor actor) except -1:
-        if not actor.is_listed and actor.ready.count:
+        if not actor.is_listed and (actor.ready.count or actor.group_lines):
             actor.is_listed = True
             self.listed.append(actor)
         return 0
@@ -218,14 +242,37 @@ cdef class ActorTable:
                 self.neighbours.export_calls(actor)
                 continue
             # Calls to an earlier incarnation come first, once it is known what became of them.
-            if actor.worker.is_leaving or actor.is_paused or actor.away.count:
+            if actor.worker.is_leaving or actor.away.count:
+                continue
+            if actor.is_paused and (actor.lingering is None or actor.lingering.state != SENT):
                 continue
             while actor.ready.count and actor.worker.sent.count < actor.concurrency + SENT_AHEAD:
                 task = actor.ready.first()
                 if task.dependencies is not None and self.neighbours.localize(task):
                     self._hold_back(actor, task)
-                else:
+                elif actor.group_limits is None:
                     self.book.send(task, actor.worker)
+                else:
+                    actor.ready.remove(task)
+                    if task.definition.group not in actor.group_lines:
+                        actor.group_lines[task.definition.group] = TaskList(None)
+                    (<TaskList>actor.group_lines[task.definition.group]).push(task)
+            if actor.group_lines:
+                self._fill_groups(actor)
+        return 0
+
+    cdef int _fill_groups(self, Actor actor) except -1:
+        """Nothing is sent ahead, since a worker claims calls in order, whatever their groups."""
+        cdef dict room = dict(actor.group_limits)
+        cdef TaskList line
+        cdef Task task
+        for task in actor.worker.sent.tasks():
+            room[task.definition.group] -= 1
+        for group, line in list(actor.group_lines.items()):
+            for _ in range(min(room[group], <Py_ssize_t>line.count)):
+                self.book.send(line.first(), actor.worker)
+            if line.count == 0:
+                del actor.group_lines[group]
         return 0
 
     cpdef int end(
@@ -269,7 +316,7 @@ cdef class ActorTable:
     cdef int worker_died(self, Worker worker, str report, bint lacked_memory) except -1:
         cdef Actor actor = worker.actor
         self.take_back(actor)
-        actor.worker = None
+        actor.worker = actor.lingering = None
         actor.is_paused = False
         if actor.state == STARTING and worker.sent.count == 0:
             return 0  # the constructor had not begun, and is back in its queue

@@ -175,11 +175,14 @@ cdef class ObjectTable:
     ) except -1:
         """Gives a record its value: data, a blob, or with neither, one that is elsewhere.
 
-        A task that runs again completes its results again. Those that have a value keep it.
+        A task that runs again completes its results again. Those that have a value keep it, but
+        one that is only elsewhere gains a copy here.
         """
         cdef Task task
         cdef Process watcher = record.watcher
-        if record.is_ready and (is_here(record) or record.locations):
+        if record.is_ready and (
+            is_here(record) or (record.locations and (blob is None or blob.size != record.size))
+        ):
             return 0 if blob is None else self.effects.discard(blob)
         record.is_ready = True
         if nested is not None:

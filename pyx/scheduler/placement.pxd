@@ -48,6 +48,7 @@ cdef class Placer:
     cdef int _lease_while_possible(self, Queue queue) except -1
     cdef bint _is_wise(self, Queue queue) except -1
     cdef bint _lease(self, Queue queue, Resources site) except -1
+    cdef bint _would_fit_in_time(self, Queue queue) except -1
     cdef bint _steal(self, Queue queue) except -1
     cdef Queue _rival(self, Py_ssize_t position)
     cdef int _send_ahead(self, Queue queue) except -1

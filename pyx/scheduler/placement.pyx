@@ -46,6 +46,15 @@ cdef inline bint goes_before(Queue a, Queue b) noexcept:
     return urgency(a) > urgency(b) if urgency(a) != urgency(b) else age_rank(a) < age_rank(b)
 
 
+cdef bint must_yield(Queue queue, Queue saving) except -1:
+    """Whether it would take what a higher priority needs, which is let pile up for that."""
+    if queue.priority >= saving.priority:
+        return False
+    if not any([site in saving.work_class.sites for site in queue.work_class.sites]):
+        return False
+    return any([name in saving.work_class.shape.amounts for name in queue.work_class.shape.amounts])
+
+
 @cython.final
 cdef class Placer:
     def __cinit__(self, Effects effects, Neighbours neighbours, TaskBook book, dict totals):
@@ -130,6 +139,7 @@ cdef class Placer:
     cdef int place(self) except -1:
         cdef Py_ssize_t position
         cdef Queue queue, rival
+        cdef Queue saving = None
         if not self.has_news:
             return 0
         self._sort_queues()
@@ -141,11 +151,15 @@ cdef class Placer:
                 self.neighbours.export(queue, True)
         for position in range(len(self.queues)):
             queue = self.queues[position]
-            if not queue.preferred:
+            rival = saving if saving is not None and must_yield(queue, saving) else None
+            if rival is None and not queue.preferred:
                 self._lease_while_possible(queue)
             if self.has_neighbours:
                 self.neighbours.export(queue, False)
-            rival = self._rival(position)
+            if saving is None and queue.priority > (<Queue>self.queues[-1]).priority:
+                saving = queue if self._would_fit_in_time(queue) else None
+            if rival is None:
+                rival = self._rival(position)
             if rival is None:
                 self._send_ahead(queue)
             elif urgency(rival) > urgency(queue):
@@ -245,6 +259,25 @@ cdef class Placer:
         queue.moves += 1
         self.book.send(task, worker)
         return True
+
+    cdef bint _would_fit_in_time(self, Queue queue) except -1:
+        """Whether its first task lacks only resources that running tasks will give back."""
+        cdef WorkClass work_class = queue.work_class
+        cdef bint would_fit
+        cdef Worker worker
+        if queue.tasks.count == 0 or queue.preferred or site_with_room(work_class) is not None:
+            return False
+        running = [
+            worker
+            for worker in self.workers
+            if worker.site in work_class.sites and worker.actor is None and not worker.is_blocked
+        ]
+        for worker in running:
+            worker.site.add(worker.lease.work_class.shape, 1)
+        would_fit = any([site.room_for(work_class.shape, False) for site in work_class.sites])
+        for worker in running:
+            worker.site.add(worker.lease.work_class.shape, -1)
+        return would_fit
 
     cdef bint _steal(self, Queue queue) except -1:
         cdef Worker busiest = None

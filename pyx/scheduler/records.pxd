@@ -122,6 +122,7 @@ cdef class Definition:
     cdef readonly int64_t max_calls
     cdef Output output
     cdef object priority  # None to take its parent's
+    cdef readonly str group  # a method's concurrency group
     cdef Record code  # the pickled function or class, if that is an object
     cdef readonly WorkClass work_class  # None for a method
     cdef readonly dict workers  # as a set in order: those that have been told of it
@@ -158,6 +159,7 @@ cdef class Task:
     cdef bint has_overrun  # it was cancelled for running past its timeout
     cdef public bint cancels_children  # until it has been interrupted, it may submit more
     cdef bint has_blocked
+    cdef bint is_delayed  # away, or a guest: it has waited for other work, so is not in the lease
     cdef readonly int64_t retries_used
     cdef readonly Worker worker
     cdef readonly uint32_t ticket
@@ -177,6 +179,10 @@ cdef class Stream:
     cdef Process reader  # None once it has dropped the generator
     cdef Record tail  # the next item; in a rebuild, the one that it is for
     cdef uint64_t count  # of the items so far
+    cdef Stream original  # in a rebuild
+    cdef uint64_t limit  # a rebuild is stopped when it has yielded this many
+    cdef bint is_open
+    cdef object lineage  # that its items share
     cdef readonly uint64_t read_count
     cdef uint64_t wanted_count  # the task waits for read_count to reach this
     cdef readonly Record permit  # by waiting for this object
@@ -218,9 +224,12 @@ cdef class Actor:
     cdef readonly Worker worker
     cdef readonly TaskList ready
     cdef readonly dict lanes  # by caller: calls that stand behind a missing argument
+    cdef dict group_limits  # by concurrency group, if it has any
+    cdef dict group_lines  # likewise: calls that its worker has no room for
     cdef bint is_listed  # for the next pass of ActorTable.send_calls
     cdef readonly bytes death  # the error that its calls get
     cdef bint is_paused  # it gets no more calls, since it is about to move
+    cdef Task lingering  # unless this is still its oldest, since that may wait for a later one
     cdef bint is_self_holding  # it is detached, and so needs no handle
     cdef readonly bint is_supervised  # by this node
     cdef bint is_located  # its supervisor keeps this node informed
@@ -291,6 +300,7 @@ cdef class Route:
     cdef Queue queue
     cdef Member member
     cdef TaskList sent
+    cdef size_t delayed_count  # of those
     cdef size_t slots  # how many that node has been able to run at once
     cdef size_t window  # how many may be sent for each of those
     cdef bint has_backlog  # some are waiting there

@@ -30,6 +30,7 @@ cdef class Resources:
     cpdef Py_ssize_t room_for(self, Shape shape, bint when_idle) except -1
     cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept
     cdef void add(self, Shape shape, Py_ssize_t times) noexcept
+    cdef void refund(self, Shape shape) noexcept
     cpdef tuple acquire(self, Shape shape)
     cpdef int release(self, Shape shape, tuple gpus) except -1
     cdef void lend_cpu(self, Shape shape, int direction) noexcept

@@ -129,6 +129,15 @@ cdef class Resources:
         for i in range(shape.count):
             self.available[shape.needs[i].index] += shape.needs[i].amount * times
 
+    cdef void refund(self, Shape shape) noexcept:
+        """In a view of another node: a task of this shape has ended there."""
+        cdef Py_ssize_t i, index
+        for i in range(shape.count):
+            index = shape.needs[i].index
+            self.available[index] = min(
+                self.available[index] + shape.needs[i].amount, self.totals[index]
+            )
+
     cpdef tuple acquire(self, Shape shape):
         """Takes what fits, and returns the numbers of the GPUs that are part of it."""
         self._widen(shape.width)

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
 from raylite._core.scheduler.actors cimport ActorTable
 from raylite._core.scheduler.effects cimport Effects
@@ -26,6 +27,7 @@ cdef class Scheduler:
         list dependencies, list nested, bytes arguments, int flags,
     )
     cdef int admit(self, Task task) except -1
+    cpdef int yielded(self, Task task, uint64_t index, Record record) except -1
     cpdef int succeeded(self, Task task) except -1
     cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1

@@ -5,7 +5,7 @@ in a seeded simulation.
 """
 
 cimport cython
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.actors cimport ActorTable
 from raylite._core.scheduler.effects cimport Effects
@@ -69,6 +69,7 @@ cdef class Scheduler:
         definition.max_retries = description["max_retries"]
         definition.output = OUTPUTS.get(description.get("yields"), RESULTS)
         definition.priority = description.get("priority")
+        definition.group = description.get("group", "")
         definition.workers = {}
         if definition.kind != METHOD:
             definition.max_calls = description["max_calls"]
@@ -144,6 +145,16 @@ cdef class Scheduler:
             task, task.is_rebuild or (task.wants_local and task.origin is None)
         )
 
+    cpdef int yielded(self, Task task, uint64_t index, Record record) except -1:
+        """The item that Streams.item() gave has been completed."""
+        if task.stream is None:
+            return 0
+        if task.origin is not None:
+            return self.neighbours.report_item(task, index, record)
+        if index + 1 == task.stream.limit:
+            self._cancel(task, False, False, "it has rebuilt all that was lost")
+        return 0
+
     cpdef int succeeded(self, Task task) except -1:
         """The task has returned. Its results have been completed, unless it was cancelled."""
         cdef Worker worker = task.worker
@@ -187,6 +198,8 @@ cdef class Scheduler:
         task.has_blocked = True
         if task.actor is not None and not task.actor.lends_cpus:
             return 0
+        if task.actor is None:
+            self.book.note_delay(task)
         return self.placer.set_blocked(task.worker, True)
 
     cpdef int resumed(self, Task task) except -1:
@@ -238,6 +251,11 @@ cdef class Scheduler:
             self.actors.take_back(task.actor)
         if task.state == SENT or task.state == ENDED:
             return
+        if task.is_rebuild:
+            kind, message = "ObjectLostError", (
+                f"A result of {task.definition.name}() is lost with its node, and the task cannot "
+                f"run again to rebuild it. {message}"
+            )
         if task.definition.kind == CONSTRUCTOR:
             self.actors.end(task.actor, message, True, None, kind)
         elif task.definition.kind == METHOD:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from raylite._core.scheduler.objects cimport ObjectTable
-from raylite._core.scheduler.records cimport Process, Record, Task
+from raylite._core.scheduler.records cimport Process, Record, Stream, Task
 
 
 @cython.final
@@ -12,7 +12,7 @@ cdef class Streams:
 
     cdef int open(self, Task task, Process caller) except -1
     cpdef Record item(self, Task task, uint64_t index)
-    cpdef int yielded(self, Task task, uint64_t index, Record record) except -1
+    cdef int rebuild(self, Task task, Stream original, Record wanted) except -1
     cdef int close(self, Task task) except -1
     cdef int set_tail(self, Task task, Record record) except -1
     cpdef int await_reader(self, Task task, uint64_t count, Record permit) except -1

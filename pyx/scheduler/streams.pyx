@@ -11,7 +11,7 @@ A dynamic generator has no reader. Its items are held by its result.
 cimport cython
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
-from raylite._core.scheduler.objects cimport ObjectTable, error_value
+from raylite._core.scheduler.objects cimport ObjectTable, error_value, is_here
 from raylite._core.scheduler.records cimport DYNAMIC, Member, Process, Record, Stream, Task
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
@@ -31,6 +31,7 @@ cdef class Streams:
         """If the caller is a node, the task is a guest or a rebuild, and has no reader here."""
         cdef Stream stream = Stream()
         task.stream = stream
+        stream.is_open = True
         stream.is_original = not isinstance(caller, Member)
         if stream.is_original and task.definition.output != DYNAMIC:
             stream.reader = caller
@@ -60,10 +61,21 @@ cdef class Streams:
             self.objects.take(stream.reader, stream.tail)
         return record
 
-    cpdef int yielded(self, Task task, uint64_t index, Record record) except -1:
-        if task.stream is not None and task.origin is not None:
-            self.objects.neighbours.report_item(task, index, record)
-        return 0
+    cdef int rebuild(self, Task task, Stream original, Record wanted) except -1:
+        """The generator may be endless, so it goes only as far as the last item that is lost."""
+        cdef rl_id id = task.result.id
+        cdef Record record
+        task.stream.original = original
+        if wanted is task.result:
+            return 0
+        self.set_tail(task, wanted)
+        id.serial += original.count
+        while True:
+            record = self.objects.find(&id)
+            if record is wanted or not (record is None or is_here(record) or record.locations):
+                task.stream.limit = id.serial - task.result.id.serial
+                return 0
+            id.serial -= 1
 
     cdef int close(self, Task task) except -1:
         cdef Stream stream = task.stream
@@ -75,7 +87,8 @@ cdef class Streams:
             self.set_tail(task, None)
         for record in stream.lost or ():
             self.objects.neighbours.filled(record)  # or else its demand gets another look
-        stream.reader = stream.lost = None
+        stream.reader = stream.lost = stream.lineage = None
+        stream.is_open = False
         return 0
 
     cdef int set_tail(self, Task task, Record record) except -1:

@@ -23,6 +23,7 @@ cdef class TaskBook:
         list dependencies, list nested,
     )
     cdef int move(self, Task task, TaskState target) except -1
+    cdef int note_delay(self, Task task) except -1
     cdef int send(self, Task task, Worker worker) except -1
     cdef list revoke(self, Worker worker)
     cdef int fail(self, Task task, bytes error, list nested=*) except -1

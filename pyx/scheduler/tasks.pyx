@@ -113,8 +113,9 @@ cdef class TaskBook:
         if task.host is not None:
             if task.definition.kind != METHOD:
                 (<Route>task.line.owner).queue.away_count -= 1
+                (<Route>task.line.owner).delayed_count -= task.is_delayed
             task.host = None
-            task.has_left_host = False
+            task.has_left_host = task.is_delayed = False
         if task.is_pulling:
             task.is_pulling = False
             task.work_class.pulling_count -= 1
@@ -126,6 +127,16 @@ cdef class TaskBook:
                 self.effects.unpin(task.pinned)
                 task.pinned = None
         task.state = target
+        return 0
+
+    cdef int note_delay(self, Task task) except -1:
+        """The task waits for other work, which must not be kept from the room set aside for it."""
+        if task.is_pulling:
+            task.is_pulling = False
+            task.work_class.pulling_count -= 1
+        if task.origin is not None and task.work_class is not None and not task.is_delayed:
+            task.is_delayed = True
+            self.objects.neighbours.tell(task.origin, ("delayed", task.result.binary()))
         return 0
 
     cdef int send(self, Task task, Worker worker) except -1:

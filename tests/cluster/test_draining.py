@@ -1,10 +1,12 @@
 """`raylite drain` removes a node and loses nothing."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
 import raylite as ray
-from compat.support import Counter
+from compat.support import Counter, call
 from raylite import exceptions
 from support import has_exited, wait_until
 from support.placing import LARGE, here, on, start_nodes
@@ -70,3 +72,40 @@ def test_an_actor_that_cannot_restart_is_named_and_needs_force(cluster, drain):
 def test_the_head_is_not_drained(cluster, drain):
     start_nodes(cluster)
     assert "It is the head" in drain(cluster.head_node).finish(1).stderr
+
+
+def test_a_call_that_waits_for_a_later_one_does_not_hold_up_a_drain(cluster, drain, gate):
+    leaver, _ = start_nodes(cluster, {}, {})
+
+    @ray.remote(max_restarts=1)
+    class Mailbox:
+        def __init__(self):
+            self.items = asyncio.Queue()
+
+        async def put(self, item):
+            self.items.put_nowait(item)
+
+        async def get(self):
+            gate.arrivals.add()
+            return await self.items.get()
+
+    mailbox = on(leaver, Mailbox, soft=True).remote()
+    got = mailbox.get.remote()
+    gate.wait_for_arrivals()
+    command = drain(leaver)
+    wait_until(lambda: is_draining(leaver))
+    mailbox.put.remote(7)
+    assert ray.get(got) == 7
+    command.finish()
+
+
+def test_a_task_may_start_a_child_that_only_its_draining_node_can_run(cluster, drain, gate):
+    leaver, _ = start_nodes(cluster, {"resources": {"rare": 1}}, {})
+    child = call.options(resources={"rare": 1})
+    parent = on(leaver).remote(lambda: gate.hold() or ray.get(child.remote(here)))
+    gate.wait_for_arrivals()
+    command = drain(leaver)
+    wait_until(lambda: is_draining(leaver))
+    gate.open()
+    assert ray.get(parent) == leaver.node_id
+    command.finish()

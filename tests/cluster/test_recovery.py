@@ -13,13 +13,13 @@ from support.placing import LARGE, counts_on, here, kill_node, on, start_nodes
 def test_a_chain_is_rebuilt_without_having_been_kept(cluster):
     (node,) = start_nodes(cluster, {})
     ref = call.remote(np.zeros, LARGE)
-    for _ in range(20):
+    for _ in range(200):
         ref = call.remote(np.add, ref, 1)
     ray.wait([ref])
     wait_until(lambda: counts_on(node)["blobs"] == 1)
     kill_node(cluster, node)
     cluster.add_node()
-    assert (ray.get(ref) == 20).all()
+    assert (ray.get(ref) == 200).all()
 
 
 def test_a_lost_argument_is_rebuilt_on_the_only_cpu(cluster):
@@ -101,3 +101,16 @@ def test_a_bundle_moves_and_its_actor_follows(cluster):
     spare = cluster.add_node()
     assert ray.get(actor.call.remote(here)) == spare.node_id
     util.remove_placement_group(group)
+
+
+def test_tasks_that_only_waited_on_a_dead_node_use_no_retry(cluster, gate):
+    (node,) = start_nodes(cluster, {})
+    ray.get([call.remote(here) for _ in range(500)])  # Now tasks are sent ahead.
+    first = call.options(max_retries=2).remote(gate.hold)
+    behind = [call.options(max_retries=1).remote(abs, -index) for index in range(10)]
+    for count in (1, 2):
+        gate.wait_for_arrivals(count)
+        kill_node(cluster, node)
+        node = cluster.add_node()
+    gate.open()
+    assert ray.get([first, *behind]) == [None, *range(10)]

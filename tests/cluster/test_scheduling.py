@@ -1,5 +1,6 @@
 """Where work runs when there are several nodes."""
 
+import asyncio
 import time
 from collections import Counter as Histogram
 
@@ -116,3 +117,33 @@ def test_calls_keep_their_order_while_an_argument_is_copied(cluster):
     items = [on(b).remote(np.full, LARGE, i) if i % 3 == 0 else i for i in range(30)]
     last = [log.add.remote(item) for item in items][-1]
     assert ray.get(last) == [i * LARGE if i % 3 == 0 else i for i in range(30)]
+
+
+def test_more_tasks_than_cpus_meet_at_a_barrier_on_both_nodes(cluster):
+    nodes = start_nodes(cluster, {"num_cpus": 2}, {"num_cpus": 2})
+
+    @ray.remote
+    class Barrier:
+        def __init__(self):
+            self.count, self.is_full = 0, asyncio.Event()
+
+        async def wait(self):
+            self.count += 1
+            if self.count == 24:
+                self.is_full.set()
+            await self.is_full.wait()
+
+    barrier = Barrier.remote()
+    meet = [call.remote(lambda: ray.get(barrier.wait.remote()) or here()) for _ in range(24)]
+    assert set(ray.get(meet)) == {node.node_id for node in nodes}
+
+
+def test_a_higher_priority_overtakes_the_tasks_sent_ahead(cluster, attempts):
+    start_nodes(cluster, {}, {})
+    ray.get([echo.remote(index) for index in range(2000)])
+    low = [call.remote(lambda: time.sleep(0.05) or attempts.add()) for _ in range(1000)]
+    wait_until(lambda: attempts.count > 4)
+    order = ray.get([call.options(priority=1).remote(attempts.add) for _ in range(20)])
+    assert max(order) - min(order) < 50
+    for ref in low:
+        ray.cancel(ref)

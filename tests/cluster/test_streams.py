@@ -81,3 +81,27 @@ def test_cancel_reaches_an_actors_paused_generator(cluster):
         ray.cancel(stream)
         with pytest.raises(exceptions.TaskCancelledError):
             ray.get(list(stream))
+
+
+def test_an_endless_generator_is_rebuilt_only_as_far_as_it_is_needed(cluster):
+    (node,) = start_nodes(cluster, {})
+    stream = arrays.options(_generator_backpressure_num_objects=1).remote(1 << 60)
+    ref = next(stream)
+    ray.cancel(stream)
+    ray.wait([stream.completed()])
+    del stream
+    kill_node(cluster, node)
+    cluster.add_node()
+    assert firsts([ref]) == [0] and ray.get(call.remote(abs, -1)) == 1
+
+
+def test_an_item_that_a_paused_retry_has_passed_is_not_lost(cluster):
+    first, reader = start_nodes(cluster, {}, {"num_cpus": 0})
+    stream = arrays.options(_generator_backpressure_num_objects=1).remote(9)
+    ref = next(stream)
+    ray.get(on(reader, num_cpus=0).remote(np.max, ref))
+    kill_node(cluster, first)
+    cluster.add_node()
+    next(stream), next(stream), next(stream)
+    kill_node(cluster, reader)
+    assert firsts([ref]) == [0]

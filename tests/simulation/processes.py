@@ -300,8 +300,10 @@ class WorkerProcess(Client):
         streams = self.node.scheduler.book.streams
         for index in range(origin.item_count):
             record = streams.item(task, index)
-            self._store(record, program.some_refs(), program.size())
-            streams.yielded(task, index, record)
+            self._store(
+                record, program.some_refs(), (0, 200_000, 200_000)[(origin.number + index) % 3]
+            )
+            self.node.scheduler.yielded(task, index, record)
             yield self.world.delay(0.005)
             if origin.lead and index + 2 > origin.lead:
                 permit = self.node.objects.add(self.process, self.fresh_id())
@@ -337,7 +339,7 @@ class WorkerProcess(Client):
             for index in range(0 if task.is_cancelled else task.definition.result_count):
                 node, client, serial = struct.unpack("<IIQ", origin.id)
                 record = self.node.objects.lookup(struct.pack("<IIQ", node, client, serial + index))
-                self._store(record, program.some_refs(), program.size())
+                self._store(record, program.some_refs(), 0 if task.stream else program.size())
             scheduler.succeeded(task)
         self.task = None
         self.drop_all()

@@ -137,6 +137,7 @@ def test_explain_shortens_a_long_chain_and_keeps_its_root(start):
     assert len(lines) < 20
     assert lines[-1].startswith("root() needs")
     ray.cancel(root)
+    ray.wait([ref])
 
 
 def test_explain_names_the_running_task_that_is_in_the_way(start, gate):

@@ -87,3 +87,18 @@ def test_an_actor_with_a_priority_gets_the_next_cpu(start):
     refs = [early.add.remote(), urgent.add.remote()]
     del holder
     assert wait_until(lambda: ray.wait(refs, timeout=0)[0]) == [refs[1]]
+
+
+def test_cpus_pile_up_for_a_wide_task_of_higher_priority(start, attempts):
+    start(num_cpus=3)
+
+    def narrow(index):
+        attempts.add()
+        time.sleep(0.01 * (1 + index % 7))
+
+    refs = [call.remote(narrow, index) for index in range(3000)]
+    wait_until(lambda: attempts.count > 5)
+    assert ray.get(call.options(num_cpus=3, priority=1).remote(attempts.add)) < 2000
+    for ref in refs:
+        ray.cancel(ref)
+    ray.wait(refs, num_returns=len(refs))

@@ -17,8 +17,9 @@ from raylite._core.serialization.decoder import decode_plain
 
 if TYPE_CHECKING:
     from raylite._cluster.agent import Agent
-    from raylite._core.scheduler.records import Record
+    from raylite._core.scheduler.records import Record, Task
 
+_LINGERING_TICKS = 10
 Outcome = Callable[[str | None], None]  # Gets None, or why the node was not drained.
 
 
@@ -31,6 +32,7 @@ class Drain:
         self._askers: list[Member] = []
         self._is_forced = self._leaves_objects = False
         self._successor: Member | None = None
+        self._ages: dict[Task | None, int] = {}  # In ticks, of each actor's oldest call.
         self._echoes: dict[Member, list[Callable[[], None]]] = {}
         self._post.handlers.update(
             drain=self._drain,
@@ -90,6 +92,9 @@ class Drain:
         for asker in self._askers:
             self._post.send(asker, ("not_drained", f"The {self._agent.me} was not drained. {why}"))
         self._askers, self._is_forced, self._successor = [], False, None
+        self._ages = {}
+        for actor in self._scheduler.actors.living:
+            self._scheduler.actors.resume(actor)
         self._set_draining(False)
 
     def _set_draining(self, is_draining: bool) -> None:
@@ -104,11 +109,15 @@ class Drain:
         for job in list(agent.jobs.values()):
             if job.driver is not None and not isinstance(job.driver, Member):
                 scheduler.end_job(job)
+        ages, self._ages = self._ages, {}
         for actor in list(scheduler.actors.living):
             if actor.is_supervised:
                 scheduler.actors.end(actor, f"the {agent.me}, its creator's, was drained.", True)
             elif actor.worker is not None and actor.state == ActorState.ALIVE:
-                scheduler.actors.pause(actor)
+                # A call that runs beside others, as on a queue, may be waiting for a later one.
+                oldest = actor.worker.sent.first() if actor.concurrency > 1 else None
+                age = self._ages[oldest] = ages.get(oldest, 0) + 1
+                scheduler.actors.pause(actor, oldest if age > _LINGERING_TICKS else None)
         for worker in list(scheduler.placer.workers):
             if not (worker.is_leaving or worker.sent.count):
                 scheduler.end_worker(worker, False)

@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 Survey = tuple[dict["Member", list["Resources"]], tuple[str, str] | None]
 
 
-def allowed_sites(agent: Agent, work_class: WorkClass) -> dict[Member, dict[Any, Resources]]:
+def allowed_sites(
+    agent: Agent, work_class: WorkClass, exempt: Member | None = None
+) -> dict[Member, dict[Any, Resources]]:
     """Return the sites that the work's constraint allows, whatever their size."""
     group, selector, _ = work_class.constraint or (None, (), None)
     allowed = {}
     for member in agent.living():
         facts = member.facts
         if (
-            member.is_draining
+            (member.is_draining and member is not exempt)
             or facts["role"] == "driver"
             or not matches(selector, facts["labels"])
         ):
@@ -36,20 +38,31 @@ def allowed_sites(agent: Agent, work_class: WorkClass) -> dict[Member, dict[Any,
 def survey(agent: Agent, work_class: WorkClass) -> Survey:
     shape = work_class.shape
     preference = None if work_class.constraint is None else work_class.constraint[2]
-    candidates = {
-        member: large
-        for member, sites in allowed_sites(agent, work_class).items()
-        if (large := [site for site in sites.values() if site.room_for(shape, True)])
-    }
+    candidates = _large_sites(agent, work_class, None)
     if work_class.origin is None:  # A guest's home has done the preferring.
+        if agent.me.is_draining and not candidates:  # The tasks that it waits for may need these.
+            candidates = _large_sites(agent, work_class, agent.me)
         liked = []
         if isinstance(preference, tuple):
             liked = [each for each in candidates if matches(preference, each.facts["labels"])]
+            unseen = (each for each in agent.living() if not each.sites)
+            if not liked and any(matches(preference, each.facts["labels"]) for each in unseen):
+                return {}, None  # Its first view has not come yet.
         if not liked and work_class.is_for_actors and not shape.amounts:
             # A node is given no CPUs to keep work off it.
             liked = [each for each in candidates if "CPU" in each.sites[None].total()]
         candidates = {member: candidates[member] for member in liked} or candidates
     return candidates, None if candidates else _refusal(agent, work_class)
+
+
+def _large_sites(
+    agent: Agent, work_class: WorkClass, exempt: Member | None
+) -> dict[Member, list[Resources]]:
+    return {
+        member: large
+        for member, sites in allowed_sites(agent, work_class, exempt).items()
+        if (large := [site for site in sites.values() if site.room_for(work_class.shape, True)])
+    }
 
 
 def _is_in(site: tuple[bytes, int] | None, group: tuple[bytes, int, bool] | None) -> bool:

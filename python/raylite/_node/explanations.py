@@ -48,7 +48,8 @@ def waits_for(task: Task) -> list[Task]:
         return []
     if actor.state == ActorState.STARTING:
         return [] if actor.constructor is None else [actor.constructor]
-    return [] if actor.worker is None else running_tasks(actor.worker)
+    running = [] if actor.worker is None else running_tasks(actor.worker)
+    return [each for each in running if each.definition.group == task.definition.group]
 
 
 def describe_wait(agent: Agent, task: Task) -> str:

@@ -1,4 +1,4 @@
-"""Finds work that cannot go on, and says so: queues that do not move, and cycles of waiting."""
+"""Finds work that cannot go on, and says so: still queues, cycles, and paused generators."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from raylite._node.shortages import Shortage
 from raylite._system.memory import cpu_seconds
 
 if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Queue, Record, Task
+    from raylite._core.scheduler.records import Job, Queue, Record, Task, Worker
     from raylite._node.daemon import Node
     from raylite._node.traces import Trace
 
@@ -43,6 +43,7 @@ class Stalls:
         self._standstills: dict[Queue, _Standstill] = {}
         self._cycles: dict[frozenset[Task], float] = {}
         self._blocked_since: dict[tuple[Task, Record], float] = {}
+        self._paused_since: dict[Record, float] = {}
         self._reported_at: dict[Hashable, float] = {}
         self._reported_now: set[Hashable] = set()
         self._budget = self._turn = 0
@@ -52,6 +53,7 @@ class Stalls:
         self._reported_now = set()
         self._check_queues(now)
         self._check_cycles(now)
+        self._check_paused_generators(now)
         if self._node.membership is not None:
             self._check_cycles_across_nodes(now)
         for key, reported_at in list(self._reported_at.items()):
@@ -114,6 +116,29 @@ class Stalls:
             f"{'It' if count == 1 else 'Each'} "
             f"{shortage.describe()}"
         )
+
+    def _check_paused_generators(self, now: float) -> None:
+        """Its reader may be waiting for what the generator holds up, and that cannot be seen."""
+        previous, self._paused_since = self._paused_since, {}
+        for worker in self._scheduler.placer.workers:
+            for task in running_tasks(worker):
+                if task.stream is None or (permit := task.stream.permit) is None:
+                    continue
+                waited_s = now - self._paused_since.setdefault(permit, previous.get(permit, now))
+                job, name = task.definition.job, task.definition.name
+                behind = [call for call in _waiting_calls(worker) if waits_for(call) == [task]]
+                held_up = [f"{call.definition.name}()" for call in behind[:3]]
+                held_up += ["the drain of its node"] * self._node.agent.me.is_draining
+                effect = f" It holds up {', '.join(held_up)}." if held_up else ""
+                text = (
+                    f"The generator {name}() has been paused for {waited_s:.0f} s, since its "
+                    f"caller takes no items.{effect} Read it, drop it or cancel it."
+                )
+                limit_s = _IDLE_AFTER_S if held_up else _BUSY_AFTER_S
+                if waited_s >= limit_s and self._is_news((job, "paused", name), now):
+                    self._node.report(job, text)
+                if _has_timed_out(job, waited_s):
+                    self._give_up(behind, text)
 
     def _check_cycles(self, now: float) -> None:
         previous, self._cycles = self._cycles, {}
@@ -195,6 +220,13 @@ class Stalls:
             is_actor = task.definition.kind == Kind.CONSTRUCTOR
             kind = "ActorUnschedulableError" if is_actor else "TaskUnschedulableError"
             self._scheduler.give_up(task, kind, f"stall_timeout has passed. {text}")
+
+
+def _waiting_calls(worker: Worker) -> list[Task]:
+    if worker.actor is None:
+        return []
+    sent = worker.sent.tasks(_SAMPLED_TASKS)[worker.actor.concurrency :]
+    return sent + worker.actor.ready.tasks(_SAMPLED_TASKS)
 
 
 def _has_timed_out(job: Job, waited_s: float) -> bool:

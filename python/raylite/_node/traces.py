@@ -139,7 +139,8 @@ class Traces:
 
 def _describe_ready(record: Record) -> str:
     if record.data is None and record.blob is None:
-        return "The object is ready on another node, and is copied here on demand."
+        where = f"the {record.locations[0]}" if record.locations else "another node"
+        return f"The object was made on {where}, and is copied here, or rebuilt, on demand."
     if record.blob is not None and record.blob.block is None:
         return "The object is ready. It is on disk, and is read back on demand."
     return f"The object is ready{', and is an error' if record.is_error else ''}."

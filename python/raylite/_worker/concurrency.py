@@ -138,15 +138,6 @@ async def run_coroutine(worker: Worker, call: Call) -> None:
         args, kwargs, result = (), None, None
 
 
-def finish_coroutine(coroutine: Any) -> None:
-    """Run it to its end. The actor's own loop may be the caller, so it gets another."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, coroutine).result()
-
-
 def construct_in_loop(
     loop: asyncio.AbstractEventLoop, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:

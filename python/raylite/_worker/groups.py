@@ -1,13 +1,11 @@
 """Actors with concurrency groups. Each group has threads, or an event loop, of its own.
 
-Calls can only be claimed in the order of their coming, and a full group must not hold up the
-others. So these actors claim every call at once, and queue it here.
+The daemon sends a call only when its group has room for it.
 """
 
 from __future__ import annotations
 
 import threading
-from collections import deque
 from typing import TYPE_CHECKING, NoReturn
 
 from raylite._worker.concurrency import run_coroutine, running_call
@@ -26,7 +24,7 @@ def serve(worker: Worker, limits: dict[str, int]) -> NoReturn:
     loop = worker.event_loop
     if loop is None:
         _deal(worker, {name: _Threads(worker, limit) for name, limit in limits.items()})
-    groups = {name: _Loop(worker, limit, None if name else loop) for name, limit in limits.items()}
+    groups = {name: _Loop(worker, None if name else loop) for name in limits}
     worker.cancel_coroutine = lambda call: groups[call.callee.group].cancel(call)
     worker.start_thread(lambda: _deal(worker, groups), "raylite-inbox")
     groups[""].run()
@@ -70,12 +68,10 @@ class _Threads:
 
 
 class _Loop:
-    def __init__(self, worker: Worker, limit: int, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self, worker: Worker, loop: asyncio.AbstractEventLoop | None) -> None:
         self._worker = worker
-        self._limit = limit
         self._needs_thread = loop is None
         self._loop = loop or worker.new_loop()
-        self._waiting: deque[Call] = deque()
         self._tasks: dict[Call, asyncio.Task[None]] = {}
 
     def run(self) -> NoReturn:
@@ -89,8 +85,7 @@ class _Loop:
         if self._needs_thread:
             self._worker.start_thread(self.run)
             self._needs_thread = False
-        self._waiting.append(call)
-        self._loop.call_soon_threadsafe(self._start_calls)
+        self._loop.call_soon_threadsafe(self._start, call)
 
     def cancel(self, call: Call) -> None:
         self._loop.call_soon_threadsafe(self._cancel, call)
@@ -99,14 +94,11 @@ class _Loop:
         if call.is_interruptible and call in self._tasks:
             self._tasks[call].cancel()
 
-    def _start_calls(self) -> None:
-        while self._waiting and len(self._tasks) < self._limit:
-            call = self._waiting.popleft()
-            self._tasks[call] = self._loop.create_task(self._run(call))
+    def _start(self, call: Call) -> None:
+        self._tasks[call] = self._loop.create_task(self._run(call))
 
     async def _run(self, call: Call) -> None:
         try:
             await run_coroutine(self._worker, call)
         finally:
             del self._tasks[call]
-            self._loop.call_soon(self._start_calls)

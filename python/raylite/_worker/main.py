@@ -156,7 +156,13 @@ class Worker:
     # Orders from the daemon, and the executor's callbacks.
 
     def obey(self, order: str, *arguments: Any) -> None:
-        getattr(self, f"_{order}")(*arguments)
+        loop = self.event_loop
+        if order == "exit" and loop and hasattr(type(self.instance), "__ray_shutdown__"):
+            from asyncio import run_coroutine_threadsafe
+
+            self._shutting_down = run_coroutine_threadsafe(self._shut_down_in_loop(loop), loop)
+        else:
+            getattr(self, f"_{order}")(*arguments)
 
     def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
         self._runtime.job = job
@@ -199,14 +205,19 @@ class Worker:
         """Call the actor's `__ray_shutdown__`, and let go of it."""
         self.executor.drop_callees()
         instance, self.instance = self.instance, None
-        if hasattr(type(instance), "__ray_shutdown__"):
+        if hasattr(type(instance), "__ray_shutdown__") and self.event_loop is None:
             try:
-                if isinstance(result := instance.__ray_shutdown__(), CoroutineType):
-                    from raylite._worker import concurrency
-
-                    concurrency.finish_coroutine(result)
+                instance.__ray_shutdown__()
             except Exception:
                 traceback.print_exc()
+
+    async def _shut_down_in_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            if isinstance(result := self.instance.__ray_shutdown__(), CoroutineType):
+                await result
+        except BaseException:
+            traceback.print_exc()
+        loop.call_soon(self._exit)
 
     def show(self, routine: Routine | None) -> None:
         """Say what runs now: in the process title, and before each line of output."""
