@@ -1,13 +1,14 @@
 # Every target sets up what it needs in .venv, and rebuilds only what has changed.
 #
 #   make demo [FOLDER=path]     count words in parallel
-#   make test [TESTS=arguments] the C tests, then pytest
+#   make test [TESTS=arguments] the C tests, then pytest in JOBS processes (0 for a debugger)
 #   make lint                   linters, types, and the stubs against the build
 #   make bench [BENCH=flags]    compare with Ray, multiprocessing and Dask
 #
 # RAYLITE_DEBUG=1 selects the debug build. PYTHON= chooses the interpreter of a new .venv.
 
 PYTHON ?= python3
+JOBS ?= 3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL_RAYLITE = $(INSTALL) --no-build-isolation --editable
@@ -25,7 +26,7 @@ demo: build
 
 test: build .venv/has-test
 	$(MAKE) --no-print-directory -C thirdparty/evloop test
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(TESTS)
 
 lint: build .venv/has-lint
 	$(BIN)/ruff check

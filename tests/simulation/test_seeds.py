@@ -19,7 +19,7 @@ def test_small_clusters(first):
 
 
 @pytest.mark.parametrize(
-    ("seed", "node_count"), [(2, 50), (3, 200), *((seed, None) for seed in _REGRESSIONS)]
+    ("seed", "node_count"), [(3, 50), (2, 200), *((seed, None) for seed in _REGRESSIONS)]
 )
 def test_seed(seed, node_count):
     simulate(seed, node_count)
