@@ -1,7 +1,8 @@
 """Shows that each algorithm learns with its default settings, and draws the curves.
 
-A run is checked every few thousand steps, and stops when a check passes. Only then is its greedy
-policy judged, once, on 100 episodes that no check has seen. The exit code is 1 if a run misses.
+A run is checked every few thousand steps, and stops when enough checks in a row have passed. Only
+then is its greedy policy judged, once, on 100 episodes that no check has seen. The exit code is 1
+if a run misses.
 """
 
 import argparse
@@ -22,14 +23,15 @@ class Task(NamedTuple):
     steps: int
     bar: float  # What a check asks for. It is above the goal, since it is of fewer episodes.
     floor: float  # Of the picture.
+    passes: int = 1  # Pendulum needs more: one check can miss the rare starts that a policy fails.
 
 
 TASKS = {
     "ppo-cartpole": Task("PPO", "CartPole-v1", 475, 100_000, 495, 0),
-    "ppo-pendulum": Task("PPO", "Pendulum-v1", -200, 200_000, -170, -1600),
+    "ppo-pendulum": Task("PPO", "Pendulum-v1", -200, 200_000, -170, -1600, 3),
     "a3c": Task("A3C", "CartPole-v1", 475, 500_000, 495, 0),
     "apex-dqn": Task("APEX_DQN", "CartPole-v1", 475, 300_000, 495, 0),
-    "apex-ddpg": Task("APEX_DDPG", "Pendulum-v1", -200, 150_000, -170, -1600),
+    "apex-ddpg": Task("APEX_DDPG", "Pendulum-v1", -200, 150_000, -170, -1600, 3),
 }
 CHECKS = 50  # At most, in a run.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
@@ -51,7 +53,7 @@ def run(task, seed, **settings):
             glance = score(4)
             is_close = glance >= task.bar - 0.1 * (task.goal - task.floor)
             curve.append((steps, score(40) if is_close else glance))
-            if curve[-1][1] >= task.bar or is_last:
+            if is_last or all(value >= task.bar for _, value in curve[-task.passes :]):
                 return {"steps": steps, "return": score(100), "curve": curve}
     finally:
         algorithm.stop()
