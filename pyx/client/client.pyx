@@ -18,6 +18,7 @@ from raylite._core.wire.layout cimport (
     RL_WATCH, rl_blocked, rl_event_ring, rl_frame, rl_id, rl_request, rl_subject,
     rl_value,
 )
+from raylite._core.wire.mapping cimport Mapping
 
 cdef enum:
     CACHED_PUT_BYTES = 8192  # a process keeps its own copy of what it puts, up to this size
@@ -176,6 +177,7 @@ cdef class Client(Connection):
         """
         cdef uint64_t size = encoder.total_size()
         cdef char* address = NULL
+        cdef Mapping mapping
         cdef Reply reply
         if size <= RL_INLINE_LIMIT_BYTES:
             return 0
@@ -183,9 +185,12 @@ cdef class Client(Connection):
         try:
             self.await_reply(reply, RL_FOREVER)
             try:
-                _mapping = self.windows.open(&reply.value, True, &address)
+                mapping = self.windows.open(&reply.value, True, &address)
             except OSError as error:
                 raise self.host.unmappable(size, error) from None
+            if size >= GIL_FREE_COPY_BYTES:
+                with nogil:
+                    mapping.prepare_to_write(address - mapping.address, size)
             encoder.copy_to(address, size >= GIL_FREE_COPY_BYTES)
         except BaseException:
             self.abandon_allocation(reply.number)
