@@ -1,6 +1,7 @@
 """Fixtures for every layer of tests, and the checks for leaks."""
 
 import os
+import signal
 import sys
 import tempfile
 import textwrap
@@ -35,6 +36,8 @@ def environment(tmp_path_factory):
         patch.setenv("RAY_DEDUP_LOGS", "0")
         for name in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "RAYLITE_ADDRESS"):
             patch.delenv(name, raising=False)
+        # A shell's background jobs ignore Ctrl-C, and so would every process that a test starts.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         if ENGINE == "raylite":
             leaks.adopt_orphans()
         yield

@@ -56,11 +56,11 @@ cdef class Guests:
         cdef Task task
         if definition.kind == METHOD:
             actor = self._hosted(extras[0], extras[1])
-            if actor is None:
-                self.post.send_after_holds(home, ("returned", binary, retries_used))
-                return
         elif definition.kind == CONSTRUCTOR:
             actor = self._host(definition, *extras[1:])
+        if actor is None and definition.kind != FUNCTION:
+            self.post.send_after_holds(home, ("returned", binary, retries_used))
+            return
         if described is not None:
             dependencies = [
                 self.holds.learn(self.scheduler.objects.obtain(each), data, is_error, size, place)
@@ -99,7 +99,10 @@ cdef class Guests:
         cdef rl_id id = id_from_bytes(binary)
         # The record is kept, not held: a host must not be what keeps an actor alive.
         cdef Record record = self.scheduler.objects.find(&id) or self.scheduler.objects.create(&id)
-        cdef Actor actor = self.scheduler.actors.declare(None, record, definition, name, interface)
+        cdef Actor actor = record.attachment
+        if actor is not None and (actor.worker is not None or actor.constructor is not None):
+            return None  # an incarnation that an earlier head placed here has yet to end
+        actor = self.scheduler.actors.declare(None, record, definition, name, interface)
         if actor.state != DEAD:
             actor.state = STARTING
             actor.restart_count = incarnation

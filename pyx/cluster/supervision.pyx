@@ -126,9 +126,12 @@ cdef class Supervision:
         elif state == STARTING:
             if incarnation == actor.restart_count + 1 and (is_constructing or actor.host is sender):
                 self.scheduler.actors.lost(actor, "its worker died", "")
-        elif incarnation == actor.restart_count and actor.state == STARTING and (
-            is_constructing or actor.constructor.state == PARKED
+        elif actor.state == STARTING and actor.constructor is not None and (
+            (is_constructing and incarnation == actor.restart_count)
+            # The last head may have restarted it, and died before it had stored that.
+            or (actor.constructor.state == PARKED and incarnation >= actor.restart_count)
         ):
+            actor.restart_count = incarnation
             self.adopt(actor, sender)
         elif actor.host is not sender:
             # A head that has since died placed it there, and this one has placed it elsewhere.
@@ -200,8 +203,8 @@ cdef class Supervision:
     def _handed_over(self, Task constructor, _answer):
         self.scheduler.book.close(constructor)
 
-    def construct(self, Actor actor not None, dict recipe, incarnation, bint is_parked):
-        """On the head: gives a detached actor its constructor. A parked one waits for resume()."""
+    def construct(self, Actor actor not None, dict recipe, incarnation):
+        """On the head: gives a detached actor its constructor, which waits for resume()."""
         cdef rl_id id = self.scheduler.objects.fresh_id()
         obtain = self.scheduler.objects.obtain
         cdef Task task = self.scheduler.book.open(
@@ -214,14 +217,11 @@ cdef class Supervision:
             actor.definition.job, actor.definition.description, recipe["constraint"], None
         )
         actor.restart_count = incarnation
-        if is_parked:
-            self.scheduler.book.move(task, PARKED)
-            self.scheduler.actors.add_constructor(actor, task)
-        else:
-            self.scheduler.admit(task)
+        self.scheduler.book.move(task, PARKED)
+        self.scheduler.actors.add_constructor(actor, task)
 
     def resume(self, Actor actor not None, str report):
-        """No node has claimed a recovered actor. With a report, it had been alive, and is lost."""
+        """No node has this detached actor. With a report, it had been alive, and is lost."""
         if actor.state == STARTING and actor.constructor.state == PARKED:
             if report is None:
                 self.scheduler.actors.construct_again(actor)

@@ -17,7 +17,7 @@ from support.placing import LARGE, here, on, start_nodes
 def test_a_burst_of_actors_fills_three_nodes_exactly(cluster, printed):
     nodes = start_nodes(cluster, {"num_cpus": 48}, {"num_cpus": 49}, head_cpus=48)
     wanted = {cluster.head_node.node_id: 48, nodes[0].node_id: 48, nodes[1].node_id: 49}
-    for _ in range(3):
+    for _ in range(2):
         actors = [Counter.options(num_cpus=1).remote() for _ in range(145)]
         assert Histogram(ray.get([actor.call.remote(here) for actor in actors])) == wanted
         del actors

@@ -152,7 +152,7 @@ def test_failed_install_fails_tasks_and_actors_with_the_installers_output(folder
 
 
 def test_py_executable_is_a_command():
-    assert run(lambda: sys.flags.optimize, py_executable=f"{sys.executable} -O") == 1
+    assert run(lambda: sys.flags.bytes_warning, py_executable=f"{sys.executable} -b") == 1
 
 
 def test_runtime_env_class_checks_and_completes_its_fields():

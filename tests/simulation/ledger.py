@@ -41,6 +41,7 @@ class Ledger:
         self.has_lost_node = self.has_removed_group = False
         self._unprotected = set()
         self._last_calls = {}
+        self._incarnations = {}
 
     def node_ended(self, node):
         self.has_lost_node |= node.is_lost
@@ -80,6 +81,11 @@ class Ledger:
             last = self._last_calls.get((origin.client, callee), 0)
             assert last < origin.number, "a caller's calls ran out of order"
             self._last_calls[origin.client, callee] = origin.number
+
+    def construction_began(self, client, origin, incarnation):
+        earlier = self._incarnations.setdefault((origin, incarnation), client)
+        is_gone = earlier.node.is_lost or origin.has_crashed or origin.is_doomed
+        assert earlier is client or is_gone, "an actor was constructed again without a restart"
 
     def check_exists(self, client, binary):
         if home_key(binary) == HEAD_KEY or binary in self._unprotected or client.node.is_lost:

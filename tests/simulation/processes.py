@@ -320,6 +320,8 @@ class WorkerProcess(Client):
         ]
         self.world.note(self, "runs", origin.id)
         self.ledger.task_began(self, origin)
+        if is_constructor:
+            self.ledger.construction_began(self, origin, task.actor.restart_count)
         program = Program(self, origin)
         try:
             for binary in origin.nested:

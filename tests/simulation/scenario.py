@@ -1,5 +1,6 @@
 """One run: start a cluster and its drivers, inject faults, stop injecting, demand completion."""
 
+import gc
 from functools import partial
 
 from simulation.node import NODE_TIMEOUT_S, Node
@@ -12,7 +13,12 @@ _PATIENCE_S = 60
 
 def simulate(seed, node_count=None, log=None):
     """Raise if a check fails. Otherwise return a digest of all that happened."""
-    return Scenario(seed, node_count, log).run()
+    # The scheduler caches queues weakly, so the moment of a collection would change its choices.
+    gc.disable()
+    try:
+        return Scenario(seed, node_count, log).run()
+    finally:
+        gc.enable()
 
 
 class Scenario:

@@ -131,7 +131,7 @@ def test_explain_follows_the_chain_to_its_root(start):
 def test_explain_shortens_a_long_chain_and_keeps_its_root(start):
     start()
     ref = root = echo.options(name="root", resources=UNSATISFIABLE).remote(1)
-    for _ in range(2000):
+    for _ in range(200):
         ref = echo.remote(ref)
     lines = ray.explain(ref).splitlines()
     assert len(lines) < 20

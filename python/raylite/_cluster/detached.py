@@ -36,7 +36,7 @@ class DetachedActors:
                 continue
             row["state"] = states.get(binary, (0, False))
             actor = self._supervise(self._agent.me, binary, row)
-            self._agent.cluster.supervision.construct(actor, row["recipe"], row["state"][0], True)
+            self._agent.cluster.supervision.construct(actor, row["recipe"], row["state"][0])
             self._unclaimed.append(binary)
         for binary in list(head.names.by_id):
             if home_key(binary) == HEAD_KEY and binary not in self._rows:
@@ -99,7 +99,10 @@ class DetachedActors:
         if row is not None and "recipe" not in row:
             row["recipe"] = recipe
             self._head.journal.set("actors", binary, dict(row))
-            self._agent.cluster.supervision.construct(self._actors[binary][0], recipe, 0, False)
+            # If it began before that was stored, the next head would construct it a second time.
+            supervision, actor = self._agent.cluster.supervision, self._actors[binary][0]
+            supervision.construct(actor, recipe, 0)
+            self._head.journal.after_commit(partial(supervision.resume, actor, None))
         # Its creator holds the arguments until this node does.
         return lambda reply: self._agent.post.after_holds(partial(reply, None))
 

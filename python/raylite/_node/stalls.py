@@ -15,9 +15,9 @@ from raylite._node.shortages import Shortage
 from raylite._system.memory import cpu_seconds
 
 if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Queue, Record, Task, Worker
+    from raylite._core.scheduler.records import Job, Member, Queue, Record, Task, Worker
     from raylite._node.daemon import Node
-    from raylite._node.traces import Trace
+    from raylite._node.traces import Trace, Victim
 
 _REPORT_AFTER_S = 2.0
 # Waiting behind running tasks is ordinary, unless they do nothing, or it goes on for very long.
@@ -33,7 +33,8 @@ _FOLLOWED_STEPS = 1000
 class _Standstill(NamedTuple):
     moves: int
     since: float
-    cpu_s: float  # What the holders had used by then.
+    pids: list[int] | None = None  # Of the holders, once they have been looked at.
+    cpu_s: float = 0.0  # What those had used by then.
 
 
 class Stalls:
@@ -47,6 +48,7 @@ class Stalls:
         self._reported_at: dict[Hashable, float] = {}
         self._reported_now: set[Hashable] = set()
         self._budget = self._turn = 0
+        node.agent.post.handlers["give_up"] = self._give_up_victim
 
     def check(self, now: float) -> None:
         self._budget = _REPORTS_PER_CHECK
@@ -79,7 +81,7 @@ class Stalls:
                 continue
             before = previous.get(queue)
             if before is None or before.moves != queue.moves:
-                self._standstills[queue] = _Standstill(queue.moves, now, -1)
+                self._standstills[queue] = _Standstill(queue.moves, now)
                 continue
             shortage = Shortage(self._node.agent, queue.work_class)
             kind = shortage.kind
@@ -91,8 +93,10 @@ class Stalls:
                 # They are all idle or they are not, so on a large machine a few will do.
                 pids = shortage.own_pids()[:16]
                 cpu_s = sum(map(cpu_seconds, pids))
-                if before.cpu_s < 0:
-                    before = before._replace(cpu_s=cpu_s)
+                if before.pids is not None and before.pids != pids:  # A holder has just begun.
+                    before, waited_s = _Standstill(queue.moves, now), 0.0
+                if before.pids is None:
+                    before = before._replace(pids=pids, cpu_s=cpu_s)
                 is_idle = pids and abs(cpu_s - before.cpu_s) < _IDLE_CPU_S
                 is_stalled = waited_s >= (_IDLE_AFTER_S if is_idle else _BUSY_AFTER_S)
             self._standstills[queue] = before
@@ -146,11 +150,12 @@ class Stalls:
             members = frozenset(cycle)
             since = self._cycles[members] = previous.get(members, now)
             steps = [explanations.describe_wait(self._node.agent, task) for task in cycle]
-            victim = next((task for task in cycle if not is_running(task)), None)
+            waiting = [task.result.binary() for task in cycle if not is_running(task)]
+            victim = (self._node.agent.me.key, waiting[0]) if waiting else None
             self._deadlocked(cycle[0].definition.job, cycle, steps, victim, now - since)
 
     def _deadlocked(
-        self, job: Job, tasks: list[Task], steps: list[str], victim: Task | None, waited_s: float
+        self, job: Job, tasks: list[Task], steps: list[str], victim: Victim | None, waited_s: float
     ) -> None:
         text = "\n  ".join(["Deadlock: these calls wait for each other in a cycle.", *steps]) + (
             "\nReturn the ref instead of calling get() on it, await it in an async method, or "
@@ -160,7 +165,13 @@ class Stalls:
         if waited_s >= _REPORT_AFTER_S and self._is_news(key, time.monotonic()):
             self._node.report(job, text)
         if victim is not None and _has_timed_out(job, waited_s):
-            self._give_up([victim], text)
+            post = self._node.agent.post
+            post.send(post.member(victim[0]), ("give_up", victim[1], text))
+
+    def _give_up_victim(self, _: Member, binary: bytes, text: str) -> None:
+        record = self._scheduler.objects.lookup(binary)
+        if record is not None and record.task is not None:
+            self._give_up([record.task], text)
 
     def _check_cycles_across_nodes(self, now: float) -> None:
         """Trace the longest waits that leave this node. A trace that comes back is a cycle."""
@@ -181,9 +192,7 @@ class Stalls:
         binary = task.result.binary()
         # Every node of the cycle finds it. The one with the lowest id speaks for them.
         if trace.is_certain and trace.cycle_at == binary == min(trace.blocked):
-            record = trace.victim and self._scheduler.objects.lookup(trace.victim)
-            victim = record.task if record else None
-            self._deadlocked(task.definition.job, [task], trace.lines[:-1], victim, waited_s)
+            self._deadlocked(task.definition.job, [task], trace.lines[:-1], trace.victim, waited_s)
 
     def _find_cycles(self) -> list[list[Task]]:
         # Start from every task that is blocked without a timeout. Strike out those that wait for

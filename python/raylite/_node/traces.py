@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from raylite._core.scheduler.records import Member, Record, Task
     from raylite._node.daemon import Node
 
+Victim = tuple[int, bytes]  # The key of the node that has the call, and its id.
+
 _SHOWN_STEPS = 8
 _FOLLOWED_STEPS = 20_000
 _HOPS = 64
@@ -24,7 +26,7 @@ class Trace(NamedTuple):
     blocked: list[bytes]  # The running tasks on the way, in order.
     is_certain: bool  # Each step is the only thing that the one before can go on by.
     cycle_at: bytes | None  # The task that the way has led back to.
-    victim: bytes | None  # A call in that cycle which has not begun.
+    victim: Victim | None  # The last call on the way that has not begun.
 
 
 class Traces:
@@ -94,14 +96,15 @@ class Traces:
             task = next(iter(blockers), None)
         steps = list(chain)
         lines = trace.lines + self._describe(steps)
-        trace = Trace(lines, blocked, is_certain, None, None)
+        waiting = [step for step in steps if step.host is None and not is_running(step)]
+        victim = (self._agent.me.key, waiting[-1].result.binary()) if waiting else trace.victim
+        trace = Trace(lines, blocked, is_certain, None, victim)
         if task is None:
             return trace, self._onward(steps[-1])
         if len(chain) == _FOLLOWED_STEPS:
             return trace._replace(lines=[*lines, "The chain goes on from there."]), None
-        victim = next((step.result.binary() for step in steps[::-1] if not is_running(step)), None)
         lines.append("That is a cycle: these calls wait for each other.")
-        return trace._replace(cycle_at=task.result.binary(), victim=victim), None
+        return trace._replace(cycle_at=task.result.binary()), None
 
     def _describe(self, steps: list[Task]) -> list[str]:
         lines = [describe_wait(self._agent, step) for step in steps[:_SHOWN_STEPS]]
