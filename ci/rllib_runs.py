@@ -59,6 +59,7 @@ def play_pong(env, minutes):
         f"{last['episode_reward_mean']}."
     )
     assert (refused, last["num_healthy_workers"], last["num_remote_worker_restarts"]) == (0, 64, 0)
+    assert last["episodes_total"] > 0, "No game was finished. Give it more MINUTES, or more CPUs."
 
 
 if __name__ == "__main__":
