@@ -101,15 +101,15 @@ class ReplayAlgorithm(Algorithm):
         beta, size = self._now(config.prioritized_replay_beta), config.train_batch_size
         for _ in range(int(self._owed // size)):
             if (draw := replay.draw(size, beta)) is None:
-                continue
+                continue  # An empty shard. The update stays owed.
             batch = self._policy.prepared(draw.transitions)
             errors, statistics = self._update(batch, draw.weights)
             replay.update(draw.serials, errors)
+            self._owed -= size
             self._steps_trained += size
             self._trained_since_sync += size
             if self._trained_since_sync >= config.target_network_update_freq:
                 self._move_target()
-        self._owed %= size
         return statistics
 
     def _assign(self, replay: Buffer | Shards) -> None:
