@@ -94,6 +94,9 @@ class ClusterRequests:
 
         return lambda reply: self._node.agent.ask_head(partial(answer, reply), "groups")
 
+    def inquire(self, _: Process, *question: Any) -> Later:
+        return partial(self._node.inquiries.ask, *question)
+
     def drain(self, _: Process, node_id: str, is_forced: bool) -> Later | str:
         agent = self._node.agent
         member = next((each for each in agent.living() if each.facts["node_id"] == node_id), None)

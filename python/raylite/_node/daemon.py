@@ -32,6 +32,7 @@ from raylite._core.store.store import Store
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERSION, Board, Channel
 from raylite._node.disk import Disk
 from raylite._node.drivers import Drivers
+from raylite._node.inquiries import Inquiries
 from raylite._node.links import Link
 from raylite._node.memory_monitor import MemoryMonitor
 from raylite._node.output import Output
@@ -90,6 +91,7 @@ class Node:
         self._make_core(_resources(config, gauge, self.ip, self.role == "head"))
         self.reports = Reports(self)
         self.traces = Traces(self)
+        self.inquiries = Inquiries(self)
         self.drivers = Drivers(self)
         self.memory = MemoryMonitor(self, gauge, config["memory_threshold"])
         self._stalls = Stalls(self)
@@ -204,6 +206,7 @@ class Node:
             self.membership.network.drop(member.key)
         self.transfers.member_died(member)
         self.reports.forget(member)
+        self.inquiries.member_died(member)
         is_news = member.facts and member.facts["role"] != "driver" and self._starter is None
         if is_news and member.successor is None:
             self.report(None, f"The {member} is dead: {member.reason}.")

@@ -1,0 +1,48 @@
+"""Asks the nodes of a cluster about themselves. The topics are in `raylite._node.answers`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from raylite import _lifecycle, _runtime
+from raylite._runtime import Runtime
+
+_MARGIN_S = 2.0
+
+
+class Answers(NamedTuple):
+    values: dict[str, Any]  # By node id. The daemons of outside drivers are asked too.
+    gaps: dict[str, str]  # For each node that has no value, a sentence that says why.
+
+
+@contextmanager
+def reach(address: str | None = None) -> Iterator[Runtime]:
+    """Yield this program's own link, or one to the cluster at `address`. Never start a session."""
+    current = _runtime.current
+    if current is not None and not current.client.closed:
+        names = None, "auto", current.node["address"], current.session.path
+        if address in names:
+            yield current
+            return
+    with _lifecycle.visit(_lifecycle.find_cluster(address, None)) as runtime:
+        yield runtime
+
+
+def ask(
+    runtime: Runtime,
+    topic: str,
+    *arguments: Any,
+    node_id: str | None = None,
+    timeout_s: float = 10.0,
+) -> Answers:
+    """Ask one node, or all that live. Arguments and values are plain: no class but the builtins."""
+    question = "inquire", topic, arguments, node_id, timeout_s
+    try:
+        return Answers(*runtime.client.request(*question, timeout_s=timeout_s + _MARGIN_S))
+    except TimeoutError:
+        raise TimeoutError(
+            f"The raylite daemon (pid {runtime.node['pid']}) did not answer in {timeout_s:g} s. It "
+            "may be stopped, in a debugger, or short of CPU or memory."
+        ) from None
