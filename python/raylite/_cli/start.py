@@ -8,19 +8,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import shlex
-import signal
 import sys
 from typing import Any
 
-from raylite._cli.common import Failure, add_ignored, add_temp_dir, warn
+from raylite._cli import foreground
+from raylite._cli.common import add_ignored, add_temp_dir, warn
 from raylite._cluster.addresses import parse_address
 from raylite._init_options import check_init_options
 from raylite._node import launch
-from raylite._system.exits import describe_exit
-from raylite._system.logfile import log_tail
-from raylite._system.sessions import Session, temp_root
+from raylite._system.sessions import temp_root
 
 _DEFAULT_PORT = 6379
 _NO_ISOLATION = "Set limits on the cgroup or container that raylite runs in."
@@ -101,15 +98,7 @@ def run(options: dict[str, Any]) -> None:
     del options["redundant"], options["refused"]
     block = options.pop("block")
     cluster, token_file = _cluster(options)
-    if block and cluster["redis"]:
-        from setproctitle import setproctitle
-
-        setproctitle("raylite start --block")  # The URL may hold a password.
-    pid, session, welcome = launch.start_node(options, cluster, ends_with_us=block)
-    if block:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda *_: os.kill(pid, signal.SIGTERM))
+    pid, session, welcome = (foreground if block else launch).start_node(options, cluster)
 
     address, temp_dir = welcome["address"], options["_temp_dir"]
     lines = {}
@@ -133,7 +122,7 @@ def run(options: dict[str, Any]) -> None:
         print(f"  {label + ':':<14}{text}")
     sys.stdout.flush()
     if block:
-        _await_end(pid, session)
+        foreground.stay(pid, session)
 
 
 def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
@@ -170,13 +159,6 @@ def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     else:
         head = launch.known_head(root, parse_address(address))
     return launch.join_settings(root, "node", head, port=own_port or 0, **settings), None
-
-
-def _await_end(pid: int, session: Session) -> None:
-    if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
-        session.remove_spill()
-        log = session.daemon_log
-        raise Failure(f"The daemon {describe_exit(code)}. Its log is {log}.{log_tail(log)}")
 
 
 def _refusal(flag: str) -> Any:
