@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from inspect import signature
 from typing import Any, NamedTuple
 
+from raylite._extras import import_extra, missing
 from raylite._options import suggest
-from raylite.rllib._notices import import_extra, missing
 from raylite.rllib.env import EnvContext
 from raylite.tune.registry import get_env_creator
 

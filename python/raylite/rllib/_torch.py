@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from raylite._extras import import_extra
 from raylite._options import show
 from raylite.rllib._networks import Array
-from raylite.rllib._notices import import_extra
 
 torch = import_extra("torch", "A model for images, a custom model or a GPU", "torch")
 

@@ -13,10 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 import raylite
+from raylite._extras import import_extra
 from raylite._options import show
 from raylite.rllib import _checkpoints, _envs, _results, _settings, models
 from raylite.rllib._crew import Crew, LocalCrew
-from raylite.rllib._notices import import_extra, notice
+from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
 from raylite.rllib._runner import Blueprint, Episode, Report, Runner
 from raylite.rllib._spaces import Spaces

@@ -1,0 +1,23 @@
+"""Imports the libraries that only some features need, and says which extra brings each."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+
+def missing(purpose: str, *extras: str) -> ModuleNotFoundError:
+    names = " and ".join(f"`{extra}`" for extra in extras)
+    return ModuleNotFoundError(
+        f"{purpose} needs raylite's {names} extra{'s' * (len(extras) > 1)}. In raylite's folder, "
+        f"run: pip install '.[{','.join(extras)}]'"
+    )
+
+
+def import_extra(module: str, purpose: str, *extras: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise missing(purpose, *extras) from None
