@@ -46,7 +46,10 @@ def run(options: dict[str, Any]) -> None:
         raise ValueError(f"--grace-period must be 0 or more, not {options['grace_period']}.")
     root = temp_root(options["_temp_dir"])
     daemons, problems = [], []
+    owner = os.environ.get(launch.OWNER_VARIABLE)
     for session in reversed(launch.standalone_sessions(root)):
+        if owner and launch.owner_of(session) != owner:
+            continue
         try:
             if (pid := _owner(session)) is not None:
                 daemons.append(_Daemon(pid, session))

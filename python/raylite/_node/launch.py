@@ -23,6 +23,8 @@ from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session, create_session, live_sessions, temp_root
 
 NODE_TIMEOUT_S = 8.0
+# Set by `raylite up`, so that a cluster's `stop` ends no node but its own.
+OWNER_VARIABLE = "_RAYLITE_NODE_OWNER"
 
 _PATIENCE_S = 10.0
 _START_S = 120.0
@@ -119,7 +121,8 @@ def start_daemon(
             text = describe_failure("use object_spilling_directory", error)
             raise exceptions.RaySystemError(f"{text} Give a folder that can be written.") from None
     if is_standalone:
-        os.close(os.open(_standalone_mark(session), os.O_WRONLY | os.O_CREAT, 0o600))
+        with open(_standalone_mark(session), "wb") as mark:
+            mark.write(os.fsencode(os.environ.pop(OWNER_VARIABLE, "")))  # Not for the workers.
     log_fd = os.open(session.daemon_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
         ours, theirs = _control.socket_pair()
@@ -180,6 +183,13 @@ def standalone_sessions(root: str) -> list[Session]:
     found = [each for each in live_sessions(root) if os.path.exists(_standalone_mark(each))]
     ranks = {"head": 0, "node": 1, None: 2}  # One that is still joining may yet fail.
     return sorted(found, key=lambda session: ranks[node_record(session).get("role")])
+
+
+def owner_of(session: Session) -> str:
+    """Return what OWNER_VARIABLE held when a standalone node was started."""
+    with suppress(FileNotFoundError), open(_standalone_mark(session), "rb") as mark:
+        return os.fsdecode(mark.read())
+    return ""
 
 
 def node_record(session: Session) -> dict[str, Any]:
