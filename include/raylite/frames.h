@@ -28,7 +28,7 @@ typedef struct {
 enum {
     /* From a client to its daemon. */
     RL_SUBMIT = 1, /* rl_submit, the ids of the dependencies, the arguments as one value */
-    RL_DONE,       /* rl_subject (the task), then a value for each result, or one error */
+    RL_DONE,       /* rl_done, then a value for each result, or one error */
     RL_PUT,        /* rl_subject, a value */
     RL_HOLD,       /* rl_subject */
     RL_RELEASE,    /* rl_subject */
@@ -105,6 +105,13 @@ typedef struct {
 
 typedef struct {
     rl_frame frame;
+    rl_id id;
+    uint64_t started_ns; /* by CLOCK_MONOTONIC */
+    uint64_t ended_ns;
+} rl_done;
+
+typedef struct {
+    rl_frame frame;
     rl_id task;
     rl_id awaited;
 } rl_blocked;
@@ -122,6 +129,7 @@ _Static_assert(sizeof(rl_value) == 24, "rl_value");
 _Static_assert(sizeof(rl_subject) == 24, "rl_subject");
 _Static_assert(sizeof(rl_submit) == 80, "rl_submit");
 _Static_assert(sizeof(rl_execute) == 48, "rl_execute");
+_Static_assert(sizeof(rl_done) == 40, "rl_done");
 _Static_assert(sizeof(rl_blocked) == 40, "rl_blocked");
 _Static_assert(sizeof(rl_request) == 40, "rl_request");
 

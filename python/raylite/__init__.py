@@ -60,7 +60,12 @@ _LAZY_MODULES = (
     "util",
 )
 # Not in `__all__`: `import *` would load them, and hide the built-in `map`.
-_LAZY_NAMES = {"Executor": "raylite._parallel.executor", "map": "raylite._parallel.mapping"}
+_LAZY_NAMES = {
+    "Executor": "raylite._parallel.executor",
+    "map": "raylite._parallel.mapping",
+    "profile": "raylite._timeline",
+    "timeline": "raylite._timeline",
+}
 
 if _typing.TYPE_CHECKING:
     from raylite import cluster_utils as cluster_utils
@@ -73,6 +78,8 @@ if _typing.TYPE_CHECKING:
     from raylite import util as util
     from raylite._parallel.executor import Executor as Executor
     from raylite._parallel.mapping import map as map
+    from raylite._timeline import profile as profile
+    from raylite._timeline import timeline as timeline
 else:
 
     def __getattr__(name):

@@ -320,6 +320,8 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "stall_timeout": None if stall_timeout is None else float(stall_timeout),
         "env_vars": options.get("env_vars", {}),
         "folder": folder,
+        "entrypoint": " ".join(sys.orig_argv)[:500].encode(errors="replace").decode(),
+        "submission_id": os.environ.get("RAYLITE_JOB_SUBMISSION_ID"),
         "local_mode": bool(options.get("local_mode")),
         "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
     }

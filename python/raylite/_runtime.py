@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -75,7 +76,7 @@ class Runtime:
         """A driver is about to close. Wait for what its workers have printed."""
         if not self.client.closed:
             with suppress(TimeoutError, exceptions.RayError):
-                self.client.request("leave", timeout_s=_LEAVE_S)
+                self.client.request("leave", _uncaught_error(), timeout_s=_LEAVE_S)
 
     def close(self) -> None:
         """End the link. Array views stay valid for as long as they live."""
@@ -224,6 +225,14 @@ def unpicklable(value: Any, label: str, error: BaseException) -> BaseException:
     if isinstance(error, MemoryError):
         return error
     return explain_unpicklable(value, label, error, dumps)
+
+
+def _uncaught_error() -> str | None:
+    """If an exception is ending this program, name it. A prompt survives its exceptions."""
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1") or threading.main_thread().is_alive():
+        return None
+    return f"Its driver raised {type(error).__name__}."
 
 
 def _was_shut_down() -> Exception:

@@ -17,8 +17,8 @@ from raylite._core.wire.cursor cimport Cursor, over_frame, take, take_value, val
 from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.layout cimport (
     RL_DONE, RL_EXECUTE, RL_FAILED, RL_FETCH, RL_FOREVER, RL_INLINE, RL_PACKED_ARGUMENTS, RL_PIN,
-    RL_RETRYABLE, RL_STORED, RL_YIELD, rl_execute, rl_frame, rl_id, rl_request, rl_same_id,
-    rl_subject, rl_value,
+    RL_RETRYABLE, RL_STORED, RL_YIELD, rl_done, rl_execute, rl_frame, rl_id, rl_now_ns, rl_request,
+    rl_same_id, rl_value,
 )
 
 cdef enum:
@@ -52,6 +52,7 @@ cdef class Callee:
 @cython.no_gc
 cdef class Call(Running):
     cdef bytes frame
+    cdef uint64_t started_ns
     cdef readonly Callee callee
     cdef public bint is_cancelled
     cdef public bint is_interruptible  # user code is running, and may get KeyboardInterrupt
@@ -202,6 +203,7 @@ cdef class Executor:
         cdef uint32_t count = head.dependency_count
         cdef list dependencies = None
         cdef Decoder decoder
+        call.started_ns = rl_now_ns()
         call.thread = PyThread_get_thread_ident()
         if call.callee.function is None:
             call.callee.load()
@@ -291,13 +293,15 @@ cdef class Executor:
         return encoder
 
     cdef char* _begin_done(self, Call call, int flags, uint64_t size) except NULL:
-        cdef rl_subject* frame
+        cdef rl_done* frame
         self._catch_up(self.holder)
         self.client.check_open()
         if self.shared_calls is not None:
             self.shared_calls.discard(call)
-        frame = <rl_subject*>self.client.channel.begin(RL_DONE, flags, sizeof(rl_subject) + size)
+        frame = <rl_done*>self.client.channel.begin(RL_DONE, flags, sizeof(rl_done) + size)
         frame.id = call.id
+        frame.ended_ns = rl_now_ns()
+        frame.started_ns = call.started_ns or frame.ended_ns
         return <char*>(frame + 1)
 
     cdef int _send_one(self, Call call, int flags, Encoder encoder, uint64_t allocation) except -1:

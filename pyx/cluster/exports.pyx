@@ -24,6 +24,8 @@ cdef enum:
     INLINE_ARGUMENT_BYTES = 16384  # larger ones are pulled, and so cross once for many tasks
     CALLS_AWAY = 1024  # for each actor, beyond those that it can run at once
 
+cdef str DIED = "NodeDiedError"
+
 
 @cython.final
 cdef class Exports:
@@ -82,12 +84,14 @@ cdef class Exports:
             ]
         self.scheduler.book.move(task, SENT)
         task.host = host
+        definition.tally.away_count += 1
         return self.post.send(
             host,
             (
                 "run", id_to_bytes(&task.result.id), binary, task.arguments, task.flags,
                 dependencies, task.depth, task.priority, task.retries_used, task.outlives_job,
-                extras,
+                id_to_bytes(&task.parent_id) if task.parent_id.node else None,
+                self.scheduler.book.history.now_ns() - task.submitted_ns, extras,
             ),
         )
 
@@ -249,12 +253,14 @@ cdef class Exports:
                 elif task.definition.kind == CONSTRUCTOR:
                     self.scheduler.actors.lost(task.actor, "its node died", report)
                 elif may_retry(task) or task.is_cancelled:
-                    task.retries_used += not task.is_cancelled
+                    if not task.is_cancelled:
+                        self.scheduler.book.history.failed(task, error_value(DIED, report))
+                        task.retries_used += 1
                     self._take_back(task)
                 else:
                     message = (
                         f"The node running {task.definition.name}() died, and the task has no "
                         f"retries left (max_retries={task.definition.max_retries}). {report}"
                     )
-                    self.scheduler.book.fail(task, error_value("NodeDiedError", message))
+                    self.scheduler.book.fail(task, error_value(DIED, message))
         return 0

@@ -47,7 +47,8 @@ cdef class Guests:
 
     def _run(
         self, Member home, bytes binary, bytes definition_id, bytes arguments, int flags,
-        list described, depth, priority, retries_used, bint outlives_job, tuple extras,
+        list described, depth, priority, retries_used, bint outlives_job, bytes parent,
+        uint64_t age_ns, tuple extras,
     ):
         cdef rl_id id = id_from_bytes(definition_id)
         cdef Definition definition = self.scheduler.objects.find(&id).attachment
@@ -76,6 +77,9 @@ cdef class Guests:
         task.priority = priority
         task.retries_used = retries_used
         task.outlives_job = outlives_job
+        task.submitted_ns -= min(age_ns, task.submitted_ns)
+        if parent is not None:
+            task.parent_id = id_from_bytes(parent)
         if definition.kind == METHOD:
             task.caller_key = home.key, extras[2]
             task.is_rebuild = extras[2] is None

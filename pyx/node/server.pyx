@@ -22,9 +22,10 @@ from raylite._core.wire.cursor cimport (
 from raylite._core.wire.layout cimport (
     RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_BOARD_SLOTS, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH,
     RL_FETCHING, RL_FOREVER, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
-    RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_event_clear,
-    rl_event_ring, rl_fence, rl_frame, rl_id, rl_load, rl_lowest_bit, rl_now_ns, rl_request,
-    rl_set_bits, rl_spin, rl_spin_start, rl_spinner, rl_subject, rl_submit, rl_swap, rl_value,
+    RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_done,
+    rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_id, rl_load, rl_lowest_bit, rl_now_ns,
+    rl_request, rl_set_bits, rl_spin, rl_spin_start, rl_spinner, rl_subject, rl_submit, rl_swap,
+    rl_value,
 )
 
 from functools import partial
@@ -204,6 +205,8 @@ cdef class Server(Turn):
         cdef Task task
         if kind == RL_SUBMIT:
             return self._submit(peer, &cursor)
+        if kind == RL_DONE:
+            return self._done(peer, &cursor)
         if kind == RL_YIELD:
             return self._yield(peer, &cursor)
         if kind in (RL_FETCH, RL_ALLOCATE, RL_ABANDON, RL_REQUEST):
@@ -211,8 +214,6 @@ cdef class Server(Turn):
         id = &(<const rl_subject*>take(&cursor, sizeof(rl_subject))).id
         if kind == RL_RELEASE:
             self.objects.give_up(peer.process, self.objects.find(id))
-        elif kind == RL_DONE:
-            self._done(peer, self._task_on(peer, id), frame.flags, &cursor)
         elif kind == RL_PUT:
             record = self.objects.create(id)
             self.objects.take(peer.process, record)
@@ -272,10 +273,15 @@ cdef class Server(Turn):
         )
         return 0
 
-    cdef int _done(self, Peer peer, Task task, int flags, Cursor* cursor) except -1:
+    cdef int _done(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_done* head = <const rl_done*>take(cursor, sizeof(rl_done))
+        cdef Task task = self._task_on(peer, &head.id)
+        cdef int flags = head.frame.flags
         cdef const rl_value* value
         cdef uint32_t index
         assert task is not None, "a worker finished a task that it did not have"
+        task.started_ns = head.started_ns
+        task.ended_ns = task.worker.free_since_ns = head.ended_ns
         self.has_backlog |= task.worker.sent.count > 1
         if flags & RL_FAILED:
             value = take_value(cursor)

@@ -290,6 +290,7 @@ cdef class ActorTable:
         if actor.state != DEAD:
             actor.state = DEAD
             actor.death = death
+            self.book.history.actor_died(actor)
             self.living.pop(actor, None)
             if actor.owner is not None:
                 del actor.owner.actors[actor]
@@ -322,7 +323,10 @@ cdef class ActorTable:
             return 0  # the constructor had not begun, and is back in its queue
         running = ", ".join(sorted({f"{task.definition.name}()" for task in worker.sent.tasks()}))
         cause = f"its worker died{' while running ' + running if running else ''}"
-        self.lost(actor, cause, report, "OutOfMemoryError" if lacked_memory else "ActorDiedError")
+        kind = "OutOfMemoryError" if lacked_memory else "ActorDiedError"
+        if actor.constructor is not None and actor.constructor.worker is worker:
+            self.book.history.failed(actor.constructor, error_value(kind, report))
+        self.lost(actor, cause, report, kind)
         self.fail_or_retry(actor, worker.sent, report)
         return self.stop_hosting(actor)
 
@@ -355,8 +359,7 @@ cdef class ActorTable:
             return self._fail_all(calls, actor.death)
         for task in reversed(calls.tasks()):
             if may_retry(task):
-                task.retries_used += 1
-                self.book.move(task, QUEUED)
+                self.book.retry(task, error_value("ActorUnavailableError", report))
                 self.requeue(task)
                 continue
             message = (

@@ -64,6 +64,23 @@ cdef class ObjectTable:
     def all_records(self):
         return [self.lookup(binary) for binary in self.records.keys()]
 
+    def page(self, size_t slot, size_t slot_count):
+        """The records in some of the table's slots, or None past the last.
+
+        A walk in pages may miss or repeat records that others have displaced meanwhile.
+        """
+        cdef size_t index
+        if slot >= self.records.capacity:
+            return None
+        return [
+            <Record><void*>self.records.slots[index].value
+            for index in range(slot, min(slot + slot_count, self.records.capacity))
+            if self.records.slots[index].value
+        ]
+
+    def holders(self, Record record not None, list processes not None):
+        return [each for each in processes if (<Process?>each).holds.get(&record.id)]
+
     cdef Record find(self, const rl_id* id):
         cdef void* record = <void*>self.records.get(id)
         return None if record == NULL else <Record>record

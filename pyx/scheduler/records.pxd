@@ -8,6 +8,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.wire.ids cimport Identified, IdTable
+from raylite._core.wire.layout cimport rl_id
 
 cpdef enum TaskState:
     WAITING  # for its arguments, or for an earlier call by the same caller
@@ -79,6 +80,7 @@ cdef class Worker(Process):
     cdef bint is_stuck  # its task is slow: send nothing ahead
     cdef uint32_t ticket_at_tick
     cdef double idle_since
+    cdef uint64_t free_since_ns  # it became ready, or ended its last task
     cdef dict call_counts  # by function, for max_calls
     cdef public Process thread_of  # in local mode, the driver that it is a thread of
 
@@ -97,6 +99,7 @@ cdef class Record(Identified):
     cdef list dependents
     cdef Process watcher
     cdef list other_watchers
+    cdef readonly tuple maker  # the label of the definition whose result it is
     cdef readonly object attachment  # the Definition or Actor that this id names
     # In a cluster, a ready record may have neither data nor blob: its value is elsewhere.
     cdef readonly uint64_t size  # of such a value
@@ -108,6 +111,15 @@ cdef class Record(Identified):
     cdef bint is_wanted  # something waits for its value to exist or to come here
     cdef readonly list locations  # at its home: the Members that keep it
     cdef object lineage  # at its home: how to make it again
+
+
+@cython.final
+cdef class Tally:
+    # Of all the tasks that have had one name.
+    cdef int64_t state_counts[5]  # by TaskState
+    cdef readonly uint64_t away_count  # of those that are SENT
+    cdef readonly uint64_t finished_count
+    cdef readonly uint64_t failed_count  # of attempts
 
 
 @cython.final
@@ -126,6 +138,8 @@ cdef class Definition:
     cdef Record code  # the pickled function or class, if that is an object
     cdef readonly WorkClass work_class  # None for a method
     cdef readonly dict workers  # as a set in order: those that have been told of it
+    cdef readonly tuple label  # (name, kind, job id), which outlasts it in the history
+    cdef Tally tally
 
 
 @cython.final
@@ -165,6 +179,10 @@ cdef class Task:
     cdef readonly uint32_t ticket
     cdef readonly Record awaited  # what it is blocked on
     cdef readonly bint awaits_for_certain
+    cdef uint64_t submitted_ns
+    cdef uint64_t started_ns  # until its worker has said, when it was sent there
+    cdef uint64_t ended_ns  # as its worker said
+    cdef rl_id parent_id
     cdef Task parent
     cdef dict children  # as a set in order
     cdef readonly TaskList line  # the list that it stands in

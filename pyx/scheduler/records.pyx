@@ -61,6 +61,12 @@ cdef class Record(Identified):
 
 
 @cython.final
+cdef class Tally:
+    def count(self, TaskState state):
+        return self.state_counts[<int>state]
+
+
+@cython.final
 cdef class Definition:
     pass
 

@@ -27,6 +27,7 @@ cdef double MEMORY_PAUSE_S = 1
 cdef dict KINDS = {"function": FUNCTION, "constructor": CONSTRUCTOR, "method": METHOD}
 cdef dict OUTPUTS = {"streaming": STREAM, "dynamic": DYNAMIC}
 cdef str JOB_ENDED = "its job ended"
+CODE = "code", -1, ""  # the maker of a pickled function or class
 
 
 cdef bytes cancellation(Task task, str reason):
@@ -71,6 +72,7 @@ cdef class Scheduler:
         definition.priority = description.get("priority")
         definition.group = description.get("group", "")
         definition.workers = {}
+        self.book.history.define(definition)
         if definition.kind != METHOD:
             definition.max_calls = description["max_calls"]
             definition.work_class = self.placer.work_class(
@@ -80,6 +82,8 @@ cdef class Scheduler:
             hold_each(record.nested)
             if "code" in description:
                 definition.code = self.objects.lookup(description["code"])
+            if definition.code is not None:
+                definition.code.maker = CODE
         record.attachment = definition
         return definition
 
@@ -159,10 +163,12 @@ cdef class Scheduler:
         """The task has returned. Its results have been completed, unless it was cancelled."""
         cdef Worker worker = task.worker
         if task.definition.kind == CONSTRUCTOR:
+            self.book.history.finished(task)
             return self.actors.constructed(task.actor, None)
         if task.is_cancelled:
             self.book.fail(task, cancellation(task, "cancel() was called while it ran"))
         else:
+            self.book.history.finished(task)
             self.book.close(task)
         return self._left_worker(worker, task)
 
@@ -171,10 +177,10 @@ cdef class Scheduler:
         if task.definition.kind == CONSTRUCTOR:
             task.actor.record.nested = nested  # every later call fails with this error
             hold_each(nested)
+            self.book.history.failed(task, error)
             return self.actors.constructed(task.actor, error)
         if is_retryable and may_retry(task):
-            task.retries_used += 1
-            self.book.move(task, QUEUED)
+            self.book.retry(task, error)
             if task.actor is None:
                 self.placer.enqueue(task, True)
             else:
@@ -270,6 +276,7 @@ cdef class Scheduler:
 
     def worker_started(self, Worker worker not None):
         worker.has_started = True
+        worker.free_since_ns = self.book.history.now_ns()
         if worker.lease is not None:
             worker.lease.work_class.pool.failed_starts = 0
 
@@ -294,23 +301,23 @@ cdef class Scheduler:
 
     def _task_died(self, Task task, str report, bint lacked_memory):
         cdef Queue queue = task.worker.lease
+        kind = "OutOfMemoryError" if lacked_memory else "WorkerCrashedError"
         if task.is_cancelled:
             has_job = task.outlives_job or task.definition.job.driver is not None
             reason = "cancel() was called, and its worker has ended" if has_job else JOB_ENDED
             self.book.fail(task, cancellation(task, reason))
         elif may_retry(task):
             # Beside others, it may just have been unlucky. Alone, it is the cause.
-            task.retries_used += not (lacked_memory and self._has_company(task.worker))
+            counts = not (lacked_memory and self._has_company(task.worker))
             if lacked_memory:
                 queue.paused_until = self.placer.now + MEMORY_PAUSE_S
-            self.book.move(task, QUEUED)
+            self.book.retry(task, error_value(kind, report), counts)
             self.placer.enqueue(task, True)
         else:
             message = (
                 f"The worker running {task.definition.name}() died, and the task has no retries "
                 f"left (max_retries={task.definition.max_retries}).\n{report}"
             )
-            kind = "OutOfMemoryError" if lacked_memory else "WorkerCrashedError"
             self.book.fail(task, error_value(kind, message))
 
     def _has_company(self, Worker worker):
@@ -371,6 +378,7 @@ cdef class Scheduler:
         cdef ObjectTable objects = self.objects
         cdef list batch
         self.placer.now = now
+        self.book.history.turn_ns = <uint64_t>(now * 1e9)
         self.bury_orphans()
         while objects.unblocked:
             batch, objects.unblocked = objects.unblocked, []

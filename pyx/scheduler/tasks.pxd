@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.history cimport History
 from raylite._core.scheduler.objects cimport ObjectTable
 from raylite._core.scheduler.records cimport (
     Actor, Definition, Process, Record, Task, TaskState, Worker,
@@ -15,6 +16,7 @@ cdef class TaskBook:
     cdef Effects effects
     cdef ObjectTable objects
     cdef readonly Streams streams
+    cdef readonly History history
     cdef uint64_t last_sequence
     cdef readonly uint64_t open_count
 
@@ -27,6 +29,7 @@ cdef class TaskBook:
     cdef int send(self, Task task, Worker worker) except -1
     cdef list revoke(self, Worker worker)
     cdef int fail(self, Task task, bytes error, list nested=*) except -1
+    cdef int retry(self, Task task, bytes error, bint counts=*) except -1
     cdef int close(self, Task task) except -1
 
 

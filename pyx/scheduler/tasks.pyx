@@ -4,6 +4,7 @@ cimport cython
 from libc.stdint cimport int32_t, uint32_t
 
 from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.history cimport History
 from raylite._core.scheduler.objects cimport ObjectTable, hold_each
 from raylite._core.scheduler.records cimport (
     CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, WAITING, Actor,
@@ -27,6 +28,7 @@ cdef class TaskBook:
         self.effects = effects
         self.objects = objects
         self.streams = Streams(objects)
+        self.history = History()
 
     cdef Task open(
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
@@ -45,6 +47,8 @@ cdef class TaskBook:
         self.last_sequence += 1
         self.open_count += 1
         task.sequence = self.last_sequence
+        task.submitted_ns = self.history.now_ns()
+        definition.tally.state_counts[<int>WAITING] += 1
         task.caller_key = caller
         task.work_class = definition.work_class
         task.definition = definition
@@ -66,6 +70,7 @@ cdef class TaskBook:
                 record = self.objects.create(&result_id)
             record.holds += 1
             record.task = task
+            record.maker = definition.label
             if is_new and definition.result_count:
                 self.objects.take(caller, record)
                 record.watcher = caller
@@ -93,6 +98,7 @@ cdef class TaskBook:
         elif parent is not None:
             task.priority = parent.priority
         if parent is not None:
+            task.parent_id = parent.result.id
             if parent.worker is not None and parent.worker.thread_of is caller:
                 task.caller_key = parent.worker
             task.depth = parent.depth + (parent.definition.kind == FUNCTION)
@@ -114,6 +120,7 @@ cdef class TaskBook:
             if task.definition.kind != METHOD:
                 (<Route>task.line.owner).queue.away_count -= 1
                 (<Route>task.line.owner).delayed_count -= task.is_delayed
+            task.definition.tally.away_count -= 1
             task.host = None
             task.has_left_host = task.is_delayed = False
         if task.is_pulling:
@@ -126,6 +133,8 @@ cdef class TaskBook:
             if task.pinned is not None:
                 self.effects.unpin(task.pinned)
                 task.pinned = None
+        task.definition.tally.state_counts[<int>task.state] -= 1
+        task.definition.tally.state_counts[<int>target] += 1
         task.state = target
         return 0
 
@@ -142,6 +151,8 @@ cdef class TaskBook:
     cdef int send(self, Task task, Worker worker) except -1:
         self.move(task, SENT)
         task.worker = worker
+        task.started_ns = self.history.turn_ns
+        task.ended_ns = 0
         task.ticket = worker.next_ticket
         worker.next_ticket += 1
         worker.sent.push(task)
@@ -163,6 +174,7 @@ cdef class TaskBook:
 
     cdef int fail(self, Task task, bytes error, list nested=None) except -1:
         cdef Py_ssize_t index
+        self.history.failed(task, error)
         if task.actor is not None and error is task.actor.death:
             nested = task.actor.record.nested
         if task.stream is not None:
@@ -170,6 +182,12 @@ cdef class TaskBook:
         for index in range(max(task.definition.result_count, <uint32_t>1)):
             self.objects.complete(result_at(task, index), error, None, nested, True)
         return self.close(task)
+
+    cdef int retry(self, Task task, bytes error, bint counts=True) except -1:
+        """An attempt has failed, and there is to be another. The caller queues it."""
+        self.history.failed(task, error)
+        task.retries_used += counts
+        return self.move(task, QUEUED)
 
     cdef int close(self, Task task) except -1:
         cdef Py_ssize_t index

@@ -51,6 +51,12 @@ cdef extern from "raylite/frames.h" nogil:
         uint32_t ticket
         uint32_t dependency_count
 
+    ctypedef struct rl_done:
+        rl_frame frame
+        rl_id id
+        uint64_t started_ns
+        uint64_t ended_ns
+
     ctypedef struct rl_blocked:
         rl_frame frame
         rl_id task

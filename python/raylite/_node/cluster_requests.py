@@ -170,6 +170,7 @@ class ClusterRequests:
             "NodeName": facts["name"],
             "Resources": totals if member.is_alive else {},
             "Available": free,
+            "StartTimeMs": round(facts["started_at"] * 1000),
             "Labels": facts["labels"],
             "DeathReason": int(not member.is_alive),
             "DeathReasonMessage": member.reason or "",

@@ -30,6 +30,7 @@ from raylite._core.scheduler.records import Job, Member, Process
 from raylite._core.scheduler.scheduler import TICK_S
 from raylite._core.store.store import Store
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERSION, Board, Channel
+from raylite._node.chronicle import Chronicle
 from raylite._node.disk import Disk
 from raylite._node.drivers import Drivers
 from raylite._node.inquiries import Inquiries
@@ -53,6 +54,8 @@ if TYPE_CHECKING:
     from raylite._cluster.membership import Membership
 
 _LINEAGE_BYTES = 256 << 20
+_HISTORY_SIZE = 50_000
+_BYTES_PER_REMEMBERED_TASK = 32 << 10  # Of the machine's memory; a task takes about 100.
 _HAND_OVER_S = 6.0
 _LAST_TURN_S = 0.01  # In which a client that asked for the node's drain gets its answer.
 _STORE_SHARE = 0.3
@@ -89,6 +92,11 @@ class Node:
 
         gauge = MemoryGauge()
         self._make_core(_resources(config, gauge, self.ip, self.role == "head"))
+        history_size = config["task_history"]
+        if history_size is None:
+            history_size = min(_HISTORY_SIZE, gauge.limit_bytes() // _BYTES_PER_REMEMBERED_TASK)
+        self.scheduler.book.history.reserve(history_size)
+        self.chronicle = Chronicle(self, history_size // 4)
         self.reports = Reports(self)
         self.traces = Traces(self)
         self.inquiries = Inquiries(self)
@@ -185,8 +193,9 @@ class Node:
         }
         link.welcome(facts, self._board_fd, self._doorbell_fd, self._arena_fd)
 
-    def report(self, job: Job | None, text: str, topic: Any = None) -> None:
-        self.reports.report(job, text, topic)
+    def report(self, job: Job | None, text: str, kind: str = "notice") -> None:
+        self.chronicle.problems.append(self.chronicle.problem(kind, job, text))
+        self.reports.report(job, text)
 
     # The agent's surroundings.
 
@@ -207,9 +216,10 @@ class Node:
         self.transfers.member_died(member)
         self.reports.forget(member)
         self.inquiries.member_died(member)
+        self.chronicle.member_died(member)
         is_news = member.facts and member.facts["role"] != "driver" and self._starter is None
         if is_news and member.successor is None:
-            self.report(None, f"The {member} is dead: {member.reason}.")
+            self.report(None, f"The {member} is dead: {member.reason}.", "node")
 
     def left(self, reason: str, was_drained: bool) -> None:
         self.must_rejoin |= self.role == "node" and not (was_drained or self.is_stopping)
@@ -282,6 +292,7 @@ class Node:
     def _keep_house(self) -> None:
         now = time.monotonic()
         self._stalls.check(now)
+        self.chronicle.retire_stalls(now)
         if self.membership is not None:
             self.agent.me.holders = [tuple(holder) for holder in own_holders(self.agent)]
             self.agent.me.store_bytes = self.store.used_bytes

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPT_PAUSE_S = 0.5
+_VANISHED = "Its driver ended without shutting down: it was killed, or crashed."
 
 
 class _Driver(NamedTuple):
@@ -70,7 +71,10 @@ class Drivers:
 
     def join(self, process: Process, settings: dict[str, Any]) -> dict[str, Any]:
         settings["job_id"] = os.urandom(4).hex()
+        origin = settings.pop("entrypoint"), settings.pop("submission_id")
         self._node.agent.start_job(process, settings)
+        if not settings["is_onlooker"]:
+            self._node.chronicle.job_began(process, *origin)
         return settings
 
     def close(self) -> None:
@@ -102,6 +106,7 @@ class Drivers:
         link.close()
         del self._drivers[process]
         if process.job is not None:
+            self._node.chronicle.job_ended(process, _VANISHED)
             self._node.agent.end_job(process)
             self._node.reports.forget(process)
         if owns_node:

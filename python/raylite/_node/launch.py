@@ -29,6 +29,7 @@ OWNER_VARIABLE = "_RAYLITE_NODE_OWNER"
 _PATIENCE_S = 10.0
 _START_S = 120.0
 _EXIT_S = 10.0
+_LONGEST_HISTORY = 10_000_000
 
 _own_roots: set[str] = set()  # Where this process has started nodes, and so looks for them.
 
@@ -320,11 +321,22 @@ def _config(
         "name": str(options.get("_node_name") or ip or socket.gethostname()),
         # In local mode, ending a worker would free nothing.
         "memory_threshold": 1.0 if options.get("local_mode") else _memory_threshold(),
+        "task_history": _task_history(),
         "local_mode": bool(options.get("local_mode")),
         "is_standalone": is_standalone,
         "cluster": cluster,
         "uses_numpy": is_standalone or "numpy" in sys.modules,
     }
+
+
+def _task_history() -> int | None:
+    text = os.environ.get("RAYLITE_TASK_HISTORY")
+    if text and not (text.isascii() and text.isdigit() and int(text) <= _LONGEST_HISTORY):
+        raise ValueError(
+            f"RAYLITE_TASK_HISTORY={text!r} is not a count. Give how many tasks a node is to "
+            f"remember, from 0 to {_LONGEST_HISTORY}."
+        )
+    return int(text) if text else None
 
 
 def _memory_threshold() -> float:

@@ -35,7 +35,7 @@ _REMEDY = (
 class MemoryMonitor:
     def __init__(self, node: Node, gauge: MemoryGauge, threshold: float) -> None:
         self._node = node
-        self._gauge = gauge
+        self.gauge = gauge
         self._threshold = threshold
         self._victim: Worker | None = None
         self._trim_until: float | None = None  # None while memory is not short.
@@ -50,14 +50,14 @@ class MemoryMonitor:
         if not self._unclaimed_kills:
             return None
         self._unclaimed_kills.pop()
-        usage = self._gauge.usage()
+        usage = self.gauge.usage()
         return (
             f"was killed by the kernel's OOM killer: {usage.source} ran out of its "
-            f"{format_bytes(usage.limit_bytes)} of memory.\n{self._largest_users(usage, 'other ')}"
+            f"{format_bytes(usage.limit_bytes)} of memory.\n{self.largest_users(usage, 'other ')}"
         )
 
     def _count_kernel_kills(self) -> None:
-        now, count = time.monotonic(), self._gauge.oom_kills()
+        now, count = time.monotonic(), self.gauge.oom_kills()
         self._unclaimed_kills = [at for at in self._unclaimed_kills if now - at < _CLAIM_S]
         self._unclaimed_kills += [now] * (count - self._kernel_kills)
         self._kernel_kills = max(count, self._kernel_kills)
@@ -66,7 +66,7 @@ class MemoryMonitor:
         pause_s = _LONGEST_PAUSE_S
         try:
             self._count_kernel_kills()
-            usage = self._gauge.usage(self._threshold)
+            usage = self.gauge.usage(self._threshold)
             headroom = usage.limit_bytes * self._threshold - usage.used_bytes
             if self._threshold < 1:
                 if headroom < 0:
@@ -96,13 +96,13 @@ class MemoryMonitor:
             if not self._has_warned:
                 self._has_warned = True
                 text = f"Memory is short, and ending a worker would not help: {state}."
-                self._node.report(None, f"{text}\n{self._largest_users(usage)}")
+                self._node.report(None, f"{text}\n{self.largest_users(usage)}", "memory")
             return
-        report = f"was killed by raylite's memory monitor: {state}.\n{self._largest_users(usage)}"
+        report = f"was killed by raylite's memory monitor: {state}.\n{self.largest_users(usage)}"
         self._node.workers.processes[victim].memory_report = report
         if not self._has_warned:
             self._has_warned = True
-            self._node.report(victim.job, f"The {describe_worker(victim)} {report}")
+            self._node.reports.report(victim.job, f"The {describe_worker(victim)} {report}")
         self._node.scheduler.end_worker(victim, True)
 
     def _choose_victim(self, usage: Usage) -> Worker | None:
@@ -122,7 +122,7 @@ class MemoryMonitor:
         threshold = max(sizes[worker] for worker in group) // 2
         return max((worker for worker in group if sizes[worker] >= threshold), key=_age_rank)
 
-    def _largest_users(self, usage: Usage, other: str = "") -> str:
+    def largest_users(self, usage: Usage, other: str = "") -> str:
         node = self._node
         names = {worker.pid: describe_worker(worker) for worker in node.scheduler.placer.workers}
         names |= {driver.pid: "driver" for driver in node.drivers.processes()}

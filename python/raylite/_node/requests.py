@@ -17,10 +17,11 @@ class Requests(ClusterRequests):
     def join(self, driver: Process, settings: dict[str, Any]) -> dict[str, Any]:
         return self._node.drivers.join(driver, settings)
 
-    def leave(self, driver: Process) -> Later:
+    def leave(self, driver: Process, failure: str | None) -> Later:
         """The driver is about to go. All that its workers have printed precedes the answer."""
         job = driver.job
         assert job is not None
+        self._node.chronicle.job_ended(driver, failure)
         return lambda reply: self._node.reports.flush(job, partial(reply, None))
 
     def started(self, worker: Worker, pid: int) -> None:
@@ -34,6 +35,10 @@ class Requests(ClusterRequests):
 
     def printed(self, driver: Process, size: int) -> None:
         self._node.reports.printed(driver, size)
+
+    def span(self, process: Process, *span: Any) -> None:
+        is_driver = not isinstance(process, Worker)
+        self._node.chronicle.spans.append((process.number, process.pid, is_driver, *span))
 
     def drain_output(self, worker: Worker) -> None:
         for stream in self._node.workers.processes[worker].streams:

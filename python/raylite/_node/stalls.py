@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._core.scheduler.records import Kind
 from raylite._node import explanations
@@ -64,6 +64,11 @@ class Stalls:
             elif now - reported_at > _REPEAT_AFTER_S:
                 del self._reported_at[key]
 
+    def _report(self, key: Hashable, job: Job, text: Callable[[], str], topic: Any = None) -> None:
+        self._node.chronicle.stalled(key, job, text)
+        if self._is_news(key, time.monotonic()):
+            self._node.reports.report(job, text(), topic)
+
     def _is_news(self, key: Hashable, now: float) -> bool:
         """A stall is reported once, and its like again only after a long spell without any."""
         self._reported_now.add(key)
@@ -105,8 +110,8 @@ class Stalls:
             if len(waiting) < _REPORTS_PER_CHECK:
                 waiting.append(self._describe(queue, shortage, ""))
             text = partial(self._describe, queue, shortage, f" for {waited_s:.0f} s")
-            if is_stalled and self._is_news((job, topic), now):
-                self._node.report(job, text(), topic)
+            if is_stalled:
+                self._report((job, topic), job, text, topic)
             if kind != "busy" and _has_timed_out(job, waited_s):
                 self._give_up(queue.tasks.tasks(), text())
 
@@ -139,8 +144,8 @@ class Stalls:
                     f"caller takes no items.{effect} Read it, drop it or cancel it."
                 )
                 limit_s = _IDLE_AFTER_S if held_up else _BUSY_AFTER_S
-                if waited_s >= limit_s and self._is_news((job, "paused", name), now):
-                    self._node.report(job, text)
+                if waited_s >= limit_s:
+                    self._report((job, "paused", name), job, partial(str, text))
                 if _has_timed_out(job, waited_s):
                     self._give_up(behind, text)
 
@@ -162,8 +167,8 @@ class Stalls:
             "raise the actor's max_concurrency."
         )
         key = job, frozenset(task.definition.name for task in tasks)
-        if waited_s >= _REPORT_AFTER_S and self._is_news(key, time.monotonic()):
-            self._node.report(job, text)
+        if waited_s >= _REPORT_AFTER_S:
+            self._report(key, job, partial(str, text))
         if victim is not None and _has_timed_out(job, waited_s):
             post = self._node.agent.post
             post.send(post.member(victim[0]), ("give_up", victim[1], text))

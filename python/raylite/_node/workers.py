@@ -178,6 +178,8 @@ class WorkerProcess:
         if self._setup is not None:
             self._setup.workers.pop(self, None)
         self._node.workers.remove(self)
+        is_meant = self.worker.is_leaving or self._node.is_stopping
+        self._node.chronicle.worker_ended(self.worker, report, lacked_memory, is_meant)
         self._node.scheduler.worker_died(self.worker, report, lacked_memory)
         self.worker.peer = None
 

@@ -19,6 +19,7 @@ from raylite._core.scheduler.records import (
 )
 from raylite._core.scheduler.tasks import TaskBook
 
+CODE: tuple[str, int, str]
 TICK_S: float
 
 @final

@@ -1,0 +1,41 @@
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.scheduler.records cimport Actor, Definition, Task
+from raylite._core.wire.layout cimport rl_id
+
+
+ctypedef struct Attempt:
+    rl_id task
+    rl_id parent
+    rl_id actor
+    uint64_t submitted_ns
+    uint64_t started_ns  # 0 if it never ran
+    uint64_t ended_ns
+    void* label  # its definition's; the ring owns a reference
+    uint32_t worker
+    int pid
+    uint32_t number  # 0 for a task's first attempt
+    unsigned char has_failed
+    unsigned char was_cancelled
+
+
+@cython.final
+cdef class History:
+    cdef Attempt* ring
+    cdef readonly size_t capacity
+    cdef size_t next_slot
+    cdef readonly uint64_t count  # of all attempts so far; each one's position
+    cdef uint64_t turn_ns  # when the scheduler's present turn began
+    cdef readonly object failures  # by position, oldest first: (row, error)
+    cdef readonly dict tallies  # by (name, kind)
+    cdef readonly object dead_actors
+    cdef bytes last_error  # one death fails many calls
+    cdef bytes last_abridged
+
+    cdef uint64_t now_ns(self) noexcept
+    cdef int define(self, Definition definition) except -1
+    cdef void finished(self, Task task) noexcept
+    cdef int failed(self, Task task, bytes error) except -1
+    cdef int actor_died(self, Actor actor) except -1
+    cdef Attempt* _append(self, Task task) noexcept
