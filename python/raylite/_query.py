@@ -26,6 +26,11 @@ class Query(NamedTuple):
             for value in values
         )
 
+    def required(self, column: str) -> str | None:
+        """Return the one value that the filters allow in that column, if they name one."""
+        wanted = (text for name, is_equal, text in self.filters if name == column and is_equal)
+        return next(wanted, None)
+
 
 def as_text(value: Any) -> str:
     return str(value).lower()

@@ -47,7 +47,8 @@ def test_the_history_is_bounded_but_keeps_failures_and_counts_all(start, monkeyp
     assert state.list_tasks(search="VALUEerror") == [
         state.list_tasks(filters=[("state", "!=", "FINISHED")])[0]
     ]
-    assert len(state.list_tasks(limit=7)) == 7
+    assert state.list_tasks(search=rows[5].task_id.upper()) == [rows[5]]
+    assert len(state.list_tasks(limit=7, search="othin")) == 7
 
     ray.get([nothing.options(name=f"name{i}").remote() for i in range(1100)])
     assert len(state.summarize_tasks()["cluster"]["summary"]) == 1001

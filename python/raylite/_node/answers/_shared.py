@@ -22,6 +22,8 @@ TASK_TYPES = {
     int(Kind.CONSTRUCTOR): "ACTOR_CREATION_TASK",
     int(Kind.METHOD): "ACTOR_TASK",
 }
+# Of waiting tasks, and of small objects. There may be millions, and a search may match none.
+SEARCHED_ROWS = 50_000
 PAGE_ROWS = 128
 _SLICE_S = 0.001
 _PAGE_SLOTS = 512
@@ -73,7 +75,12 @@ def in_slices(node: Node, steps: Steps) -> Callable[[Callable[..., None]], None]
     return advance
 
 
-def record_pages(node: Node) -> Iterator[list[Record]]:
+def record_pages(node: Node, only_id: str | None = None) -> Iterator[list[Record]]:
+    if only_id is not None:
+        is_id = re.fullmatch("[0-9a-f]{32}", only_id)
+        record = node.scheduler.objects.lookup(bytes.fromhex(only_id)) if is_id else None
+        yield [] if record is None else [record]
+        return
     slot = 0
     while (page := node.scheduler.objects.page(slot, _PAGE_SLOTS)) is not None:
         yield page

@@ -61,10 +61,14 @@ def _largest(node: Node, query: Query) -> _shared.Steps:
     holders = _Holders(node)
     heap: list[tuple[int, int, Row]] = []
     order, seen = count(), set()
-    for page in _shared.record_pages(node):
+    budget = _shared.SEARCHED_ROWS
+    for page in _shared.record_pages(node, query.required("object_id")):
         for record in page:
+            if budget <= 0 and record.blob is None:
+                continue
             size = size_of(record)
             if (len(heap) < query.limit or size > heap[0][0]) and is_users(record):
+                budget -= 1
                 row = _row(node, record) | holders.describe(record)
                 if query.matches(row) and row["object_id"] not in seen:
                     seen.add(row["object_id"])

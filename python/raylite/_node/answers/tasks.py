@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from raylite._core.scheduler.history import row_of
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from raylite._core.scheduler.records import Task
     from raylite._node.daemon import Node
 
+_OWN_COLUMNS = "task_id", "parent_task_id", "creation_time_ms", "start_time_ms", "end_time_ms"
 _WAITING_STATES = {
     TaskState.WAITING: "PENDING_ARGS_AVAIL",
     TaskState.QUEUED: "PENDING_NODE_ASSIGNMENT",
@@ -42,10 +44,11 @@ class _Search:
         self._query = query
         self._offset_ns = _shared.clock_offset_ns()
         self._rows: dict[tuple[bytes, int, int], Row] = {}
-        wanted = (
-            text for column, is_equal, text in query.filters if column == "task_id" and is_equal
+        self._only_id = query.required("task_id")
+        self._shared_part = query._replace(
+            filters=[each for each in query.filters if each[0] not in _OWN_COLUMNS]
         )
-        self._only_id = next(wanted, None)
+        self._verdicts: dict[tuple[Any, ...], bool] = {}  # By actor, label, attempt and worker.
 
     def run(self) -> Steps:
         for _ in self._steps():
@@ -61,16 +64,42 @@ class _Search:
                 self._add_open(task)
             yield
         if node.scheduler.book.open_count and allows("state", *_WAITING_STATES.values()):
-            for page in _shared.record_pages(node):
-                for record in page:
-                    if record.task is not None and record.task.result is record:
-                        self._add_open(record.task)
-                yield
+            yield from self._waiting()
         outcomes = {False: allows("state", "FINISHED"), True: allows("state", "FAILED")}
         for attempts in _shared.attempt_pages(node) if any(outcomes.values()) else ():
             for position, attempt in attempts:
-                if outcomes[attempt.has_failed] and self._only_id in (None, attempt.task.hex()):
+                if outcomes[attempt.has_failed] and self._may_match(attempt):
                     self._add_ended(position, attempt)
+            yield
+
+    def _may_match(self, attempt: Attempt) -> bool:
+        """Rule out most successes without making their rows, which differ little but in ids."""
+        task_id, search = attempt.task.hex(), self._query.search
+        if self._only_id not in (None, task_id):
+            return False
+        if attempt.has_failed or (
+            search and search in f"{task_id} {(attempt.parent or b'').hex()}"
+        ):
+            return True
+        kind = attempt[2:7]
+        if kind not in self._verdicts:
+            self._verdicts[kind] = self._shared_part.matches(
+                self._row(attempt, "FINISHED") | dict.fromkeys(_OWN_COLUMNS)
+            )
+        return self._verdicts[kind]
+
+    def _waiting(self) -> Iterator[None]:
+        budget = _shared.SEARCHED_ROWS
+        is_wanted = cache(lambda label: self._query.allows("name", _shared.task_name(label)))
+        for page in _shared.record_pages(self._node, self._only_id):
+            for record in page:
+                task = record.task
+                if task is not None and task.result is record and is_wanted(task.definition.label):
+                    self._add_open(task)
+                    budget -= 1
+                    yield
+            if budget <= 0:
+                break
             yield
 
     def _add_open(self, task: Task) -> None:

@@ -85,7 +85,7 @@ def actors(source: Source, query: Query) -> list[Row]:
                 first[column] = first[column] or row[column]
     for row in rows:
         del row["is_supervised"]
-    return sorted([*merged.values()][::-1], key=lambda row: row["state"] == "DEAD")
+    return sorted(merged.values(), key=lambda row: row["state"] != "DEAD")[::-1]
 
 
 def objects(source: Source, query: Query) -> list[Row]:
