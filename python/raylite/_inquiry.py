@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from raylite import _lifecycle, _runtime
+from raylite._node.launch import describe_silence
 from raylite._runtime import Runtime
 
 _MARGIN_S = 2.0
@@ -18,7 +19,7 @@ class Answers(NamedTuple):
 
 
 @contextmanager
-def reach(address: str | None = None) -> Iterator[Runtime]:
+def reach(address: str | None = None, timeout_s: float = _lifecycle.VISIT_S) -> Iterator[Runtime]:
     """Yield this program's own link, or one to the cluster at `address`. Never start a session."""
     current = _runtime.current
     if current is not None and not current.client.closed:
@@ -26,7 +27,7 @@ def reach(address: str | None = None) -> Iterator[Runtime]:
         if address in names:
             yield current
             return
-    with _lifecycle.visit(_lifecycle.find_cluster(address, None)) as runtime:
+    with _lifecycle.visit(_lifecycle.find_cluster(address, None), timeout_s=timeout_s) as runtime:
         yield runtime
 
 
@@ -42,7 +43,4 @@ def ask(
     try:
         return Answers(*runtime.client.request(*question, timeout_s=timeout_s + _MARGIN_S))
     except TimeoutError:
-        raise TimeoutError(
-            f"The raylite daemon (pid {runtime.node['pid']}) did not answer in {timeout_s:g} s. It "
-            "may be stopped, in a debugger, or short of CPU or memory."
-        ) from None
+        raise TimeoutError(describe_silence(runtime.node["pid"], timeout_s)) from None

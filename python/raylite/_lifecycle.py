@@ -22,6 +22,8 @@ from raylite._version import __version__
 # A node to attach to, the head of a cluster with no node here, or None for a new local session.
 _Target = Session | tuple[str, int] | None
 
+VISIT_S = 30.0
+
 
 class RayContext(Mapping[str, Any]):
     """What `init` returns: facts about the session. As a context manager, it shuts down."""
@@ -171,10 +173,13 @@ def find_cluster(address: str | None, temp_dir: str | None) -> Session | tuple[s
 
 @contextmanager
 def visit(
-    target: Session | tuple[str, int], temp_dir: str | None = None, token_file: str | None = None
+    target: Session | tuple[str, int],
+    temp_dir: str | None = None,
+    token_file: str | None = None,
+    timeout_s: float = VISIT_S,
 ) -> Iterator[Runtime]:
     """Attach to a cluster in order to ask it things, leaving this program's own link alone."""
-    options: dict[str, Any] = {"log_to_driver": False, "is_onlooker": True}
+    options: dict[str, Any] = {"log_to_driver": False, "is_onlooker": True, "timeout_s": timeout_s}
     cluster = _driver_settings(target, temp_dir, token_file)
     if cluster is not None:  # Apart, or polling would prune the logs of sessions that matter.
         options["_temp_dir"] = f"{temp_root(temp_dir)}/visits"
@@ -239,6 +244,8 @@ def _connect(
             pid, sock, session = launch.start_daemon(options, is_standalone=False, cluster=cluster)
             undo.callback(launch.await_exit, pid, session)
         undo.enter_context(sock)
+        if "timeout_s" in options:
+            launch.expect_answer(sock, session, options["timeout_s"], pid)
         welcome, fds = launch.await_welcome(sock, session, is_joining=cluster is not None)
         with ExitStack() as undo_descriptors:
             undo_descriptors.callback(_control.close_all, fds)
@@ -253,18 +260,18 @@ def _connect(
             RuntimeError
         ) as error:  # Explained now, while the daemon still counts against limits.
             raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
-        runtime.join(_job_settings(options))
+        runtime.join(_job_settings(options), options.get("timeout_s"))
         undo.pop_all()
     return runtime
 
 
-def _address_from_environment() -> str | None:
+def address_from_environment() -> str | None:
     return os.environ.get("RAYLITE_ADDRESS") or os.environ.get("RAY_ADDRESS") or None
 
 
 def _find(address: str | None, temp_dir: str | None) -> _Target:
     if address is None or address == "auto":
-        address = _address_from_environment() or address
+        address = address_from_environment() or address
     if address == "local":
         return None
     if address is not None and address != "auto":

@@ -68,9 +68,9 @@ class Runtime:
         )
         self.service = Service(self.client)
 
-    def join(self, settings: dict[str, Any]) -> None:
+    def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:
         """Begin a driver's job."""
-        self.job = self.client.request("join", settings)
+        self.job = self.client.request("join", settings, timeout_s=timeout_s)
 
     def leave(self) -> None:
         """A driver is about to close. Wait for what its workers have printed."""

@@ -54,6 +54,7 @@ def timeline(
     *,
     address: str | None = None,
     limit: int | None = None,
+    timeout: float = 30,
 ) -> list[Event] | None:
     """Return the recent tasks and spans as trace events, or write them to a JSON file.
 
@@ -61,6 +62,7 @@ def timeline(
         filename: Where to write. Perfetto and chrome://tracing open the file.
         address: The cluster; by default this program's, or else "auto".
         limit: Only the latest so many tasks, and as many spans, of each node.
+        timeout: Seconds that the nodes have to answer. A silent one gives a warning.
     """
     from raylite.util.state._asking import ask, check_limit
 
@@ -68,7 +70,7 @@ def timeline(
         require("filename", filename, (str, os.PathLike), "a path")
     with _inquiry.reach(address) as runtime:
         most = 1 << 30 if limit is None else check_limit(limit)
-        nodes, _ = ask(runtime, "timeline", most, timeout=30, is_strict=False)
+        nodes, _ = ask(runtime, "timeline", most, timeout=timeout, is_strict=False)
     events = [
         event
         for number, node_id in enumerate(sorted(nodes), 1)

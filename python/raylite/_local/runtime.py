@@ -53,8 +53,8 @@ class LocalRuntime(Runtime):
     def worker(self, _: Worker | None) -> None:
         pass
 
-    def join(self, settings: dict[str, Any]) -> None:
-        super().join(settings)
+    def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:
+        super().join(settings, timeout_s)
         variables = self.job["env_vars"]
         self._old_variables = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)

@@ -16,7 +16,7 @@ from typing import Any
 from raylite import _control, exceptions
 from raylite._core.serialization.decoder import decode_plain
 from raylite._options import require, show
-from raylite._system.exits import kill_group, open_pidfd
+from raylite._system.exits import kill_group, open_pidfd, process_state
 from raylite._system.gpus import visible_gpu_ids
 from raylite._system.limits import describe_failure
 from raylite._system.logfile import log_tail
@@ -158,6 +158,36 @@ def await_welcome(
     if message[0] == "refused":
         raise (ConnectionError if is_joining else exceptions.RaySystemError)(message[1])
     return message[1], fds
+
+
+def expect_answer(
+    sock: socket.socket, session: Session, timeout_s: float, own_pid: int | None
+) -> None:
+    """Give up sooner than `await_welcome`. `own_pid` is that of a daemon started for a visit."""
+    if own_pid is not None:
+        timeout_s = max(timeout_s, _PATIENCE_S)  # It has to start, and its own errors say more.
+    if _is_readable(sock.fileno(), timeout_s):
+        return
+    if own_pid is not None:
+        kill_group(own_pid)
+        raise TimeoutError(
+            f"The head did not admit this machine in {timeout_s:g} s. It may be stopped, "
+            "overloaded or cut off."
+        )
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid = int.from_bytes(credentials[:4], sys.byteorder)
+    raise TimeoutError(f"{describe_silence(pid, timeout_s)} Its log is {session.daemon_log}.")
+
+
+def describe_silence(pid: int, timeout_s: float) -> str:
+    """Say why a daemon on this machine does not answer, as far as the kernel knows."""
+    causes = {
+        "stopped": f"It is stopped, by a signal or a debugger. `kill -CONT {pid}` resumes it.",
+        "waiting for I/O": "It waits for a disk: the machine may be swapping.",
+        "running": "It is busy, or short of CPU. Try a longer timeout.",
+    }
+    cause = causes.get(process_state(pid), "It may be frozen, or short of CPU or memory.")
+    return f"The raylite daemon (pid {pid}) did not answer in {timeout_s:g} s. {cause}"
 
 
 def await_exit(pid: int, session: Session) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import signal
 
+_STATES = {b"R": "running", b"D": "waiting for I/O", b"T": "stopped", b"Z": "ended", b"X": "ended"}
+
 
 def describe_exit(code: int | None) -> str:
     """Return words such as "exited with code 1". A negative code is a signal."""
@@ -61,3 +63,13 @@ def reap_children() -> list[tuple[int, int]]:
     except ChildProcessError:
         pass
     return reaped
+
+
+def process_state(pid: int, thread_id: int | None = None) -> str:
+    """Return "running", "sleeping", "waiting for I/O", "stopped" or "ended"."""
+    try:
+        with open(f"/proc/{pid}/task/{thread_id or pid}/stat", "rb") as file:
+            letter = file.read().rpartition(b") ")[2][:1]
+    except OSError:
+        return "ended"
+    return _STATES.get(letter.upper(), "sleeping")
