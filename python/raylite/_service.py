@@ -1,6 +1,6 @@
 """The service thread: it does what must happen while no other thread waits on the daemon.
 
-That is futures, workers' output, reports and cancellation. It sleeps when there are none.
+That is futures, workers' output, reports, cancellation and stacks. It sleeps when there are none.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ class Service:
         self.handlers: dict[str, Callable[..., None]] = {
             "output": self._print_output,
             "report": _print_report,
+            "stacks": self.send_stacks,
         }
         self.repeat: Callable[[], bool] | None = None  # Called often, until it returns False.
 
@@ -45,6 +46,16 @@ class Service:
         if self._thread not in (None, threading.current_thread()):
             assert self._thread is not None
             self._thread.join(_JOIN_S)
+
+    def thread_id(self) -> int:
+        assert self._thread is not None and self._thread.native_id is not None
+        return self._thread.native_id
+
+    def send_stacks(self, loop: Any = None) -> None:
+        with suppress(Exception):  # Being looked at must not end this thread.
+            from raylite._stack_capture import describe_threads
+
+            self._client.tell("stacks_taken", describe_threads(loop))
 
     def forget_thread(self) -> None:
         self._thread = None

@@ -100,6 +100,7 @@ class Node:
         self.reports = Reports(self)
         self.traces = Traces(self)
         self.inquiries = Inquiries(self)
+        self.stack_listeners: set[Callable[[Process, Any], None]] = set()
         self.drivers = Drivers(self)
         self.memory = MemoryMonitor(self, gauge, config["memory_threshold"])
         self._stalls = Stalls(self)

@@ -24,6 +24,13 @@ def running_tasks(worker: Worker) -> list[Task]:
     return tasks
 
 
+def title_of(worker: Worker) -> str:
+    if worker.actor is not None:
+        return f"actor {worker.actor.class_name}"
+    task = worker.sent.first()
+    return "idle" if task is None else f"task {task.definition.name}"
+
+
 def is_running(task: Task) -> bool:
     return task.worker is not None and task in running_tasks(task.worker)
 

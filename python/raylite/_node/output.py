@@ -10,8 +10,9 @@ import fcntl
 import os
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raylite._system.limits import describe_failure
 from raylite._system.logfile import RotatingLog
@@ -19,7 +20,7 @@ from raylite._system.logfile import RotatingLog
 if TYPE_CHECKING:
     from raylite._core.scheduler.records import Job, Worker
     from raylite._node.daemon import Node
-    from raylite._node.threads import Threads
+    from raylite._node.threads import Done, Threads
 
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 15
@@ -134,6 +135,10 @@ class Output:
     def write(self, file: RotatingLog, data: bytes) -> None:
         self._unwritten_bytes += len(data)
         self._thread.run(partial(file.write, data), partial(self._written, len(data)))
+
+    def after_writes(self, job: Callable[[], Any], done: Done) -> None:
+        """Run a job that reads logs, once all that has come so far is in them."""
+        self._thread.run(job, done)
 
     def forward(self, job: Job, label: str, pid: int, is_stderr: bool, data: bytes) -> None:
         self._node.reports.forward(job, label, f"pid={pid}", is_stderr, data)

@@ -44,6 +44,10 @@ class Requests(ClusterRequests):
         for stream in self._node.workers.processes[worker].streams:
             stream.drain()
 
+    def stacks_taken(self, process: Process, threads: list[dict[str, Any]]) -> None:
+        for listener in self._node.stack_listeners:
+            listener(process, threads)
+
     def define(self, process: Process, binary: bytes, description: dict[str, Any]) -> None:
         scheduler = self._node.scheduler
         assert process.job is not None

@@ -24,6 +24,7 @@ from setproctitle import setproctitle
 from raylite import _control, _runtime
 from raylite._core.client.execution import Call, DependencyFailed, Executor
 from raylite._errors import pack_task_error
+from raylite._stack_capture import allow_dumps
 from raylite._system.limits import describe_failure, explain_refusal
 from raylite._worker.callees import Routine
 
@@ -65,6 +66,7 @@ def run(sock: socket.socket) -> NoReturn:
         runtime = _runtime.current = _runtime.Runtime(sock, welcome, fds)
         worker = runtime.worker = Worker(runtime)
         runtime.service.start()
+        allow_dumps(runtime.service.thread_id())
     except (OSError, RuntimeError, MemoryError) as error:
         print(describe_failure("start a worker", error), file=sys.stderr)
         os._exit(1)
@@ -92,6 +94,7 @@ class Worker:
         self._is_exiting = False
         self._to_interrupt: Call | None = None
         runtime.service.handlers["cancel"] = self._cancel
+        runtime.service.handlers["stacks"] = lambda: runtime.service.send_stacks(self.event_loop)
         self._catch_interrupts()
 
     def serve(self) -> NoReturn:
