@@ -4,8 +4,25 @@ from __future__ import annotations
 
 import sys
 
-from raylite._cli import common, drain, run, start, status, stop
+from raylite._cli import (
+    common,
+    doctor,
+    drain,
+    get,
+    listing,
+    logs,
+    memory,
+    run,
+    stack,
+    start,
+    status,
+    stop,
+    summary,
+    timeline,
+)
 from raylite._cli.common import Parser, add_log_flags
+
+_INSPECTING = status, stack, logs, listing, get, summary, memory, timeline, doctor
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -19,13 +36,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"raylite {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.SUMMARY)
-    for module in (start, stop, status, drain):
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
+    for module in (start, stop, drain, *_INSPECTING):
+        name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(
-            name,
+            getattr(module, "NAME", name),
             aliases=getattr(module, "ALIASES", ()),
-            help=summary.partition("\n")[0],
-            description=summary,
+            help=about.partition("\n")[0],
+            description=about,
         )
         module.add_arguments(command)
         add_log_flags(command)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from raylite import exceptions
+from raylite._cli.text import safe
 from raylite._system.limits import describe_failure
 
 ANSWER_S = 30.0
@@ -70,7 +71,7 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr)
+    print(safe(f"Warning: {text}", "\n"), file=sys.stderr)
 
 
 def run(parser: Parser, command: Callable[[dict[str, Any]], None], options: dict[str, Any]) -> int:
@@ -86,7 +87,7 @@ def run(parser: Parser, command: Callable[[dict[str, Any]], None], options: dict
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Failure, ConnectionError, TimeoutError, exceptions.RayError) as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
+        print(safe(f"{parser.prog}: {error}", "\n\t"), file=sys.stderr)
         return 1
     except OSError as error:
         print(describe_failure(f"run `{parser.prog}`", error), file=sys.stderr)

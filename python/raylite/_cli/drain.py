@@ -7,7 +7,7 @@ from typing import Any
 
 from raylite import _lifecycle
 from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
-from raylite._cli.status import node_address
+from raylite._cli.inspecting import TIMEOUT_S, find_node, node_address
 from raylite._node import launch
 from raylite._system.sessions import temp_root
 
@@ -34,7 +34,9 @@ def run(options: dict[str, Any]) -> None:
         raise ValueError("Name one node, either as NODE or with --node-id.")
     name = names.pop() if names else _own_node_id(options["_temp_dir"])
     target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
-    with _lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
+    with _lifecycle.visit(
+        target, options["_temp_dir"], options["token_file"], TIMEOUT_S
+    ) as runtime:
         node = find_node(name, runtime.client.request("nodes", timeout_s=ANSWER_S))
         label = f"{node['NodeID'][:12]} ({node_address(node)})"
         print(
@@ -57,20 +59,3 @@ def _own_node_id(temp_dir: str | None) -> str:
             "`raylite status` lists them all."
         )
     return ids[0]
-
-
-def find_node(text: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:
-    living = [node for node in nodes if node["Alive"]]
-    found = [
-        node
-        for node in living
-        if text in (node["NodeName"], node["NodeManagerAddress"], node_address(node))
-    ] or [node for node in living if text and node["NodeID"].startswith(text.lower())]
-    if len(found) == 1:
-        return found[0]
-    problem = f"{len(found)} nodes match {text!r}" if found else f"No living node matches {text!r}"
-    lines = [
-        f"  {node['NodeID'][:12]}  {node_address(node)}  {node['NodeName']}"
-        for node in found or living
-    ]
-    raise Failure("\n".join([f"{problem}. Name one of these:", *lines]))

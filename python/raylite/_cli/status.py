@@ -1,85 +1,190 @@
-"""Show a cluster's nodes, the resources in use, its placement groups and what waits."""
+"""Show what is wrong, what waits and why, and a cluster's nodes, resources and placement groups."""
 
 from __future__ import annotations
 
 import argparse
 from collections import Counter
+from functools import partial
 from typing import Any
 
-from raylite import _lifecycle
-from raylite._cli.common import ANSWER_S, add_cluster_flags
-from raylite._cluster.addresses import format_address
+from raylite._cli import inspecting, text
+from raylite._cli.common import Failure
+from raylite._node.launch import describe_silence
+from raylite._runtime import Runtime
 
+_EXAMPLES = """
+    raylite status                 this machine's node, or else a program's local session
+    raylite status --address 10.0.0.5:6379 --token-file token
+    raylite status --json | jq '.problems[] | select(.is_active)'
+"""
 _BYTE_RESOURCES = ("memory", "object_store_memory")
+# Those that wait for resources are described by their queues.
+_WAITING_STATES = ("RUNNING_IN_RAY_GET", "PENDING_ARGS_AVAIL", "SUBMITTED_TO_WORKER")
+_QUEUED = "PENDING_NODE_ASSIGNMENT"
+_SAMPLED_TASKS = 200
+_SHOWN_WAITS = 10
+_PAST_PROBLEMS = 5
+_SECOND_CHANCE_S = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_cluster_flags(parser)
+    inspecting.add_inspecting_flags(parser, _EXAMPLES)
 
 
 def run(options: dict[str, Any]) -> None:
-    target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
-    with _lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
-        status = runtime.client.request("status", timeout_s=ANSWER_S)
-    print(describe(status))
+    from raylite.util import state
 
-
-def describe(status: dict[str, Any]) -> str:
-    nodes = sorted(status["nodes"], key=lambda node: (not node["Alive"], not node["IsHead"]))
-    living = [node for node in nodes if node["Alive"]]
-    names = sorted({name for node in living for name in node["Resources"]})
-    groups = status["groups"].items()
-    sections = {
-        f"Nodes ({len(living)} alive)": _table([_node_row(node) for node in nodes]),
-        "Resources in use": _table(
-            [[name, _use(living, name)] for name in names if not name.startswith("node:")]
-        ),
-        "Placement groups": _table(
-            [_group_row(binary, group) for binary, group in groups if group["state"] != "REMOVED"]
-        ),
-        "Waiting": [line for text in status["waiting"] for line in text.splitlines()],
+    listed = partial(inspecting.listed, options=options)
+    with inspecting.attached(options) as runtime:
+        sample = partial(listed, state.list_tasks, limit=_SAMPLED_TASKS, detail=True)
+        status, problems, summary, *samples = inspecting.together(
+            partial(_ask_status, runtime, options["timeout"]),
+            partial(listed, state.list_problems),
+            partial(listed, state.summarize_tasks),
+            *(partial(sample, filters=[("state", "=", s)]) for s in (*_WAITING_STATES, _QUEUED)),
+        )
+    tallies = summary["cluster"]["summary"]
+    nodes = sorted(map(_node, status["nodes"]), key=lambda node: node["state"] == "dead")
+    groups = [_group(*item) for item in status["groups"].items() if item[1]["state"] != "REMOVED"]
+    report = {
+        "problems": [row.asdict() for row in problems],
+        "waiting": _waiting(status["waiting"], [t for rows in samples for t in rows], tallies),
+        "nodes": nodes,
+        "resources": _sum(nodes),
+        "tasks": dict(sum((Counter(each["state_counts"]) for each in tallies.values()), Counter())),
+        "placement_groups": groups,
+        "gaps": problems.gaps,
     }
-    return "\n\n".join(
-        "\n  ".join([title, *(lines or ["none"])]) for title, lines in sections.items()
-    )
+    if options["json"]:
+        inspecting.print_json(report)
+    else:
+        print(_describe(report))
 
 
-def node_address(node: dict[str, Any]) -> str:
-    host, port = node["NodeManagerAddress"], node["NodeManagerPort"]
-    return format_address(host, port) if port else str(host)
+def _ask_status(runtime: Runtime, timeout_s: float) -> Any:
+    try:
+        return runtime.client.request("status", timeout_s=timeout_s)
+    except TimeoutError:
+        try:
+            runtime.client.request("ping", timeout_s=_SECOND_CHANCE_S)
+        except TimeoutError:
+            raise Failure(describe_silence(runtime.node["pid"], timeout_s)) from None
+        raise Failure(
+            f"The head at {runtime.node['address']} did not answer in {timeout_s:g} s. It may be "
+            "stopped, overloaded or cut off. Run `raylite status` on its machine."
+        ) from None
+
+
+def _node(node: dict[str, Any]) -> dict[str, Any]:
+    state = "draining" if node["IsDraining"] else "head" if node["IsHead"] else "alive"
+    return {
+        "node_id": node["NodeID"],
+        "name": node["NodeName"],
+        "address": inspecting.node_address(node),
+        "state": state if node["Alive"] else "dead",
+        "death_reason": node["DeathReasonMessage"] or None,
+        "resources": {
+            name: {"used": round(max(total - node["Available"].get(name, 0), 0), 4), "total": total}
+            for name, total in sorted(node["Resources"].items())
+            if not name.startswith("node:")
+        },
+    }
+
+
+def _sum(nodes: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    return {
+        name: {
+            key: round(sum(node["resources"].get(name, {key: 0})[key] for node in nodes), 4)
+            for key in ("used", "total")
+        }
+        for name in sorted({name for node in nodes for name in node["resources"]})
+    }
+
+
+def _group(binary: bytes, group: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: group[key] for key in ("name", "state", "strategy", "bundles")}
+    return {"placement_group_id": binary.hex(), **facts}
+
+
+def _waiting(queues: list[str], tasks: list[Any], tallies: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each still queue, and then one task for each name and state that those do not cover."""
+    rows = [{"reason": reason, "task_id": None, "count": None} for reason in queues]
+    examples: dict[tuple[str, str], Any] = {}
+    for task in tasks:
+        if task.waiting_for and not (task.state == _QUEUED and not task.actor_id and queues):
+            examples.setdefault((task.name, task.state), task)
+    for (name, state), task in examples.items():
+        count = tallies.get(name, {}).get("state_counts", {}).get(state, 1)
+        rows.append({"reason": task.waiting_for, "task_id": task.task_id, "count": count})
+    return rows
+
+
+def _describe(report: dict[str, Any]) -> str:
+    nodes, resources = report["nodes"], report["resources"]
+    active = [row["message"] for row in report["problems"] if row["is_active"]] + report["gaps"]
+    past = [
+        (text.ago(row["time_ms"]), row["kind"], text.clip(text.headline(row["message"]), 150))
+        for row in report["problems"]
+        if not row["is_active"]
+    ]
+    living_count = sum(node["state"] != "dead" for node in nodes)
+    parts = {
+        "Problems": [line for message in active for line in text.paragraph(message)],
+        f"Nodes ({living_count} alive)": text.table(map(_node_row, nodes)),
+        "Resources in use": text.table([name, _use(name, resources)] for name in resources),
+        "Placement groups": text.table(map(_group_row, report["placement_groups"])),
+        "Tasks": _task_counts(Counter(report["tasks"])),
+        "Waiting": _waits(report["waiting"]),
+    }
+    if past:
+        title = "Earlier problems (`raylite list problems --detail` has them in full)"
+        parts[title] = text.table(past[:_PAST_PROBLEMS])
+    return text.sections(parts)
+
+
+def _task_counts(states: Counter[str]) -> list[str]:
+    counts = {
+        "running": states.pop("RUNNING", 0),
+        "blocked in get()": states.pop("RUNNING_IN_RAY_GET", 0),
+        "finished": states.pop("FINISHED", 0),
+        "failed": states.pop("FAILED", 0),
+    }
+    counts = {"waiting": states.total(), **counts}
+    return [", ".join(f"{n:,} {word}" for word, n in counts.items() if n) or "none"]
+
+
+def _waits(rows: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for row in rows[:_SHOWN_WAITS]:
+        alike = f" (One of {row['count']:,}.)" if (row["count"] or 0) > 1 else ""
+        lines += text.paragraph(row["reason"] + alike)
+    if len(rows) > _SHOWN_WAITS:
+        lines.append(f"And {len(rows) - _SHOWN_WAITS} more: see `raylite list tasks --detail`.")
+    return lines
 
 
 def _node_row(node: dict[str, Any]) -> list[str]:
-    if node["Alive"]:
-        state = "draining" if node["IsDraining"] else "head" if node["IsHead"] else "alive"
-        shown = [name for name in ("CPU", "GPU") if node["Resources"].get(name)]
-        detail = ", ".join(f"{_use([node], name)} {name}" for name in shown)
-    else:
-        state, detail = "dead", node["DeathReasonMessage"]
-    return [node["NodeID"][:12], node_address(node), node["NodeName"], state, detail]
+    shown = [name for name in ("CPU", "GPU") if name in node["resources"]]
+    use = ", ".join(f"{_use(name, node['resources'])} {name}" for name in shown)
+    detail = node["death_reason"] or use
+    return [node["node_id"][:12], node["address"], node["name"], node["state"], detail]
 
 
-def _group_row(binary: bytes, group: dict[str, Any]) -> list[str]:
+def _group_row(group: dict[str, Any]) -> list[str]:
     shapes = Counter(
         ", ".join(f"{name}: {_amount(name, amount)}" for name, amount in sorted(bundle.items()))
         for bundle in group["bundles"]
     )
     bundles = " + ".join(f"{count} x {{{shape}}}" for shape, count in shapes.items())
-    return [binary.hex()[:12], group["name"] or "-", group["state"], group["strategy"], bundles]
+    name = group["name"] or "-"
+    return [group["placement_group_id"], name, group["state"], group["strategy"], bundles]
 
 
-def _use(nodes: list[dict[str, Any]], name: str) -> str:
-    total = sum(node["Resources"].get(name, 0) for node in nodes)
-    free = sum(node["Available"].get(name, 0) for node in nodes)
-    return f"{_amount(name, max(total - free, 0))} of {_amount(name, total)}"
+def _use(name: str, resources: dict[str, dict[str, float]]) -> str:
+    return f"{_amount(name, resources[name]['used'])} of {_amount(name, resources[name]['total'])}"
 
 
 def _amount(name: str, amount: float) -> str:
     if name not in _BYTE_RESOURCES:
         return f"{amount:.4f}".rstrip("0").rstrip(".")
     return f"{amount / 2**30:.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:.0f} MiB"
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -28,6 +28,10 @@ class _Limit(NamedTuple):
     def room(self) -> int:
         return self.value - self.used
 
+    def fact_and_remedy(self) -> tuple[str, str]:
+        fact, _, remedy = self.explanation.partition(". ")
+        return f"{fact}.", remedy
+
     def nearly_reached(self) -> bool:
         # Some of what was counted at the refusal may have ended since.
         return self.room() <= max(2, self.value // 20)
@@ -63,7 +67,7 @@ def explain_refusal(error: BaseException, root: str = "") -> str | None:
 def process_limit_reached(root: str = "") -> str | None:
     """Name the limit on processes and threads that is nearly reached now, if one is."""
     try:
-        reached = [limit for limit in _process_limits(root) if limit.nearly_reached()]
+        reached = [limit for limit in process_limits(root) if limit.nearly_reached()]
         return min(reached, key=_Limit.room).explanation if reached else None
     except Exception:
         return None
@@ -94,7 +98,7 @@ def _explain_errno(error: OSError, root: str) -> str | None:
         case errno.ENOMEM:
             return _explain_memory(root)
         case errno.EFBIG:
-            return _explain_file_size()
+            return explain_file_size()
         case errno.ENOSPC:
             return _explain_space(error.filename)
         case errno.EDQUOT:
@@ -127,7 +131,7 @@ def _sysctl(name: str, value: int) -> str:
     return f"Raise it with `sysctl -w {name}={2 * value}`."
 
 
-def _process_limits(root: str) -> list[_Limit]:
+def process_limits(root: str) -> list[_Limit]:
     limits = []
 
     def add(scope: str, setting: str, value: int, used: int, remedy: str) -> None:
@@ -172,7 +176,7 @@ def _user_threads(root: str) -> int:
     return sum(status.get("Threads", 1) for status in statuses if status.get("Uid") == os.getuid())
 
 
-def _memory_limits(root: str) -> list[_Limit]:
+def memory_limits(root: str) -> list[_Limit]:
     """Limits that refuse a mapping. A cgroup's is not among them: it kills instead."""
     limits = []
 
@@ -225,7 +229,7 @@ def _mapping_limit_reached(root: str) -> str | None:
 def _explain_memory(root: str) -> str:
     if explanation := _mapping_limit_reached(root):
         return explanation
-    if limits := _memory_limits(root):
+    if limits := memory_limits(root):
         return min(limits, key=_Limit.room).explanation
     return "No limit on memory was found, so the request itself was probably too large."
 
@@ -234,7 +238,7 @@ def _thread_limit_reached(root: str) -> str | None:
     if explanation := process_limit_reached(root) or _mapping_limit_reached(root):
         return explanation
     stack_bytes = _soft_limit(resource.RLIMIT_STACK) or 8 * _MIB
-    memory = min(_memory_limits(root), key=_Limit.room, default=None)
+    memory = min(memory_limits(root), key=_Limit.room, default=None)
     if memory and memory.room() < stack_bytes + 64 * _MIB:  # glibc may add a 64 MiB arena.
         first, rest = memory.explanation[0], memory.explanation[1:]
         return f"A thread's stack does not fit: {first.lower()}{rest}"
@@ -262,7 +266,7 @@ def _explain_file_table(root: str) -> str:
     return f"This machine has used all of its {value} open files (fs.file-max). {remedy}"
 
 
-def _explain_file_size() -> str:
+def explain_file_size() -> str:
     value = _soft_limit(resource.RLIMIT_FSIZE)
     if value is None:
         return "The file is larger than its file system allows. Use a folder on another one."

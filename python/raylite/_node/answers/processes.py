@@ -1,0 +1,27 @@
+"""The pid, title and private memory of each of this node's drivers and workers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from raylite._node.explanations import title_of
+from raylite._system.memory import private_bytes
+
+if TYPE_CHECKING:
+    from raylite._node.cluster_requests import Later
+    from raylite._node.daemon import Node
+
+
+def answer(node: Node) -> Later:
+    drivers = (d for d in node.drivers.processes() if d.job and not d.job.settings["is_onlooker"])
+    titles = {driver.pid: "driver" for driver in drivers}
+    titles.update((w.pid, title_of(w)) for w in node.workers.processes if w.thread_of is None)
+
+    def measure() -> list[dict[str, Any]]:
+        return [
+            {"node_id": node.node_id, "pid": pid, "title": title, "private_bytes": size}
+            for pid, title in titles.items()
+            if (size := private_bytes(pid))
+        ]
+
+    return lambda reply: node.threads.run_alone(measure, lambda rows, _: reply(rows or []))
