@@ -1,6 +1,7 @@
 """Cythonizes pyx/ into raylite._core and compiles it. RAYLITE_DEBUG=1 selects the debug build.
 
-Each kind of build has its own folder under build/, so switching between them recompiles nothing.
+RAYLITE_SANITIZE=address,undefined adds those sanitizers to it, for ci/sanitizers. Each kind of
+build has its own folder under build/, so switching between them recompiles nothing.
 """
 
 import filecmp
@@ -14,12 +15,13 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-DEBUG = os.environ.get("RAYLITE_DEBUG") == "1"
-BUILD = Path("build", "debug" if DEBUG else "release")
+SANITIZERS = os.environ.get("RAYLITE_SANITIZE", "")
+DEBUG = os.environ.get("RAYLITE_DEBUG") == "1" or bool(SANITIZERS)
+BUILD = Path("build", SANITIZERS.replace(",", "-") or ("debug" if DEBUG else "release"))
 JOBS = len(os.sched_getaffinity(0))
 INCLUDE_DIRS = ["include", "thirdparty/evloop"]
 HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).rglob("*.h"))
-C_SOURCES = {"node.loop": ["thirdparty/evloop/evloop.c"]}
+C_SOURCES = {"node.loop": ["thirdparty/evloop/evloop.c"], "node.postmortem": ["pyx/node/crash.c"]}
 
 
 def cimport_root() -> str:
@@ -31,6 +33,19 @@ def cimport_root() -> str:
     return str(link.parent.parent)
 
 
+def compiler_flags(name: str) -> list[str]:
+    flags = ["-O0", "-g"] if DEBUG else ["-O2", "-g1"]
+    if name == "node.postmortem":  # gdb learns the layouts of the daemon's records from it.
+        flags += ["-g2", "-fno-eliminate-unused-debug-types"]
+    if "arm" in sysconfig.get_platform():  # For a crash's backtrace. Elsewhere it is the default.
+        flags.append("-funwind-tables")
+    return flags + sanitizer_flags()
+
+
+def sanitizer_flags() -> list[str]:
+    return [f"-fsanitize={SANITIZERS}"] if SANITIZERS else []
+
+
 def extension(source: Path) -> Extension:
     name = ".".join(source.with_suffix("").parts[1:])
     return Extension(
@@ -39,7 +54,8 @@ def extension(source: Path) -> Extension:
         include_dirs=INCLUDE_DIRS,
         depends=HEADERS,
         define_macros=[("CYTHON_CLINE_IN_TRACEBACK", "0")],
-        extra_compile_args=["-O0", "-g"] if DEBUG else ["-O2", "-g1"],
+        extra_compile_args=compiler_flags(name),
+        extra_link_args=sanitizer_flags(),
     )
 
 
@@ -58,7 +74,7 @@ class BuildCore(build_ext):
             include_path=[cimport_root()],
             nthreads=JOBS,
             force=self.force,
-            annotate=DEBUG,
+            annotate=DEBUG and not SANITIZERS,
             emit_linenums=True,
             compiler_directives={
                 "language_level": 3,

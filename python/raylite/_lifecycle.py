@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raylite import _control, _runtime, exceptions
 from raylite._init_options import check_attach_options, check_init_options
@@ -18,6 +18,11 @@ from raylite._runtime import Runtime
 from raylite._system.limits import describe_failure
 from raylite._system.sessions import Session, live_sessions, temp_root
 from raylite._version import __version__
+
+if TYPE_CHECKING:
+    from raylite._debug.tooled_daemon import TooledDaemon
+
+_TOOL_VARIABLES = "RAYLITE_DAEMON_GDB", "RAYLITE_DAEMON_WRAP", "RAYLITE_DAEMON_PRINT_COMMAND"
 
 # A node to attach to, the head of a cluster with no node here, or None for a new local session.
 _Target = Session | tuple[str, int] | None
@@ -194,6 +199,8 @@ def _close(runtime: Runtime) -> None:
     runtime.close()
     if runtime.daemon_pid is not None:
         launch.await_exit(runtime.daemon_pid, runtime.session)
+    elif runtime.tool is not None:
+        runtime.tool.await_exit()
 
 
 def _open(address: str | None, options: dict[str, Any]) -> Runtime:
@@ -237,9 +244,13 @@ def _connect(
     cluster: dict[str, Any] | None,
     kind: type[Runtime] = Runtime,
 ) -> Runtime:
+    tool = None
     with ExitStack() as undo:
         if isinstance(target, Session):
             pid, sock, session = None, _dial(target), target
+        elif tool := _daemon_tool(options):
+            undo.callback(tool.await_exit)
+            pid, (sock, session) = None, tool.start(options, cluster)
         else:
             pid, sock, session = launch.start_daemon(options, is_standalone=False, cluster=cluster)
             undo.callback(launch.await_exit, pid, session)
@@ -252,7 +263,7 @@ def _connect(
             _check_python(welcome)
             runtime = kind(sock, welcome, fds)
             undo_descriptors.pop_all()
-        runtime.daemon_pid = pid
+        runtime.daemon_pid, runtime.tool = pid, tool
         undo.callback(runtime.close)
         try:
             runtime.service.start()
@@ -263,6 +274,14 @@ def _connect(
         runtime.join(_job_settings(options), options.get("timeout_s"))
         undo.pop_all()
     return runtime
+
+
+def _daemon_tool(options: dict[str, Any]) -> TooledDaemon | None:
+    if "is_onlooker" in options or not any(map(os.environ.get, _TOOL_VARIABLES)):
+        return None
+    from raylite._debug.tooled_daemon import from_environment
+
+    return from_environment()
 
 
 def address_from_environment() -> str | None:

@@ -24,6 +24,7 @@ from raylite._system.sessions import Session
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from raylite._debug.tooled_daemon import TooledDaemon
     from raylite._worker.main import Worker
 
 _ANSWER_S = 2.0
@@ -45,6 +46,7 @@ class Runtime:
         self.job: dict[str, Any] = {}
         self.worker: Worker | None = None
         self.daemon_pid: int | None = None  # Set if this process started the daemon.
+        self.tool: TooledDaemon | None = None  # Or this, if it did so under a tool.
         self._fds = fds
         self._fork_keeper: int | None = None
         if welcome["protocol"] != PROTOCOL_VERSION:
@@ -116,7 +118,7 @@ class Runtime:
 
     def after_fork(self, in_child: bool) -> None:
         if in_child:
-            self.daemon_pid = self.worker = None
+            self.daemon_pid = self.tool = self.worker = None
             self.service.forget_thread()
             self._close_descriptors()
         elif self._fork_keeper is not None:

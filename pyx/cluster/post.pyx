@@ -11,6 +11,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.records cimport Member
 from raylite._core.wire.layout cimport rl_id
+from raylite._core.wire.trail cimport RL_MESSAGE, note
 
 from collections import deque
 
@@ -33,6 +34,7 @@ cdef class Post:
         for message in messages:
             if not sender.is_alive:
                 return
+            note(RL_MESSAGE, key, message[0])
             self.handlers[message[0]](sender, *message[1:])
 
     def after_holds(self, callback):

@@ -27,6 +27,7 @@ from raylite._core.wire.layout cimport (
     rl_request, rl_set_bits, rl_spin, rl_spin_start, rl_spinner, rl_subject, rl_submit, rl_swap,
     rl_value,
 )
+from raylite._core.wire.trail cimport describe_last, rl_note_frame, trail
 
 from functools import partial
 from heapq import heappop, heappush
@@ -116,6 +117,7 @@ cdef class Server(Turn):
         cdef bint has_more
         self.board.announce_waking()
         while True:
+            trail.now_ns = now_ns
             if self._visit_flagged():
                 rl_spin_start(&self.spinner)
             has_more = self.cluster.settle(now_ns * 1e-9)
@@ -189,6 +191,7 @@ cdef class Server(Turn):
             frame = peer.channel.next_frame()
             if frame == NULL:
                 break
+            rl_note_frame(&trail, frame, peer.process.pid)
             self._handle(peer, frame)
         if peer.channel.finish_reading():
             rl_event_ring(peer.service_fd)
@@ -318,6 +321,7 @@ cdef class Server(Turn):
             return self.storage.abandon(peer, number)
         value = take_value(cursor)
         name, arguments = decode_plain(value_bytes(value)[:value.size])
+        describe_last(name)
         handler = getattr(self.requests, name, None)
         if handler is None:
             message = f"The node does not know the request {name!r}. Start it with this raylite."

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from raylite import _lifecycle
 from raylite._node import launch
+from raylite._system.logfile import CRASH_MARK
 from raylite._system.sessions import Session
 from raylite.exceptions import RayError
 from support import leaks, wait_until
@@ -25,7 +26,7 @@ def log_of(node):
 
 def check_no_tracebacks(folder):
     for path, text in daemon_logs(folder).items():
-        assert "Traceback" not in text and "Fatal Python error" not in text, f"{path}:\n{text}"
+        assert "Traceback" not in text and CRASH_MARK not in text, f"{path}:\n{text}"
 
 
 def check_nodes_are_empty(folder):

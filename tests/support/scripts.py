@@ -14,11 +14,10 @@ class Script:
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", *arguments],
-                stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
-                **{"cwd": folder, **popen_options},
+                **{"cwd": folder, "stdin": subprocess.PIPE, **popen_options},
             )
         self.pid = self.process.pid
 
@@ -58,4 +57,5 @@ class Script:
     def close(self):
         self.process.kill()
         self.process.wait()
-        self.process.stdin.close()
+        if self.process.stdin is not None:
+            self.process.stdin.close()

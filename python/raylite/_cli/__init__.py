@@ -6,6 +6,7 @@ import sys
 
 from raylite._cli import (
     common,
+    debug,
     doctor,
     drain,
     get,
@@ -22,7 +23,7 @@ from raylite._cli import (
 )
 from raylite._cli.common import Parser, add_log_flags
 
-_INSPECTING = status, stack, logs, listing, get, summary, memory, timeline, doctor
+_INSPECTING = status, stack, logs, listing, get, summary, memory, timeline, doctor, debug
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -27,6 +27,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**{**settings, "allow_abbrev": False})
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.typed = args  # For a command that runs itself again.
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
         # A misspelt flag is echoed with its value, which may be a secret.
         message = re.sub(r"(?<=://)\S*@|(?<=password[= ])\S+(?= --|$)", "***", message)

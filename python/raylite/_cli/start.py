@@ -10,14 +10,15 @@ import argparse
 import json
 import shlex
 import sys
+from functools import partial
 from typing import Any
 
-from raylite._cli import foreground
+from raylite._cli import foreground, start_tools
 from raylite._cli.common import add_ignored, add_temp_dir, warn
 from raylite._cluster.addresses import parse_address
 from raylite._init_options import check_init_options
 from raylite._node import launch
-from raylite._system.sessions import temp_root
+from raylite._system.sessions import Session, temp_root
 
 _DEFAULT_PORT = 6379
 _NO_ISOLATION = "Set limits on the cgroup or container that raylite runs in."
@@ -83,6 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--block", action="store_true", help="stay until the node stops, and stop it on Ctrl-C")
     add_temp_dir(parser)
+    start_tools.add_arguments(parser)
     add_ignored(parser, *_IGNORED.split())
     add_ignored(parser, *_IGNORED_SWITCHES.split(), has_value=False)
     hidden = argparse.SUPPRESS
@@ -97,9 +99,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: dict[str, Any]) -> None:
     del options["redundant"], options["refused"]
     block = options.pop("block")
+    tool, is_in_process = options.pop("tool"), options.pop("in_process")
     cluster, token_file = _cluster(options)
-    pid, session, welcome = (foreground if block else launch).start_node(options, cluster)
+    announce = partial(_announce, options, cluster, token_file, block or is_in_process)
+    if tool is not None:
+        start_tools.run(tool)
+    elif is_in_process:
+        from raylite._debug import in_process
 
+        in_process.run(options, cluster, announce)
+    else:
+        pid, session, welcome = (foreground if block else launch).start_node(options, cluster)
+        announce(pid, session, welcome)
+        if block:
+            foreground.stay(pid, session)
+
+
+def _announce(
+    options: dict[str, Any],
+    cluster: dict[str, Any],
+    token_file: str | None,
+    block: bool,
+    pid: int,
+    session: Session,
+    welcome: dict[str, Any],
+) -> None:
     address, temp_dir = welcome["address"], options["_temp_dir"]
     lines = {}
     if cluster["role"] == "head":
@@ -121,8 +145,6 @@ def run(options: dict[str, Any]) -> None:
     for label, text in lines.items():
         print(f"  {label + ':':<14}{text}")
     sys.stdout.flush()
-    if block:
-        foreground.stay(pid, session)
 
 
 def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:

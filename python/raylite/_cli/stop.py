@@ -51,7 +51,7 @@ def run(options: dict[str, Any]) -> None:
         if owner and launch.owner_of(session) != owner:
             continue
         try:
-            if (pid := _owner(session)) is not None:
+            if (pid := daemon_pid(session)) is not None:
                 daemons.append(_Daemon(pid, session))
         except Failure as problem:
             problems.append(str(problem))
@@ -120,7 +120,7 @@ def _end(daemons: list[_Daemon], number: int, patience_s: float) -> list[_Daemon
     return daemons
 
 
-def _owner(session: Session) -> int | None:
+def daemon_pid(session: Session) -> int | None:
     """Return the pid of a session's daemon, or None if it has ended.
 
     The kernel is asked who listens on the socket: a pid in a file may be stale, or be another
@@ -147,7 +147,7 @@ def _owner(session: Session) -> int | None:
         if not pid or uid != os.geteuid():
             raise Failure(
                 f"The node in {session.path} runs in another container or as another user. Run "
-                "`raylite stop` where it was started."
+                "this command where it was started."
             )
         return int(pid)
     return None

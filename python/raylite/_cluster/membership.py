@@ -19,8 +19,11 @@ from raylite._cluster.journal import Journal, open_journal
 from raylite._cluster.listener import Listener
 from raylite._cluster.network import TICK_S, Network
 from raylite._core.serialization.encoder import encode_plain
+from raylite._system.tracing import tracer_of
 
 if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Member
+    from raylite._debug.guard import Guard, Ready
     from raylite._node.daemon import Node
     from raylite._node.threads import Done
 
@@ -29,6 +32,7 @@ Address = tuple[str, int]
 DIAL_S = 5.0
 _HEAD_NOTICE_S = 3.0
 _HEAD_PATIENCE_S = {"node": 3600.0, "driver": 120.0}
+_PAUSED_HEAD_PATIENCE_S = 86400.0
 _PROBES = 3
 _FENCED = "It is no longer a member of this cluster: "
 
@@ -49,6 +53,8 @@ class Membership:
         self._listener: Listener | None = None
         self._first_link: socket.socket | None = None
         self._head_lost_at: float | None = None
+        self._guard: Guard | None = None
+        self._debugged: set[int] = set()  # The keys of the nodes that have a debugger attached.
         self._is_dialling_head = self._is_closed = False
         self._has_said_head_lost = self._has_said_head_refuses = False
         self.credentials = self._make_credentials(settings["tls"])
@@ -135,6 +141,9 @@ class Membership:
     def start(self, failed: Callable[[str], None]) -> None:
         """Register with the head, once it has made sure that it can reach this node."""
         self.loop.later(TICK_S, self._tick)
+        self._node.agent.post.handlers["debugged"] = self._note_debugger
+        if tracer := tracer_of(os.getpid()):
+            self.expect_debugger(tracer, self._log_problem)
         if self._first_link is not None:
             self.network.adopt(self.head_key, self._first_link)
 
@@ -178,8 +187,11 @@ class Membership:
         self, address: Address, target: int, purpose: str, **more: Any
     ) -> tuple[socket.socket, dict[str, Any]]:
         """Connect to the node with this key, or with 0 to the head. This blocks."""
-        hello = {"purpose": purpose, "key": self.key, "target": target, "cluster": self.cluster_id}
-        return handshake.dial(address, self.credentials, {**hello, **more}, DIAL_S)
+        hello = {**self.hello(target, purpose), **more}
+        return handshake.dial(address, self.credentials, hello, DIAL_S)
+
+    def hello(self, target: int, purpose: str) -> dict[str, Any]:
+        return {"purpose": purpose, "key": self.key, "target": target, "cluster": self.cluster_id}
 
     def address_of(self, key: int) -> Address | None:
         member = self._node.agent.post.members.get(key)
@@ -188,6 +200,27 @@ class Membership:
         # The head may be known here by another name than the one that it gives itself.
         is_head = key == self.head_key
         return self.head_address if is_head else (member.facts["ip"], member.facts["port"])
+
+    # Debuggers.
+
+    def expect_debugger(self, pid: int, ready: Ready) -> None:
+        from raylite._debug.guard import Guard
+
+        self._guard = self._guard or Guard(self._node)
+        self._guard.expect(pid, ready)
+
+    def _log_problem(self, problem: str | None) -> None:
+        if problem is not None:
+            self._node.report(None, f"A pause in the debugger may end this node. {problem}")
+
+    def _note_debugger(self, member: Member, is_attached: bool) -> None:
+        if is_attached:
+            self._debugged.add(member.key)
+            text = f"The {member} is in a debugger. While it is paused, what needs it waits."
+            self._node.report(None, text)
+        else:
+            self._debugged.discard(member.key)
+            self._node.output.log(f"The {member} has left its debugger.")
 
     # What the network needs.
 
@@ -218,12 +251,15 @@ class Membership:
             "traffic goes through the head, which is slower. Open its port, or correct its "
             f"--node-ip-address. {getattr(problem, 'strerror', None) or problem}"
         )
-        if self.role == "driver":  # It is often outside the cluster's firewall.
+        # A driver is often outside the cluster's firewall.
+        if self.role == "driver" or key in self._debugged:
             self._node.output.log(text)
         else:
             self._node.report(None, text)
 
     def stalling(self, key: int) -> None:
+        if key in self._debugged:
+            return
         post = self._node.agent.post
         self._node.report(
             None,
@@ -233,6 +269,9 @@ class Membership:
         )
 
     def link_closed(self, key: int) -> None:
+        if key == self.head_key and key in self._debugged:  # A paused head would keep it open.
+            self._debugged.remove(key)
+            self._head_lost_at = None
         head = self._node.head
         if head is not None and key in head.nodes:
             if head.nodes[key]["facts"]["port"]:
@@ -285,6 +324,8 @@ class Membership:
         elif hello["purpose"] == "check":
             self._node.threads.run_alone(partial(self._check_port, sock, hello))
         else:
+            if hello["purpose"] == "vouch":
+                self.heard(hello["key"])
             sock.close()
 
     def _check_port(self, sock: socket.socket, hello: dict[str, Any]) -> None:
@@ -332,10 +373,14 @@ class Membership:
         now = time.monotonic()
         self._head_lost_at = self._head_lost_at or now
         where, patience_s = self.head_name, _HEAD_PATIENCE_S[self.role]
+        is_paused = self.head_key in self._debugged
+        patience_s = _PAUSED_HEAD_PATIENCE_S if is_paused else patience_s
         if now - self._head_lost_at > patience_s:
             self._node.stop(f"the head at {where} could not be reached for {patience_s:.0f} s")
             return
-        if now - self._head_lost_at > _HEAD_NOTICE_S and not self._has_said_head_lost:
+        if now - self._head_lost_at > _HEAD_NOTICE_S and not (
+            self._has_said_head_lost or is_paused
+        ):
             self._has_said_head_lost = True
             self._node.report(
                 None,

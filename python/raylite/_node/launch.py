@@ -107,8 +107,30 @@ def start_daemon(
     A standalone daemon outlives that client, and `init()` with no address attaches to it. With no
     `cluster`, it is a local session, which opens no TCP port.
     """
+    session, config = prepare_daemon(options, is_standalone, cluster)
+    if ends_with_us:
+        config["parent_pid"] = os.getpid()
+    log_fd = os.open(session.daemon_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    try:
+        ours, theirs = _control.socket_pair()
+        with theirs:
+            try:
+                _control.send(ours, ("config", session.path, config))
+                pid = _control.spawn("raylite._node.main", theirs, log_fd, os.environ)
+            except BaseException:
+                ours.close()
+                raise
+    finally:
+        os.close(log_fd)
+    return pid, ours, session
+
+
+def prepare_daemon(
+    options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None
+) -> tuple[Session, dict[str, Any]]:
+    """Make a daemon's session, and return that and its settings."""
     config = _config(options, is_standalone, cluster)
-    config["parent_pid"] = os.getpid() if ends_with_us else None
+    config["parent_pid"] = None
     session = create_session(temp_root(options.get("_temp_dir")))
     if cluster is not None and cluster["role"] == "head":
         # Pruning removes only sessions' folders, so the state of a fixed port outlives them.
@@ -124,19 +146,7 @@ def start_daemon(
     if is_standalone:
         with open(_standalone_mark(session), "wb") as mark:
             mark.write(os.fsencode(os.environ.pop(OWNER_VARIABLE, "")))  # Not for the workers.
-    log_fd = os.open(session.daemon_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    try:
-        ours, theirs = _control.socket_pair()
-        with theirs:
-            try:
-                _control.send(ours, ("config", session.path, config))
-                pid = _control.spawn("raylite._node.main", theirs, log_fd, os.environ)
-            except BaseException:
-                ours.close()
-                raise
-    finally:
-        os.close(log_fd)
-    return pid, ours, session
+    return session, config
 
 
 def await_welcome(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import socket
 import traceback
@@ -11,27 +10,35 @@ from functools import partial
 from typing import Any
 
 from raylite import _control
+from raylite._core.node import postmortem
 from raylite._core.node.syscalls import adopt_orphans
 from raylite._node.daemon import Node
 from raylite._node.exit_watch import ExitWatch
 from raylite._system import limits
+from raylite._system.logfile import CRASH_MARK
 from raylite._system.sessions import Session
+from raylite._version import __version__
 
 
 def main() -> None:
     sock = _control.inherited_socket()
     (_, path, config), _ = _control.receive(sock)
-    faulthandler.enable()
+    os._exit(serve(Session(path), config, sock))
+
+
+def serve(session: Session, config: dict[str, Any], sock: socket.socket) -> int:
+    """Make this process the daemon, and return the code that it is to exit with at once."""
+    heading = f"{CRASH_MARK} {__version__}: the daemon (pid {os.getpid()}) has crashed"
+    postmortem.catch_crashes(f"{heading} with ", session.daemon_log, session.path)
     os.chdir("/")
     limits.process_name = "The raylite daemon"
     limits.raise_descriptor_limit()
     adopt_orphans()  # The workers of a template that dies.
-    session = Session(path)
-    code = 1
     try:
         node = _make_node(session, config, sock)
         if node is None:
-            return
+            return 1
+        postmortem.show_to_debuggers(node.scheduler, node.store)
         if config["parent_pid"] is not None:
             stop = partial(node.stop, "the program that started it has ended")
             ExitWatch(node.loop, config["parent_pid"], stop)
@@ -39,12 +46,24 @@ def main() -> None:
         node.run()
         if node.must_rejoin:
             _begin_anew(session, config)
-        code = 0
+        return 0
     except BaseException:
-        traceback.print_exc()
+        _log_failure(session, f"{heading}.\n{traceback.format_exc()}")
+        return 1
     finally:
         session.remove_spill()
-        os._exit(code)
+
+
+def _log_failure(session: Session, text: str) -> None:
+    """Write to the log, and to stderr if that is a terminal, or a log that has been rotated."""
+    fds = [2]
+    with suppress(OSError):
+        log = os.open(session.daemon_log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        fds += [] if os.path.sameopenfile(log, 2) else [log]
+    for fd in fds:
+        with suppress(OSError):
+            os.write(fd, text.encode(errors="backslashreplace"))
+            postmortem.write_events(fd)
 
 
 def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) -> Node | None:
@@ -58,8 +77,8 @@ def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) ->
         else:
             text = limits.describe_failure("start the raylite daemon", error)
             details = traceback.format_exc()
-        with suppress(OSError):
-            print(details)
+        with suppress(OSError), open(session.daemon_log, "a") as log:
+            print(details, file=log)
         with suppress(OSError):
             _control.send(sock, ("refused", text))
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from raylite._core.node.postmortem import admit_debugger
 from raylite._core.scheduler.records import Definition, Kind, Process, Record, Task, Worker
 from raylite._core.serialization.encoder import encode_plain
 from raylite._node.cluster_requests import ClusterRequests, Later
@@ -129,6 +130,12 @@ class Requests(ClusterRequests):
     def explain(self, _: Process, binary: bytes) -> Later:
         follow = self._node.traces.follow
         return lambda reply: follow(binary, lambda trace: reply("\n".join(trace.lines)))
+
+    def expect_debugger(self, asker: Process) -> Later | None:
+        """The asker is about to become gdb. The answer is None, or why a pause is not safe."""
+        admit_debugger(asker.pid)
+        membership = self._node.membership
+        return None if membership is None else partial(membership.expect_debugger, asker.pid)
 
     def counts(self, _: Process) -> dict[str, int]:
         """Say how much of everything there is, so that tests can find leaks."""

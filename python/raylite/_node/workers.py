@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylite import _control
+from raylite._core.wire import trail
 from raylite._node.deaths import describe_death
 from raylite._node.exit_watch import ExitWatch
 from raylite._options import SPEC_VARIABLE
@@ -48,6 +49,7 @@ class WorkerProcess:
         self._time_limit: Timer | None = None
         self._watch: ExitWatch | None = None
         self._is_over = False
+        self.child_pid = 0  # The template's child: the worker, or what stands in for it.
 
     def start(self) -> None:
         node, pool = self._node, self.worker.pool
@@ -103,7 +105,9 @@ class WorkerProcess:
         return fds
 
     def forked(self, pid: int) -> None:
-        self.worker.pid = pid
+        trail.note(trail.STARTED, pid, "")
+        self.child_pid = pid
+        self.worker.pid = self.worker.pid or pid
         self._node.workers.by_pid[pid] = self
         if self.was_killed:
             kill_group(pid)
@@ -149,6 +153,7 @@ class WorkerProcess:
 
     def exited(self, code: int | None) -> None:
         assert self.link is not None
+        trail.note(trail.EXITED, self.worker.pid, f"code {code}")
         self.link.close()  # Its last results count.
         for stream in self.streams:
             stream.close()
@@ -236,7 +241,7 @@ class Workers:
 
     def remove(self, process: WorkerProcess) -> None:
         del self.processes[process.worker]
-        self.by_pid.pop(process.worker.pid, None)
+        self.by_pid.pop(process.child_pid, None)
         if self._when_empty is not None and not self.processes:
             self._when_empty()
 

@@ -2,6 +2,9 @@
 
 import os
 
+CRASH_MARK = "*** raylite"  # Begins a daemon's last words.
+_CRASH_BYTES = 1 << 15
+
 
 class RotatingLog:
     """Appends to `path`, moving a full file to `path.1`, that one to `path.2`, and so on.
@@ -51,11 +54,16 @@ class RotatingLog:
 
 
 def log_tail(path: str, size: int = 2000) -> str:
-    """Return the end of a log, ready to follow a sentence, or nothing if it is empty."""
+    """Return the end of a log, ready to follow a sentence, or nothing if it is empty.
+
+    A crash's report is given whole.
+    """
     try:
         with open(path, "rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
-            text = file.read().decode(errors="replace").strip()
+            file.seek(max(file.seek(0, os.SEEK_END) - max(size, _CRASH_BYTES), 0))
+            data = file.read()
     except OSError:
         return ""
+    crash_at = (b"\n" + data).rfind(f"\n{CRASH_MARK}".encode())
+    text = (data[-size:] if crash_at < 0 else data[crash_at:]).decode(errors="replace").strip()
     return f" It ends:\n{text}" if text else ""

@@ -30,6 +30,7 @@ _WARM_MODULES = (
     "raylite.compat._members",
 )
 _WARM_AFTER_FORKS = 8
+_TOOL_VARIABLES = "RAYLITE_WORKER_GDB", "RAYLITE_WORKER_WRAP", "RAYLITE_WORKER_PRINT_COMMAND"
 
 
 def main(exec_command: list[str] | None = None) -> None:
@@ -100,6 +101,10 @@ def _become_worker(
         for fd, target in zip(fds, (_control.CHILD_SOCKET_FD, 1, 2), strict=True):
             os.dup2(fd, target)
             os.close(fd)
+        if any(os.environ.get(name) for name in _TOOL_VARIABLES):
+            from raylite._debug.tooled_worker import stand_in
+
+            stand_in(is_other_interpreter=exec_command is not None)
         if must_exec:
             command = exec_command or _control.python_command("raylite._worker.main")
             os.execv(command[0], command)

@@ -1,0 +1,117 @@
+"""Attach gdb to a daemon on this machine, or open a daemon's core dump.
+
+The node stays in its cluster for as long as gdb is attached. In gdb, `help raylite` lists the
+commands that print its queues, workers, objects and last events.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import sys
+from typing import Any
+
+from raylite import _lifecycle
+from raylite._cli.common import Failure, add_temp_dir, warn
+from raylite._cli.stop import daemon_pid
+from raylite._node import launch
+from raylite._system.sessions import Session, live_sessions, temp_root
+
+_VOUCHER_S = 60.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "node",
+        metavar="NODE",
+        nargs="?",
+        help="its daemon's pid, the start of its id, 'head', or its session's folder "
+        "(default: the only one that runs)",
+    )
+    add("--core", metavar="FILE", help="open this core dump instead")
+    add(
+        "-ex",
+        "--ex",
+        dest="commands",
+        metavar="COMMAND",
+        action="append",
+        default=[],
+        help="a command for gdb; may be repeated",
+    )
+    add("--batch", action="store_true", help="run those commands, and let go of the daemon")
+    add("--debugger", metavar="COMMAND", default="gdb", help="another gdb, such as 'sudo gdb'")
+    add("--print-command", action="store_true", help="print gdb's command instead of running it")
+    add_temp_dir(parser)
+
+
+def run(options: dict[str, Any]) -> None:
+    from raylite._debug import tools
+    from raylite._system.tracing import describe_refusal, tracer_of
+
+    debugger = tools.split("--debugger", options["debugger"])
+    command = [*tools.gdb_command(debugger), *["-batch"] * options["batch"]]
+    if options["core"] is None:
+        pid, session = _find(options["node"], temp_root(options["_temp_dir"]))
+        command += ["-p", str(pid)]
+    elif options["node"] is not None:
+        raise ValueError("Give either NODE or --core.")
+    elif os.path.isfile(options["core"]):
+        command += [sys.executable, "-c", os.path.abspath(options["core"])]
+    else:
+        raise ValueError(f"There is no file {options['core']!r}. docs/debugging.md says where.")
+    for each in options["commands"]:
+        command += ["-ex", each]
+    if options["print_command"]:
+        if options["core"] is None:
+            warn("Only `raylite debug` itself keeps a paused node in its cluster.")
+        print(shlex.join(command))
+        return
+    tools.require_program(debugger[0])
+    if options["core"] is None:
+        if not tracer_of(pid):
+            _announce(session)
+        # Another debugger may have rights that this process lacks.
+        if debugger == ["gdb"] and (refusal := describe_refusal(pid)):
+            raise Failure(f"Cannot attach to the daemon (pid {pid}). {refusal}")
+    os.execvp(command[0], command)  # The daemon expects a debugger with this pid.
+
+
+def _announce(session: Session) -> None:
+    try:
+        with _lifecycle.visit(session) as runtime:
+            problem = runtime.client.request("expect_debugger", timeout_s=_VOUCHER_S)
+    except (TimeoutError, ConnectionError) as error:
+        problem = str(error)
+    if problem is not None:
+        is_node = launch.node_record(session).get("role") == "node"
+        warn(f"{problem}{' Its head may declare it dead during the pause.' * is_node}")
+
+
+def _find(text: str | None, root: str) -> tuple[int, Session]:
+    sessions = live_sessions(root)
+    if text is not None and os.sep in text:
+        sessions, text = [Session(text)], None
+        root = sessions[0].path
+    daemons = [
+        (pid, session, launch.node_record(session))
+        for session in sessions
+        if (pid := daemon_pid(session)) is not None
+    ]
+    if not daemons:
+        raise Failure(
+            f"No node of yours is running in {root}. Run this on the node's own machine, as its "
+            "user, and with its --temp-dir."
+        )
+    found = [each for each in daemons if text in (None, str(each[0]), each[2].get("role"))] or [
+        each for each in daemons if text and each[2].get("node_id", "").startswith(text.lower())
+    ]
+    if len(found) == 1:
+        return found[0][:2]
+    problem = f"{len(found)} daemons could be meant" if found else f"No daemon matches {text!r}"
+    lines = [
+        f"  {pid}  {record.get('role', 'of a program')}  {record.get('node_id', '')[:12]}".rstrip()
+        for pid, _, record in found or daemons
+    ]
+    raise Failure("\n".join([f"{problem}. Name one by its pid:", *lines]))

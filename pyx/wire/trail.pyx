@@ -1,0 +1,20 @@
+"""This process's trail of events: see include/raylite/trail.h. Only the daemon's loop writes it."""
+
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.stdint cimport uint32_t
+
+from raylite._core.wire.layout cimport rl_now_ns
+
+STARTED = RL_STARTED
+EXITED = RL_EXITED
+
+
+cpdef int note(uint32_t kind, uint32_t who, str text) except -1:
+    trail.now_ns = rl_now_ns()
+    rl_note(&trail, kind, who)
+    return describe_last(text)
+
+
+cdef int describe_last(str text) except -1:
+    rl_describe_last(&trail, PyUnicode_AsUTF8AndSize(text, NULL))
+    return 0
