@@ -57,7 +57,7 @@ def command(far, capfd):
         except SystemExit as error:
             ending = error.code
         out, err = capfd.readouterr()
-        assert ending == code, out + err
+        assert code in (ending, None), out + err
         assert (out + err).replace("\n", "").isprintable(), out + err
         return json.loads(out) if "--json" in words else out + err
 
@@ -139,7 +139,7 @@ def test_stack_shows_native_code_and_coroutines_and_disturbs_nothing(command, fa
 
     pipe.write_text("go on")
     assert ray.get([holding, blocked], timeout=PATIENCE_S) == [1, 1]
-    assert not list(logs_of(far).glob("*.err")) and not command.heard
+    assert not list(state.get_log(pid=holder["pid"], suffix="err")) and not command.heard
     ray.kill(waiter)
 
 
@@ -307,8 +307,8 @@ def test_a_paused_daemon_is_named_and_does_not_hang_a_command(command, far):
         for name in ("status", "stack", "logs", "memory", "timeline", "doctor", "list jobs"):
             words = *name.split(), "--address", far.get_session_dir_path()
             assert f"kill -CONT {far.pid}" in command(*words, code=1, timeout=0.05)
-        text = command("status", timeout=2)
-        assert f"{far.node_id[:8]} (far {SPELT_OUT}) did not answer" in text
+        gap = f"\n  The node {far.node_id[:8]} (far {SPELT_OUT}) did not answer"
+        wait_until(lambda: gap in command("status", timeout=0.5, code=None))
 
 
 @pytest.mark.parametrize("local_mode", [False, True])

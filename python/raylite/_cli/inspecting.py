@@ -10,7 +10,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import Any
 
 from raylite import _lifecycle, _runtime
@@ -33,7 +33,7 @@ def add_inspecting_flags(parser: argparse.ArgumentParser, examples: str) -> None
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=_seconds,
+        type=seconds,
         default=TIMEOUT_S,
         help=f"how long to wait for a node's answer (default: {TIMEOUT_S:g})",
     )
@@ -52,13 +52,13 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     try:
-        if 0 < (seconds := float(text)) <= 86400:
-            return seconds
+        if 0 < (value := float(text)) <= 86400:
+            return value
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, up to 86400.")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, up to a day.")
 
 
 @contextmanager
@@ -75,8 +75,7 @@ def attached(options: dict[str, Any]) -> Iterator[Runtime]:
     )
     with visit as runtime, warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
-        warn_once = cache(warn)
-        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+        warnings.showwarning = partial(_warn_once, {})
         runtime.service.handlers["report"] = warn
         previous, _runtime.current = _runtime.current, runtime
         try:
@@ -85,6 +84,11 @@ def attached(options: dict[str, Any]) -> Iterator[Runtime]:
             raise Failure(str(error)) from None
         finally:
             _runtime.current = previous
+
+
+def _warn_once(seen: dict[str, object], message: object, *_: object, **__: object) -> None:
+    if seen.setdefault(str(message), message) is message:  # In one step, since threads call this.
+        warn(str(message))
 
 
 def _mention_other_sessions(target: object, options: dict[str, Any]) -> None:

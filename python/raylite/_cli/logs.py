@@ -30,6 +30,7 @@ _EXAMPLES = """
 """
 _TAIL = 1000
 _SUBJECTS = ("pid", "worker", "actor", "task", "job")
+_ERROR_HANDLERS = ("strict", "replace", "ignore", "backslashreplace")
 _COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 
 
@@ -48,9 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tail", metavar="N", type=int, help=f"the last N lines; -1 for all (default: {_TAIL})")
     # For Ray's spellings, such as `logs actor --id ID`.
     add("--id", "-a", help=argparse.SUPPRESS)
-    add("--interval", type=float, help=argparse.SUPPRESS)
+    add("--interval", type=inspecting.seconds, help=argparse.SUPPRESS)
     add("--encoding", type=_encoding, help=argparse.SUPPRESS)
-    add("--encoding-errors", default="replace", help=argparse.SUPPRESS)
+    add("--encoding-errors", default="replace", choices=_ERROR_HANDLERS, help=argparse.SUPPRESS)
     inspecting.add_inspecting_flags(parser, _EXAMPLES)
 
 
@@ -198,6 +199,7 @@ def _print(chunks: Iterator[bytes], options: dict[str, Any]) -> int | None:
     is_raw = not (options["json"] or options["encoding"] or sys.stdout.isatty())
     decoder = codecs.getincrementaldecoder(options["encoding"] or "utf-8")
     decode, line_count, unfinished = decoder(options["encoding_errors"]).decode, None, ""
+    shown = _for_terminal if sys.stdout.isatty() else str
     for chunk in chunks:
         line_count = (line_count or 0) + chunk.count(b"\n")
         if is_raw:
@@ -206,10 +208,10 @@ def _print(chunks: Iterator[bytes], options: dict[str, Any]) -> int | None:
             *lines, unfinished = (unfinished + decode(chunk)).split("\n")
             sys.stdout.writelines(f"{json.dumps({'line': line})}\n" for line in lines)
         else:
-            sys.stdout.write(_for_terminal(decode(chunk)))
+            sys.stdout.write(shown(decode(chunk)))
         sys.stdout.flush()
     if unfinished := unfinished + decode(b"", True):
-        print(json.dumps({"line": unfinished}) if options["json"] else _for_terminal(unfinished))
+        print(json.dumps({"line": unfinished}) if options["json"] else shown(unfinished))
     return line_count
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -18,9 +19,14 @@ _EXAMPLES = """
     raylite status --json | jq '.problems[] | select(.is_active)'
 """
 _BYTE_RESOURCES = ("memory", "object_store_memory")
-# Those that wait for resources are described by their queues.
-_WAITING_STATES = ("RUNNING_IN_RAY_GET", "PENDING_ARGS_AVAIL", "SUBMITTED_TO_WORKER")
-_QUEUED = "PENDING_NODE_ASSIGNMENT"
+_BLOCKED, _QUEUED = "RUNNING_IN_RAY_GET", "PENDING_NODE_ASSIGNMENT"
+_WAITS = {
+    _BLOCKED: "is blocked in get()",
+    "PENDING_ARGS_AVAIL": "waits for an argument, or behind an earlier call",
+    "SUBMITTED_TO_WORKER": "waits for its worker to finish other work",
+    _QUEUED: "waits for resources, or for its actor",
+}
+_SEARCHED_TASKS = 20_000
 _SAMPLED_TASKS = 200
 _SHOWN_WAITS = 10
 _PAST_PROBLEMS = 5
@@ -36,22 +42,23 @@ def run(options: dict[str, Any]) -> None:
 
     listed = partial(inspecting.listed, options=options)
     with inspecting.attached(options) as runtime:
-        sample = partial(listed, state.list_tasks, limit=_SAMPLED_TASKS, detail=True)
-        status, problems, summary, *samples = inspecting.together(
+        status, problems, summary = inspecting.together(
             partial(_ask_status, runtime, options["timeout"]),
             partial(listed, state.list_problems),
             partial(listed, state.summarize_tasks),
-            *(partial(sample, filters=[("state", "=", s)]) for s in (*_WAITING_STATES, _QUEUED)),
         )
-    tallies = summary["cluster"]["summary"]
+        tallies = {name: row["state_counts"] for name, row in summary["cluster"]["summary"].items()}
+        states = sum(map(Counter[str], tallies.values()), Counter[str]())
+        # A node that was silent just now must not cost the whole timeout again.
+        samples = _sample(states, _SECOND_CHANCE_S if problems.gaps else options["timeout"])
     nodes = sorted(map(_node, status["nodes"]), key=lambda node: node["state"] == "dead")
     groups = [_group(*item) for item in status["groups"].items() if item[1]["state"] != "REMOVED"]
     report = {
         "problems": [row.asdict() for row in problems],
-        "waiting": _waiting(status["waiting"], [t for rows in samples for t in rows], tallies),
+        "waiting": _waiting(status["waiting"], samples, tallies),
         "nodes": nodes,
         "resources": _sum(nodes),
-        "tasks": dict(sum((Counter(each["state_counts"]) for each in tallies.values()), Counter())),
+        "tasks": dict(states),
         "placement_groups": groups,
         "gaps": problems.gaps,
     }
@@ -106,16 +113,35 @@ def _group(binary: bytes, group: dict[str, Any]) -> dict[str, Any]:
     return {"placement_group_id": binary.hex(), **facts}
 
 
+def _sample(states: Counter[str], timeout_s: float) -> list[Any]:
+    """Return some tasks in each state of waiting, but do not search a million for a rare one."""
+    from raylite.util.state import list_tasks
+
+    waiting_count = sum(states[each] for each in _WAITS)
+    share = _SAMPLED_TASKS / _SEARCHED_TASKS if waiting_count > _SEARCHED_TASKS else 0
+    sample = partial(list_tasks, limit=_SAMPLED_TASKS, timeout=timeout_s, detail=True)
+    questions = [
+        partial(sample, filters=[("state", "=", each)], raise_on_missing_output=False)
+        for each in _WAITS
+        if states[each] > (0 if each == _BLOCKED else share * waiting_count)
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [task for tasks in inspecting.together(*questions) for task in tasks]
+
+
 def _waiting(queues: list[str], tasks: list[Any], tallies: dict[str, Any]) -> list[dict[str, Any]]:
     """Each still queue, and then one task for each name and state that those do not cover."""
     rows = [{"reason": reason, "task_id": None, "count": None} for reason in queues]
-    examples: dict[tuple[str, str], Any] = {}
-    for task in tasks:
-        if task.waiting_for and not (task.state == _QUEUED and not task.actor_id and queues):
-            examples.setdefault((task.name, task.state), task)
-    for (name, state), task in examples.items():
-        count = tallies.get(name, {}).get("state_counts", {}).get(state, 1)
-        rows.append({"reason": task.waiting_for, "task_id": task.task_id, "count": count})
+    examples = {(task.name, task.state): task for task in reversed(tasks)}
+    for state, words in _WAITS.items():
+        for name, counts in tallies.items():
+            task = examples.get((name, state))
+            is_covered = state == _QUEUED and queues and not (task and task.actor_id)
+            if counts.get(state) and not is_covered:
+                reason = (task and task.waiting_for) or f"{name}() {words}."
+                task_id = task and task.task_id
+                rows.append({"reason": reason, "task_id": task_id, "count": counts[state]})
     return rows
 
 

@@ -139,6 +139,13 @@ def _cgroups(machine: Machine) -> Found:
             f"{format_bytes(usage.limit_bytes)}. Workers may be killed.",
             f"End something large (`raylite memory` shows raylite's share){more}.",
         )
+    elif usage.folder:
+        yield (
+            "note",
+            f"The {usage.source} limits memory to {format_bytes(usage.limit_bytes)}. raylite keeps "
+            "to that, but `free` and some libraries do not.",
+            f"Size your tasks by it{more}.",
+        )
     if machine.store_bytes is not None and machine.store_bytes > limit_bytes * 0.8:
         yield (
             "warning",

@@ -47,9 +47,12 @@ class _Survey:
 
     def start(self, reply: Reply) -> None:
         self._node.stack_listeners.add(self._heard)
-        for process in self._rows:
-            self._node.outbox.notify(process, "stacks")
         self._node.threads.run_alone(self._gather, partial(self._finish, reply))
+
+    def _ask(self) -> None:
+        for process in self._rows:
+            if process.peer is not None and process.peer.is_open:
+                self._node.outbox.notify(process, "stacks")
 
     def _heard(self, process: Process, threads: Threads) -> None:
         # All that it finished before has been heard of, so the tasks match the stacks.
@@ -69,7 +72,8 @@ class _Survey:
         reply([row for each, row in self._rows.items() if row["threads"] or each.is_alive])
 
     def _gather(self) -> None:
-        states = {each: process_state(each.pid) for each in self._rows}
+        states = {each: process_state(each.pid) for each in self._rows}  # Before they are woken.
+        self._node.threads.call_on_loop(self._ask)
         started_at = time.monotonic()
         captures = {each: capture(each.pid) for each in self._rows if isinstance(each, Worker)}
         while self._silent:
