@@ -32,6 +32,7 @@ def environment(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
         patch.setenv("RAYLITE_TMPDIR", str(tmp_path_factory.mktemp("sessions")))
         patch.setenv("RAYLITE_STORAGE_PATH", str(tmp_path_factory.mktemp("results")))
+        patch.setenv("RAYLITE_INCLUDE_DASHBOARD", "0")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_DEDUP_LOGS", "0")
         for name in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "RAYLITE_ADDRESS"):

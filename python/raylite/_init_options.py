@@ -106,7 +106,12 @@ def _seconds(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite and above 0, or None for no limit, not {value}.")
 
 
-_NO_DASHBOARD = "it has no dashboard"
+def _port(name: str, value: Any) -> None:
+    require(name, value, (int,), "an integer")
+    if not 0 <= value < 65536:
+        raise ValueError(f"{name} must be from 1 to 65535, or 0 for any free port, not {value}.")
+
+
 _NO_LOGGING = "it leaves the logging module alone, so configure that directly"
 _NO_REDIS = "drivers and nodes prove the cluster's token, and never talk to Redis"
 _NO_ISOLATION = "Leave it out, and set limits on the cgroup or container that raylite runs in."
@@ -127,17 +132,17 @@ _RULES: dict[str, Rule] = {
     "_node_ip_address": optional(nonempty_text),
     "_node_name": optional(text),
     "_temp_dir": optional(_absolute_directory),
-    "include_dashboard": ignored(_NO_DASHBOARD, False),
-    "dashboard_host": ignored(_NO_DASHBOARD, "127.0.0.1", "localhost"),
-    "dashboard_port": ignored(_NO_DASHBOARD),
-    "proxy_server_url": ignored(_NO_DASHBOARD),
+    "include_dashboard": optional(_switch),
+    "dashboard_host": optional(nonempty_text),
+    "dashboard_port": optional(_port),
+    "proxy_server_url": ignored("its dashboard asks the nodes directly"),
     "configure_logging": ignored(_NO_LOGGING, True, False),
     "logging_level": ignored(_NO_LOGGING, "info", "INFO", 20),
     "logging_format": ignored(_NO_LOGGING),
     "logging_config": ignored(_NO_LOGGING),
     "_driver_object_store_memory": ignored("drivers share the node's object store"),
     "_enable_object_reconstruction": ignored("it always rebuilds lost objects", False, True),
-    "_metrics_export_port": ignored("it exports no metrics"),
+    "_metrics_export_port": ignored("the dashboard serves all metrics, at /metrics"),
     "_plasma_directory": ignored("its object store needs no directory"),
     "_redis_password": ignored(_NO_REDIS, ""),
     "redis_password": ignored(_NO_REDIS, ""),
@@ -165,6 +170,13 @@ def check_init_options(options: dict[str, Any]) -> None:
             raise RuntimeError(f"Unknown keyword argument {name!r} for init(). {hint}")
     for name, value in options.items():
         _RULES[name](name, value)
+
+
+def wants_dashboard(options: dict[str, Any]) -> bool:
+    """Naming its host or port asks for one too."""
+    if options.get("include_dashboard") is not None:
+        return bool(options["include_dashboard"])
+    return options.get("dashboard_host") is not None or options.get("dashboard_port") is not None
 
 
 def check_attach_options(options: dict[str, Any]) -> None:

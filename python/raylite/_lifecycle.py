@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from raylite import _control, _runtime, exceptions
-from raylite._init_options import check_attach_options, check_init_options
+from raylite._init_options import check_attach_options, check_init_options, wants_dashboard
 from raylite._node import launch
 from raylite._options import check_env_vars, is_plain_env
 from raylite._runtime import Runtime
@@ -34,7 +34,7 @@ class RayContext(Mapping[str, Any]):
     """What `init` returns: facts about the session. As a context manager, it shuts down."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.dashboard_url = ""
+        self.dashboard_url: str = runtime.node["dashboard_url"]
         self.python_version = "{}.{}.{}".format(*sys.version_info)
         self.ray_version = __version__
         address = runtime.node.get("address") or runtime.session.path
@@ -45,7 +45,7 @@ class RayContext(Mapping[str, Any]):
             "node_ip_address": runtime.node["ip"],
             "redis_address": None,
             "session_dir": runtime.session.path,
-            "webui_url": "",
+            "webui_url": self.dashboard_url,
         }
 
     def __getitem__(self, key: str) -> Any:
@@ -103,7 +103,8 @@ def init(
             does not fit is spilled to disk.
         local_mode: Runs tasks and actors on threads of this process, so that breakpoints work.
         ignore_reinit_error: Makes a second call do nothing.
-        include_dashboard: raylite has no dashboard; True is ignored with a warning.
+        include_dashboard: Serves the dashboard, at `dashboard_host` and `dashboard_port`, until
+            this program ends, and prints its link.
         log_to_driver: Whether workers' output is printed here. It is by default.
         namespace: Where this job's named actors live.
         runtime_env: Variables, files and packages for all of this job's tasks and actors; see
@@ -147,6 +148,10 @@ def init(
                 if isinstance(error, ConnectionError):
                     raise
                 raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
+            if wants_dashboard(options):
+                from raylite.dashboard._start import start_for_driver
+
+                start_for_driver(_runtime.current, options)
         return RayContext(_runtime.require())
 
 

@@ -280,7 +280,7 @@ _NO_TRANSPORT = "Leave it out: tensors travel through the object store."
 
 _SHARED_RULES: dict[str, Rule] = {
     "enable_task_events": ignored("it records no task events", True),
-    "_labels": ignored("it has no dashboard to show labels on", {}),
+    "_labels": ignored("its dashboard shows no labels of tasks or actors", {}),
 }
 _PLACEMENT_RULES: dict[str, Rule] = {
     **_SHARED_RULES,

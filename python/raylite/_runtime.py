@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from raylite._debug.tooled_daemon import TooledDaemon
+    from raylite._metric_sheet import Sheet
     from raylite._worker.main import Worker
 
 _ANSWER_S = 2.0
@@ -47,6 +48,7 @@ class Runtime:
         self.worker: Worker | None = None
         self.daemon_pid: int | None = None  # Set if this process started the daemon.
         self.tool: TooledDaemon | None = None  # Or this, if it did so under a tool.
+        self.metric_sheet: Sheet | None = None
         self._fds = fds
         self._fork_keeper: int | None = None
         if welcome["protocol"] != PROTOCOL_VERSION:
@@ -93,6 +95,8 @@ class Runtime:
         self._close_descriptors()
 
     def _close_descriptors(self) -> None:
+        if self.metric_sheet is not None:
+            self.metric_sheet.close()
         self.client.windows.close()
         self.socket.close()
         _control.close_all(self._fds)

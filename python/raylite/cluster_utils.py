@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
 import time
 from typing import Any
 
 from raylite import _lifecycle, _runtime
 from raylite._cluster.addresses import parse_address
-from raylite._init_options import check_init_options
+from raylite._init_options import check_init_options, wants_dashboard
 from raylite._node import launch
 from raylite._options import show
 from raylite._system.sessions import Session, temp_root
@@ -132,7 +133,7 @@ class Cluster:
 
         `node_args` are the options of `init` that describe a node, by default one CPU and a store
         of 150 MiB, and `port`. The head also takes `tls`, `redis`, `state_dir`, `token_file` and
-        `node_timeout`, as `raylite start` does.
+        `node_timeout`, as `raylite start` does. There is no dashboard unless it is asked for.
         """
         args = {f"_{name}" if name in _UNDERSCORED else name: v for name, v in node_args.items()}
         options = {**_DEFAULTS, "_temp_dir": self._temp_dir, **args}
@@ -160,6 +161,10 @@ class Cluster:
             self._head_settings, self._temp_dir = cluster, options["_temp_dir"]
         else:
             self.worker_nodes.add(node)
+        if wants_dashboard(options):
+            from raylite.dashboard._start import start_on_node
+
+            print(f"(raylite) Dashboard: {start_on_node(node._session, options)}", file=sys.stderr)
         return node
 
     def remove_node(self, node: Node, allow_graceful: bool = True) -> None:

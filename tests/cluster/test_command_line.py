@@ -114,11 +114,11 @@ def test_a_mistake_in_the_command_is_named_and_starts_nothing(command, folder, a
 
 
 def test_rays_other_flags_are_ignored_with_one_warning(machine):
-    harmless = "--dashboard-host=0.0.0.0 --min-worker-port 10002 --no-redirect-output -v"
+    harmless = "--metrics-export-port=8080 --min-worker-port 10002 --no-redirect-output -v"
     quiet = "--include-dashboard=false --disable-usage-stats"
     head = machine().start_head(*harmless.split(), *quiet.split())
     assert re.findall("Warning: .*", head.output) == [
-        "Warning: raylite has no use for --dashboard-host, --min-worker-port, "
+        "Warning: raylite has no use for --metrics-export-port, --min-worker-port, "
         "--no-redirect-output, -v, and goes on without."
     ]
 

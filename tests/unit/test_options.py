@@ -97,6 +97,7 @@ def test_accepted(check, options):
         (init, {"labels": {"ray.io/node-id": "a"}}, ValueError, "own id"),
         (init, {"namespace": 1}, TypeError, "string"),
         (init, {"stall_timeout": 0}, ValueError, "None"),
+        (init, {"dashboard_port": 70000}, ValueError, "from 1 to 65535"),
         (init, {"local_mode": "yes"}, TypeError, "True or False"),
         (init, {"_system_config": {"a": 1}}, ValueError, "does not support"),
         (attach, {"num_gpus": 0}, ValueError, "num_gpus=0"),
@@ -112,7 +113,7 @@ def test_rejected(check, options, error, text):
     [
         (task, {"enable_task_events": False}),
         (actor, {"_labels": {"a": "b"}}),
-        (init, {"include_dashboard": True}),
+        (init, {"_metrics_export_port": 8080}),
         (init, {"_redis_password": "secret"}),
         (attach, {"_memory": 1}),
     ],

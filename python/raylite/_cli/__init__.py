@@ -6,6 +6,7 @@ import sys
 
 from raylite._cli import (
     common,
+    dashboard,
     debug,
     doctor,
     drain,
@@ -23,7 +24,7 @@ from raylite._cli import (
 )
 from raylite._cli.common import Parser, add_log_flags
 
-_INSPECTING = status, stack, logs, listing, get, summary, memory, timeline, doctor, debug
+_INSPECTING = status, dashboard, stack, logs, listing, get, summary, memory, timeline, doctor, debug
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
 import sys
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any
 from raylite._cli import foreground, start_tools
 from raylite._cli.common import add_ignored, add_temp_dir, warn
 from raylite._cluster.addresses import parse_address
-from raylite._init_options import check_init_options
+from raylite._init_options import check_init_options, wants_dashboard
 from raylite._node import launch
 from raylite._system.sessions import Session, temp_root
 
@@ -35,7 +36,7 @@ _REFUSED = {
 }
 _IGNORED = """
     --object-manager-port --min-worker-port --max-worker-port --worker-port-list
-    --ray-client-server-port --include-dashboard --dashboard-host --dashboard-port
+    --ray-client-server-port
     --dashboard-agent-listen-port --dashboard-agent-grpc-port --runtime-env-agent-port
     --plasma-directory --metrics-export-port --include-log-monitor --proxy-server-url
 """
@@ -81,6 +82,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--object-spilling-directory", metavar="FOLDER", help="default: in the session's folder")
     add("--node-name", dest="_node_name", metavar="NAME", help="shown by status and nodes()")
 
+    add = parser.add_argument_group("the head's dashboard").add_argument
+    add(
+        "--include-dashboard",
+        metavar="true|false",
+        type=_boolean,
+        help="default: $RAYLITE_INCLUDE_DASHBOARD, else true",
+    )
+    add("--dashboard-host", metavar="IP", help="where it listens (default: 127.0.0.1)")
+    add("--dashboard-port", metavar="PORT", type=int, help="default: the first free from 8265")
+
     add = parser.add_argument
     add("--block", action="store_true", help="stay until the node stops, and stop it on Ctrl-C")
     add_temp_dir(parser)
@@ -100,6 +111,7 @@ def run(options: dict[str, Any]) -> None:
     del options["redundant"], options["refused"]
     block = options.pop("block")
     tool, is_in_process = options.pop("tool"), options.pop("in_process")
+    options["include_dashboard"] = _has_dashboard(options)
     cluster, token_file = _cluster(options)
     announce = partial(_announce, options, cluster, token_file, block or is_in_process)
     if tool is not None:
@@ -140,11 +152,38 @@ def _announce(
     where = "" if temp_dir is None else f" --temp-dir {shlex.quote(temp_dir)}"
     extra = "" if temp_dir is None else f", _temp_dir={temp_dir!r}"
     lines["Attach with"] = f"raylite.init(address={address!r}{extra})"
+    if options["include_dashboard"]:
+        from raylite.dashboard._start import start_on_node
+
+        lines["Dashboard"] = start_on_node(session, options)
     lines["Its logs"] = session.logs
     lines["Stop it with"] = "Ctrl-C" if block else f"raylite stop{where}"
     for label, text in lines.items():
         print(f"  {label + ':':<14}{text}")
     sys.stdout.flush()
+
+
+def _has_dashboard(options: dict[str, Any]) -> bool:
+    if not options["head"]:
+        if wants_dashboard(options):
+            warn(
+                "raylite ignores the dashboard's flags on a joining node: see `raylite dashboard`."
+            )
+        return False
+    if wants_dashboard(options) or options["include_dashboard"] is not None:
+        return wants_dashboard(options)
+    try:
+        return _boolean(os.environ.get("RAYLITE_INCLUDE_DASHBOARD") or "true")
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(f"RAYLITE_INCLUDE_DASHBOARD={error}") from None
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() in ("true", "t", "yes", "y", "on", "1"):
+        return True
+    if text.lower() in ("false", "f", "no", "n", "off", "0"):
+        return False
+    raise argparse.ArgumentTypeError(f"{text!r} is unclear. Give true or false.")
 
 
 def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:

@@ -23,15 +23,20 @@ def head_token(root: str, token_file: str | None) -> tuple[bytes, str | None]:
     path = _choose_file(root, token_file)
     if path is None:
         return _from_environment(), None
+    return token_in(path), path
+
+
+def token_in(path: str, option: str = "--token-file") -> bytes:
+    """The token in a file, which is made if missing. `option` is how users name another."""
     if not os.path.lexists(path):
         try:
             _create(path)
         except OSError as error:
             raise TokenError(
                 f"Cannot create the token file {path}: {error.strerror}. Name another place "
-                "with --token-file."
+                f"with {option}."
             ) from None
-    return _read(path), path
+    return _read(path, option)
 
 
 def join_token(root: str, token_file: str | None) -> bytes:
@@ -79,7 +84,7 @@ def _create(path: str) -> None:
         os.unlink(draft)
 
 
-def _read(path: str) -> bytes:
+def _read(path: str, option: str = "--token-file") -> bytes:
     try:
         with open(path, "rb") as file:
             info = os.fstat(file.fileno())
@@ -87,7 +92,7 @@ def _read(path: str) -> bytes:
     except OSError as error:
         raise TokenError(
             f"Cannot read the token file {path}: {error.strerror}. Name a file of your own, of "
-            "mode 0600, with --token-file."
+            f"mode 0600, with {option}."
         ) from None
     if info.st_uid != os.geteuid():
         raise TokenError(

@@ -42,6 +42,7 @@ from raylite._node.requests import Requests
 from raylite._node.shortages import own_holders
 from raylite._node.stalls import Stalls
 from raylite._node.store_errors import StoreErrors
+from raylite._node.telemetry import Telemetry
 from raylite._node.templates import Templates
 from raylite._node.threads import Threads
 from raylite._node.traces import Traces
@@ -101,6 +102,7 @@ class Node:
         self.traces = Traces(self)
         self.inquiries = Inquiries(self)
         self.stack_listeners: set[Callable[[Process, Any], None]] = set()
+        self.telemetry = Telemetry(self)
         self.drivers = Drivers(self)
         self.memory = MemoryMonitor(self, gauge, config["memory_threshold"])
         self._stalls = Stalls(self)
@@ -186,6 +188,7 @@ class Node:
             "key": self._key,
             "ip": self.ip,
             "address": None if self.membership is None else self.membership.head_name,
+            "dashboard_url": self.telemetry.dashboard_url,
             "store_bytes": self.store.capacity_bytes,
             "may_spin": self._may_spin,
             "number": link.peer.process.number,
@@ -258,6 +261,7 @@ class Node:
         self.stop(f"it could not join. {problem}")
 
     def _wind_down(self, reason: str) -> None:
+        self.telemetry.hand_over()
         # The links close first. To other nodes, all that runs here is lost with the node, and so
         # is retried or restarted; what the end of its workers would tell them is not true.
         if self.membership is not None:
@@ -287,6 +291,7 @@ class Node:
             self.workers.kill_all()
             if self.workers.setups is not None:
                 self.workers.setups.close()
+            self.telemetry.close()
             self.templates.close()
             self.output.finish()
 

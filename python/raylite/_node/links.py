@@ -27,6 +27,7 @@ class Link:
         self._socket = sock
         self._fds = [service_fd, channel_fd]
         self._keepers: deque[int] = deque()
+        self._sheets: deque[int] = deque()
         sock.setblocking(False)
         node.loop.watch(sock.fileno(), self._read)
 
@@ -44,12 +45,13 @@ class Link:
 
         That is how array views outlive a fork, or a `shutdown` on a node that goes on.
         """
-        if not self._keepers:
-            self._read()
-        if self._keepers:
-            fd = self._keepers.popleft()
+        if (fd := self._take(self._keepers)) is not None:
             pins = self._node.server.storage.copy_pins(self.peer)
             self._node.loop.watch(fd, partial(self._drop_pins, fd, pins))
+
+    def take_metric_sheet(self) -> int | None:
+        """Return the file of metrics that the client has just sent."""
+        return self._take(self._sheets)
 
     def close(self) -> None:
         """Handle what the client has sent, and then let go of it."""
@@ -58,24 +60,32 @@ class Link:
             self._node.server.disconnect(self.peer)
             self._node.loop.unwatch(self._socket.fileno())
             self._socket.close()
-            _control.close_all([*self._fds, *self._keepers])
+            _control.close_all([*self._fds, *self._keepers, *self._sheets])
+            self._node.telemetry.process_gone(self.peer.process)
+
+    def _take(self, fds: deque[int]) -> int | None:
+        while not fds and self._read():
+            pass
+        return fds.popleft() if fds else None
 
     def _drop_pins(self, fd: int, pins: IdTable) -> None:
         self._node.loop.unwatch(fd)
         os.close(fd)
         self._node.server.storage.unpin_all(pins)
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Return whether there was a message."""
         try:
             message, fds = _control.receive(self._socket)
         except BlockingIOError:
-            return
+            return False
         except OSError:
             # With no descriptor to learn of their end by, the pins can only be kept for good.
             self._node.server.storage.copy_pins(self.peer)
-            return
-        self._keepers.extend(fds)
+            return False
+        (self._sheets if message == ("metrics",) else self._keepers).extend(fds)
         if not message:
             self._node.loop.unwatch(self._socket.fileno())
             if self.on_hangup is not None:
                 self._node.loop.later(0, self.on_hangup)
+        return bool(message)

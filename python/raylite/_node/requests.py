@@ -9,6 +9,7 @@ from raylite._core.node.postmortem import admit_debugger
 from raylite._core.scheduler.records import Definition, Kind, Process, Record, Task, Worker
 from raylite._core.serialization.encoder import encode_plain
 from raylite._node.cluster_requests import ClusterRequests, Later
+from raylite._node.links import Link
 
 
 class Requests(ClusterRequests):
@@ -105,12 +106,24 @@ class Requests(ClusterRequests):
             )
 
     def keep_pins(self, process: Process) -> None:
-        if isinstance(process, Worker):
-            link = self._node.workers.processes[process].link
-        else:
-            link = self._node.drivers.link_of(process)
-        assert link is not None
-        link.keep_pins()
+        self._link(process).keep_pins()
+
+    def open_metrics(self, process: Process) -> bool:
+        if (fd := self._link(process).take_metric_sheet()) is not None:
+            self._node.telemetry.sheets.open(process, fd)
+        return fd is not None
+
+    def add_series(self, process: Process, *series: Any) -> None:
+        self._node.telemetry.sheets.add_series(process, *series)
+
+    def show_experiment(self, _: Process, *update: Any) -> None:
+        self._node.telemetry.tell_head("experiment", *update)
+
+    def start_dashboard(self, process: Process, settings: dict[str, Any]) -> Later:
+        return partial(self._node.telemetry.dashboard.start, process, settings)
+
+    def stop_dashboard(self, _: Process) -> Later:
+        return self._node.telemetry.dashboard.stop_and_wait
 
     def kill_actor(self, process: Process, binary: bytes, no_restart: bool) -> None:
         record = self._record(binary)
@@ -155,6 +168,13 @@ class Requests(ClusterRequests):
             "sent_bytes": self._node.transfers.sent_bytes,
             "known_nodes": len(self._node.agent.post.members),
         }
+
+    def _link(self, process: Process) -> Link:
+        if not isinstance(process, Worker):
+            return self._node.drivers.link_of(process)
+        link = self._node.workers.processes[process].link
+        assert link is not None
+        return link
 
     def _task(self, binary: bytes) -> Task:
         """Return the task that the asker is running."""

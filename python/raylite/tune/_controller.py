@@ -18,6 +18,7 @@ from raylite.tune import _session, _wrappers
 from raylite.tune import result as keys
 from raylite.tune._attempt import Attempt
 from raylite.tune._audience import Audience, Interrupts
+from raylite.tune._bulletin import Bulletin
 from raylite.tune._journal import Event
 from raylite.tune._ledger import Ledger
 from raylite.tune._logs import Logs
@@ -56,6 +57,8 @@ class Controller:
         self.expects_more = True  # False while no new trial can be had, for now or for good.
         self.was_interrupted = False
         self._metric = tune.metric or self.scheduler.metric
+        mode = tune.mode or getattr(self.scheduler, "_mode", None)
+        self._bulletins = {plan: Bulletin(plan, self._metric, mode) for plan in self.plans}
         self._limit = tune.max_concurrent_trials or math.inf
         if isinstance(search := self.plans[0].search, BasicVariantGenerator):
             self._limit = min(self._limit, search.max_concurrent or math.inf)
@@ -132,6 +135,7 @@ class Controller:
             for plan in self.plans:
                 cleanup.callback(lambda plan=plan: plan.close(how))  # type: ignore[misc]
                 self._open(plan)
+            cleanup.callback(lambda: self._publish_end(how))
             cleanup.callback(self._release_actors)
             cleanup.callback(self.audience.close)
             self.audience.begin(self.plans)
@@ -154,6 +158,10 @@ class Controller:
         elif earlier := plan.begin_anew():
             self.audience.say(f"The journal of an earlier experiment there is now {earlier}")
         plan.announce()
+
+    def _publish_end(self, how: str) -> None:
+        for bulletin in self._bulletins.values():
+            bulletin.publish(how)
 
     def _turn(self, interrupts: Interrupts) -> bool:
         self.audience.iteration += 1
@@ -200,6 +208,8 @@ class Controller:
                 "that has no more must return Searcher.FINISHED."
             )
         self.audience.tick(self._describe, now)
+        for bulletin in self._bulletins.values():
+            bulletin.tick(now)
 
     def _describe(self) -> list[str]:
         return [self.pool.ledger.describe_use(), self.scheduler.debug_string()]
@@ -321,6 +331,7 @@ class Controller:
     def judge(self, trial: Trial, result: dict[str, Any], event: Event) -> None:
         """Show a result to the stopper, the searcher and the scheduler, and do as they say."""
         plan = trial._plan
+        self._bulletins[plan].note_result(trial, result)
         is_last = plan.stopper(trial.trial_id, result) or result[keys.DONE]
         if event.get("is_last") if self.is_replaying else is_last:
             event["is_last"] = True
@@ -352,6 +363,7 @@ class Controller:
 
     def spread_status(self, trial: Trial, previous: str) -> None:
         self._has_news = True
+        self._bulletins[trial._plan].note_status(trial, previous)
         if trial.is_finished():
             trial._plan.suggestions.on_end(trial)
         if trial.status == Trial.ERROR:

@@ -1,0 +1,71 @@
+"""Print the link that logs in to the dashboard, and start that if there is none.
+
+On a machine with a node, or with a program that runs raylite, the dashboard lasts as long as that.
+Elsewhere, give --address: it is then served from this machine until Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from typing import Any
+
+from raylite import _lifecycle
+from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags
+from raylite._init_options import check_init_options
+
+_JSON_FIELDS = "link", "host", "port", "token", "token_file", "pid"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--host",
+        "--dashboard-host",
+        dest="dashboard_host",
+        metavar="IP",
+        help="where to listen (default: 127.0.0.1, which only this machine reaches)",
+    )
+    add(
+        "-p",
+        "--port",
+        "--dashboard-port",
+        dest="dashboard_port",
+        metavar="PORT",
+        type=int,
+        help="default: the first free one from 8265; 0 for any",
+    )
+    add("--stop", action="store_true", help="end the dashboard, and leave the node running")
+    add("--json", action="store_true", help=f"print {', '.join(_JSON_FIELDS)} as JSON")
+    add_cluster_flags(parser)
+
+
+def run(options: dict[str, Any]) -> None:
+    from raylite.dashboard import _start
+
+    check_init_options({name: options[name] for name in ("dashboard_host", "dashboard_port")})
+    target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
+    is_guest = isinstance(target, tuple)
+    if is_guest and options["stop"]:
+        raise Failure("This machine has no node of that cluster. Run it where the dashboard is.")
+    with _lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
+        if options["stop"]:
+            had_one = runtime.client.request("stop_dashboard", timeout_s=ANSWER_S)
+            text = "Stopped the dashboard." if had_one else "The node has no dashboard."
+            print(json.dumps({"stopped": had_one}) if options["json"] else text)
+            return
+        try:
+            facts = _start.start(runtime, options)
+        except _start.Unavailable as error:
+            raise Failure(error) from None
+        if options["json"]:
+            print(json.dumps({name: facts[name] for name in _JSON_FIELDS}), flush=True)
+        else:
+            end = "Ctrl-C" if is_guest else "its node, or `raylite dashboard --stop`"
+            print(f"The dashboard is at {facts['link']}")
+            print(f"  Its token:    is in {facts['token_file']}, for Prometheus at /metrics")
+            print(f"  It ends with: {end}", flush=True)
+        while is_guest:
+            time.sleep(1)
+            runtime.client.request("ping")  # Raises if the daemon, and so the dashboard, has gone.

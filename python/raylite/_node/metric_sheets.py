@@ -1,0 +1,125 @@
+"""Reads the metrics of this node's processes, and sends the head what has changed.
+
+That happens every few seconds, when a process ends, and when somebody looks.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from array import array
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._metric_sheet import SLOT_BYTES, Family, Tags
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Member, Process
+    from raylite._node.daemon import Node
+
+_EVERY_S = 5.0
+_OWED_SHEETS = 1000
+
+
+class _Sheet:
+    def __init__(self, fd: int, number: int) -> None:
+        self.number = number
+        self.series: list[tuple[int, Family, Tags]] = []
+        self.slot_count = 0
+        self.sent = b""
+        self.sent_to: Member | None = None
+        self._fd: int | None = fd
+        self._last = b""
+
+    def read(self) -> bytes:
+        size = self.slot_count * SLOT_BYTES
+        return self._last if self._fd is None else os.pread(self._fd, size, 0)
+
+    def freeze(self) -> None:
+        assert self._fd is not None
+        self._last = self.read()
+        os.close(self._fd)
+        self._fd = None
+
+    def changes(self, data: bytes, is_over: bool) -> list[tuple[Any, ...]]:
+        """Return increments, and the levels of gauges."""
+        new, old = array("d", data), array("d", self.sent.ljust(len(data), b"\0"))
+        changes = []
+        for slot, family, tags in self.series:
+            end = slot + family.width
+            if family.kind == "gauge":
+                is_known = slot * SLOT_BYTES < len(self.sent) and new[slot] == old[slot]
+                if not math.isnan(new[slot]) and (is_over or not is_known):
+                    changes.append((tuple(family), tags, [new[slot]]))
+            elif new[slot:end] != old[slot:end]:
+                changes.append((tuple(family), tags, [new[i] - old[i] for i in range(slot, end)]))
+        return changes
+
+    def forget_levels(self) -> None:
+        sent = array("d", self.sent)
+        for slot, family, _ in self.series:
+            if family.kind == "gauge" and slot < len(sent):
+                sent[slot] = math.nan
+        self.sent = sent.tobytes()
+
+
+class Sheets:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._sheets: dict[Process, _Sheet] = {}
+        self._owed: list[_Sheet] = []  # Of processes that ended while there was no head.
+        self._is_ticking = False
+
+    def open(self, process: Process, fd: int) -> None:
+        self.close(process)
+        self._sheets[process] = _Sheet(fd, process.number)
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._wait()
+
+    def add_series(self, process: Process, slot: int, family: tuple[Any, ...], tags: Tags) -> None:
+        if (sheet := self._sheets.get(process)) is not None:
+            sheet.series.append((slot, Family(*family), tags))
+            sheet.slot_count = max(sheet.slot_count, slot + Family(*family).width)
+
+    def close(self, process: Process) -> None:
+        if (sheet := self._sheets.pop(process, None)) is not None:
+            sheet.freeze()
+            if not self._send(sheet, True):
+                self._owed = [*self._owed[-_OWED_SHEETS:], sheet]
+
+    def send(self, done: Callable[[], None]) -> None:
+        """Send all changes, one process's in each turn of the loop."""
+        self._owed = [sheet for sheet in self._owed if not self._send(sheet, True)]
+        self._send_next(list(self._sheets), done)
+
+    def send_at_once(self) -> None:
+        for sheet in self._sheets.values():
+            self._send(sheet, False)
+
+    def _send_next(self, processes: list[Process], done: Callable[[], None]) -> None:
+        if not processes:
+            done()
+            return
+        if (sheet := self._sheets.get(processes.pop())) is not None:
+            self._send(sheet, False)
+        self._node.loop.later(0, partial(self._send_next, processes, done))
+
+    def _wait(self) -> None:
+        self._is_ticking = bool(self._sheets or self._owed)
+        if self._is_ticking:
+            self._node.loop.later(_EVERY_S, partial(self.send, self._wait))
+
+    def _send(self, sheet: _Sheet, is_over: bool) -> bool:
+        head, data = self._node.agent.head, sheet.read()
+        if sheet.sent_to is not head:  # A new head counts from zero, but needs the levels.
+            sheet.forget_levels()
+            sheet.sent_to = head
+        if data == sheet.sent and not is_over:
+            return True
+        changes = sheet.changes(data, is_over)
+        if not self._node.telemetry.tell_head("metrics", sheet.number, changes, is_over):
+            return False
+        sheet.sent = data
+        return True

@@ -1,0 +1,85 @@
+"""Asks a node for its dashboard, on behalf of `init`, `Cluster` and the command line."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from raylite import _lifecycle, exceptions
+from raylite._options import warn_ignored
+from raylite._system.sessions import Session, temp_root
+
+if TYPE_CHECKING:
+    from raylite._runtime import Runtime
+
+_START_S = 60.0
+
+
+class Unavailable(Exception):
+    """Says in one line why there is no dashboard."""
+
+
+def start(
+    runtime: Runtime, options: dict[str, Any], ends_with_asker: bool = False
+) -> dict[str, Any]:
+    """Return the facts of the node's dashboard, which is started if there is none."""
+    host, port = options.get("dashboard_host"), options.get("dashboard_port")
+    token_file = os.environ.get("RAYLITE_DASHBOARD_TOKEN_FILE") or (
+        f"{temp_root(options.get('_temp_dir'))}/dashboard_token"
+    )
+    settings = {
+        "host": "127.0.0.1" if host is None else str(host),
+        "port": None if port is None else int(port),
+        "token_file": os.path.abspath(os.path.expanduser(token_file)),
+        "names": os.environ.get("RAYLITE_DASHBOARD_NAMES", "").replace(",", " ").split(),
+        "ends_with_asker": ends_with_asker,
+    }
+    try:
+        facts = runtime.client.request("start_dashboard", settings, timeout_s=_START_S)
+    except TimeoutError:
+        log = runtime.session.daemon_log
+        raise Unavailable(f"It did not start in {_START_S:g} s; see {log}.") from None
+    if isinstance(facts, str):
+        raise Unavailable(" ".join(facts.split()))
+    if facts["is_new"]:
+        if not ipaddress.ip_address(facts["bound"]).is_loopback:
+            _say(
+                "The dashboard is open to the network without encryption, so its token and logs "
+                "can be overheard. An ssh tunnel to a dashboard on loopback is safer."
+            )
+    elif port not in (None, 0, facts["port"]) or host not in (None, facts["asked_host"]):
+        _say(
+            f"The node has a dashboard already, at {facts['url']}. To move it, first run "
+            "`raylite dashboard --stop`."
+        )
+    return dict(facts)
+
+
+def start_on_node(session: Session, options: dict[str, Any]) -> str:
+    """Start the dashboard of a node that runs by itself. Return its link, or why there is none."""
+    try:
+        with _lifecycle.visit(session) as runtime:
+            return str(start(runtime, options)["link"])
+    except (Unavailable, OSError, exceptions.RayError) as error:
+        return f"none. {error}"
+
+
+def start_for_driver(runtime: Runtime, options: dict[str, Any]) -> None:
+    """Do what the options of `init` say. A failure is one line, and the program goes on."""
+    if not options["include_dashboard"] and runtime.daemon_pid is None:
+        name = "dashboard_host" if options.get("dashboard_port") is None else "dashboard_port"
+        warn_ignored(name, "on a running node, only include_dashboard=True starts a dashboard")
+        return
+    try:
+        facts = start(runtime, options, ends_with_asker=True)
+    except Unavailable as error:
+        _say(f"There is no dashboard. {error}")
+    else:
+        runtime.node["dashboard_url"] = facts["url"]
+        _say(f"The dashboard is at {facts['link']}")
+
+
+def _say(text: str) -> None:
+    print(f"(raylite) {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,51 @@
+"""Tune's experiments, as `raylite.tune._bulletin` has published them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from raylite import _inquiry
+from raylite.dashboard._queries import ANSWER_S, Missing, Query, Survey
+from raylite.util import state
+
+
+def experiments(_: Query) -> dict[str, Any]:
+    survey = Survey()
+    found = [summary for summary, _ in _read(survey, None)]
+    return survey.answer(rows=sorted(found, key=lambda each: -each["start_time_ms"]))
+
+
+def experiment(query: Query) -> dict[str, Any]:
+    """Each trial comes with the curve of one metric."""
+    survey = Survey()
+    found = _read(survey, query["id"])
+    if not found:
+        cause = " ".join(survey.gaps) or "The head keeps the latest ones, until it stops."
+        raise Missing(f"No experiment with the id {query['id']} is known. {cause}")
+    summary, texts = found[0]
+    metrics = summary["metrics"]
+    index = metrics.index(query["metric"]) if query.get("metric") in metrics else 0
+    trials = [json.loads(text) for text in texts]
+    for trial in trials:
+        curves = trial.pop("curves")
+        trial["values"] = curves[index] if index < len(curves) else []
+    return survey.answer(row=summary, metric=metrics[index] if metrics else None, trials=trials)
+
+
+def _read(survey: Survey, key: str | None) -> list[tuple[dict[str, Any], list[bytes]]]:
+    with _inquiry.reach() as runtime:
+        answers = _inquiry.ask(runtime, "experiments", key, timeout_s=ANSWER_S)
+    survey.note(answers.gaps.values())
+    found = [
+        ({**json.loads(summary), "age_s": age_s}, trials)
+        for rows in answers.values.values()
+        for summary, age_s, trials in rows
+    ]
+    if running := [summary for summary, _ in found if summary["state"] == "running"]:
+        jobs = survey.rows(state.list_jobs, filters=[("status", "=", "RUNNING")], limit=10_000)
+        living = {job["job_id"] for job in jobs}
+        for summary in running:
+            if summary["job_id"] not in living and not survey.gaps:
+                summary["state"] = "abandoned"
+    return found

@@ -1,0 +1,203 @@
+"""Publishes an experiment to the head, for the dashboard: a summary, and thinned learning curves.
+
+It is bounded in trials, metrics and points, and sent as JSON, at most once a second. Only the
+trials that have changed are sent, except now and then, for a head that has been restarted.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from raylite import _runtime, exceptions
+from raylite.tune import result as keys
+from raylite.tune._values import brief, flatten_dict, number, score
+from raylite.tune.trial import Trial
+
+if TYPE_CHECKING:
+    from raylite.tune._plan import Plan
+
+MAX_TRIALS = 200
+MAX_METRICS = 12
+MAX_POINTS = 100
+_MAX_FAILURES = 20  # Of those shown, when others have to make room.
+_MAX_PARAMETERS = 20
+_NAME_CHARACTERS = 100
+_ERROR_CHARACTERS = 2000
+_EVERY_S = 1.0
+_ALL_EVERY_S = 60.0
+_TIME_SHARE = 0.01
+
+
+class _Curves:
+    """Every `stride`th result of a trial. When they are too many, every other one goes."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, list[float]]] = []
+        self.count = 0
+        self.stride = 1
+        self.is_news = True
+
+    def add(self, result: dict[str, Any], metrics: list[str]) -> None:
+        step = number(result, keys.TRAINING_ITERATION)
+        while self.points and self.points[-1][0] >= step:  # It went back to a checkpoint.
+            self.points.pop()
+        if self.count % self.stride == 0 or not self.points:
+            self.points.append((step, _numbers(result, metrics)))
+            if len(self.points) >= MAX_POINTS:
+                self.points, self.stride = self.points[::2], 2 * self.stride
+        self.count += 1
+        self.is_news = True
+
+
+class Bulletin:
+    def __init__(self, plan: Plan, metric: str | None, mode: str | None) -> None:
+        self._plan = plan
+        self._metric, self._mode = metric, mode
+        self._key = os.urandom(6).hex()
+        self._started_at = time.time()
+        self._metrics = [metric] if metric else []
+        self._seen: set[Any] = set(keys.AUTO_RESULT_KEYS)
+        self._shown: dict[Trial, _Curves] = {}
+        self._scores: dict[Trial, float] = {}  # Of those shown that have finished.
+        self._counts: Counter[str] = Counter()  # Without the pending.
+        self._has_news = True
+        self._due_at = self._all_due_at = 0.0
+
+    def note_result(self, trial: Trial, result: dict[str, Any]) -> None:
+        if (curves := self._curves_of(trial)) is None:
+            return
+        if len(self._metrics) < MAX_METRICS and not self._seen.issuperset(result):
+            self._adopt_metrics(result)
+        curves.add(result, self._metrics)
+
+    def note_status(self, trial: Trial, previous: str) -> None:
+        self._counts[previous] -= 1
+        self._counts[trial.status] += 1
+        if (curves := self._curves_of(trial)) is not None:
+            curves.is_news = True
+            self._scores.pop(trial, None)
+            if trial.is_finished():
+                self._scores[trial] = self._score(trial)
+
+    def tick(self, now: float) -> None:
+        is_all_due = now >= self._all_due_at
+        if now >= self._due_at and (self._has_news or is_all_due):
+            if is_all_due:
+                self._all_due_at = now + _ALL_EVERY_S
+            self.publish("running", is_all_due)
+            self._due_at = now + max(_EVERY_S, (time.monotonic() - now) / _TIME_SHARE)
+
+    def publish(self, state: str, is_whole: bool = True) -> None:
+        runtime = _runtime.current
+        if runtime is None:
+            return
+        trials = {
+            trial.trial_id: _encode(self._describe(trial, each))
+            if is_whole or each.is_news
+            else None
+            for trial, each in self._shown.items()
+        }
+        for curves in self._shown.values():
+            curves.is_news = False
+        self._has_news = False
+        summary = _encode(self._summary(state, runtime.job.get("job_id")))
+        with suppress(exceptions.RayError):
+            runtime.client.tell("show_experiment", self._key, summary, trials)
+
+    def _curves_of(self, trial: Trial) -> _Curves | None:
+        self._has_news = True
+        if trial not in self._shown and (len(self._shown) < MAX_TRIALS or self._make_room()):
+            self._shown[trial] = _Curves()
+        return self._shown.get(trial)
+
+    def _make_room(self) -> bool:
+        """Drop the worst finished trial, or the oldest of those that are as bad."""
+        if not self._scores:
+            return False
+        worst = min(self._scores, key=self._scores.__getitem__)
+        del self._scores[worst], self._shown[worst]
+        return True
+
+    def _score(self, trial: Trial) -> float:
+        if trial.status == Trial.ERROR:
+            return math.inf if self._counts[Trial.ERROR] <= _MAX_FAILURES else -math.inf
+        if self._metric is None or self._mode is None:
+            return 0.0
+        return score(trial.last_result, self._metric, self._mode)
+
+    def _adopt_metrics(self, result: dict[str, Any]) -> None:
+        fresh = {key: value for key, value in result.items() if key not in self._seen}
+        # What has no value yet, such as the reward before the first episode ends, may get one.
+        self._seen.update(k for k, v in fresh.items() if not (v is None or isinstance(v, dict)))
+        for name, value in flatten_dict(fresh).items():
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+            if is_number and name not in self._metrics and len(name) <= _NAME_CHARACTERS:
+                self._metrics.append(name)
+        del self._metrics[MAX_METRICS:]
+
+    def _summary(self, state: str, job_id: str | None) -> dict[str, Any]:
+        plan = self._plan
+        counts = {name: n for name, n in self._counts.items() if name != Trial.PENDING}
+        counts[Trial.PENDING] = len(plan.trials) - sum(counts.values())
+        return {
+            "id": self._key,
+            "name": plan.name,
+            "folder": plan.folder,
+            "trainable": plan.trainable_name,
+            "job_id": job_id,
+            "state": state,
+            "metric": self._metric,
+            "mode": self._mode,
+            "metrics": self._metrics,
+            "total": plan.suggestions.total,
+            "counts": {name: n for name, n in counts.items() if n},
+            "start_time_ms": round(self._started_at * 1000),
+        }
+
+    def _describe(self, trial: Trial, curves: _Curves) -> dict[str, Any]:
+        result, points = trial.last_result, curves.points
+        step = number(result, keys.TRAINING_ITERATION)
+        points = [point for point in points if point[0] < step]
+        if step == step:
+            points.append((step, _numbers(result, self._metrics)))
+        parameters = islice(trial.evaluated_params.items(), _MAX_PARAMETERS)
+        error = trial.get_error()
+        return {
+            "id": trial.trial_id,
+            "name": str(trial)[:_NAME_CHARACTERS],
+            "status": trial.status,
+            "parameters": {
+                str(name)[:_NAME_CHARACTERS]: brief(value)[:_NAME_CHARACTERS]
+                for name, value in parameters
+            },
+            "error": None if error is None else str(error)[-_ERROR_CHARACTERS:],
+            "seconds": _short(number(result, keys.TIME_TOTAL_S)),
+            "steps": [step if math.isfinite(step) else None for step, _ in points],
+            "curves": [
+                [_short(values[index]) if index < len(values) else None for _, values in points]
+                for index in range(len(self._metrics))
+            ],
+        }
+
+
+def _numbers(result: dict[str, Any], metrics: list[str]) -> list[float]:
+    try:
+        return [number(result, name) for name in metrics]
+    except OverflowError:  # An integer beyond the floats.
+        return []
+
+
+def _short(value: float) -> float | None:
+    return float(f"{value:.6g}") if abs(value) < 1e308 else None
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), default=str).encode()

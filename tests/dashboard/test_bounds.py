@@ -1,0 +1,138 @@
+"""What is kept for the dashboard stays bounded, and bad metrics are named."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from raylite import _runtime
+from raylite._metric_sheet import MAX_SERIES, OVERFLOW
+from raylite._node.experiments import Experiments
+from raylite._node.metric_totals import Totals
+from raylite.dashboard._history import History
+from raylite.tune import _bulletin
+from raylite.tune.trial import Trial
+from raylite.util.metrics import Counter, Gauge, Histogram
+
+COUNTER = "c", "counter", "", ()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: Counter(""), ValueError, "empty"),
+        (lambda: Counter("a", tag_keys=["k"]), TypeError, "a tuple of strings"),
+        (lambda: Counter("a").inc(0), ValueError, "above 0"),
+        (lambda: Counter("a").inc(float("nan")), ValueError, "finite"),
+        (lambda: Gauge("a").set("1"), TypeError, "a number, not '1'"),
+        (lambda: Gauge("a", tag_keys=("k",)).set(1), ValueError, "'k'"),
+        (lambda: Gauge("a", tag_keys=("k",)).set(1, {"k": []}), TypeError, "The tag 'k'"),
+        (lambda: Gauge("a").set_default_tags({"k": "v"}), ValueError, "not among the tag_keys"),
+        (lambda: Histogram("a"), ValueError, "boundaries"),
+        (lambda: Histogram("a", boundaries=[0, 1]), ValueError, "above 0"),
+    ],
+)
+def test_a_bad_metric_is_named(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
+
+
+def test_a_metric_that_cannot_be_recorded_warns_and_starts_nothing():
+    with pytest.warns(UserWarning, match="no digit first"):
+        Counter("1st").inc()
+    with pytest.warns(UserWarning, match="Call init"):
+        Histogram("a", boundaries=np.array([1, 2])).observe(np.float32(1))
+    assert _runtime.current is None
+
+
+def test_the_head_bounds_series_and_frees_stale_ones():
+    reports, now = [], [0.0]
+    totals = Totals(reports.append, lambda: now[0])
+
+    def add(family, *values):
+        totals.add(
+            None,
+            0,
+            [(family, (("k", str(v)),), [1.0] * 3 if family[3] else [1.0]) for v in values],
+            False,
+        )
+        return dict(totals.read()[0][1])
+
+    series = add(COUNTER, *range(MAX_SERIES + 5))
+    assert len(series) == MAX_SERIES + 1 and series[OVERFLOW] == [5] and len(reports) == 1
+    now[0] = 4000
+    assert add(COUNTER, 0, "new") == {(("k", "0"),): [2], (("k", "new"),): [1]}
+    assert add(("c", "histogram", "", (1.0,)), 0) == {(("k", "0"),): [1, 1, 1]}
+    assert "defined again" in reports[1]
+
+
+def test_a_large_experiment_keeps_its_best_trials_with_thinned_curves(monkeypatch):
+    head, sizes = Experiments(), []
+
+    def tell(_, *update):
+        sizes.append(sum(text is not None for text in update[2].values()))
+        head.update(*update)
+
+    runtime = SimpleNamespace(job={}, client=SimpleNamespace(tell=tell))
+    monkeypatch.setattr(_bulletin, "_runtime", SimpleNamespace(current=runtime))
+    monkeypatch.setattr(_bulletin, "time", SimpleNamespace(time=lambda: 0, monotonic=lambda: 0))
+    plan = SimpleNamespace(
+        name="", folder="", trainable_name="", trials=[], suggestions=SimpleNamespace(total=None)
+    )
+    bulletin = _bulletin.Bulletin(plan, "loss", "min")
+
+    def run(number, steps, status):
+        trial = Trial("t", trial_id=str(number))
+        plan.trials.append(trial)
+        trial.status = Trial.RUNNING
+        bulletin.note_status(trial, Trial.PENDING)
+        for step in range(1, steps + 1):
+            others = dict.fromkeys(range(30), step)
+            trial.last_result = {**others, "training_iteration": step, "loss": number + 1 / step}
+            bulletin.note_result(trial, trial.last_result)
+        trial.status = status
+        bulletin.note_status(trial, Trial.RUNNING)
+
+    for number in range(1, 500):
+        run(number, 1, Trial.ERROR if number == 300 else Trial.TERMINATED)
+    bulletin.tick(0)
+    run(0, 5001, Trial.PAUSED)
+    for now in (0.5, 1, 2, 60):
+        bulletin.tick(now)
+    assert sizes == [200, 1, 200]
+
+    ((summary, _, texts),) = head.read(json.loads(head.read(None)[0][0])["id"])
+    trials = {int(trial["id"]): trial for trial in map(json.loads, texts)}
+    assert json.loads(summary)["counts"] == {"TERMINATED": 498, "ERROR": 1, "PAUSED": 1}
+    assert set(trials) == {*range(199), 300}
+    steps, curves = trials[0]["steps"], trials[0]["curves"]
+    assert 50 <= len(steps) <= 100 and (steps[0], steps[-1]) == (1, 5001) and len(curves) == 12
+    assert curves[0] == pytest.approx([1 / step for step in steps], rel=1e-5)
+
+
+def test_the_head_forgets_the_oldest_experiments():
+    head = Experiments()
+    for number in range(60):
+        head.update(str(number), b"{}", {})
+    assert len(head.read(None)) == 50 and head.read("59") and not head.read("9")
+    for number in range(20):
+        head.update(f"large{number}", b"{}", {"trial": bytes(1 << 20)})
+    assert len(head.read(None)) == 15
+
+
+def test_history_has_rates_for_half_an_hour():
+    def row(node_id, seconds):
+        fixed = dict.fromkeys(["memory_used_bytes", "store_used_bytes", "tasks_failed"], 1)
+        sizes = {"memory_limit_bytes": 2, "store_capacity_bytes": 10}
+        cpu = {"cpu_busy_seconds": seconds, "cpu_total_seconds": 4 * seconds}
+        rest = {"node_id": node_id, "time_ms": 1000 * seconds, "tasks_finished": 7 * seconds}
+        return fixed | sizes | cpu | rest
+
+    history = History()
+    history.add(0, [row("gone", 0)])
+    for seconds in range(0, 3601, 10):
+        history.add(1000 * seconds, [row("here", seconds)])
+    ((node_id, node),) = history.read(0)["nodes"].items()
+    assert node_id == "here" and len(node["points"]) == 181
+    assert history.read(3_590_000)["nodes"]["here"]["points"] == [[3_600_000, 25, 50, 10, 7]]

@@ -1,0 +1,58 @@
+"""Talks to a dashboard as Prometheus or curl would."""
+
+import json
+import re
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from typing import NamedTuple
+
+import psutil
+
+from support.waiting import PATIENCE_S
+
+
+class Dashboard(NamedTuple):
+    link: str
+    port: int
+    token: str
+
+    @classmethod
+    def named_in(cls, text):
+        match = re.search(r"http://127\.0\.0\.1:(\d+)/#token=(\w+)", text)
+        assert match, text
+        return cls(match[0], int(match[1]), match[2])
+
+    def request(self, path, method="GET", **headers):
+        """Return the status, headers and text. The token is sent unless Authorization is given."""
+        headers = {"Authorization": f"Bearer {self.token}", **headers}
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)) as connection:
+            connection.request(method, path, headers={k: v for k, v in headers.items() if v})
+            response = connection.getresponse()
+            return response.status, response.headers, response.read().decode()
+
+    def get(self, path):
+        status, _, text = self.request(f"/api/{path}")
+        assert status == 200, text
+        return json.loads(text)
+
+    def scrape(self):
+        """Map `name{key=value,...}` to its value."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        status, _, text = self.request("/metrics")
+        assert status == 200, text
+        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+        found = {
+            s.name + "{" + ",".join(map("=".join, sorted(s.labels.items()))) + "}": s.value
+            for s in samples
+        }
+        assert len(found) == len(samples), "A series is repeated."
+        return found
+
+    def find_pid(self):
+        """It is among this process's descendants."""
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if any(each.laddr.port == self.port for each in process.net_connections()):
+                    return process.pid
+        raise AssertionError(f"No process listens on port {self.port}.")
