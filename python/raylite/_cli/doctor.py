@@ -28,6 +28,7 @@ _EXAMPLES = """
 """
 _LEVELS = ("error", "warning", "note")
 _DETAILED_NODES = 2
+_END_LINES = 4  # Shown from each end of a long message.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,5 +112,8 @@ def _describe(rows: list[dict[str, Any]], shows_all: bool) -> str:
 
 def _lines(level: str, check: str, message: str) -> list[str]:
     start = f"{level if level in ('ok', 'note') else level.upper():<9}{text.safe(check):<18}"
-    first, *rest = text.wrapped(message, len(start) + 2)
+    parts = message.split("\n")
+    if len(parts) > 2 * _END_LINES + 1:
+        parts[_END_LINES:-_END_LINES] = ["... (--json has all of it)"]
+    first, *rest = text.wrapped("\n".join(parts), len(start) + 2)
     return [start + first, *text.indented(rest, " " * len(start))]

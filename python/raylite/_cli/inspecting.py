@@ -76,7 +76,7 @@ def attached(options: dict[str, Any]) -> Iterator[Runtime]:
     with visit as runtime, warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = partial(_warn_once, {})
-        runtime.service.handlers["report"] = warn
+        runtime.service.handlers["report"] = lambda _: None  # They are for programs that run work.
         previous, _runtime.current = _runtime.current, runtime
         try:
             yield runtime

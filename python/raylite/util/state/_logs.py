@@ -182,7 +182,12 @@ class _Reader(NamedTuple):
         while True:
             actor = self._rows(state.list_actors, "actor_id", actor_id)[0]
             if actor.worker_id not in (None, done):
-                yield from self.read(self.of_worker(actor.worker_id), -1 if done else tail)
+                try:
+                    yield from self.read(self.of_worker(actor.worker_id), -1 if done else tail)
+                except RayStateApiException as error:
+                    if not (self.interval_s and self._is_dead(actor.node_id)):
+                        raise
+                    warnings.warn(str(error), stacklevel=3)  # It may restart on another node.
                 done = actor.worker_id
             elif done is None and (actor.state == "DEAD" or not self.interval_s):
                 raise RayStateApiException(_not_begun(f"actor {actor_id}", actor.state))
@@ -228,6 +233,10 @@ class _Reader(NamedTuple):
                 return _Log(node_id, name)
         problem = f"No living node has the output of a job {submission_id!r}."
         raise RayStateApiException(" ".join([problem, *gaps.values()]))
+
+    def _is_dead(self, node_id: str) -> bool:
+        nodes = self.runtime.client.request("nodes", timeout_s=self.timeout_s)
+        return not any(node["Alive"] for node in nodes if node["NodeID"] == node_id)
 
     def _rows(self, listing: Any, key: str, value: Any, node_id: str | None = None) -> list[Any]:
         filters = [(key, "=", value), *([("node_id", "=", node_id)] if node_id else [])]
