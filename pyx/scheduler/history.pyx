@@ -26,6 +26,7 @@ cdef enum:
     KEPT_ACTORS = 1000
     TALLIED_NAMES = 1000
     ERROR_BYTES = 16384
+    ENDS_ACTOR = 1 << 16  # in a task's flags, beyond those of its frame
 
 OTHER_NAMES = "(other names)"
 
@@ -109,6 +110,10 @@ cdef class History:
                 raise MemoryError(f"There is no room for a history of {capacity} tasks.")
             self.capacity = capacity
 
+    def note_exit(self, Task task not None):
+        """The call ends its actor on purpose. Its caller gets an error, but it has not failed."""
+        task.flags |= ENDS_ACTOR
+
     def rows_before(self, uint64_t position, size_t count):
         """The attempts just before that position that the ring still has, newest first."""
         cdef uint64_t oldest = self.count - min(self.capacity, self.count)
@@ -139,6 +144,10 @@ cdef class History:
 
     cdef int failed(self, Task task, bytes error) except -1:
         cdef Attempt* attempt
+        if task.flags & ENDS_ACTOR:
+            task.ended_ns = task.ended_ns or self.now_ns()
+            self.finished(task)
+            return 0
         task.definition.tally.failed_count += 1
         if self.capacity:
             attempt = self._append(task)

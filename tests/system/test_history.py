@@ -117,6 +117,19 @@ def test_deaths_and_idle_actors_are_problems_with_causes(start, gate):
     del door, calls
 
 
+def test_an_actor_that_exits_on_purpose_is_no_problem(start):
+    @ray.remote
+    class Guest:
+        def leave(self):
+            ray.actor.exit_actor()
+
+    start()
+    ray.wait([Guest.remote().leave.remote()])
+    assert counts("Guest.leave") == {"FINISHED": 1}
+    assert state.list_tasks()[0].end_time_ms is not None
+    assert state.list_problems() == []
+
+
 def test_objects_name_their_holders(start):
     @ray.remote
     class Shelf:

@@ -136,8 +136,11 @@ class Requests(ClusterRequests):
         else:
             self._node.agent.cluster.supervision.restart(actor)
 
-    def exit_actor(self, worker: Worker, reason: str) -> None:
+    def exit_actor(self, worker: Worker, reason: str, call: bytes | None) -> None:
         assert worker.actor is not None
+        record = None if call is None else self._record(call)
+        if record is not None and record.task is not None:
+            self._node.scheduler.book.history.note_exit(record.task)
         self._node.scheduler.actors.end(worker.actor, reason, False)
 
     def explain(self, _: Process, binary: bytes) -> Later:

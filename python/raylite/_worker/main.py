@@ -139,7 +139,8 @@ class Worker:
     def exit_actor(self, reason: str) -> None:
         if not self._is_exiting:
             self._is_exiting = True
-            self.client.request("exit_actor", reason)
+            call = self.current_call()
+            self.client.request("exit_actor", reason, call and call.binary())
 
     # These end with the process, except in local mode, whose workers keep track of them.
 
