@@ -11,6 +11,7 @@ from raylite._cli import (
     doctor,
     drain,
     get,
+    launcher,
     listing,
     logs,
     memory,
@@ -34,6 +35,8 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] == ["run"]:
         return run.main(arguments[1:])
+    if arguments and arguments[0] in launcher.NAMES:
+        return launcher.main(arguments[0], arguments[1:])
     parser = Parser(prog="raylite", description="Start, inspect and stop the nodes of a cluster.")
     parser.add_argument("--version", action="version", version=f"raylite {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -49,5 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
         module.add_arguments(command)
         add_log_flags(command)
         command.set_defaults(command=module.run, parser=command)
+    for name, about in launcher.SUMMARIES.items():
+        commands.add_parser(name, help=about)
     options = vars(parser.parse_args(arguments))
     return common.run(options.pop("parser"), options.pop("command"), options)

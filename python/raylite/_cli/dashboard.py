@@ -1,7 +1,8 @@
 """Print the link that logs in to the dashboard, and start that if there is none.
 
 On a machine with a node, or with a program that runs raylite, the dashboard lasts as long as that.
-Elsewhere, give --address: it is then served from this machine until Ctrl-C.
+Elsewhere, give --address: it is then served from this machine until Ctrl-C. With the file of
+`raylite up`, --port of this machine leads to the head's dashboard through ssh, until Ctrl-C.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import time
 from typing import Any
 
 from raylite import _lifecycle
-from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags
+from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
+from raylite._cli.launcher import add_name_flag
 from raylite._init_options import check_init_options
 
 _JSON_FIELDS = "link", "host", "port", "token", "token_file", "pid"
@@ -20,6 +22,10 @@ _JSON_FIELDS = "link", "host", "port", "token", "token_file", "pid"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("file", metavar="CLUSTER.yaml", nargs="?", help="make a tunnel to this cluster's head")
+    add_name_flag(parser)
+    add_ignored(parser, "--remote-port")  # The head is asked.
+    add_ignored(parser, "--no-config-cache", has_value=False)
     add(
         "--host",
         "--dashboard-host",
@@ -45,6 +51,10 @@ def run(options: dict[str, Any]) -> None:
     from raylite.dashboard import _start
 
     check_init_options({name: options[name] for name in ("dashboard_host", "dashboard_port")})
+    if options["file"] or options["cluster_name"]:
+        from raylite._launcher.commands import run_dashboard
+
+        return run_dashboard(options)
     target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
     is_guest = isinstance(target, tuple)
     if is_guest and options["stop"]:
