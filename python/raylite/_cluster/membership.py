@@ -375,18 +375,20 @@ class Membership:
         where, patience_s = self.head_name, _HEAD_PATIENCE_S[self.role]
         is_paused = self.head_key in self._debugged
         patience_s = _PAUSED_HEAD_PATIENCE_S if is_paused else patience_s
-        if now - self._head_lost_at > patience_s:
+        is_patient = self._settings.get("outwaits_head")  # As a service must.
+        if now - self._head_lost_at > patience_s and not is_patient:
             self._node.stop(f"the head at {where} could not be reached for {patience_s:.0f} s")
             return
         if now - self._head_lost_at > _HEAD_NOTICE_S and not (
             self._has_said_head_lost or is_paused
         ):
             self._has_said_head_lost = True
+            limit = "" if is_patient else f", for up to {patience_s:.0f} s"
             self._node.report(
                 None,
                 f"The head at {where} cannot be reached. Running work goes on; what needs the head "
-                f"or its node waits, for up to {patience_s:.0f} s. If the head has died, start it "
-                "again with the same command.",
+                f"or its node waits{limit}. If the head has died, start it again with the same "
+                "command.",
             )
         if not self._is_dialling_head:
             self._is_dialling_head = True
