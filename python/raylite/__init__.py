@@ -54,6 +54,7 @@ _LAZY_MODULES = (
     "compat",
     "experimental",
     "global_state",
+    "job_submission",
     "rllib",
     "runtime_env",
     "tune",
@@ -72,6 +73,7 @@ if _typing.TYPE_CHECKING:
     from raylite import compat as compat
     from raylite import experimental as experimental
     from raylite import global_state as global_state
+    from raylite import job_submission as job_submission
     from raylite import rllib as rllib
     from raylite import runtime_env as runtime_env
     from raylite import tune as tune

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from raylite import _control, _runtime, exceptions
 from raylite._init_options import check_attach_options, check_init_options, wants_dashboard
 from raylite._node import launch
-from raylite._options import check_env_vars, is_plain_env
+from raylite._options import SPEC_VARIABLE, check_env_vars, is_plain_env
 from raylite._runtime import Runtime
 from raylite._system.limits import describe_failure
 from raylite._system.sessions import Session, live_sessions, temp_root
@@ -218,17 +218,22 @@ def _open(address: str | None, options: dict[str, Any]) -> Runtime:
         check_attach_options(options)
     cluster = _driver_settings(target, options.get("_temp_dir"))
     runtime_env = options["runtime_env"] or {}
-    if is_plain_env(runtime_env):
-        env_vars = check_env_vars(runtime_env.get("env_vars"))
+    if "RAYLITE_JOB_SETTINGS" in os.environ:
+        from raylite._jobs.inheritance import inherit
+
+        options = {**options, **inherit(target)}
+    inherited = options.get("inherited", {})
+    if is_plain_env(runtime_env) and SPEC_VARIABLE not in inherited:
+        env_vars = {**inherited, **check_env_vars(runtime_env.get("env_vars"))}
         return _connect(target, {**options, "env_vars": env_vars}, cluster)
-    from raylite._runtime_env.submission import Submission
+    from raylite._runtime_env.submission import Submission, read_spec
 
     with Submission() as submission, ExitStack() as undo:
-        env_vars = submission.merge({}, runtime_env)
+        env_vars = submission.merge(inherited, runtime_env)
         runtime = _connect(target, {**options, "env_vars": env_vars}, cluster)
         undo.callback(_close, runtime)
         submission.upload(runtime)
-        if (runtime_env.get("config") or {}).get("eager_install") is not False:
+        if read_spec(env_vars).get("config", {}).get("eager_install") is not False:
             runtime.client.tell("prepare_runtime_env")
         undo.pop_all()
     return runtime
@@ -355,6 +360,7 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "submission_id": os.environ.get("RAYLITE_JOB_SUBMISSION_ID"),
         "local_mode": bool(options.get("local_mode")),
         "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
+        **({"submission": options["submission"]} if "submission" in options else {}),
     }
 
 

@@ -11,6 +11,7 @@ from raylite._cli import (
     doctor,
     drain,
     get,
+    job,
     launcher,
     listing,
     logs,
@@ -41,7 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"raylite {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.SUMMARY)
-    for module in (start, stop, drain, *_INSPECTING):
+    for module in (start, stop, drain, job, *_INSPECTING):
         name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(
             getattr(module, "NAME", name),

@@ -74,6 +74,17 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     add_temp_dir(parser)
 
 
+def json_value(text: str) -> Any:
+    import json
+
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not JSON ({error}). Quote it for the shell, with double quotes inside."
+        ) from None
+
+
 def warn(text: str) -> None:
     print(safe(f"Warning: {text}", "\n"), file=sys.stderr)
 

@@ -7,7 +7,6 @@ and are otherwise refused.
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shlex
 import sys
@@ -15,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from raylite._cli import foreground, start_tools
-from raylite._cli.common import add_ignored, add_temp_dir, warn
+from raylite._cli.common import add_ignored, add_temp_dir, json_value, warn
 from raylite._cluster.addresses import parse_address
 from raylite._init_options import check_init_options, wants_dashboard
 from raylite._node import launch
@@ -75,7 +74,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("this node").add_argument
     add("--num-cpus", metavar="N", type=int, help="default: what affinity and cgroup quota allow")
     add("--num-gpus", metavar="N", type=int, help="default: the visible NVIDIA GPUs")
-    add("--resources", metavar="JSON", type=_json, help="""custom ones, such as '{"disk": 2}'""")
+    add(
+        "--resources",
+        metavar="JSON",
+        type=json_value,
+        help="""custom ones, such as '{"disk": 2}'""",
+    )
     add("--labels", type=_labels, help="as key=value,key=value or as a JSON object")
     add("--memory", dest="_memory", metavar="BYTES", type=int, help="the 'memory' resource")
     add("--object-store-memory", metavar="BYTES", type=int, help="default: 30%% of what is free")
@@ -229,18 +233,9 @@ def _refusal(flag: str) -> Any:
     return refuse
 
 
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not JSON ({error}). Quote it for the shell, with double quotes inside."
-        ) from None
-
-
 def _labels(text: str) -> Any:
     if text.lstrip().startswith("{"):
-        return _json(text)
+        return json_value(text)
     pairs = [item.partition("=") for item in text.split(",") if item.strip()]
     if not all(equals for _, equals, _ in pairs):
         raise argparse.ArgumentTypeError(f"{text!r} is not like zone=a,disk=ssd or a JSON object.")

@@ -52,6 +52,21 @@ class DetachedActors:
     def job_ids(self) -> set[str]:
         return {row["job"]["job_id"] for row in self._rows.values()}
 
+    def create(
+        self,
+        binary: bytes,
+        description: dict[str, Any],
+        job: dict[str, Any],
+        recipe: dict[str, Any],
+    ) -> None:
+        """Make an actor of the head's own, which has no name and takes no calls."""
+        self._declare(self._agent.me, binary, None, b"", description, job)
+        self._construct(self._agent.me, binary, recipe)
+
+    def end(self, binary: bytes, reason: str) -> None:
+        if binary in self._actors:
+            self._scheduler.actors.end(self._actors[binary][0], reason, True)
+
     def node_settled(self, key: int) -> None:
         self._unsettled.discard(key)
         while self._unclaimed and not self._unsettled:
@@ -120,3 +135,5 @@ class DetachedActors:
         self._head.names.release(binary)
         journal.delete("actors", binary)
         journal.delete("actor_states", binary)
+        assert actor.death is not None
+        self._head.submissions.actor_died(binary, actor.death)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._cluster.detached import DetachedActors
 from raylite._cluster.groups import Groups
 from raylite._cluster.packages import Packages
+from raylite._cluster.submissions import Submissions
 from raylite._cluster.tables import Answers, KeyValues, Names
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _LONGEST_TICK_S = 0.5  # A longer one means that the head itself was stopped.
 _HANGUP_GRACE_S = 2.0
 _REMEMBERED_JOBS = 10_000
-_NOT_REPEATABLE = "kv_put", "kv_delete"
+_NOT_REPEATABLE = "kv_put", "kv_delete", "stop_submission", "delete_submission"
 _STRANGER = {
     "facts": {},
     "reason": "this cluster has never had such a node",
@@ -58,6 +59,7 @@ class Head:
         self._visitors: set[int] = set()  # Drivers' nodes that have left nothing to be named for.
         self.names = Names(journal)
         self.groups = Groups(self)
+        self.submissions = Submissions(self)
         self.detached = DetachedActors(self, set(self._silence_s))
         self.packages = Packages(journal, lambda: self._jobs.keys() | self.detached.job_ids())
         self._answers = Answers(journal)
@@ -74,6 +76,7 @@ class Head:
             **self.groups.handlers(),
             **self.detached.handlers(),
             **self.packages.handlers(),
+            **self.submissions.handlers(),
             **key_values.handlers(),
         }
         self._post.handlers.update(register=self._register, ask=self._ask, view=self._view)
@@ -136,6 +139,7 @@ class Head:
                 )
         self.groups.tick(has_news=bool(self._new_views))
         self.packages.tick(elapsed_s)
+        self.submissions.tick(elapsed_s)
         self._spread_views()
 
     def declare_dead(self, key: int, reason: str, successor: int = 0) -> None:
@@ -149,9 +153,14 @@ class Head:
             self._count_fence(key, dead)
         self.names.node_died(key)
         self.groups.node_died(key)
+        self.submissions.node_died(key, reason)
         for job_id in [job_id for job_id, node in self._jobs.items() if node == key]:
             self._end_job(job_id)
         self.detached.node_settled(key)
+
+    def end_supervisor(self, binary: bytes, job_id: str) -> None:
+        self.detached.end(binary, "the job that it supervised has ended.")
+        self._end_job(job_id)
 
     def _write_node(self, key: int, **changes: Any) -> None:
         row = self.nodes[key] = {**self.nodes.get(key, {}), **changes}

@@ -44,7 +44,12 @@ class Packages:
                     self._chunks.pop(_key(digest, index), None)
                     self._journal.delete("package_chunks", _key(digest, index))
 
-    def _keep(self, _: Member, job_id: str, digest: str) -> bool:
+    def share(self, digests: list[str], job_id: str) -> None:
+        """Keep these packages for that job too."""
+        for digest in digests:
+            self._keep(None, job_id, digest)
+
+    def _keep(self, _: Member | None, job_id: str, digest: str) -> bool:
         """Return whether all of the package is here."""
         if digest not in self._rows:
             return False

@@ -22,6 +22,8 @@ _FOR_THE_HEAD = (
     *("kv_put", "kv_get", "kv_delete", "kv_list"),
     *("keep_package", "put_package"),
     *("group", "groups", "find_group", "await_group", "remove_group"),
+    *("submit_job", "submissions", "submission", "stop_submission", "delete_submission"),
+    *("begin_submission", "await_stop", "end_submission"),
 )
 _FRESH_S = 0.5
 

@@ -75,6 +75,9 @@ class Drivers:
         self._node.agent.start_job(process, settings)
         if not settings["is_onlooker"]:
             self._node.chronicle.job_began(process, *origin)
+        if "submission" in settings:
+            driver = settings["submission"]["id"], settings["job_id"], process.pid
+            self._node.agent.ask_head(None, "attach_submission", *driver)
         return settings
 
     def close(self) -> None:

@@ -36,7 +36,9 @@ class Reports:
     def report(self, job: Job | None, text: str, topic: Any = None) -> None:
         """Tell a job's driver, or this node's drivers. Of reports on one topic, one is enough."""
         self._node.output.log(text)
-        if job is None or job.driver is None:
+        if job is not None and "supervises" in job.settings:
+            self._node.agent.ask_head(None, "note_submission", job.settings["supervises"], text)
+        elif job is None or job.driver is None:
             for driver in self._node.drivers.processes():
                 self._report_here(driver, text, topic)
         elif isinstance(job.driver, Member):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,10 @@ class Requests(ClusterRequests):
         from raylite._node.setups import give_up
 
         give_up(self._node, worker, cause)
+
+    def has_variables(self, _: Process, names: tuple[str, ...]) -> list[str]:
+        """Return those of these environment variables that the node was started with."""
+        return [name for name in names if name in os.environ]
 
     def printed(self, driver: Process, size: int) -> None:
         self._node.reports.printed(driver, size)

@@ -71,7 +71,8 @@ class Setup:
             "spec": self._spec,
             "variables": variables,
             "install_variables": install_variables,
-            "job_id": self.job.settings["job_id"],
+            # A submitted job's command and its tasks share one copy of the files.
+            "job_id": self.job.settings.get("submission", self.job.settings)["job_id"],
             "folder": self.job.settings["folder"],
             "session": self._node.session.path,
             "log": self._log,

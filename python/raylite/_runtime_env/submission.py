@@ -140,13 +140,25 @@ def describe(
 
 def _import_path(spec: dict[str, Any]) -> list[str]:
     if "working_dir" in spec:
-        return []  # What was left out of it must be missing on this machine, as on any other.
+        # What was left out of it must be missing on this machine, as on any other.
+        return _folders_in_working_dir()
     layout = (_runtime.current and _runtime.current.node["layout"]) or EMPTY_LAYOUT
     own = layout["modules"] + layout["packages"]  # Of this worker's environment, on this node.
     folders = [each for each in _definitions.import_path() if each not in own]
     if "py_executable" in spec:
         return [each for each in folders if not _INTERPRETERS_OWN.search(each)]
     return folders
+
+
+def _folders_in_working_dir() -> list[str]:
+    """A submitted script imports from its own folder. Each node has that in its own copy."""
+    runtime = _runtime.current
+    if runtime is None or "submission" not in runtime.job:
+        return []
+    root = (runtime.node["layout"] or {}).get("folder") or runtime.job["submission"]["folder"]
+    start = f"{os.path.realpath(root)}/"
+    folders = map(os.path.realpath, _definitions.import_path())
+    return [each.removeprefix(start) for each in folders if each.startswith(start)]
 
 
 def read_spec(variables: dict[str, str]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import signal
 
+from raylite._system.cgroups import process_ids, read_text
+
 _STATES = {b"R": "running", b"D": "waiting for I/O", b"T": "stopped", b"Z": "ended", b"X": "ended"}
 
 
@@ -47,6 +49,18 @@ def kill_group(leader: int) -> None:
             kill(leader, signal.SIGKILL)
         except (ProcessLookupError, PermissionError):
             continue
+
+
+def descendants(ancestor: int) -> dict[int, int]:
+    """Return the pid and the process group of each process below this one."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for pid in process_ids():
+        if fields := read_text(f"/proc/{pid}/stat").rpartition(")")[2].split():
+            children.setdefault(int(fields[1]), []).append((pid, int(fields[2])))
+    found = children.pop(ancestor, [])
+    for pid, _ in found:
+        found += children.pop(pid, [])
+    return dict(found)
 
 
 def reap_children() -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The jobs of this node's drivers, and on the head those of all nodes."""
+"""The jobs of this node's drivers, and on the head those of all nodes and the submitted ones."""
 
 from __future__ import annotations
 
@@ -10,4 +10,12 @@ if TYPE_CHECKING:
 
 
 def answer(node: Node) -> list[Row]:
-    return list(node.chronicle.jobs.values())
+    records = [] if node.head is None else node.head.submissions.records()
+    return [*node.chronicle.jobs.values(), *map(_submitted, records)]
+
+
+def _submitted(record: Row) -> Row:
+    same = "job_id", "submission_id", "status", "entrypoint", "message", "start_time", "end_time"
+    pid = record["driver"] and record["driver"][1]
+    row = {"type": "SUBMISSION", "node_id": record["node_id"], "pid": pid, "is_record": True}
+    return row | {name: record[name] for name in same}

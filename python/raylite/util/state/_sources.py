@@ -99,8 +99,11 @@ def workers(source: Source, _: Query) -> list[Row]:
 
 def jobs(source: Source, _: Query) -> list[Row]:
     rows = sorted(source.rows("jobs"), key=lambda row: row["status"] != "RUNNING")
-    latest = {row["job_id"]: row for row in rows}  # The head may not have heard of an end yet.
-    return sorted(latest.values(), key=lambda row: (row["status"] != "RUNNING", -row["start_time"]))
+    # A submitted job's record stands for its drivers. Of those, the head may have missed an end.
+    records = {row["submission_id"]: row for row in rows if row.pop("is_record", False)}
+    latest = {row["job_id"]: row for row in rows if row["submission_id"] not in records}
+    rows = [*records.values(), *latest.values()]
+    return sorted(rows, key=lambda row: (row["status"] != "RUNNING", -row["start_time"]))
 
 
 def placement_groups(source: Source, _: Query) -> list[Row]:
