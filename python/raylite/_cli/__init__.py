@@ -17,6 +17,7 @@ from raylite._cli import (
     logs,
     memory,
     run,
+    slurm,
     stack,
     start,
     status,
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"raylite {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.SUMMARY)
-    for module in (start, stop, drain, job, *_INSPECTING):
+    for module in (start, stop, drain, job, slurm, *_INSPECTING):
         name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(
             getattr(module, "NAME", name),

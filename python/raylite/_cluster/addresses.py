@@ -54,6 +54,15 @@ def default_ip() -> str:
     return "127.0.0.1"
 
 
+def interface_ip(name: str) -> str:
+    if (address := _ipv4_of(name) or _ipv6_of(name)) is None:
+        raise ValueError(
+            f"{socket.gethostname()} has no interface {name!r} with an address. Choose from: "
+            f"{', '.join(_interfaces()) or 'lo'}."
+        )
+    return address
+
+
 def is_local(host: str) -> bool:
     """Whether `host` names one of this machine's own addresses. A name is looked up."""
     return _own_address(host) is not None
