@@ -118,4 +118,4 @@ def too_many_series(name: str) -> str:
 
 
 def _warn(cause: str, what: str) -> None:
-    warnings.warn(f"{what} is recorded, because {cause}.", stacklevel=1)
+    warnings.warn(f"{what} is recorded, because {cause}.", stacklevel=5)

@@ -8,6 +8,7 @@ import io
 import json
 import os
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -56,6 +57,7 @@ def world(tmp_path_factory):
     """The driver, and so Tune's controller, is not on the head."""
     folder = tmp_path_factory.mktemp("nodes")
     head = {"temp_dir": str(folder), "node_name": "head", "dashboard_port": 0, "node_timeout": 600}
+    head["state_dir"] = str(folder / "tables")
     cluster = Cluster()
     try:
         with contextlib.redirect_stderr(io.StringIO()) as said:
@@ -64,6 +66,8 @@ def world(tmp_path_factory):
         ray.init(other.get_session_dir_path(), log_to_driver=False)
         held = [Licensed.options(name=MARKUP).remote(), ray.put(bytes(1 << 20)), parse.remote()]
         ray.wait(held[-1:])
+        hung = Recorder.options(num_cpus=0, resources={"other": 1}).remote()
+        held += [hung.run.remote(time.sleep, 1000) for _ in range(3)]
         tune.run(
             climb,
             name=f"sweep{MARKUP}",
@@ -74,7 +78,9 @@ def world(tmp_path_factory):
             raise_on_failed_trial=False,
         )
         dashboard = Dashboard.named_in(said.getvalue())
-        yield SimpleNamespace(cluster=cluster, other=other, dashboard=dashboard, folder=folder)
+        yield SimpleNamespace(
+            cluster=cluster, other=other, dashboard=dashboard, folder=folder, head=head
+        )
     finally:
         ray.shutdown()
         cluster.shutdown()
@@ -98,7 +104,11 @@ def page(chromium, dashboard):
     chromium.look(1280, 900)
     chromium.open(dashboard.link)
     chromium.wait_for("Nodes")
+    if chromium.text("#live") == "Paused":
+        chromium.click("#live")
     yield chromium
+    chromium.click("#live")
+    chromium.wait_for("Paused", selector="#live")
     assert chromium.run("window.ran") is None
     assert chromium.complaints == []
     assert {url.split("/")[2] for url in chromium.requested} == {f"127.0.0.1:{dashboard.port}"}
@@ -126,6 +136,7 @@ def test_problems_come_first_and_lead_to_the_traceback_and_log(page, dashboard):
     shown = page.wait_for(
         "Licensed", "licence", f"bad row {MARKUP}", selector="main > :first-child"
     )
+    page.wait_for("Recorder.run()", "2 calls wait behind it", selector="main > :first-child")
     assert shown.index("Stall") < shown.index("Failure")
     wait_until(lambda: page.run("document.querySelectorAll('.load path[d^=M]').length") == 4 * 2)
     page.wait_for(f"n{MARKUP}", "2 of 2 alive")
@@ -268,7 +279,7 @@ def test_a_bad_query_is_named(dashboard):
 
 
 def test_prometheus_gets_the_clusters_figures(world, dashboard):
-    wait_until(lambda: dashboard.scrape()["raylite_problems{kind=stall}"] == 1)
+    wait_until(lambda: dashboard.scrape()["raylite_problems{kind=stall}"] == 2)
     found = dashboard.scrape()
     node = f"node_id={world.other.node_id},node_name=n{MARKUP}"
     assert found[f"raylite_node_store_used_bytes{{{node}}}"] >= 1 << 20
@@ -323,11 +334,29 @@ def test_too_many_series_are_counted_together_and_odd_names_do_no_harm(dashboard
 
 
 def test_a_silent_node_is_named_and_hides_no_other(world, dashboard):
+    ray.get(Recorder.options(resources={"node:__internal_head__": 0.1}).remote().run.remote(int))
     os.kill(world.other.pid, signal.SIGSTOP)
     try:
-        answer = dashboard.get("overview")
+        answer = dashboard.get("list/workers")
     finally:
         os.kill(world.other.pid, signal.SIGCONT)
     (gap,) = answer["gaps"]
     assert "did not answer" in gap and world.other.node_id[:8] in gap
-    assert "head" in [node["node_name"] for node in answer["nodes"]]
+    assert {row["node_id"] for row in answer["rows"]} == {world.cluster.head_node.node_id}
+
+
+def test_a_new_head_gets_the_levels_and_counts_from_zero(world):
+    """It comes last, since it replaces the head."""
+    level, count = Gauge("level"), Counter("count")
+    level.set(4)
+    count.inc(3)
+    assert world.dashboard.scrape()["ray_count_total{}"] == 3
+    cluster, port = world.cluster, int(world.cluster.address.rpartition(":")[2])
+    cluster.remove_node(cluster.head_node, allow_graceful=False)
+    count.inc(2)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        cluster.add_node(**world.head, port=port)
+    dashboard = Dashboard.named_in(said.getvalue())
+    assert dashboard.token == world.dashboard.token
+    wait_until(lambda: dashboard.scrape().get("ray_count_total{}") == 2)
+    assert dashboard.scrape()["ray_level{}"] == 4

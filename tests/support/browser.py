@@ -6,6 +6,7 @@ import os
 import select
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -17,6 +18,7 @@ _FLAGS = """
     --disable-component-update --disable-sync --disable-breakpad --disable-dev-shm-usage
     --no-proxy-server --hide-scrollbars --remote-debugging-pipe
 """
+_REST_S = 0.04  # Reading the page costs CPU.
 _ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
@@ -84,7 +86,7 @@ class Browser:
 
         def find():
             shown = self.text(selector)
-            return all(text in shown for text in texts) and shown
+            return (all(text in shown for text in texts) and shown) or time.sleep(_REST_S)
 
         try:
             return wait_until(find)

@@ -128,7 +128,7 @@ def _of_users(survey: Survey) -> Iterator[Metric]:
         while taken & (names := {name + each for each in endings.get(family.kind, [""])}):
             name += f"_{family.kind}"
         taken |= names
-        metric = Metric(name, family.description, family.kind)
+        metric = Metric(name, family.description or f"A user's {family.kind}.", family.kind)
         for tags, values in series:
             labels = dict(tags)
             if family.kind != "histogram":

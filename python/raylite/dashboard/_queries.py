@@ -75,15 +75,15 @@ class Survey:
         return {**parts, "gaps": self.gaps, "now_ms": round(time.time() * 1000)}
 
     def timeout_s(self) -> float:
-        """A node that was silent a moment ago is not waited for again."""
-        return 0.5 if self.gaps else ANSWER_S
+        """A node that was silent a moment ago is hardly waited for again."""
+        return 1 if self.gaps else ANSWER_S
 
 
 def overview(_: Query) -> dict[str, Any]:
     survey = Survey()
     return survey.answer(
-        problems=survey.rows(state.list_problems, limit=_MAX_PROBLEMS),
         nodes=survey.rows(state.list_nodes, limit=_MAX_ROWS),
+        problems=survey.rows(state.list_problems, limit=_MAX_PROBLEMS),
         tasks=survey.summary(state.summarize_tasks),
         actors=survey.summary(state.summarize_actors),
         version=raylite.__version__,
@@ -132,8 +132,11 @@ def log(query: Query) -> dict[str, Any]:
     return {"text": text, "is_cut": is_cut or text.count("\n") >= lines}
 
 
-def timeline(query: Query) -> Any:
-    return raylite.timeline(limit=query.number("limit", 2000, _MAX_EVENTS))
+def timeline(query: Query) -> dict[str, Any]:
+    survey, limit = Survey(), query.number("limit", 2000, _MAX_EVENTS)
+    survey.rows(state.list_node_stats)  # A trace does not say which nodes it lacks.
+    timeout_s = survey.timeout_s() * (1 + limit / 10_000)
+    return survey.answer(events=raylite.timeline(limit=limit, timeout=timeout_s))
 
 
 def _lister(kind: str) -> Callable[..., Any]:

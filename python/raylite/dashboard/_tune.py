@@ -28,6 +28,8 @@ def experiment(query: Query) -> dict[str, Any]:
     index = metrics.index(query["metric"]) if query.get("metric") in metrics else 0
     trials = [json.loads(text) for text in texts]
     for trial in trials:
+        if summary["state"] == "abandoned" and trial["status"] == "RUNNING":
+            trial["status"] = "INTERRUPTED"
         curves = trial.pop("curves")
         trial["values"] = curves[index] if index < len(curves) else []
     return survey.answer(row=summary, metric=metrics[index] if metrics else None, trials=trials)
@@ -48,4 +50,6 @@ def _read(survey: Survey, key: str | None) -> list[tuple[dict[str, Any], list[by
         for summary in running:
             if summary["job_id"] not in living and not survey.gaps:
                 summary["state"] = "abandoned"
+                if count := summary["counts"].pop("RUNNING", 0):
+                    summary["counts"]["INTERRUPTED"] = count
     return found

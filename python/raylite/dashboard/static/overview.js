@@ -24,7 +24,7 @@ export async function overview({ parameters }) {
     problems([...silent, ...answer.problems], parameters.problems === "all"),
     loadCharts(answer.nodes, load, parameters.minutes),
     nodes(answer.nodes, load),
-    h("div.pair", tasks(answer.tasks, parameters.functions === "all"), actors(answer.actors)),
+    h("div.pair", tasks(answer.tasks, parameters.functions === "all"), actors(answer.actors, parameters.classes === "all")),
     h("footer", `raylite ${answer.version}`),
   ];
 }
@@ -116,12 +116,14 @@ function tasks(summary, isAll) {
     toggle("functions", isAll, rows.length, FIRST_FUNCTIONS));
 }
 
-function actors(summary) {
+function actors(summary, isAll) {
   const rows = Object.entries(summary).sort(([, a], [, b]) => (b.ALIVE ?? 0) - (a.ALIVE ?? 0));
   const columns = [
     ["Class", ([name]) => link("actors", null, name, { search: name }), "name"],
     ["States", ([, counts]) => Object.entries(counts).map(([state, n]) => badge(state, `${count(n)} `))],
   ];
   const alive = sum(rows.map(([, counts]) => counts.ALIVE ?? 0));
-  return card("Actors", h("span.note", `${count(alive)} alive`), table(columns, rows.slice(0, FIRST_FUNCTIONS), "No actor has been made yet."));
+  return card("Actors", h("span.note", `${count(alive)} alive`),
+    table(columns, rows.slice(0, isAll ? undefined : FIRST_FUNCTIONS), "No actor has been made yet."),
+    toggle("classes", isAll, rows.length, FIRST_FUNCTIONS));
 }

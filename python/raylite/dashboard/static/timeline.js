@@ -4,7 +4,7 @@ import { change, get, href } from "./api.js";
 import { colour, swatch, ticks } from "./chart.js";
 import { h, hideTip, showTip } from "./dom.js";
 import { clock, count, duration } from "./format.js";
-import { chips, empty, heading } from "./parts.js";
+import { chips, empty, gaps, heading } from "./parts.js";
 
 const ROW_PX = 20;
 const LABEL_PX = 18;
@@ -20,7 +20,10 @@ let zoom = null; // [start, end]. While it is set, the events are not updated.
 
 export async function timeline({ parameters: { limit = "2000" }, isFirst }) {
   if (isFirst || shown?.limit !== limit) zoom = null;
-  if (!zoom) shown = { ...arrange(await get("timeline", { limit })), limit };
+  if (!zoom) {
+    const answer = await get("timeline", { limit });
+    if (!zoom) shown = { ...arrange(answer.events), gaps: answer.gaps, limit }; // Unless zoomed meanwhile.
+  }
   const button = (text, onclick, label) => h("button", { type: "button", onclick, "aria-label": label }, text);
   const tools = [
     h("div.chips", button("+", () => scale(0.5, 0.5), "Zoom in"), button("−", () => scale(2, 0.5), "Zoom out"),
@@ -32,6 +35,7 @@ export async function timeline({ parameters: { limit = "2000" }, isFirst }) {
   const note = `${count(shown.count)} tasks and spans${shown.hidden ? `, without ${shown.hidden} older workers` : ""}`;
   return [
     heading("Timeline", h("span.note", note)),
+    gaps(shown),
     h("section.card", h("div.bar", tools), shown.count
       ? h("div.timeline", h("div.legend", legend), h("canvas", { role: "img", "aria-label": note, style: { height: `${shown.height}px` } }),
         h("p.note", "Drag to pan, hold Ctrl and scroll to zoom, and click a task to open it."))
@@ -184,7 +188,7 @@ function listen(canvas) {
 async function download({ currentTarget: button }) {
   button.disabled = true;
   try {
-    const events = await get("timeline", { limit: DOWNLOAD_EVENTS });
+    const { events } = await get("timeline", { limit: DOWNLOAD_EVENTS });
     const url = URL.createObjectURL(new Blob([JSON.stringify(events)], { type: "application/json" }));
     h("a", { href: url, download: "timeline.json" }).click();
     setTimeout(() => URL.revokeObjectURL(url), 60_000);
