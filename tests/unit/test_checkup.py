@@ -68,3 +68,9 @@ def test_text_for_a_terminal_is_aligned_and_harmless():
     ]
     shown = logs._for_terminal("\x1b[31mred\r\x1b[2J\x1b]52;c;x\x07\n")
     assert shown == "\x1b[31mred\r\\x1b[2J\\x1b]52;c;x\\x07\n\x1b[0m"
+
+
+def test_a_32_bit_python_is_noted(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.maxsize", 2**31 - 1)
+    (finding,) = (each for each in examine(Machine(str(tmp_path))) if each.check == "word size")
+    assert finding.level == "note" and "64-bit" in finding.remedy

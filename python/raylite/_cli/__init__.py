@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 
-from raylite._cli import (
-    common,
-    dashboard,
-    debug,
-    doctor,
-    drain,
-    get,
-    job,
-    launcher,
-    listing,
-    logs,
-    memory,
-    run,
-    slurm,
-    stack,
-    start,
-    status,
-    stop,
-    summary,
-    timeline,
-)
+from raylite._cli import common, run
 from raylite._cli.common import Parser, add_log_flags
 
-_INSPECTING = status, dashboard, stack, logs, listing, get, summary, memory, timeline, doctor, debug
+# In the order of the help. They are imported late, since `raylite run` needs none of them.
+_MODULES = """
+    start stop drain job slurm
+    status dashboard stack logs listing get summary memory timeline doctor debug
+"""
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -37,14 +22,17 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] == ["run"]:
         return run.main(arguments[1:])
+    from raylite._cli import launcher
+
     if arguments and arguments[0] in launcher.NAMES:
         return launcher.main(arguments[0], arguments[1:])
     parser = Parser(prog="raylite", description="Start, inspect and stop the nodes of a cluster.")
     parser.add_argument("--version", action="version", version=f"raylite {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.SUMMARY)
-    for module in (start, stop, drain, job, slurm, *_INSPECTING):
-        name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
+    for name in _MODULES.split():
+        module = import_module(f"{__name__}.{name}")
+        about = module.__doc__ or ""
         command = commands.add_parser(
             getattr(module, "NAME", name),
             aliases=getattr(module, "ALIASES", ()),
