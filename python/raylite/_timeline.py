@@ -64,11 +64,11 @@ def timeline(
         limit: Only the latest so many tasks, and as many spans, of each node.
         timeout: Seconds that the nodes have to answer. A silent one gives a warning.
     """
-    from raylite.util.state._asking import ask, check_limit
+    from raylite.util.state._asking import ask, check_limit, check_timeout
 
     if filename is not None:
         require("filename", filename, (str, os.PathLike), "a path")
-    with _inquiry.reach(address) as runtime:
+    with _inquiry.reach(address, check_timeout(timeout)) as runtime:
         most = 1 << 30 if limit is None else check_limit(limit)
         nodes, _ = ask(runtime, "timeline", most, timeout=timeout, is_strict=False)
     events = [

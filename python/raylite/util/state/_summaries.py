@@ -10,6 +10,7 @@ from typing import Any
 from raylite import _inquiry
 from raylite._query import Query
 from raylite.util.state import _sources
+from raylite.util.state._asking import check_timeout
 
 _TASK_TOTALS = {
     "NORMAL_TASK": "total_tasks",
@@ -77,7 +78,7 @@ def summarize_objects(
 
 @contextmanager
 def _source(address: str | None, timeout: float, is_strict: bool) -> Iterator[_sources.Source]:
-    with _inquiry.reach(address) as runtime:
+    with _inquiry.reach(address, check_timeout(timeout)) as runtime:
         yield _sources.Source(runtime, timeout, is_strict, [])
 
 
