@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import raylite
+from raylite import _cli
 from raylite._cluster.journal import open_journal
 from raylite.cluster_utils import Cluster
 from raylite.job_submission import JobErrorType, JobInfo, JobStatus, JobSubmissionClient, JobType
@@ -63,11 +64,21 @@ class TestOnOneCluster:
         return shared[1]
 
     @pytest.fixture
-    def here(self, shared, start_python):
-        return Machine(shared[2], start_python)
+    def job(self, shared, capfd):
+        """Runs `raylite job` in this process, which is quicker, and returns what it printed."""
+
+        def job(*arguments, code=0):
+            try:
+                assert _cli.main(["job", *arguments]) == code
+            except SystemExit as exit:
+                assert exit.code == code
+            return capfd.readouterr()
+
+        return job
 
     @pytest.fixture
-    def laptop(self, shared, here, start_python, tmp_path):
+    def laptop(self, shared, start_python, tmp_path):
+        here = Machine(shared[2], start_python)
         variables = {"RAYLITE_ADDRESS": shared[0].address, "RAYLITE_TOKEN_FILE": here.token_file}
         return Machine(tmp_path / "laptop", start_python, **variables)
 
@@ -120,31 +131,32 @@ class TestOnOneCluster:
         (row,) = state.list_jobs(cluster.address, [("submission_id", "=", "first")])
         assert (row.status, row.job_id, row.entrypoint) == ("FAILED", info.job_id, info.entrypoint)
         log = Path(cluster.head_node.get_session_dir_path(), "logs/job-first.log")
-        assert laptop.run("job", "logs", "first").stdout == log.read_text() == done.stdout
+        assert log.read_text() == done.stdout
         assert "".join(state.get_log(cluster.address, submission_id="first")) == done.stdout
 
-    def test_a_job_outlives_its_terminal_and_is_stopped_from_another(self, client, here, laptop):
+    def test_a_job_outlives_its_terminal_and_is_stopped_from_another(self, client, job, laptop):
         terminal = laptop.begin(
             "job", "submit", "--submission-id=long", "--", f"echo up; {SLEEPER}"
         )
         terminal.wait_for("up")
         os.killpg(terminal.pid, signal.SIGHUP)
         terminal.finish(-signal.SIGHUP)
-        follower = here.begin("job", "logs", "-f", "long")
+        follower = laptop.begin("job", "logs", "-f", "long")
         follower.wait_for("up")
-        assert here.run("job", "status", "long").stdout.startswith("long: RUNNING.")
-        assert "Stop it before" in here.run("job", "delete", "long", code=1).stderr
-        assert here.run("job", "stop", "long").stdout.startswith("long: STOPPED.")
+        assert job("status", "long").out.startswith("long: RUNNING.")
+        assert "Stop it before" in job("delete", "long", code=1).err
+        assert job("stop", "long").out.startswith("long: STOPPED.")
         assert "STOPPED" in follower.finish().stderr
-        rows = [line.split()[:3] for line in here.run("job", "list").stdout.splitlines()]
+        assert job("logs", "long").out == follower.stdout
+        rows = [line.split()[:3] for line in job("list").out.splitlines()]
         assert ["long", "STOPPED", "-15"] in rows
-        listed = json.loads(here.run("job", "list", "--json").stdout)
+        listed = json.loads(job("list", "--json").out)
         assert client.get_job_info("long").dict() in listed
         assert client.stop_job("long") is False
-        here.run("job", "delete", "long")
-        assert "No job long" in here.run("job", "status", "long", code=1).stderr
-        again = here.run("job", "submit", "--no-wait", "--job-id=long", "echo", "anew")
-        assert again.stdout == "long\n"
+        job("delete", "long")
+        assert "No job long" in job("status", "long", code=1).err
+        again = job("submit", "--no-wait", "--job-id=long", "echo", "anew")
+        assert again.out == "long\n"
         assert (
             ended(client, "long").status == "SUCCEEDED" and client.get_job_logs("long") == "anew\n"
         )
@@ -209,9 +221,9 @@ class TestOnOneCluster:
         assert asyncio.run(tail(job)) == "é\n" * 300_000 + "\ufffd"
         assert client.get_job_info(job).driver_exit_code == -signal.SIGKILL
 
-    def test_mistakes_are_named_and_submit_nothing(self, client, here):
+    def test_mistakes_are_named_and_submit_nothing(self, client, job):
         client.submit_job(entrypoint="true", submission_id="taken")
-        before = [job.submission_id for job in client.list_jobs() if job.submission_id]
+        before = [each.submission_id for each in client.list_jobs()]
         for mistake, kind, words in [
             ({"submission_id": "taken"}, RuntimeError, "taken already"),
             ({"submission_id": "../x"}, ValueError, "names its log file"),
@@ -226,12 +238,10 @@ class TestOnOneCluster:
         ]:
             with pytest.raises(kind, match=words):
                 client.submit_job(**{"entrypoint": "true", **mistake})
-        assert [job.submission_id for job in client.list_jobs() if job.submission_id] == before
+        assert [each.submission_id for each in client.list_jobs()] == before
         with pytest.raises(RuntimeError, match="No job other"):
             client.get_job_logs("other")
-        said = here.run(
-            "job", "list", "--address", "http://me:secret@127.0.0.1:8265", code=2
-        ).stderr
+        said = job("list", "--address", "http://me:secret@127.0.0.1:8265", code=2).err
         assert "127.0.0.1:6379" in said and "RAYLITE_TOKEN_FILE" in said and "secret" not in said
         ended(client, "taken")
 
