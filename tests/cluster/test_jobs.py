@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import textwrap
 from contextlib import closing
 from pathlib import Path
@@ -221,6 +222,12 @@ class TestOnOneCluster:
         assert asyncio.run(tail(job)) == "é\n" * 300_000 + "\ufffd"
         assert client.get_job_info(job).driver_exit_code == -signal.SIGKILL
 
+    def test_a_terminal_gets_no_control_sequence_but_colours(self, job, monkeypatch):
+        command = r"printf '\033[31mred\033[2J'"
+        assert job("submit", "--job-id=colours", command).out == "\x1b[31mred\x1b[2J"
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+        assert job("logs", "colours").out == "\x1b[31mred\\x1b[2J\x1b[0m"
+
     def test_mistakes_are_named_and_submit_nothing(self, client, job):
         client.submit_job(entrypoint="true", submission_id="taken")
         before = [each.submission_id for each in client.list_jobs()]
@@ -287,6 +294,9 @@ def test_records_of_the_first_format_are_read_and_later_ones_are_refused(cluster
         ended(client, "pending")
         jobs = {job.submission_id: job for job in client.list_jobs() if job.submission_id}
         assert client.get_job_logs("pending") == "kept\nset\n"
+        cluster.remove_node(cluster.head_node)
+        with pytest.raises(ConnectionError, match="Lost the link to the cluster"):
+            client.list_jobs()
     assert {name: (job.status, job.driver_exit_code) for name, job in jobs.items()} == {
         "succeeded": ("SUCCEEDED", 0),
         "failed": ("FAILED", 3),

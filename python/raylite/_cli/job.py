@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import json
 import shlex
 import sys
@@ -11,6 +12,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from raylite._cli.common import Failure, add_cluster_flags, add_ignored, add_log_flags, json_value
+from raylite._cli.logs import _for_terminal
 from raylite._cli.text import safe, table
 
 if TYPE_CHECKING:
@@ -168,10 +170,14 @@ def _show_output(link: JobLink, name: str, follows: bool) -> Record:
     from raylite._jobs.link import JobError
 
     started_at, said = time.monotonic(), None
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     try:
         for record, data in link.output(name, follows):
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+            if sys.stdout.isatty():
+                sys.stdout.write(_for_terminal(decode(data)))
+            else:
+                sys.stdout.buffer.write(data)
+            sys.stdout.flush()
             is_late = record["status"] == "PENDING" and time.monotonic() - started_at > _QUIET_S
             if is_late and record["message"] != said:
                 _say(said := record["message"])

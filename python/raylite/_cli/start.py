@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dashboard-port", metavar="PORT", type=int, help="default: the first free from 8265")
 
     add = parser.add_argument
-    add("--block", action="store_true", help="stay until the node stops, and stop it on Ctrl-C")
+    add("--block", action="store_true", help="stay: Ctrl-C stops the node, SIGTERM drains it")
     add_temp_dir(parser)
     start_tools.add_arguments(parser)
     add_ignored(parser, *_IGNORED.split())

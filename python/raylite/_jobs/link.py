@@ -21,6 +21,10 @@ Record = dict[str, Any]
 POLL_S = 0.1
 _ANSWER_S = 30.0
 _ADDRESS_VARIABLES = "RAY_API_SERVER_ADDRESS", "RAYLITE_ADDRESS", "RAY_ADDRESS"
+_IF_HEAD_DIED = (
+    "If its head has died, start that again with the same command: jobs on its node have then "
+    "failed, and others go on."
+)
 
 
 class JobError(RuntimeError):
@@ -163,7 +167,12 @@ class JobLink:
 
     @contextmanager
     def _asking(self) -> Iterator[Runtime]:
-        runtime = self.runtime()
+        try:
+            runtime = self.runtime()
+        except ConnectionError as error:
+            raise ConnectionError(
+                f"Lost the link to the cluster. {_IF_HEAD_DIED} {error}"
+            ) from None
         where = runtime.node["address"] or runtime.session.path
         try:
             yield runtime
@@ -174,10 +183,7 @@ class JobLink:
                 "that ran on its node ended with it, and the head will show them as FAILED."
             ) from None
         except TimeoutError:
-            raise ConnectionError(
-                f"The cluster at {where} does not answer. If its head has died, start that again "
-                "with the same command. Jobs on its node have then failed, and others go on."
-            ) from None
+            raise ConnectionError(f"The cluster at {where} is silent. {_IF_HEAD_DIED}") from None
 
 
 def _leave(visit: ExitStack, pid: int) -> None:
