@@ -285,9 +285,9 @@ class _Reader:
     """Puts a `_Writer`'s parts together again."""
 
     def __init__(self, parts: list[dict[str, Any]]) -> None:
-        import pickle
+        from raylite._core.serialization.numpy_versions import loads
 
-        self._loads = pickle.loads
+        self._loads = loads
         self._parts = parts
         self._values: dict[int, Any] = {}
         self._lost: set[int] = set()

@@ -1,8 +1,9 @@
 """Plain numpy arrays as a header and their bytes, readable by any numpy on any word size.
 
 The header is: u8 order, u8 dimension count, a u64 for each dimension, and the dtype's string
-with its byte order (such as "<f8"). The order is "C", "F", or "c" for an array that was not
-contiguous; its reader gets a private, writable copy, as in Ray.
+with its byte order (such as "<f8"; a long double's also gives its format, as in "<f16/64/128").
+The order is "C", "F", or "c" for an array that was not contiguous; its reader gets a private,
+writable copy, as in Ray.
 
 numpy is imported only to read an array, and its C API is not used, so one build serves all of
 its versions.
@@ -20,15 +21,16 @@ cdef enum:
     CACHE_LIMIT = 1024
 
 cdef object ndarray = None
-cdef object make_dtype = None
+cdef object numpy_versions = None
 cdef dict dtype_names = {}  # None for a dtype that its string does not describe
 cdef dict parsed_headers = {}
 
 
 cdef int import_numpy() except -1:
-    global ndarray, make_dtype
+    global ndarray, numpy_versions
     import numpy
-    make_dtype = numpy.dtype
+
+    from raylite._core.serialization import numpy_versions
     ndarray = numpy.ndarray
     return 0
 
@@ -46,7 +48,7 @@ cdef bytes plain_name(object dtype):
         return dtype_names[dtype]
     except KeyError:
         plain = dtype.kind in "biufcmMSU" and dtype.itemsize and dtype.isbuiltin != 2
-        name = dtype.str.encode() if plain else None
+        name = numpy_versions.spell(dtype).encode() if plain else None
         if len(dtype_names) < CACHE_LIMIT:
             dtype_names[dtype] = name
         return name
@@ -92,7 +94,7 @@ cdef tuple parse_header(bytes header):
     for axis in range(raw[1]):
         memcpy(&length, raw + 2 + 8 * axis, sizeof(length))
         shape.append(length)
-    dtype = make_dtype(header[2 + 8 * raw[1]:].decode())
+    dtype = numpy_versions.dtype_of(header[2 + 8 * raw[1]:].decode())
     if plain_name(dtype) is None:
         raise ValueError(f"Malformed array header: {dtype!r} is not a plain dtype.")
     return tuple(shape), dtype, "F" if raw[0] == b"F" else "C", raw[0] == b"c"

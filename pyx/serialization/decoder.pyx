@@ -134,9 +134,9 @@ cdef class Decoder:
         size = self._count()
         buffers = [memoryview(self._aligned()) for _ in range(size)]
         if pickle_loads is None:
-            from pickle import loads
+            from raylite._core.serialization.numpy_versions import loads
             pickle_loads = loads
-        return pickle_loads(data, buffers=buffers)
+        return pickle_loads(data, buffers)
 
 
 cdef Decoder decoder_over(const char* data, size_t size, object owner, Resolver resolver):

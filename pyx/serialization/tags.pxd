@@ -19,5 +19,5 @@ cdef enum:
     TAG_DICT = 10  # u64 count, keys and values in turn
     TAG_ARRAY = 11  # sized array header, aligned data
     TAG_REF = 12  # rl_id
-    TAG_PICKLE = 13  # sized pickle, u64 count, that many aligned buffers
+    TAG_PICKLE = 13  # sized pickle (see numpy_versions.py), u64 count, that many aligned buffers
     TAG_DEPENDENCY = 14  # u64 index; stands only for a whole argument

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from raylite import exceptions
 from raylite._core.client.execution import Call, Callee
 from raylite._core.client.results import get
+from raylite._core.serialization.numpy_versions import loads
 
 if TYPE_CHECKING:
     from raylite._worker.main import Worker
@@ -116,5 +117,5 @@ class Routine(Callee):
         data = self.description.get("code_data")
         if data is None:
             data, _refs = get(client, client.refs.from_binary(self.description["code"]), None)
-        loaded = _loaded[self.description["digest"]] = _Loaded(pickle.loads(data))
+        loaded = _loaded[self.description["digest"]] = _Loaded(loads(data))
         return loaded

@@ -1,0 +1,141 @@
+"""Pickles that hold numpy's objects, and are read with another version of it or on another CPU.
+
+Such a pickle has a trailer after its STOP opcode, which `pickle.loads` ignores: the writer's
+version of numpy, and a byte with that text's length. A reader with another version maps the names
+that numpy 2 moved, and names both versions if it fails even so. Random generators are written
+through their public constructors, since the form of their own pickles has changed.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+_STOP = ord(".")
+_LONGEST_VERSION = 40  # So that the length is never taken for STOP.
+_MOVED = {"numpy.rec": "numpy.core.records", "numpy.char": "numpy.core.defchararray"}
+_BIT_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+
+
+def trailer() -> bytes:
+    version = (_own_version() or "").encode()
+    return version + bytes([len(version)])
+
+
+def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    view = memoryview(data)
+    length = view[-1] if view else _STOP
+    if length == _STOP:
+        return pickle.loads(view, buffers=buffers)
+    theirs = str(view[-1 - length : -1], "ascii", "replace")
+    ours = _own_version()
+    if ours is None:
+        import numpy
+
+        ours = numpy.__version__[:_LONGEST_VERSION]
+    if theirs == ours:
+        return pickle.loads(view, buffers=buffers)
+    try:
+        return _Unpickler(io.BytesIO(view), buffers=buffers).load()
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        if isinstance(error, ImportError) and not f"{error.name}".startswith("numpy"):
+            raise
+        raise pickle.UnpicklingError(
+            f"A value that was written with numpy {theirs} cannot be read here, with numpy {ours}. "
+            f"{type(error).__name__}: {error}\nIf that is about numpy, install one version of it "
+            "on both nodes, or send plain arrays or Python's own types."
+        ) from error
+
+
+def reduce(value: Any) -> tuple[Any, ...] | None:
+    """Return a form that every numpy reads, for an object whose own form is not one."""
+    cls = type(value)
+    numpy, random = sys.modules["numpy"], sys.modules.get("numpy.random")
+    if isinstance(value, numpy.dtype):
+        return (dtype_of, (spell(value),)) if _is_extended(value) else None
+    if random is None or getattr(random, cls.__name__, None) is not cls:
+        return None
+    if cls is random.Generator:
+        return cls, (value.bit_generator,)
+    if cls is random.RandomState:
+        return cls, (value._bit_generator,), value.get_state(legacy=False)
+    if cls is random.SeedSequence:
+        return _seed_sequence, (value.state,)
+    if cls.__name__ in _BIT_GENERATORS:
+        return _bit_generator, (cls, value._seed_seq, value.state)
+    return None
+
+
+def make_findable(module: str) -> None:
+    """numpy 2 loads some classes before the modules that they claim, so they would be copied."""
+    if module in _MOVED and module not in sys.modules:
+        __import__(module)
+
+
+def spell(dtype: Any) -> str:
+    """Return the string of a plain dtype. x86_64 and aarch64 mean different things by "<f16"."""
+    return "{}/{}/{}".format(dtype.str, *_long_double_bits()) if _is_extended(dtype) else dtype.str
+
+
+def dtype_of(spelling: str) -> Any:
+    import numpy
+
+    name, *theirs = spelling.split("/")
+    if theirs and tuple(map(int, theirs)) != (ours := _long_double_bits()):
+        raise pickle.UnpicklingError(
+            f"A numpy.longdouble has {' significant bits in '.join(theirs)} where this value was "
+            f"written, and {ours[0]} in {ours[1]} on this CPU. Convert it to float64 to send it."
+        )
+    return numpy.dtype(name)
+
+
+def _is_extended(dtype: Any) -> bool:
+    return dtype.char in "gG" and _long_double_bits() != (53, 64)
+
+
+def _long_double_bits() -> tuple[int, int]:
+    """Of its mantissa, and of the whole."""
+    import numpy
+
+    return numpy.finfo(numpy.longdouble).nmant + 1, 8 * numpy.dtype(numpy.longdouble).itemsize
+
+
+def _own_version() -> str | None:
+    version: str | None = getattr(sys.modules.get("numpy"), "__version__", None)
+    return version and version[:_LONGEST_VERSION]
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        package, _, rest = module.partition(".")
+        if package == "numpy":
+            is_old = f"{_own_version()}".startswith("1.")
+            first, dot, rest = rest.partition(".")
+            if first in ("core", "_core"):
+                module = f"numpy.{'core' if is_old else '_core'}{dot}{rest}"
+            elif is_old and module in _MOVED:
+                module = _MOVED[module]
+            elif is_old and (module, name) == ("numpy", "bool"):
+                name = "bool_"
+        return super().find_class(module, name)
+
+
+# Pickles name the functions below, and `dtype_of`.
+
+
+def _seed_sequence(state: dict[str, Any]) -> Any:
+    from numpy.random import SeedSequence
+
+    return SeedSequence(**state)
+
+
+def _bit_generator(cls: Any, seeds: Any, state: dict[str, Any]) -> Any:
+    generator = cls(seeds)
+    generator.state = state
+    return generator
