@@ -14,6 +14,7 @@ from typing import Any
 
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._system.calls import call, name_call
 
 CHILD_SOCKET_FD = 3
 _MESSAGE_BYTES = 1 << 16
@@ -21,7 +22,7 @@ _MAX_FDS = 8
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    pair = call(socket.socketpair, socket.AF_UNIX, socket.SOCK_SEQPACKET)
     for end in pair:
         end.setblocking(True)  # Whatever the program gave to setdefaulttimeout.
     return pair
@@ -29,23 +30,22 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 def send(sock: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-    sock.sendmsg([encode_plain(message)], rights, socket.MSG_NOSIGNAL)
+    call(sock.sendmsg, [encode_plain(message)], rights, socket.MSG_NOSIGNAL)
 
 
 def receive(sock: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
     """Return the next message and its descriptors. The message is empty if the peer has gone."""
     fds = array.array("i")
+    room = socket.CMSG_SPACE(_MAX_FDS * fds.itemsize)
     try:
-        data, extras, flags, _ = sock.recvmsg(
-            _MESSAGE_BYTES, socket.CMSG_SPACE(_MAX_FDS * fds.itemsize), socket.MSG_CMSG_CLOEXEC
-        )
+        data, extras, flags, _ = call(sock.recvmsg, _MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
     except ConnectionResetError:
         return (), []
     for _, _, payload in extras:
         fds.frombytes(payload)
     if flags & socket.MSG_CTRUNC:
         close_all(fds)
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)} in recvmsg({sock.fileno()})")
     return decode_plain(data) if data else (), list(fds)
 
 
@@ -77,7 +77,9 @@ def spawn(
 ) -> int:
     """Start `module.main()`, or a command, outside the terminal's process group. Return its pid."""
     # If this process has closed its standard streams, the sources may be among the targets.
-    sources = [fcntl(fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (sock.fileno(), output_fd)]
+    sources = [
+        call(fcntl, fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (sock.fileno(), output_fd)
+    ]
     actions: list[tuple[Any, ...]] = [
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
         (os.POSIX_SPAWN_DUP2, sources[1], 1),
@@ -95,6 +97,9 @@ def spawn(
             setsigmask=(),
             setsigdef=(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP),
         )
+    except OSError as error:
+        name_call(error, "posix_spawn", command[0])
+        raise
     finally:
         close_all(sources)
 

@@ -17,7 +17,7 @@ from raylite._core.store.windows import Windows
 from raylite._core.wire.channel import PROTOCOL_VERSION, Board, Channel
 from raylite._service import Service
 from raylite._system.exits import describe_exit
-from raylite._system.limits import describe_failure
+from raylite._system.limits import describe_unmappable
 from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session
 
@@ -182,7 +182,7 @@ class Runtime:
         return unpicklable(value, label, error)
 
     def unmappable(self, size: int, error: OSError) -> Exception:
-        return exceptions.RaySystemError(describe_failure(f"map an object of {size} bytes", error))
+        return exceptions.RaySystemError(describe_unmappable(size, error))
 
     def timed_out(self, refs: list[ObjectRef[Any]]) -> Exception:
         count = "" if len(refs) == 1 else f" with {len(refs)} objects missing. The first"

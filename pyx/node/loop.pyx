@@ -58,11 +58,13 @@ cdef class Loop:
         self.watchers = {}
         self.signal_handlers = {}
         self.timers = set()
-        check(evl_new(&self.loop), "epoll_create1")
+        check(evl_new(&self.loop), "epoll_create1(EPOLL_CLOEXEC)")
 
     def watch(self, int fd, callback, bint readable=True, bint writable=False):
         cdef int events = (EVL_READ if readable else 0) | (EVL_WRITE if writable else 0)
-        check(evl_watch(self.loop, fd, events, on_event, <void*>self), "epoll_ctl")
+        cdef int result = evl_watch(self.loop, fd, events, on_event, <void*>self)
+        if result < 0:
+            check(result, f"epoll_ctl({fd=}, {readable=}, {writable=})")
         self.watchers[fd] = callback
 
     def unwatch(self, int fd):
@@ -85,7 +87,8 @@ cdef class Loop:
 
     def on_signal(self, int number, callback):
         self.signal_handlers[number] = callback
-        check(evl_signal(self.loop, number, on_signal, <void*>self), "sigaction")
+        cdef int result = evl_signal(self.loop, number, on_signal, <void*>self)
+        check(result, f"sigaction({number}), or in the eventfd(0) that it wakes")
 
     def stop(self):
         evl_stop(self.loop)
@@ -99,7 +102,7 @@ cdef class Loop:
             result = evl_run(self.loop)
         if self.failure is not None:
             raise self.failure
-        check(result, "epoll_wait")
+        check(result, f"epoll_wait({len(self.watchers)} descriptors)")
 
     cdef void _call(self, object callback) noexcept:
         if self.failure is None:

@@ -58,10 +58,10 @@ cdef class Peer:
 
 @cython.final
 cdef class Outbox(Effects):
-    def __cinit__(self, workers, Store store not None):
+    def __cinit__(self, workers, Store store not None, uint64_t inline_budget_bytes):
         self.workers = workers
         self.store = store
-        self.inline_budget_bytes = store.capacity_bytes // 4
+        self.inline_budget_bytes = inline_budget_bytes
         self.listed = []
 
     def order(self, Process process not None, *message):

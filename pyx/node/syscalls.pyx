@@ -28,7 +28,7 @@ def punch_hole(int fd, uint64_t offset, uint64_t size):
         if fallocate(fd, FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE, offset, size) < 0:
             code = errno
     if code:
-        raise OSError(code, f"{strerror(code)} in fallocate(offset={offset}, size={size})")
+        raise OSError(code, f"{strerror(code)} in fallocate({fd=}, {offset=}, {size=})")
 
 
 def adopt_orphans():

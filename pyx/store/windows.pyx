@@ -2,11 +2,13 @@
 
 The arena is mapped in aligned windows, which are kept, since copying into pages that are
 already mapped is several times faster. A budget bounds what is kept, so a 32-bit process never
-maps the whole store. Readers get their own read-only windows: a stray write through an array
-view faults instead of corrupting an object.
+maps the whole store; once windows in use have spent it, each object gets a mapping of its own
+size. Readers get their own read-only windows: a stray write through an array view faults instead
+of corrupting an object.
 """
 
 cimport cython
+from cpython.dict cimport PyDict_GetItem
 from libc.stdint cimport uint64_t
 
 from raylite._core.wire.layout cimport RL_IN_FILE, rl_value
@@ -14,6 +16,10 @@ from raylite._core.wire.mapping cimport Mapping
 
 import os
 import resource
+
+
+cdef extern from "Python.h":
+    Py_ssize_t reference_count "Py_REFCNT"(void* pointer)
 
 
 @cython.final
@@ -27,7 +33,8 @@ cdef class Windows:
         if sizeof(void*) == 8 and limit == resource.RLIM_INFINITY:
             self.grain_bytes, self.budget_bytes = 1ULL << 30, 1ULL << 42
         else:
-            self.grain_bytes, self.budget_bytes = 16 << 20, 256 << 20
+            self.grain_bytes = 16 << 20
+            self.budget_bytes = min(256 << 20, limit // 4) if limit >= 0 else 256 << 20
 
     def close(self):
         self.arena_fd = -1
@@ -42,13 +49,13 @@ cdef class Windows:
         """Sets `address` to a located value's bytes, valid while the result lives."""
         cdef uint64_t start = value.place - value.place % self.grain_bytes
         cdef uint64_t end = value.place + value.size
-        cdef Mapping mapping
+        cdef Mapping mapping = None
         if value.form == RL_IN_FILE:
             fd = os.open(
                 f"{self.spill_folder}/{value.place}", os.O_RDWR if writable else os.O_RDONLY
             )
             try:
-                mapping = Mapping(fd, 0, value.size, writable)
+                mapping = self._exactly(fd, 0, value.size, writable)
             finally:
                 os.close(fd)
             address[0] = mapping.address
@@ -58,21 +65,32 @@ cdef class Windows:
                 start, min(end + -end % self.grain_bytes, self.arena_bytes), writable
             )
         except OSError:
-            self._clear()
-            start = value.place - value.place % resource.getpagesize()
-            mapping = Mapping(self.arena_fd, start, end - start, writable)
+            pass
+        if mapping is None:
+            start = value.place - value.place % <uint64_t>resource.getpagesize()
+            mapping = self._exactly(self.arena_fd, start, end - start, writable)
         address[0] = mapping.address + (value.place - start)
         return mapping
 
+    def _exactly(self, fd, start, size, writable):
+        try:
+            return Mapping(fd, start, size, writable)
+        except OSError:
+            self._clear()
+            return Mapping(fd, start, size, writable)
+
     cdef Mapping _window(self, uint64_t start, uint64_t end, bint writable):
+        """None if the budget has no room for it."""
         key = (start, end, writable)
         cdef Mapping mapping = self.cached.get(key)
-        if mapping is None:
-            while self.cached and self.cached_bytes + (end - start) > self.budget_bytes:
-                mapping = self.cached.pop(next(iter(self.cached)))
-                self.cached_bytes -= mapping.size
-            mapping = Mapping(self.arena_fd, start, end - start, writable)
-            if mapping.size <= self.budget_bytes:
-                self.cached[key] = mapping
-                self.cached_bytes += mapping.size
+        if mapping is not None or end - start > self.budget_bytes:
+            return mapping
+        for oldest in list(self.cached):
+            if self.cached_bytes + (end - start) <= self.budget_bytes:
+                break
+            if oldest in self.cached and reference_count(PyDict_GetItem(self.cached, oldest)) == 1:
+                self.cached_bytes -= self.cached.pop(oldest).size
+        if self.cached_bytes + (end - start) <= self.budget_bytes:
+            mapping = self.cached[key] = Mapping(self.arena_fd, start, end - start, writable)
+            self.cached_bytes += mapping.size
         return mapping

@@ -24,7 +24,7 @@ cdef class Mapping:
             address = mmap(NULL, size, protection, MAP_SHARED, fd, offset)
             code = errno
         if address == MAP_FAILED:
-            raise OSError(code, f"{strerror(code)} in mmap(size={size}, offset={offset})")
+            raise OSError(code, f"{strerror(code)} in mmap({fd=}, {offset=}, {size=})")
         self.address = <char*>address
         self.size = size
 

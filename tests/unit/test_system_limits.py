@@ -102,7 +102,7 @@ def test_a_limit_of_the_machine_is_named(tmp_path, error, files, part):
 
 
 def test_a_32_bit_address_space_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "maxsize", 2**31 - 1)
+    monkeypatch.setattr("raylite._system.machine.IS_32_BIT", True)
     assert "64-bit Python" in explain_refusal(MemoryError(), str(tmp_path))
 
 

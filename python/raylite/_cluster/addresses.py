@@ -9,6 +9,8 @@ import socket
 import struct
 from contextlib import suppress
 
+from raylite._system.calls import call
+
 _SIOCGIFFLAGS = 0x8913
 _SIOCGIFADDR = 0x8915
 _IFF_UP = 0x1
@@ -77,12 +79,12 @@ def listen(host: str | None, port: int) -> socket.socket:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        sock.bind((address[0], port, *address[2:]))
-        sock.listen(socket.SOMAXCONN)
+        call(sock.bind, (address[0], port, *address[2:]))
+        call(sock.listen, socket.SOMAXCONN)
     except OverflowError:
         problem = "ports end at 65535. Choose another"
     except OSError as error:
-        problem = f"{error.strerror}. Choose another port"
+        problem = f"{errno.errorcode.get(error.errno or 0)} ({error.strerror}). Choose another port"
         if error.errno == errno.EADDRINUSE:
             problem = (
                 "the port is taken, perhaps by raylite, Ray or Redis. Stop that program, or "

@@ -20,7 +20,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from raylite._system.calls import call
+
 _STEP_BYTES = 1 << 20
+_SENDFILE_BYTES = 1 << 30  # A 32-bit count cannot hold the size of every object.
 _SIZE = struct.Struct("<Q")
 _READER_PATIENCE_S = 10.0
 _SOURCE_PATIENCE_S = 60.0  # It sees no progress while the kernel's buffers drain.
@@ -33,10 +36,11 @@ def send(sock: socket.socket, fd: int, offset: int, size: int) -> None:
     end = offset + size
     while offset < end:
         if _is_plain(sock):
-            step = partial(os.sendfile, sock.fileno(), fd, offset, end - offset)
+            count = min(end - offset, _SENDFILE_BYTES)
+            step = partial(call, os.sendfile, sock.fileno(), fd, offset, count)
             offset += _when_ready(sock, select.POLLOUT, step)
         else:
-            data = os.pread(fd, min(end - offset, _STEP_BYTES), offset)
+            data = call(os.pread, fd, min(end - offset, _STEP_BYTES), offset)
             sock.sendall(data)
             offset += _some(len(data))
     _some(len(sock.recv(1)))
@@ -65,7 +69,7 @@ def interrupt(sock: socket.socket) -> None:
 
 def _splice(sock: socket.socket, fd: int, offset: int, end: int) -> int:
     """Receive with one copy instead of two, as far as the kernel can. Return the offset reached."""
-    out_of_pipe, into_pipe = os.pipe()
+    out_of_pipe, into_pipe = call(os.pipe)
     piped = 0
     try:
         fcntl.fcntl(into_pipe, fcntl.F_SETPIPE_SZ, _STEP_BYTES)
@@ -109,7 +113,7 @@ def _fill(sock: socket.socket, buffer: memoryview) -> memoryview:
 
 def _write(fd: int, data: memoryview, offset: int) -> int:
     while data:
-        count = _some(os.pwrite(fd, data, offset))
+        count = _some(call(os.pwrite, fd, data, offset))
         data, offset = data[count:], offset + count
     return offset
 

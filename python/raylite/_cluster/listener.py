@@ -9,6 +9,7 @@ from typing import Any
 
 from raylite._cluster import handshake
 from raylite._core.node.loop import Loop, Timer
+from raylite._system.calls import call
 
 _HANDSHAKE_S = 5.0
 _PENDING_LIMIT = 128
@@ -27,6 +28,7 @@ class Listener:
         answer: Callable[[dict[str, Any]], dict[str, Any]],
         accepted: Callable[[socket.socket, dict[str, Any]], None],
         log: Callable[[str], None],
+        report_failure: Callable[[str, Exception], None] = lambda *_: None,
     ) -> None:
         self._loop = loop
         self._socket = sock
@@ -34,6 +36,7 @@ class Listener:
         self._answer = answer
         self._accepted = accepted
         self._log = log
+        self._report_failure = report_failure
         self._refusal_count = 0  # In the present minute.
         self._pending: dict[int, tuple[Steps, Timer]] = {}  # By descriptor, oldest first.
         self._listen()
@@ -50,10 +53,11 @@ class Listener:
 
     def _accept(self) -> None:
         try:
-            sock, _ = self._socket.accept()
+            sock, _ = call(self._socket.accept)
         except (BlockingIOError, ConnectionError):
             return
-        except OSError:  # Out of descriptors.
+        except OSError as error:
+            self._report_failure("accept a connection", error)
             self._loop.unwatch(self._socket.fileno())
             self._loop.later(_ACCEPT_PAUSE_S, self._listen)
             return

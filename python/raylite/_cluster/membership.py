@@ -63,7 +63,13 @@ class Membership:
             port = addresses.listen(self.ip, settings["port"])
             self.port = port.getsockname()[1]
             self._listener = Listener(
-                self.loop, port, self.credentials, self._answer, self._accepted, node.output.log
+                self.loop,
+                port,
+                self.credentials,
+                self._answer,
+                self._accepted,
+                node.output.log,
+                node.report_failure,
             )
         if self.role == "head":
             self.ip = self.ip or addresses.default_ip()

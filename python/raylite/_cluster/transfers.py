@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, TypeVar
 from raylite._cluster import bulk
 from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Process
+from raylite._system.calls import call
 
 if TYPE_CHECKING:
     from raylite._core.scheduler.records import Member, Record
@@ -164,7 +165,7 @@ class Transfers:
 
         def write() -> None:
             with self._node.disk.opened(transfer.blob) as (fd, offset):
-                transfer.received += os.pwrite(fd, data, offset + transfer.received)
+                transfer.received += call(os.pwrite, fd, data, offset + transfer.received)
 
         def written(_: None, error: Exception | None) -> None:
             if error is None:
@@ -199,7 +200,8 @@ class Transfers:
         def read(blob: Blob) -> bytes | None:
             with self._node.disk.opened(blob) as (fd, offset):
                 count = min(size - start, _CHUNK_BYTES)
-                return os.pread(fd, count, offset + start) or None if blob.size == size else None
+                data = call(os.pread, fd, count, offset + start) if blob.size == size else None
+                return data or None
 
         def reply(data: bytes | None) -> None:
             self.sent_bytes += len(data or b"")
@@ -234,6 +236,7 @@ class Transfers:
                 run(partial(job, blob), finish)
             else:
                 self._node.output.log(f"Could not read object {binary.hex()} back: {error}")
+                self._node.report_failure("read an object back from disk", error)
                 finish(None, error)
 
         store.restore(blob, restored)

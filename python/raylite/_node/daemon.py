@@ -47,7 +47,8 @@ from raylite._node.templates import Templates
 from raylite._node.threads import Threads
 from raylite._node.traces import Traces
 from raylite._node.workers import Workers
-from raylite._system import cgroups, gpus, limits
+from raylite._system import cgroups, gpus, limits, machine
+from raylite._system.calls import call
 from raylite._system.memory import MemoryGauge
 from raylite._system.sessions import Session, prune_sessions
 
@@ -125,11 +126,14 @@ class Node:
         store_bytes = int(resources["object_store_memory"])
         self._arena_fd = _shared_memory("raylite-store", store_bytes)
         self._board_fd = _shared_memory("raylite-board", BOARD_BYTES)
-        self._doorbell_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self.disk = Disk(self.loop, self.threads, self._arena_fd, self.session.spill)
+        self._doorbell_fd = call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        spill = self.session.spill
+        self.disk = Disk(self.loop, self.threads, self._arena_fd, spill, self.report_failure)
         self.store = Store(store_bytes, self.disk)
         self.store_errors = StoreErrors(self)
-        self.outbox = Outbox(self.workers, self.store)
+        # The store is never mapped whole. Small values and lineage are in the daemon's own heap.
+        heap_bytes = machine.address_space_bytes() // 8
+        self.outbox = Outbox(self.workers, self.store, min(store_bytes // 4, heap_bytes))
         self.transfers = Transfers(self)
         facts = {
             "node_id": self.node_id,
@@ -138,11 +142,15 @@ class Node:
             "hostname": socket.gethostname(),
             "ip": self.ip,
             "port": 0 if self.membership is None else self.membership.port,
-            "labels": {**self.config["labels"], NODE_ID_LABEL: self.node_id},
+            "labels": {
+                machine.ARCH_LABEL: machine.architecture(),
+                **self.config["labels"],
+                NODE_ID_LABEL: self.node_id,
+            },
             "resources": resources,
             "started_at": time.time(),
         }
-        lineage_bytes = max(_LINEAGE_BYTES, store_bytes // 2)
+        lineage_bytes = min(max(_LINEAGE_BYTES, store_bytes // 2), heap_bytes)
         self.agent = Agent(self._key, facts, lineage_bytes, self.outbox, self.transfers, self)
         self.agent.post.handlers.update(self.transfers.handlers())
         self.agent.post.handlers["prepare_runtime_env"] = self.workers.prepare
@@ -171,7 +179,7 @@ class Node:
         """Give a process a channel. It learns of that through `welcome`."""
         fds = [_shared_memory("raylite-channel", CHANNEL_BYTES)]
         try:
-            fds.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            fds.append(call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
             peer = self.server.connect(process, Channel(fds[0], True), fds[1])
         except OSError:
             _control.close_all(fds)
@@ -200,6 +208,9 @@ class Node:
     def report(self, job: Job | None, text: str, kind: str = "notice") -> None:
         self.chronicle.problems.append(self.chronicle.problem(kind, job, text))
         self.reports.report(job, text)
+
+    def report_failure(self, action: str, error: Exception) -> None:
+        self.reports.report_failure(action, error)
 
     # The agent's surroundings.
 
@@ -335,10 +346,10 @@ def _resources(
 
 def _shared_memory(name: str, size: int) -> int:
     """Return a sparse file in memory. It does not count against /dev/shm."""
-    fd = os.memfd_create(name)
+    fd = call(os.memfd_create, name)
     try:
-        os.ftruncate(fd, size)
-    except OSError as error:
+        call(os.ftruncate, fd, size)
+    except OSError:
         os.close(fd)
-        raise OSError(error.errno, f"{error.strerror} in ftruncate({name}, {size})") from None
+        raise
     return fd

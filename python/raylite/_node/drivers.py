@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from raylite import _control
 from raylite._core.scheduler.records import Process
 from raylite._node.exit_watch import ExitWatch
+from raylite._system.calls import call
 from raylite._system.limits import describe_failure
 
 if TYPE_CHECKING:
@@ -90,11 +91,11 @@ class Drivers:
 
     def _accept(self) -> None:
         try:
-            sock, _ = self._listener.accept()
+            sock, _ = call(self._listener.accept)
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            self._node.output.log(describe_failure("accept a driver", error))
+            self._node.report_failure("accept a driver", error)
             self._node.loop.unwatch(self._listener.fileno())
             self._node.loop.later(_ACCEPT_PAUSE_S, self._listen)
             return

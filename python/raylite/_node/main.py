@@ -47,8 +47,11 @@ def serve(session: Session, config: dict[str, Any], sock: socket.socket) -> int:
         if node.must_rejoin:
             _begin_anew(session, config)
         return 0
-    except BaseException:
-        _log_failure(session, f"{heading}.\n{traceback.format_exc()}")
+    except BaseException as error:
+        text = f"{heading}.\n{traceback.format_exc()}"
+        if isinstance(error, (OSError, MemoryError)):
+            text += f"{limits.describe_failure('keep the raylite daemon running', error)}\n"
+        _log_failure(session, text)
         return 1
     finally:
         session.remove_spill()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylite._core.scheduler.records import Job, Member, Process
+from raylite._system.limits import describe_failure
 
 if TYPE_CHECKING:
     from raylite._node.daemon import Node
@@ -24,6 +25,7 @@ class Reports:
         self._unprinted_bytes: dict[Process | None, int] = {}  # By driver, or by a driver's node.
         self._withheld_receipts: list[tuple[Process, Member, int]] = []
         self._reported_at: dict[Any, float] = {}
+        self._failed_at: dict[str, float] = {}
         self._flushes: dict[str, tuple[set[Member], Callable[[], None]]] = {}
         self._post.handlers.update(
             report=lambda _, job_id, *rest: self._report_here(self._driver(job_id), *rest),
@@ -45,6 +47,18 @@ class Reports:
             self._post.send(job.driver, ("report", job.settings["job_id"], text, topic))
         else:
             self._report_here(job.driver, text, topic)
+
+    def report_failure(self, action: str, error: Exception) -> None:
+        """Tell every driver that this node works for of a failure that no call will raise."""
+        now, node = time.monotonic(), self._node
+        if now - self._failed_at.get(action, -_SAME_REPORT_S) < _SAME_REPORT_S:
+            return
+        self._failed_at[action] = now
+        text = describe_failure(f"{action} on the {node.agent.me}", error)
+        self.report(None, text)
+        for job_id, job in node.agent.jobs.items():
+            if isinstance(job.driver, Member):
+                self._post.send(job.driver, ("report", job_id, text, None))
 
     def forward(self, job: Job, label: str, where: str, is_stderr: bool, data: bytes) -> None:
         driver = job.driver

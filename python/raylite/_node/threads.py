@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from raylite._core.node.loop import Loop
+from raylite._system.calls import call
 
 Done = Callable[[Any, Exception | None], None]
 
@@ -21,7 +22,7 @@ class Threads:
     def __init__(self, loop: Loop, count: int) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Done | None]] = SimpleQueue()
         self._finished: deque[tuple[Done, Any, Exception | None]] = deque()
-        self._event_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._event_fd = call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         loop.watch(self._event_fd, self._call_back)
         for _ in range(count):
             threading.Thread(target=self._work, daemon=True).start()

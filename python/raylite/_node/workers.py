@@ -12,6 +12,7 @@ from raylite._core.wire import trail
 from raylite._node.deaths import describe_death
 from raylite._node.exit_watch import ExitWatch
 from raylite._options import SPEC_VARIABLE
+from raylite._system.calls import call
 from raylite._system.exits import kill_group
 from raylite._system.gpus import visible_gpu_ids
 from raylite._system.limits import describe_failure
@@ -96,7 +97,7 @@ class WorkerProcess:
         fds = [self._their_socket.detach()]
         try:
             for is_stderr in (False, True):
-                reader, writer = os.pipe()
+                reader, writer = call(os.pipe)
                 fds.append(writer)
                 self.streams.append(self._node.output.open(self.worker, reader, is_stderr))
         except OSError:

@@ -8,9 +8,9 @@ less when it cannot open a file.
 import errno
 import os
 import resource
-import sys
 from typing import NamedTuple
 
+from raylite._system import calls, machine
 from raylite._system.cgroups import ancestry, process_ids, read_fields, read_int, read_text
 from raylite._system.memory import format_bytes
 
@@ -38,14 +38,30 @@ class _Limit(NamedTuple):
 
 
 def describe_failure(action: str, error: BaseException) -> str:
-    """Say "Could not <action>", with the error and the limit behind it, if one is."""
+    """Say "Could not <action>", with the error, the call that failed, and the limit or remedy."""
+    advice = explain_refusal(error)
     if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
-        cause = f"{errno.errorcode[error.errno]} ({error.strerror or os.strerror(error.errno)})"
-        if error.filename is not None:
+        call = calls.failed_call(error)
+        reason = call or error.strerror or os.strerror(error.errno)
+        cause = f"{errno.errorcode[error.errno]} ({reason})"
+        if error.filename is not None and repr(error.filename) not in cause:
             cause += f" on {error.filename!r}"
+        advice = advice or (call and calls.remedy(error))
     else:
         cause = type(error).__name__ + (f" ({error})" if str(error) else "")
-    return f"Could not {action}: {cause}. {explain_refusal(error) or ''}".rstrip()
+    return f"Could not {action}: {cause}. {advice or ''}".rstrip()
+
+
+def describe_unmappable(size: int, error: OSError) -> str:
+    action = f"map an object of {size} bytes"
+    if error.errno != errno.ENOMEM or not machine.IS_32_BIT or _soft_limit(resource.RLIMIT_AS):
+        return describe_failure(action, error)
+    return (
+        f"Could not {action}: ENOMEM ({error.strerror}). This process is 32-bit: an object must be "
+        "under 2 GiB, and fit in one free stretch of an address space of about 3 GiB. Delete the "
+        "arrays that it no longer needs, split the object, or use it on a 64-bit node, which "
+        f'label_selector={{"{machine.ARCH_LABEL}": "in(x86_64,aarch64)"}} chooses. Nothing is lost.'
+    )
 
 
 def explain_refusal(error: BaseException, root: str = "") -> str | None:
@@ -193,7 +209,7 @@ def memory_limits(root: str) -> list[_Limit]:
     if (value := _soft_limit(resource.RLIMIT_DATA)) is not None:
         remedy = _ulimit(resource.RLIMIT_DATA, "d", "LimitDATA")
         add(f"{process_name}'s private memory", "RLIMIT_DATA", value, data, remedy)
-    if sys.maxsize < 1 << 32:
+    if machine.IS_32_BIT:
         remedy = "Hold less in each process, or use a 64-bit Python."
         add(f"{process_name}'s address space", "32-bit, approximately", 3072 * _MIB, mapped, remedy)
 

@@ -2,6 +2,8 @@
 
 import os
 
+from raylite._system.calls import call
+
 CRASH_MARK = "*** raylite"  # Begins a daemon's last words.
 _CRASH_BYTES = 1 << 15
 
@@ -26,9 +28,9 @@ class RotatingLog:
                 piece = rest[: self._max_bytes or None]
                 if self._max_bytes and self._size_bytes() + len(piece) > self._max_bytes:
                     self._rotate()
-                fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+                fd = call(os.open, self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
                 try:
-                    rest = rest[os.write(fd, piece) :]
+                    rest = rest[call(os.write, fd, piece) :]
                 finally:
                     os.close(fd)
         except OSError as error:

@@ -15,6 +15,8 @@ import stat
 import time
 from typing import TYPE_CHECKING
 
+from raylite._system.calls import call
+
 if TYPE_CHECKING:
     import socket
 
@@ -31,7 +33,7 @@ def temp_root(temp_dir: str | None) -> str:
     """Create and return the folder for sessions: `temp_dir`, or else one private to this user."""
     if temp_dir:
         root = os.path.abspath(temp_dir)
-        os.makedirs(root, 0o700, exist_ok=True)
+        call(os.makedirs, root, 0o700, exist_ok=True)
         return root
 
     bases = map(os.environ.get, ("RAYLITE_TMPDIR", "RAY_TMPDIR", "TMPDIR"))
@@ -42,7 +44,7 @@ def temp_root(temp_dir: str | None) -> str:
 def private_folder(root: str) -> str:
     """Create a folder that only this user can enter, or make sure that an existing one is such."""
     try:
-        os.makedirs(root, 0o700)
+        call(os.makedirs, root, 0o700)
     except FileExistsError:
         info = os.lstat(root)
         if stat.S_ISLNK(info.st_mode):
@@ -82,14 +84,14 @@ class Session:
 
         A child forked without exec shares the lock, and must close its copy.
         """
-        fd = os.open(self._lock_path, os.O_RDWR)
+        fd = call(os.open, self._lock_path, os.O_RDWR)
         try:
             while not _try_lock(fd, fcntl.LOCK_EX):
                 if self.is_live():
                     raise OSError(errno.EBUSY, "Another daemon runs this session", self.path)
                 time.sleep(0.001)  # Someone is only looking.
             os.stat(self._lock_path)  # Raises if that someone was pruning.
-            os.ftruncate(fd, 1)  # Unlike a write, this needs no free block on the disk.
+            call(os.ftruncate, fd, 1)  # Unlike a write, this needs no free block on the disk.
         except BaseException:
             os.close(fd)
             raise
@@ -126,15 +128,15 @@ class Session:
 
         address = path = f"{self.path}/socket"
         folder_fd = None
-        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        sock = call(socket.socket, socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             sock.setblocking(True)  # Whatever the program gave to setdefaulttimeout.
             if len(os.fsencode(path)) >= _ADDRESS_BYTES:
                 folder_fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
                 address = f"/proc/self/fd/{folder_fd}/socket"
             if listening:
-                sock.bind(address)
-                sock.listen(socket.SOMAXCONN)
+                call(sock.bind, address)
+                call(sock.listen, socket.SOMAXCONN)
             else:
                 sock.connect(address)
         except BaseException as error:
@@ -153,9 +155,9 @@ class Session:
         # If `folder` is the sessions' root, the target is this session: spill is there already.
         if os.path.realpath(target) in map(os.path.realpath, (self.path, self.spill)):
             return
-        os.makedirs(target, 0o700)
+        call(os.makedirs, target, 0o700)
         self.remove_spill()
-        os.symlink(target, self.spill)
+        call(os.symlink, target, self.spill)
 
     def remove_spill(self) -> None:
         """Remove spilled objects, wherever `spill_to` put them."""
@@ -196,14 +198,14 @@ def create_session(root: str) -> Session:
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.gmtime(seconds))
         path = f"{root}/session_{stamp}_{micros:06d}_{os.getpid()}"
         try:
-            os.mkdir(path, 0o700)
+            call(os.mkdir, path, 0o700)
             break
         except FileExistsError:  # Another thread, in the same microsecond.
             continue
     session = Session(path)
-    os.close(os.open(session._lock_path, os.O_WRONLY | os.O_CREAT, 0o600))
-    os.mkdir(session.logs, 0o700)
-    os.mkdir(session.spill, 0o700)
+    os.close(call(os.open, session._lock_path, os.O_WRONLY | os.O_CREAT, 0o600))
+    call(os.mkdir, session.logs, 0o700)
+    call(os.mkdir, session.spill, 0o700)
 
     link = f"{path}/session_latest"
     try:
@@ -248,7 +250,7 @@ def _is_own_folder(path: str) -> bool:
 
 def _try_lock(fd: int, kind: int) -> bool:
     try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+        call(fcntl.flock, fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -18,6 +18,8 @@ from setproctitle import setproctitle
 
 from raylite import _control
 from raylite._core.serialization import pickling
+from raylite._system.calls import call
+from raylite._system.cgroups import read_text
 from raylite._system.exits import reap_children
 from raylite._system.limits import describe_failure
 from raylite._worker import main as worker
@@ -38,7 +40,7 @@ def main(exec_command: list[str] | None = None) -> None:
     sock = _control.inherited_socket()
     setproctitle("raylite::template")
     pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
-    wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    wakeup, wakeup_writer = call(os.pipe2, os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
     fork_count = 0
@@ -77,9 +79,8 @@ def _fork(fds: list[int], own_fds: list[int], exec_command: list[str] | None) ->
     gc.freeze()
     try:
         # A thread here (from sitecustomize, say) may hold a lock that a child would never get.
-        has_threads = len(os.listdir("/proc/self/task")) > 1
-        must_exec = has_threads or os.environ.get("RAYLITE_WORKER_START") == "exec"
-        pid = os.fork()
+        must_exec = _has_threads() or os.environ.get("RAYLITE_WORKER_START") == "exec"
+        pid = call(os.fork)
     except OSError as error:
         return "refused", describe_failure("fork a worker", error)
     else:
@@ -88,6 +89,12 @@ def _fork(fds: list[int], own_fds: list[int], exec_command: list[str] | None) ->
         return "forked", pid
     finally:
         _control.close_all(fds)
+
+
+def _has_threads() -> bool:
+    # An emulator's own threads are in /proc/self/task, but not in the count that it gives here.
+    fields = read_text("/proc/self/stat").rpartition(")")[2].split()
+    return not fields or int(fields[17]) > 1
 
 
 def _become_worker(
