@@ -21,6 +21,7 @@ BUILD = Path("build", SANITIZERS.replace(",", "-") or ("debug" if DEBUG else "re
 JOBS = len(os.sched_getaffinity(0))
 INCLUDE_DIRS = ["include", "thirdparty/evloop"]
 HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).rglob("*.h"))
+IS_ARM = sysconfig.get_platform().startswith(("linux-arm", "linux-aarch64"))
 C_SOURCES = {"node.loop": ["thirdparty/evloop/evloop.c"], "node.postmortem": ["pyx/node/crash.c"]}
 
 
@@ -42,6 +43,11 @@ def compiler_flags(name: str) -> list[str]:
     return flags + sanitizer_flags()
 
 
+def linker_flags() -> list[str]:
+    # Boards run kernels with pages of 16 or 64 KiB, and older linkers align 32-bit ARM code to 4.
+    return (["-Wl,-z,max-page-size=65536"] if IS_ARM else []) + sanitizer_flags()
+
+
 def sanitizer_flags() -> list[str]:
     return [f"-fsanitize={SANITIZERS}"] if SANITIZERS else []
 
@@ -55,7 +61,7 @@ def extension(source: Path) -> Extension:
         depends=HEADERS,
         define_macros=[("CYTHON_CLINE_IN_TRACEBACK", "0")],
         extra_compile_args=compiler_flags(name),
-        extra_link_args=sanitizer_flags(),
+        extra_link_args=linker_flags(),
     )
 
 
