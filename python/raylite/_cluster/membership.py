@@ -60,7 +60,9 @@ class Membership:
         self.credentials = self._make_credentials(settings["tls"])
         self.ip: str = node.config["ip"]
         if self.role != "driver":
-            port = addresses.listen(self.ip, settings["port"])
+            # A node is dialled back at the address from which it reaches the head.
+            is_ipv6 = self.role == "node" and ":" in settings["head"][0]
+            port = addresses.listen(self.ip or ("::" if is_ipv6 else None), settings["port"])
             self.port = port.getsockname()[1]
             self._listener = Listener(
                 self.loop,
