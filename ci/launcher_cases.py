@@ -8,10 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import urllib.error
 import urllib.request
 from importlib import metadata
+from pathlib import Path
 
+import cloudpickle
 import pytest
 from packaging.requirements import Requirement
 
@@ -200,6 +203,76 @@ def test_two_clusters_share_a_host_and_setup_may_install_raylite(site):
     code = "import ray, helper; ray.init(); print(ray.nodes()[0]['Labels']['is'])"
     done = site.run("exec", "-n", "second", "--start", "--stop", "--", "python", "-c", code)
     assert done.stdout == "second\n" and head.daemons() == first
+
+
+def test_ipv6_another_port_an_index_and_a_home_that_keeps_its_mode(site):
+    hosts = [
+        site.add_host(is_known=False, packages=("numpy", "hiredis", "setproctitle")) for _ in "ab"
+    ]
+    addresses = ["2001:db8::2", "2001:db8::3"]
+    site.laptop.run("ip address add 2001:db8::1/64 dev eth0 nodad")
+    # An index in a folder, whose only project is the one that the hosts lack.
+    package = Path(cloudpickle.__file__).parent
+    files = {f"cloudpickle/{path.name}": path.read_bytes() for path in package.glob("*.py")}
+    wheel = write_wheel(site.folder / "cloudpickle", "cloudpickle", "99", "py3-none-any", files)
+    (wheel.parent / "index.html").write_text(
+        f'<!DOCTYPE html><a href="{wheel.name}">{wheel.name}</a>'
+    )
+    for host, address in zip(hosts, addresses, strict=True):
+        host.halt()
+        host.machine.run(f"ip address add {address}/64 dev eth0 nodad")
+        host.boot(f"ListenAddress=[{address}]:2222")
+        (host.home / ".profile").write_text(
+            "unset PIP_NO_INDEX\n"
+            f"export PIP_CONFIG_FILE=/dev/null PIP_INDEX_URL={site.folder.as_uri()}"
+        )
+    (site.folder / "open").mkdir()
+    (site.folder / "open").chmod(0o777)
+    (site.folder / "open/tool").touch(0o755)
+    keys = {
+        "provider": {"head_ip": addresses[0], "worker_ips": addresses[1:]},
+        "file_mounts": {"~": "open"},
+        "head_start_ray_commands": f"ray start --head {SMALL}",
+        "worker_start_ray_commands": [],
+        "raylite": {"use_index": True},
+    }
+    # The user's own configuration does not turn the check off.
+    with (site.folder / "ssh_config").open("a") as file:
+        file.write("StrictHostKeyChecking no\n")
+    site.describe(*hosts, auth={"ssh_port": 2222}, **keys)
+    assert "host key is unknown" in site.run("up", code=1).stderr
+    mode = hosts[0].home.stat().st_mode
+    site.describe(*hosts, auth={"ssh_port": 2222, "ssh_accept_new_host_keys": True}, **keys)
+    assert f"up at [{addresses[0]}]:6379: 2 nodes" in site.run("up").stdout
+    assert f"  {addresses[1]}  " in site.run("exec", "ray status").stdout  # The node's name.
+    assert hosts[0].home.stat().st_mode == mode and os.access(hosts[1].home / "tool", os.X_OK)
+    (site.folder / "open/more").touch()
+    assert site.run("rsync-up").stderr.count("Sent 1 file") == 2
+    (hosts[0].home / "tool").write_text("new")
+    site.describe(*hosts, auth={"ssh_port": 2222}, **{**keys, "file_mounts": {"tool": "open/tool"}})
+    site.run("rsync-down")
+    assert (site.folder / "open/tool").read_text() == "new"
+
+
+def test_no_program_is_given_the_token(site):
+    hosts = site.add_host(), site.add_host()
+    site.describe(*hosts)
+    trace = site.folder / "trace"
+    strace = ["strace", "-f", "-v", "-s100000", "-etrace=execve", "-A", "-o", trace]
+    servers = [f"-p{next(iter(host.processes()))}" for host in hosts]
+    with subprocess.Popen([*strace, *servers], stderr=subprocess.PIPE) as tracer:
+        try:
+            assert all(b"attached" in tracer.stderr.readline() for _ in hosts)
+            threading.Thread(target=tracer.stderr.read).start()
+            with site.laptop.entered():
+                command = [*strace, sys.executable, "-m", "raylite", "up", "-v", site.file]
+                done = subprocess.run(command, capture_output=True, text=True, check=True)
+        finally:
+            tracer.terminate()
+    token = (hosts[1].cluster_folder() / "token").read_text().strip()
+    calls = trace.read_text(errors="replace")  # With their arguments and their variables.
+    assert calls.count("raylite._node.main") >= 2 and "ControlMaster=yes" in calls
+    assert token not in calls + done.stdout + done.stderr
 
 
 class Terminal:

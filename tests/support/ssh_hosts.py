@@ -105,17 +105,16 @@ class SshHost:
                     (site / name).symlink_to(found.locate_file(name))
         return site
 
-    def boot(self):
+    def boot(self, *more_settings):
         script = f"""
             mount -t tmpfs run /run && mkdir /run/sshd
             mount --bind {shlex.quote(str(self.folder))}/passwd /etc/passwd
-            exec {_SSHD} -D -e -f {shlex.quote(str(self.folder))}/sshd_config
+            exec {_SSHD} -D -e -f {shlex.quote(str(self.folder))}/sshd_config "$@"
         """
+        words = [*_UNSHARE, "sh", "-ec", script, "sh", *(f"-o{each}" for each in more_settings)]
         log = self.folder / "sshd.log"
         with self.machine.entered(), log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [*_UNSHARE, "sh", "-ec", script], stdin=subprocess.DEVNULL, stderr=output
-            )
+            self._process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stderr=output)
         wait_until(lambda: "listening" in log.read_text() or self._process.poll() is not None)
         assert self._process.poll() is None, log.read_text()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,7 @@ def read_cluster(options: Options, is_for_up: bool = False) -> Cluster:
         warn(text)
     if not options.get("check"):
         ssh.require_program("ssh", "openssh-client")
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up.
     return cluster
 
 

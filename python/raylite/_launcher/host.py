@@ -37,7 +37,8 @@ class Host:
     def connect(self, to_change: bool = False) -> None:
         """Of all who mean to change the host, one at a time is let in."""
         self.begin("Connecting", is_shown=False)
-        place = f".raylite/clusters/{self.cluster.name}/{self.name}"
+        # The colons of an IPv6 address would split the path in PATH.
+        place = f".raylite/clusters/{self.cluster.name}/{self.name.replace(':', '_')}"
         script = 'hello="free $HOME"'
         if to_change:
             script += (

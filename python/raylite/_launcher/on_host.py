@@ -46,7 +46,12 @@ def _start(folder: str, arguments: list[str]) -> int:
         elif word != "--block" and not word.startswith("--autoscaling-config="):
             arguments.append(word)
     if _value_of("--node-name", arguments) is None:
-        arguments.append(f"--node-name={os.path.basename(folder)}")
+        arguments.append(
+            f"--node-name={os.environ.get('RAYLITE_HOST') or os.path.basename(folder)}"
+        )
+    head_ip = os.environ.get("RAY_HEAD_IP", "")
+    if "--head" in arguments and ":" in head_ip and not _value_of("--node-ip-address", arguments):
+        arguments.append(f"--node-ip-address={head_ip}")  # It might listen on IPv4 alone.
     is_placed = any(_value_of(flag, arguments) for flag in ("--state-dir", "--redis"))
     if "--head" in arguments and not is_placed and _value_of("--port", arguments) != "0":
         arguments.append(f"--state-dir={folder}/journal")

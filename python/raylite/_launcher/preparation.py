@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shlex
+import threading
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,8 @@ from raylite._cli.text import safe
 from raylite._launcher import rsync, wheels
 from raylite._launcher.host import Host
 from raylite._launcher.ssh import HostFailure
+
+_reading = threading.Lock()  # One host's thread reads the files, and the others use its result.
 
 
 def digest(*parts: object) -> str:
@@ -51,7 +54,8 @@ def prepare(host: Host, runs_setup: bool, may_replace_raylite: bool) -> None:
 def _run_commands(host: Host, kind: str, commands: list[str], basis: object) -> None:
     digests = []
     for command in commands:
-        basis = digest(basis, command, _inputs(command, tuple(host.cluster.mounts.items())))
+        with _reading:
+            basis = digest(basis, command, _inputs(command, tuple(host.cluster.mounts.items())))
         digests.append(basis)
     for number, command in enumerate(commands, 1):
         if digests[number - 1] not in host.record.get(kind, ()):
@@ -110,7 +114,8 @@ def _install(host: Host, folder: str, facts: dict[str, Any], may_replace: bool) 
             f"No wheel of raylite in {folder} fits this host, whose best tag is {tags[0]}. Add one "
             f"for its Python and architecture. There are: {wheels.describe(folder)}."
         )
-    digests = {file: _file_digest(os.path.join(folder, file)) for file in files}
+    with _reading:
+        digests = {file: _file_digest(os.path.join(folder, file)) for file in files}
     sent = host.record.get("sent", {})
     if sent != digests:  # Setup commands may want the others, whether or not raylite is new.
         new = [file for file in files if sent.get(file) != digests[file]]

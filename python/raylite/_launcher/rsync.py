@@ -10,8 +10,9 @@ import subprocess
 from raylite._launcher.host import Host
 from raylite._launcher.ssh import HostFailure
 
-# Not -a: owners mean nothing on another machine. -s keeps the host's shell away from the paths.
-_FLAGS = "-rlptzs", "--out-format=%i %n"
+# Not -a: owners mean nothing on another machine, and a folder's mode, copied onto a home, could
+# make sshd refuse its keys. -s keeps the host's shell away from the paths.
+_FLAGS = "-rlEtzs", "--out-format=%i %n"
 _NOT_FOUND = 127
 
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from raylite._launcher.config import Cluster
+if TYPE_CHECKING:
+    from raylite._launcher.host import Host
 
 END = "raylite-exit-code "
 REPLY = "raylite-reply "
@@ -84,15 +86,16 @@ import raylite.compat._path.ray
 '''
 
 
-def files(cluster: Cluster, folder: str, head_ip: str, uses_login_shell: bool) -> dict[str, str]:
+def files(host: Host, head_ip: str, uses_login_shell: bool) -> dict[str, str]:
     """Return the text of each file, by its path in the folder."""
-    place = f"_raylite={shlex.quote(folder)}"
-    variables = f"export RAY_HEAD_IP={shlex.quote(head_ip)}{' RAYLITE_TLS=1' * cluster.uses_tls}"
+    place = f"_raylite={shlex.quote(host.folder)}"
+    variables = f"export RAY_HEAD_IP={shlex.quote(head_ip)} RAYLITE_HOST={shlex.quote(host.name)}"
+    variables += " RAYLITE_TLS=1" * host.cluster.uses_tls
     # As under Ray. Debian's .bashrc, where conda sets itself up, does nothing without -i.
     flags = "--login -i" if uses_login_shell else ""
     return {
         "env": f"{place}\n{variables}{_ENV}",
-        "bashrc": f"[[ -r ~/.bashrc ]] && . ~/.bashrc\n. {shlex.quote(folder)}/env\n",
+        "bashrc": f"[[ -r ~/.bashrc ]] && . ~/.bashrc\n. {host.path('env')}\n",
         "run": f"#!/usr/bin/env bash\n{place} _raylite_shell_flags='{flags}'{_RUN}",
         "bin/ray": f"#!/bin/sh\n{place}{_RAY}",
         "bin/raylite": f"#!/bin/sh\n{place}{_RAY}",

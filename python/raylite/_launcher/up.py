@@ -104,7 +104,7 @@ class _Launch:
     def _prepare(self, host: Host) -> None:
         choices = self._choices
         host.connect(to_change=True)
-        files = scripts.files(self._cluster, host.folder, self._head_ip, choices.use_login_shells)
+        files = scripts.files(host, self._head_ip, choices.use_login_shells)
         if host.is_head and not host.token:
             host.token = os.urandom(32).hex()
             self._progress.hide(host.token)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-import signal
 import socket
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -134,7 +132,6 @@ def tunnel(host: Host, port: int | None) -> NoReturn:
         port = DASHBOARD_PORT if _free_port(DASHBOARD_PORT) else 0
     port = port or _free_port(0)
     _forward(host, port, facts["host"], facts["port"])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(f"The dashboard is at http://127.0.0.1:{port}/#token={facts['token']}")
     print("It stays there until you press Ctrl-C.", flush=True)
     raise host.connection.wait()
