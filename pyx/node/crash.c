@@ -17,7 +17,6 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <ucontext.h>
 #include <unwind.h>
 
@@ -263,18 +262,28 @@ static void write_heading(const siginfo_t *info) {
     end_line(".");
 }
 
+/* fstat would tell this too, but would tie a wheel to glibc 2.33. */
+static int is_stderr(int fd) {
+    static char ours[PATH_MAX], theirs[PATH_MAX];
+    put("/proc/self/fd/");
+    put_number(fd, 10, 1);
+    line[line_size] = 0;
+    line_size = 0;
+    ssize_t size = readlink(line, ours, PATH_MAX);
+    return size > 0 && readlink("/proc/self/fd/2", theirs, PATH_MAX) == size &&
+           !memcmp(ours, theirs, size);
+}
+
 /* Writes to the log, and copies that to stderr if stderr is something else. */
 static void report(const siginfo_t *info, const ucontext_t *context) {
     struct sigaction alarm_action = {.sa_handler = on_alarm};
-    struct stat log_file, stderr_file;
     sigaction(SIGALRM, &alarm_action, NULL);
-    int log = open(settings.log_path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-    int is_apart = !fstat(log, &log_file) && !fstat(2, &stderr_file) &&
-                   (log_file.st_dev != stderr_file.st_dev || log_file.st_ino != stderr_file.st_ino);
-    int terminal = is_apart ? dup(2) : -1;
-    if (terminal >= 0) dup2(log, 2);
     out = 2;
     line_size = 0;
+    int log = open(settings.log_path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+    int terminal = log < 0 || is_stderr(log) ? -1 : dup(2);
+    off_t start = lseek(log, 0, SEEK_END);
+    if (terminal >= 0) dup2(log, 2);
     write_heading(info);
     attempt(write_native_stack, context);
     attempt(write_python_stacks, context);
@@ -285,7 +294,7 @@ static void report(const siginfo_t *info, const ucontext_t *context) {
     if (terminal >= 0) {
         ssize_t count;
         dup2(terminal, 2);
-        lseek(log, log_file.st_size, SEEK_SET);
+        lseek(log, start, SEEK_SET);
         while ((count = read(log, line, sizeof line)) > 0 && write(2, line, count) > 0) {
         }
     }

@@ -159,7 +159,7 @@ def test_a_printed_command_works_in_another_shell_and_has_no_secret(machine, tmp
     here.run("stop")
     pasted.finish()
 
-    for url in ("redis://me:s3cret@127.0.0.1:1", "redis://s3cret@127.0.0.1:1"):
+    for url in ("redis://s3cret@127.0.0.1:1", "redis://127.0.0.1:1?password=s3cret"):
         refused = here.run(*HEAD, "--redis", url, "--print-command", code=2)
         assert "RAYLITE_REDIS_PASSWORD" in refused.stderr and "s3cret" not in refused.stderr
     show = "--wrap=sh -c 'echo $RAYLITE_REDIS_PASSWORD; echo \"$@\"' sh"
@@ -171,18 +171,17 @@ def test_a_printed_command_works_in_another_shell_and_has_no_secret(machine, tmp
 @pytest.mark.skipif(
     os.geteuid() or not shutil.which("setpriv"), reason="Needs root and util-linux."
 )
-@pytest.mark.parametrize("scope", ["2", None])
-def test_a_refusal_to_attach_names_yama(machine, tmp_path, scope):
+def test_a_refusal_to_attach_names_yama(machine, tmp_path):
     """A command with fewer capabilities than the daemon is refused, as Yama would refuse it."""
     here = machine()
     here.start_head("--num-cpus=0")
-    if scope:
-        (tmp_path / "scope").write_text(f"{scope}\n")
     code = (
         f"import raylite._system.tracing as t; t.PTRACE_SCOPE = '{tmp_path}/scope'\n"
         "from raylite._cli import main; exit(main(['debug']))"
     )
     drop = "import os, sys; os.execvp('setpriv', ['setpriv', *sys.argv[1:]])"
-    command = here.python("-c", drop, "--bounding-set=-sys_ptrace", sys.executable, "-c", code)
-    text = command.finish(1).stderr
-    assert f"kernel.yama.ptrace_scope is {scope or 'not the cause'}" in text and "sudo gdb" in text
+    for scope, said in (("0", "not the cause"), ("2", "2, which admits only")):
+        (tmp_path / "scope").write_text(f"{scope}\n")
+        command = here.python("-c", drop, "--bounding-set=-sys_ptrace", sys.executable, "-c", code)
+        text = command.finish(1).stderr
+        assert f"kernel.yama.ptrace_scope is {said}" in text and "sudo gdb" in text

@@ -13,6 +13,7 @@ import pytest
 import raylite as ray
 from raylite._system.logfile import CRASH_MARK
 from raylite.exceptions import LocalRayletDiedError
+from support import wait_until
 from support.debugging import needs_gdb
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -87,15 +88,16 @@ def test_an_exception_on_the_loop_is_reported_with_the_last_events(sabotaged):
 
 
 def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
-    start(num_cpus=1)
+    log = Path(start(num_cpus=1)["session_dir"], "logs/daemon.log")
     daemon = ray._runtime.current.daemon_pid
     resource.prlimit(daemon, resource.RLIMIT_CORE, (0, 0))
     (template,) = psutil.Process(daemon).children()
     caught = re.search(r"SigCgt:\s+(\w+)", Path(f"/proc/{template.pid}/status").read_text())[1]
     assert not int(caught, 16) >> signal.SIGSEGV - 1 & 1
     os.kill(daemon, signal.SIGQUIT)
-    text = crash("nodes") if ray.is_initialized() else ""
-    assert "was killed by SIGQUIT" in text and CRASH_MARK in text
+    wait_until(lambda: not ray.is_initialized())
+    text = crash("nodes")
+    assert "was killed by SIGQUIT" in text and log.read_text().count(CRASH_MARK) == 1
     assert f"SIGQUIT, sent by pid {os.getpid()}." in text and " evl_run in " in text
 
 

@@ -46,7 +46,8 @@ def test_more_releases_than_a_ring_holds_arrive_while_their_sender_sleeps(start)
 
     ref = call.remote(drop_and_sleep)
     wait_until(lambda: leaks.daemon_counts()["objects"] > 1000)
-    wait_until(lambda: leaks.daemon_counts()["objects"] < 10)
+    # Counting visits every object, and without a pause would leave the daemon no time to free any.
+    wait_until(lambda: leaks.daemon_counts()["objects"] < 10 or time.sleep(0.2))
     ray.cancel(ref)
 
 

@@ -117,7 +117,7 @@ def run(options: dict[str, Any]) -> None:
     tool, is_in_process = options.pop("tool"), options.pop("in_process")
     options["include_dashboard"] = _has_dashboard(options)
     cluster, token_file = _cluster(options)
-    announce = partial(_announce, options, cluster, token_file, block or is_in_process)
+    announce = partial(_announce, options, cluster, token_file, block)
     if tool is not None:
         start_tools.run(tool)
     elif is_in_process:

@@ -86,7 +86,9 @@ def run(wish: Wish) -> None:
 
 def _without_secrets(typed: list[str]) -> tuple[list[str], bytes | None]:
     """Return arguments that work in any folder and ask for no tool, and the password for Redis."""
-    from urllib.parse import unquote_to_bytes
+    from urllib.parse import unquote_to_bytes, urlsplit
+
+    from raylite._cluster.journal_redis import RedisBackend
 
     parser = Parser(add_help=False)
     add_arguments(parser)
@@ -98,13 +100,17 @@ def _without_secrets(typed: list[str]) -> tuple[list[str], bytes | None]:
     arguments += [f"{flag}={path}" for flag in _PATH_FLAGS if (path := getattr(taken, flag))]
     password = None
     if url := taken.redis:
-        scheme, slashes, rest = url.partition("://")
-        login, at, place = (rest if slashes else url).rpartition("@")
+        try:
+            RedisBackend(url, "")  # In a malformed URL, any part may be the password.
+        except OSError as error:
+            raise ValueError(str(error)) from None
+        scheme, _, rest = url.partition("://")
+        login, at, _ = urlsplit(url).netloc.rpartition("@")
         if at:
             user, colon, secret = login.partition(":")
             if not (colon or "RAYLITE_REDIS_PASSWORD" in os.environ):
                 user, secret = "", user  # A lone word is the password.
             password = unquote_to_bytes(secret) or None
-            url = f"{scheme * bool(slashes)}{slashes}{user}{'@' * bool(user)}{place}"
+            url = f"{scheme}://{user}{'@' * bool(user)}{rest[len(login) + 1 :]}"
         arguments.append(f"--redis={url}")
     return arguments, password

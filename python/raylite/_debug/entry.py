@@ -51,7 +51,8 @@ def main() -> None:
         os.close(fd)
     if offer["leads_group"] and os.getpgid(0) != os.getpid():
         os.setpgid(0, 0)
-    os.environ.update(offer["variables"])
+    # setproctitle finds its room by the variables that are still where the kernel put them.
+    os.environ.update({k: v for k, v in offer["variables"].items() if os.environ.get(k) != v})
     arguments = offer["arguments"]
     sys.path[:] = offer["path"]
     if arguments[0] == "-c":

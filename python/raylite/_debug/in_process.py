@@ -13,6 +13,8 @@ from raylite import _control, exceptions
 from raylite._node import launch, main
 from raylite._system.sessions import Session
 
+_LAST_WORDS_S = 3.0
+
 
 def run(
     options: dict[str, Any],
@@ -42,5 +44,5 @@ def run(
     greeter.start()
     code = main.serve(session, config, theirs)
     theirs.close()
-    greeter.join()
+    greeter.join(_LAST_WORDS_S)  # It may be waiting for the daemon to start a dashboard.
     os._exit(code if has_joined.is_set() else 1)
