@@ -137,7 +137,8 @@ def speed(dashboard, browser):
         "inc(1, tags)": lambda: ROWS.inc(1, tags),
         "observe(0.5)": lambda: SECONDS.observe(0.5),
     }.items():
-        print(f"{name:24}{10 * min(timeit.repeat(call, number=100_000)):6.2f} µs")
+        seconds = min(timeit.repeat(call, timer=time.thread_time, number=100_000))
+        print(f"{name:24}{10 * seconds:6.2f} µs")
     show(browser, "")
     print(f"CPU, overview open {cpu_percent(server, 20):10.2f} %")
     browser.open("about:blank")

@@ -7,9 +7,9 @@ bucket, and then its sum.
 
 from __future__ import annotations
 
-import math
 import mmap
 import os
+import sys
 import threading
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,6 +24,7 @@ Tags = tuple[tuple[str, str], ...]
 MAX_SERIES = 1000  # Of one metric.
 OVERFLOW: Tags = (("overflow", "true"),)
 SLOT_BYTES = 8
+UNSET = -sys.float_info.max  # A gauge before its first value, which may well be NaN.
 _ORDINARY_SLOTS = 1 << 14  # The rest are for overflow series.
 _SLOTS = 1 << 15
 
@@ -69,7 +70,7 @@ class Sheet:
                     return None
                 slot, self._used = self._used, self._used + family.width
                 if family.kind == "gauge":
-                    self.values[slot] = math.nan  # Not set yet.
+                    self.values[slot] = UNSET
                 self.client.tell("add_series", slot, tuple(family), tags)
                 slots[tags] = slot
                 self._slots[family] = slots

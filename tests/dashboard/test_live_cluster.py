@@ -6,6 +6,7 @@ Names, errors and log lines hold markup, which must reach the reader as text.
 import contextlib
 import io
 import json
+import math
 import os
 import signal
 import time
@@ -47,7 +48,7 @@ class Recorder:
 
 def climb(config):
     for step in range(1, 4):
-        tune.report({"score": config["rate"] * step, MARKUP: 1 / step, "lost": float("nan")})
+        tune.report({"score": config["rate"] * step, MARKUP: 1 / step, "lost": math.nan})
     if config["rate"] == 1:
         raise RuntimeError(f"diverged {MARKUP}")
 
@@ -318,6 +319,8 @@ def test_users_metrics_are_summed_and_outlive_workers_and_nodes(world, dashboard
     assert totals() == (126, 100, [1, 2, 4])
     record(2)
     assert totals() == (128, 2, [1, 3, 5])
+    depth.set(math.nan)
+    assert math.isnan(totals()[1])
 
 
 def test_too_many_series_are_counted_together_and_odd_names_do_no_harm(dashboard):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raylite._metric_sheet import SLOT_BYTES, Family, Tags
+from raylite._metric_sheet import SLOT_BYTES, UNSET, Family, Tags
 
 if TYPE_CHECKING:
     from raylite._core.scheduler.records import Member, Process
@@ -50,7 +50,7 @@ class _Sheet:
             end = slot + family.width
             if family.kind == "gauge":
                 is_known = slot * SLOT_BYTES < len(self.sent) and new[slot] == old[slot]
-                if not math.isnan(new[slot]) and (is_over or not is_known):
+                if new[slot] != UNSET and (is_over or not is_known):
                     changes.append((tuple(family), tags, [new[slot]]))
             elif new[slot:end] != old[slot:end]:
                 changes.append((tuple(family), tags, [new[i] - old[i] for i in range(slot, end)]))
