@@ -33,6 +33,7 @@ static const struct {
 } fatal[] = {
     {SIGSEGV, "SIGSEGV"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},
     {SIGILL, "SIGILL"},   {SIGABRT, "SIGABRT"}, {SIGQUIT, "SIGQUIT"},
+    {SIGTRAP, "SIGTRAP"}, /* a breakpoint that a killed debugger has left */
 };
 
 /* The gdb script reads this too. The subject is 'i' for an id, 't' for text, or none. */
@@ -162,7 +163,8 @@ static const char *function_at(const char *image, uintptr_t address) {
     return "??";
 }
 
-static void write_frame(int depth, uintptr_t address) {
+/* Returns whether the address is in any file. */
+static int write_frame(int depth, uintptr_t address) {
     place found = {address, NULL, 0};
     dl_iterate_phdr(find_file, &found);
     int fd = found.path ? open(found.path, O_RDONLY | O_CLOEXEC) : -1;
@@ -179,6 +181,7 @@ static void write_frame(int depth, uintptr_t address) {
     end_line("");
     if (image != MAP_FAILED) munmap(image, size);
     if (fd >= 0) close(fd);
+    return found.path != NULL;
 }
 
 typedef struct {
@@ -196,20 +199,31 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *da
     return state->depth < FRAME_LIMIT ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-static void write_native_stack(const ucontext_t *context) {
+/* Where the thread was, and where it would return to if it had only just been called. */
 #if defined(__x86_64__)
-    walk state = {context->uc_mcontext.gregs[REG_RIP], 0};
+#define ADDRESS(machine) (machine).gregs[REG_RIP]
+#define CALLER(machine) *(uintptr_t *)(machine).gregs[REG_RSP]
 #elif defined(__i386__)
-    walk state = {context->uc_mcontext.gregs[REG_EIP], 0};
+#define ADDRESS(machine) (machine).gregs[REG_EIP]
+#define CALLER(machine) *(uintptr_t *)(machine).gregs[REG_ESP]
 #elif defined(__aarch64__)
-    walk state = {context->uc_mcontext.pc, 0};
+#define ADDRESS(machine) (machine).pc
+#define CALLER(machine) (machine).regs[30]
 #elif defined(__arm__)
-    walk state = {context->uc_mcontext.arm_pc, 0};
-#else
-    walk state = {(uintptr_t)context * 0, 1}; /* The handler's frames are shown too. */
+#define ADDRESS(machine) (machine).arm_pc
+#define CALLER(machine) ((machine).arm_lr & ~1u)
 #endif
+
+static void write_native_stack(const ucontext_t *context) {
+    walk state = {0, 0};
     end_line("Native stack, the innermost first (`addr2line -e FILE ADDRESS` gives the line):");
-    write_frame(0, state.interrupted_at);
+#ifdef ADDRESS
+    state.interrupted_at = ADDRESS(context->uc_mcontext);
+    /* After a call through a wild pointer, the unwinder has nothing to go by. */
+    if (!write_frame(0, state.interrupted_at)) write_frame(1, CALLER(context->uc_mcontext) - 1);
+#else
+    state.depth = 1; /* The handler's own frames are shown too. */
+#endif
     _Unwind_Backtrace(visit_frame, &state);
 }
 
@@ -248,6 +262,11 @@ static void attempt(void (*part)(const ucontext_t *), const ucontext_t *context)
     alarm(0);
 }
 
+/* Whether the signal will come again by itself when the handler returns. */
+static int is_fault(const siginfo_t *info) {
+    return info->si_code > 0 && info->si_signo != SIGQUIT && info->si_signo != SIGTRAP;
+}
+
 static void write_heading(const siginfo_t *info) {
     put(settings.heading);
     for (size_t index = 0; index < COUNT(fatal); index++)
@@ -255,7 +274,7 @@ static void write_heading(const siginfo_t *info) {
     if (info->si_code <= 0) {
         put(", sent by pid ");
         put_number(info->si_pid, 10, 1);
-    } else if (info->si_signo != SIGQUIT) {
+    } else if (is_fault(info)) {
         put(" at address 0x");
         put_number((uintptr_t)info->si_addr, 16, 1);
     }
@@ -319,7 +338,7 @@ static void on_crash(int number, siginfo_t *info, void *context) {
     if (chdir(settings.core_folder) < 0) end_line("Its session's folder is gone.");
     /* On return a fault happens again, and a signal that was sent is delivered again. Either way
      * the core shows the code that was running, not this handler. */
-    if (info->si_code <= 0 || number == SIGQUIT) {
+    if (!is_fault(info)) {
         sigemptyset(&only);
         sigaddset(&only, number);
         sigprocmask(SIG_BLOCK, &only, NULL);

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 
 import raylite as ray
 from raylite._system import tracing
-from support import wait_until
+from support import has_exited, wait_until
 from support.commands import SMALL, Started
 from support.debugging import is_paused_by_debugger, needs_gdb
 
@@ -35,8 +36,11 @@ def living():
     return sum(node["Alive"] for node in ray.nodes())
 
 
-def vouchers(node):
-    return [each for each in psutil.Process(node.pid).children() if "voucher" in each.cmdline()[0]]
+def voucher_of(node):
+    for each in psutil.Process(node.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "raylite::voucher" in each.cmdline():
+                return each.pid
 
 
 def pause(machine, node, *commands):
@@ -93,9 +97,10 @@ def test_a_cluster_survives_pauses_but_only_while_the_debugger_lives(machine, ga
     waiting = tallier.add.remote()
     outlast_timeout()
     assert living() == 2
+    voucher = wait_until(lambda: voucher_of(node))
     gdb.process.kill()
     assert ray.get(waiting) == 3
-    wait_until(lambda: not vouchers(node))
+    wait_until(lambda: has_exited(voucher))
     assert "cannot be reached" not in node.log
     os.kill(node.pid, signal.SIGSTOP)
     wait_until(lambda: living() == 1)
@@ -115,7 +120,7 @@ def test_a_node_started_under_gdb_survives_a_breakpoint(machine):
         node = Started.by(gdb)
         assert tracing.tracer_of(node.pid) == gdb.pid
         ray.init(head.address)
-        wait_until(lambda: vouchers(node))
+        wait_until(lambda: voucher_of(node))
         count = Tällier.remote().add.remote()
         wait_until(lambda: re.search(r"Breakpoint 1, .*pyx/node/outbox.pyx:\d+", gdb.stdout))
         outlast_timeout()

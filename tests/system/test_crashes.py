@@ -98,14 +98,16 @@ def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
     wait_until(lambda: not ray.is_initialized())
     text = crash("nodes")
     assert "was killed by SIGQUIT" in text and log.read_text().count(CRASH_MARK) == 1
-    assert f"SIGQUIT, sent by pid {os.getpid()}." in text and " evl_run in " in text
+    assert f"SIGQUIT, sent by pid {os.getpid()}." in text and "\n  #5 " in text
+    assert re.search(r'_node/daemon.py", line \d+ in run', text)
 
 
 @pytest.mark.parametrize(
     ("code", "number", "expected"),
     [
-        ("ctypes.CFUNCTYPE(None)(8)()", signal.SIGSEGV, "#0 ?? in ?? at 0x8\n"),
+        ("ctypes.CFUNCTYPE(None)(8)()", signal.SIGSEGV, "#0 ?? in ?? at 0x8\n  #1 "),
         ("import faulthandler; faulthandler._stack_overflow()", signal.SIGSEGV, "#31 "),
+        ("signal.raise_signal(signal.SIGTRAP)", signal.SIGTRAP, "with SIGTRAP"),
         ("ctypes.pythonapi.Py_FatalError(b'no')", signal.SIGABRT, " abort in "),
         (
             "import threading; t = threading.Thread(target=os.abort); t.start(); t.join()",
@@ -119,7 +121,14 @@ def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
             "Crashed with SIGBUS",
         ),
     ],
-    ids=["wild jump", "stack overflow", "fatal error", "other thread", "not in a child"],
+    ids=[
+        "wild jump",
+        "stack overflow",
+        "breakpoint",
+        "fatal error",
+        "other thread",
+        "not in a child",
+    ],
 )
 def test_every_kind_of_crash_ends_with_its_own_signal_and_a_whole_report(
     start_python, tmp_path, code, number, expected
