@@ -66,8 +66,9 @@ def test_a_reader_that_has_used_up_its_address_space_recovers(arch, in_root):
     assert "This process is 32-bit" in in_root(arch, "python3", "-c", HOARD)
 
 
-@pytest.mark.parametrize(("arch", "page"), [("aarch64", 65536), ("armv7l", 16384)])
-def test_large_pages(arch, page, in_root):
+@pytest.mark.parametrize("page", [16384, 65536])
+def test_large_pages(page, in_root):
+    arch = "aarch64"  # Debian's Python for armhf is itself aligned to 4 KiB.
     setting = f"QEMU_PAGESIZE={page}"
     seen, _, on_disk = figures(in_root(arch, setting, "python3", "-c", FILL, "8", "1", "20"))
     assert seen == page and on_disk
