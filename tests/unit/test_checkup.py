@@ -4,7 +4,7 @@ import json
 import os
 import resource
 
-from raylite._cli import cluster_checks, logs, text
+from raylite._cli import cluster_checks, text
 from raylite._system.checkup import Machine, examine
 
 
@@ -66,7 +66,7 @@ def test_text_for_a_terminal_is_aligned_and_harmless():
         "漢字  1",
         "a\\n   -",
     ]
-    shown = logs._for_terminal("\x1b[31mred\r\x1b[2J\x1b]52;c;x\x07\n")
+    shown = text.safe_in_colour("\x1b[31mred\r\x1b[2J\x1b]52;c;x\x07\n")
     assert shown == "\x1b[31mred\r\\x1b[2J\\x1b]52;c;x\\x07\n\x1b[0m"
 
 

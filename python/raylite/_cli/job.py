@@ -12,8 +12,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from raylite._cli.common import Failure, add_cluster_flags, add_ignored, add_log_flags, json_value
-from raylite._cli.logs import _for_terminal
-from raylite._cli.text import safe, table
+from raylite._cli.text import safe, safe_in_colour, table
 
 if TYPE_CHECKING:
     from raylite._jobs.link import JobLink, Record
@@ -174,7 +173,7 @@ def _show_output(link: JobLink, name: str, follows: bool) -> Record:
     try:
         for record, data in link.output(name, follows):
             if sys.stdout.isatty():
-                sys.stdout.write(_for_terminal(decode(data)))
+                sys.stdout.write(safe_in_colour(decode(data)))
             else:
                 sys.stdout.buffer.write(data)
             sys.stdout.flush()

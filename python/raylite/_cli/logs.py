@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import codecs
 import json
-import re
 import sys
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -31,7 +30,6 @@ _EXAMPLES = """
 _TAIL = 1000
 _SUBJECTS = ("pid", "worker", "actor", "task", "job")
 _ERROR_HANDLERS = ("strict", "replace", "ignore", "backslashreplace")
-_COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -199,7 +197,7 @@ def _print(chunks: Iterator[bytes], options: dict[str, Any]) -> int | None:
     is_raw = not (options["json"] or options["encoding"] or sys.stdout.isatty())
     decoder = codecs.getincrementaldecoder(options["encoding"] or "utf-8")
     decode, line_count, unfinished = decoder(options["encoding_errors"]).decode, None, ""
-    shown = _for_terminal if sys.stdout.isatty() else str
+    shown = text.safe_in_colour if sys.stdout.isatty() else str
     for chunk in chunks:
         line_count = (line_count or 0) + chunk.count(b"\n")
         if is_raw:
@@ -213,13 +211,6 @@ def _print(chunks: Iterator[bytes], options: dict[str, Any]) -> int | None:
     if unfinished := unfinished + decode(b"", True):
         print(json.dumps({"line": unfinished}) if options["json"] else shown(unfinished))
     return line_count
-
-
-def _for_terminal(piece: str) -> str:
-    """Colours and progress bars work. No other control sequence gets through."""
-    parts = _COLOUR.split(piece)
-    parts[::2] = [text.safe(part, "\n\r\t") for part in parts[::2]]
-    return "".join(parts) + "\x1b[0m" * (len(parts) > 1)
 
 
 def _encoding(name: str) -> str:

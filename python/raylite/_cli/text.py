@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import sys
 import textwrap
@@ -10,12 +11,21 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+_COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
+
 
 def safe(text: str, allowed: str = "") -> str:
     """Spell out the characters that a terminal would obey or hide, such as ESC as \\x1b."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in allowed else ascii(c)[1:-1] for c in text)
+
+
+def safe_in_colour(piece: str) -> str:
+    """Colours and progress bars work. No other control sequence gets through."""
+    parts = _COLOUR.split(piece)
+    parts[::2] = [safe(part, "\n\r\t") for part in parts[::2]]
+    return "".join(parts) + "\x1b[0m" * (len(parts) > 1)
 
 
 def lines_of(text: str) -> list[str]:
