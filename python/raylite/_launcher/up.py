@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from raylite._launcher.ssh import HostFailure, require_program
 
 _JOIN_S = 20  # For a start command that returns before its node has joined.
 _REJOIN_S = 10
+_FORGET_S = 15  # A head counts a node that stopped while it was away, until that times out.
 
 Nodes = list[dict[str, Any]]
 
@@ -53,7 +55,7 @@ class _Launch:
         self._head_is_settled = threading.Event()
         self._head_address: str | None = None
         self._node_ids: dict[str, list[str]] = {}
-        self._stopped_ids: set[str] = set()  # A head that was away may not know yet.
+        self._stopped_ids: set[str] = set()
         self._is_changed = False
 
     def _host(self, name: str) -> Host:
@@ -214,10 +216,15 @@ class _Launch:
     def _members(self) -> dict[str, dict[str, float]]:
         """The head has the last word on who has joined."""
         self._head.begin("Counting the nodes", is_shown=False)
-        nodes = self._survey(self._head, 0)
-        if not nodes or _problem(nodes):
-            raise HostFailure(_problem(nodes) or "The head has ended since it started.")
-        members: dict[str, dict[str, float]] = nodes[0]["members"]
+        deadline = time.monotonic() + _FORGET_S
+        while True:
+            nodes = self._survey(self._head, 0)
+            if not nodes or _problem(nodes):
+                raise HostFailure(_problem(nodes) or "The head has ended since it started.")
+            members: dict[str, dict[str, float]] = nodes[0]["members"]
+            if self._stopped_ids.isdisjoint(members) or time.monotonic() > deadline:
+                break
+            time.sleep(1)
         for name, ids in self._node_ids.items():
             if not members.keys() >= set(ids):
                 self._progress.fail(
