@@ -4,6 +4,7 @@ from typing import Any
 from raylite._core.client.refs import ObjectRef
 
 class Pickler(pickle.Pickler):
+    has_numpy: bool
     def reducer_override(self, value: Any) -> Any: ...
 
 def dumps(
