@@ -262,3 +262,16 @@ def test_workers_are_forked_unless_exec_is_asked_for(start, monkeypatch, method)
     assert ray.get(Counter.remote(1).call.remote(lambda: ray.get(echo.remote(2)))) == 2
     with pytest.raises(WorkerCrashedError, match="code 1"):
         ray.get(call.options(max_retries=0).remote(crash))
+
+
+def test_an_actor_that_exits_on_purpose_is_not_logged_as_a_death(start):
+    log = Path(start(num_cpus=1)["session_dir"], "logs/daemon.log")
+    pids = []
+    for end in (ray.actor.exit_actor, lambda: os._exit(0)):
+        actor = Counter.remote()
+        pids.append(ray.get(actor.call.remote(os.getpid)))
+        with pytest.raises(ActorDiedError):
+            ray.get(actor.call.remote(end))
+        wait_until(lambda: has_exited(pids[-1]))
+    wait_until(lambda: f"pid {pids[1]}," in log.read_text())
+    assert f"pid {pids[0]}," not in log.read_text()

@@ -28,7 +28,7 @@ _EXIT_ADVICE = "Something in it called exit(). To fail a task, raise an exceptio
 
 
 def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tuple[str, bool]:
-    """Return the report, which is logged too, and whether the cause was a lack of memory."""
+    """Log and return the report, and whether the cause was a lack of memory."""
     worker = process.worker
     stderr = process.streams[1]
     memory_report = process.memory_report
@@ -36,6 +36,9 @@ def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tupl
         memory_report = node.memory.claim_kernel_kill(worker)
 
     who = f"The worker (pid {worker.pid}, on node {node.ip}, id {node.node_id[:8]})"
+    if worker.is_leaving and code == 0 and memory_report is None:
+        # As after exit_actor(), whose call never returns. That is no news for the log.
+        return f"{who} {describe_exit(code)}, after it had been asked to leave.", False
     if memory_report is not None:
         lines = [f"{who} {memory_report}"]
     elif process.was_killed and code == -signal.SIGKILL:
