@@ -231,7 +231,9 @@ def test_arrays_are_aligned_read_only_views_of_the_source(path, seed):
     _litter = [bytearray(size) for _ in range(10)]
     assert_same(views, arrays)
     for view in views:
-        assert view.ctypes.data - start in range(0, size, 64)
+        # On 32-bit ARM, malloc aligns to only 8, and arrays in such a source are copied.
+        assert (view.ctypes.data - start in range(0, size, 64)) == (start % 16 == 0)
+        assert view.flags.aligned
         with pytest.raises(ValueError, match="read-only"):
             view[0] = 1
         with pytest.raises(ValueError, match="WRITEABLE"):
