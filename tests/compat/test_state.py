@@ -17,8 +17,8 @@ def session():
     ray.shutdown()
 
 
-def tasks_in(wanted, name):
-    filters = [("name", "=", name), ("state", "=", wanted)]
+def tasks_in(wanted, name, key="name"):
+    filters = [(key, "=", name), ("state", "=", wanted)]
     return wait_until(lambda: state.list_tasks(filters=filters, detail=True))
 
 
@@ -66,7 +66,8 @@ def test_actors_are_listed_alive_and_dead():
     (row,) = state.list_actors(filters=[("state", "=", "alive")])
     assert (row.actor_id, row.name, row.ray_namespace) == (actor_id, "hall", "seen")
     assert state.get_worker(worker_id).pid == row.pid
-    assert tasks_in("FINISHED", "Lamp.__init__")[0].type == "ACTOR_CREATION_TASK"
+    (constructor,) = tasks_in("FINISHED", "Lamp.__init__", "func_or_class_name")
+    assert constructor.type == "ACTOR_CREATION_TASK"
     assert tasks_in("FINISHED", "Lamp.ids")[0].actor_id == actor_id
     ray.kill(lamp)
     wait_until(lambda: state.get_actor(actor_id).state == "DEAD")
