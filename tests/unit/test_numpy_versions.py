@@ -2,8 +2,10 @@
 
 import pickle
 import platform
+import sys
 import warnings
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -46,6 +48,19 @@ def test_what_the_reader_lacks_names_both_versions(monkeypatch):
     with pytest.raises(pickle.UnpicklingError, match="Novelty") as caught:
         decode(data)
     assert f"with numpy 9.1.0 cannot be read here, with numpy {np.__version__}" in str(caught.value)
+
+
+def test_a_module_that_the_reader_lacks_fails_only_the_code_that_uses_it(monkeypatch):
+    novelty = ModuleType("numpy.novelty")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, novelty.__name__, novelty)
+        functions = lambda table: np.sum(table or table.novelty), lambda: novelty.thing
+        data = written_by("9.1.0", monkeypatch, functions)
+    assert b"numpy.novelty" in data
+    mentions, uses = decode(data)
+    assert mentions([1, 2]) == 3
+    with pytest.raises(AttributeError, match=f"numpy 9.1.0.* not in numpy {np.__version__}"):
+        uses()
 
 
 def test_another_missing_module_is_not_blamed_on_numpy():

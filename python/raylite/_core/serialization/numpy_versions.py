@@ -11,6 +11,7 @@ from __future__ import annotations
 import io
 import pickle
 import sys
+from types import ModuleType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +43,9 @@ def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
     if theirs == ours:
         return pickle.loads(view, buffers=buffers)
     try:
-        return _Unpickler(io.BytesIO(view), buffers=buffers).load()
+        unpickler = _Unpickler(io.BytesIO(view), buffers=buffers)
+        unpickler.their_version = theirs
+        return unpickler.load()
     except (AttributeError, ImportError, TypeError, ValueError) as error:
         if isinstance(error, ImportError) and not f"{error.name}".startswith("numpy"):
             raise
@@ -111,19 +114,52 @@ def _own_version() -> str | None:
     return version and version[:_LONGEST_VERSION]
 
 
+def _is_old() -> bool:
+    return f"{_own_version()}".startswith("1.")
+
+
+def _local_name(module: str) -> str:
+    """The name that the numpy here has for a module."""
+    package, _, rest = module.partition(".")
+    first, dot, rest = rest.partition(".")
+    if package == "numpy" and first in ("core", "_core"):
+        return f"numpy.{'core' if _is_old() else '_core'}{dot}{rest}"
+    return _MOVED.get(module, module) if _is_old() else module
+
+
 class _Unpickler(pickle.Unpickler):
+    their_version: str
+
     def find_class(self, module: str, name: str) -> Any:
-        package, _, rest = module.partition(".")
-        if package == "numpy":
-            is_old = f"{_own_version()}".startswith("1.")
-            first, dot, rest = rest.partition(".")
-            if first in ("core", "_core"):
-                module = f"numpy.{'core' if is_old else '_core'}{dot}{rest}"
-            elif is_old and module in _MOVED:
-                module = _MOVED[module]
-            elif is_old and (module, name) == ("numpy", "bool"):
-                name = "bool_"
-        return super().find_class(module, name)
+        if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
+            return self._import
+        if (module, name) == ("numpy", "bool") and _is_old():
+            name = "bool_"
+        return super().find_class(_local_name(module), name)
+
+    def _import(self, module: str) -> ModuleType:
+        """A module of numpy's that is missing here fails only when it is used.
+
+        A function is sent with each submodule that its names could spell, so that `np.sum` and
+        `table.dtypes` together bring `numpy.dtypes`.
+        """
+        try:
+            __import__(local := _local_name(module))
+        except ModuleNotFoundError:
+            if not module.startswith("numpy."):
+                raise
+            return _Absent(module, self.their_version)
+        return sys.modules[local]
+
+
+class _Absent(ModuleType):
+    """Its docstring is the version of numpy that has it."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"{self.__name__}.{name} is in numpy {self.__doc__}, where this code was sent from, "
+            f"but not in numpy {_own_version()} here. Install one version of it on both nodes."
+        )
 
 
 # Pickles name the functions below, and `dtype_of`.
