@@ -43,6 +43,13 @@ except ray.exceptions.RaySystemError as error:
 views.clear()
 assert ray.get(ref)[-1] == ray.get(ray.remote(lambda array: array[-1]).remote(ref)) == 1
 """
+MAP_PAST_4_GIB = """
+import mmap, os
+
+file = os.memfd_create("probe")
+os.pwrite(file, b"yes", 4 << 30)
+print(mmap.mmap(file, 3, offset=4 << 30)[:])
+"""
 
 
 def figures(text):
@@ -51,6 +58,8 @@ def figures(text):
 
 @pytest.mark.parametrize("arch", ["i686", "armv7l"])
 def test_32_bits_hold_over_4_gib_in_memory(arch, in_root):
+    if "yes" not in in_root(arch, "python3", "-c", MAP_PAST_4_GIB):
+        pytest.skip("This qemu cuts the offset of mmap to 32 bits, as Debian 12's does.")
     _, in_memory, _ = figures(in_root(arch, "python3", "-c", FILL, "4608", "128", "34"))
     assert in_memory > 4 << 30
 
