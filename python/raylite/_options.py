@@ -279,7 +279,7 @@ _ONE_PER_YIELD = "Yield the values one at a time."
 _NO_TRANSPORT = "Leave it out: tensors travel through the object store."
 
 _SHARED_RULES: dict[str, Rule] = {
-    "enable_task_events": ignored("it records no task events", True),
+    "enable_task_events": ignored("it records every task; RAYLITE_TASK_HISTORY=0 stops that", True),
     "_labels": ignored("its dashboard shows no labels of tasks or actors", {}),
 }
 _PLACEMENT_RULES: dict[str, Rule] = {
