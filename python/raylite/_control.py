@@ -7,6 +7,7 @@ import errno
 import os
 import signal
 import socket
+import struct
 import sys
 from collections.abc import Mapping, Sequence
 from fcntl import F_DUPFD_CLOEXEC, F_GETFL, F_SETFL, F_SETOWN, F_SETSIG, fcntl
@@ -19,6 +20,7 @@ from raylite._system.calls import call, name_call
 CHILD_SOCKET_FD = 3
 _MESSAGE_BYTES = 1 << 16
 _MAX_FDS = 8
+_CREDENTIALS = struct.Struct("iII")
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -26,6 +28,13 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     for end in pair:
         end.setblocking(True)  # Whatever the program gave to setdefaulttimeout.
     return pair
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """Return the pid and the user at the other end. The pid is 0 in another pid namespace."""
+    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(packed)
+    return pid, uid
 
 
 def send(sock: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ()) -> None:

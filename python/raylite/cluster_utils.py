@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import signal
-import sys
 import time
 from typing import Any
 
@@ -13,6 +12,7 @@ from raylite import _lifecycle, _runtime
 from raylite._cluster.addresses import parse_address
 from raylite._init_options import check_init_options, wants_dashboard
 from raylite._node import launch
+from raylite._notices import say
 from raylite._options import show
 from raylite._system.sessions import Session, temp_root
 
@@ -164,7 +164,7 @@ class Cluster:
         if wants_dashboard(options):
             from raylite.dashboard._start import start_on_node
 
-            print(f"(raylite) Dashboard: {start_on_node(node._session, options)}", file=sys.stderr)
+            say(f"Dashboard: {start_on_node(node._session, options)}")
         return node
 
     def remove_node(self, node: Node, allow_graceful: bool = True) -> None:

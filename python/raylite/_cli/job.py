@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from raylite._cli.common import Failure, add_cluster_flags, add_ignored, add_log_flags, json_value
-from raylite._cli.text import safe, safe_in_colour, table
+from raylite._cli.text import clip, safe, safe_in_colour, table
 
 if TYPE_CHECKING:
     from raylite._jobs.link import JobLink, Record
@@ -153,7 +153,6 @@ def _row(record: Record) -> list[str]:
     start_s = record["start_time"] / 1000
     end_s = time.time() if record["end_time"] is None else record["end_time"] / 1000
     minutes, seconds = divmod(max(round(end_s - start_s), 0), 60)
-    command = record["entrypoint"]
     return [
         record["submission_id"],
         record["status"],
@@ -161,7 +160,7 @@ def _row(record: Record) -> list[str]:
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(start_s)),
         f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
         record["node_ip"] or "-",
-        command if len(command) <= _SHOWN_CHARACTERS else f"{command[: _SHOWN_CHARACTERS - 3]}...",
+        clip(record["entrypoint"], _SHOWN_CHARACTERS),
     ]
 
 

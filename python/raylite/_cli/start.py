@@ -20,7 +20,7 @@ from raylite._init_options import check_init_options, wants_dashboard
 from raylite._node import launch
 from raylite._system.sessions import Session, temp_root
 
-_DEFAULT_PORT = 6379
+DEFAULT_PORT = 6379
 _NO_ISOLATION = "Set limits on the cgroup or container that raylite runs in."
 _REFUSED = {
     "--autoscaling-config": "There is no autoscaler: start nodes with --address.",
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the cluster").add_argument
     add("--head", action="store_true", help="start a new cluster")
     add("--address", "--redis-address", metavar="HOST:PORT", help="join the cluster of this head")
-    add("--port", type=int, help=f"the head's port (default: {_DEFAULT_PORT}; 0 for any)")
+    add("--port", type=int, help=f"the head's port (default: {DEFAULT_PORT}; 0 for any)")
     add("--node-manager-port", metavar="PORT", type=int, help="a joining node's (default: any)")
     add(
         "--node-ip-address",
@@ -211,7 +211,7 @@ def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         if own_port:
             warn("raylite ignores --node-manager-port on the head, whose only port is --port.")
         if settings["port"] is None:
-            settings["port"] = _DEFAULT_PORT
+            settings["port"] = DEFAULT_PORT
         return launch.head_settings(root, **settings)
     for name in _HEAD_ONLY:
         if settings.pop(name) is not None:

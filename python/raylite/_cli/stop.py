@@ -10,18 +10,16 @@ import argparse
 import os
 import select
 import signal
-import socket
-import struct
 import time
 from contextlib import suppress
 from typing import Any
 
+from raylite import _control
 from raylite._cli.common import Failure, add_temp_dir, warn
 from raylite._node import launch
 from raylite._system.exits import has_exited, open_pidfd
 from raylite._system.sessions import Session, temp_root
 
-_CREDENTIALS = struct.Struct("iII")
 _LISTEN_S = 5.0  # A daemon has no socket while it starts or stops.
 _KILL_S = 10.0
 _POLL_S = 0.01
@@ -130,7 +128,7 @@ def daemon_pid(session: Session) -> int | None:
     while session.is_live():
         try:
             with session.connect() as sock:
-                packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                pid, uid = _control.peer_of(sock)
         except (FileNotFoundError, ConnectionError):
             # One that waits to join its cluster again has no socket for as long as that takes.
             recorded = launch.node_record(session).get("pid")
@@ -143,7 +141,6 @@ def daemon_pid(session: Session) -> int | None:
                 ) from None
             time.sleep(_POLL_S)
             continue
-        pid, uid, _ = _CREDENTIALS.unpack(packed)
         if not pid or uid != os.geteuid():
             raise Failure(
                 f"The node in {session.path} runs in another container or as another user. Run "

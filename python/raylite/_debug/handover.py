@@ -13,7 +13,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from raylite._debug import entry
-from raylite._debug.tools import SUFFIXES, Tool, say
+from raylite._debug.tools import SUFFIXES, Tool
+from raylite._notices import say
 
 _POLL_MS = 100
 

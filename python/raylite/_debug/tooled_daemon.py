@@ -11,6 +11,7 @@ from raylite import _control, exceptions
 from raylite._debug import tools
 from raylite._debug.handover import Handover
 from raylite._node import launch
+from raylite._notices import say
 from raylite._system.exits import has_exited
 from raylite._system.sessions import Session
 
@@ -38,7 +39,7 @@ class TooledDaemon:
             poller = select.poll()
             poller.register(ours, select.POLLIN)
             if not poller.poll(_PATIENCE_S * 1000):
-                tools.say(f"Still waiting for the daemon (pid {self._pid}) to start in its tool.")
+                say(f"Still waiting for the daemon (pid {self._pid}) to start in its tool.")
                 poller.poll()
         except BaseException as error:
             ours.close()
@@ -56,7 +57,7 @@ class TooledDaemon:
             try:
                 process.wait(_PATIENCE_S)
             except subprocess.TimeoutExpired:
-                tools.say(f"Waiting for the daemon's tool (pid {process.pid}) to end.")
+                say(f"Waiting for the daemon's tool (pid {process.pid}) to end.")
                 process.wait()
         if self._session is not None and (self._pid is None or has_exited(self._pid)):
             self._session.remove_spill()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-import sys
 from typing import NamedTuple
 
 GDB_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "gdb_script.py")
@@ -69,7 +68,3 @@ def require_program(name: str) -> None:
     if shutil.which(name) is None:
         hint = f" (on Debian: apt install {_PACKAGES[name]})" if name in _PACKAGES else ""
         raise ValueError(f"There is no program {name!r} to run. Install it{hint}, or mend PATH.")
-
-
-def say(text: str) -> None:
-    print(f"(raylite) {text}", file=sys.stderr, flush=True)

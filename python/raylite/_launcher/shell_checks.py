@@ -27,7 +27,6 @@ _PREFIX = re.compile(r"\w+=.*|nohup|env|exec|time|if|then|else|do|[{!]", re.DOTA
 # These run a command without the variables by which `ray` means raylite.
 _ESCAPES = {"sudo", "doas", "su", "runuser", "ssh", "docker", "podman", "systemd-run"}
 _NODE_COMMAND = re.compile(r"(?<![\w.-])ray(?:lite)? +(?:start|stop)\b")
-_DEFAULT_PORT = 6379
 
 
 class _Flags(Parser):
@@ -46,7 +45,7 @@ class Checker:
 
     def read(self, section: Value) -> list[str]:
         if section.name == "head_start_ray_commands" and section.is_empty:
-            self._head_port = _DEFAULT_PORT
+            self._head_port = start.DEFAULT_PORT
         commands = []
         for value in section.items():
             if (text := value.text("a command")) and _is_valid_shell(value, text):
@@ -91,7 +90,7 @@ class Checker:
             return
         elif section.startswith("head"):
             if "--head" in flags:
-                port = flags.get("--port", str(_DEFAULT_PORT))
+                port = flags.get("--port", str(start.DEFAULT_PORT))
                 self._head_port = int(port) if port.isdecimal() else None
             elif "--address" not in flags:
                 value.mistake("The head's `ray start` lacks --head. Add it.")

@@ -245,8 +245,7 @@ class Node:
             self.stop(f"the head has declared it dead: {reason}")
 
     def has_drivers(self) -> bool:
-        jobs = (each.job for each in self.drivers.processes())
-        return any(job is not None and not job.settings["is_onlooker"] for job in jobs)
+        return bool(self.drivers.programs())
 
     # Its end.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import struct
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from raylite._node.daemon import Node
     from raylite._node.links import Link
 
-_CREDENTIALS = struct.Struct("iII")
 _ACCEPT_PAUSE_S = 0.5
 _VANISHED = "Its driver ended without shutting down: it was killed, or crashed."
 
@@ -41,6 +39,10 @@ class Drivers:
     def processes(self) -> list[Process]:
         return list(self._drivers)
 
+    def programs(self) -> list[Process]:
+        """Those that have a job, and do more than ask things."""
+        return [each for each in self._drivers if each.job and not each.job.settings["is_onlooker"]]
+
     def link_of(self, process: Process) -> Link:
         return self._drivers[process].link
 
@@ -48,9 +50,7 @@ class Drivers:
         """Welcome a driver. If it owns the node, the node ends with it."""
         node = self._node
         process = Process(node.scheduler.placer.next_number())
-        process.pid, uid, _ = _CREDENTIALS.unpack(
-            sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
+        process.pid, uid = _control.peer_of(sock)
         try:
             if uid != os.geteuid():
                 raise PermissionError(f"the node belongs to user {os.geteuid()}, not {uid}")

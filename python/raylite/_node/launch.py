@@ -15,6 +15,7 @@ from typing import Any
 
 from raylite import _control, exceptions
 from raylite._core.serialization.decoder import decode_plain
+from raylite._notices import say
 from raylite._options import require, show
 from raylite._system.exits import kill_group, open_pidfd, process_state
 from raylite._system.gpus import visible_gpu_ids
@@ -154,7 +155,7 @@ def await_welcome(
 ) -> tuple[dict[str, Any], list[int]]:
     log = session.daemon_log
     if not _is_readable(sock.fileno(), _PATIENCE_S):
-        print(f"(raylite) Still waiting for the daemon. Its log is {log}.", file=sys.stderr)
+        say(f"Still waiting for the daemon. Its log is {log}.")
         if not _is_readable(sock.fileno(), _START_S - _PATIENCE_S):
             raise exceptions.RaySystemError(
                 f"The raylite daemon did not answer in {_START_S:.0f} s. It may be stopped, or "
@@ -184,8 +185,7 @@ def expect_answer(
             f"The head did not admit this machine in {timeout_s:g} s. It may be stopped, "
             "overloaded or cut off."
         )
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    pid = int.from_bytes(credentials[:4], sys.byteorder)
+    pid, _ = _control.peer_of(sock)
     raise TimeoutError(f"{describe_silence(pid, timeout_s)} Its log is {session.daemon_log}.")
 
 

@@ -20,6 +20,7 @@ from raylite._cluster import addresses
 from raylite._cluster.tokens import head_token
 from raylite._jobs.inheritance import FILE_VARIABLE, lead_to, lifeline
 from raylite._node import launch
+from raylite._notices import say
 from raylite._slurm import roll_call
 from raylite._slurm.invitation import Invitation
 from raylite._slurm.step import Step
@@ -77,7 +78,7 @@ class Rank:
         if step.rank_count > 1:
             self._cleanup.callback(call.dismiss)
             call.hold(ip, token, address)
-        roll_call.say(_describe(session, address))
+        say(_describe(session, address))
         return _run_command(command, session)
 
     def _follow(self) -> int:
@@ -127,7 +128,7 @@ class Rank:
             try:
                 shutil.copytree(logs, target, dirs_exist_ok=True)
             except OSError as error:
-                roll_call.say(f"Cannot keep the logs in {target}: {error}")
+                say(f"Cannot keep the logs in {target}: {error}")
 
 
 @contextmanager
@@ -190,7 +191,7 @@ def _run_command(command: list[str], session: Session) -> int:
             command, env=variables, start_new_session=not has_terminal, preexec_fn=lifeline()
         )
     except OSError as error:
-        roll_call.say(f"Cannot run {command[0]}: {error.strerror}. Check its name, mode and PATH.")
+        say(f"Cannot run {command[0]}: {error.strerror}. Check its name, mode and PATH.")
         return 127 if isinstance(error, FileNotFoundError) else 126
     _handle(_ENDING + _WARNING, lambda number, _: process.send_signal(number))
     if has_terminal:

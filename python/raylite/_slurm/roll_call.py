@@ -6,7 +6,6 @@ So the command starts only on a whole cluster, and however rank 0 ends, the othe
 from __future__ import annotations
 
 import socket
-import sys
 import time
 from contextlib import suppress
 from typing import Any
@@ -15,6 +14,7 @@ from raylite._cli.common import Failure
 from raylite._cluster import addresses, handshake
 from raylite._cluster.listener import Listener
 from raylite._core.node.loop import Loop, Turn
+from raylite._notices import say
 from raylite._slurm.invitation import Invitation
 from raylite._slurm.step import Step
 
@@ -136,7 +136,3 @@ def advice_on(invitation: Invitation) -> str:
         "--shared-dir, or allow more time with --timeout."
     )
     return " ".join([advice, *invitation.problems.values()])
-
-
-def say(text: str) -> None:
-    print(f"(raylite) {text}", file=sys.stderr, flush=True)

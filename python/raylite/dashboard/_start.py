@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ipaddress
 import os
-import sys
 from typing import TYPE_CHECKING, Any
 
 from raylite import _lifecycle, exceptions
+from raylite._notices import say
 from raylite._options import warn_ignored
 from raylite._system.sessions import Session, temp_root
 
@@ -45,12 +45,12 @@ def start(
         raise Unavailable(" ".join(facts.split()))
     if facts["is_new"]:
         if not ipaddress.ip_address(facts["bound"]).is_loopback:
-            _say(
+            say(
                 "The dashboard is open to the network without encryption, so its token and logs "
                 "can be overheard. An ssh tunnel to a dashboard on loopback is safer."
             )
     elif port not in (None, 0, facts["port"]) or host not in (None, facts["asked_host"]):
-        _say(
+        say(
             f"The node has a dashboard already, at {facts['url']}. To move it, first run "
             "`raylite dashboard --stop`."
         )
@@ -75,11 +75,7 @@ def start_for_driver(runtime: Runtime, options: dict[str, Any]) -> None:
     try:
         facts = start(runtime, options, ends_with_asker=True)
     except Unavailable as error:
-        _say(f"There is no dashboard. {error}")
+        say(f"There is no dashboard. {error}")
     else:
         runtime.node["dashboard_url"] = facts["url"]
-        _say(f"The dashboard is at {facts['link']}")
-
-
-def _say(text: str) -> None:
-    print(f"(raylite) {text}", file=sys.stderr, flush=True)
+        say(f"The dashboard is at {facts['link']}")

@@ -153,12 +153,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Absent(ModuleType):
-    """Its docstring is the version of numpy that has it."""
+    def __init__(self, name: str, their_version: str) -> None:
+        super().__init__(name)
+        self._their_version = their_version
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"{self.__name__}.{name} is in numpy {self.__doc__}, where this code was sent from, "
-            f"but not in numpy {_own_version()} here. Install one version of it on both nodes."
+            f"{self.__name__}.{name} is in numpy {self._their_version}, where this code was sent "
+            f"from, but not in numpy {_own_version()} here. Install one version of it on both "
+            "nodes."
         )
 
 

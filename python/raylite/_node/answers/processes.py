@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 
 
 def answer(node: Node) -> Later:
-    drivers = (d for d in node.drivers.processes() if d.job and not d.job.settings["is_onlooker"])
-    titles = {driver.pid: "driver" for driver in drivers}
+    titles = {driver.pid: "driver" for driver in node.drivers.programs()}
     titles.update((w.pid, title_of(w)) for w in node.workers.processes if w.thread_of is None)
 
     def measure() -> list[dict[str, Any]]:

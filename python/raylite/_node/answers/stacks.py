@@ -32,7 +32,7 @@ _SOURCE_BYTES = 4 << 20
 def answer(node: Node, wanted: dict[str, Any], patience_s: float) -> Later:
     """`wanted` may give a pid, worker_id, actor_id or task_id."""
     workers = [w for w in node.workers.processes if w.has_started and w.thread_of is None]
-    drivers = [d for d in node.drivers.processes() if d.job and not d.job.settings["is_onlooker"]]
+    drivers = node.drivers.programs()
     processes = [each for each in (*drivers, *workers) if _matches(_identify(node, each), wanted)]
     return _Survey(node, processes, patience_s).start
 
@@ -110,7 +110,7 @@ def _identify(node: Node, process: Process) -> dict[str, Any]:
         "node_id": node.node_id,
         "node_name": node.agent.me.facts["name"],
         "ip": node.ip,
-        "worker_id": f"{node.node_id[:48]}{process.number:08x}",
+        "worker_id": node.chronicle.worker_id(process.number),
         "pid": process.pid,
         "job_id": (process.job if worker is None else worker.pool.job).settings["job_id"],
         "actor_id": actor.record.binary().hex() if actor else None,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def answer(node: Node) -> list[Row]:
-    drivers = [p for p in node.drivers.processes() if p.job and not p.job.settings["is_onlooker"]]
+    drivers = node.drivers.programs()
     workers = [each for each in node.scheduler.placer.workers if each.pid]
     living = map(node.chronicle.process_row, (*drivers, *workers))
     return [*living, *reversed(node.chronicle.ended_processes)]

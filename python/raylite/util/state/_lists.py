@@ -5,11 +5,10 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
-from raylite import _inquiry
 from raylite._core.client.refs import ObjectRef
 from raylite._options import require
 from raylite.util.state import _sources, common
-from raylite.util.state._asking import Filters, Rows, check_timeout, make_query
+from raylite.util.state._asking import Filters, Rows, make_query
 
 R = TypeVar("R", bound=common.StateSchema)
 R_co = TypeVar("R_co", bound=common.StateSchema, covariant=True)
@@ -58,8 +57,7 @@ def _lister(schema: type[R], gather: _sources.Gatherer, summary: str) -> _Lister
         search: str | None = None,
     ) -> Rows[R]:
         query = make_query(schema.columns(), filters, search, limit, detail)
-        with _inquiry.reach(address, check_timeout(timeout)) as runtime:
-            source = _sources.Source(runtime, timeout, raise_on_missing_output, [])
+        with _sources.reach(address, timeout, raise_on_missing_output) as source:
             rows = gather(source, query)
         if gather not in (_sources.tasks, _sources.objects):  # The nodes have filtered those.
             rows = list(filter(query.matches, rows))

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from raylite._inquiry import ask, reach
+from raylite._jobs import log_name
 from raylite._options import require
 from raylite._runtime import Runtime
 from raylite._system.log_reader import is_plain_name
@@ -226,7 +227,7 @@ class _Reader(NamedTuple):
         raise RayStateApiException(f"No node of this cluster had a worker {worker_id}.")
 
     def of_job(self, submission_id: str) -> _Log:
-        name = f"job-{submission_id}.log"
+        name = log_name(submission_id)
         answers, gaps = ask(self.runtime, "logs", "locate", name, 0, timeout_s=self.timeout_s)
         for node_id, (start, _, _) in answers.items():
             if start is not None:

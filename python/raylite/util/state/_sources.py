@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from raylite import _inquiry
 from raylite._query import Query, Row
 from raylite.util.state import _asking
 from raylite.util.state.exception import ServerUnavailable
@@ -42,6 +44,12 @@ class Source(NamedTuple):
 
 
 Gatherer = Callable[[Source, Query], list[Row]]
+
+
+@contextmanager
+def reach(address: str | None, timeout: float, is_strict: bool) -> Iterator[Source]:
+    with _inquiry.reach(address, _asking.check_timeout(timeout)) as runtime:
+        yield Source(runtime, timeout, is_strict, [])
 
 
 def nodes(source: Source, _: Query) -> list[Row]:

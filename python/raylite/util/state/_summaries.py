@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from raylite import _inquiry
 from raylite._query import Query
 from raylite.util.state import _sources
-from raylite.util.state._asking import check_timeout
 
 _TASK_TOTALS = {
     "NORMAL_TASK": "total_tasks",
@@ -28,7 +24,7 @@ def summarize_tasks(
     """Count all attempts that the living nodes have seen, by name and state."""
     summary: dict[str, Any] = {}
     totals = dict.fromkeys(_TASK_TOTALS.values(), 0)
-    with _source(address, timeout, raise_on_missing_output) as source:
+    with _sources.reach(address, timeout, raise_on_missing_output) as source:
         for name, kind, states in (row for rows in source.ask("task_counts") for row in rows):
             entry = {"func_or_class_name": name, "type": kind, "state_counts": {}}
             _add(summary.setdefault(name, entry)["state_counts"], states)
@@ -43,7 +39,7 @@ def summarize_actors(
     _explain: bool = False,
 ) -> dict[str, Any]:
     """Count the living and the remembered actors, by class and state."""
-    with _source(address, timeout, raise_on_missing_output) as source:
+    with _sources.reach(address, timeout, raise_on_missing_output) as source:
         actors = _sources.actors(source, Query([], "", 0, False))
     summary: dict[str, Any] = {}
     for actor in actors:
@@ -59,7 +55,7 @@ def summarize_objects(
     _explain: bool = False,
 ) -> dict[str, Any]:
     """Count and size the objects and their copies, by the name of the task that made them."""
-    with _source(address, timeout, raise_on_missing_output) as source:
+    with _sources.reach(address, timeout, raise_on_missing_output) as source:
         nodes = source.ask("object_totals")
     makers = Counter(maker for totals in nodes for maker in {maker for maker, _ in totals})
     summary: dict[str, Any] = {
@@ -74,12 +70,6 @@ def summarize_objects(
                 _add(target, {"total_objects": count, "total_size_mb": size / 2**20})
     extras = {"callsite_enabled": False, "summary_by": "made_by"}
     return {"cluster": {"summary": summary, **cluster, **extras}}
-
-
-@contextmanager
-def _source(address: str | None, timeout: float, is_strict: bool) -> Iterator[_sources.Source]:
-    with _inquiry.reach(address, check_timeout(timeout)) as runtime:
-        yield _sources.Source(runtime, timeout, is_strict, [])
 
 
 def _add(target: dict[str, Any], amounts: dict[str, Any]) -> None:
