@@ -10,7 +10,7 @@ cdef class Waiter:
     cdef uint32_t bell  # the futex on which it sleeps as a follower
 
     cdef bint is_ready(self) noexcept
-    cdef int about_to_sleep(self) except -1
+    cdef int has_idled_long(self) except -1
 
 
 cdef class Connection:
@@ -20,6 +20,7 @@ cdef class Connection:
     cdef int socket_fd  # borrowed; the daemon's end closes when it dies
     cdef int service_fd  # borrowed; wakes the service thread
     cdef rl_spinner spinner
+    cdef bint was_idle_long  # the last time
     cdef bint has_leader
     cdef list followers
     cdef readonly object host  # the Python side: see raylite._runtime.Runtime
@@ -33,7 +34,7 @@ cdef class Connection:
     cdef int pump(self) except -1
     cdef int receive(self, const rl_frame* frame) except -1
     cdef bint wait(self, Waiter waiter, uint64_t deadline_ns, bint is_idle) except -1
-    cdef int _lead(self, Waiter waiter, uint64_t timeout_ns) except? -1
+    cdef int _lead(self, uint64_t timeout_ns, bint is_idle) except? -1
     cdef int _follow(self, Waiter waiter, uint64_t timeout_ns) except? -1
     cdef void _hand_over(self) noexcept
     cdef int _check_daemon(self) except -1

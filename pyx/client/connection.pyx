@@ -36,6 +36,10 @@ cdef enum:
     # A signal that lands just before a sleep, or on another thread, is seen after this long.
     SLICE_NS = 250_000_000
     FULL_RING_PAUSE_US = 50
+    # A worker that had to wait longer than this for its last task does not spin for the next. Where
+    # workers outnumber cores, their yields would only switch from one idle process to another.
+    SHORT_IDLE_NS = 100_000
+    LONG_IDLE_NS = 20_000_000
 
 
 # A forked child shares the rings, and must never touch them. Python frees the other threads'
@@ -63,7 +67,7 @@ cdef class Waiter:
     cdef bint is_ready(self) noexcept:
         return True
 
-    cdef int about_to_sleep(self) except -1:
+    cdef int has_idled_long(self) except -1:
         return 0
 
 
@@ -179,7 +183,8 @@ cdef class Connection:
         raise NotImplementedError
 
     cdef bint wait(self, Waiter waiter, uint64_t deadline_ns, bint is_idle) except -1:
-        """Returns whether the waiter became ready in time. An idle wait has no time slices."""
+        """Returns whether the waiter became ready in time. An idle wait has one time slice."""
+        cdef uint64_t slice_ns = LONG_IDLE_NS if is_idle else SLICE_NS
         cdef uint64_t timeout_ns, now_ns
         cdef int result
         try:
@@ -188,7 +193,7 @@ cdef class Connection:
                 if waiter.is_ready():
                     return True
                 self.check_open()
-                timeout_ns = RL_FOREVER if is_idle else SLICE_NS
+                timeout_ns = slice_ns
                 if deadline_ns != RL_FOREVER:
                     now_ns = rl_now_ns()
                     if now_ns >= deadline_ns:
@@ -197,38 +202,42 @@ cdef class Connection:
                 if self.has_leader:
                     result = self._follow(waiter, timeout_ns)
                 else:
-                    result = self._lead(waiter, timeout_ns)
+                    result = self._lead(timeout_ns, is_idle)
                 if result == -EINTR or result == -ETIMEDOUT:
                     self._hand_over()  # a signal handler may run for long, or wait in turn
                     self._check_daemon()
                     self.host.still_waiting()
+                if is_idle and result == -ETIMEDOUT:
+                    slice_ns = RL_FOREVER
+                    waiter.has_idled_long()
                 PyErr_CheckSignals()
         finally:
             self._hand_over()
 
-    cdef int _lead(self, Waiter waiter, uint64_t timeout_ns) except? -1:
+    cdef int _lead(self, uint64_t timeout_ns, bint is_idle) except? -1:
         # Whoever reads them, frames after `seen` move the tail, so none can be slept through.
         cdef rl_channel* shared = self.channel.shared
         cdef uint32_t seen = self.channel.read_at
         cdef uint32_t bell = rl_load(&shared.bell)
         cdef int result = 0
+        cdef bint spins = not (is_idle and self.was_idle_long)
+        cdef uint64_t started_ns
         self.has_leader = True
-        try:
-            with nogil:
-                rl_spin_start(&self.spinner)
-                while rl_load(&shared.down.tail) == seen and rl_spin(&self.spinner):
-                    pass
-            if rl_load(&shared.down.tail) != seen:
-                return 0
-            waiter.about_to_sleep()
-            with nogil:
+        with nogil:
+            rl_spin_start(&self.spinner)
+            started_ns = self.spinner.now_ns
+            while spins and rl_load(&shared.down.tail) == seen and rl_spin(&self.spinner):
+                pass
+            if rl_load(&shared.down.tail) == seen:
                 rl_store(&shared.sleeping, 1)
                 rl_fence()
                 if rl_load(&shared.down.tail) == seen:
                     result = rl_futex_wait(&shared.bell, bell, timeout_ns)
                 rl_store(&shared.sleeping, 0)
-        finally:
-            self.has_leader = False
+                self.spinner.now_ns = rl_now_ns()
+        self.has_leader = False
+        if is_idle:
+            self.was_idle_long = self.spinner.now_ns - started_ns > SHORT_IDLE_NS
         return 0 if result == -1 else result
 
     cdef int _follow(self, Waiter waiter, uint64_t timeout_ns) except? -1:

@@ -66,7 +66,7 @@ cdef class InboxWatch(Waiter):
     cdef bint is_ready(self) noexcept:
         return self.executor.client.inbox_at < len(self.executor.client.inbox)
 
-    cdef int about_to_sleep(self) except -1:
+    cdef int has_idled_long(self) except -1:
         return self.executor._show(None)
 
 
