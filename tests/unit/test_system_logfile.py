@@ -23,7 +23,6 @@ def test_logs_are_rotated_private_and_closed(tmp_path, max_bytes, backups, write
     for data in writes:
         log.write(data)
     assert set(os.listdir("/proc/self/fd")) <= descriptors
-    log.close()
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
     assert all(path.stat().st_mode & 0o777 == 0o600 for path in tmp_path.iterdir())
 

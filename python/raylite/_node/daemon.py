@@ -49,7 +49,7 @@ from raylite._node.traces import Traces
 from raylite._node.workers import Workers
 from raylite._system import cgroups, gpus, limits, machine
 from raylite._system.calls import call
-from raylite._system.memory import MemoryGauge
+from raylite._system.memory import STORE_SHARE, MemoryGauge
 from raylite._system.sessions import Session, prune_sessions
 
 if TYPE_CHECKING:
@@ -60,7 +60,6 @@ _HISTORY_SIZE = 50_000
 _BYTES_PER_REMEMBERED_TASK = 32 << 10  # Of the machine's memory; a task takes about 100.
 _HAND_OVER_S = 6.0
 _LAST_TURN_S = 0.01  # In which a client that asked for the node's drain gets its answer.
-_STORE_SHARE = 0.3
 _SMALLEST_STORE_BYTES = 16 << 20
 _HOUSEKEEPING_S = 0.5
 _TRIM_AFTER_S = 5.0
@@ -330,7 +329,7 @@ def _resources(
         return float(detect() if config[name] is None else config[name])
 
     available = gauge.available_bytes()
-    share = limits.fit_file_size(int(available * _STORE_SHARE))
+    share = limits.fit_file_size(int(available * STORE_SHARE))
     store_bytes = given_or("store_bytes", lambda: max(share, _SMALLEST_STORE_BYTES))
     return {
         "CPU": given_or("cpu_count", cgroups.default_cpu_count),

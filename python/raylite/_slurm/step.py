@@ -16,9 +16,8 @@ from typing import Any
 from raylite._init_options import MIN_OBJECT_STORE_BYTES
 from raylite._system import cgroups
 from raylite._system.gpus import visible_gpu_ids
-from raylite._system.memory import MemoryGauge
+from raylite._system.memory import STORE_SHARE, MemoryGauge
 
-_STORE_SHARE = 0.3
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Such as a batch script, or the shell of salloc.
 _GPU_BINDINGS = "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"
 _TRES_BINDINGS = "SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK"
@@ -81,7 +80,7 @@ class Step:
             **{name: value for name, value in given.items() if value is not None},
         }
         memory = self._memory_bytes(cpus, gpus)
-        share = max(int(memory * _STORE_SHARE), MIN_OBJECT_STORE_BYTES)
+        share = max(int(memory * STORE_SHARE), MIN_OBJECT_STORE_BYTES)
         store = options.setdefault("object_store_memory", share)
         if store > memory:
             raise ValueError(

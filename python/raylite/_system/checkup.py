@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from raylite._node.templates import THREAD_VARIABLES
 from raylite._system import cgroups, limits
-from raylite._system.memory import MemoryGauge, format_bytes
+from raylite._system.memory import STORE_SHARE, MemoryGauge, format_bytes
 
 _MIB = 1 << 20
 _DESCRIPTORS_PER_WORKER = 4
@@ -151,7 +151,7 @@ def _cgroups(machine: Machine) -> Found:
             "warning",
             f"The object store may grow to {format_bytes(machine.store_bytes)}, and memory is "
             f"limited to {format_bytes(limit_bytes)}. Workers would be killed before it spills.",
-            f"Start the node with --object-store-memory {int(limit_bytes * 0.3)}{more}.",
+            f"Start the node with --object-store-memory {int(limit_bytes * STORE_SHARE)}{more}.",
         )
 
 

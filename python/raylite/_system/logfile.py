@@ -37,9 +37,6 @@ class RotatingLog:
             error.filename = error.filename or self.path  # Says which disk is full.
             raise
 
-    def close(self) -> None:
-        """Every write is complete when it returns, so there is nothing to flush or release."""
-
     def _size_bytes(self) -> int:
         try:
             return os.stat(self.path).st_size

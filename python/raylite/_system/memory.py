@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from raylite._system.cgroups import Cgroup, ancestry, process_ids, read_fields, read_int, read_text
 
+STORE_SHARE = 0.3  # Of a node's memory, for an object store whose size is not given.
+
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _COMMAND_CHARACTERS = 80
 
