@@ -91,16 +91,14 @@ def _limits(machine: Machine) -> Found:
         )
     for limit in limits.process_limits(machine.root):
         if (room := max(limit.room(), 0) // _THREADS_PER_WORKER) < workers:
-            fact, remedy = limit.fact_and_remedy()
-            yield "warning" if room else "error", f"{fact} That leaves {room} workers.", remedy
+            level = "warning" if room else "error"
+            yield level, f"{limit.fact} That leaves {room} workers.", limit.remedy
     total_bytes = MemoryGauge(machine.root).limit_bytes()
     for limit in limits.memory_limits(machine.root):
-        fact, remedy = limit.fact_and_remedy()
-        if ("RLIMIT" in fact or "strict" in fact) and limit.value < total_bytes:
-            yield "warning", f"{fact} Large objects may fail to be mapped.", remedy
-    if limits.fit_file_size(total_bytes) < total_bytes:
-        fact, _, remedy = limits.explain_file_size().partition("). ")
-        yield "warning", f"{fact}). No store or object can be larger.", remedy
+        if limit.is_chosen and limit.value < total_bytes:
+            yield "warning", f"{limit.fact} Large objects may fail to be mapped.", limit.remedy
+    if (files := limits.file_size_limit()) and files.value < total_bytes:
+        yield "warning", f"{files.fact} No store or object can be larger.", files.remedy
 
 
 def _describe_limits(machine: Machine) -> str:

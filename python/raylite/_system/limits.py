@@ -23,14 +23,16 @@ process_name = "This process"
 class _Limit(NamedTuple):
     value: int
     used: int
-    explanation: str
+    fact: str
+    remedy: str
+    is_chosen: bool = True  # Somebody has set it, so it is not just what the machine has.
 
     def room(self) -> int:
         return self.value - self.used
 
-    def fact_and_remedy(self) -> tuple[str, str]:
-        fact, _, remedy = self.explanation.partition(". ")
-        return f"{fact}.", remedy
+    @property
+    def explanation(self) -> str:
+        return f"{self.fact} {self.remedy}"
 
     def nearly_reached(self) -> bool:
         # Some of what was counted at the refusal may have ended since.
@@ -114,7 +116,7 @@ def _explain_errno(error: OSError, root: str) -> str | None:
         case errno.ENOMEM:
             return _explain_memory(root)
         case errno.EFBIG:
-            return explain_file_size()
+            return _explain_file_size()
         case errno.ENOSPC:
             return _explain_space(error.filename)
         case errno.EDQUOT:
@@ -152,8 +154,8 @@ def process_limits(root: str) -> list[_Limit]:
 
     def add(scope: str, setting: str, value: int, used: int, remedy: str) -> None:
         use = f", and {used} are in use" if used else ""
-        text = f"{scope} may have {value} processes and threads ({setting}){use}. {remedy}"
-        limits.append(_Limit(value, used, text))
+        fact = f"{scope} may have {value} processes and threads ({setting}){use}."
+        limits.append(_Limit(value, used, fact, remedy))
 
     for group in ancestry("pids", root):
         path = f"{group.folder}/pids.max"
@@ -196,10 +198,12 @@ def memory_limits(root: str) -> list[_Limit]:
     """Limits that refuse a mapping. A cgroup's is not among them: it kills instead."""
     limits = []
 
-    def add(subject: str, setting: str, value: int, used: int, remedy: str) -> None:
+    def add(
+        subject: str, setting: str, value: int, used: int, remedy: str, is_chosen: bool = True
+    ) -> None:
         use = f", and {format_bytes(used)} is in use" if used else ""
-        text = f"{subject} is limited to {format_bytes(value)} ({setting}){use}. {remedy}"
-        limits.append(_Limit(value, used, text))
+        fact = f"{subject} is limited to {format_bytes(value)} ({setting}){use}."
+        limits.append(_Limit(value, used, fact, remedy, is_chosen))
 
     status = read_fields(f"{root}/proc/self/status")
     mapped, data = status.get("VmSize", 0), status.get("VmData", 0)
@@ -211,7 +215,8 @@ def memory_limits(root: str) -> list[_Limit]:
         add(f"{process_name}'s private memory", "RLIMIT_DATA", value, data, remedy)
     if machine.IS_32_BIT:
         remedy = "Hold less in each process, or use a 64-bit Python."
-        add(f"{process_name}'s address space", "32-bit, approximately", 3072 * _MIB, mapped, remedy)
+        subject = f"{process_name}'s address space"
+        add(subject, "32-bit, approximately", 3072 * _MIB, mapped, remedy, is_chosen=False)
 
     info = read_fields(f"{root}/proc/meminfo")
     mode = read_int(f"{root}/proc/sys/vm/overcommit_memory")
@@ -222,7 +227,7 @@ def memory_limits(root: str) -> list[_Limit]:
     elif mode == 0 and "MemTotal" in info:
         total = info["MemTotal"] + info.get("SwapTotal", 0)
         remedy = "Ask for less at once, add swap, or run `sysctl -w vm.overcommit_memory=1`."
-        add("One allocation", "this machine's memory and swap", total, 0, remedy)
+        add("One allocation", "this machine's memory and swap", total, 0, remedy, is_chosen=False)
     return limits
 
 
@@ -234,7 +239,7 @@ def _mapping_limit_reached(root: str) -> str | None:
             used = sum(1 for _ in maps)
     except OSError:
         return None
-    if value is None or not _Limit(value, used, "").nearly_reached():
+    if value is None or not _Limit(value, used, "", "").nearly_reached():
         return None
     return (
         f"A process may have {value} memory mappings (vm.max_map_count), and this one has {used}. "
@@ -282,14 +287,18 @@ def _explain_file_table(root: str) -> str:
     return f"This machine has used all of its {value} open files (fs.file-max). {remedy}"
 
 
-def explain_file_size() -> str:
+def file_size_limit() -> _Limit | None:
     value = _soft_limit(resource.RLIMIT_FSIZE)
     if value is None:
-        return "The file is larger than its file system allows. Use a folder on another one."
-    return (
-        f"Files, shared memory included, are limited to {format_bytes(value)} (RLIMIT_FSIZE). "
-        + _ulimit(resource.RLIMIT_FSIZE, "f", "LimitFSIZE")
-    )
+        return None
+    fact = f"Files, shared memory included, are limited to {format_bytes(value)} (RLIMIT_FSIZE)."
+    return _Limit(value, 0, fact, _ulimit(resource.RLIMIT_FSIZE, "f", "LimitFSIZE"))
+
+
+def _explain_file_size() -> str:
+    if limit := file_size_limit():
+        return limit.explanation
+    return "The file is larger than its file system allows. Use a folder on another one."
 
 
 def _explain_space(filename: object) -> str:
