@@ -187,7 +187,8 @@ class TestOnOneCluster:
         os.kill(supervisor, signal.SIGKILL)
         info = ended(client, job)
         assert (info.status, info.error_type) == ("FAILED", "JOB_SUPERVISOR_ACTOR_DIED")
-        assert "lost its supervisor" in info.message and "SIGKILL" in info.message
+        assert info.message.startswith("The job lost its supervisor: its worker died")
+        assert "SIGKILL" in info.message and "max_restarts" not in info.message
         wait_until(lambda: all(map(has_exited, pids)))
 
     def test_the_command_holds_its_resources_and_another_says_why_it_waits(self, shared, client):

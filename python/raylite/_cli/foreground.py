@@ -137,9 +137,9 @@ def _drain(session: Session, give_up: Callable[[str], None]) -> None:
         with _lifecycle.visit(session) as runtime:
             threading.Thread(target=_watch_head, args=(runtime, give_up), daemon=True).start()
             request, node_id = runtime.client.request, runtime.node["node_id"]
-            if (refusal := request("drain", node_id, False)) is not None:
+            if request("drain", node_id, False) is not None:
                 # The node has to go all the same, and this saves the rest.
-                _say(f"Forcing the drain.{refusal.partition('drained.')[2].split(' End them')[0]}")
+                _say(f"Forcing the drain. {request('drain_losses')}".rstrip())
                 if (refusal := request("drain", node_id, True)) is not None:
                     give_up(refusal)
     except exceptions.LocalRayletDiedError:

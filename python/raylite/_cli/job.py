@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylite._cli.common import Failure, add_cluster_flags, add_ignored, add_log_flags, json_value
 from raylite._cli.text import clip, safe, safe_in_colour, table
+from raylite._jobs import OUTPUT_HEADING
 
 if TYPE_CHECKING:
     from raylite._jobs.link import JobLink, Record
@@ -185,7 +186,7 @@ def _show_output(link: JobLink, name: str, follows: bool) -> Record:
         record = link.record(name)  # How it ended matters more than that its output is gone.
         _say(str(error))
     if follows:
-        _say(_describe(record).partition(" Its output ends:\n")[0])
+        _say(_describe(record).partition(f" {OUTPUT_HEADING}\n")[0])
     return record
 
 

@@ -73,20 +73,20 @@ class Drain:
         elif not self._is_blocked():
             self._set_draining(True)
 
-    def _is_blocked(self) -> bool:
-        if self._is_forced:
-            return False
+    def describe_losses(self) -> str:
+        """Name what only a forced drain of this node would end, or return "" if nothing."""
         blockers = ["a driver is attached to it"] * self._agent.surroundings.has_drivers()
         for actor in self._scheduler.actors.living:
             if actor.is_supervised:
                 blockers.append(f"the actor {describe_actor(actor)} was created on it")
             elif actor.restart_count == actor.max_restarts:
                 blockers.append(f"the actor {describe_actor(actor)} runs on it and cannot restart")
-        if blockers:
-            self._give_up(
-                f"These would be lost: {'; '.join(blockers[:10])}. End them, or use --force."
-            )
-        return bool(blockers)
+        return f"These would be lost: {'; '.join(blockers[:10])}." if blockers else ""
+
+    def _is_blocked(self) -> bool:
+        if losses := "" if self._is_forced else self.describe_losses():
+            self._give_up(f"{losses} End them, or use --force.")
+        return bool(losses)
 
     def _give_up(self, why: str) -> None:
         for asker in self._askers:

@@ -7,6 +7,7 @@ the command (supervisor.py), whose calls of `init` take the job's environment (i
 """
 
 ID_VARIABLE = "RAYLITE_JOB_SUBMISSION_ID"
+OUTPUT_HEADING = "Its output ends:"  # In a failed job's message, the end of its log follows.
 
 
 def log_name(submission_id: str) -> str:

@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 
 from raylite import _runtime
 from raylite._core.node.syscalls import adopt_orphans
-from raylite._jobs import ID_VARIABLE, inheritance, log_name
+from raylite._jobs import ID_VARIABLE, OUTPUT_HEADING, inheritance, log_name
 from raylite._node.templates import THREAD_VARIABLES
 from raylite._system.exits import descendants, describe_exit
 from raylite._system.limits import describe_failure
@@ -74,7 +74,7 @@ class JobSupervisor:
             )
         if code == 0:
             return "SUCCEEDED", "The job has succeeded.", None, 0
-        tail = log_tail(self._log).replace(" It ends:", " Its output ends:", 1)
+        tail = log_tail(self._log, heading=OUTPUT_HEADING)
         text = f"The job's command {describe_exit(code)}.{tail}"
         return "FAILED", text, "JOB_ENTRYPOINT_COMMAND_ERROR", code
 

@@ -121,8 +121,9 @@ def tunnel(host: Host, port: int | None) -> NoReturn:
     command = f'facts=$({address} raylite dashboard --json) && echo "{REPLY}$facts"'
     try:
         facts = host.step("`raylite dashboard`", command)
-    except HostFailure as error:
-        if "extra" not in str(error):
+    except HostFailure:
+        probe = f'python -c "import raylite.dashboard._server" || echo "{REPLY}true"'
+        if not host.step("The check of the dashboard's packages", probe):
             raise
         raise HostFailure(
             "The head lacks the dashboard's packages. Write `extras: [dashboard]` under `raylite` "

@@ -106,6 +106,9 @@ class ClusterRequests:
             return f"There is no living node {node_id}."
         return partial(agent.drain.request, member, is_forced)
 
+    def drain_losses(self, _: Process) -> str:
+        return self._node.agent.drain.describe_losses()
+
     def _ask(self, name: str, *arguments: Any) -> Later:
         return lambda reply: self._node.agent.ask_head(reply, name, *arguments)
 

@@ -52,7 +52,7 @@ class RotatingLog:
                 os.replace(newer, f"{self.path}.{number}")
 
 
-def log_tail(path: str, size: int = 2000) -> str:
+def log_tail(path: str, size: int = 2000, heading: str = "It ends:") -> str:
     """Return the end of a log, ready to follow a sentence, or nothing if it is empty.
 
     A crash's report is given whole.
@@ -65,4 +65,4 @@ def log_tail(path: str, size: int = 2000) -> str:
         return ""
     crash_at = (b"\n" + data).rfind(f"\n{CRASH_MARK}".encode())
     text = (data[-size:] if crash_at < 0 else data[crash_at:]).decode(errors="replace").strip()
-    return f" It ends:\n{text}" if text else ""
+    return f" {heading}\n{text}" if text else ""
