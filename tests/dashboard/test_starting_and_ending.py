@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sys
 from contextlib import ExitStack, closing
 
 import psutil
@@ -12,7 +13,7 @@ import pytest
 import raylite
 from raylite.dashboard._main import listen
 from support import has_exited, wait_until
-from support.commands import Machine
+from support.commands import SMALL, Machine
 from support.dashboards import Dashboard
 
 pytest.importorskip("starlette", reason="This needs the dashboard extra.")
@@ -54,6 +55,19 @@ def test_a_head_serves_it_until_it_is_stopped(machine):
 
     here.run("stop")
     assert has_exited(again["pid"])
+
+
+def test_a_service_keeps_the_token_out_of_the_journal(machine):
+    here = machine()
+    as_systemd = 'export JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/1); exec "$@"'
+    start = sys.executable, "-m", "raylite", "start", "--head", "--port=0", "--dashboard-port=0"
+    execute = "import os, sys; os.execvp('sh', sys.argv[1:])"
+    output = (
+        here.python("-c", execute, "sh", "-c", as_systemd, "sh", *start, *SMALL).finish().stdout
+    )
+    facts = json.loads(here.run("dashboard", "--json").stdout)
+    assert f"http://127.0.0.1:{facts['port']}/; `raylite dashboard`" in output
+    assert facts["token"] not in output
 
 
 def test_its_failure_is_one_line_and_the_head_goes_on(machine):

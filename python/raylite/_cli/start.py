@@ -159,12 +159,21 @@ def _announce(
     if options["include_dashboard"]:
         from raylite.dashboard._start import start_on_node
 
-        lines["Dashboard"] = start_on_node(session, options)
+        lines["Dashboard"] = start_on_node(session, options, shows_token=not _prints_to_journal())
     lines["Its logs"] = session.logs
     lines["Stop it with"] = "Ctrl-C" if block else f"raylite stop{where}"
     for label, text in lines.items():
         print(f"  {label + ':':<14}{text}")
     sys.stdout.flush()
+
+
+def _prints_to_journal() -> bool:
+    """Whether stdout is systemd's journal, which other users may read."""
+    try:
+        stdout = os.fstat(1)
+    except OSError:
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{stdout.st_dev}:{stdout.st_ino}"
 
 
 def _has_dashboard(options: dict[str, Any]) -> bool:

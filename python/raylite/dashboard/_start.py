@@ -57,13 +57,16 @@ def start(
     return dict(facts)
 
 
-def start_on_node(session: Session, options: dict[str, Any]) -> str:
+def start_on_node(session: Session, options: dict[str, Any], shows_token: bool = True) -> str:
     """Start the dashboard of a node that runs by itself. Return its link, or why there is none."""
     try:
         with _lifecycle.visit(session) as runtime:
-            return str(start(runtime, options)["link"])
+            facts = start(runtime, options)
     except (Unavailable, OSError, exceptions.RayError) as error:
         return f"none. {error}"
+    if shows_token:
+        return str(facts["link"])
+    return f"http://{facts['url']}/; `raylite dashboard` prints the link that logs in"
 
 
 def start_for_driver(runtime: Runtime, options: dict[str, Any]) -> None:
