@@ -9,8 +9,8 @@ from typing import Any
 def missing(purpose: str, *extras: str) -> ModuleNotFoundError:
     names = " and ".join(f"`{extra}`" for extra in extras)
     return ModuleNotFoundError(
-        f"{purpose} needs raylite's {names} extra{'s' * (len(extras) > 1)}. In raylite's folder, "
-        f"run: pip install '.[{','.join(extras)}]'"
+        f"{purpose} needs raylite's {names} extra{'s' * (len(extras) > 1)}. "
+        f"Run: pip install 'raylite[{','.join(extras)}]'"
     )
 
 
@@ -18,6 +18,6 @@ def import_extra(module: str, purpose: str, *extras: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module:
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
         raise missing(purpose, *extras) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 import raylite
 from raylite._core.client.refs import ObjectRef
+from raylite._extras import import_extra
 from raylite._options import require, show
 from raylite._parallel import calls
 from raylite.remote_function import RemoteFunction
@@ -64,7 +65,8 @@ def map(
     lengths = [len(source) for source in sources if isinstance(source, Sized)]
     total = min(lengths) if len(lengths) == len(sources) else None
     title = progress if isinstance(progress, str) else calls.name_of(plain)
-    return _with_bar(_bar_class(), results, title, total)
+    bar_class = import_extra("tqdm.auto", "map(progress=...)", "progress").tqdm
+    return _with_bar(bar_class, results, title, total)
 
 
 def _results(
@@ -99,16 +101,6 @@ def _results(
     finally:
         while in_flight and raylite.is_initialized():
             raylite.cancel(in_flight.pop())
-
-
-def _bar_class() -> Any:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError as error:
-        raise ImportError(
-            "map(progress=...) needs tqdm. Run `pip install 'raylite[progress]'`."
-        ) from error
-    return tqdm
 
 
 def _with_bar(
