@@ -112,6 +112,7 @@ def test_a_wrong_token_is_final_on_both_sides(server, credentials, tmp_path):
     error = server.failure(Credentials(b"another secret token", credentials.use_tls, str(tmp_path)))
     for side in (error, accepted.exception()):
         assert side.is_final and side.refusal is None and "tokens differ" in str(side)
+        assert isinstance(side, handshake.WrongTokenError)
 
 
 def test_an_acceptor_cannot_pass_by_echoing_the_proof(server):
@@ -140,6 +141,7 @@ def test_tls_on_one_side_is_named(server, tls):
         accepted = server.accept(theirs)
         error = server.failure(ours)
         assert error.is_final and accepted.exception().is_final and text in str(error)
+        assert isinstance(error, handshake.TlsNeededError) == (ours is PLAIN)
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,14 @@ class HandshakeError(ConnectionError):
         self.refusal = refusal
 
 
+class WrongTokenError(HandshakeError):
+    """The other side is raylite, with another token."""
+
+
+class TlsNeededError(HandshakeError):
+    """The other side uses TLS, and this one does not."""
+
+
 class Credentials:
     """What a node shows on its links.
 
@@ -199,7 +207,8 @@ class _Exchange:
         if their_tls != use_tls:
             raise self._final(
                 f"TLS is on {'here but not there' if use_tls else 'there but not here'}. Use "
-                "--tls (or RAYLITE_TLS=1) on every node of the cluster, or on none."
+                "--tls (or RAYLITE_TLS=1) on every node of the cluster, or on none.",
+                HandshakeError if use_tls else TlsNeededError,
             )
         self._transcript = ours + theirs if is_dialer else theirs + ours
         if use_tls:
@@ -294,7 +303,8 @@ class _Exchange:
         doubt = ", or something between them intercepts TLS" if self._credentials.use_tls else ""
         return self._final(
             f"their tokens differ{doubt}. Copy the head's token file, and name it with "
-            "--token-file or RAYLITE_TOKEN_FILE; or put its contents in RAYLITE_TOKEN."
+            "--token-file or RAYLITE_TOKEN_FILE; or put its contents in RAYLITE_TOKEN.",
+            WrongTokenError,
         )
 
     def _cut_short(self, cause: str) -> HandshakeError:
@@ -303,8 +313,8 @@ class _Exchange:
             "the other side is raylite and is still running, and try again."
         )
 
-    def _final(self, problem: str) -> HandshakeError:
-        return HandshakeError(f"{self.sides()}: {problem}", True)
+    def _final(self, problem: str, kind: type[HandshakeError] = HandshakeError) -> HandshakeError:
+        return kind(f"{self.sides()}: {problem}", True)
 
 
 def _sides(peer: str) -> str:

@@ -112,7 +112,7 @@ class Membership:
             try:
                 self.dial(address, 0, "probe")[0].close()
             except OSError as error:
-                if "tokens differ" not in str(error):
+                if not isinstance(error, handshake.WrongTokenError):
                     continue
             raise OSError(
                 f"The head at {format_address(*address)} is running, and keeps its tables in the "
@@ -132,11 +132,7 @@ class Membership:
             try:
                 self._first_link, answer = self.dial(self.head_address, 0, "link")
             except OSError as error:
-                if (
-                    self.role == "driver"
-                    and "TLS is on there" in str(error)
-                    and not self._settings["tls"]
-                ):
+                if self.role == "driver" and isinstance(error, handshake.TlsNeededError):
                     self._settings["tls"] = True
                     self.credentials = self._make_credentials(True)
                 elif time.monotonic() >= deadline:
