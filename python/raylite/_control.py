@@ -20,6 +20,8 @@ from raylite._system.calls import call, name_call
 CHILD_SOCKET_FD = 3
 _MESSAGE_BYTES = 1 << 16
 _MAX_FDS = 8
+_ROOM_FOR_FDS = socket.CMSG_SPACE(_MAX_FDS * array.array("i").itemsize)
+_TRUNCATED = int(socket.MSG_CTRUNC)  # An enum's operators are slow.
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -45,14 +47,15 @@ def send(sock: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ())
 def receive(sock: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
     """Return the next message and its descriptors. The message is empty if the peer has gone."""
     fds = array.array("i")
-    room = socket.CMSG_SPACE(_MAX_FDS * fds.itemsize)
     try:
-        data, extras, flags, _ = call(sock.recvmsg, _MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        data, extras, flags, _ = call(
+            sock.recvmsg, _MESSAGE_BYTES, _ROOM_FOR_FDS, socket.MSG_CMSG_CLOEXEC
+        )
     except ConnectionResetError:
         return (), []
     for _, _, payload in extras:
         fds.frombytes(payload)
-    if flags & socket.MSG_CTRUNC:
+    if flags & _TRUNCATED:
         close_all(fds)
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)} in recvmsg({sock.fileno()})")
     return decode_plain(data) if data else (), list(fds)

@@ -16,18 +16,8 @@ from raylite._core.wire.layout cimport (
     RL_FOREVER, rl_channel, rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_futex_ring,
     rl_futex_wait, rl_id, rl_load, rl_now_ns, rl_spin, rl_spin_start, rl_store, rl_subject,
 )
+from raylite._core.wire.polling cimport POLLIN, POLLRDHUP, poll, pollfd
 
-
-cdef extern from "<poll.h>" nogil:
-    enum:
-        POLLIN, POLLRDHUP
-
-    struct pollfd:
-        int fd
-        short events
-        short revents
-
-    int poll(pollfd* fds, unsigned long count, int timeout_ms)
 
 cdef extern from "<pthread.h>":
     int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)

@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from raylite import _control
+from raylite._core.node.forks import reap_children
 from raylite._options import SPEC_VARIABLE
-from raylite._system.exits import describe_exit, kill_group, reap_children
+from raylite._system.exits import describe_exit, kill_group
 from raylite._system.limits import describe_failure
 from raylite._system.logfile import log_tail
 

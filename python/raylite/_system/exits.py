@@ -63,22 +63,6 @@ def descendants(ancestor: int) -> dict[int, int]:
     return dict(found)
 
 
-def reap_children() -> list[tuple[int, int]]:
-    """Collect the children that have exited, and return their pids and exit codes.
-
-    What a child has left in its group is killed first, while the group's id cannot be reused.
-    """
-    reaped = []
-    try:
-        while info := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            kill_group(info.si_pid)
-            _, status = os.waitpid(info.si_pid, 0)
-            reaped.append((info.si_pid, os.waitstatus_to_exitcode(status)))
-    except ChildProcessError:
-        pass
-    return reaped
-
-
 def process_state(pid: int, thread_id: int | None = None) -> str:
     """Return "running", "sleeping", "waiting for I/O", "stopped" or "ended"."""
     try:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
 
 _INTERRUPT = signal.SIGRTMIN + 5
-_OOM_SCORE_ADJUSTMENT = "1000"
+_OOM_SCORE_ADJUSTMENT = b"1000"
 _OUTPUT_WAIT_S = 0.5
 
 
@@ -59,7 +59,7 @@ def run(sock: socket.socket) -> NoReturn:
     # A multiprocessing pool ends its children with SIGTERM, and that is no crash.
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
         file.write(_OOM_SCORE_ADJUSTMENT)
     sys.argv[:] = [""]
     try:

@@ -5,22 +5,20 @@ It has no threads, no user modules and no CUDA state. It reports each worker's p
 
 from __future__ import annotations
 
-import gc
 import os
-import select
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from setproctitle import setproctitle
 
 from raylite import _control
+from raylite._core.node.forks import Forker
 from raylite._core.serialization import pickling
-from raylite._system.calls import call
-from raylite._system.cgroups import read_text
-from raylite._system.exits import reap_children
+from raylite._core.serialization.numpy_versions import loads
 from raylite._system.limits import describe_failure
 from raylite._worker import main as worker
 
@@ -32,7 +30,10 @@ _WARM_MODULES = (
     "raylite.compat._members",
 )
 _WARM_AFTER_FORKS = 8
+_REHEARSALS = 10  # The interpreter specializes a function after a few calls.
 _TOOL_VARIABLES = "RAYLITE_WORKER_GDB", "RAYLITE_WORKER_WRAP", "RAYLITE_WORKER_PRINT_COMMAND"
+_HAS_TOOL = any(os.environ.get(name) for name in _TOOL_VARIABLES)
+_MUST_EXEC = os.environ.get("RAYLITE_WORKER_START") == "exec"
 
 
 def main(exec_command: list[str] | None = None) -> None:
@@ -40,33 +41,20 @@ def main(exec_command: list[str] | None = None) -> None:
     sock = _control.inherited_socket()
     setproctitle("raylite::template")
     pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
-    wakeup, wakeup_writer = call(os.pipe2, os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
-    fork_count = 0
+    forker = Forker(sock.fileno())
+    fork_limit: int | None = _WARM_AFTER_FORKS
     with suppress(ConnectionError):
-        while True:
-            readable, _, _ = select.select([sock.fileno(), wakeup], [], [])
-            if wakeup in readable:
-                os.read(wakeup, 4096)
-                for pid, code in reap_children():
-                    _control.send(sock, ("exited", pid, code))
-            if sock.fileno() in readable:
-                try:
-                    message, fds = _control.receive(sock)
-                except OSError as error:  # No room for the descriptors of a fork.
-                    _control.send(sock, ("refused", describe_failure("fork a worker", error)))
-                    continue
-                if not message:
-                    break
-                if message[0] == "preload":
-                    _preload_numpy()
-                else:
-                    own_fds = [sock.fileno(), wakeup, wakeup_writer]
-                    _control.send(sock, _fork(fds, own_fds, exec_command))
-                    fork_count += 1
-                    for name in _WARM_MODULES if fork_count == _WARM_AFTER_FORKS else ():
-                        __import__(name)
+        while event := forker.serve(fork_limit):
+            if event[0] == "child":
+                # A thread (from sitecustomize, say) may have held a lock that nobody will release.
+                _become_worker(event[1], event[2] or _MUST_EXEC, exec_command)
+            elif event[0] == "failed":
+                _control.send(sock, ("refused", describe_failure("fork a worker", event[1])))
+            elif event[0] == "counted":
+                fork_limit = None
+                _warm_up()
+            else:
+                _preload_numpy()
     os._exit(0)
 
 
@@ -75,40 +63,32 @@ def _preload_numpy() -> None:
         import numpy  # noqa: F401
 
 
-def _fork(fds: list[int], own_fds: list[int], exec_command: list[str] | None) -> tuple[Any, ...]:
-    gc.freeze()
-    try:
-        # A thread here (from sitecustomize, say) may hold a lock that a child would never get.
-        must_exec = _has_threads() or os.environ.get("RAYLITE_WORKER_START") == "exec"
-        pid = call(os.fork)
-    except OSError as error:
-        return "refused", describe_failure("fork a worker", error)
-    else:
-        if pid == 0:
-            _become_worker(fds, own_fds, must_exec, exec_command)
-        return "forked", pid
-    finally:
-        _control.close_all(fds)
+def _warm_up() -> None:
+    """Go through a worker's first steps. One that finds the interpreter's caches filled writes to
+    fewer pages, and so has fewer to copy."""
+    for name in _WARM_MODULES:
+        __import__(name)
+
+    class Sample:
+        def method(self) -> None:
+            pass
+
+    for _ in range(_REHEARSALS):
+        if threading.active_count() == 1:
+            getattr(threading, "_after_fork", int)()
+        threading.Thread(daemon=True)
+        threading.Event().wait(0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        loads(pickling.dumps(Sample, []))
 
 
-def _has_threads() -> bool:
-    # An emulator's own threads are in /proc/self/task, but not in the count that it gives here.
-    fields = read_text("/proc/self/stat").rpartition(")")[2].split()
-    return not fields or int(fields[17]) > 1
-
-
-def _become_worker(
-    fds: list[int], own_fds: list[int], must_exec: bool, exec_command: list[str] | None
-) -> NoReturn:
+def _become_worker(fds: list[int], must_exec: bool, exec_command: list[str] | None) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        _control.close_all(own_fds)
         for fd, target in zip(fds, (_control.CHILD_SOCKET_FD, 1, 2), strict=True):
             os.dup2(fd, target)
             os.close(fd)
-        if any(os.environ.get(name) for name in _TOOL_VARIABLES):
+        if _HAS_TOOL:
             from raylite._debug.tooled_worker import stand_in
 
             stand_in(is_other_interpreter=exec_command is not None)
