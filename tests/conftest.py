@@ -37,8 +37,9 @@ def environment(tmp_path_factory):
         patch.setenv("RAY_DEDUP_LOGS", "0")
         for name in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "RAYLITE_ADDRESS"):
             patch.delenv(name, raising=False)
-        # A shell's background jobs ignore Ctrl-C, and so would every process that a test starts.
+        # A shell's background jobs and nohup ignore these, as would all that a test starts.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         if ENGINE == "raylite":
             leaks.adopt_orphans()
         yield

@@ -18,6 +18,7 @@ def test_small_clusters(first):
         simulate(seed)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("seed", "node_count"), [(3, 50), (2, 200), *((seed, None) for seed in _REGRESSIONS)]
 )

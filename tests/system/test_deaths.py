@@ -180,8 +180,17 @@ def test_workers_killed_at_random_give_right_results_and_no_extra_runs(
         time.sleep(0.001)
         return bytes([index % 256]) * (200_000 if index % 5 == 0 else 10)
 
+    def has_hit_a_task():
+        try:
+            ray.get(refs)
+        except WorkerCrashedError:
+            return True
+        return len((tmp_path / "runs").read_text().split()) > len(refs)
+
     refs = []
-    for _ in range(25):
+    kill_count = 0
+    while kill_count < 25 or not has_hit_a_task():  # A kill may fall between two tasks.
+        kill_count += 1
         refs += [work.remote(index) for index in range(len(refs), len(refs) + 30)]
         ray.wait([refs[-rng.randint(10, 30)]])
         with suppress(psutil.NoSuchProcess, IndexError):
@@ -196,7 +205,7 @@ def test_workers_killed_at_random_give_right_results_and_no_extra_runs(
     runs = (tmp_path / "runs").read_text().split()
     if max_retries == 0:
         assert len(runs) == len(set(runs))
-        assert 0 < crash_count <= 25
+        assert 0 < crash_count <= kill_count
     else:
         assert len(runs) > len(refs)
         assert crash_count == 0

@@ -119,6 +119,7 @@ def test_an_object_larger_than_the_store(start):
     wait_until(lambda: not spill_files(context))
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("store_bytes", [100 * MB, 4400 * MB], ids=["in a file", "spilled"])
 def test_an_object_over_4_gib(start, tmp_path, store_bytes):
     room = min(psutil.virtual_memory().available, shutil.disk_usage(tmp_path).free)

@@ -179,6 +179,7 @@ def test_a_second_ctrl_c_stops_at_once(storage):
     class Impatient(tune.Callback):
         def on_trial_start(self, **info):
             signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
         fit(
