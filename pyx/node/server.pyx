@@ -62,6 +62,7 @@ cdef class Server(Turn):
     cdef uint64_t linked_until_ns
     cdef bint is_ticking
     cdef bint is_dozing  # a timer is set to end the sleep
+    cdef public object on_next_message  # from a client or a node: None, or called once
 
     def __cinit__(
         self, Loop loop not None, Board board not None, Outbox outbox not None,
@@ -120,6 +121,7 @@ cdef class Server(Turn):
             trail.now_ns = now_ns
             if self._visit_flagged():
                 rl_spin_start(&self.spinner)
+                self._note_message()
             has_more = self.cluster.settle(now_ns * 1e-9)
             self.outbox.flush()
             if not self.is_ticking and self.scheduler.placer.queues:
@@ -155,6 +157,13 @@ cdef class Server(Turn):
         self.is_warm = True
         rl_spin_start(&self.spinner)
         self.linked_until_ns = self.spinner.now_ns + LINKED_NS
+        self._note_message()
+
+    cdef inline int _note_message(self) except -1:
+        if self.on_next_message is not None:
+            callback, self.on_next_message = self.on_next_message, None
+            callback()
+        return 0
 
     def _end_doze(self):
         self.is_dozing = False

@@ -44,8 +44,8 @@ class Groups:
             "await_group": self._await,
         }
 
-    def is_empty(self) -> bool:
-        return not (self._rows or self._removed)
+    def has_unplaced(self) -> bool:
+        return any(None in row["nodes"] for row in self._rows.values())
 
     def removed_ids(self) -> list[bytes]:
         return list(self._removed)

@@ -44,6 +44,7 @@ class Head:
         }
         self._post = agent.post
         self._node_timeout_s = node_timeout_s
+        self.longest_tick_s = min(_LONGEST_TICK_S, node_timeout_s / 4)
         self._jobs = {key.decode(): node for key, node in journal.tables.get("jobs", {}).items()}
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._registered: dict[int, Member] = {}
@@ -124,7 +125,7 @@ class Head:
 
     def tick(self, elapsed_s: float) -> None:
         self.heard(self.agent.me.key)
-        elapsed_s = min(elapsed_s, _LONGEST_TICK_S, self._node_timeout_s / 4)
+        elapsed_s = min(elapsed_s, self.longest_tick_s)
         for key in list(self._hangup_s):
             self._hangup_s[key] -= elapsed_s
             if self._hangup_s[key] < 0:
@@ -141,6 +142,10 @@ class Head:
         self.packages.tick(elapsed_s)
         self.submissions.tick(elapsed_s)
         self._spread_views()
+
+    def is_pressed(self) -> bool:
+        """Whether something waits for the next ticks."""
+        return bool(self._hangup_s) or self.groups.has_unplaced()
 
     def declare_dead(self, key: int, reason: str, successor: int = 0) -> None:
         if self._silence_s.pop(key, None) is None:

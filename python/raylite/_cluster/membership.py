@@ -19,6 +19,7 @@ from raylite._cluster.journal import Journal, open_journal
 from raylite._cluster.listener import Listener
 from raylite._cluster.network import TICK_S, Network
 from raylite._core.serialization.encoder import encode_plain
+from raylite._node.pacing import until_beat
 from raylite._system.tracing import tracer_of
 
 if TYPE_CHECKING:
@@ -361,7 +362,7 @@ class Membership:
     def _tick(self) -> None:
         if self._is_closed:
             return
-        self.loop.later(TICK_S, self._tick)
+        self.loop.later(until_beat(TICK_S), self._tick)
         self.network.tick()
         if self.role == "head":
             return

@@ -27,7 +27,6 @@ from raylite._core.node.loop import Loop
 from raylite._core.node.outbox import Outbox
 from raylite._core.node.server import Server
 from raylite._core.scheduler.records import Job, Member, Process
-from raylite._core.scheduler.scheduler import TICK_S
 from raylite._core.store.store import Store
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERSION, Board, Channel
 from raylite._node.chronicle import Chronicle
@@ -37,6 +36,7 @@ from raylite._node.inquiries import Inquiries
 from raylite._node.links import Link
 from raylite._node.memory_monitor import MemoryMonitor
 from raylite._node.output import Output
+from raylite._node.pacing import Pacer, until_beat
 from raylite._node.reports import Reports
 from raylite._node.requests import Requests
 from raylite._node.shortages import own_holders
@@ -114,7 +114,8 @@ class Node:
         self.loop.on_signal(signal.SIGCHLD, self.templates.reap)
         self.loop.later(0, self.templates.reap)
         self.loop.later(_HOUSEKEEPING_S, self._keep_house)
-        self.loop.later(TICK_S, partial(self._tick, time.monotonic()))
+        longest_tick_s = _HOUSEKEEPING_S if self.head is None else self.head.longest_tick_s
+        Pacer(self.loop, self.server, self._tick, longest_tick_s)
         self.threads.run(partial(prune_sessions, os.path.dirname(session.path)))
         if self.membership is None:
             self.agent.head_found(self._key)
@@ -285,13 +286,11 @@ class Node:
         self.loop.later(2 * _STOP_S, self.loop.stop)
         self.workers.end_all(self.loop.stop)
 
-    def _tick(self, last_tick_at: float) -> None:
-        now = time.monotonic()
+    def _tick(self, elapsed_s: float) -> bool:
         self.agent.tick()
         if self.head is not None:
-            self.head.tick(now - last_tick_at)
-        is_quiet = self.membership is None and self.head is not None and self.head.groups.is_empty()
-        self.loop.later(_HOUSEKEEPING_S if is_quiet else TICK_S, partial(self._tick, now))
+            self.head.tick(elapsed_s)
+        return self.agent.me.is_draining or (self.head is not None and self.head.is_pressed())
 
     def run(self) -> None:
         try:
@@ -319,7 +318,7 @@ class Node:
             self._allocation_count, self._last_allocated_at = self.store.allocation_count, now
         elif now - self._last_allocated_at > _TRIM_AFTER_S:
             self.store.trim()
-        self.loop.later(_HOUSEKEEPING_S, self._keep_house)
+        self.loop.later(until_beat(_HOUSEKEEPING_S), self._keep_house)
 
 
 def _resources(

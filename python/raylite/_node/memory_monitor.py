@@ -6,6 +6,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+from raylite._node.pacing import until_beat
 from raylite._node.shortages import describe_worker
 from raylite._system.memory import (
     MemoryGauge,
@@ -78,7 +79,8 @@ class MemoryMonitor:
                 pause_s = min(max(headroom / _FASTEST_GROWTH_BYTES_PER_S, shortest), pause_s)
         except OSError:
             pass  # With no descriptor to spare, try again later.
-        self._node.loop.later(pause_s, self._check)
+        delay_s = until_beat(pause_s) if pause_s == _LONGEST_PAUSE_S else pause_s
+        self._node.loop.later(delay_s, self._check)
 
     def _relieve(self, usage: Usage) -> None:
         if self._victim is not None and self._victim.is_alive:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import final
 
 from typing_extensions import Self
@@ -14,6 +15,7 @@ from raylite._node.store_errors import StoreErrors
 
 @final
 class Server(Turn):
+    on_next_message: Callable[[], object] | None
     def __new__(
         cls,
         loop: Loop,
