@@ -4,12 +4,19 @@ cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
+from posix.mman cimport MADV_HUGEPAGE, madvise
 
 from raylite._core.wire.layout cimport rl_id, rl_same_id
+
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address)
 
 cdef enum:
     SMALLEST_CAPACITY = 16
     KEPT_CAPACITY = 16384  # tables shrink only above this, so that bursts do not rebuild them
+    HUGE_PAGE_BYTES = 2 << 20
+    PREFETCH_DISTANCE = 4
 
 
 cdef bytes id_to_bytes(const rl_id* id):
@@ -43,8 +50,19 @@ cdef class Resolver:
 
 
 cdef inline size_t home_slot(const rl_id* id, size_t capacity) noexcept:
+    # The multiplier was searched for: at each capacity up to 2**26, the part of it that counts is
+    # far from any simple fraction, so consecutive serials hardly ever collide. The top bits of the
+    # golden ratio's product would do that too, but a table emptied in order would then cluster.
     cdef uint64_t mixed = id.serial + ((<uint64_t>id.client << 36) ^ (<uint64_t>id.node << 20))
-    return <size_t>((mixed * 0x9E3779B97F4A7C15ULL) >> 32) & (capacity - 1)
+    return <size_t>((mixed * 0x38DA1297DA185BF7ULL) >> 32) & (capacity - 1)
+
+
+cdef void prefer_huge_pages(void* address, size_t size) noexcept:
+    """With small pages, nearly each look-up in a large table would miss the TLB too."""
+    cdef size_t skipped = -<uintptr_t>address % HUGE_PAGE_BYTES
+    if size >= skipped + HUGE_PAGE_BYTES:
+        size -= skipped
+        madvise(<char*>address + skipped, size - size % HUGE_PAGE_BYTES, MADV_HUGEPAGE)
 
 
 @cython.final
@@ -100,6 +118,13 @@ cdef class IdTable:
 
     cdef IdSlot* _find(self, const rl_id* id) noexcept:
         cdef size_t index = home_slot(id, self.capacity)
+        cdef rl_id near
+        if self.capacity > KEPT_CAPACITY:
+            # Ids are mostly visited in order, up or down, and a large table is not in the cache.
+            near = rl_id(id.node, id.client, id.serial + PREFETCH_DISTANCE)
+            prefetch(&self.slots[home_slot(&near, self.capacity)])
+            near.serial -= 2 * PREFETCH_DISTANCE
+            prefetch(&self.slots[home_slot(&near, self.capacity)])
         while self.slots[index].value and not rl_same_id(&self.slots[index].id, id):
             index = (index + 1) & (self.capacity - 1)
         return &self.slots[index]
@@ -128,6 +153,7 @@ cdef class IdTable:
         cdef size_t index
         if slots == NULL:
             return False
+        prefer_huge_pages(slots, capacity * sizeof(IdSlot))
         self.slots = slots
         self.capacity = capacity
         for index in range(old_capacity):
