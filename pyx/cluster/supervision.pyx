@@ -245,6 +245,8 @@ cdef class Supervision:
             for call in actor.away.tasks():  # a drained node has answered for all that it began
                 self.scheduler.book.move(call, QUEUED)
                 self.scheduler.actors.requeue(call)
+                if call.is_cancelled:
+                    self.scheduler.cancel(call, False, False, "cancel() was called")
         return 0
 
 

@@ -362,6 +362,14 @@ cdef class ActorTable:
                 self.book.retry(task, error_value("ActorUnavailableError", report))
                 self.requeue(task)
                 continue
+            if task.is_cancelled:
+                message = (
+                    f"The task {task.definition.name}() was cancelled: cancel() was called, and "
+                    "its actor died before it had stopped."
+                )
+                fields = {"task_id": task.result.hex()}
+                self.book.fail(task, error_value("TaskCancelledError", message, fields))
+                continue
             message = (
                 f"The actor {describe_actor(actor)} is restarting: it died while "
                 f"{task.definition.name}() was under way, which may have had some effect. Call it "

@@ -114,3 +114,18 @@ def test_tasks_that_only_waited_on_a_dead_node_use_no_retry(cluster, gate):
         node = cluster.add_node()
     gate.open()
     assert ray.get([first, *behind]) == [None, *range(10)]
+
+
+@pytest.mark.parametrize("victim", ["worker", "node"])
+def test_a_cancelled_call_stays_cancelled_when_its_actor_dies(cluster, gate, victim):
+    (node,) = start_nodes(cluster, {})
+    actor = Counter.options(max_restarts=-1, max_task_retries=-1, num_cpus=1).remote()
+    running = actor.call.remote(gate.hold)
+    gate.wait_for_arrivals()
+    ray.cancel(running)  # It runs on, since it is no coroutine.
+    if victim == "node":
+        kill_node(cluster, node)
+    else:
+        ray.kill(actor, no_restart=False)
+    with pytest.raises(exceptions.TaskCancelledError):
+        ray.get(running)

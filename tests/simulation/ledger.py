@@ -182,7 +182,7 @@ class Ledger:
                 return self._has_lost_its_node(origin)
             case "ActorUnavailableError":
                 is_disturbed = origin.actor.has_crashed or self.has_lost_node
-                return is_disturbed and (is_limited or self._may_be_cancelled(origin))
+                return is_disturbed and is_limited
             case "ActorDiedError" | "ActorUnschedulableError" | "ActorPlacementGroupRemoved":
                 return self._may_be_dead(origin.actor)
         return False
