@@ -71,6 +71,16 @@ cdef class Cluster(Neighbours):
         had_traffic, self.guests.has_traffic = self.guests.has_traffic, False
         return had_traffic
 
+    def count_routes(self):
+        """How many leases on other nodes, and queues that prefer a node, are kept for reuse."""
+        cdef WorkClass work_class
+        cdef Queue queue
+        count = 0
+        for work_class in self.scheduler.placer.work_classes.values():
+            for queue in work_class.queues.values():
+                count += len(queue.routes) + (queue.preferred != 0)
+        return count
+
     def fetch(self, Record record not None, callback):
         """Calls back when a held object is ready and here, or with the error that prevents it."""
         self.copies.pull(record, callback)
@@ -96,6 +106,7 @@ cdef class Cluster(Neighbours):
             self.holds.home_gone(record, member)
             self.copies.home_changed(record)
         self.guests.member_died(member)
+        self.router.forget_the_dead()
         self.post.fence(member)
 
     def forget(self, Member member not None):

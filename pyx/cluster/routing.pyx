@@ -234,6 +234,19 @@ cdef class Router:
                 self._stand_in_line(queue)
         return 0
 
+    def forget_the_dead(self):
+        """Empty queues are kept for reuse. One that is in use now goes after a later death."""
+        cdef WorkClass work_class
+        cdef Member preferred
+        cdef Queue queue
+        for work_class in self.scheduler.placer.work_classes.values():
+            for key, queue in list(work_class.queues.items()):
+                preferred = self.post.members.get(queue.preferred)
+                if not (queue.is_active or preferred is None or preferred.is_alive):
+                    del work_class.queues[key]
+                for member in [each for each in queue.routes if not each.is_alive]:
+                    del queue.routes[member]
+
     def _stand_in_line(self, Queue queue):
         cdef WorkClass work_class = queue.work_class
         cdef Member member

@@ -233,6 +233,8 @@ cdef class Supervision:
         cdef Task first
         report = f"The {member} is dead: {member.reason}."
         for actor in self._all_actors():
+            if actor.subscribers is not None:
+                actor.subscribers.pop(member, None)
             if actor.record.is_foreign and actor.record.id.node == member.key:
                 self._orphan(actor, member)
             elif actor.host is member and actor.state == ALIVE:

@@ -39,7 +39,7 @@ def no_leaks(patience_s=PATIENCE_S):
         raise
 
 
-NOT_LEAKS = ("workers", "sent_bytes", "known_nodes")
+NOT_LEAKS = ("workers", "sent_bytes", "known_nodes", "known_jobs", "routes")
 
 
 def daemon_counts():

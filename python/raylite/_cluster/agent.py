@@ -5,9 +5,11 @@ Like the scheduler, it has no I/O and no clock of its own, so it runs in the sim
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakValueDictionary
 
 from raylite._cluster import surveys
 from raylite._cluster.bundles import Bundles
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
     from raylite._core.scheduler.effects import Effects
 
 Answer = Callable[[Any], None]
+
+_RECENT_ENDS = 1000
+
+
+class _Job(Job):
+    """A job that can be referred to weakly."""
 
 
 class Surroundings(Protocol):
@@ -52,11 +60,14 @@ class Agent:
         self.me.facts = facts
         self.head: Member | None = None
         self.is_registered = False
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, Job] = {}  # Those that are running.
+        # An ended one is known for as long as something, such as a detached actor, belongs to it.
+        self.known_jobs: WeakValueDictionary[str, Job] = WeakValueDictionary()
         self.bundles = Bundles(self)
         self.drain = Drain(self)
         self.on_actor_change: Callable[[Actor], None] | None = None  # Set on the head.
-        self._ended_jobs: set[str] = set()
+        # Work that was sent before its node knew of the end. Later work says so in its settings.
+        self._recent_ends: OrderedDict[str, None] = OrderedDict()
         self._asks: dict[int, tuple[Answer | None, str, tuple[Any, ...]]] = {}
         self._ask_count = 0
         self._view: dict[str, Any] | None = None
@@ -110,7 +121,7 @@ class Agent:
 
     def start_job(self, driver: Process, settings: dict[str, Any]) -> None:
         settings["node"] = self.me.key
-        driver.job = self.jobs[settings["job_id"]] = Job(settings, driver)
+        driver.job = self._add_job(settings, driver)
         self.ask_head(None, "start_job", settings["job_id"])
 
     def end_job(self, driver: Process) -> None:
@@ -124,11 +135,19 @@ class Agent:
 
     def job(self, settings: dict[str, Any]) -> Job:
         job_id = settings["job_id"]
-        if job_id not in self.jobs:
-            node = self.post.member(settings["node"])
-            is_running = node.is_alive and node is not self.me and job_id not in self._ended_jobs
-            self.jobs[job_id] = Job(settings, node if is_running else None)
-        return self.jobs[job_id]
+        if (job := self.known_jobs.get(job_id)) is not None:
+            return job
+        if job_id in self._recent_ends:
+            settings["has_ended"] = True
+        node = self.post.member(settings["node"])
+        is_running = node.is_alive and node is not self.me and "has_ended" not in settings
+        return self._add_job(settings, node if is_running else None)
+
+    def _add_job(self, settings: dict[str, Any], driver: Process | None) -> Job:
+        job = self.known_jobs[settings["job_id"]] = _Job(settings, driver)
+        if driver is not None:
+            self.jobs[settings["job_id"]] = job
+        return job
 
     def inquire(self, member: Member) -> None:
         self.ask_head(partial(self._node, self.me, member.key), "describe_node", member.key)
@@ -217,10 +236,14 @@ class Agent:
         self.cluster.room_changed()
 
     def _job_ended(self, _: Member, job_id: str) -> None:
-        self._ended_jobs.add(job_id)
-        job = self.jobs.get(job_id)
-        if job is not None and job.driver is not None:
-            self.scheduler.end_job(job)
+        self._recent_ends[job_id] = None
+        if len(self._recent_ends) > _RECENT_ENDS:
+            self._recent_ends.popitem(last=False)
+        self.jobs.pop(job_id, None)
+        if (job := self.known_jobs.get(job_id)) is not None:
+            job.settings["has_ended"] = True
+            if job.driver is not None:
+                self.scheduler.end_job(job)
 
 
 def _is_being_adopted(actor: Actor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -125,7 +126,9 @@ class Disk:
 
 def _copy(source: int, source_at: int, target: int | None, target_at: int, size: int) -> int:
     """Return the checksum of `size` bytes, and write them to `target` if there is one."""
-    buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+    # Once malloc has freed a block this large, it keeps up to twice as much for each thread.
+    flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+    buffer = memoryview(call(mmap.mmap, -1, min(size, _CHUNK_BYTES), flags))
     checksum = copied = 0
     while copied < size:
         count = call(os.preadv, source, [buffer[: size - copied]], source_at + copied)

@@ -113,5 +113,6 @@ class Drivers:
             self._node.chronicle.job_ended(process, _VANISHED)
             self._node.agent.end_job(process)
             self._node.reports.forget(process)
+            process.peer = None  # The cycle would keep its job and rings until a collection.
         if owns_node:
             self._node.owner_gone()

@@ -175,6 +175,8 @@ class Requests(ClusterRequests):
             "disk_bytes": store.disk_bytes,
             "sent_bytes": self._node.transfers.sent_bytes,
             "known_nodes": len(self._node.agent.post.members),
+            "known_jobs": len(self._node.agent.known_jobs),
+            "routes": self._node.agent.cluster.count_routes(),
         }
 
     def _link(self, process: Process) -> Link:

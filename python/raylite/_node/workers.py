@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from raylite import _control
 from raylite._core.wire import trail
@@ -196,7 +197,7 @@ class Workers:
         self.by_pid: dict[int, WorkerProcess] = {}
         self.setups: Setups | None = None  # Until a runtime_env needs one.
         self._node = node
-        self._refused_jobs: set[Job] = set()
+        self._refused_jobs: WeakSet[Job] = WeakSet()
         self._when_empty: Callable[[], None] | None = None
 
     def start(self, worker: Worker) -> None:
