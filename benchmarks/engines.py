@@ -3,6 +3,7 @@
 `task(f)` returns a function that submits a call, and `gather` waits for a list of what that
 returns. `share` prepares a value that many tasks will read. `actor`, on the engines that have
 actors, returns a function that calls one method of a new instance and waits for the answer.
+`new_actors`, where each actor is a process, returns a function that starts some and calls each.
 """
 
 import importlib
@@ -27,6 +28,15 @@ class Raylite:
     def actor(self, cls, method):
         handle = self._ray.remote(cls).options(**self.actor_options).remote()
         return lambda: self.gather(getattr(handle, method).remote())
+
+    def new_actors(self, cls, method):
+        start = self._ray.remote(cls).remote
+
+        def start_and_call(count):
+            handles = [start() for _ in range(count)]
+            return self.gather([getattr(handle, method).remote() for handle in handles])
+
+        return start_and_call
 
 
 class Ray(Raylite):

@@ -65,6 +65,14 @@ def actor_calls(engine):
             yield 1
 
 
+def actor_starts(engine):
+    if hasattr(engine, "new_actors"):
+        start_and_call = engine.new_actors(Counter, "step")
+        while True:
+            check(start_and_call(8), [1] * 8)
+            yield 8
+
+
 def shared_array(engine):
     import numpy
 
@@ -93,6 +101,7 @@ WORKLOADS = {
     "Actor round trips/s": actor_calls,
     "Tasks/s that share an 8 MB array": shared_array,
     "MB/s returned in 8 MB arrays": returned_arrays,
+    "Actors started/s": actor_starts,
 }
 
 

@@ -1,6 +1,7 @@
 """The README and docs/ stay true: their examples run, and the reference names every option."""
 
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def test_example_runs(source, start_python, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(source, "utf-8")
     start_python(script).finish()
+
+
+def test_the_chart_shows_the_published_figures():
+    drawn = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["draw"]()
+    assert drawn == (ROOT / "docs/speed.svg").read_text("utf-8"), "Run benchmarks/chart.py."
 
 
 @pytest.mark.parametrize(
