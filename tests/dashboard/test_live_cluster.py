@@ -17,7 +17,7 @@ from urllib.parse import quote
 import pytest
 
 import raylite as ray
-from raylite import tune
+from raylite import _inquiry, tune
 from raylite.cluster_utils import Cluster
 from raylite.util.metrics import Counter, Gauge, Histogram
 from support import nodes, wait_until
@@ -357,6 +357,8 @@ def test_a_new_head_gets_the_levels_and_counts_from_zero(world):
     cluster, port = world.cluster, int(world.cluster.address.rpartition(":")[2])
     cluster.remove_node(cluster.head_node, allow_graceful=False)
     count.inc(2)
+    # This has the node send its changes, as it does by itself every few seconds.
+    _inquiry.ask(ray._runtime.current, "metrics", "send", node_id=world.other.node_id, timeout_s=1)
     with contextlib.redirect_stderr(io.StringIO()) as said:
         cluster.add_node(**world.head, port=port)
     dashboard = Dashboard.named_in(said.getvalue())

@@ -106,6 +106,12 @@ class Sheets:
             self._send(sheet, False)
         self._node.loop.later(0, partial(self._send_next, processes, done))
 
+    def _is_cut_off(self, head: Member | None) -> bool:
+        membership = self._node.membership
+        if membership is None or head is None or head is self._node.agent.me:
+            return False
+        return not membership.network.is_connected(head.key)
+
     def _wait(self) -> None:
         self._is_ticking = bool(self._sheets or self._owed)
         if self._is_ticking:
@@ -118,6 +124,8 @@ class Sheets:
             sheet.sent_to = head
         if data == sheet.sent and not is_over:
             return True
+        if self._is_cut_off(head):  # It may have died, and would take the increments with it.
+            return False
         changes = sheet.changes(data, is_over)
         if not self._node.telemetry.tell_head("metrics", sheet.number, changes, is_over):
             return False
