@@ -52,9 +52,8 @@ def cell(samples):
     if not samples:
         return "n/a"
     median = statistics.median(samples)
-    return (
-        f"{median:,.{0 if median >= 10 else 1}f} ±{(max(samples) - min(samples)) / 2 / median:.0%}"
-    )
+    spread = (max(samples) - min(samples)) / 2 / median
+    return f"{median:,.{0 if median >= 10 else 1}f} ±{spread:.0%}"
 
 
 def heading(name):
