@@ -17,8 +17,15 @@ from libc.string cimport memcpy, strcmp
 
 from raylite._core.wire.buffer cimport Buffer
 
+from raylite._core.wire.cursor import MalformedError
+
 cdef enum:
     CACHE_LIMIT = 1024
+
+# numpy's own grammar is far wider, and has parts that warn, or that call Python's parser.
+cdef bytes DTYPE_NAME = (
+    br"[<>|]([biufcSU][1-9]\d{0,9}|[mM]8(\[([1-9]\d{0,9})?[A-Za-z]{1,2}\])?)(/\d{1,3}/\d{1,3})?"
+)
 
 cdef object ndarray = None
 cdef object numpy_versions = None
@@ -87,27 +94,45 @@ cdef tuple parse_header(bytes header):
     cdef uint64_t length = 0
     cdef list shape = []
     cdef int axis
+    from math import prod
+    from re import fullmatch
+
     if len(header) < 2 or len(header) <= 2 + 8 * raw[1] or header[:1] not in (b"C", b"F", b"c"):
-        raise ValueError(f"Malformed array header: {header!r}.")
+        raise MalformedError(f"Malformed array header: {header!r:.200}.")
     if ndarray is None:
         import_numpy()
     for axis in range(raw[1]):
         memcpy(&length, raw + 2 + 8 * axis, sizeof(length))
         shape.append(length)
-    dtype = numpy_versions.dtype_of(header[2 + 8 * raw[1]:].decode())
-    if plain_name(dtype) is None:
-        raise ValueError(f"Malformed array header: {dtype!r} is not a plain dtype.")
-    return tuple(shape), dtype, "F" if raw[0] == b"F" else "C", raw[0] == b"c"
+    name = header[2 + 8 * raw[1]:]
+    try:
+        dtype = numpy_versions.dtype_of(name.decode()) if fullmatch(DTYPE_NAME, name) else None
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype.itemsize <= 0:
+        raise MalformedError(f"Malformed array header: {name!r:.200} is no plain dtype here.")
+    size = prod(shape) * dtype.itemsize
+    return tuple(shape), dtype, "F" if raw[0] == b"F" else "C", raw[0] == b"c", size
 
 
 cpdef object join_array(bytes header, object data):
     """An array over `data`, which it keeps alive and does not copy."""
     cdef tuple parsed = parsed_headers.get(header)
+    cdef Py_buffer view
+    cdef Py_ssize_t given_size
     if parsed is None:
         parsed = parse_header(header)
         if len(parsed_headers) >= CACHE_LIMIT:
             parsed_headers.clear()
         parsed_headers[header] = parsed
-    shape, dtype, order, is_private = parsed
-    array = ndarray(shape, dtype, data, 0, None, order)
+    shape, dtype, order, is_private, size = parsed
+    PyObject_GetBuffer(data, &view, PyBUF_STRIDES)
+    given_size = view.len
+    PyBuffer_Release(&view)
+    if size != given_size:
+        raise MalformedError(f"Malformed array: {given_size} bytes do not fit the shape {shape}.")
+    try:
+        array = ndarray(shape, dtype, data, 0, None, order)
+    except ValueError as error:
+        raise MalformedError(f"Malformed array, or beyond this numpy: {error}") from None
     return array.copy() if is_private else array

@@ -17,6 +17,8 @@ from raylite._core.wire.cursor cimport Cursor, take
 from raylite._core.wire.ids cimport Resolver
 from raylite._core.wire.layout cimport rl_id
 
+from raylite._core.wire.cursor import MalformedError
+
 cdef enum:
     STRICTEST_DTYPE_ALIGNMENT = 16
 
@@ -60,9 +62,12 @@ cdef class Decoder:
             data = take(&self.cursor, word)
             if tag == TAG_BYTES:
                 return data[:word]
-            return PyUnicode_DecodeUTF8(<char*>data, word, b"surrogatepass")
+            try:
+                return PyUnicode_DecodeUTF8(<char*>data, word, b"surrogatepass")
+            except UnicodeDecodeError:
+                raise MalformedError("Malformed value: a string is not UTF-8.") from None
         if depth > DEPTH_LIMIT + 1:
-            raise ValueError("Malformed value: it is nested too deeply.")
+            raise MalformedError("Malformed value: it is nested too deeply.")
         if tag == TAG_TUPLE:
             word = self._count()
             items = PyTuple_New(word)
@@ -79,7 +84,11 @@ cdef class Decoder:
             mapping = {}
             for _index in range(word):
                 key = self.read(depth + 1)
-                mapping[key] = self.read(depth + 1)
+                item = self.read(depth + 1)
+                try:
+                    mapping[key] = item
+                except TypeError:
+                    raise MalformedError("Malformed value: a key cannot be hashed.") from None
             return mapping
         if self.resolver is not None:
             if tag == TAG_ARRAY:
@@ -95,7 +104,7 @@ cdef class Decoder:
                 word = self._word()
                 if word < <uint64_t>len(self.dependencies):
                     return self.dependencies[word]
-        raise ValueError(f"Malformed value: the tag {<int>tag} cannot stand here.")
+        raise MalformedError(f"Malformed value: the tag {<int>tag} cannot stand here.")
 
     cdef bint at_end(self) noexcept:
         return self.cursor.at == self.cursor.end
@@ -108,7 +117,7 @@ cdef class Decoder:
     cdef uint64_t _count(self) except? 0:
         cdef uint64_t count = self._word()
         if count > <uint64_t>(self.cursor.end - self.cursor.at):
-            raise ValueError(f"Malformed value: {count} items cannot fit in it.")
+            raise MalformedError(f"Malformed value: {count} items cannot fit in it.")
         return count
 
     cdef object _view(self, const char* address, uint64_t size):
@@ -149,7 +158,11 @@ cdef Decoder decoder_over(const char* data, size_t size, object owner, Resolver 
 
 
 cpdef object decode_plain(bytes data):
-    return decoder_over(data, len(data), data, None).read(0)
+    cdef Decoder decoder = decoder_over(data, len(data), data, None)
+    value = decoder.read(0)
+    if not decoder.at_end():  # a count that has shrunk would lose items unnoticed
+        raise MalformedError("Malformed value: bytes are left over after it.")
+    return value
 
 
 def decode(bytes data not None):

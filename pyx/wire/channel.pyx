@@ -12,14 +12,21 @@ from libc.string cimport memcpy
 from raylite._core.wire.buffer cimport Buffer
 from raylite._core.wire.layout cimport (
     RL_FRAME_LIMIT_BYTES, RL_LABEL_BYTES, RL_PROTOCOL_VERSION, RL_RING_BYTES, rl_board,
-    rl_channel, rl_compare_and_swap, rl_event_ring, rl_fence, rl_frame, rl_load, rl_set_bits,
-    rl_store, rl_swap,
+    rl_channel, rl_compare_and_swap, rl_event_ring, rl_fence, rl_frame, rl_load, rl_ring,
+    rl_set_bits, rl_store, rl_swap,
 )
 from raylite._core.wire.mapping cimport Mapping
+
+from raylite._core.wire.cursor import MalformedError
 
 PROTOCOL_VERSION = RL_PROTOCOL_VERSION
 CHANNEL_BYTES = sizeof(rl_channel)
 BOARD_BYTES = sizeof(rl_board)
+
+
+cdef inline uint32_t limit_for_writer(const rl_ring* ring) noexcept:
+    """Frames stay aligned, whatever has been written over the reader's head."""
+    return (rl_load(&ring.head) & ~<uint32_t>7) + RL_RING_BYTES
 
 
 @cython.final
@@ -45,7 +52,7 @@ cdef class Channel:
                 "Split the values or refs in it over several calls."
             )
         if size > <uint32_t>(self.write_limit - self.write_at):
-            self.write_limit = rl_load(&self.outbound.head) + RL_RING_BYTES
+            self.write_limit = limit_for_writer(self.outbound)
         if (
             self.backlog.size == 0
             and size <= <uint32_t>(self.write_limit - self.write_at)
@@ -74,7 +81,7 @@ cdef class Channel:
     cdef void _drain_backlog(self) noexcept:
         cdef uint32_t offset
         cdef size_t count
-        self.write_limit = rl_load(&self.outbound.head) + RL_RING_BYTES
+        self.write_limit = limit_for_writer(self.outbound)
         while self.backlog_at < self.backlog.size and self.write_at != self.write_limit:
             offset = self.write_at % RL_RING_BYTES
             count = min(
@@ -97,9 +104,12 @@ cdef class Channel:
             self.partial.drop_front(self.partial.size)
         while True:
             if self.read_at == self.read_limit:
-                self.read_limit = rl_load(&self.inbound.tail)
-                if self.read_at == self.read_limit:
+                available = rl_load(&self.inbound.tail) - self.read_at
+                if available == 0:
                     return NULL
+                if available % 8 or available > RL_RING_BYTES:
+                    raise MalformedError(f"Malformed ring: it claims to hold {available} bytes.")
+                self.read_limit += available
             offset = self.read_at % RL_RING_BYTES
             available = min(<uint32_t>(self.read_limit - self.read_at), RL_RING_BYTES - offset)
             if self.partial.size:
@@ -108,7 +118,7 @@ cdef class Channel:
                 frame = <const rl_frame*>(self.inbound_bytes + offset)
                 missing = frame.size
                 if missing == 0 or missing % 8 or missing > RL_FRAME_LIMIT_BYTES:
-                    raise ValueError(f"Malformed frame: its size is {missing}.")
+                    raise MalformedError(f"Malformed frame: its size is {missing}.")
                 if missing <= available:
                     self.read_at += missing
                     return frame

@@ -11,6 +11,10 @@ ctypedef struct Cursor:
     const char* end
 
 
+cdef int overrun(uint64_t size, uint64_t left) except -1
+cdef int misplaced(int form) except -1
+
+
 cdef inline Cursor over_frame(const rl_frame* frame) noexcept:
     return Cursor(<const char*>frame, <const char*>frame + frame.size)
 
@@ -18,7 +22,7 @@ cdef inline Cursor over_frame(const rl_frame* frame) noexcept:
 cdef inline const char* take(Cursor* cursor, uint64_t size) except NULL:
     cdef const char* start = cursor.at
     if size > <uint64_t>(cursor.end - start):
-        raise ValueError(f"Malformed data: {size} bytes announced, {cursor.end - start} left.")
+        overrun(size, cursor.end - start)
     cursor.at += size
     return start
 
@@ -38,6 +42,13 @@ cdef inline const rl_id* value_refs(const rl_value* value) noexcept:
 
 cdef inline const char* value_bytes(const rl_value* value) noexcept:
     return <const char*>(value_refs(value) + value.ref_count)
+
+
+cdef inline bytes inline_copy(const rl_value* value):
+    """The bytes of a value that has been taken, and that has no other form where it stands."""
+    if value.form != RL_INLINE:
+        misplaced(value.form)
+    return value_bytes(value)[:value.size]
 
 
 cdef inline char* write_value_header(
