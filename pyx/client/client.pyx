@@ -9,16 +9,18 @@ from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_
 from raylite._core.serialization.encoder cimport Encoder, encode_plain
 from raylite._core.store.windows cimport Windows
 from raylite._core.wire.cursor cimport (
-    Cursor, inline_size, over_frame, take, take_value, value_bytes, write_inline,
+    Cursor, inline_copy, inline_size, over_frame, take, take_value, write_inline,
 )
 from raylite._core.wire.ids cimport Identified
 from raylite._core.wire.layout cimport (
-    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_FOREVER, RL_INLINE,
-    RL_INLINE_LIMIT_BYTES, RL_NOTICE, RL_OBJECT, RL_PUT, RL_REPLY, RL_REQUEST, RL_RESUMED,
-    RL_WATCH, rl_blocked, rl_event_ring, rl_frame, rl_id, rl_request, rl_subject,
+    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_EXECUTE, RL_FOREVER, RL_INLINE,
+    RL_INLINE_LIMIT_BYTES, RL_NOTICE, RL_OBJECT, RL_ORDER, RL_PUT, RL_REPLY, RL_REQUEST, RL_RESUMED,
+    RL_WATCH, rl_blocked, rl_event_ring, rl_execute, rl_frame, rl_id, rl_request, rl_subject,
     rl_value,
 )
 from raylite._core.wire.mapping cimport Mapping
+
+from raylite._core.wire.cursor import MalformedError
 
 cdef enum:
     CACHED_PUT_BYTES = 8192  # a process keeps its own copy of what it puts, up to this size
@@ -221,20 +223,21 @@ cdef class Client(Connection):
         return ref
 
     cdef int receive(self, const rl_frame* frame) except -1:
-        cdef Cursor cursor
-        cdef const rl_value* value
+        cdef Cursor cursor = over_frame(frame)
         if frame.kind == RL_OBJECT:
             return self._receive_object(frame)
         if frame.kind == RL_REPLY:
             return self._receive_reply(frame)
         if frame.kind == RL_NOTICE:
-            cursor = over_frame(frame)
             take(&cursor, sizeof(rl_frame))
-            value = take_value(&cursor)
-            self.notices.append(value_bytes(value)[:value.size])
+            self.notices.append(inline_copy(take_value(&cursor)))
             rl_event_ring(self.service_fd)
-        else:
+        elif frame.kind == RL_ORDER or (
+            frame.kind == RL_EXECUTE and frame.size >= sizeof(rl_execute)
+        ):
             self.inbox.append((<const char*>frame)[:frame.size])
+        else:
+            raise MalformedError(f"Malformed frame: kind {frame.kind}, of {frame.size} bytes.")
         return 0
 
     cdef int _receive_object(self, const rl_frame* frame) except -1:
@@ -244,8 +247,8 @@ cdef class Client(Connection):
         cdef ObjectRef ref = self.refs.find(&head.id)
         if ref is None or ref.state == READY:
             return 0
-        if value.form == RL_INLINE:
-            ref.data = value_bytes(value)[:value.size]
+        if value.form == RL_INLINE or value.is_error:
+            ref.data = inline_copy(value)
         ref.is_error = value.is_error
         ref.state = READY
         self.arrival_count += 1
@@ -262,10 +265,12 @@ cdef class Client(Connection):
         cdef const rl_request* head = <const rl_request*>take(&cursor, sizeof(rl_request))
         cdef const rl_value* value = take_value(&cursor)
         # If its asker has given up, the reply dies here, and with it any pin.
-        cdef Reply reply = self.replies.pop(head.number)
+        cdef Reply reply = self.replies.pop(head.number, None)
+        if reply is None:
+            raise MalformedError(f"Malformed frame: no request has the number {head.number}.")
         reply.value = value[0]
-        if value.form == RL_INLINE:
-            reply.data = value_bytes(value)[:value.size]
+        if value.form == RL_INLINE or value.is_error or (reply.id.node and not head.id.node):
+            reply.data = inline_copy(value)
         elif head.id.node:
             reply.pin = self.refs.adopt_pin(&head.id, value)
         reply.has_arrived = True

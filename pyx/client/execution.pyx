@@ -13,7 +13,9 @@ from raylite._core.client.connection cimport Waiter, deadline_after
 from raylite._core.client.results cimport open_reply
 from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_over
 from raylite._core.serialization.encoder cimport Encoder
-from raylite._core.wire.cursor cimport Cursor, over_frame, take, take_value, value_bytes
+from raylite._core.wire.cursor cimport (
+    Cursor, inline_copy, misplaced, over_frame, take, take_value, value_bytes,
+)
 from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.layout cimport (
     RL_DONE, RL_EXECUTE, RL_FAILED, RL_FETCH, RL_FOREVER, RL_INLINE, RL_PACKED_ARGUMENTS, RL_PIN,
@@ -143,7 +145,7 @@ cdef class Executor:
         """Obeys the orders that have come, and returns the next call that is still ours."""
         cdef Client client = self.client
         cdef const rl_execute* head
-        cdef const rl_value* order
+        cdef Cursor cursor
         cdef bytes frame
         cdef Call call
         while True:
@@ -161,8 +163,9 @@ cdef class Executor:
                 client.inbox_at = 0
             head = <const rl_execute*><const char*>frame
             if head.frame.kind != RL_EXECUTE:
-                order = <const rl_value*>(<const char*>frame + sizeof(rl_frame))
-                self.worker.obey(*decode_plain(value_bytes(order)[:order.size]))
+                cursor = over_frame(&head.frame)
+                take(&cursor, sizeof(rl_frame))
+                self.worker.obey(*decode_plain(inline_copy(take_value(&cursor))))
             elif client.channel.claim(head.ticket):
                 break
         if self.last_callee is None or not rl_same_id(&head.definition, &self.last_definition):
@@ -203,6 +206,8 @@ cdef class Executor:
         cdef uint32_t count = head.dependency_count
         cdef list dependencies = None
         cdef Decoder decoder
+        if given.form != RL_INLINE:
+            misplaced(given.form)
         call.started_ns = rl_now_ns()
         call.thread = PyThread_get_thread_ident()
         if call.callee.function is None:
@@ -224,7 +229,7 @@ cdef class Executor:
         cdef const rl_id* id = <const rl_id*>take(cursor, sizeof(rl_id))
         cdef const rl_value* value = take_value(cursor)
         if value.is_error:
-            raise DependencyFailed(client.open_error(value_bytes(value)[:value.size]))
+            raise DependencyFailed(client.open_error(inline_copy(value)))
         if value.form == RL_INLINE:
             return decoder_over(value_bytes(value), value.size, call.frame, client.refs)
         if value.form == RL_STORED:

@@ -9,6 +9,7 @@ of corrupting an object.
 
 cimport cython
 from cpython.dict cimport PyDict_GetItem
+from libc.errno cimport EIO
 from libc.stdint cimport uint64_t
 
 from raylite._core.wire.layout cimport RL_IN_FILE, rl_value
@@ -16,6 +17,8 @@ from raylite._core.wire.mapping cimport Mapping
 
 import os
 import resource
+
+from raylite._core.wire.cursor import MalformedError
 
 
 cdef extern from "Python.h":
@@ -55,11 +58,15 @@ cdef class Windows:
                 f"{self.spill_folder}/{value.place}", os.O_RDWR if writable else os.O_RDONLY
             )
             try:
+                if os.fstat(fd).st_size < value.size:  # reading past its end would be a SIGBUS
+                    raise OSError(EIO, f"the spill file {value.place} has been cut short")
                 mapping = self._exactly(fd, 0, value.size, writable)
             finally:
                 os.close(fd)
             address[0] = mapping.address
             return mapping
+        if end < value.place or end > self.arena_bytes:
+            raise MalformedError(f"Malformed frame: the store ends before byte {end}.")
         try:
             mapping = self._window(
                 start, min(end + -end % self.grain_bytes, self.arena_bytes), writable
