@@ -15,6 +15,8 @@ from raylite._core.wire.trail cimport RL_MESSAGE, note
 
 from collections import deque
 
+from raylite._core.wire.cursor import MalformedError
+
 
 @cython.final
 cdef class Post:
@@ -27,6 +29,15 @@ cdef class Post:
         self.listed = []
         self.confirming = {}
         self.gate = deque()
+
+    def check(self, messages):
+        """Refuses what is not a batch of messages that this node has handlers for."""
+        if type(messages) is not list:
+            raise MalformedError("Malformed batch: it is not a list.")
+        for message in <list>messages:
+            name = (<tuple>message)[0] if type(message) is tuple and message else None
+            if type(name) is not str or name not in self.handlers:
+                raise MalformedError(f"Malformed batch: no message is named {name!r:.80}.")
 
     def receive(self, uint32_t key, list messages not None):
         cdef Member sender = self.member(key)

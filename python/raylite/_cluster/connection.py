@@ -36,6 +36,7 @@ class Connection:
         self.silent_ticks = self.lively_ticks = 0
         self.unsent_bytes = 0
         self.is_open = True
+        self.problem: str | None = None  # What was malformed, if that is why it is closed.
         self._loop = loop
         self._socket = sock
         self._fd = sock.fileno()
@@ -62,9 +63,9 @@ class Connection:
             self._unsent.append(memoryview(data)[count:])
             self.unsent_bytes += len(data) - count
 
-    def close(self) -> None:
+    def close(self, problem: str | None = None) -> None:
         if self.is_open:
-            self.is_open = False
+            self.is_open, self.problem = False, problem
             self._loop.unwatch(self._fd)
             self._socket.close()
             self._unsent.clear()
@@ -108,7 +109,7 @@ class Connection:
             size, source, target, round, sequence, ack = HEADER.unpack_from(received, start)
             end = start + HEADER.size + size
             if size > PAYLOAD_LIMIT_BYTES:
-                self.close()
+                self.close(f"Malformed frame: its size is {size}.")
             elif end <= len(received):
                 payload, start = bytes(received[end - size : end]), end
                 self._on_frame(self, source, target, round, sequence, ack, payload)

@@ -31,6 +31,7 @@ class DetachedActors:
         self._agent.on_actor_change = self._changed
         states = head.journal.tables.get("actor_states", {})
         for binary, row in head.journal.tables.get("actors", {}).items():
+            _check_stored(binary, row)
             if "recipe" not in row:  # Its creator has yet to send the constructor's arguments.
                 self._supervise(self._agent.post.member(row["creator"]), binary, row)
                 continue
@@ -137,3 +138,12 @@ class DetachedActors:
         journal.delete("actor_states", binary)
         assert actor.death is not None
         self._head.submissions.actor_died(binary, actor.death)
+
+
+def _check_stored(binary: bytes, row: dict[str, Any]) -> None:
+    """Check what the core takes on trust. Whatever else is wrong raises where it is used."""
+    constraint = row.get("recipe", row["description"])["constraint"]
+    match row["description"], row["name"], constraint:
+        case {"kind": "constructor", "result_count": 0}, None | (str(), str()), None | (_, _, _):
+            return
+    raise ValueError(f"the actor {binary.hex()} has a wrong description, name or constraint")

@@ -34,6 +34,18 @@ _STRANGER = {
 }
 
 
+def restore_head(agent: Agent, journal: Journal, node_timeout_s: float) -> Head:
+    """Rows in Redis have no checksum, and others can write there, so any of them may be wrong."""
+    try:
+        return Head(agent, journal, node_timeout_s)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise OSError(
+            f"The head's journal has an entry that this raylite cannot use ({error!r:.200}). "
+            "Restore a backup, start the raylite that wrote it, or remove the journal to start an "
+            "empty cluster."
+        ) from error
+
+
 class Head:
     def __init__(self, agent: Agent, journal: Journal, node_timeout_s: float) -> None:
         self.agent = agent

@@ -16,13 +16,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from raylite._cluster.resp import Keys, check_version, pack
+from raylite._cluster.resp import Keys, check_version, pack, unpack
 
 if TYPE_CHECKING:
     from raylite._cluster.journal import Changes, Records
 
 _COMPACT_BYTES = 1 << 20
-_FEED_BYTES = 16 << 10  # The reader moves all that it holds after every few commands.
 _SEAL = re.compile(rb":_journal\r\n\$3\r\ncrc\r\n\$8\r\n.{8}\r\n", re.DOTALL)
 
 
@@ -144,11 +143,11 @@ class FileBackend:
         records: Records = {}
         if self._seal(self._keys.set_version).startswith(data):
             return records, 0
-        self._check_header(next(_commands(data), []))
+        self._check_header(next(unpack(data), ([], 0))[0])
         changes: Changes = {}
         good = at = 0
-        for command in _commands(data):
-            start, at = at, at + len(pack(*command))
+        for command, end in unpack(data):
+            start, at = at, end
             match command:
                 case [b"HSET", self._keys.meta, b"crc", _]:
                     if self._seal(data[good:start]) != data[good:at]:
@@ -187,19 +186,3 @@ class FileBackend:
             "Restore a backup, move it away to start an empty cluster, or give up the later "
             f"changes with: truncate -s {good} {self.place}"
         )
-
-
-def _commands(data: bytes) -> Iterator[list[bytes]]:
-    """The commands up to the first that is incomplete or malformed."""
-    import hiredis
-
-    reader = hiredis.Reader()
-    for start in range(0, len(data), _FEED_BYTES):
-        reader.feed(data[start : start + _FEED_BYTES])
-        try:
-            while (command := reader.gets()) is not False:
-                if type(command) is not list or any(type(word) is not bytes for word in command):
-                    return
-                yield command
-        except (hiredis.HiredisError, MemoryError, TypeError, ValueError):
-            return

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raylite._cluster import addresses, handshake
+from raylite._cluster import addresses, greetings, handshake
 from raylite._cluster.addresses import format_address
 from raylite._cluster.journal import Journal, open_journal
 from raylite._cluster.listener import Listener
@@ -35,6 +35,7 @@ _HEAD_NOTICE_S = 3.0
 _HEAD_PATIENCE_S = {"node": 3600.0, "driver": 120.0}
 _PAUSED_HEAD_PATIENCE_S = 86400.0
 _PROBES = 3
+_SAME_RAYLITE = "Install the same raylite on both nodes."
 _FENCED = "It is no longer a member of this cluster: "
 
 
@@ -193,7 +194,12 @@ class Membership:
     ) -> tuple[socket.socket, dict[str, Any]]:
         """Connect to the node with this key, or with 0 to the head. This blocks."""
         hello = {**self.hello(target, purpose), **more}
-        return handshake.dial(address, self.credentials, hello, DIAL_S)
+        sock, answer = handshake.dial(address, self.credentials, hello, DIAL_S)
+        if not greetings.is_answer(answer):
+            sock.close()
+            text = f"The answer of {format_address(*address)} is malformed. {_SAME_RAYLITE}"
+            raise handshake.HandshakeError(text, True)
+        return sock, answer
 
     def hello(self, target: int, purpose: str) -> dict[str, Any]:
         return {"purpose": purpose, "key": self.key, "target": target, "cluster": self.cluster_id}
@@ -236,6 +242,16 @@ class Membership:
     def heard(self, key: int) -> None:
         if self._node.head is not None:
             self._node.head.heard(key)
+
+    def check(self, messages: object) -> None:
+        self._node.agent.post.check(messages)
+
+    def garbled(self, key: int, problem: str) -> None:
+        member = self._node.agent.post.members.get(key) or "node at its other end"
+        self._node.output.log(
+            f"Closed a connection with the {member}. {problem} If that goes on, check the "
+            "network, and that both have the same raylite."
+        )
 
     def receive(self, key: int, messages: list[tuple[Any, ...]]) -> None:
         self._node.server.heard_from_node()
@@ -304,6 +320,8 @@ class Membership:
     # Connections that others dial.
 
     def _answer(self, hello: dict[str, Any]) -> dict[str, Any]:
+        if not greetings.is_hello(hello):
+            return {"refused": f"The hello is malformed. {_SAME_RAYLITE}"}
         head = self._node.head
         where = format_address(self.ip, self.port)
         if not hello["target"] and head is None:

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._cluster.connection import Connection
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._core.wire.cursor import MalformedError
 
 if TYPE_CHECKING:
     from raylite._cluster.membership import Membership
@@ -207,6 +208,8 @@ class Network:
 
     def _on_close(self, connection: Connection) -> None:
         self._connections.remove(connection)
+        if connection.problem is not None:
+            self._membership.garbled(connection.key, connection.problem)
         self._reroute(connection.key)
         if connection.key in self._channels and not self.is_connected(connection.key):
             self._dial_soon(self._channels[connection.key])
@@ -247,8 +250,9 @@ class Network:
             return  # A repeat, or one after a gap that the sender will fill.
         try:
             messages = decode_plain(payload)
-        except (ValueError, TypeError):
-            way.close()
+            self._membership.check(messages)
+        except MalformedError as error:
+            way.close(str(error))
             return
         channel.received = sequence
         if channel.bytes_to_acknowledge > _ACK_BYTES:

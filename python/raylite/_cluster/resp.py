@@ -6,11 +6,35 @@ raylite:<cluster name>:_journal describes the journal itself, and holds the form
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+
 VERSION = 1
+_COUNT = re.compile(rb"\*(\d{1,2})\r\n")
+_LENGTH = re.compile(rb"\$(\d{1,18})\r\n")
 
 
 def pack(*words: bytes) -> bytes:
     return b"*%d\r\n%b" % (len(words), b"".join(b"$%d\r\n%b\r\n" % (len(w), w) for w in words))
+
+
+def unpack(data: bytes) -> Iterator[tuple[list[bytes], int]]:
+    """Yield each command and where it ends, up to the first that is incomplete or malformed.
+
+    hiredis is not for damaged files: it makes room for as many items as a count announces.
+    """
+    at = 0
+    while count := _COUNT.match(data, at):
+        words, at = [], count.end()
+        for _ in range(int(count[1])):
+            if (length := _LENGTH.match(data, at)) is None:
+                return
+            end = length.end() + int(length[1])
+            if not data.startswith(b"\r\n", end):
+                return
+            words.append(data[length.end() : end])
+            at = end + 2
+        yield words, at
 
 
 def check_version(stored: bytes, place: str) -> None:

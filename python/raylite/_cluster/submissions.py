@@ -31,6 +31,16 @@ _ERROR_TYPES = {
     "ActorUnschedulableError": "JOB_SUPERVISOR_ACTOR_UNSCHEDULABLE",
 }
 _DIED = "JOB_SUPERVISOR_ACTOR_DIED"
+_FIELDS: dict[str, Any] = {
+    **dict.fromkeys(("submission_id", "entrypoint", "status", "message", "supervisor_job_id"), str),
+    **dict.fromkeys(("error_type", "job_id", "node_id", "node_ip", "log_folder"), str | None),
+    **dict.fromkeys(("end_time", "exit_code", "node_key", "pid"), int | None),
+    **dict.fromkeys(("metadata", "runtime_env", "packages", "driver"), object),
+    "actor": bytes,
+    "start_time": int,
+    "grace_s": float | int | None,
+    "is_stopping": bool,
+}
 # What `ActorClass` would say of the supervisor's class. The pickle only names it.
 _SUPERVISOR: Row = {
     "kind": "constructor",
@@ -58,6 +68,7 @@ class Submissions:
                     f"raylite reads format {VERSION}. Start the head with the later raylite that "
                     "wrote it."
                 )
+            _check_stored(key.decode(), row)
             self._rows[key.decode()] = row
         self._open = {row["actor"]: row for row in self._rows.values() if row["end_time"] is None}
         self._stop_waiters: dict[str, Callable[[None], None]] = {}
@@ -241,6 +252,25 @@ class Submissions:
     def _write(self, row: Row, **changes: Any) -> None:
         row.update(changes)
         self._head.journal.set(_TABLE, row["submission_id"].encode(), row)
+
+
+def _check_stored(name: str, row: Row) -> None:
+    wrong = [
+        key for key, kind in _FIELDS.items() if not (key in row and isinstance(row[key], kind))
+    ]
+    if not wrong and row["submission_id"] != name:
+        wrong = ["submission_id"]
+    if (
+        not wrong
+        and row["end_time"] is None
+        and (row["is_stopping"] or row["node_key"] is not None)
+    ):
+        wrong = [key for key in ("node_id", "grace_s") if row[key] is None]
+    if wrong:
+        raise OSError(
+            f"The journal is damaged: the job {name!r} has no valid {wrong[0]}. Restore a backup, "
+            f"or delete that entry from the table {_TABLE!r}."
+        )
 
 
 def _now_ms() -> int:
