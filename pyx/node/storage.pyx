@@ -11,11 +11,13 @@ from raylite._core.node.outbox cimport Outbox, Peer
 from raylite._core.scheduler.objects cimport is_here
 from raylite._core.scheduler.records cimport Record
 from raylite._core.store.store cimport Blob, is_readable
-from raylite._core.wire.cursor cimport value_bytes, value_refs
+from raylite._core.wire.cursor cimport misplaced, value_bytes, value_refs
 from raylite._core.wire.ids cimport IdTable
-from raylite._core.wire.layout cimport RL_INLINE, rl_id, rl_value
+from raylite._core.wire.layout cimport RL_INLINE, RL_STORED, rl_id, rl_value
 
 from functools import partial
+
+from raylite._core.wire.cursor import MalformedError
 
 
 @cython.final
@@ -28,7 +30,10 @@ cdef class Storage:
         self.errors = errors
 
     cdef int allocate(self, Peer peer, uint64_t number, uint64_t size) except -1:
-        cdef Blob blob = self.store.allocate_now(size)
+        cdef Blob blob
+        if number in peer.allocations:
+            raise MalformedError(f"Malformed frame: the allocation {number} exists already.")
+        blob = self.store.allocate_now(size)
         peer.allocations[number] = blob
         if blob is not None:
             return self.outbox.reply_with_place(peer, number, NULL, blob)
@@ -41,7 +46,7 @@ cdef class Storage:
             self.outbox.reply(peer, number, self.errors.full(size, error), True)
             return
         self.outbox.reply_with_place(peer, number, NULL, blob)
-        if number in peer.allocations:
+        if peer.allocations.get(number, blob) is None:
             peer.allocations[number] = blob
         else:
             self._drop(blob)
@@ -68,7 +73,11 @@ cdef class Storage:
             return 0 if value.form == RL_INLINE else self.abandon(peer, value.place)
         nested = self.records_of(value_refs(value), value.ref_count)
         if value.form != RL_INLINE:
-            blob = peer.allocations.pop(value.place)
+            if value.form != RL_STORED:
+                misplaced(value.form)
+            blob = peer.allocations.pop(value.place, None)
+            if blob is None:
+                raise MalformedError(f"Malformed frame: there is no allocation {value.place}.")
             self.store.seal(blob)
             return self.objects.complete(record, None, blob, nested, False)
         self.objects.complete(record, value_bytes(value)[:value.size], None, nested, value.is_error)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylite import _control
 from raylite._cluster.agent import Agent
-from raylite._cluster.head import Head
+from raylite._cluster.head import Head, restore_head
 from raylite._cluster.journal import Journal
 from raylite._cluster.transfers import Transfers
 from raylite._constraints import NODE_ID_LABEL
@@ -32,6 +32,7 @@ from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERS
 from raylite._node.chronicle import Chronicle
 from raylite._node.disk import Disk
 from raylite._node.drivers import Drivers
+from raylite._node.expulsion import expel
 from raylite._node.inquiries import Inquiries
 from raylite._node.links import Link
 from raylite._node.memory_monitor import MemoryMonitor
@@ -160,7 +161,7 @@ class Node:
             self.head = Head(self.agent, Journal(), float("inf"))
         elif self.role == "head":
             timeout_s = self.config["cluster"]["node_timeout_s"]
-            self.head = Head(self.agent, self.membership.journal, timeout_s)
+            self.head = restore_head(self.agent, self.membership.journal, timeout_s)
         # Under a quota, time spent spinning is time that the tasks do not get.
         quota = cgroups.cpu_quota()
         self._may_spin = quota is None or quota >= len(os.sched_getaffinity(0))
@@ -173,6 +174,7 @@ class Node:
             self._may_spin,
             Requests(self),
             self.store_errors,
+            partial(expel, self),
         )
 
     def link(self, process: Process, sock: socket.socket) -> Link:

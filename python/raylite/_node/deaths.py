@@ -41,6 +41,8 @@ def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tupl
         return f"{who} {describe_exit(code)}, after it had been asked to leave.", False
     if memory_report is not None:
         lines = [f"{who} {memory_report}"]
+    elif process.was_expelled:
+        lines = [f"{who} was ended by raylite, because its messages were garbled."]
     elif process.was_killed and code == -signal.SIGKILL:
         why = "its node is stopping" if node.is_stopping else "of kill(), cancel() or its job's end"
         lines = [f"{who} was killed by raylite, because {why}."]

@@ -61,7 +61,7 @@ class Drivers:
             if owns_node:
                 node.stop("its driver could not attach")
             return
-        link.on_hangup = gone = partial(self._gone, process)
+        link.on_hangup = gone = partial(self.drop, process, _VANISHED)
         # A driver in another pid namespace has no pid here.
         watch = ExitWatch(node.loop, process.pid, gone) if process.pid else None
         self._drivers[process] = _Driver(link, watch, owns_node)
@@ -101,7 +101,8 @@ class Drivers:
             return
         self.admit(sock, owns_node=False)
 
-    def _gone(self, process: Process) -> None:
+    def drop(self, process: Process, failure: str) -> None:
+        """Close its link and end its job, which has failed so unless it has ended already."""
         if process not in self._drivers:
             return
         link, watch, owns_node = self._drivers[process]
@@ -110,7 +111,7 @@ class Drivers:
         link.close()
         del self._drivers[process]
         if process.job is not None:
-            self._node.chronicle.job_ended(process, _VANISHED)
+            self._node.chronicle.job_ended(process, failure)
             self._node.agent.end_job(process)
             self._node.reports.forget(process)
             process.peer = None  # The cycle would keep its job and rings until a collection.

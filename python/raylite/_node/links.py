@@ -10,6 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylite import _control
+from raylite._core.wire.cursor import MalformedError
+from raylite._node.expulsion import expel
 
 if TYPE_CHECKING:
     from raylite._core.node.outbox import Peer
@@ -78,6 +80,10 @@ class Link:
         try:
             message, fds = _control.receive(self._socket)
         except BlockingIOError:
+            return False
+        except MalformedError as error:  # It has written to a descriptor that is not its own.
+            self._node.loop.unwatch(self._socket.fileno())
+            expel(self._node, self.peer.process, str(error))
             return False
         except OSError:
             # With no descriptor to learn of their end by, the pins can only be kept for good.

@@ -41,7 +41,7 @@ class WorkerProcess:
         self.link: Link | None = None
         self.streams: list[Stream] = []
         self.memory_report: str | None = None  # Set if the memory monitor killed it.
-        self.was_killed = False
+        self.was_killed = self.was_expelled = False
         self._node = node
         self._their_socket: socket.socket | None = None
         self._template: Template | None = None

@@ -26,6 +26,7 @@ class Server(Turn):
         may_spin: bool,
         requests: Requests,
         store_errors: StoreErrors,
+        expel: Callable[[Process, str], None],
     ) -> Self: ...
     @property
     def outbox(self) -> Outbox: ...
