@@ -21,6 +21,22 @@ FILE_NAME = "journal.jsonl"
 VERSION = 1
 _FORMAT = "raylite-tune"
 _BLOCK_BYTES = 1 << 16
+_STATUSES = "PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"
+# What readers rely on, by kind of event.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "start": {"trainable": str, "metric": object, "mode": object, "seed": object, "prefix": str},
+    "trial": {
+        **dict.fromkeys(("id", "name", "folder", "tag"), str),
+        "variables": dict,
+        "config": object,
+    },
+    "status": {"id": str, "status": str, "failures": int},
+    "result": {"id": str, "result": dict},
+    "checkpoint": {"id": str, "folder": str, "dropped": list},
+    "config": {"id": str, "config": object},
+    "restart": {"id": str},
+}
+_OPTIONAL: dict[str, dict[str, Any]] = {"checkpoint": {"result": dict}, "status": {"error": str}}
 
 Event = dict[str, Any]
 
@@ -34,19 +50,27 @@ def read(folder: str) -> Iterator[Event]:
     path = os.path.join(folder, FILE_NAME)
     with open(path, "rb") as file:
         _check_header(file.readline(), path)
+        has_started = False
         for line_number, line in enumerate(file, 2):
             if not line.endswith(b"\n"):
-                return
+                break
             try:
                 events = json.loads(line)
-                if type(events) is not list or not all("event" in each for each in events):
-                    raise ValueError("it is not a list of events")
-            except (ValueError, TypeError) as error:
+                _check_events(events)
+            except (ValueError, RecursionError) as error:
                 raise TuneError(
                     f"Line {line_number} of {path} is damaged: {error}. To go on from before it, "
                     "delete that line and those after it."
                 ) from None
+            has_started = has_started or any(each["event"] == "start" for each in events[:1])
+            if not has_started:
+                break
             yield from events
+    if not has_started:
+        raise TuneError(
+            f"{path} is damaged: its second line is not the start of an experiment. Restore a "
+            "backup, or start a new experiment."
+        )
 
 
 def write_atomically(path: str, data: bytes) -> None:
@@ -129,11 +153,29 @@ class Journal:
         self._file = self._lock = -1
 
 
+def _check_events(events: Any) -> None:
+    if type(events) is not list or not all(
+        type(each) is dict and type(each.get("event")) is str for each in events
+    ):
+        raise ValueError("it is not a list of events")
+    for event in events:
+        kind = event["event"]
+        optional = {"id": str, **_OPTIONAL.get(kind, {})}
+        present = {key: wanted for key, wanted in optional.items() if key in event}
+        for key, wanted in {"time": (float, int), **present, **_FIELDS.get(kind, {})}.items():
+            if not (key in event and isinstance(event[key], wanted)):
+                raise ValueError(f"its {kind} event has no valid {key!r}")
+        if kind == "status" and event["status"] not in _STATUSES:
+            raise ValueError(f"there is no status {event['status']!r}")
+        if kind == "checkpoint" and not all(type(each) is str for each in event["dropped"]):
+            raise ValueError("its checkpoint event drops what is no folder")
+
+
 def _check_header(line: bytes, path: str) -> None:
     try:
         header = json.loads(line)
         version = int(header["version"]) if header["format"] == _FORMAT else None
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         version = None
     if version is None:
         raise TuneError(f"{path} is not the journal of an experiment. Check the path.")

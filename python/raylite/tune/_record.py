@@ -136,7 +136,7 @@ def replay(folder: str, roster: _Roster, codec: Codec) -> Iterator[tuple[Event, 
 
 def _apply(event: Event, trial: Trial, roster: _Roster, codec: Codec) -> None:
     kind, result = event["event"], trial.last_result
-    if "result" in event:
+    if kind in ("result", "checkpoint") and "result" in event:
         result = {**_decoded(event, "result", codec), keys.CONFIG_PREFIX: trial.config}
     if kind == "result":
         trial.last_result = result
