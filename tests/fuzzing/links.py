@@ -1,0 +1,217 @@
+"""What comes from another node: the handshake, the frames of a link, and a bulk copy."""
+
+import os
+import socket
+import struct
+from contextlib import suppress
+from types import SimpleNamespace
+
+from fuzzing.mutation import mutate_bytes, mutate_tree
+from fuzzing.scene import ignore, memory_file
+from fuzzing.target import ACCEPTED, Target
+from raylite._cluster import bulk, handshake
+from raylite._cluster.connection import HEADER
+from raylite._cluster.membership import Membership
+from raylite._cluster.network import Network
+from raylite._core.cluster.post import Post
+from raylite._core.serialization.encoder import encode_plain
+from raylite._core.wire.channel import PROTOCOL_VERSION
+
+OURS, THEIRS = 7, 9
+_PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, False, bytes(32))
+_PROOF_BYTES = 32
+_HELLO = {"key": THEIRS, "target": OURS, "cluster": "c", "_python": handshake._PYTHON}
+_GREETINGS = [
+    {**_HELLO, "purpose": "link"},
+    {**_HELLO, "purpose": "probe"},
+    {**_HELLO, "purpose": "fetch", "object": bytes(16), "start": 5},
+    {**_HELLO, "purpose": "check", "own_address": ("node", 1)},
+]
+_BATCHES = [[("note", b"id", 1)], [("note", None), ("note", {"k": [1.5]})]]
+
+
+class _Socket:
+    """Gives its bytes in pieces, and then is closed by the other side."""
+
+    family = socket.AF_UNIX
+    setblocking = setsockopt = close = ignore
+
+    def __init__(self, data, piece_bytes):
+        self.data, self.sent, self._piece_bytes = data, b"", piece_bytes
+
+    def fileno(self):
+        return -1
+
+    def send(self, data):
+        self.sent += data
+        return len(data)
+
+    def recv(self, size):
+        size = min(size, self._piece_bytes)
+        piece, self.data = self.data[:size], self.data[size:]
+        return piece
+
+    def recv_into(self, buffer):
+        piece = self.recv(len(buffer))
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+class Handshake(Target):
+    """HandshakeError, or else the proof was right, and the node can act on the greeting.
+
+    An input is what the other side sends, but with its proof XORed with the right one.
+    """
+
+    def __init__(self):
+        self._credentials = handshake.Credentials(b"token", False, None)
+        handshake.os = SimpleNamespace(urandom=bytes)  # So that our preamble is _PREAMBLE.
+
+    def samples(self):
+        return [self._greet(each) for each in _GREETINGS]
+
+    def mutate(self, rng, data, other):
+        if rng.random() < 0.3:
+            return self._greet(mutate_tree(rng, rng.choice(_GREETINGS)))
+        return mutate_bytes(rng, data, other)
+
+    def run(self, data):
+        return f"{self._shake(data, is_dialer=False)}; {self._shake(data, is_dialer=True)}"
+
+    def _greet(self, greeting):
+        message = encode_plain(greeting)
+        return _PREAMBLE + bytes(_PROOF_BYTES) + struct.pack("<I", len(message)) + message
+
+    def _shake(self, data, is_dialer):
+        theirs, rest = data[: len(_PREAMBLE)], data[len(_PREAMBLE) :]
+        sock, node = _Socket(b"", 33), self._membership()
+        exchange = handshake._Exchange(sock, self._credentials, "there")
+        exchange._transcript = _PREAMBLE + theirs if is_dialer else theirs + _PREAMBLE
+        right = exchange._proof(b"acceptor" if is_dialer else b"dialer")
+        proof = bytes(a ^ b for a, b in zip(rest, right, strict=False))
+        sock.data = theirs + proof + rest[_PROOF_BYTES:]
+        steps = exchange.run(
+            exchange.as_dialer({}) if is_dialer else exchange.as_acceptor(node._answer)
+        )
+        try:
+            while True:
+                next(steps)
+        except handshake.HandshakeError as error:
+            return str(error).partition("there")[2]
+        except StopIteration as end:
+            assert proof == right, "A wrong proof was accepted."
+            return self._use(node, end.value, is_dialer)
+
+    def _use(self, node, result, is_dialer):
+        if not is_dialer:
+            node._accepted(*result)
+            return ACCEPTED
+        handshake.dial = lambda *_: result
+        try:
+            sock, answer = node.dial(node.head_address, 0, "link")
+        except handshake.HandshakeError as error:
+            return str(error)
+        node.network.adopt(answer["key"], sock)
+        return f"{ACCEPTED} {type(answer['cluster']).__name__}"
+
+    def _membership(self):
+        """What it passes a hello on to only uses the fields, as the real parts would."""
+        node = Membership.__new__(Membership)
+        node.key, node.ip, node.port, node.cluster_id = OURS, "here", 1, "c"
+        node.head_address, node.credentials = ("head", 1), self._credentials
+        node.network = SimpleNamespace(adopt=lambda key, _: struct.pack("<I", key))
+        node._node = SimpleNamespace(
+            head=None,
+            agent=SimpleNamespace(post=SimpleNamespace(members={})),
+            transfers=SimpleNamespace(serve=lambda _, *fields: struct.pack("<I16sQ", *fields)),
+            threads=SimpleNamespace(run_alone=ignore),
+        )
+        return node
+
+
+class Link(Target):
+    """At worst the connection is closed. How the bytes are split into reads changes nothing.
+
+    The handlers of messages are stand-ins: real ones trust the arguments, once they are decoded.
+    """
+
+    def samples(self):
+        poll, relayed = HEADER.pack(0, THEIRS, OURS, 1, 5, 0), HEADER.pack(1, THEIRS, 3, 0, 1, 0)
+        return [self._frames(_BATCHES), self._frames(_BATCHES[:1]) + poll + relayed + b"\1"]
+
+    def mutate(self, rng, data, other):
+        if rng.random() < 0.2:
+            return self._frames([mutate_tree(rng, each) for each in _BATCHES])
+        return mutate_bytes(rng, data, other)
+
+    def run(self, data):
+        outcome = self._feed(data, len(data))
+        assert outcome == self._feed(data, 7 + len(data) // 50), "The size of reads matters."
+        return outcome
+
+    def _frames(self, batches):
+        payloads = enumerate(map(encode_plain, batches), 1)
+        return b"".join(HEADER.pack(len(p), THEIRS, OURS, 0, n, 0) + p for n, p in payloads)
+
+    def _feed(self, data, piece_bytes):
+        events, log, watchers = [], [], []
+        post = Post(OURS, SimpleNamespace(inquire=ignore), None)
+        post.handlers.clear()
+        post.handlers["note"] = lambda *_: events.append("note")
+        node = Membership.__new__(Membership)
+        node.key = node.head_key = OURS
+        node.loop = SimpleNamespace(watch=lambda _, call: watchers.append(call), unwatch=ignore)
+        node._debugged = set()
+        node._node = SimpleNamespace(
+            head=None,
+            agent=SimpleNamespace(post=post),
+            server=SimpleNamespace(heard_from_node=ignore),
+            output=SimpleNamespace(log=log.append),
+        )
+        network, sock = Network(node), _Socket(data, piece_bytes)
+        network.adopt(THEIRS, sock)
+        network.send(THEIRS, [("note",)])
+        while sock.data and network.is_connected(THEIRS):
+            watchers[0]()
+        assert network.is_connected(THEIRS) != bool(log), "The log must say why it was closed."
+        return f"{log[0] if log else ACCEPTED} {' '.join(events)} {'r' * (len(sock.sent) // 32)}"
+
+
+class Bulk(Target):
+    """ConnectionError, or the whole range. No byte outside that range is ever written."""
+
+    _AT, _SIZE = 8, 40
+
+    def __init__(self):
+        self._fd = memory_file(0)
+
+    def samples(self):
+        return [struct.pack("<Q", self._SIZE) + bytes(range(1, self._SIZE + 1)) + b"."]
+
+    def run(self, data):
+        outcomes = {self._copy(data, kind) for kind in (socket.socket, _Unspliceable)}
+        assert len(outcomes) == 1, "The two ways of reading disagree."
+        return outcomes.pop()
+
+    def _copy(self, data, kind):
+        os.ftruncate(self._fd, 0)
+        source, reader = socket.socketpair()
+        with source, kind(fileno=reader.detach()) as reader:
+            with suppress(BlockingIOError):
+                source.send(data, socket.MSG_DONTWAIT)
+            source.shutdown(socket.SHUT_WR)
+            outcome = ACCEPTED
+            try:
+                bulk.receive(reader, self._fd, self._AT, self._SIZE)
+            except ConnectionError as error:
+                outcome = str(error)
+        whole, written = bytes(self._AT) + data[8 : 8 + self._SIZE], os.pread(self._fd, 1 << 20, 0)
+        assert whole.startswith(written)
+        if outcome == ACCEPTED:
+            assert written == whole and len(data) > 8 + self._SIZE
+            assert data.startswith(struct.pack("<Q", self._SIZE))
+        return outcome
+
+
+class _Unspliceable(socket.socket):
+    """It is read as a TLS socket is."""

@@ -1,0 +1,61 @@
+"""A daemon in this process: the real server, scheduler, store and head, with no other process."""
+
+import os
+from types import SimpleNamespace
+
+from fuzzing.frames import KEY
+from raylite._cluster.agent import Agent
+from raylite._cluster.head import restore_head
+from raylite._core.node.outbox import Outbox
+from raylite._core.store.store import Store
+
+STORE_BYTES = 1 << 20
+
+
+def ignore(*_, **__):
+    pass
+
+
+def memory_file(size):
+    fd = os.memfd_create("fuzzing")
+    os.ftruncate(fd, size)
+    return fd
+
+
+class FullDisk:
+    """Refuses every job, when `finish` is called."""
+
+    def __init__(self):
+        self._jobs = []
+
+    def create(self, *arguments):
+        self._jobs.append(lambda: arguments[-1](None, OSError("full")))
+
+    spill = create
+
+    def later(self, _, callback):
+        self._jobs.append(callback)
+
+    def finish(self):
+        while self._jobs:
+            self._jobs.pop(0)()
+
+
+class Scene:
+    def __init__(self, workers, journal):
+        self.disk = FullDisk()
+        self.store = Store(STORE_BYTES, self.disk)
+        self.outbox = Outbox(workers, self.store, STORE_BYTES)
+        facts = {
+            "node_id": "node",
+            "name": "head",
+            "role": "head",
+            "labels": {},
+            "resources": {"CPU": 3.0},
+        }
+        around = SimpleNamespace(send=ignore, joined=ignore, member_died=ignore)
+        self.agent = Agent(KEY, facts, STORE_BYTES, self.outbox, None, around)
+        self.scheduler = self.agent.scheduler
+        self.scheduler.book.history.reserve(16)
+        self.head = restore_head(self.agent, journal, float("inf"))
+        self.agent.head_found(KEY)
