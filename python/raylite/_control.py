@@ -19,6 +19,7 @@ from raylite._system.calls import call, name_call
 
 CHILD_SOCKET_FD = 3
 _MESSAGE_BYTES = 1 << 16
+_IN_LAST_FD = encode_plain(None)  # Stands for a larger message, which is in a file in memory.
 _MAX_FDS = 8
 _ROOM_FOR_FDS = socket.CMSG_SPACE(_MAX_FDS * array.array("i").itemsize)
 _TRUNCATED = int(socket.MSG_CTRUNC)  # An enum's operators are slow.
@@ -40,8 +41,19 @@ def peer_of(sock: socket.socket) -> tuple[int, int]:
 
 
 def send(sock: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
+    data = encode_plain(message)
+    if len(data) <= _MESSAGE_BYTES:
+        _send(sock, data, fds)
+        return
+    with open(call(os.memfd_create, "raylite-message"), "wb") as file:
+        file.write(data)
+        file.flush()
+        _send(sock, _IN_LAST_FD, [*fds, file.fileno()])
+
+
+def _send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-    call(sock.sendmsg, [encode_plain(message)], rights, socket.MSG_NOSIGNAL)
+    call(sock.sendmsg, [data], rights, socket.MSG_NOSIGNAL)
 
 
 def receive(sock: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
@@ -58,6 +70,10 @@ def receive(sock: socket.socket) -> tuple[tuple[Any, ...], list[int]]:
     if flags & _TRUNCATED:
         close_all(fds)
         raise OSError(errno.EMFILE, f"{os.strerror(errno.EMFILE)} in recvmsg({sock.fileno()})")
+    if data == _IN_LAST_FD and fds:
+        with open(fds.pop(), "rb") as file:
+            file.seek(0)
+            data = file.read()
     return decode_plain(data) if data else (), list(fds)
 
 
