@@ -148,6 +148,7 @@ class Membership:
         """Register with the head, once it has made sure that it can reach this node."""
         self.loop.later(TICK_S, self._tick)
         self._node.agent.post.handlers["debugged"] = self._note_debugger
+        self._node.agent.post.handlers["piece"] = self.network.take_piece
         if tracer := tracer_of(os.getpid()):
             self.expect_debugger(tracer, self._log_problem)
         if self._first_link is not None:

@@ -20,13 +20,14 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raylite._cluster.connection import Connection
+from raylite._cluster.connection import PAYLOAD_LIMIT_BYTES, Connection
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.cursor import MalformedError
 
 if TYPE_CHECKING:
     from raylite._cluster.membership import Membership
+    from raylite._core.scheduler.records import Member
 
 TICK_S = 0.25
 _PING_TICKS = 2
@@ -49,6 +50,7 @@ class _Channel:
         self.unacknowledged: deque[tuple[int, bytes]] = deque()
         self.sent = 0
         self.received = 0
+        self.pieces = bytearray()  # Of a message that is too large for a frame.
         self.bytes_to_acknowledge = 0
         self.round = 1
         self.relay_at = 0  # The tick from which frames go through the head.
@@ -80,10 +82,22 @@ class Network:
             for start in range(0, len(messages), step):
                 self.send(key, messages[start : start + step])
             return
+        if len(payload) > PAYLOAD_LIMIT_BYTES:
+            for start in range(0, len(payload), _BATCH_BYTES):
+                end = start + _BATCH_BYTES
+                self.send(key, [("piece", payload[start:end], end >= len(payload))])
+            return
         channel = self._channels.get(key) or self._open(key)
         channel.sent += 1
         channel.unacknowledged.append((channel.sent, payload))
         self._transmit(channel, channel.sent, payload)
+
+    def take_piece(self, sender: Member, data: bytes, is_last: bool) -> None:
+        channel = self._channels[sender.key]
+        channel.pieces += data
+        if is_last:
+            payload, channel.pieces = bytes(channel.pieces), bytearray()
+            self._membership.receive(sender.key, decode_plain(payload))
 
     def adopt(self, key: int, sock: socket.socket) -> None:
         """Use a connection that has passed its handshake."""
