@@ -191,6 +191,7 @@ cdef class Supervision:
     cdef int hand_over(self, Task constructor) except -1:
         recipe = {
             "arguments": constructor.arguments,
+            "flags": constructor.flags,
             "dependencies": [record.binary() for record in constructor.dependencies or ()],
             "nested": [record.binary() for record in constructor.nested or ()],
             "constraint": constructor.work_class.constraint,
@@ -213,6 +214,7 @@ cdef class Supervision:
             [obtain(binary) for binary in recipe["nested"]] or None,
         )
         task.arguments = recipe["arguments"]
+        task.flags = recipe.get("flags", 0)  # a job's supervisor has none, nor has an old journal
         task.work_class = self.scheduler.placer.work_class(
             actor.definition.job, actor.definition.description, recipe["constraint"], None
         )
