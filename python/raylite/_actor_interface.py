@@ -51,7 +51,7 @@ class Interface:
         check_group(full_name, group, settings.groups)
         description = {
             "kind": "method",
-            "name": str(options.get("name") or full_name),
+            "name": _definitions.task_name(options, full_name),
             "method": name,
             "group": group,
             **results,

@@ -7,7 +7,7 @@ Terms and values are sorted, so that equal constraints share a queue.
 
 from __future__ import annotations
 
-from raylite._options import RESOURCE_STEP, require, show, text
+from raylite._options import require, show, text, to_steps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def check_fits_group(options: dict[str, Any], resources: dict[str, float]) -> No
         )
     allowed = bundles if index == -1 else [bundles[index]]
     for bundle in allowed:
-        if all(need < bundle.get(name, 0) + RESOURCE_STEP / 2 for name, need in resources.items()):
+        if all(to_steps(need) <= to_steps(bundle.get(name, 0)) for name, need in resources.items()):
             return
     where = "any bundles" if index == -1 else f"bundle {index}"
     raise ValueError(

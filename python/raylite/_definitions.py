@@ -61,7 +61,7 @@ class Code:
             **code,
             "resources": resources,
             "constraint": where,
-            "priority": options.get("priority"),
+            "priority": None if options.get("priority") is None else int(options["priority"]),
             "may_be_captured": where is None,
             "digest": digest,
             "function_name": f"{self.value.__module__}.{self.value.__qualname__}",
@@ -187,11 +187,18 @@ def setting(options: dict[str, Any], name: str, default: int) -> int:
     return default if value is None else min(int(value), 1 << 62)
 
 
+def task_name(options: dict[str, Any], default: str) -> str:
+    """Escape what a process title cannot hold, such as the undecodable bytes of a file's name."""
+    name = str(options.get("name") or default)
+    return name.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
 def describe_results(options: dict[str, Any], name: str, is_generator: bool) -> dict[str, Any]:
     """Return the part of a description that says how many results there are, and how they come."""
     given, lead = options.get("num_returns"), setting(options, _BACKPRESSURE, -1)
     if given is None:
         given = "streaming" if is_generator else 1
+    given = str.__str__(given) if isinstance(given, str) else int(given)
     if isinstance(given, str) and not is_generator:
         raise ValueError(
             f"num_returns={given!r} is for generators, and {name}() is not one. Make it yield its "

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from raylite._options import Rule
 
 MIN_OBJECT_STORE_BYTES = 1 << 20
+MAX_GPUS = 10_000_000  # The daemon keeps an entry for each.
 
 _OPTION_FOR_RESOURCE = {
     "CPU": "num_cpus",
@@ -49,6 +50,15 @@ def _capacity(name: str, value: Any) -> None:
     if value % 1:
         raise ValueError(
             f"{name} must be a whole number, not {value}. Tasks and actors can ask for fractions."
+        )
+
+
+def _gpu_count(name: str, value: Any) -> None:
+    _capacity(name, value)
+    if value > MAX_GPUS:
+        raise ValueError(
+            f"{name} can be at most {MAX_GPUS}, not {value}. Count anything but devices as a "
+            "custom resource."
         )
 
 
@@ -118,7 +128,7 @@ _NO_ISOLATION = "Leave it out, and set limits on the cgroup or container that ra
 
 _RULES: dict[str, Rule] = {
     "num_cpus": optional(_capacity),
-    "num_gpus": optional(_capacity),
+    "num_gpus": optional(_gpu_count),
     "resources": optional(_resources),
     "labels": optional(_labels),
     "object_store_memory": optional(_store_size),

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 
     Rule = Callable[[str, Any], object]
 
-RESOURCE_STEP = 0.0001
+STEPS_PER_UNIT = 10_000
+RESOURCE_STEP = 1 / STEPS_PER_UNIT
 ACCELERATOR_SHARE = 0.001
 # Resources are counted in steps and, like the counts below, must fit in 64 bits.
 MAX_QUANTITY = 9e14
 MAX_COUNT = 2**63 - 1
+MAX_RETURNS = 1 << 26  # A task's results come back in one frame, with 32 bytes or more for each.
 MAX_TIMEOUT_S = 1e9
 MAX_PRIORITY = 1000  # Each level in use is a queue, and the scheduler looks at every queue.
 # Among a definition's variables, this holds the rest of its runtime_env. No process is given it.
@@ -159,6 +161,11 @@ def _num_returns(name: str, value: Any) -> None:
     if not (isinstance(value, str) and value in ("streaming", "dynamic")):
         require(name, value, (int,), "an integer, 'streaming' or 'dynamic'")
         _count(name, value)
+        if value > MAX_RETURNS:
+            raise ValueError(
+                f"{name} can be at most {MAX_RETURNS}, not {value}. Return a list as one value, or "
+                "yield the values from a generator."
+            )
 
 
 def _backpressure(name: str, value: Any) -> None:
@@ -260,7 +267,7 @@ def check_env_vars(variables: Any) -> dict[str, str]:
             raise ValueError(f"{where} cannot contain {name!r}, a reserved name. Remove it.")
         if "\0" in setting:  # The value is left out of the message, since it may be a secret.
             raise ValueError(f"{where}[{name!r}] cannot contain NUL. Encode it, say as base64.")
-    return dict(variables)
+    return {str.__str__(name): str.__str__(setting) for name, setting in variables.items()}
 
 
 def runtime_env(name: str, value: Any) -> None:
@@ -377,6 +384,11 @@ def check_method_options(options: dict[str, Any]) -> None:
     """Check the options of `@method(...)` or `handle.method.options(...)`."""
     # For an unknown name, Ray raises AssertionError in the first and TypeError in the second.
     _check(options, "actor methods", OptionTypeError)
+
+
+def to_steps(amount: float) -> int:
+    """Count an amount as the scheduler does: rounded down, so that n times 1/n always fit in 1."""
+    return int(amount * STEPS_PER_UNIT + 0.01)
 
 
 def _demand(options: dict[str, Any], default_cpus: float) -> dict[str, float]:

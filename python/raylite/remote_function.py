@@ -105,9 +105,9 @@ def _describe(
     return {
         **code.describe(runtime, options, resources),
         "kind": "function",
-        "name": str(options.get("name") or code.name),
+        "name": _definitions.task_name(options, code.name),
         **results,
-        "timeout": options.get("timeout"),
+        "timeout": options.get("timeout") and float(options["timeout"]),
         "max_retries": setting(options, "max_retries", _DEFAULT_MAX_RETRIES),
         "retry_exceptions": _definitions.describe_retries(options.get("retry_exceptions")),
         # Libraries seldom give GPU memory back, so by default such a worker runs one task.

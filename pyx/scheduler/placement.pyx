@@ -69,7 +69,7 @@ cdef class Placer:
         self.refused = []
         self.version = 1
         self.blocked_counts = {}
-        self.idle_limit = max(int(totals.get("CPU", 0)), 1)
+        self.idle_limit = min(max(int(totals.get("CPU", 0)), 1), 1 << 20)
         self.blocked_limit = 2 * self.idle_limit
 
     cdef WorkClass work_class(self, Job job, dict description, tuple constraint, Member origin):

@@ -16,7 +16,8 @@ cdef int64_t LARGEST_AMOUNT = 1LL << 62
 
 
 cdef int64_t to_units(amount) except -1:
-    return min(round(amount * UNIT), LARGEST_AMOUNT)
+    """Rounds down, so that n times 1/n always fit in 1. The margin is for a float's own error."""
+    return min(int(amount * UNIT + 0.01), LARGEST_AMOUNT)
 
 
 cdef int64_t* widened(int64_t* amounts, Py_ssize_t old_width, Py_ssize_t width) except NULL:

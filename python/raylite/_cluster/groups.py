@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._cluster.planning import plan
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _REMEMBERED_REMOVALS = 1000
 _RETRY_TICKS = 10
+_PROBLEM = itemgetter("bundles", "selectors", "strategy", "nodes")
 
 
 class _Attempt(NamedTuple):
@@ -55,9 +57,14 @@ class Groups:
         if not has_news and self._tick_count % _RETRY_TICKS:
             return
         # One at a time, since two plans would count on the same free resources.
+        misfit = None
         for group_id, row in self._rows.items():
-            if None in row["nodes"] and not self._attempts:
+            if self._attempts:
+                return
+            # Groups that wait are mostly alike, and one plan settles a whole run of them.
+            if None in row["nodes"] and (problem := _PROBLEM(row)) != misfit:
                 self._try(group_id, row)
+                misfit = problem
 
     def node_died(self, key: int) -> None:
         for number, attempt in list(self._attempts.items()):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from raylite._constraints import matches
-from raylite._options import RESOURCE_STEP
+from raylite._options import to_steps
 
 if TYPE_CHECKING:
     from raylite._constraints import Selector
@@ -77,7 +77,7 @@ def _pose(
     names = sorted({name for bundle, _ in wanted for name, amount in bundle.items() if amount})
 
     def steps(amounts: dict[str, float]) -> list[int]:
-        return [max(round(amounts.get(name, 0) / RESOURCE_STEP), 0) for name in names]
+        return [max(to_steps(amounts.get(name, 0)), 0) for name in names]
 
     needs = [steps(bundle) for bundle, _ in wanted]
     totals = [max(sum(column), 1) for column in zip(*needs, strict=True)]

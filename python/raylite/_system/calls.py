@@ -29,6 +29,10 @@ _REMEDIES = {
     errno.EOPNOTSUPP: "Use a folder on a local file system, or a newer kernel.",
     errno.ENODEV: "Use a folder on a local file system, which can map its files.",
     errno.ENOLCK: "Set RAYLITE_TMPDIR to a folder on a local file system, which has locks.",
+    errno.E2BIG: (
+        "Linux allows a process 128 KiB for one environment variable, and a quarter of `ulimit -s` "
+        "for all. Shorten the env_vars of the runtime_env, and send large data in a file or object."
+    ),
     errno.EAGAIN: "Try again, and check `ulimit -u` and any limit set outside a container.",
 }
 _OTHER_REMEDY = (

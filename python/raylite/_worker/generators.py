@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
     from raylite._worker.main import Worker
 
+_MAX_ITEMS = 2**32 - 3  # RL_GENERATOR_IDS, less the task's own id and that of the mark of the end.
+
 
 def run(worker: Worker, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Return the task's result, or for an async generator a coroutine that does."""
@@ -66,6 +68,11 @@ class _Sender:
         call = self._call
         if call.is_cancelled:  # An actor's call is not interrupted, but it can stop here.
             raise KeyboardInterrupt
+        if self._count == _MAX_ITEMS:
+            raise ValueError(
+                f"{call.callee.name}() has yielded {_MAX_ITEMS} values, the most that one task "
+                "can. Go on in another call, or yield the values in batches."
+            )
         if self._mode != "results" or call.callee.result_count:
             self._worker.executor.yield_value(call, self._count, value)
             self._count += 1
