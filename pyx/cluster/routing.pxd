@@ -13,6 +13,7 @@ cdef class Router:
     cdef Scheduler scheduler
     cdef Exports exports
     cdef object survey_cluster  # raylite._cluster.surveys.survey, for this node
+    cdef list without_room  # the candidates of a work class, if this pass has found them all full
 
     cdef int survey(self, WorkClass work_class) except -1
     cdef uint32_t preferred_node(self, Task task) except? 0
@@ -20,7 +21,7 @@ cdef class Router:
     cdef int tick(self) except -1
     cdef int _overtake(self, Queue queue) except -1
     cdef Route _route(self, Queue queue, Member member)
-    cdef int _fill_room(self, Queue queue, Member member, list sites) except -1
+    cdef bint _fill_room(self, Queue queue, Member member, list sites) except -1
     cdef int _top_up(self, Route route, size_t window) except -1
     cdef int _keep_here(self, Queue queue, Py_ssize_t count) except -1
     cdef Py_ssize_t _room_here(self, Queue queue) except -1

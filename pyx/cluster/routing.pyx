@@ -33,6 +33,28 @@ cdef Py_ssize_t room_in(list sites, Shape shape, bint when_idle) except -1:
     return room
 
 
+def node_key(tuple candidate):
+    return (<Member>candidate[0]).key
+
+
+cdef tuple find_candidate(list candidates, uint32_t key):
+    """The node with this key and its sites, or None. Candidates are in the order of their keys."""
+    cdef Py_ssize_t low = 0
+    cdef Py_ssize_t high = len(candidates)
+    cdef Py_ssize_t middle
+    cdef Member member
+    while low < high:
+        middle = (low + high) // 2
+        member = candidates[middle][0]
+        if member.key == key:
+            return candidates[middle]
+        if member.key < key:
+            low = middle + 1
+        else:
+            high = middle
+    return None
+
+
 cdef Queue plain_twin(Queue queue):
     """The queue that this one's tasks move on to if they are to run here, or None."""
     return queue.work_class.queues.get(queue_key(0, queue.depth, queue.priority))
@@ -49,7 +71,7 @@ cdef class Router:
     cdef int survey(self, WorkClass work_class) except -1:
         candidates, work_class.refusal = self.survey_cluster(work_class)
         work_class.sites = candidates.pop(self.post.me, [])
-        work_class.elsewhere = list(candidates.items())
+        work_class.elsewhere = sorted(candidates.items(), key=node_key)
         if work_class.origin is not None:
             work_class.elsewhere = []
             work_class.refusal = None
@@ -86,10 +108,13 @@ cdef class Router:
         cdef Py_ssize_t index
         cdef Member member
         cdef Route route
+        cdef bint has_room = False
         if work_class.origin is not None:
             while queue.tasks.count and not work_class.sites:
                 self.scheduler.neighbours.bounce(queue.tasks.first())
             return 0
+        if only_to_preferred:
+            self.without_room = None  # a pass is beginning
         if queue.tasks.count == 0:
             return self._recall_if_useful(queue) if queue.away_count else 0
         if not only_to_preferred and not work_class.is_for_actors:
@@ -97,20 +122,30 @@ cdef class Router:
         if only_to_preferred:
             if queue.preferred == self.post.me.key:
                 return self._keep_here(queue, self._room_here(queue))
-            for member, sites in work_class.elsewhere:
-                if member.key == queue.preferred:
-                    self._fill_room(queue, member, sites)
-                    self._top_up(self._route(queue, member), 1)
+            candidate = find_candidate(work_class.elsewhere, queue.preferred)
+            if candidate is not None:
+                member, sites = candidate
+                self._fill_room(queue, member, sites)
+                self._top_up(self._route(queue, member), 1)
             return 0
         if queue.preferred:
             self._keep_here(queue, self._room_here(queue))
+            # Each node may have a queue that prefers it, and one search answers for all of those.
+            if work_class.elsewhere is self.without_room:
+                count = 0
         for index in range(count):
             if queue.tasks.count == 0:
                 return 0
             # Each home begins at a node of its own, so that they do not all pick the same.
             member, sites = work_class.elsewhere[(index + self.post.me.key) % count]
-            self._fill_room(queue, member, sites)
+            has_room |= self._fill_room(queue, member, sites)
+        if queue.preferred and not has_room:
+            self.without_room = work_class.elsewhere
         for route in queue.routes.values():
+            if route.version != work_class.version:
+                route.version = work_class.version
+                if find_candidate(work_class.elsewhere, route.member.key) is None:
+                    route.slots = 0
             self._top_up(route, 1)
         # What is sent ahead is shared out in small portions, so that one node does not get it all.
         count = 0
@@ -148,13 +183,14 @@ cdef class Router:
             route.window = 1
         return route
 
-    cdef int _fill_room(self, Queue queue, Member member, list sites) except -1:
+    cdef bint _fill_room(self, Queue queue, Member member, list sites) except -1:
+        """Returns whether the node had any."""
         cdef Shape shape = queue.work_class.shape
         cdef Py_ssize_t capacity
         cdef Resources site
         cdef Route route
         if room_in(sites, shape, False) == 0:
-            return 0
+            return False
         route = self._route(queue, member)
         capacity = room_in(sites, shape, True)
         for site in sites:
@@ -165,15 +201,11 @@ cdef class Router:
                 if not queue.work_class.is_for_actors:
                     route.slots = max(route.slots, load(route))
         route.version = queue.work_class.version
-        return 0
+        return True
 
     cdef int _top_up(self, Route route, size_t window) except -1:
         cdef Queue queue = route.queue
         cdef Task task = queue.tasks.first()
-        if route.version != queue.work_class.version:
-            route.version = queue.work_class.version
-            if not any([pair[0] is route.member for pair in queue.work_class.elsewhere]):
-                route.slots = 0
         while task is not None and load(route) < route.slots * window:
             # If the node dies, nobody knows which of its tasks had begun, and those cannot rerun.
             if task.definition.max_retries == 0 and load(route) >= route.slots:
@@ -207,14 +239,17 @@ cdef class Router:
     cdef int _recall_if_useful(self, Queue queue) except -1:
         cdef WorkClass work_class = queue.work_class
         cdef Route route
+        cdef list roomy = None
         for route in queue.routes.values():
-            if route.has_backlog and route.sent.count and (
-                site_with_room(work_class) is not None
-                or any([
-                    member is not route.member and room_in(sites, work_class.shape, False)
+            if not (route.has_backlog and route.sent.count):
+                continue
+            if roomy is None:
+                roomy = [
+                    member
                     for member, sites in work_class.elsewhere
-                ])
-            ):
+                    if room_in(sites, work_class.shape, False)
+                ]
+            if site_with_room(work_class) is not None or (roomy and roomy != [route.member]):
                 self.exports.recall(route)
         return 0
 

@@ -26,6 +26,12 @@ def test_seed(seed, node_count):
     simulate(seed, node_count)
 
 
+def test_programs_end_when_views_wait_for_their_turn(monkeypatch):
+    monkeypatch.setattr("raylite._cluster.head._VIEW_COPIES_PER_TICK", 1)
+    for seed in range(12):
+        simulate(seed, 8)
+
+
 def test_a_seed_repeats_exactly():
     assert simulate(7) == simulate(7) != simulate(11)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from raylite._cluster.detached import DetachedActors
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 _LONGEST_TICK_S = 0.5  # A longer one means that the head itself was stopped.
 _HANGUP_GRACE_S = 2.0
+# Each view goes to each node. Past this many such copies in a tick, views wait for their turn.
+_VIEW_COPIES_PER_TICK = 10_000
 _REMEMBERED_JOBS = 10_000
 _NOT_REPEATABLE = "kv_put", "kv_delete", "stop_submission", "delete_submission"
 _STRANGER = {
@@ -84,7 +87,7 @@ class Head:
             "start_job": self._start_job,
             "end_job": lambda _, job_id: self._end_job(job_id),
             "forward": lambda node, message: self._post.receive(node.key, [message]),
-            "sync": lambda _: self._spread_views(),
+            "sync": self._sync,
             **self.names.handlers(),
             **self.groups.handlers(),
             **self.detached.handlers(),
@@ -157,7 +160,7 @@ class Head:
 
     def is_pressed(self) -> bool:
         """Whether something waits for the next ticks."""
-        return bool(self._hangup_s) or self.groups.has_unplaced()
+        return bool(self._hangup_s or self._new_views) or self.groups.has_unplaced()
 
     def declare_dead(self, key: int, reason: str, successor: int = 0) -> None:
         if self._silence_s.pop(key, None) is None:
@@ -216,12 +219,19 @@ class Head:
             self.views[node.key] = self._new_views[node.key] = view
             if old is None or old["sites"].keys() != view["sites"].keys():
                 self.groups.tick(has_news=True)
-                self._spread_views()
+                self._spread_views(node.key)
 
-    def _spread_views(self) -> None:
+    def _spread_views(self, *urgent: int) -> None:
+        """Pass on the views that have waited longest, and the urgent ones."""
         if self._new_views:
-            views, self._new_views = self._new_views, {}
-            self.announce("views", views)
+            count = max(_VIEW_COPIES_PER_TICK // max(len(self._registered), 1), 1)
+            keys = dict.fromkeys([*islice(self._new_views, count), *urgent])
+            self.announce("views", {key: self._new_views.pop(key) for key in keys})
+
+    def _sync(self, node: Member) -> None:
+        self._spread_views()
+        if self._new_views:
+            self.send(node.key, "views", dict(self._new_views))
 
     def _leave(self, node: Member, reason: str, successor: int, leaves_objects: bool) -> None:
         if self.nodes[node.key]["facts"]["role"] == "driver" and not leaves_objects:
