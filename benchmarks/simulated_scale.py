@@ -155,7 +155,9 @@ class Daemon:
             self.head.tick(TICK_S)
 
     def receive(self, key, payload):
-        self.agent.post.receive(key, decode_plain(payload))
+        messages = decode_plain(payload)
+        self.agent.post.check(messages)
+        self.agent.post.receive(key, messages)
 
     def start_job(self):
         self.turn(self.agent.start_job, self.driver, {"job_id": str(self.key)})
@@ -370,6 +372,7 @@ def measure_frame(repeats=2000):
             key=key,
             loop=SimpleNamespace(watch=lambda _, read: readers.append(read), unwatch=lambda _: 0),
             is_dead=lambda _: False,
+            check=lambda _: None,
             receive=lambda *_: None,
         )
         networks.append(Network(membership))
