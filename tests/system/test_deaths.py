@@ -178,6 +178,8 @@ def test_workers_killed_at_random_give_right_results_and_no_extra_runs(
         with open(tmp_path / "runs", "a") as runs:
             runs.write(f"{index}\n")
         time.sleep(0.001)
+        if index % 30 >= 28:  # Otherwise a slow driver would find only idle workers to kill.
+            wait_until((tmp_path / f"killed-{index // 30}").exists)
         return bytes([index % 256]) * (200_000 if index % 5 == 0 else 10)
 
     def has_hit_a_task():
@@ -190,11 +192,12 @@ def test_workers_killed_at_random_give_right_results_and_no_extra_runs(
     refs = []
     kill_count = 0
     while kill_count < 25 or not has_hit_a_task():  # A kill may fall between two tasks.
-        kill_count += 1
         refs += [work.remote(index) for index in range(len(refs), len(refs) + 30)]
         ray.wait([refs[-rng.randint(10, 30)]])
         with suppress(psutil.NoSuchProcess, IndexError):
             rng.choice([each for child in daemon.children() for each in child.children()]).kill()
+        (tmp_path / f"killed-{kill_count}").touch()
+        kill_count += 1
 
     crash_count = 0
     for index, ref in enumerate(refs):
