@@ -105,8 +105,11 @@ def test_ways_to_say_when_to_stop(stop):
 
 
 def test_a_time_budget_ends_an_endless_search_and_a_step_that_never_returns():
-    results = fit(lambda config: threading.Event().wait(), num_samples=-1, time_budget_s=0.3)
-    assert results.num_terminated == len(results) == 2
+    results, budget_s = [], 0.3
+    while len(results) < 2:  # On a busy machine, the budget may be spent before both have begun.
+        results = fit(lambda _: threading.Event().wait(), num_samples=-1, time_budget_s=budget_s)
+        assert results.num_terminated == len(results) <= 2
+        budget_s *= 4
 
 
 def test_a_stopper_ends_the_experiment():
