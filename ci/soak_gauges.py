@@ -1,5 +1,6 @@
 """What ci/soak measures, and how much of each may be added between an early and a late window."""
 
+import ctypes
 import os
 from array import array
 from collections import defaultdict
@@ -17,16 +18,20 @@ ALLOWED_GROWTH = {
     "threads": 3,
     "mappings": 30,
     "processes": 5,
-    "records": 60,
     "spill files": 20,
     "jobs": 2,
-    "routes": 60,
+    # Each set of options that is cached has some of both, and rare sets turn up late.
+    "records": 150,
+    "routes": 150,
 }
+_M_MMAP_THRESHOLD = -3
 
 
 class Gauges:
     def __init__(self, lasting_nodes, pids):
         """Both are dicts by name, of what lives for the whole run."""
+        # Or malloc would keep some of the programs' freed arrays for each of the driver's threads.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
         self._nodes = lasting_nodes
         pids = pids | {name: node.pid for name, node in lasting_nodes.items()}
         self._processes = {name: psutil.Process(pid) for name, pid in pids.items()}
