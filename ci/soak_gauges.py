@@ -20,7 +20,8 @@ ALLOWED_GROWTH = {
     "processes": 5,
     "spill files": 20,
     "jobs": 2,
-    # Each set of options that is cached has some of both, and rare sets turn up late.
+    # Each set of options that is cached has some of both, and rare sets turn up late. The routes
+    # of a dropped set last until the daemon's next full collection.
     "records": 150,
     "routes": 150,
 }
