@@ -66,8 +66,8 @@ def test_a_fault_is_reported_to_the_driver_and_dumps_core(sabotaged, gate, start
     assert re.search(rf"SUBMIT from pid {os.getpid()}: {held.hex()}\n", text)
     assert re.search(rf"EXECUTE to pid \d+: {held.hex()}\n", text)
     assert f"REQUEST from pid {os.getpid()}: fault\n" in text
-    file, address = re.search(r"#\d+ \w+6Server_\w+ in (\S+) at (0x\w+)", text).groups()
-    assert "pyx/node/server.pyx:" in subprocess.getoutput(f"addr2line -ie {file} {address}")
+    file, address = re.search(r"#\d+ \w+6Intake_\w+ in (\S+) at (0x\w+)", text).groups()
+    assert "pyx/node/intake.pyx:" in subprocess.getoutput(f"addr2line -ie {file} {address}")
 
     if not (is_plain and limit):
         pytest.skip("This machine puts no core in a process's working directory.")
@@ -76,7 +76,7 @@ def test_a_fault_is_reported_to_the_driver_and_dumps_core(sabotaged, gate, start
     shown = gdb.finish().stdout
     core.unlink()
     assert "terminated with signal SIGSEGV" in shown and "on_crash" not in shown
-    assert re.search(r"Server__request.* at \S*pyx/node/server.pyx:\d+", shown)
+    assert re.search(r"Intake__request.* at \S*pyx/node/intake.pyx:\d+", shown)
     assert re.search(rf"Worker \d+ \(pid \d+\): busy\n +{held.hex()} \S*<lambda> SENT", shown)
     assert f"REQUEST from pid {os.getpid()}: fault\n" in shown
 

@@ -1,0 +1,11 @@
+from typing import final
+
+from typing_extensions import Self
+
+from raylite._core.node.storage import Storage
+from raylite._core.scheduler.scheduler import Scheduler
+from raylite._node.requests import Requests
+
+@final
+class Intake:
+    def __new__(cls, scheduler: Scheduler, storage: Storage, requests: Requests) -> Self: ...

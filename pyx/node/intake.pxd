@@ -1,0 +1,30 @@
+cimport cython
+from libc.stdint cimport uint32_t
+
+from raylite._core.node.outbox cimport Outbox, Peer
+from raylite._core.node.storage cimport Storage
+from raylite._core.scheduler.objects cimport ObjectTable
+from raylite._core.scheduler.records cimport Actor, Definition, Task
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.wire.cursor cimport Cursor
+from raylite._core.wire.layout cimport rl_frame, rl_id
+
+
+@cython.final
+cdef class Intake:
+    cdef Scheduler scheduler
+    cdef ObjectTable objects
+    cdef Storage storage
+    cdef Outbox outbox
+    cdef object requests  # answers all that is not hot: raylite._node.requests.Requests
+    cdef bint has_backlog  # a worker with more tasks waiting has finished one; the server resets it
+
+    cdef int handle(self, Peer peer, const rl_frame* frame) except -1
+
+    cdef inline int _check_new(self, Peer peer, const rl_id* first, uint32_t count) except -1
+    cdef Task _task_on(self, Peer peer, const rl_id* id)
+    cdef int _submit(self, Peer peer, Cursor* cursor) except -1
+    cdef Actor _actor_for(self, Definition definition, const rl_id* id)
+    cdef int _done(self, Peer peer, Cursor* cursor) except -1
+    cdef int _yield(self, Peer peer, Cursor* cursor) except -1
+    cdef int _request(self, Peer peer, Cursor* cursor) except -1

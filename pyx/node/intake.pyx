@@ -1,0 +1,273 @@
+"""Checks each frame from a client, and gives it to the scheduler, the storage or a handler.
+
+A malformed frame raises MalformedError, and the node goes on without its sender. So each check
+comes before the change that it guards, or else leaves only what the client's death clears up. Any
+other exception is a broken invariant, as is a request whose well-formed arguments make no sense.
+"""
+
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+
+from raylite._core.node.outbox cimport Peer
+from raylite._core.node.storage cimport Storage
+from raylite._core.scheduler.objects cimport error_value
+from raylite._core.scheduler.records cimport (
+    ALIVE, CONSTRUCTOR, FUNCTION, Actor, Definition, Record, Task, Worker,
+)
+from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.scheduler.tasks cimport result_at
+from raylite._core.serialization.decoder cimport decode_plain
+from raylite._core.serialization.encoder cimport encode_plain
+from raylite._core.wire.cursor cimport (
+    Cursor, inline_copy, over_frame, take, take_value, value_refs,
+)
+from raylite._core.wire.ids cimport id_to_bytes
+from raylite._core.wire.layout cimport (
+    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH, RL_FETCHING,
+    RL_GENERATOR_IDS, RL_HEAD_KEY, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
+    RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_done, rl_frame, rl_id,
+    rl_request, rl_subject, rl_submit, rl_value,
+)
+from raylite._core.wire.trail cimport describe_last
+
+from functools import partial
+
+from raylite._core.wire.cursor import MalformedError
+
+
+cdef int refuse(const rl_id* id, str problem) except -1:
+    raise MalformedError(f"Malformed frame: the id {id_to_bytes(id).hex()} {problem}.")
+
+
+cdef bytes checked_error(const rl_value* value):
+    """The daemon reads errors, for its history and reports."""
+    cdef bytes data = inline_copy(value)
+    error = decode_plain(data)
+    if not (is_named(error, dict) and type(error[1].get("message")) is str):
+        raise MalformedError("Malformed frame: an error lacks its kind or its message.")
+    return data
+
+
+cdef bint is_named(object pair, type kind) except -1:
+    return (
+        type(pair) is tuple and len(pair) == 2 and type(pair[1]) is kind
+        and type(pair[0]) is str and pair[0].isidentifier()
+    )
+
+
+cdef uint64_t item_limit(Task task) noexcept:
+    """An attempt may yield earlier items again. Only a task's home counts them."""
+    if task.stream is None:
+        return task.definition.result_count
+    return task.stream.count + 1 if task.stream.is_original else RL_GENERATOR_IDS - 1
+
+
+cdef bint awaits_constructor(Actor actor, Definition definition) except -1:
+    if definition.description["is_detached"]:
+        return actor.record.id.node == RL_HEAD_KEY
+    return (
+        actor.definition is not None and actor.record.id.node != RL_HEAD_KEY
+        and actor.constructor is None and actor.state != ALIVE
+    )
+
+
+cdef inline const rl_value* take_result(Cursor* cursor) except NULL:
+    cdef const rl_value* value = take_value(cursor)
+    if value.is_error:
+        checked_error(value)
+    return value
+
+
+@cython.final
+cdef class Intake:
+    def __cinit__(self, Scheduler scheduler not None, Storage storage not None, requests):
+        self.scheduler = scheduler
+        self.objects = scheduler.objects
+        self.storage = storage
+        self.outbox = storage.outbox
+        self.requests = requests
+
+    cdef int handle(self, Peer peer, const rl_frame* frame) except -1:
+        cdef Cursor cursor = over_frame(frame)
+        cdef int kind = frame.kind
+        cdef const rl_id* id
+        cdef const rl_id* awaited
+        cdef Record record
+        cdef Task task
+        if kind == RL_SUBMIT:
+            return self._submit(peer, &cursor)
+        if kind == RL_DONE:
+            return self._done(peer, &cursor)
+        if kind == RL_YIELD:
+            return self._yield(peer, &cursor)
+        if kind in (RL_FETCH, RL_ALLOCATE, RL_ABANDON, RL_REQUEST):
+            return self._request(peer, &cursor)
+        id = &(<const rl_subject*>take(&cursor, sizeof(rl_subject))).id
+        if kind == RL_RELEASE:
+            self.objects.give_up(peer.process, self.objects.find(id))
+        elif kind == RL_PUT:
+            self._check_new(peer, id, 1)
+            record = self.objects.create(id)
+            self.objects.take(peer.process, record)
+            self.storage.accept(peer, record, take_result(&cursor))
+        elif kind == RL_HOLD:
+            self.objects.take(peer.process, self.objects.require(id))
+        elif kind == RL_WATCH:
+            self.objects.watch(peer.process, self.objects.require(id))
+        elif kind == RL_PIN:
+            record = self.objects.find(id)
+            # In local mode, a worker that has been killed may still ask.
+            if record is not None and record.blob is not None:
+                self.storage.pin(peer.pins, record)
+        elif kind == RL_UNPIN:
+            self.storage.unpin(peer.pins, self.objects.find(id))
+        elif kind == RL_BLOCKED:
+            awaited = <const rl_id*>take(&cursor, sizeof(rl_blocked) - sizeof(rl_subject))
+            task = self._task_on(peer, id)
+            if task is not None:
+                record = self.objects.find(awaited)
+                self.scheduler.blocked(
+                    task, record, frame.flags & RL_CERTAIN, frame.flags & RL_FETCHING
+                )
+        elif kind == RL_RESUMED:
+            task = self._task_on(peer, id)
+            if task is not None:
+                self.scheduler.resumed(task)
+        else:
+            raise MalformedError(f"Malformed frame: its kind is {kind}.")
+        return 0
+
+    cdef inline int _check_new(self, Peer peer, const rl_id* first, uint32_t count) except -1:
+        """Refuses ids that this peer may not create."""
+        cdef rl_id id = first[0]
+        cdef uint32_t _index
+        if id.client != peer.process.number or id.node != self.objects.last_id.node:
+            refuse(first, "is not the sender's to choose")
+        for _index in range(count):
+            if self.objects.records.get(&id):
+                refuse(&id, "is in use already")
+            id.serial += 1
+        return 0
+
+    cdef Task _task_on(self, Peer peer, const rl_id* id):
+        """The task, if this peer is running it. A thread may outlive the task that began it."""
+        cdef Record record = self.objects.find(id) if id.node else None
+        cdef Worker worker = None if record is None or record.task is None else record.task.worker
+        if worker is None or (worker is not peer.process and worker.thread_of is not peer.process):
+            return None
+        return record.task
+
+    cdef int _submit(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_submit* head = <const rl_submit*>take(cursor, sizeof(rl_submit))
+        cdef const rl_id* dependencies = <const rl_id*>take(
+            cursor, <uint64_t>head.dependency_count * sizeof(rl_id)
+        )
+        cdef const rl_value* arguments = take_value(cursor)
+        cdef object attachment = self.objects.require(&head.definition).attachment
+        cdef Definition definition
+        cdef Actor actor = None
+        cdef list awaited, nested
+        if type(attachment) is not Definition:
+            refuse(&head.definition, "names no definition")
+        definition = <Definition>attachment
+        if definition.kind != FUNCTION:
+            actor = self._actor_for(definition, &head.actor)
+        awaited = self.storage.records_of(dependencies, head.dependency_count)
+        nested = self.storage.records_of(value_refs(arguments), arguments.ref_count)
+        # Last, since naming an unknown id makes a record of it.
+        self._check_new(peer, &head.task, max(definition.result_count, <uint32_t>1))
+        self.scheduler.submit(
+            peer.process,
+            &head.task,
+            definition,
+            actor,
+            self._task_on(peer, &head.parent),
+            awaited,
+            nested,
+            inline_copy(arguments),
+            head.frame.flags,
+        )
+        return 0
+
+    cdef Actor _actor_for(self, Definition definition, const rl_id* id):
+        cdef Record record = self.objects.require(id)
+        cdef Actor actor
+        if type(record.attachment) is Definition:
+            refuse(id, "names no actor")
+        actor = self.scheduler.actors.at(record)
+        if definition.kind == CONSTRUCTOR and not awaits_constructor(actor, definition):
+            refuse(id, "names no actor that is waiting for this constructor")
+        return actor
+
+    cdef int _done(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_done* head = <const rl_done*>take(cursor, sizeof(rl_done))
+        cdef Task task = self._task_on(peer, &head.id)
+        cdef int flags = head.frame.flags
+        cdef const rl_value* value
+        cdef uint32_t index
+        if task is None:
+            refuse(&head.id, "names no task that the sender has")
+        task.started_ns = head.started_ns
+        task.ended_ns = task.worker.free_since_ns = head.ended_ns
+        self.has_backlog |= task.worker.sent.count > 1
+        if flags & RL_FAILED:
+            value = take_value(cursor)
+            return self.scheduler.failed(
+                task,
+                checked_error(value),
+                self.storage.records_of(value_refs(value), value.ref_count),
+                flags & RL_RETRYABLE,
+            )
+        for index in range(task.definition.result_count):
+            self.storage.accept(
+                peer, None if task.is_cancelled else result_at(task, index), take_result(cursor)
+            )
+        return self.scheduler.succeeded(task)
+
+    cdef int _yield(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_request* head = <const rl_request*>take(cursor, sizeof(rl_request))
+        cdef Task task = self._task_on(peer, &head.id)
+        cdef const rl_value* value = take_result(cursor)
+        cdef Record record
+        if task is None:
+            refuse(&head.id, "names no task that the sender has")
+        if head.number >= item_limit(task):
+            refuse(&head.id, f"names a task that cannot yield an item {head.number} now")
+        record = self.scheduler.book.streams.item(task, head.number)
+        self.storage.accept(peer, record, value)
+        return self.scheduler.yielded(task, head.number, record)
+
+    cdef int _request(self, Peer peer, Cursor* cursor) except -1:
+        cdef const rl_request* head = <const rl_request*>take(cursor, sizeof(rl_request))
+        cdef uint64_t number = head.number
+        if head.frame.kind == RL_FETCH:
+            return self.storage.fetch(peer, number, &head.id)
+        if head.frame.kind == RL_ALLOCATE:
+            return self.storage.allocate(peer, number, head.size)
+        if head.frame.kind == RL_ABANDON:
+            return self.storage.abandon(peer, number)
+        request = decode_plain(inline_copy(take_value(cursor)))
+        if not is_named(request, tuple):
+            raise MalformedError("Malformed frame: a request lacks its name or its arguments.")
+        name, arguments = request
+        describe_last(name)
+        handler = None if name.startswith("_") else getattr(self.requests, name, None)
+        if handler is None:
+            message = f"The node does not know the request {name!r}. Start it with this raylite."
+            error = error_value("RaySystemError", message)
+            return self.outbox.reply(peer, number, error, True) if number else 0
+        try:
+            answer = handler(peer.process, *arguments)
+        except TypeError as error:
+            if error.__traceback__.tb_next is not None:  # the handler had begun
+                raise
+            raise MalformedError(f"Malformed request: {error}.") from None
+        if callable(answer):  # it needs another node, and takes a function to answer through
+            answer(partial(self._answer, peer, number))
+        else:
+            self._answer(peer, number, answer)
+        return 0
+
+    def _answer(self, Peer peer, uint64_t number, answer):
+        if number:
+            self.outbox.reply(peer, number, encode_plain(answer), False)
