@@ -33,7 +33,7 @@ cdef Py_ssize_t room_in(list sites, Shape shape, bint when_idle) except -1:
     return room
 
 
-def node_key(tuple candidate):
+def _node_key(tuple candidate):
     return (<Member>candidate[0]).key
 
 
@@ -71,7 +71,7 @@ cdef class Router:
     cdef int survey(self, WorkClass work_class) except -1:
         candidates, work_class.refusal = self.survey_cluster(work_class)
         work_class.sites = candidates.pop(self.post.me, [])
-        work_class.elsewhere = sorted(candidates.items(), key=node_key)
+        work_class.elsewhere = sorted(candidates.items(), key=_node_key)
         if work_class.origin is not None:
             work_class.elsewhere = []
             work_class.refusal = None

@@ -58,10 +58,10 @@ cdef int[2] exit_pipe
 
 
 cdef void on_child_exit(int _number) noexcept nogil:
-    global errno  # no-cython-lint
+    global errno
     cdef int saved_errno = errno
     write(exit_pipe[1], b"", 1)
-    errno = saved_errno
+    errno = saved_errno  # no-cython-lint: it is the global
 
 
 cdef object failure(int code, str call):
