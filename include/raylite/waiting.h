@@ -47,15 +47,22 @@ static inline void rl_event_clear(int fd) {
 /* Yielding for a moment is several times quicker than sleeping, unless the cores are taken:
  * then each yield gives away a whole time slice, where a sleeper would be woken at once. */
 #define RL_SPIN_NS 50000u
+/* Under a CPU quota the tasks pay for spinning, so it lasts about what a sleep would cost. */
+#define RL_FRUGAL_SPIN_NS 15000u
 #define RL_OVERRUN_NS 1000000u
 #define RL_BACKOFF_LIMIT_NS 500000000u
 
 typedef struct {
-    uint64_t resume_at_ns; /* RL_FOREVER turns spinning off */
+    uint64_t length_ns;
+    uint64_t resume_at_ns;
     uint64_t backoff_ns;
     uint64_t started_ns;
     uint64_t now_ns;
 } rl_spinner;
+
+static inline void rl_spin_init(rl_spinner *spinner, int has_spare_cpu) {
+    *spinner = (rl_spinner){.length_ns = has_spare_cpu ? RL_SPIN_NS : RL_FRUGAL_SPIN_NS};
+}
 
 static inline void rl_spin_start(rl_spinner *spinner) {
     spinner->started_ns = spinner->now_ns = rl_now_ns();
@@ -64,7 +71,7 @@ static inline void rl_spin_start(rl_spinner *spinner) {
 /* Yields once. Returns 0, without yielding, when it is time to sleep. */
 static inline int rl_spin(rl_spinner *spinner) {
     uint64_t before_ns = spinner->now_ns;
-    if (before_ns < spinner->resume_at_ns || before_ns - spinner->started_ns > RL_SPIN_NS)
+    if (before_ns < spinner->resume_at_ns || before_ns - spinner->started_ns > spinner->length_ns)
         return 0;
     sched_yield();
     spinner->now_ns = rl_now_ns();

@@ -14,7 +14,8 @@ from posix.unistd cimport usleep
 from raylite._core.wire.channel cimport Board, Channel
 from raylite._core.wire.layout cimport (
     RL_FOREVER, rl_channel, rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_futex_ring,
-    rl_futex_wait, rl_id, rl_load, rl_now_ns, rl_spin, rl_spin_start, rl_store, rl_subject,
+    rl_futex_wait, rl_id, rl_load, rl_now_ns, rl_spin, rl_spin_init, rl_spin_start, rl_store,
+    rl_subject,
 )
 from raylite._core.wire.polling cimport POLLIN, POLLRDHUP, poll, pollfd
 
@@ -64,7 +65,7 @@ cdef class Waiter:
 cdef class Connection:
     def __init__(
         self, Channel channel not None, Board board not None, uint32_t slot, int socket_fd,
-        int service_fd, bint may_spin, host,
+        int service_fd, bint has_spare_cpu, host,
     ):
         global latest, latest_closed
         if latest is None or latest.closed:  # any second one serves a visit, or local mode
@@ -75,7 +76,7 @@ cdef class Connection:
         self.slot = slot
         self.socket_fd = socket_fd
         self.service_fd = service_fd
-        self.spinner.resume_at_ns = 0 if may_spin else RL_FOREVER
+        rl_spin_init(&self.spinner, has_spare_cpu)
         self.followers = []
         self.host = host
 

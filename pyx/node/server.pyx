@@ -15,8 +15,8 @@ from raylite._core.scheduler.records cimport Definition, Process
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.channel cimport Board, Channel
 from raylite._core.wire.layout cimport (
-    RL_BOARD_SLOTS, RL_FOREVER, rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_load,
-    rl_lowest_bit, rl_now_ns, rl_set_bits, rl_spin, rl_spin_start, rl_spinner, rl_swap,
+    RL_BOARD_SLOTS, rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_load, rl_lowest_bit,
+    rl_now_ns, rl_set_bits, rl_spin, rl_spin_init, rl_spin_start, rl_spinner, rl_swap,
 )
 from raylite._core.wire.trail cimport rl_note_frame, trail
 
@@ -56,7 +56,7 @@ cdef class Server(Turn):
 
     def __cinit__(
         self, Loop loop not None, Board board not None, Outbox outbox not None,
-        Cluster cluster not None, int arena_fd, bint may_spin, requests, store_errors, expel,
+        Cluster cluster not None, int arena_fd, bint has_spare_cpu, requests, store_errors, expel,
     ):
         self.loop = loop
         self.board = board
@@ -69,7 +69,7 @@ cdef class Server(Turn):
         self.expel = expel
         self.peers = []
         self.free_slots = []
-        self.spinner.resume_at_ns = 0 if may_spin else RL_FOREVER
+        rl_spin_init(&self.spinner, has_spare_cpu)
         loop.watch(board.doorbell_fd, self._clear_doorbell)
 
     def _clear_doorbell(self):

@@ -109,7 +109,6 @@ cdef extern from "raylite/waiting.h" nogil:
     const uint64_t RL_FOREVER
 
     ctypedef struct rl_spinner:
-        uint64_t resume_at_ns
         uint64_t now_ns
 
     uint64_t rl_now_ns()
@@ -117,5 +116,6 @@ cdef extern from "raylite/waiting.h" nogil:
     void rl_futex_ring(uint32_t* word)
     void rl_event_ring(int fd)
     void rl_event_clear(int fd)
+    void rl_spin_init(rl_spinner* spinner, bint has_spare_cpu)
     void rl_spin_start(rl_spinner* spinner)
     bint rl_spin(rl_spinner* spinner)

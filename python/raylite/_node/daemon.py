@@ -162,16 +162,15 @@ class Node:
         elif self.role == "head":
             timeout_s = self.config["cluster"]["node_timeout_s"]
             self.head = restore_head(self.agent, self.membership.journal, timeout_s)
-        # Under a quota, time spent spinning is time that the tasks do not get.
         quota = cgroups.cpu_quota()
-        self._may_spin = quota is None or quota >= len(os.sched_getaffinity(0))
+        self._has_spare_cpu = quota is None or quota >= len(os.sched_getaffinity(0))
         self.server = Server(
             self.loop,
             Board(self._board_fd, self._doorbell_fd),
             self.outbox,
             self.agent.cluster,
             self._arena_fd,
-            self._may_spin,
+            self._has_spare_cpu,
             Requests(self),
             self.store_errors,
             partial(expel, self),
@@ -200,7 +199,7 @@ class Node:
             "address": None if self.membership is None else self.membership.head_name,
             "dashboard_url": self.telemetry.dashboard_url,
             "store_bytes": self.store.capacity_bytes,
-            "may_spin": self._may_spin,
+            "may_spin": self._has_spare_cpu,  # At full length.
             "number": link.peer.process.number,
             "slot": link.peer.slot,
             "layout": layout,  # Of a worker's runtime_env.

@@ -17,7 +17,7 @@ class Connection:
         slot: int,
         socket_fd: int,
         service_fd: int,
-        may_spin: bool,
+        has_spare_cpu: bool,
         host: Runtime,
     ) -> None: ...
     @property

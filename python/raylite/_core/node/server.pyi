@@ -23,7 +23,7 @@ class Server(Turn):
         outbox: Outbox,
         cluster: Cluster,
         arena_fd: int,
-        may_spin: bool,
+        has_spare_cpu: bool,
         requests: Requests,
         store_errors: StoreErrors,
         expel: Callable[[Process, str], None],
