@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _FASTEST_GROWTH_BYTES_PER_S = 4 << 30
 _SHORTEST_PAUSE_S, _IDLE_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25, 1.0
+_LONGEST_TRUST_S = 5.0  # How long an idle node with memory to spare goes without measuring.
 _CLAIM_S = 2.0  # How long after a kill by the kernel a death may be put down to it.
 _TRIM_S = 2.0  # How long a kill may wait for the store's free pages to be given back.
 _LISTED_USERS = 8
@@ -40,6 +41,7 @@ class MemoryMonitor:
         self._threshold = threshold
         self._victim: Worker | None = None
         self._trim_until: float | None = None  # None while memory is not short.
+        self._safe_until = 0.0  # An idle node may skip the checks before this time.
         self._has_warned = False
         self._kernel_kills = gauge.oom_kills()
         self._unclaimed_kills: list[float] = []
@@ -67,20 +69,26 @@ class MemoryMonitor:
         pause_s = _LONGEST_PAUSE_S
         try:
             self._count_kernel_kills()
-            usage = self.gauge.usage(self._threshold)
-            headroom = usage.limit_bytes * self._threshold - usage.used_bytes
-            if self._threshold < 1:
-                if headroom < 0:
-                    self._relieve(usage)
-                else:
-                    self._trim_until = None
-                is_busy = self._node.scheduler.book.open_count > 0
+            is_busy = self._node.scheduler.book.open_count > 0
+            if self._threshold < 1 and (is_busy or time.monotonic() >= self._safe_until):
+                safe_s = self._measure() / _FASTEST_GROWTH_BYTES_PER_S
+                self._safe_until = time.monotonic() + min(safe_s, _LONGEST_TRUST_S) - pause_s
                 shortest = _SHORTEST_PAUSE_S if is_busy else _IDLE_PAUSE_S
-                pause_s = min(max(headroom / _FASTEST_GROWTH_BYTES_PER_S, shortest), pause_s)
+                pause_s = min(max(safe_s, shortest), pause_s)
         except OSError:
             pass  # With no descriptor to spare, try again later.
         delay_s = until_beat(pause_s) if pause_s == _LONGEST_PAUSE_S else pause_s
         self._node.loop.later(delay_s, self._check)
+
+    def _measure(self) -> float:
+        """Return the bytes left below the threshold, and act if there are none."""
+        usage = self.gauge.usage(self._threshold)
+        headroom = usage.limit_bytes * self._threshold - usage.used_bytes
+        if headroom < 0:
+            self._relieve(usage)
+        else:
+            self._trim_until = None
+        return headroom
 
     def _relieve(self, usage: Usage) -> None:
         if self._victim is not None and self._victim.is_alive:
