@@ -5,7 +5,9 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.client.connection cimport Connection, Waiter, deadline_after
 from raylite._core.client.refs cimport AWAITED, READY, UNWATCHED, ObjectRef, Pin, RefTable
-from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_over
+from raylite._core.serialization.decoder cimport (
+    Decoder, count_copied_bytes, decode_plain, decoder_over,
+)
 from raylite._core.serialization.encoder cimport Encoder, encode_plain
 from raylite._core.store.windows cimport Windows
 from raylite._core.wire.cursor cimport (
@@ -18,13 +20,17 @@ from raylite._core.wire.layout cimport (
     RL_WATCH, rl_blocked, rl_event_ring, rl_execute, rl_frame, rl_id, rl_request, rl_subject,
     rl_value,
 )
-from raylite._core.wire.mapping cimport Mapping
+from raylite._core.wire.mapping cimport Mapping, count_private_mappings
 
 from raylite._core.wire.cursor import MalformedError
 
 cdef enum:
     CACHED_PUT_BYTES = 8192  # a process keeps its own copy of what it puts, up to this size
     GIL_FREE_COPY_BYTES = 1 << 20
+    # Copying a stored value of up to this size is faster than making and removing a mapping of it.
+    COPIED_VALUE_BYTES = 256 << 10
+    COPIES_BUDGET_BYTES = 16 << 20
+    MAPPING_LIMIT = 30_000  # Linux allows a process 65,530 by default, and malloc needs some
 
 
 @cython.no_gc
@@ -163,11 +169,17 @@ cdef class Client(Connection):
 
     cdef Decoder open_pin(self, Pin pin):
         cdef char* address = NULL
+        cdef bint copies = count_private_mappings() >= MAPPING_LIMIT or (
+            pin.location.size <= COPIED_VALUE_BYTES and count_copied_bytes() < COPIES_BUDGET_BYTES
+        )
+        cdef Decoder decoder
         try:
-            pin.mapping = self.windows.open(&pin.location, False, &address)
+            pin.mapping = self.windows.open(&pin.location, copies, &address)
         except OSError as error:
             raise self.host.unmappable(pin.location.size, error) from None
-        return decoder_over(address, pin.location.size, pin, self.refs)
+        decoder = decoder_over(address, pin.location.size, pin, self.refs)
+        decoder.copies_arrays = copies
+        return decoder
 
     cdef object open_error(self, bytes data):
         return self.host.unpack_error(decode_plain(data))

@@ -148,7 +148,9 @@ cdef list read_all(Client client, list refs, uint64_t deadline_ns):
     for index in range(len(refs)):
         ref = <ObjectRef>refs[index]
         if ref.data is not None:
-            values.append(decoder_over(ref.data, len(ref.data), ref.data, client.refs).read(0))
+            decoder = decoder_over(ref.data, len(ref.data), ref.data, client.refs)
+            decoder.copies_arrays = True
+            values.append(decoder.read(0))
         else:
             values.append(client.ask(RL_FETCH, &ref.id, 0, None))
             if fetching is None:

@@ -11,6 +11,7 @@ cdef class Decoder:
     cdef const char* start
     cdef Cursor cursor
     cdef object owner  # keeps the bytes alive; arrays keep it alive in turn
+    cdef bint copies_arrays  # since the bytes will be read again, or by others
     cdef Resolver resolver  # None reads builtin types only, and so never unpickles
     cdef list dependencies  # the values of a task's dependencies, or None
 
@@ -24,4 +25,5 @@ cdef class Decoder:
 
 
 cdef Decoder decoder_over(const char* data, size_t size, object owner, Resolver resolver)
+cdef size_t count_copied_bytes() noexcept
 cpdef object decode_plain(bytes data)

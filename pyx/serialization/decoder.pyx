@@ -1,4 +1,8 @@
-"""Reads values in the format of tags.pxd. Arrays are read-only views of the source."""
+"""Reads values in the format of tags.pxd.
+
+Arrays are marked read-only, but PyTorch and ctypes write to them even so. An array therefore views
+its source only if no other read will see that source, and otherwise has a copy.
+"""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
@@ -6,6 +10,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from raylite._core.serialization.arrays cimport join_array
@@ -23,19 +28,45 @@ cdef enum:
     STRICTEST_DTYPE_ALIGNMENT = 16
 
 cdef object pickle_loads = None
+cdef size_t copied_bytes = 0
+
+
+cdef size_t count_copied_bytes() noexcept:
+    """The size of the copies that living arrays have."""
+    return copied_bytes
 
 
 @cython.final
 @cython.no_gc
 cdef class View:
-    """Read-only bytes that belong to another object."""
+    """Read-only bytes that belong to another object, or are a copy."""
 
     cdef const char* address
     cdef Py_ssize_t size
     cdef object owner
+    cdef void* allocation
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
         PyBuffer_FillInfo(buffer, self, <void*>self.address, self.size, True, flags)
+
+    def __dealloc__(self):
+        global copied_bytes
+        if self.allocation != NULL:
+            free(self.allocation)
+            copied_bytes -= self.size
+
+
+cdef View copy_of(const char* data, size_t size):
+    global copied_bytes
+    cdef View view = View.__new__(View)
+    view.allocation = malloc(size + ALIGNMENT)
+    if view.allocation == NULL:
+        raise MemoryError(f"There is no memory for a copy of an array of {size} bytes.")
+    view.address = <char*>view.allocation + -<uintptr_t>view.allocation % ALIGNMENT
+    view.size = size
+    copied_bytes += size
+    memcpy(<char*>view.address, data, size)
+    return view
 
 
 @cython.final
@@ -132,8 +163,9 @@ cdef class Decoder:
         cdef const char* data
         take(&self.cursor, -<size_t>(self.cursor.at - self.start) % ALIGNMENT)
         data = take(&self.cursor, size)
-        if <uintptr_t>data % STRICTEST_DTYPE_ALIGNMENT:
-            return data[:size]  # only inside a frame, where values are small and aligned to 8
+        # Values inside a frame are aligned only to 8.
+        if self.copies_arrays or <uintptr_t>data % STRICTEST_DTYPE_ALIGNMENT:
+            return copy_of(data, size)
         return self._view(data, size)
 
     cdef object _pickle(self):

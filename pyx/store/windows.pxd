@@ -15,5 +15,5 @@ cdef class Windows:
     cdef dict cached  # oldest first
     cdef uint64_t cached_bytes
 
-    cdef Mapping open(self, const rl_value* value, bint writable, char** address)
-    cdef Mapping _window(self, uint64_t start, uint64_t end, bint writable)
+    cdef Mapping open(self, const rl_value* value, bint is_shared, char** address)
+    cdef Mapping _window(self, uint64_t start, uint64_t end)

@@ -3,8 +3,10 @@
 The arena is mapped in aligned windows, which are kept, since copying into pages that are
 already mapped is several times faster. A budget bounds what is kept, so a 32-bit process never
 maps the whole store; once windows in use have spent it, each object gets a mapping of its own
-size. Readers get their own read-only windows: a stray write through an array view faults instead
-of corrupting an object.
+size.
+
+Only raylite's own code touches a window. Arrays view a private mapping, which serves one read of
+one object: if it were used again, the pages that its reader wrote would hide what is stored.
 """
 
 cimport cython
@@ -44,51 +46,50 @@ cdef class Windows:
         self._clear()
 
     def _clear(self):
-        """Forgets all windows. Those that array views still use stay mapped until the views go."""
+        """Forgets all windows. Those that are in use stay mapped until they no longer are."""
         self.cached.clear()
         self.cached_bytes = 0
 
-    cdef Mapping open(self, const rl_value* value, bint writable, char** address):
+    cdef Mapping open(self, const rl_value* value, bint is_shared, char** address):
         """Sets `address` to a located value's bytes, valid while the result lives."""
         cdef uint64_t start = value.place - value.place % self.grain_bytes
         cdef uint64_t end = value.place + value.size
         cdef Mapping mapping = None
         if value.form == RL_IN_FILE:
             fd = os.open(
-                f"{self.spill_folder}/{value.place}", os.O_RDWR if writable else os.O_RDONLY
+                f"{self.spill_folder}/{value.place}", os.O_RDWR if is_shared else os.O_RDONLY
             )
             try:
                 if os.fstat(fd).st_size < value.size:  # reading past its end would be a SIGBUS
                     raise OSError(EIO, f"the spill file {value.place} has been cut short")
-                mapping = self._exactly(fd, 0, value.size, writable)
+                mapping = self._exactly(fd, 0, value.size, is_shared)
             finally:
                 os.close(fd)
             address[0] = mapping.address
             return mapping
         if end < value.place or end > self.arena_bytes:
             raise MalformedError(f"Malformed frame: the store ends before byte {end}.")
-        try:
-            mapping = self._window(
-                start, min(end + -end % self.grain_bytes, self.arena_bytes), writable
-            )
-        except OSError:
-            pass
+        if is_shared:
+            try:
+                mapping = self._window(start, min(end + -end % self.grain_bytes, self.arena_bytes))
+            except OSError:
+                pass
         if mapping is None:
             start = value.place - value.place % <uint64_t>resource.getpagesize()
-            mapping = self._exactly(self.arena_fd, start, end - start, writable)
+            mapping = self._exactly(self.arena_fd, start, end - start, is_shared)
         address[0] = mapping.address + (value.place - start)
         return mapping
 
-    def _exactly(self, fd, start, size, writable):
+    def _exactly(self, fd, start, size, is_shared):
         try:
-            return Mapping(fd, start, size, writable)
+            return Mapping(fd, start, size, is_shared)
         except OSError:
             self._clear()
-            return Mapping(fd, start, size, writable)
+            return Mapping(fd, start, size, is_shared)
 
-    cdef Mapping _window(self, uint64_t start, uint64_t end, bint writable):
+    cdef Mapping _window(self, uint64_t start, uint64_t end):
         """None if the budget has no room for it."""
-        key = (start, end, writable)
+        key = (start, end)
         cdef Mapping mapping = self.cached.get(key)
         if mapping is not None or end - start > self.budget_bytes:
             return mapping
@@ -98,6 +99,6 @@ cdef class Windows:
             if oldest in self.cached and reference_count(PyDict_GetItem(self.cached, oldest)) == 1:
                 self.cached_bytes -= self.cached.pop(oldest).size
         if self.cached_bytes + (end - start) <= self.budget_bytes:
-            mapping = self.cached[key] = Mapping(self.arena_fd, start, end - start, writable)
+            mapping = self.cached[key] = Mapping(self.arena_fd, start, end - start, True)
             self.cached_bytes += mapping.size
         return mapping

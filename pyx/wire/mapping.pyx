@@ -1,10 +1,15 @@
-"""A shared mapping of part of a file. Unlike `mmap.mmap`, it keeps no descriptor open."""
+"""A mapping of part of a file. Unlike `mmap.mmap`, it keeps no descriptor open.
+
+What is written to a shared one reaches the file. A private one is copy-on-write: it shares the
+file's pages, and a page that is written becomes this process's own.
+"""
 
 cimport cython
 from libc.errno cimport ENOMEM, errno
 from libc.stdint cimport SIZE_MAX, uint64_t
 from posix.mman cimport (
-    MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mincore, mmap, munmap,
+    MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mincore,
+    mmap, munmap,
 )
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
@@ -13,20 +18,32 @@ from os import strerror
 cdef enum:
     POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which older headers lack
 
+cdef size_t private_count = 0
+
+
+cdef size_t count_private_mappings() noexcept:
+    return private_count
+
 
 @cython.final
 cdef class Mapping:
-    def __cinit__(self, int fd, uint64_t offset, uint64_t size, bint writable):
-        cdef int protection = PROT_READ | PROT_WRITE if writable else PROT_READ
+    def __cinit__(self, int fd, uint64_t offset, uint64_t size, bint is_shared):
+        global private_count
+        cdef int flags = MAP_SHARED if is_shared else MAP_PRIVATE | MAP_NORESERVE
         cdef void* address = MAP_FAILED
         cdef int code = ENOMEM
         if size <= SIZE_MAX // 2:
-            address = mmap(NULL, size, protection, MAP_SHARED, fd, offset)
+            address = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, offset)
+            if address == MAP_FAILED and not is_shared:
+                # `ulimit -d` and strict overcommit count every page that could be written.
+                address = mmap(NULL, size, PROT_READ, flags, fd, offset)
             code = errno
         if address == MAP_FAILED:
             raise OSError(code, f"{strerror(code)} in mmap({fd=}, {offset=}, {size=})")
         self.address = <char*>address
         self.size = size
+        self.is_private = not is_shared
+        private_count += self.is_private
 
     cdef void prepare_to_write(self, size_t start, size_t size) noexcept nogil:
         """Maps new pages in one call, which is faster than a fault for each.
@@ -44,5 +61,7 @@ cdef class Mapping:
             self.prepared_size = max(self.prepared_size, end)
 
     def __dealloc__(self):
+        global private_count
+        private_count -= self.is_private
         if self.address != NULL:
             munmap(self.address, self.size)

@@ -101,20 +101,31 @@ def test_arrays_are_read_only(size):
     assert array.flags.writeable
 
 
-def test_large_array_is_read_without_a_copy():
-    for ref in (ray.put(np.ones(LARGE)), call.remote(np.ones, LARGE)):
-        assert np.shares_memory(ray.get(ref), ray.get(ref))
-
-
-def test_large_array_inside_an_object_is_read_without_a_copy():
+@pytest.mark.parametrize("maker", ["put", "task"])
+def test_large_array_inside_an_object_is_read_without_a_copy(maker):
     class Model:
         def __init__(self):
-            self.layers = {"dense": [np.ones(LARGE)]}
+            self.layers = {"dense": [np.ones(1 << 20)]}
 
-    ref = ray.put(Model())
-    first, second = (ray.get(ref).layers["dense"][0] for _ in range(2))
-    assert np.shares_memory(first, second)
-    assert not first.flags.writeable
+    ref = ray.put(Model()) if maker == "put" else call.remote(Model)
+    array = ray.get(ref).layers["dense"][0]
+    assert is_in_a_file(array) and not array.flags.writeable
+
+
+def test_large_array_is_read_without_a_copy():
+    for ref in (ray.put(np.ones(1 << 20)), call.remote(np.ones, 1 << 20)):
+        array = ray.get(ref)
+        assert is_in_a_file(array) and not is_in_a_file(array.copy())
+
+
+def is_in_a_file(array):
+    """Whether its memory is a mapping of a file, as a store is."""
+    with open("/proc/self/maps") as maps:
+        for span, _, _, _, inode, *_ in map(str.split, maps):
+            start, end = (int(each, 16) for each in span.split("-"))
+            if start <= array.ctypes.data < end:
+                return inode != "0"
+    raise AssertionError("The array is not mapped.")
 
 
 def test_view_outlives_its_ref_while_the_store_turns_over():
