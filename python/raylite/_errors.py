@@ -347,14 +347,14 @@ _reducing: set[tuple[int, int]] = set()
 
 def reduce_task_error(error: RayTaskError) -> tuple[Any, ...]:
     """Pickle a `RayTaskError`, combined or not, by parts, since its cause may be anything."""
-    import cloudpickle
+    from raylite._core.serialization import cloudpickling
 
     key = get_ident(), id(error)
     if key in _reducing:  # Each member has a pickler of its own, so none would see the cycle.
         raise TypeError("this exception is held by one of its own members")
     _reducing.add(key)
     try:
-        return _read, (_Writer(error, cloudpickle.dumps).parts,)
+        return _read, (_Writer(error, cloudpickling.dumps).parts,)
     finally:
         _reducing.discard(key)
 

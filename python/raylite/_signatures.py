@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from inspect import Signature
 
 # For each parameter: its name, its inspect.Parameter kind, and whether it has a default.
 # None stands for a signature that cannot be read, and accepts every call.
 Outline = tuple[tuple[str, int, bool], ...] | None
 
 
+def signature(function: Callable[..., Any], follow_wrapped: bool = True) -> Signature:
+    """As `inspect.signature`, but an annotation may name what only a type checker imports."""
+    import inspect
+
+    options: dict[str, Any] = {"follow_wrapped": follow_wrapped}
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        options["annotation_format"] = Format.FORWARDREF
+    return inspect.signature(function, **options)
+
+
 def outline(function: Callable[..., Any], skip_first: bool = False) -> Outline:
     import inspect
 
     try:
-        parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        parameters = list(signature(function, follow_wrapped=False).parameters.values())
     except (TypeError, ValueError):
         return None
     if skip_first and parameters and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:
@@ -29,16 +45,16 @@ def check_call(name: str, parameters: Outline, count: int, keywords: tuple[str, 
     if parameters is None:
         return
     kinds: Any = type(Parameter.POSITIONAL_ONLY)
-    signature = Signature(
+    expected = Signature(
         [
             Parameter(each, kinds(kind), default=... if optional else Parameter.empty)
             for each, kind, optional in parameters
         ]
     )
     try:
-        signature.bind(*range(count), **dict.fromkeys(keywords))
+        expected.bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:
-        shown = str(signature).replace("=Ellipsis", "=...")
+        shown = str(expected).replace("=Ellipsis", "=...")
         raise TypeError(f"Cannot call {name}{shown} remotely: {error}.") from None
 
 

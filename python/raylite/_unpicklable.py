@@ -188,7 +188,9 @@ def _function_members(function: types.FunctionType) -> Iterator[Member]:
     defaults = dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     for name, default in {**defaults, **(function.__kwdefaults__ or {})}.items():
         yield _DEFAULT, name, default
-    yield from _attributes(function, *vars(function), "__annotations__")
+    yield from _attributes(function, *vars(function))
+    with suppress(Exception):  # From Python 3.14, reading them evaluates them.
+        yield from _attributes(function, "__annotations__")
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

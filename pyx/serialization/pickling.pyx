@@ -10,14 +10,12 @@ import io
 import pickle
 from types import CodeType, FunctionType, ModuleType
 
-import cloudpickle
+from raylite._core.serialization import arrays, cloudpickling, numpy_versions
 
-from raylite._core.serialization import arrays, numpy_versions
-
-cdef object cloudpickle_reducer = cloudpickle.Pickler.reducer_override
+cdef object cloudpickle_reducer = cloudpickling.Pickler.reducer_override
 
 
-class Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickling.Pickler):
     has_numpy = False
 
     def reducer_override(self, value):
@@ -59,7 +57,7 @@ cdef str module_in_numpy(object value):
 
 cdef tuple reduce_code(object code):
     """cloudpickle 3.1.3 leaves the file's name out, and with it the source lines of tracebacks."""
-    rebuild, parts = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    rebuild, parts = cloudpickling.Pickler.dispatch_table[CodeType](code)
     return rebuild, tuple([
         code.co_filename if type(part) is str and part == "<dynamic-code>" else part
         for part in parts

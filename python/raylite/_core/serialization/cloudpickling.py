@@ -1,0 +1,49 @@
+"""cloudpickle, for code whose annotations name what only a type checker imports.
+
+From Python 3.14, annotations are evaluated when they are read, and cloudpickle 3.1 reads them.
+Here, the names that do not exist travel as forward references.
+"""
+
+from __future__ import annotations
+
+import io
+import sys
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+_COPIED = "__dict__", "__doc__", "__kwdefaults__", "__module__", "__qualname__"
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    if sys.version_info >= (3, 14):
+
+        def reducer_override(self, value: Any) -> Any:
+            kind = type(value)
+            if kind.__name__ == "ForwardRef" and kind.__module__ == "annotationlib":
+                return kind, (value.__forward_arg__,)  # Without the namespaces that it refers to.
+            try:
+                return super().reducer_override(value)
+            except Exception:
+                if kind is not FunctionType or value.__annotate__ is None:
+                    raise
+            from annotationlib import Format, get_annotations
+
+            copy = FunctionType(
+                value.__code__,
+                value.__globals__,
+                value.__name__,
+                value.__defaults__,
+                value.__closure__,
+            )
+            for name in _COPIED:
+                setattr(copy, name, getattr(value, name))
+            copy.__annotations__ = get_annotations(value, format=Format.FORWARDREF)
+            return super().reducer_override(copy)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
