@@ -13,6 +13,7 @@ from raylite._core.wire.layout cimport RL_RING_BYTES, rl_event_clear, rl_fence, 
 import os
 from threading import Thread
 
+from raylite._core.node.syscalls import memfd_create
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES
 
 
@@ -114,7 +115,7 @@ def play(bint is_daemon, first, second, board, uint64_t slot):
 
 
 cdef int shared_file(size_t size) except -1:
-    fd = os.memfd_create("race")
+    fd = memfd_create("race")
     os.ftruncate(fd, size)
     return fd
 

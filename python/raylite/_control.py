@@ -13,9 +13,10 @@ from collections.abc import Mapping, Sequence
 from fcntl import F_DUPFD_CLOEXEC, F_GETFL, F_SETFL, F_SETOWN, F_SETSIG, fcntl
 from typing import Any
 
+from raylite._core.node.syscalls import memfd_create, spawn_in_new_session
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
-from raylite._system.calls import call, name_call
+from raylite._system.calls import call
 
 CHILD_SOCKET_FD = 3
 _MESSAGE_BYTES = 1 << 16
@@ -45,7 +46,7 @@ def send(sock: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ())
     if len(data) <= _MESSAGE_BYTES:
         _send(sock, data, fds)
         return
-    with open(call(os.memfd_create, "raylite-message"), "wb") as file:
+    with open(memfd_create("raylite-message"), "wb") as file:
         file.write(data)
         file.flush()
         _send(sock, _IN_LAST_FD, [*fds, file.fileno()])
@@ -106,28 +107,11 @@ def spawn(
     """Start `module.main()`, or a command, outside the terminal's process group. Return its pid."""
     # If this process has closed its standard streams, the sources may be among the targets.
     sources = [
-        call(fcntl, fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (sock.fileno(), output_fd)
-    ]
-    actions: list[tuple[Any, ...]] = [
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_DUP2, sources[1], 1),
-        (os.POSIX_SPAWN_DUP2, sources[1], 2),
-        (os.POSIX_SPAWN_DUP2, sources[0], CHILD_SOCKET_FD),
+        call(fcntl, fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (output_fd, sock.fileno())
     ]
     command = python_command(module) if isinstance(module, str) else module
     try:
-        return os.posix_spawn(
-            command[0],
-            command,
-            environment,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP),
-        )
-    except OSError as error:
-        name_call(error, "posix_spawn", command[0])
-        raise
+        return spawn_in_new_session(command, environment, [sources[0], *sources])
     finally:
         close_all(sources)
 

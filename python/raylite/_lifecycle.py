@@ -15,6 +15,7 @@ from raylite._init_options import check_attach_options, check_init_options, want
 from raylite._node import launch
 from raylite._options import SPEC_VARIABLE, check_env_vars, is_plain_env
 from raylite._runtime import Runtime
+from raylite._system.green_threads import refuse_green_threads
 from raylite._system.limits import describe_failure
 from raylite._system.sessions import Session, live_sessions, temp_root
 from raylite._version import __version__
@@ -133,6 +134,7 @@ def init(
         **other_options,
     }
     check_init_options(options)
+    refuse_green_threads()
     with _runtime.lock:
         if is_initialized():
             if not ignore_reinit_error:

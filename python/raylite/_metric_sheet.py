@@ -15,6 +15,7 @@ import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 from raylite import _control, _runtime, exceptions
+from raylite._core.node.syscalls import memfd_create
 
 if TYPE_CHECKING:
     from raylite._runtime import Runtime
@@ -46,7 +47,7 @@ class Sheet:
         self.lock = threading.RLock()
         self._slots: dict[Family, dict[Tags, int]] = {}
         self._used = 0
-        fd = os.memfd_create("raylite-metrics")
+        fd = memfd_create("raylite-metrics")
         try:
             os.ftruncate(fd, _SLOTS * SLOT_BYTES)
             memory = mmap.mmap(fd, _SLOTS * SLOT_BYTES)

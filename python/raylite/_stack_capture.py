@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from raylite._core.client.dump_guard import guard_dumps
+from raylite._core.node.syscalls import memfd_create
 
 DUMP_SIGNAL = signal.SIGRTMIN + 6
 DUMP_FILE = "raylite-stacks"
@@ -28,7 +29,7 @@ def allow_dumps(service_thread_id: int) -> None:
 
     The file's name tells it which thread to signal, and which is the main one.
     """
-    fd = os.memfd_create(f"{DUMP_FILE}-{service_thread_id}-{threading.get_ident()}")
+    fd = memfd_create(f"{DUMP_FILE}-{service_thread_id}-{threading.get_ident()}")
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     faulthandler.register(DUMP_SIGNAL, fd)
     guard_dumps(DUMP_SIGNAL, fd)

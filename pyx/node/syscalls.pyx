@@ -1,10 +1,23 @@
-"""The system calls that the daemon needs and the standard library lacks."""
+"""The system calls that Python's library lacks, or that some builds of it leave out.
 
-from libc.errno cimport errno
+A Python that is built for old systems, as conda-forge's and uv's are, has only what glibc 2.17
+has. This module may be compiled against that glibc too, so it makes newer calls by their numbers.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.errno cimport EINTR, errno
+from libc.limits cimport INT_MAX
+from libc.signal cimport SIGCHLD, SIGHUP, SIGINT, SIGTERM
 from libc.stdint cimport uint64_t
-from posix.types cimport off_t
+from posix.fcntl cimport O_RDONLY
+from posix.signal cimport sigaddset, sigemptyset, sigset_t
+from posix.types cimport mode_t, off_t, pid_t
 
-from os import strerror
+from raylite._core.wire.polling cimport POLLIN, poll, pollfd
+
+from os import fsencode, strerror
+from time import monotonic
 
 
 cdef extern from "<fcntl.h>" nogil:
@@ -21,6 +34,140 @@ cdef extern from "<sys/prctl.h>" nogil:
     int prctl(int option, ...)
 
 
+cdef extern from "<sys/syscall.h>" nogil:
+    """
+    #include <unistd.h>
+    #ifndef SYS_pidfd_send_signal
+    #define SYS_pidfd_send_signal 424
+    #endif
+    #ifndef SYS_pidfd_open
+    #define SYS_pidfd_open 434
+    #endif
+    """
+    enum:
+        SYS_memfd_create, SYS_pidfd_open, SYS_pidfd_send_signal
+
+    long syscall(long number, ...)
+
+
+cdef extern from "<spawn.h>" nogil:
+    enum:
+        POSIX_SPAWN_SETSIGDEF, POSIX_SPAWN_SETSIGMASK
+
+    ctypedef struct actions_t "posix_spawn_file_actions_t":
+        pass
+
+    ctypedef struct attributes_t "posix_spawnattr_t":
+        pass
+
+    int posix_spawn_file_actions_init(actions_t* actions)
+    int posix_spawn_file_actions_addopen(actions_t*, int fd, const char* path, int flags, mode_t)
+    int posix_spawn_file_actions_adddup2(actions_t* actions, int source, int target)
+    int posix_spawn_file_actions_destroy(actions_t* actions)
+    int posix_spawnattr_init(attributes_t* attributes)
+    int posix_spawnattr_setflags(attributes_t* attributes, short flags)
+    int posix_spawnattr_setsigdefault(attributes_t* attributes, const sigset_t* signals)
+    int posix_spawnattr_setsigmask(attributes_t* attributes, const sigset_t* signals)
+    int posix_spawn(pid_t*, const char* path, actions_t*, attributes_t*, char** argv, char** envp)
+
+cdef enum:
+    CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+    NEW_SESSION = 0x80  # POSIX_SPAWN_SETSID, in musl and in glibc since 2.26
+
+
+cdef object failure(int code, str call):
+    return OSError(code, f"{strerror(code)} in {call}")
+
+
+def memfd_create(str name not None):
+    """Returns the descriptor of a new, empty file in memory."""
+    cdef bytes encoded = fsencode(name)
+    cdef int fd = syscall(SYS_memfd_create, <const char*>encoded, <long>CLOSE_ON_EXEC)
+    cdef int code = errno
+    if fd < 0:
+        raise failure(code, f"memfd_create({name!r})")
+    return fd
+
+
+def pidfd_open(int pid):
+    cdef int fd = syscall(SYS_pidfd_open, <long>pid, 0L)
+    cdef int code = errno
+    if fd < 0:
+        raise failure(code, f"pidfd_open({pid})")
+    return fd
+
+
+def pidfd_send_signal(int pidfd, int number):
+    cdef int code
+    if syscall(SYS_pidfd_send_signal, <long>pidfd, <long>number, NULL, 0L) < 0:
+        code = errno
+        raise failure(code, f"pidfd_send_signal({pidfd}, {number})")
+
+
+def await_readable(int fd, double timeout_s):
+    """Returns whether `fd` became readable in time. eventlet takes `select.poll` away."""
+    cdef pollfd source = pollfd(fd, POLLIN, 0)
+    cdef double deadline = monotonic() + timeout_s
+    cdef int timeout_ms, count, code
+    while True:
+        timeout_ms = <int>min(max(deadline - monotonic(), 0) * 1000 + 1, INT_MAX)
+        with nogil:
+            count = poll(&source, 1, timeout_ms)
+            code = errno
+        if count >= 0:
+            return count > 0
+        if code != EINTR:
+            raise failure(code, f"poll({fd})")
+        PyErr_CheckSignals()
+
+
+def spawn_in_new_session(command, environment, fds):
+    """Starts a program that has no terminal, and returns its pid.
+
+    Its stdin is /dev/null, and its next descriptors are copies of `fds`. It inherits no blocked
+    signal, and none of the signals that end a node is ignored in it.
+    """
+    cdef list arguments = [fsencode(word) for word in command]
+    cdef list variables = [fsencode(f"{name}={value}") for name, value in environment.items()]
+    cdef list words = [*arguments, None, *variables, None]
+    cdef char** pointers = <char**>PyMem_Calloc(len(words), sizeof(char*))
+    cdef actions_t actions
+    cdef attributes_t attributes
+    cdef sigset_t signals
+    cdef pid_t pid = 0
+    cdef int code
+    if pointers == NULL:
+        raise MemoryError
+    posix_spawn_file_actions_init(&actions)
+    try:
+        for index, word in enumerate(words):
+            if word is not None:
+                if b"\0" in word:
+                    raise ValueError("A command or an environment variable holds a null byte.")
+                pointers[index] = <bytes>word
+        code = posix_spawn_file_actions_addopen(&actions, 0, b"/dev/null", O_RDONLY, 0)
+        for target, source in enumerate(fds, 1):
+            code = code or posix_spawn_file_actions_adddup2(&actions, source, target)
+        posix_spawnattr_init(&attributes)
+        sigemptyset(&signals)
+        posix_spawnattr_setsigmask(&attributes, &signals)
+        for number in (SIGCHLD, SIGHUP, SIGINT, SIGTERM):
+            sigaddset(&signals, number)
+        posix_spawnattr_setsigdefault(&attributes, &signals)
+        code = code or posix_spawnattr_setflags(
+            &attributes, NEW_SESSION | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK
+        )
+        code = code or posix_spawn(
+            &pid, pointers[0], &actions, &attributes, pointers, pointers + len(arguments) + 1
+        )
+    finally:
+        posix_spawn_file_actions_destroy(&actions)
+        PyMem_Free(pointers)
+    if code:
+        raise OSError(code, f"{strerror(code)} in posix_spawn({command[0]!r})", command[0])
+    return pid
+
+
 def punch_hole(int fd, uint64_t offset, uint64_t size):
     """Frees the pages behind part of a file, which then reads as zeros."""
     cdef int code = 0
@@ -28,7 +175,7 @@ def punch_hole(int fd, uint64_t offset, uint64_t size):
         if fallocate(fd, FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE, offset, size) < 0:
             code = errno
     if code:
-        raise OSError(code, f"{strerror(code)} in fallocate({fd=}, {offset=}, {size=})")
+        raise failure(code, f"fallocate({fd=}, {offset=}, {size=})")
 
 
 def adopt_orphans():

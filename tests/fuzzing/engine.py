@@ -14,6 +14,8 @@ import time
 import traceback
 from mmap import mmap
 
+from raylite._core.node.syscalls import memfd_create
+
 LARGEST_INPUT_BYTES = 1 << 16
 _CPU_LIMIT_S = 3
 _SLEEP_LIMIT_S = 60
@@ -104,8 +106,8 @@ def _attempt(target, data):
 def _in_child(work, *arguments):
     """Return the lines that `work` has said, and None or how the child died."""
     with (
-        open(os.memfd_create("said"), "r+", buffering=1) as said,
-        open(os.memfd_create("stderr"), errors="replace") as stderr,
+        open(memfd_create("said"), "r+", buffering=1) as said,
+        open(memfd_create("stderr"), errors="replace") as stderr,
     ):
         sys.stdout.flush()
         if not (pid := os.fork()):

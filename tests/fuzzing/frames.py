@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fuzzing.mutation import EDGES, mutate_bytes, mutate_list
 from fuzzing.target import Target
+from raylite._core.node.syscalls import memfd_create
 from raylite._core.wire.channel import CHANNEL_BYTES
 
 SUBMIT, DONE, PUT, HOLD, RELEASE, PIN, UNPIN, WATCH, BLOCKED, RESUMED = range(1, 11)
@@ -70,7 +71,7 @@ class Writer:
     """One end of a channel, with no checks. It never wraps, since inputs are shorter than rings."""
 
     def __init__(self, is_daemon):
-        self.fd = os.memfd_create("channel")
+        self.fd = memfd_create("channel")
         os.ftruncate(self.fd, CHANNEL_BYTES)
         ours, theirs = (128, 0) if is_daemon else (0, 128)
         self._words_at = {TAIL: ours, HEAD: theirs + 64, TICKET: _TICKET_AT}

@@ -7,6 +7,7 @@ from fuzzing.frames import KEY
 from raylite._cluster.agent import Agent
 from raylite._cluster.head import restore_head
 from raylite._core.node.outbox import Outbox
+from raylite._core.node.syscalls import memfd_create
 from raylite._core.store.store import Store
 
 STORE_BYTES = 1 << 20
@@ -17,7 +18,7 @@ def ignore(*_, **__):
 
 
 def memory_file(size):
-    fd = os.memfd_create("fuzzing")
+    fd = memfd_create("fuzzing")
     os.ftruncate(fd, size)
     return fd
 

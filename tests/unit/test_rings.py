@@ -11,6 +11,7 @@ from collections import deque
 
 import pytest
 
+from raylite._core.node.syscalls import memfd_create
 from raylite._core.wire.channel import CHANNEL_BYTES, Channel
 
 RING_BYTES = 128 * 1024
@@ -36,7 +37,7 @@ def frames():
 
 @pytest.fixture
 def fd():
-    fd = os.memfd_create("channel")
+    fd = memfd_create("channel")
     os.ftruncate(fd, CHANNEL_BYTES)
     yield fd
     os.close(fd)

@@ -182,10 +182,11 @@ def test_a_real_pids_limit():
 def test_a_real_memory_limit_counts_shared_memory():
     code = """if True:
         import os
+        from raylite._core.node.syscalls import memfd_create
         from raylite._system.memory import MemoryGauge
         gauge = MemoryGauge()
         before = gauge.available_bytes()
-        os.posix_fallocate(os.memfd_create("store"), 0, 32 << 20)
+        os.posix_fallocate(memfd_create("store"), 0, 32 << 20)
         print(gauge.limit_bytes(), before - gauge.available_bytes())
     """
     limit, taken = map(int, run_in_cgroup("memory", 96 * MIB, code).split())

@@ -16,6 +16,7 @@ from typing import Any
 
 from raylite import _control
 from raylite._cli.common import Failure, add_temp_dir, warn
+from raylite._core.node.syscalls import pidfd_send_signal
 from raylite._node import launch
 from raylite._system.exits import has_exited, open_pidfd
 from raylite._system.sessions import Session, temp_root
@@ -90,7 +91,7 @@ class _Daemon:
                 if self._pidfd is None:
                     os.kill(self.pid, number)
                 else:
-                    signal.pidfd_send_signal(self._pidfd, number)
+                    pidfd_send_signal(self._pidfd, number)
 
     def has_ended(self) -> bool:
         """A process shows as ended while its other threads still hold its lock and its port."""

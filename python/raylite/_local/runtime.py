@@ -16,6 +16,7 @@ from raylite._local import debugger
 from raylite._local.worker import ThreadWorker, current_worker
 from raylite._options import check_env_vars, show, warn_ignored
 from raylite._runtime import Runtime
+from raylite._system.green_threads import refuse_green_sockets
 from raylite._worker.main import Worker
 
 _EXIT_S = 5.0  # For idle actors' exit handlers, unless the daemon gives up on them sooner.
@@ -29,6 +30,7 @@ def local_options(address: str | None, options: dict[str, Any]) -> dict[str, Any
             f"local_mode=True runs everything in this process, so it cannot use "
             f"address={show(address)}. Leave out one of the two."
         )
+    refuse_green_sockets()
     env = dict(options["runtime_env"] or {})
     env_vars = env.pop("env_vars", None)
     if unused := [key for key, value in env.items() if value is not None]:

@@ -7,7 +7,6 @@ which strikes at their next Python instruction.
 
 from __future__ import annotations
 
-import ctypes
 import os
 import socket
 import threading
@@ -22,6 +21,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from raylite import _control
+from raylite._core.client.interpreter import raise_in_thread
 from raylite._definitions import GENERATION_VARIABLE
 from raylite._options import warn_ignored
 from raylite._runtime import Runtime
@@ -40,18 +40,10 @@ _CLOSED: Any = object()
 
 current_worker: ContextVar[ThreadWorker | None] = ContextVar("raylite_worker")
 
-_set_exception = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
-    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
-)
-
-
-class WorkerEnded(SystemExit):
-    """Unwinds the threads of a worker that was killed, or has exited."""
-
 
 def _raise_in(threads: Iterable[int], error: Any) -> bool:
     """No Python instruction runs in here, so no thread moves between its choice and its hit."""
-    return sum(map(_set_exception, threads, repeat(error))) > 0
+    return sum(map(raise_in_thread, threads, repeat(error))) > 0
 
 
 class _Link(Runtime):
@@ -179,7 +171,7 @@ class ThreadWorker(Worker):
 
     def _shelter(self, ident: int) -> None:
         self._exposed.discard(ident)
-        _set_exception(ident, ctypes.py_object())  # Withdraws one that has yet to strike.
+        raise_in_thread(ident, None)  # Withdraws one that has yet to strike.
 
     @contextmanager
     def _sheltered(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._core.node.loop import Loop
 from raylite._core.node.outbox import Outbox
 from raylite._core.node.server import Server
+from raylite._core.node.syscalls import memfd_create
 from raylite._core.scheduler.records import Job, Member, Process
 from raylite._core.store.store import Store
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERSION, Board, Channel
@@ -344,7 +345,7 @@ def _resources(
 
 def _shared_memory(name: str, size: int) -> int:
     """Return a sparse file in memory. It does not count against /dev/shm."""
-    fd = call(os.memfd_create, name)
+    fd = memfd_create(name)
     try:
         call(os.ftruncate, fd, size)
     except OSError:

@@ -6,14 +6,15 @@ Settings reach the daemon over its socket, so the token and passwords are never 
 from __future__ import annotations
 
 import os
-import select
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from raylite import _control, exceptions
+from raylite._core.node.syscalls import await_readable
 from raylite._core.serialization.decoder import decode_plain
 from raylite._notices import say
 from raylite._options import require, show
@@ -154,9 +155,9 @@ def await_welcome(
     sock: socket.socket, session: Session, is_joining: bool = False
 ) -> tuple[dict[str, Any], list[int]]:
     log = session.daemon_log
-    if not _is_readable(sock.fileno(), _PATIENCE_S):
+    if not await_readable(sock.fileno(), _PATIENCE_S):
         say(f"Still waiting for the daemon. Its log is {log}.")
-        if not _is_readable(sock.fileno(), _START_S - _PATIENCE_S):
+        if not await_readable(sock.fileno(), _START_S - _PATIENCE_S):
             raise exceptions.RaySystemError(
                 f"The raylite daemon did not answer in {_START_S:.0f} s. It may be stopped, or "
                 f"short of CPU or memory. Its log is {log}.{log_tail(log)}"
@@ -177,7 +178,7 @@ def expect_answer(
     """Give up sooner than `await_welcome`. `own_pid` is that of a daemon started for a visit."""
     if own_pid is not None:
         timeout_s = max(timeout_s, _PATIENCE_S)  # It has to start, and its own errors say more.
-    if _is_readable(sock.fileno(), timeout_s):
+    if await_readable(sock.fileno(), timeout_s):
         return
     if own_pid is not None:
         kill_group(own_pid)
@@ -200,19 +201,24 @@ def describe_silence(pid: int, timeout_s: float) -> str:
     return f"The raylite daemon (pid {pid}) did not answer in {timeout_s:g} s. {cause}"
 
 
-def await_exit(pid: int, session: Session) -> None:
-    """Reap a daemon that we started and whose socket we have closed. Kill it if it lingers."""
+def await_exit(pid: int, session: Session, is_at_work: Callable[[], bool] = bool) -> None:
+    """Reap a daemon that we started and whose socket we have closed. Kill it if it lingers.
+
+    `is_at_work` says whether the daemon has shown a sign of life since it was last called.
+    """
     deadline = time.monotonic() + _EXIT_S
     pidfd = open_pidfd(pid)
     try:
         with suppress(ChildProcessError):  # The program reaps its children itself.
             while not os.waitpid(pid, os.WNOHANG)[0]:
-                if time.monotonic() > deadline:
+                if is_at_work():
+                    deadline = time.monotonic() + _EXIT_S
+                elif time.monotonic() > deadline:
                     kill_group(pid)
                 if pidfd is None:
                     time.sleep(0.005)
                 else:
-                    _is_readable(pidfd, 0.5)
+                    await_readable(pidfd, 0.5)
     finally:
         if pidfd is not None:
             os.close(pidfd)
@@ -324,12 +330,6 @@ def _is_tls_demanded() -> bool:
 
 def _standalone_mark(session: Session) -> str:
     return f"{session.path}/standalone"
-
-
-def _is_readable(fd: int, timeout_s: float) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    return bool(poller.poll(timeout_s * 1000))
 
 
 def _config(

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from raylite import _control
+from raylite._core.node.syscalls import memfd_create
 from raylite._node.templates import process_variables
 from raylite._options import SPEC_VARIABLE
 from raylite._runtime_env import EMPTY_LAYOUT
@@ -143,7 +144,7 @@ class Setup:
     def _send(self, message: tuple[Any, ...], data: bytes, *fds: int) -> None:
         """Data goes in a file in memory, since it may not fit in a message."""
         assert self._socket is not None
-        with open(os.memfd_create("raylite-runtime-env"), "wb") as file:
+        with open(memfd_create("raylite-runtime-env"), "wb") as file:
             file.write(data)
             file.flush()
             _control.send(self._socket, message, [*fds, file.fileno()])

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from raylite._core.node.syscalls import memfd_create
 from raylite._node.templates import THREAD_VARIABLES
 from raylite._system import cgroups, limits
 from raylite._system.memory import STORE_SHARE, MemoryGauge, format_bytes
@@ -164,7 +165,7 @@ def _describe_cgroups(machine: Machine) -> str:
 def _shared_memory(machine: Machine) -> Found:
     size = limits.fit_file_size(_MIB)
     try:
-        with open(os.memfd_create("raylite-doctor"), "r+b", buffering=0) as file:
+        with open(memfd_create("raylite-doctor"), "r+b", buffering=0) as file:
             file.truncate(size)
             with mmap.mmap(file.fileno(), size) as mapping:
                 mapping[:] = bytes(size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 
+from raylite._core.node.syscalls import pidfd_open
 from raylite._system.cgroups import process_ids, read_text
 
 _STATES = {b"R": "running", b"D": "waiting for I/O", b"T": "stopped", b"Z": "ended", b"X": "ended"}
@@ -26,8 +27,8 @@ def describe_exit(code: int | None) -> str:
 def open_pidfd(pid: int) -> int | None:
     """Return a descriptor that is readable once the process has exited, if one can be had."""
     try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
+        return pidfd_open(pid)
+    except OSError:
         return None
 
 

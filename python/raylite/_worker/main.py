@@ -25,6 +25,7 @@ from raylite import _control, _runtime
 from raylite._core.client.execution import Call, DependencyFailed, Executor
 from raylite._errors import pack_task_error
 from raylite._stack_capture import allow_dumps
+from raylite._system.green_threads import refuse_green_threads
 from raylite._system.limits import describe_failure, explain_refusal
 from raylite._worker.callees import Routine
 
@@ -145,7 +146,12 @@ class Worker:
     # These end with the process, except in local mode, whose workers keep track of them.
 
     def start_thread(self, target: Callable[[], object], name: str | None = None) -> None:
-        threading.Thread(target=target, name=name, daemon=True).start()
+        def run() -> None:
+            with suppress(WorkerEnded):
+                target()
+
+        refuse_green_threads()
+        threading.Thread(target=run, name=name, daemon=True).start()
 
     def new_queue(self) -> SimpleQueue[Any]:
         from queue import SimpleQueue
