@@ -72,6 +72,7 @@ def pack_task_error(
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, KeyboardInterrupt):  # As in Ray, an interrupted task is cancelled.
             cause = exceptions.TaskCancelledError()
+        fields["class_name"] = _clip(type(cause).__qualname__, MAX_REPR_CHARS)
         fields["cause"] = _Writer(cause, dumps).parts
     return "RayTaskError", fields
 

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 from raylite import _control, _runtime, exceptions
 from raylite._init_options import check_attach_options, check_init_options, wants_dashboard
 from raylite._node import launch
+from raylite._notices import say
 from raylite._options import SPEC_VARIABLE, check_env_vars, is_plain_env
+from raylite._own_daemon import OwnDaemon
 from raylite._runtime import Runtime
 from raylite._system.green_threads import refuse_green_threads
 from raylite._system.limits import describe_failure
@@ -203,10 +205,11 @@ def visit(
 
 
 def _close(runtime: Runtime) -> None:
-    runtime.close()
     if runtime.daemon_pid is not None:
-        launch.await_exit(runtime.daemon_pid, runtime.session)
-    elif runtime.tool is not None:
+        OwnDaemon(runtime, runtime.daemon_pid).close()
+        return
+    runtime.close()
+    if runtime.tool is not None:
         runtime.tool.await_exit()
 
 
@@ -361,9 +364,23 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
         "entrypoint": " ".join(sys.orig_argv)[:500].encode(errors="replace").decode(),
         "submission_id": os.environ.get("RAYLITE_JOB_SUBMISSION_ID"),
         "local_mode": bool(options.get("local_mode")),
+        "ignores_unhandled_errors": any(
+            os.environ.get(f"{prefix}_IGNORE_UNHANDLED_ERRORS", "0") not in ("", "0")
+            for prefix in ("RAYLITE", "RAY")
+        ),
         "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
         **({"submission": options["submission"]} if "submission" in options else {}),
     }
 
 
-atexit.register(shutdown)
+def _shut_down_at_exit() -> None:
+    try:
+        shutdown()
+    except exceptions.RaySystemError as error:
+        from raylite._core.client.interpreter import fail_at_exit
+
+        say(str(error))
+        fail_at_exit()
+
+
+atexit.register(_shut_down_at_exit)

@@ -80,7 +80,9 @@ class Runtime:
         """A driver is about to close. Wait for what its workers have printed."""
         if not self.client.closed:
             with suppress(TimeoutError, exceptions.RayError):
-                self.client.request("leave", _uncaught_error(), timeout_s=_LEAVE_S)
+                self.client.tell("leave", _uncaught_error())
+                while not self.client.request("await_output", timeout_s=_LEAVE_S):
+                    pass
 
     def close(self) -> None:
         """End the link. Array views stay valid for as long as they live."""
@@ -89,10 +91,12 @@ class Runtime:
             if fd is not None:
                 self.client.refs.keeper = _Descriptor(fd)
         self.client.close(_was_shut_down)
-        self.service.join()
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
-        self._close_descriptors()
+        try:
+            self.service.join()
+        finally:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
+            self._close_descriptors()
 
     def _close_descriptors(self) -> None:
         if self.metric_sheet is not None:

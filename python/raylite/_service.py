@@ -5,8 +5,10 @@ That is futures, workers' output, reports, cancellation and stacks. It sleeps wh
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -30,9 +32,10 @@ class Service:
         self._futures: dict[ObjectRef[Any], dict[Future[Any], Running | None]] = {}
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
+        self._printed_at = 0.0  # Infinite while it prints.
         self.handlers: dict[str, Callable[..., None]] = {
             "output": self._print_output,
-            "report": _print_report,
+            "report": self._print_report,
             "stacks": self.send_stacks,
         }
         self.repeat: Callable[[], bool] | None = None  # Called often, until it returns False.
@@ -43,9 +46,16 @@ class Service:
         self._thread = thread
 
     def join(self) -> None:
-        if self._thread not in (None, threading.current_thread()):
-            assert self._thread is not None
-            self._thread.join(_JOIN_S)
+        """Wait for all output to be printed, however slow its reader, as `print` itself would.
+
+        Other work gets little time, since a future's callback may be waiting for the caller.
+        """
+        thread, began_at = self._thread, time.monotonic()
+        while thread is not None and thread is not threading.current_thread() and thread.is_alive():
+            left_s = max(began_at, self._printed_at) + _JOIN_S - time.monotonic()
+            if left_s <= 0:
+                return
+            thread.join(min(left_s, _JOIN_S))
 
     def thread_id(self) -> int:
         assert self._thread is not None and self._thread.native_id is not None
@@ -135,20 +145,20 @@ class Service:
     def _print_output(self, label: str, where: str, is_stderr: bool, data: bytes) -> None:
         lines = data.decode(errors="replace").removesuffix("\n").split("\n")
         text = "".join(f"({label} {where}) {line}\n" for line in lines)
-        _write(sys.stderr if is_stderr else sys.stdout, text)
+        self._write(sys.stderr if is_stderr else sys.stdout, text)
         with suppress(Exception):  # The daemon has gone, and needs no receipt.
             self._client.tell("printed", len(data))
 
+    def _print_report(self, text: str) -> None:
+        self._write(sys.stderr, f"(raylite) {text}\n")
 
-def _print_report(text: str) -> None:
-    _write(sys.stderr, f"(raylite) {text}\n")
-
-
-def _write(stream: Any, text: str) -> None:
-    # A closed or broken stream must not end this thread. The text is still in the logs.
-    with suppress(Exception):
-        try:
-            stream.write(text)
-        except UnicodeEncodeError:
-            stream.write(text.encode("ascii", "backslashreplace").decode())
-        stream.flush()
+    def _write(self, stream: Any, text: str) -> None:
+        self._printed_at = math.inf
+        # A closed or broken stream must not end this thread. The text is still in the logs.
+        with suppress(Exception):
+            try:
+                stream.write(text)
+            except UnicodeEncodeError:
+                stream.write(text.encode("ascii", "backslashreplace").decode())
+            stream.flush()
+        self._printed_at = time.monotonic()

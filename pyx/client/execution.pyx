@@ -49,6 +49,9 @@ cdef class Callee:
     def load(self):
         raise NotImplementedError
 
+    def unload(self):
+        self.function = None
+
 
 @cython.final
 @cython.no_gc
@@ -139,7 +142,7 @@ cdef class Executor:
     def drop_callees(self):
         """Lets go of all user code, and so of an actor's instance."""
         for callee in self.callees.values():
-            (<Callee>callee).function = None
+            callee.unload()
 
     cpdef Call claim_next(self):
         """Obeys the orders that have come, and returns the next call that is still ours."""

@@ -116,6 +116,8 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
     finally:
         watch.finish()
     if failed is not None:
+        if not client.closed:
+            client.tell("errors_read", [ref.binary() for ref in refs if (<ObjectRef>ref).is_error])
         raise client.open_error(failed.data)
     return 0
 

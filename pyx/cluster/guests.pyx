@@ -9,6 +9,7 @@ from libc.stdint cimport uint64_t
 
 from raylite._core.cluster.holds cimport Holds
 from raylite._core.cluster.post cimport Post
+from raylite._core.scheduler.objects cimport hold_each
 from raylite._core.scheduler.records cimport (
     ALIVE, CONSTRUCTOR, DEAD, ENDED, FUNCTION, METHOD, QUEUED, SENT, STARTING, Actor, Definition,
     Member, Record, Task,
@@ -36,7 +37,7 @@ cdef class Guests:
         self.holds = holds
         post.handlers.update(
             define=self._define, run=self._run, recall=self._recall, cancel=self._cancel,
-            has_read=self._has_read,
+            has_read=self._has_read, hold_arguments=self._hold_arguments,
         )
 
     def _define(self, Member home, bytes binary, dict description, dict job_settings):
@@ -133,6 +134,13 @@ cdef class Guests:
         if guest is not None:
             self.scheduler.book.streams.has_read(guest, count)
 
+    def _hold_arguments(self, Member home, bytes binary, list nested):
+        """The home is leaving, and has held the refs inside this call's arguments so far."""
+        cdef Task guest = self._guest_of(home, binary)
+        if guest is not None and guest.nested is None:
+            guest.nested = [self.scheduler.objects.obtain(each) for each in nested]
+            hold_each(guest.nested)
+
     cdef int bounce(self, Task guest) except -1:
         cdef Member home = guest.origin
         self.has_traffic = True
@@ -175,6 +183,8 @@ cdef class Guests:
             guest = record.task
             if guest is None or guest.origin is not member or guest.state == ENDED:
                 continue
+            if guest.definition.kind == METHOD and member.successor and guest.stream is None:
+                continue  # its program has ended in good order, and has left the call to run
             if guest.definition.kind != CONSTRUCTOR:
                 self.scheduler.cancel(guest, True, True, f"its home, {member}, died")
             elif guest.worker is None and guest.actor.state != DEAD:

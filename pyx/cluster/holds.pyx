@@ -90,7 +90,9 @@ cdef class Holds:
         self.objects.give_up(holder, self.objects.lookup(binary))
 
     def _watch(self, Member watcher, bytes binary):
-        self.objects.watch(watcher, self.own(binary))
+        cdef Record record = self.own(binary)
+        record.is_unread = False
+        self.objects.watch(watcher, record)
 
     def _ready(self, Member _home, bytes binary, bytes data, bint is_error, size, place):
         cdef Record record = self.objects.lookup(binary)

@@ -39,6 +39,12 @@ cdef int refuse(const rl_id* id, str problem) except -1:
     raise MalformedError(f"Malformed frame: the id {id_to_bytes(id).hex()} {problem}.")
 
 
+cdef int refuse_result(Peer peer, const rl_id* task) except -1:
+    if isinstance(peer.process, Worker) and (<Worker>peer.process).is_lingering:
+        return 0  # the call has failed with its actor, but its thread went on
+    return refuse(task, "names no task that the sender has")
+
+
 cdef bytes checked_error(const rl_value* value):
     """The daemon reads errors, for its history and reports."""
     cdef bytes data = inline_copy(value)
@@ -206,7 +212,7 @@ cdef class Intake:
         cdef const rl_value* value
         cdef uint32_t index
         if task is None:
-            refuse(&head.id, "names no task that the sender has")
+            return refuse_result(peer, &head.id)
         task.started_ns = head.started_ns
         task.ended_ns = task.worker.free_since_ns = head.ended_ns
         self.has_backlog |= task.worker.sent.count > 1
@@ -230,7 +236,7 @@ cdef class Intake:
         cdef const rl_value* value = take_result(cursor)
         cdef Record record
         if task is None:
-            refuse(&head.id, "names no task that the sender has")
+            return refuse_result(peer, &head.id)
         if head.number >= item_limit(task):
             refuse(&head.id, f"names a task that cannot yield an item {head.number} now")
         record = self.scheduler.book.streams.item(task, head.number)

@@ -28,6 +28,7 @@ cdef class Peer:
 @cython.final
 cdef class Outbox(Effects):
     cdef object workers  # raylite._node.workers.Workers
+    cdef object on_unread_error
     cdef Store store
     cdef ObjectTable objects
     cdef uint64_t inline_budget_bytes

@@ -58,8 +58,11 @@ cdef class Peer:
 
 @cython.final
 cdef class Outbox(Effects):
-    def __cinit__(self, workers, Store store not None, uint64_t inline_budget_bytes):
+    def __cinit__(
+        self, workers, Store store not None, uint64_t inline_budget_bytes, on_unread_error
+    ):
         self.workers = workers
+        self.on_unread_error = on_unread_error
         self.store = store
         self.inline_budget_bytes = inline_budget_bytes
         self.listed = []
@@ -246,3 +249,7 @@ cdef class Outbox(Effects):
             needed_bytes == 0
             or self.store.pinned_bytes + needed_bytes <= self.store.capacity_bytes
         )
+
+    cpdef int report_unread(self, tuple label, bytes error) except -1:
+        self.on_unread_error(label, error)
+        return 0

@@ -107,7 +107,7 @@ cdef class ActorTable:
         if error is not None:
             cause = decode_plain(error)
             reason = f"its constructor raised an error.\n{cause[1]['message']}"
-            return self.end(actor, reason, False, {"cause": cause})
+            return self.end(actor, reason, False, {"cause": cause, "has_failed": True})
         if actor.state == STARTING:
             actor.state = ALIVE
             self.neighbours.actor_changed(actor, False)
@@ -335,7 +335,7 @@ cdef class ActorTable:
         actor.host = None
         if actor.state != DEAD and actor.restart_count == actor.max_restarts:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
-            self.end(actor, f"{reason}\n{report}", True, None, kind)
+            self.end(actor, f"{reason}\n{report}", True, {"has_failed": True}, kind)
         if actor.constructor is not None and (actor.state == DEAD or not actor.is_supervised):
             self.drop_constructor(actor)
         if actor.state == DEAD:

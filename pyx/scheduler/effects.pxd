@@ -14,3 +14,4 @@ cdef class Effects:
     cpdef int discard(self, object blob) except -1
     cpdef int unpin(self, list blobs) except -1
     cpdef bint has_room_for(self, Task task) except -1
+    cpdef int report_unread(self, tuple label, bytes error) except -1

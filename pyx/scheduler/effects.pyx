@@ -42,3 +42,7 @@ cdef class Effects:
     cpdef bint has_room_for(self, Task task) except -1:
         """Whether the store can hold the task's arguments beside what is pinned already."""
         raise NotImplementedError
+
+    cpdef int report_unread(self, tuple label, bytes error) except -1:
+        """A task with this label has failed, and nothing can read its error any more."""
+        raise NotImplementedError

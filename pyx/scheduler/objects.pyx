@@ -222,6 +222,7 @@ cdef class ObjectTable:
 
     cdef int fill(self, Record record, bytes data, object blob, bint is_error) except -1:
         record.is_error = is_error
+        record.is_unread &= is_error
         record.data = data
         record.blob = blob
         if data is not None:
@@ -247,6 +248,8 @@ cdef class ObjectTable:
                 self.effects.discard(record.blob)
             if record.data is not None:
                 self.inline_bytes -= len(record.data)
+            if record.is_error and record.is_unread:
+                self.effects.report_unread(record.maker, record.data)
             self.release_each(record.nested)
             if record.attachment is not None:
                 self.orphans.append(record.attachment)

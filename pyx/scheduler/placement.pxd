@@ -40,6 +40,7 @@ cdef class Placer:
     cdef int dismiss_idle(self, Job job) except -1
     cdef bint note_failed_start(self, Queue queue) except -1
     cdef int remove(self, Worker worker) except -1
+    cdef int end_lease_of(self, Worker worker) except -1
     cdef bint tick(self) except -1
 
     cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus)

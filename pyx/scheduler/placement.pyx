@@ -414,6 +414,10 @@ cdef class Placer:
     cdef int remove(self, Worker worker) except -1:
         """Forgets a worker that has died and been dismissed."""
         del self.workers[worker]
+        return self.end_lease_of(worker)
+
+    cdef int end_lease_of(self, Worker worker) except -1:
+        """Frees the resources of a worker that has been dismissed."""
         if worker.lease is not None:
             self.set_blocked(worker, False)
             self._end_lease(worker)

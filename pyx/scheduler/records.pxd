@@ -77,6 +77,7 @@ cdef class Worker(Process):
     cdef readonly bint is_leaving
     cdef readonly bint is_retiring  # it is leaving in good order
     cdef readonly bint has_started
+    cdef readonly bint is_lingering  # it has left, but for threads that user code started
     cdef bint is_stuck  # its task is slow: send nothing ahead
     cdef uint32_t ticket_at_tick
     cdef double idle_since
@@ -91,6 +92,7 @@ cdef class Record(Identified):
     cdef readonly uint32_t holds
     cdef readonly bint is_ready
     cdef readonly bint is_error
+    cdef public bint is_unread  # a result that is to be reported if it is freed as an error
     cdef bint is_doomed  # it is on the list of records to free
     cdef readonly bytes data  # an inline value
     cdef readonly object blob  # or a stored one

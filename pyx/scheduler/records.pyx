@@ -74,7 +74,8 @@ cdef class Definition:
 @cython.final
 @cython.no_gc
 cdef class Task:
-    pass
+    def results(self):
+        return [self.result, *(self.other_results or ())]
 
 
 @cython.final

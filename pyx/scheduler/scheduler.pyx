@@ -13,8 +13,8 @@ from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport ObjectTable, error_value, hold_each
 from raylite._core.scheduler.placement cimport Placer
 from raylite._core.scheduler.records cimport (
-    CONSTRUCTOR, DYNAMIC, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, STREAM, WAITING,
-    Actor, Definition, Job, Member, Process, Queue, Record, Task, WorkClass, Worker,
+    CONSTRUCTOR, DEAD, DYNAMIC, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, STREAM,
+    WAITING, Actor, Definition, Job, Member, Process, Queue, Record, Task, WorkClass, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskBook, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
@@ -178,6 +178,7 @@ cdef class Scheduler:
             task.actor.record.nested = nested  # every later call fails with this error
             hold_each(nested)
             self.book.history.failed(task, error)
+            self.effects.report_unread(task.definition.label, error)  # it may never be called
             return self.actors.constructed(task.actor, error)
         if is_retryable and may_retry(task):
             self.book.retry(task, error)
@@ -263,7 +264,7 @@ cdef class Scheduler:
                 f"run again to rebuild it. {message}"
             )
         if task.definition.kind == CONSTRUCTOR:
-            self.actors.end(task.actor, message, True, None, kind)
+            self.actors.end(task.actor, message, True, {"has_failed": True}, kind)
         elif task.definition.kind == METHOD:
             self.actors.withdraw(task, error_value(kind, message))
         else:
@@ -280,13 +281,29 @@ cdef class Scheduler:
         if worker.lease is not None:
             worker.lease.work_class.pool.failed_starts = 0
 
+    def worker_lingers(self, Worker worker not None):
+        """A worker that was asked to leave is waiting for its threads, which may take any time.
+
+        Its calls fail and its resources are freed, except that a GPU is not free before the
+        process is gone. Returns False if it has work that is to run again, and so must end first.
+        """
+        cdef Actor actor = worker.actor
+        if not worker.is_leaving or (worker.sent.count if actor is None else actor.state != DEAD):
+            return False
+        worker.is_lingering = True
+        if actor is not None:
+            self.actors.worker_died(worker, "", False)
+        if not worker.pool.gpus:
+            self.placer.end_lease_of(worker)
+        return True
+
     def worker_died(self, Worker worker not None, str report, bint lacked_memory):
         """Every frame that it sent has been handled. `report` says how it died."""
         cdef Queue queue = worker.lease
         cdef bint failed_to_start = not (worker.has_started or worker.is_leaving)
         worker.is_alive = False
         self.placer.dismiss(worker, True)
-        if worker.actor is not None:
+        if worker.actor is not None and not worker.is_lingering:
             self.actors.worker_died(worker, report, lacked_memory)
         else:
             for task in worker.sent.tasks():

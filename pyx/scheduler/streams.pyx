@@ -52,6 +52,8 @@ cdef class Streams:
         stream.count += 1
         if task.definition.output == DYNAMIC:
             record.holds += 1
+            record.is_unread = True  # the task's error becomes its last item
+            record.maker = task.definition.label
             if task.result.nested is None:
                 task.result.nested = []
             task.result.nested.append(record)

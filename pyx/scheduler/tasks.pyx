@@ -74,6 +74,8 @@ cdef class TaskBook:
             if is_new and definition.result_count:
                 self.objects.take(caller, record)
                 record.watcher = caller
+            # With no results, no error goes to the task's home, so its host has to report it.
+            record.is_unread = is_new or not definition.result_count
             if index:
                 task.other_results.append(record)
             else:
@@ -83,6 +85,7 @@ cdef class TaskBook:
 
         if dependencies is not None:
             for record in dependencies:
+                record.is_unread = False  # an error becomes this task's
                 if record.is_foreign and not (record.is_ready or record.is_watched):
                     self.objects.neighbours.watch(record)
                 if not record.is_ready:

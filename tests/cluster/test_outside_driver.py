@@ -133,3 +133,94 @@ def test_workers_import_from_their_own_node_s_pythonpath(cluster, start_python, 
     finally:
         node.process.terminate()
         node.finish()
+
+
+KEEPER = """
+import pathlib, support
+
+@ray.remote(resources={"node": 0.01}, lifetime="detached", name="keeper", namespace="kept")
+class Keeper:
+    def __init__(self):
+        self.kept = []
+
+    def keep(self, value):
+        self.kept.append(value)
+
+    def hold(self, folder, *_):
+        return support.Gate(pathlib.Path(folder)).hold("late")
+
+    def read(self):
+        return [ray.get(each[0]) if isinstance(each, list) else each for each in self.kept]
+
+keeper = Keeper.remote()
+"""
+
+
+def read_keeper(cluster):
+    raylite.init(cluster.address)
+    keeper = raylite.get_actor("keeper", "kept")
+    try:
+        return get(keeper.read.remote())
+    finally:
+        raylite.kill(keeper)
+
+
+def test_its_objects_move_to_the_head_however_long_that_takes(office, network, cluster):
+    size = 3 << 20
+    network.throttle(office.head, size // 8)
+    driver = office.start_driver(KEEPER + f"get(keeper.keep.remote([ray.put(bytes({size}))]))")
+    assert "take over 1 of this program's objects (3.0 MiB)" in driver.finish().stderr
+    assert read_keeper(cluster) == [bytes(size)]
+
+
+def test_it_fails_if_its_objects_cannot_move(office, network, cluster):
+    network.throttle(office.head, 100_000)
+    driver = office.start_driver(f"""{KEEPER}
+get(keeper.keep.remote([ray.put(bytes(30 << 20))]))
+print("daemon", ray._runtime.current.daemon_pid)
+""")
+    wait_until(lambda: "Waiting for the cluster" in driver.stderr)
+    os.kill(int(driver.wait_for("daemon")), signal.SIGTERM)
+    said = driver.finish(1).stderr
+    assert "has not taken over 1 of this program's objects" in said and "SIGTERM" in said
+    with pytest.raises(raylite.exceptions.OwnerDiedError):
+        read_keeper(cluster)
+
+
+def test_its_last_calls_run_after_it_has_gone(office, cluster, gate):
+    driver = office.start_driver(f"""{KEEPER}
+keeper.hold.remote({str(gate.opened.parent)!r}, [keeper])
+keeper.keep.remote("small")
+keeper.keep.remote(bytes(200_000))
+keeper.keep.remote([ray.put(bytes(300_000))])
+""")
+    driver.finish()
+    gate.open()
+    assert read_keeper(cluster) == ["small", bytes(200_000), bytes(300_000)]
+
+
+def test_it_waits_for_a_result_that_another_holds(office, cluster, gate):
+    driver = office.start_driver(f"""{KEEPER}
+get(keeper.keep.remote(1))
+keeper.keep.remote([keeper.hold.remote({str(gate.opened.parent)!r})])
+""")
+    wait_until(lambda: "its calls of Keeper.hold()" in driver.stderr)
+    gate.open()
+    driver.finish()
+    assert read_keeper(cluster) == [1, "late"]
+
+
+def test_the_last_output_crosses_a_slow_link(office, network):
+    network.throttle(office.laptop, 100_000)
+    driver = office.start_driver("""
+import os, support
+
+@ray.remote(resources={"node": 0.01})
+def talk(mark):
+    print("\\n".join(f"{number} {'x' * 95}" for number in range(5000)))
+    open(mark, "w").close()
+
+talk.remote(__file__ + ".said")
+support.wait_until(lambda: os.path.exists(__file__ + ".said"))
+""")
+    assert driver.finish().stdout.count("x" * 95) == 5000

@@ -61,3 +61,23 @@ def test_actors_on_different_nodes_that_wait_in_a_cycle_are_reported(cluster, pr
         ray.get(first.ask.remote(second, first))
     assert printed.err.count("Deadlock") == 1
     assert ray.get(first.ask.remote(second)) == "answer"
+
+
+@pytest.mark.parametrize("num_returns", [0, 1])
+def test_an_unread_error_on_another_node_is_printed_once(cluster, printed, num_returns):
+    @ray.remote(resources={"far": 1})
+    def fail(text):
+        raise ValueError(text)
+
+    @ray.remote(resources={"far": 0.01})
+    def read(refs):
+        with pytest.raises(ValueError):
+            ray.get(refs)
+
+    cluster.add_node()
+    cluster.add_node(num_cpus=2, resources={"far": 2})
+    ray.init(cluster.address)
+    ray.get(read.remote([fail.remote("this is read")]))
+    fail.options(num_returns=num_returns, name="dropped").remote("this is not")
+    wait_until(lambda: "ValueError: this is not" in printed.err)
+    assert printed.err.count("(raylite)") == 1

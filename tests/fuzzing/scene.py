@@ -46,7 +46,7 @@ class Scene:
     def __init__(self, workers, journal):
         self.disk = FullDisk()
         self.store = Store(STORE_BYTES, self.disk)
-        self.outbox = Outbox(workers, self.store, STORE_BYTES)
+        self.outbox = Outbox(workers, self.store, STORE_BYTES, ignore)
         facts = {
             "node_id": "node",
             "name": "head",

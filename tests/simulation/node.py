@@ -182,6 +182,9 @@ class FakeEffects(Effects):
     def has_room_for(self, task):
         return True
 
+    def report_unread(self, label, error):
+        return 0
+
 
 class Transfers:
     """Each object crosses as one chunk, after delays for the disks at both ends."""

@@ -10,6 +10,7 @@ import pytest
 
 import raylite as ray
 from compat.support import Counter, call
+from raylite import _service
 from support import wait_until
 
 
@@ -107,3 +108,19 @@ def test_a_closed_stdout_stops_neither_workers_nor_futures(run_script):
         sys.stdout.close()
         assert call.remote(lambda: print("x" * 10**7) or 1).future().result(60) == 1
     """)
+
+
+def test_a_reader_that_pauses_at_the_end_gets_every_line():
+    source = """if True:
+        import sys, raylite as ray
+        ray.get(ray.remote(lambda: [print(number, "x" * 90) for number in range(5000)]).remote())
+        print("ending", file=sys.stderr, flush=True)
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as program:
+        assert program.stderr.readline() == "ending\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            program.wait(_service._JOIN_S + 2)
+        numbers = [int(line.split()[2]) for line in program.stdout]
+        assert (program.wait(), program.stderr.read()) == (0, "")
+    assert numbers == list(range(5000))

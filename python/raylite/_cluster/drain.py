@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylite._core.scheduler.actors import describe_actor
-from raylite._core.scheduler.records import ActorState, Member, Process
+from raylite._core.scheduler.records import ActorState, Kind, Member, Process
 from raylite._core.serialization.decoder import decode_plain
 
 if TYPE_CHECKING:
@@ -121,17 +121,29 @@ class Drain:
         for worker in list(scheduler.placer.workers):
             if not (worker.is_leaving or worker.sent.count):
                 scheduler.end_worker(worker, False)
-        is_idle = not (scheduler.book.open_count or scheduler.placer.workers)
+        is_for_driver = agent.me.facts["role"] == "driver"
+        if scheduler.placer.workers or (scheduler.book.open_count and not is_for_driver):
+            return
+        calls = self.open_tasks()
+        is_idle = all(map(can_be_left, calls))
         if is_idle and self._post.is_quiet() and agent.head is not None and agent.head.is_alive:
+            for call in calls:
+                assert call.host is not None
+                nested = [record.binary() for record in call.nested or ()]
+                self._post.send(call.host, ("hold_arguments", call.result.binary(), nested))
             self._successor = agent.head
             self._post.send(agent.head, ("inherit", *self._estate()))
+
+    def open_tasks(self) -> list[Task]:
+        records = self._scheduler.objects.all_records() if self._scheduler.book.open_count else ()
+        return list(dict.fromkeys(record.task for record in records if record.task is not None))
 
     def _estate(self) -> tuple[Any, ...]:
         records = [each for each in self._scheduler.objects.all_records() if not each.attachment]
         own = {
             record.binary(): [each.binary() for each in record.nested or ()]
             for record in records
-            if record.holds and not record.is_foreign
+            if record.holds and not record.is_foreign and record.task is None
         }
         self._leaves_objects = bool(own)
         copies = [record.binary() for record in records if record.is_kept and record.blob]
@@ -203,6 +215,15 @@ class Drain:
             self._post.send(member, ("echo",))
         else:
             callback()
+
+
+def can_be_left(task: Task) -> bool:
+    """Whether it is a call that has reached its actor, and whose results nobody holds.
+
+    A program that ends does not wait for such a call, which may be a server's endless loop.
+    """
+    is_at_actor = task.definition.kind == Kind.METHOD and task.host is not None
+    return is_at_actor and all(each.holds == 1 for each in task.results())
 
 
 def _is_here(record: Record) -> bool:

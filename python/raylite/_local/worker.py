@@ -25,6 +25,8 @@ from raylite._core.client.interpreter import raise_in_thread
 from raylite._definitions import GENERATION_VARIABLE
 from raylite._options import warn_ignored
 from raylite._runtime import Runtime
+from raylite._worker.concurrency import close_loop
+from raylite._worker.ending import WorkerEnded
 from raylite._worker.main import Worker
 
 if TYPE_CHECKING:
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
     from raylite._worker.callees import Routine
 
 _GRACE_S = 0.05  # Most threads end by themselves, which is tidier than being struck anywhere.
-_LAST_STEPS_S = 1.0  # For a dead actor's coroutines to unwind.
 _CLOSED: Any = object()
 
 current_worker: ContextVar[ThreadWorker | None] = ContextVar("raylite_worker")
@@ -103,7 +104,7 @@ class ThreadWorker(Worker):
             thread.join()
         for loop in self._loops:
             with suppress(RuntimeError):  # Its thread was struck before it could mark it stopped.
-                _close_loop(loop)
+                close_loop(loop)
         self.executor.drop_callees()
         self.executor.callees.clear()
         self.instance = None
@@ -133,7 +134,6 @@ class ThreadWorker(Worker):
     def new_loop(self) -> asyncio.AbstractEventLoop:
         with self._sheltered():
             self._loops.append(loop := super().new_loop())
-        loop.set_exception_handler(self._report_loop_error)
         return loop
 
     def show(self, routine: Routine | None) -> None:
@@ -167,7 +167,7 @@ class ThreadWorker(Worker):
 
     def _report_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not self.client.closed:  # A killed process would not have complained either.
-            loop.default_exception_handler(context)
+            super()._report_loop_error(loop, context)
 
     def _shelter(self, ident: int) -> None:
         self._exposed.discard(ident)
@@ -224,16 +224,3 @@ class ThreadWorker(Worker):
 
 def _unwind() -> NoReturn:
     raise WorkerEnded
-
-
-def _close_loop(loop: asyncio.AbstractEventLoop) -> None:
-    import asyncio
-
-    for task in asyncio.all_tasks(loop):
-        task.cancel()
-    deadline = time.monotonic() + _LAST_STEPS_S
-    while asyncio.all_tasks(loop) and time.monotonic() < deadline:
-        with suppress(SystemExit):
-            loop.call_later(0.001, loop.stop)
-            loop.run_forever()
-    loop.close()

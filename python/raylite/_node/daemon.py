@@ -48,6 +48,8 @@ from raylite._node.telemetry import Telemetry
 from raylite._node.templates import Templates
 from raylite._node.threads import Threads
 from raylite._node.traces import Traces
+from raylite._node.unread_errors import UnreadErrors
+from raylite._node.worker_exits import EXIT_GRACE_S
 from raylite._node.workers import Workers
 from raylite._system import cgroups, gpus, limits, machine
 from raylite._system.calls import call
@@ -56,16 +58,16 @@ from raylite._system.sessions import Session, prune_sessions
 
 if TYPE_CHECKING:
     from raylite._cluster.membership import Membership
+    from raylite._node.hand_over import HandOver
 
 _LINEAGE_BYTES = 256 << 20
 _HISTORY_SIZE = 50_000
 _BYTES_PER_REMEMBERED_TASK = 32 << 10  # Of the machine's memory; a task takes about 100.
-_HAND_OVER_S = 6.0
 _LAST_TURN_S = 0.01  # In which a client that asked for the node's drain gets its answer.
 _SMALLEST_STORE_BYTES = 16 << 20
 _HOUSEKEEPING_S = 0.5
 _TRIM_AFTER_S = 5.0
-_STOP_S = 2.0  # For idle actors' exit handlers.
+_STOP_S = 3 * EXIT_GRACE_S  # Longer than any worker may take, unless the kernel cannot end it.
 
 
 class Node:
@@ -80,6 +82,8 @@ class Node:
         self.threads = Threads(self.loop, 2)
         self.workers = Workers(self)
         self.templates = Templates(self)
+        self.unread_errors = UnreadErrors(self)
+        self._hand_over: HandOver | None = None
         self._starter: socket.socket | None = starter
         self._key = max(int.from_bytes(os.urandom(4), "little"), HEAD_KEY + 1)
 
@@ -135,7 +139,8 @@ class Node:
         self.store_errors = StoreErrors(self)
         # The store is never mapped whole. Small values and lineage are in the daemon's own heap.
         heap_bytes = machine.address_space_bytes() // 8
-        self.outbox = Outbox(self.workers, self.store, min(store_bytes // 4, heap_bytes))
+        inline_bytes = min(store_bytes // 4, heap_bytes)
+        self.outbox = Outbox(self.workers, self.store, inline_bytes, self.unread_errors.report)
         self.transfers = Transfers(self)
         facts = {
             "node_id": self.node_id,
@@ -253,12 +258,12 @@ class Node:
 
     def owner_gone(self) -> None:
         """The driver that started this node has gone. Others may still hold what it made."""
-        stop = partial(self.stop, "its driver has gone")
-        if self.role == "driver" and self.agent.is_registered:
-            self.agent.drain.request(self.agent.me, True, lambda _: stop())
-            self.loop.later(_HAND_OVER_S, stop)
+        if self.role == "driver":
+            from raylite._node.hand_over import HandOver
+
+            self._hand_over = HandOver(self)
         else:
-            stop()
+            self.stop("its driver has gone")
 
     def stop(self, reason: str, delay_s: float = 0) -> None:
         if not self.is_stopping:
@@ -273,6 +278,9 @@ class Node:
         self.stop(f"it could not join. {problem}")
 
     def _wind_down(self, reason: str) -> None:
+        if self._hand_over is not None:
+            self._hand_over.publish_stake()
+        self.reports.tell_owner("stopping", reason)
         self.telemetry.hand_over()
         # The links close first. To other nodes, all that runs here is lost with the node, and so
         # is retried or restarted; what the end of its workers would tell them is not true.
@@ -284,8 +292,7 @@ class Node:
                 self.head.close()
             self.membership.close()
         self.drivers.close()
-        self.loop.later(_STOP_S, self.workers.kill_all)
-        self.loop.later(2 * _STOP_S, self.loop.stop)
+        self.loop.later(_STOP_S, self.loop.stop)
         self.workers.end_all(self.loop.stop)
 
     def _tick(self, elapsed_s: float) -> bool:
@@ -307,6 +314,7 @@ class Node:
 
     def _keep_house(self) -> None:
         now = time.monotonic()
+        self.reports.tell_owner("alive")
         self._stalls.check(now)
         self.chronicle.retire_stalls(now)
         if self.membership is not None:

@@ -89,7 +89,10 @@ class Link:
             # With no descriptor to learn of their end by, the pins can only be kept for good.
             self._node.server.storage.copy_pins(self.peer)
             return False
-        (self._sheets if message == ("metrics",) else self._keepers).extend(fds)
+        if message == ("shutdown_log",):
+            self._node.reports.open_shutdown_log(self.peer.process, *fds)
+        else:
+            (self._sheets if message == ("metrics",) else self._keepers).extend(fds)
         if not message:
             self._node.loop.unwatch(self._socket.fileno())
             if self.on_hangup is not None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylite._core.scheduler.records import Job, Member, Process
+from raylite._shutdown_log import ShutdownLog
 from raylite._system.limits import describe_failure
 
 if TYPE_CHECKING:
@@ -15,7 +16,17 @@ if TYPE_CHECKING:
 
 _BEHIND_BYTES = 4 << 20
 _SAME_REPORT_S = 600.0
-_FLUSH_S = 2.0
+_FLUSH_SILENCE_S = 10.0
+_FLUSH_ANSWER_S = 1.0
+
+
+class _Flush:
+    """A driver is about to go, and waits for the last output of these nodes."""
+
+    def __init__(self, members: set[Member]) -> None:
+        self.members = members
+        self.heard_at = time.monotonic()
+        self.reply: Callable[[bool], None] | None = None
 
 
 class Reports:
@@ -26,7 +37,9 @@ class Reports:
         self._withheld_receipts: list[tuple[Process, Member, int]] = []
         self._reported_at: dict[Any, float] = {}
         self._failed_at: dict[str, float] = {}
-        self._flushes: dict[str, tuple[set[Member], Callable[[], None]]] = {}
+        self._flushes: dict[str, _Flush] = {}
+        self._shutdown_log: ShutdownLog | None = None
+        self._owners_job: Job | None = None
         self._post.handlers.update(
             report=lambda _, job_id, *rest: self._report_here(self._driver(job_id), *rest),
             output=self._output,
@@ -38,9 +51,14 @@ class Reports:
     def report(self, job: Job | None, text: str, topic: Any = None) -> None:
         """Tell a job's driver, or this node's drivers. Of reports on one topic, one is enough."""
         self._node.output.log(text)
+        self.report_unlogged(job, text, topic)
+
+    def report_unlogged(self, job: Job | None, text: str, topic: Any = None) -> None:
+        """For what is the program's own business, and not the node's."""
         if job is not None and "supervises" in job.settings:
             self._node.agent.ask_head(None, "note_submission", job.settings["supervises"], text)
         elif job is None or job.driver is None:
+            self.tell_owner("report", text)
             for driver in self._node.drivers.processes():
                 self._report_here(driver, text, topic)
         elif isinstance(job.driver, Member):
@@ -60,9 +78,22 @@ class Reports:
             if isinstance(job.driver, Member):
                 self._post.send(job.driver, ("report", job_id, text, None))
 
+    def open_shutdown_log(self, owner: Process, fd: int) -> None:
+        """The driver that started this node is closing its link, and will read this file."""
+        self._shutdown_log, self._owners_job = ShutdownLog(fd), owner.job
+
+    def tell_owner(self, *entry: Any) -> None:
+        if self._shutdown_log is not None:
+            self._shutdown_log.append(*entry)
+
     def forward(self, job: Job, label: str, where: str, is_stderr: bool, data: bytes) -> None:
         driver = job.driver
-        if driver is None or not job.settings["log_to_driver"]:
+        if not job.settings["log_to_driver"]:
+            return
+        if job is self._owners_job:
+            self.tell_owner("output", label, where, is_stderr, data)
+            return
+        if driver is None:
             return
         self._unprinted_bytes[driver] = self._unprinted_bytes.get(driver, 0) + len(data)
         if isinstance(driver, Member):
@@ -86,15 +117,21 @@ class Reports:
         for job_id in list(self._flushes) if isinstance(driver, Member) else ():
             self._output_flushed(driver, job_id)
 
-    def flush(self, job: Job, done: Callable[[], None]) -> None:
-        """Call back when all that the job's workers have printed, on any node, has come here."""
-        job_id = job.settings["job_id"]
+    def flush(self, job_id: str) -> None:
+        """Have every node send all that the job's workers have printed."""
         members = {each for each in self._node.agent.living() if each.facts["role"] != "driver"}
         members.add(self._post.me)
-        self._flushes[job_id] = members, done
+        self._flushes[job_id] = _Flush(members)
         for member in members:
             self._post.send(member, ("flush_output", job_id))
-        self._node.loop.later(_FLUSH_S, partial(self._end_flush, job_id))
+        self._node.loop.later(_FLUSH_ANSWER_S, partial(self._check_flush, job_id))
+
+    def await_flush(self, job_id: str, reply: Callable[[bool], None]) -> None:
+        """Reply soon, with whether the flush is over. So its driver can tell slow from stuck."""
+        if job_id in self._flushes:
+            self._flushes[job_id].reply = reply
+        else:
+            reply(True)
 
     def _driver(self, job_id: str) -> Process | None:
         job = self._node.agent.jobs.get(job_id)
@@ -110,6 +147,8 @@ class Reports:
             self._node.outbox.notify(driver, "report", text)
 
     def _output(self, sender: Member, job_id: str, *line: Any) -> None:
+        if job_id in self._flushes and sender in self._flushes[job_id].members:
+            self._flushes[job_id].heard_at = time.monotonic()
         driver = self._driver(job_id)
         if driver is not None and driver.job is not None:
             self.forward(driver.job, *line)
@@ -128,14 +167,32 @@ class Reports:
     def _flush_output(self, asker: Member, job_id: str) -> None:
         if job_id in self._node.agent.jobs:
             self._node.output.drain(self._node.agent.jobs[job_id])
+        self._node.unread_errors.end_period(job_id)
         self._post.send(asker, ("output_flushed", job_id))
 
     def _output_flushed(self, member: Any, job_id: str) -> None:
         if job_id in self._flushes:
-            self._flushes[job_id][0].discard(member)
-            if not self._flushes[job_id][0]:
-                self._end_flush(job_id)
+            self._flushes[job_id].members.discard(member)
+            if not self._flushes[job_id].members:
+                _answer(self._flushes.pop(job_id), True)
 
-    def _end_flush(self, job_id: str) -> None:
-        if job_id in self._flushes:
-            self._flushes.pop(job_id)[1]()
+    def _check_flush(self, job_id: str) -> None:
+        if (flush := self._flushes.get(job_id)) is None:
+            return
+        if time.monotonic() - flush.heard_at < _FLUSH_SILENCE_S:
+            _answer(flush, False)
+            self._node.loop.later(_FLUSH_ANSWER_S, partial(self._check_flush, job_id))
+            return
+        for member in list(flush.members):
+            text = (
+                f"The {member} has been silent for {_FLUSH_SILENCE_S:g} s, so the last output of "
+                "its workers may be missing here. `raylite logs` shows it once the node answers."
+            )
+            self._report_here(self._driver(job_id), text, None)
+            self._output_flushed(member, job_id)
+
+
+def _answer(flush: _Flush, is_over: bool) -> None:
+    reply, flush.reply = flush.reply, None
+    if reply is not None:
+        reply(is_over)

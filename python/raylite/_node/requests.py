@@ -20,12 +20,23 @@ class Requests(ClusterRequests):
     def join(self, driver: Process, settings: dict[str, Any]) -> dict[str, Any]:
         return self._node.drivers.join(driver, settings)
 
-    def leave(self, driver: Process, failure: str | None) -> Later:
-        """The driver is about to go. All that its workers have printed precedes the answer."""
-        job = driver.job
-        assert job is not None
+    def leave(self, driver: Process, failure: str | None) -> None:
+        """The driver is about to go."""
+        assert driver.job is not None
         self._node.chronicle.job_ended(driver, failure)
-        return lambda reply: self._node.reports.flush(job, partial(reply, None))
+        self._node.reports.flush(driver.job.settings["job_id"])
+
+    def await_output(self, driver: Process) -> Later:
+        """After `leave`. All that its workers have printed precedes the answer True."""
+        assert driver.job is not None
+        return partial(self._node.reports.await_flush, driver.job.settings["job_id"])
+
+    def errors_read(self, _: Process, binaries: list[bytes]) -> None:
+        for record in filter(None, map(self._record, binaries)):
+            record.is_unread = False
+
+    def exiting(self, worker: Worker, threads: list[str]) -> None:
+        self._node.workers.processes[worker].exit.enter(threads)
 
     def started(self, worker: Worker, pid: int) -> None:
         worker.pid = pid

@@ -12,6 +12,7 @@ from raylite import _control
 from raylite._core.wire import trail
 from raylite._node.deaths import describe_death
 from raylite._node.exit_watch import ExitWatch
+from raylite._node.worker_exits import WorkerExit
 from raylite._options import SPEC_VARIABLE
 from raylite._system.calls import call
 from raylite._system.exits import kill_group
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from raylite._node.setups import Setup, Setups
     from raylite._node.templates import Environment, Template
 
-_EXIT_GRACE_S = 10.0
 _INTERRUPT_GRACE_S = 2.0
 
 
@@ -47,7 +47,8 @@ class WorkerProcess:
         self._template: Template | None = None
         self._setup: Setup | None = None
         self._layout: dict[str, Any] | None = None
-        self._deadline: Timer | None = None
+        self.exit = WorkerExit(node, worker)
+        self._was_told_to_exit = False
         self._time_limit: Timer | None = None
         self._watch: ExitWatch | None = None
         self._is_over = False
@@ -134,9 +135,10 @@ class WorkerProcess:
             self.was_killed = True
             if self.worker.pid:
                 kill_group(self.worker.pid)
-        elif self._deadline is None:
+        elif not self._was_told_to_exit:
+            self._was_told_to_exit = True
             self._node.outbox.order(self.worker, "exit")
-            self._deadline = self._node.loop.later(_EXIT_GRACE_S, partial(self.stop, True))
+            self.exit.enter([])
 
     def time(self, task: Task) -> None:
         """Interrupt the task when its timeout has passed, and kill it if that does not end it."""
@@ -174,12 +176,11 @@ class WorkerProcess:
         if self._is_over:
             return
         self._is_over = True
-        for resource in (self.link, self._their_socket, self._watch, *self.streams):
+        for resource in (self.link, self._their_socket, self._watch, self.exit, *self.streams):
             if resource is not None:
                 resource.close()
-        for timer in (self._deadline, self._time_limit):
-            if timer is not None:
-                timer.cancel()
+        if self._time_limit is not None:
+            self._time_limit.cancel()
         if self._template is not None:
             self._template.workers.remove(self)
         if self._setup is not None:
@@ -254,7 +255,8 @@ class Workers:
         for actor in list(scheduler.actors.living):
             is_busy = actor.worker is not None and actor.worker.sent.count > 0
             scheduler.actors.end(actor, "its node was stopped.", is_busy)
-        for worker in list(self.processes):
+        for worker, process in list(self.processes.items()):
+            process.exit.hurry()
             if not worker.is_leaving:
                 scheduler.end_worker(worker, worker.sent.count > 0)
         if not self.processes:

@@ -60,6 +60,10 @@ class Routine(Callee):
             function = partial(self._run_timed, function)
         self.function = function
 
+    def unload(self) -> None:
+        super().unload()
+        vars(self).pop("_code", None)
+
     def was_interrupted(self, call: Call, error: BaseException) -> bool:
         if isinstance(error, exceptions.TaskCancelledError):  # A timeout cancels its children too.
             return time.monotonic() >= self._deadline

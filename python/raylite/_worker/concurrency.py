@@ -5,6 +5,8 @@ A call is claimed only when it can start, so until then the daemon can still tak
 
 from __future__ import annotations
 
+import time
+from contextlib import suppress
 from contextvars import ContextVar
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
     from raylite._core.client.execution import Call
     from raylite._worker.main import Worker
+
+_LAST_STEPS_S = 1.0
 
 running_call: ContextVar[Call | None] = ContextVar("raylite_running")
 
@@ -154,3 +158,17 @@ def construct_in_loop(
 
     asyncio.set_event_loop(loop)
     return loop.run_until_complete(construct())
+
+
+def close_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Cancel the coroutines of an actor that has ended, and give them a moment to unwind."""
+    import asyncio
+
+    for task in asyncio.all_tasks(loop):
+        task.cancel()
+    deadline = time.monotonic() + _LAST_STEPS_S
+    while asyncio.all_tasks(loop) and time.monotonic() < deadline:
+        with suppress(SystemExit):
+            loop.call_later(0.001, loop.stop)
+            loop.run_forever()
+    loop.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import fcntl
 import os
@@ -28,6 +27,7 @@ from raylite._stack_capture import allow_dumps
 from raylite._system.green_threads import refuse_green_threads
 from raylite._system.limits import describe_failure, explain_refusal
 from raylite._worker.callees import Routine
+from raylite._worker.ending import Ending, WorkerEnded
 
 if TYPE_CHECKING:
     import asyncio
@@ -71,7 +71,9 @@ def run(sock: socket.socket) -> NoReturn:
     except (OSError, RuntimeError, MemoryError) as error:
         print(describe_failure("start a worker", error), file=sys.stderr)
         os._exit(1)
-    worker.serve()
+    with suppress(WorkerEnded):
+        worker.serve()
+    worker.ending.finish(worker.release_user_code)
 
 
 class Worker:
@@ -89,6 +91,7 @@ class Worker:
         self.instance: Any = None
         self.event_loop: asyncio.AbstractEventLoop | None = None
         self.cancel_coroutine: Callable[[Call], None] | None = None
+        self.ending = Ending(runtime)
         self._runtime = runtime
         self._pid = os.getpid()
         self._label = ""
@@ -138,7 +141,7 @@ class Worker:
         return construct
 
     def exit_actor(self, reason: str) -> None:
-        if not self._is_exiting:
+        if not self._is_exiting and self.ending.code is None:
             self._is_exiting = True
             call = self.current_call()
             self.client.request("exit_actor", reason, call and call.binary())
@@ -161,7 +164,13 @@ class Worker:
     def new_loop(self) -> asyncio.AbstractEventLoop:
         import asyncio
 
-        return asyncio.new_event_loop()
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(self._report_loop_error)
+        return loop
+
+    def _report_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not isinstance(context.get("exception"), SystemExit):  # `exit_on` has had that.
+            loop.default_exception_handler(context)
 
     # Orders from the daemon, and the executor's callbacks.
 
@@ -202,14 +211,20 @@ class Worker:
         self.actor = Identity(*identity)
 
     def _exit(self, code: int = 0) -> NoReturn:
-        try:
-            if self._pid == os.getpid():
-                self.shut_down_instance()
-                atexit._run_exitfuncs()
+        if self._pid == os.getpid():
+            self.ending.begin(code)
+        try:  # A forked child has copies of the worker's buffers, and must not write them too.
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
             os._exit(code)
+
+    def release_user_code(self) -> None:
+        if self.event_loop is not None:
+            from raylite._worker import concurrency
+
+            concurrency.close_loop(self.event_loop)
+        self.shut_down_instance()
 
     def shut_down_instance(self) -> None:
         """Call the actor's `__ray_shutdown__`, and let go of it."""
@@ -261,6 +276,8 @@ class Worker:
         if isinstance(error, SystemExit) or self._pid != os.getpid():
             self.exit_on(error)
             return
+        if self.ending.code is not None:
+            return  # The call fails with the worker's end, which is the likely cause of this error.
         is_retryable = False
         if isinstance(error, DependencyFailed):
             error = error.args[0]
@@ -290,6 +307,8 @@ class Worker:
 
     def exit_on(self, error: BaseException) -> None:
         """User code has asked to exit, or a child that it forked has run past its end."""
+        if isinstance(error, WorkerEnded):
+            raise error
         code = error.code if isinstance(error, SystemExit) else 1
         if self._pid != os.getpid():
             if not isinstance(error, SystemExit):
@@ -316,13 +335,14 @@ class Worker:
 
     def _catch_interrupts(self) -> None:
         signal.signal(_INTERRUPT, self._on_interrupt)
+        self.ending.catch_interrupts()
 
     def _interrupt(self) -> bool:
         # Repeated, because a signal that lands just before a sleep does not end that sleep.
         if self._to_interrupt is None or self._to_interrupt is not self.current_call():
             self._to_interrupt = None
             return False
-        signal.pthread_kill(cast(int, _main_thread().ident), _INTERRUPT)
+        signal.pthread_kill(self.ending.main_thread, _INTERRUPT)
         return True
 
     def _on_interrupt(self, *_: object) -> None:

@@ -46,6 +46,7 @@ def main(exec_command: list[str] | None = None) -> None:
     with suppress(ConnectionError):
         while event := forker.serve(fork_limit):
             if event[0] == "child":
+                sock.detach()  # The worker's own socket takes this descriptor.
                 # A thread (from sitecustomize, say) may have held a lock that nobody will release.
                 _become_worker(event[1], event[2] or _MUST_EXEC, exec_command)
             elif event[0] == "failed":
@@ -99,7 +100,10 @@ def _become_worker(fds: list[int], must_exec: bool, exec_command: list[str] | No
             sys.modules["numpy.random"].seed()
         os.set_inheritable(_control.CHILD_SOCKET_FD, False)
         worker.run(socket.socket(fileno=_control.CHILD_SOCKET_FD))
+    except SystemExit:
+        raise  # The worker has ended in good order, and Python is to finalise.
     except BaseException:
-        sys.excepthook(*sys.exc_info())
-    finally:
-        os._exit(1)
+        try:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)

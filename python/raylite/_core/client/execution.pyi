@@ -18,6 +18,7 @@ class Callee:
     result_count: int
     lends_cpu: bool
     def load(self) -> None: ...
+    def unload(self) -> None: ...
 
 @final
 class Call(Running):

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import final
 
 from typing_extensions import Self
@@ -26,7 +27,13 @@ class Peer:
 
 @final
 class Outbox(Effects):
-    def __new__(cls, workers: Workers, store: Store, inline_budget_bytes: int) -> Self: ...
+    def __new__(
+        cls,
+        workers: Workers,
+        store: Store,
+        inline_budget_bytes: int,
+        on_unread_error: Callable[[tuple[str, int, str], bytes], None],
+    ) -> Self: ...
     def order(self, process: Process, *message: object) -> None: ...
     def notify(self, process: Process, *message: object) -> None: ...
     def reply(self, peer: Peer, number: int, data: bytes, is_error: bool) -> int: ...

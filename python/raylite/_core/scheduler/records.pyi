@@ -85,10 +85,13 @@ class Worker(Process):
     @property
     def has_started(self) -> bool: ...
     @property
+    def is_lingering(self) -> bool: ...
+    @property
     def site(self) -> Resources | None: ...
 
 @final
 class Record(Identified):
+    is_unread: bool
     @property
     def maker(self) -> tuple[str, int, str] | None: ...
     @property
@@ -157,6 +160,7 @@ class Definition:
 
 @final
 class Task:
+    def results(self) -> list[Record]: ...
     @property
     def result(self) -> Record: ...
     @property

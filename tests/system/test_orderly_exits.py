@@ -1,0 +1,238 @@
+"""A worker that ends in good order keeps what it has written, as a Python program does."""
+
+import asyncio
+import builtins
+import ctypes
+import gzip
+import os
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import raylite as ray
+from raylite.exceptions import ActorDiedError, WorkerCrashedError
+from support import Gate, has_exited, wait_until
+
+WAYS = ["attribute", "cycle", "gzip", "global", "c_file", "thread", "pool", "daemon_thread"]
+KINDS = {
+    "plain": {},
+    "threaded": {"max_concurrency": 2},
+    "async": {},
+    "async_groups": {"concurrency_groups": {"other": 1}},
+}
+
+
+def write_in_every_way(owner, folder):
+    """Leave "row" in a buffer, or in the hands of a thread that waits for the worker's end."""
+
+    def buffered(way, opener=open):
+        file = opener(folder / way, "wt")
+        file.write("row")
+        return file
+
+    def write_at_the_end(way):
+        threading.main_thread().join()
+        (folder / way).write_text("row")
+
+    owner.file = buffered("attribute")
+    owner.cycle = [buffered("cycle"), buffered("gzip", gzip.open)]
+    owner.cycle.append(owner.cycle)
+    builtins.log_file = buffered("global")
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    libc.fputs(b"row", ctypes.c_void_p(libc.fopen(bytes(folder / "c_file"), b"w")))
+    threading.Thread(target=write_at_the_end, args=["thread"], daemon=False).start()
+    builtins.pool = ThreadPoolExecutor(1)
+    builtins.pool.submit((folder / "pool").write_text, "row").result()
+    hold = threading.Event().wait
+    threading.Thread(target=lambda _: hold(), args=[buffered("daemon_thread")], daemon=True).start()
+    return os.getpid()
+
+
+def written(folder):
+    read = {way: (folder / way).read_bytes() for way in WAYS}
+    return {way: gzip.decompress(data) if way == "gzip" else data for way, data in read.items()}
+
+
+class Writer:
+    def write(self, folder):
+        return write_in_every_way(self, folder)
+
+    def exit_actor(self):
+        ray.actor.exit_actor()
+
+    def exit(self, code):
+        sys.exit(code)
+
+
+class AsyncWriter(Writer):
+    async def idle(self):
+        pass
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("end", ["last_handle", "exit_actor", "exit_0", "exit_3", "shutdown"])
+def test_an_actor_keeps_every_write(start, tmp_path, kind, end):
+    start()
+    actor = ray.remote(AsyncWriter if "async" in kind else Writer).options(**KINDS[kind]).remote()
+    pid = ray.get(actor.write.remote(tmp_path))
+    if end == "shutdown":
+        ray.shutdown()
+    elif end != "last_handle":
+        call = actor.exit_actor.remote() if end == "exit_actor" else actor.exit.remote(int(end[-1]))
+        with pytest.raises(ActorDiedError, match="code 3" if end == "exit_3" else "exit"):
+            ray.get(call)
+    del actor
+    wait_until(lambda: has_exited(pid))
+    assert written(tmp_path) == dict.fromkeys(WAYS, b"row")
+
+
+@pytest.mark.parametrize("options", [{}, {"max_calls": 1}], ids=["shutdown", "max_calls"])
+@pytest.mark.parametrize("how", ["fork", "exec"])
+def test_a_task_s_worker_keeps_every_write(start, tmp_path, monkeypatch, options, how):
+    monkeypatch.setenv("RAYLITE_WORKER_START", how)
+    start()
+    task = ray.remote(**options, num_cpus=1)(
+        lambda: write_in_every_way(sys.modules[__name__], tmp_path)
+    )
+    pid = ray.get(task.remote())
+    if not options:
+        ray.shutdown()
+    wait_until(lambda: has_exited(pid))
+    assert written(tmp_path) == dict.fromkeys(WAYS, b"row")
+
+
+def test_the_globals_of_a_script_s_function_are_finalised(run_script, tmp_path):
+    run_script(f"""
+        import gzip
+
+        @ray.remote
+        def log():
+            global file
+            file = gzip.open({str(tmp_path / "log")!r}, "wt")
+            file.write("row")
+
+        ray.get(log.remote())
+    """)
+    assert gzip.decompress((tmp_path / "log").read_bytes()) == b"row"
+
+
+def test_an_async_actor_s_coroutines_unwind(start, tmp_path):
+    @ray.remote
+    class Server:
+        async def start(self):
+            self.task = asyncio.create_task(self.serve())
+            await asyncio.sleep(0)
+
+        async def serve(self):
+            with tempfile.TemporaryDirectory(dir=tmp_path):
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    await asyncio.sleep(0)
+                    (tmp_path / "closed").touch()
+
+    start()
+    server = Server.remote()
+    ray.get(server.start.remote())
+    ray.shutdown()
+    assert os.listdir(tmp_path) == ["closed"]
+
+
+def test_a_thread_takes_its_time_and_holds_up_no_other_work(start, gate, tmp_path):
+    @ray.remote(num_cpus=1)
+    class Uploader:
+        def upload_and_exit(self, refs):
+            def upload():
+                gate.hold()
+                (tmp_path / "sent").write_text(ray.get(refs[0]))
+
+            threading.Thread(target=upload).start()
+            ray.actor.exit_actor()
+
+    start(num_cpus=1)
+    with pytest.raises(ActorDiedError, match="exit_actor"):
+        ray.get(Uploader.remote().upload_and_exit.remote([ray.put("row")]))
+    assert ray.get(ray.remote(lambda: 1).remote()) == 1  # It needs the actor's CPU.
+    gate.open()
+    wait_until(lambda: (tmp_path / "sent").exists() and (tmp_path / "sent").read_text() == "row")
+
+
+def test_a_call_that_outlasts_its_actor_does_not_end_the_threads(start, gate, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thread")
+    later = Gate(folder)
+
+    @ray.remote(max_concurrency=2)
+    class Actor:
+        def slow(self):
+            return gate.hold()
+
+        def leave(self):
+            def work():
+                later.hold()
+                ray.get(ray.put(ray.nodes()))
+                (folder / "done").touch()
+
+            threading.Thread(target=work, daemon=False).start()
+            ray.actor.exit_actor()
+
+    start()
+    actor = Actor.remote()
+    slow = actor.slow.remote()
+    gate.wait_for_arrivals()
+    for call in (actor.leave.remote(), slow):
+        with pytest.raises(ActorDiedError):
+            ray.get(call)
+    gate.open()
+    ray.get(ray.remote(lambda: 1).remote())
+    later.open()
+    wait_until((folder / "done").exists)
+
+
+ENDLESS_THREAD = """
+import atexit, threading
+
+def spin():
+    atexit.register(print, "handlers ran")
+    threading.Thread(target=threading.Event().wait, name="endless").start()
+"""
+
+
+def test_an_endless_thread_is_named_when_the_program_ends(run_script):
+    script = run_script(ENDLESS_THREAD + "ray.get(ray.remote(spin).remote())")
+    assert "without waiting for its threads ['endless']" in script.stderr
+    assert "daemon=True" in script.stderr
+    assert "handlers ran" in script.stdout
+
+
+def test_an_endless_thread_does_not_hide_a_task_s_exit(start):
+    @ray.remote(max_retries=0)
+    def leave():
+        threading.Thread(target=threading.Event().wait).start()
+        sys.exit(3)
+
+    start()
+    with pytest.raises(WorkerCrashedError, match="exited with code 3"):
+        ray.get(leave.remote())
+
+
+def test_a_program_waits_for_slow_exit_handlers_and_shows_their_output(start_script, gate):
+    script = start_script(f"""
+        from pathlib import Path
+        from support import Gate
+
+        @ray.remote
+        class Saver:
+            def __ray_shutdown__(self):
+                Gate(Path({str(gate.opened.parent)!r})).hold()
+                print("saved")
+
+        saver = Saver.remote()
+        ray.get(saver.__ray_ready__.remote())
+    """)
+    wait_until(lambda: "actor Saver" in script.stderr and "exit handlers" in script.stderr)
+    gate.open()
+    assert "saved" in script.finish().stdout
