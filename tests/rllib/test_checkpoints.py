@@ -6,7 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from raylite.rllib import register_env
+from raylite.rllib._checkpoints import locate
 from raylite.rllib.algorithms import Algorithm
+from raylite.tune._parcels import STAGING_FOLDER
 from support.toy_envs import Aim, Corridor, Nested
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/rllib-checkpoint-v1"
@@ -97,3 +99,10 @@ def test_a_checkpoint_that_cannot_serve_says_why_and_changes_nothing(build, tmp_
         algorithm.restore(tmp_path)
     assert_array_equal(algorithm.get_weights()["model"], before)
     assert algorithm.iteration == 0
+
+
+def test_a_checkpoint_that_had_not_fully_arrived_is_not_the_latest(build, tmp_path):
+    whole = build("PPO", Corridor, num_workers=0).save(tmp_path / "checkpoint_000000")
+    (tmp_path / STAGING_FOLDER).mkdir()
+    (tmp_path / STAGING_FOLDER / "algorithm.npz").touch()
+    assert locate(tmp_path) == Path(whole)

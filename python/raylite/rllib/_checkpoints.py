@@ -7,7 +7,6 @@ with a version. Only a setting that JSON cannot hold, such as a class, is pickle
 from __future__ import annotations
 
 import json
-import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -19,6 +18,8 @@ from raylite.rllib import _standalone
 from raylite.rllib._networks import MLP, Array
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
+from raylite.tune import _disk
+from raylite.tune._parcels import STAGING_FOLDER
 
 VERSION = 1
 FILE = "algorithm.npz"
@@ -26,12 +27,8 @@ FILE = "algorithm.npz"
 
 def _write(path: Path, about: dict[str, Any], arrays: State) -> None:
     text = json.dumps(about, default=lambda scalar: scalar.item()).encode()
-    unfinished = path.with_suffix(".new")
-    with unfinished.open("wb") as file:
+    with _disk.writing(path.parent), _disk.replacing(str(path)) as file:
         np.savez(file, **{"about": np.frombuffer(text, np.uint8), **arrays})  # type: ignore[arg-type]
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
 
 
 def save(folder: str, about: dict[str, Any], settings: dict[str, Any], arrays: State) -> None:
@@ -64,7 +61,11 @@ def locate(given: Any) -> Path:
     path = Path(getattr(given, "path", given)).expanduser().absolute()
     if path.name == FILE and path.is_file():
         return path.parent
-    found = next(filter(None, (list(path.glob("*/" * n + FILE)) for n in range(3))), [])
+    levels = (
+        [each for each in path.glob("*/" * depth + FILE) if each.parent.name != STAGING_FOLDER]
+        for depth in range(3)
+    )
+    found = next(filter(None, levels), [])
     if not found:
         problem = f"has no {FILE}" if path.exists() else "does not exist"
         raise FileNotFoundError(
@@ -129,6 +130,9 @@ def export(policy: Policy, folder: Path) -> None:
         "outputs": spaces.action_size,
         "squash": policy.squashes,
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "policy.npz", about, arrays)
-    (folder / "policy.py").write_bytes(Path(_standalone.__file__).read_bytes())
+    with _disk.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        _write(folder / "policy.npz", about, arrays)
+        with _disk.replacing(str(folder / "policy.py")) as file:
+            file.write(Path(_standalone.__file__).read_bytes())
+        _disk.sync(_disk.parents(str(folder)))

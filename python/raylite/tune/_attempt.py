@@ -1,7 +1,8 @@
 """One stay of a trial in an actor: from a start or a checkpoint, to a pause, an end or a failure.
 
 It has one call in flight at a time. All that a reply causes is journalled together, and before
-the next call, so `report` returns only once its result is safe.
+the next call, so `report` returns only once its result is safe. A reply that has a checkpoint takes
+effect once that is on the disk, and meanwhile the driver serves the other trials.
 """
 
 from __future__ import annotations
@@ -10,17 +11,19 @@ import os
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import raylite
 from raylite import exceptions
-from raylite.tune import _parcels
+from raylite.tune import _disk, _parcels
 from raylite.tune import result as keys
 from raylite.tune._host import Reply
 from raylite.tune._logs import Logs
 from raylite.tune._pool import Seat
 from raylite.tune._progress import counters_in
+from raylite.tune._record import publish_checkpoint, stage_checkpoint
 from raylite.tune._session import TrialInfo
 from raylite.tune.trial import Trial
 
@@ -52,6 +55,7 @@ class Attempt:
         self._nodes = controller.pool.ledger.totals
         self._ref: raylite.ObjectRef[Any] | None = None
         self._on_reply: Callable[[Any], None] = self._on_begun
+        self._unsynced: Reply | None = None
         self._wanted: str | None = None
         self._deadline: float | None = None
         self._is_saved = True
@@ -83,7 +87,7 @@ class Attempt:
             self._deadline = time.monotonic() + _STEP_GRACE_S
 
     def check_deadline(self, now: float) -> None:
-        if self._deadline is not None and now > self._deadline:
+        if self._deadline is not None and now > self._deadline and self._unsynced is None:
             if self._on_reply not in (self._on_begun, self._on_step):
                 self._controller.warn(
                     f"The trial {self.trial} was killed, since it did not save or clean up within "
@@ -105,14 +109,28 @@ class Attempt:
         except exceptions.RayError as error:
             self._fail(error)
         else:
-            self._on_reply(reply)
+            if self._unsynced is None:
+                self._on_reply(reply)
+
+    def take_synced(self, sync: Future[None]) -> None:
+        reply, self._unsynced = self._unsynced, None
+        sync.result()
+        self._on_reply(reply)
 
     def _receive_files(self, reply: Reply) -> None:
+        trial, syncer = self.trial, self._plan.syncer
         if reply.files:
-            _parcels.unpack(reply.files, self.trial.path)
+            with _disk.writing(trial.path, _disk.TO_RESTORE):
+                _parcels.unpack(reply.files, trial.path)
+            syncer.logs.add_own_files(trial.path)
         if reply.checkpoint is not None:
-            self._arrived = self._record.next_checkpoint(self.trial)
-            _parcels.unpack(reply.checkpoint, self._arrived)
+            with _disk.writing(trial.path, _disk.TO_RESTORE):
+                _parcels.unpack(reply.checkpoint, staged := stage_checkpoint(trial))
+            self._arrived = self._record.next_checkpoint(trial)
+            self._unsynced = reply._replace(checkpoint=[], files=None)  # Frees their objects.
+            self._controller.await_sync(
+                syncer.submit(publish_checkpoint, staged, self._arrived), self
+            )
 
     def _await(self, ref: raylite.ObjectRef[Any], on_reply: Callable[[Any], None]) -> None:
         self._ref, self._on_reply = ref, on_reply
@@ -207,6 +225,7 @@ class Attempt:
             self._controller.pool.kill(self.seat)
         else:
             self._controller.pool.release(self.seat, reply.is_reusable)
+        self._plan.syncer.logs.add_own_files(self.trial.path)
         del self._on_reply  # It refers to this.
         self._controller.forget(self)
         if self._hook is not None:

@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 
 from raylite._options import require
-from raylite.tune._journal import write_atomically
+from raylite.tune import _disk
 from raylite.tune._plan import Plan, Request
 from raylite.tune.callback import Callback
 from raylite.tune.progress_reporter import CLIReporter, ProgressReporter, _describe, _printable
@@ -67,6 +68,7 @@ class Audience:
         self._warned: set[str] = set()
         self._has_shown_traceback = False
         self._saved_at = time.monotonic()
+        self._saving: Future[None] | None = None
         self._saved_states = cloudpickle.dumps([None] * len(self._callbacks))
 
     def call(self, hook: str, **arguments: Any) -> None:
@@ -86,6 +88,7 @@ class Audience:
             self.warn(text)
 
     def begin(self, plans: list[Plan]) -> None:
+        self._syncer = plans[0].syncer
         totals = [plan.suggestions.total for plan in plans]
         total = None if None in totals else sum(each or 0 for each in totals)
         tune, run = self._request.tune, self._request.run
@@ -110,7 +113,7 @@ class Audience:
 
     def tick(self, describe: Callable[[], list[str]], now: float) -> None:
         self._report(describe, False)
-        if now - self._saved_at > _SAVE_EVERY_S:
+        if now - self._saved_at > _SAVE_EVERY_S and (self._saving is None or self._saving.done()):
             self._saved_at = now
             self._save_states()
 
@@ -118,6 +121,7 @@ class Audience:
         self._report(describe, True)
         self.close()
         self._save_states()
+        self._finish_saving()
         for callback in self._callbacks:
             callback.on_experiment_end(trials=self._roster)
         for plan in plans if is_cut_short else ():
@@ -144,11 +148,20 @@ class Audience:
             self._reporter.report(self._roster, is_done, *filter(None, describe()))
 
     def _save_states(self) -> None:
+        self._finish_saving()
         if self._callbacks:
             states = cloudpickle.dumps([callback.get_state() for callback in self._callbacks])
             if states != self._saved_states:
                 self._saved_states = states
-                write_atomically(os.path.join(self._request.folder, _STATE_FILE), states)
+                self._saving = self._syncer.submit(self._write_states, states)
+
+    def _write_states(self, states: bytes) -> None:
+        with _disk.replacing(os.path.join(self._request.folder, _STATE_FILE)) as file:
+            file.write(states)
+
+    def _finish_saving(self) -> None:
+        if self._saving is not None:
+            self._saving.result()
 
 
 class _Narrator(Callback):

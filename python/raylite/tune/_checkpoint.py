@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from raylite._options import refused, require
+from raylite.tune import _disk
 
 _METADATA_FILE = ".metadata.json"
 refuse_filesystem = refused("Use a local or mounted folder. Nodes need not share it.")
@@ -35,13 +36,13 @@ class Checkpoint:
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
         """Copy the files to `path`, or to a new temporary folder, and return that."""
-        import shutil
         import tempfile
 
         source = self._existing()
-        target = tempfile.mkdtemp(prefix="checkpoint_") if path is None else os.fspath(path)
-        if os.path.realpath(target) != os.path.realpath(source):
-            shutil.copytree(source, target, dirs_exist_ok=True)
+        with _disk.writing(tempfile.gettempdir() if path is None else path):
+            target = tempfile.mkdtemp(prefix="checkpoint_") if path is None else os.fspath(path)
+            if os.path.realpath(target) != os.path.realpath(source):
+                _disk.copy_tree(source, target)
         return target
 
     @contextmanager
@@ -64,9 +65,8 @@ class Checkpoint:
 
         text = json.dumps(metadata)
         path = os.path.join(self._existing(), _METADATA_FILE)
-        with open(f"{path}.new", "w", encoding="utf-8") as file:
-            file.write(text)
-        os.replace(f"{path}.new", path)
+        with _disk.writing(self.path), _disk.replacing(path) as file:
+            file.write(text.encode())
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata({**self.get_metadata(), **metadata})

@@ -6,15 +6,14 @@ No step of it looks at finished trials, so a trial costs the same however many c
 from __future__ import annotations
 
 import math
-import os
-import shutil
 import time
+from concurrent import futures
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import raylite
 from raylite._options import require, suggest
-from raylite.tune import _session, _wrappers
+from raylite.tune import _disk, _session, _wrappers
 from raylite.tune import result as keys
 from raylite.tune._attempt import Attempt
 from raylite.tune._audience import Audience, Interrupts
@@ -24,6 +23,7 @@ from raylite.tune._ledger import Ledger
 from raylite.tune._logs import Logs
 from raylite.tune._plan import Plan, Request
 from raylite.tune._pool import Pool
+from raylite.tune._record import publish_checkpoint, stage_checkpoint
 from raylite.tune._restoring import restore
 from raylite.tune._values import flatten_dict
 from raylite.tune.error import TuneError
@@ -33,6 +33,7 @@ from raylite.tune.search import BasicVariantGenerator
 from raylite.tune.trial import Trial, _Roster
 
 _TICK_S = 0.1
+_SYNC_POLL_S = 0.0005
 _MISPLACED_AFTER_S = 1.0
 _IDLE_WARNING_S = 10.0
 _NODE_WAIT_S = 300.0  # For a node to replace the only one that could hold a trial.
@@ -63,6 +64,8 @@ class Controller:
         if isinstance(search := self.plans[0].search, BasicVariantGenerator):
             self._limit = min(self._limit, search.max_concurrent or math.inf)
         self._attempts: dict[Trial, Attempt] = {}
+        self._syncs: dict[futures.Future[None], Attempt] = {}
+        self._sync_began = 0.0
         self._has_news = True
         self._is_ending = False
         self._error_to_raise: BaseException | None = None
@@ -114,7 +117,9 @@ class Controller:
         """Make a trial go on from another's latest checkpoint, with a new config."""
         record, saved = trial._plan.record, source._saved[-1]
         path = record.next_checkpoint(trial)
-        shutil.copytree(saved.checkpoint.path, path, copy_function=_link_or_copy)
+        with _disk.writing(trial.path, _disk.TO_RESTORE):
+            _disk.copy_tree(saved.checkpoint.path, staged := stage_checkpoint(trial), may_link=True)
+            publish_checkpoint(staged, path)
         record.set_config(trial, config)
         metrics = {**saved.metrics, keys.CONFIG_PREFIX: config}
         record.add_checkpoint(trial, path, metrics, trial._plan.checkpoints)
@@ -178,14 +183,24 @@ class Controller:
         self.commit()
         goes_on = bool(self._attempts) or not (self._is_ending or self._is_finished())
         if self.replies:
-            for ref in raylite.wait(list(self.replies), timeout=_TICK_S)[0]:
+            for ref in raylite.wait(list(self.replies), timeout=self._patience_s())[0]:
                 self.replies.pop(ref).take_reply()
+        elif self._syncs:
+            futures.wait(self._syncs, _TICK_S, futures.FIRST_COMPLETED)
         elif goes_on and not self._has_news:
             time.sleep(_TICK_S)
+        for sync in [each for each in self._syncs if each.done()]:
+            self._syncs.pop(sync).take_synced(sync)
         if (now := time.monotonic()) - self._ticked_at >= _TICK_S:
             self._tick(now)
         self.call("on_step_end")
         return goes_on
+
+    def _patience_s(self) -> float:
+        """The end of a sync cannot wake `wait`, so the loop polls, less often as a sync lasts."""
+        if not self._syncs:
+            return _TICK_S
+        return min(max((time.monotonic() - self._sync_began) / 4, _SYNC_POLL_S), _TICK_S)
 
     def _is_finished(self) -> bool:
         return not self.roster.count_of(Trial.PENDING, Trial.PAUSED) and self.is_exhausted
@@ -316,6 +331,7 @@ class Controller:
 
     def _release_actors(self) -> None:
         self.replies.clear()
+        self._syncs.clear()
         with suppress(raylite.exceptions.RayError):
             while self._attempts:
                 self.pool.kill(self._attempts.popitem()[1].seat)
@@ -327,6 +343,9 @@ class Controller:
         for plan in self.plans:
             if hasattr(plan, "record"):
                 plan.record.commit()
+
+    def await_sync(self, sync: futures.Future[None], attempt: Attempt) -> None:
+        self._syncs[sync], self._sync_began = attempt, time.monotonic()
 
     def judge(self, trial: Trial, result: dict[str, Any], event: Event) -> None:
         """Show a result to the stopper, the searcher and the scheduler, and do as they say."""
@@ -407,10 +426,3 @@ def _scheduler(given: Any, metric: str | None, mode: str | None) -> TrialSchedul
         )
     scheduler._check()
     return scheduler
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)

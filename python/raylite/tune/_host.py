@@ -16,12 +16,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from types import GeneratorType
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import raylite
 import raylite.util
 from raylite._options import show
-from raylite.tune import _parcels, _session, registry
+from raylite.tune import _disk, _parcels, _session, registry
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint
 from raylite.tune._parcels import Parcel
@@ -85,7 +85,8 @@ class Host:
             self._copy_output([os.path.join(info.folder, name) for name in program.log_files])
         if checkpoint is not None:
             session.checkpoint = Checkpoint(self._new_folder("restored"))
-            _parcels.unpack(checkpoint, session.checkpoint.path)
+            with _disk.writing(session.checkpoint.path, _disk.TO_MOVE_SESSION):
+                _parcels.unpack(checkpoint, session.checkpoint.path)
 
         if not is_class(program.trainable):
             arguments = (config, _session.report) if program.takes_reporter else (config,)
@@ -111,10 +112,11 @@ class Host:
         return reply if reply.checkpoint is None else reply._replace(files=self._changed_files())
 
     def save(self) -> Reply:
-        assert self._instance is not None
-        folder = self._new_folder("saved")
+        assert self._instance is not None and _session.current is not None
+        folder = _session.current.outgoing = self._new_folder("saved")
         try:
-            self._instance.save(folder)
+            with _disk.writing(folder, _disk.TO_MOVE_SESSION):
+                self._instance.save(folder)
             return Reply(None, _parcels.pack(folder), self._changed_files())
         finally:
             _remove(folder)
@@ -152,7 +154,8 @@ class Host:
             session = os.path.join(context.get_temp_dir(), context.get_session_name())
             self._scratch = os.path.join(session, "tune", str(context.get_actor_id()))
         folder = os.path.join(self._scratch, name)
-        os.makedirs(folder)
+        with _disk.writing(folder, _disk.TO_MOVE_SESSION):
+            os.makedirs(folder)
         return folder
 
     def _pack(self, checkpoint: Checkpoint) -> Parcel:
@@ -178,8 +181,9 @@ class Host:
 
     def _copy_output(self, paths: list[str]) -> None:
         for name, path in zip(("stdout", "stderr"), paths, strict=True):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            file = self._undo.enter_context(open(path, "a", 1, "utf-8", "backslashreplace"))  # noqa: SIM115
+            with _disk.writing(os.path.dirname(path)):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                file = self._undo.enter_context(open(path, "ab", 0))  # noqa: SIM115
             self._undo.callback(setattr, sys, name, getattr(sys, name))
             setattr(sys, name, _Tee(getattr(sys, name), file))
 
@@ -257,19 +261,17 @@ class _FunctionThread:
 
 
 class _Tee:
-    def __init__(self, stream: TextIO, file: TextIO) -> None:
+    def __init__(self, stream: TextIO, file: BinaryIO) -> None:
         self._stream = stream
         self._file = file
 
     def write(self, text: str) -> int:
         if not self._file.closed:  # A logging handler may outlive its trial.
-            self._file.write(text)
+            data = text.encode(errors="backslashreplace")
+            with _disk.writing(os.path.dirname(self._file.name)):
+                while data:
+                    data = data[self._file.write(data) :]
         return self._stream.write(text)
-
-    def flush(self) -> None:
-        if not self._file.closed:
-            self._file.flush()
-        self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -2,6 +2,7 @@
 
 After the header, each line is a JSON list of events that took effect together. A line counts only
 once its newline is written, so a driver that is killed at any moment leaves a consistent prefix.
+A power cut may also leave zeros for blocks that were not synced. The journal ends before the first.
 """
 
 from __future__ import annotations
@@ -9,18 +10,21 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import shutil
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
+from raylite.tune import _disk
 from raylite.tune._values import to_json
 from raylite.tune.error import TuneError
 
 FILE_NAME = "journal.jsonl"
 VERSION = 1
 _FORMAT = "raylite-tune"
-_BLOCK_BYTES = 1 << 16
 _STATUSES = "PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"
 # What readers rely on, by kind of event.
 _FIELDS: dict[str, dict[str, Any]] = {
@@ -35,6 +39,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "checkpoint": {"id": str, "folder": str, "dropped": list},
     "config": {"id": str, "config": object},
     "restart": {"id": str},
+    "synced": {"before": (float, int)},
 }
 _OPTIONAL: dict[str, dict[str, Any]] = {"checkpoint": {"result": dict}, "status": {"error": str}}
 
@@ -52,7 +57,7 @@ def read(folder: str) -> Iterator[Event]:
         _check_header(file.readline(), path)
         has_started = False
         for line_number, line in enumerate(file, 2):
-            if not line.endswith(b"\n"):
+            if not _is_whole(line):
                 break
             try:
                 events = json.loads(line)
@@ -73,24 +78,21 @@ def read(folder: str) -> Iterator[Event]:
         )
 
 
-def write_atomically(path: str, data: bytes) -> None:
-    with open(f"{path}.new", "wb") as file:
-        file.write(data)
-    os.replace(f"{path}.new", path)
-
-
 class Journal:
     """The right to write an experiment's folder, which one driver has at a time."""
 
     def __init__(self, folder: str) -> None:
-        self._path = os.path.join(folder, FILE_NAME)
+        self._folder = folder
+        self.path = os.path.join(folder, FILE_NAME)
         self._file = self._lock = -1
         try:
-            os.makedirs(folder, exist_ok=True)
+            with _disk.writing(folder):
+                os.makedirs(folder, exist_ok=True)
             self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise TuneError(
-                f"The experiment's folder cannot be made: {error}. Give another storage_path."
+                f"The experiment's folder cannot be made: {str(error).rstrip('.')}. Give another "
+                "storage_path."
             ) from error
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -105,35 +107,43 @@ class Journal:
 
     def set_aside(self) -> str | None:
         """Rename the journal of an earlier experiment in this folder, and return its new path."""
-        if not os.path.exists(self._path):
+        if not os.path.exists(self.path):
             return None
-        stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.urandom(2).hex()}"
-        path = self._path.removesuffix(".jsonl") + f"-{stamp}.jsonl"
-        os.rename(self._path, path)
+        path = self._spare_path()
+        with _disk.writing(self._folder):
+            os.rename(self.path, path)
+            _disk.sync([self._folder])  # Before its settings are replaced.
         return path
 
     def create(self, first: Event) -> None:
         header = {"format": _FORMAT, "version": VERSION}
-        write_atomically(self._path, f"{to_json(header)}\n{to_json([first])}\n".encode())
-        self.reopen()
+        with _disk.writing(self._folder):
+            with _disk.replacing(self.path) as file:
+                file.write(f"{to_json(header)}\n{to_json([first])}\n".encode())
+            _disk.sync(_disk.parents(self._folder))
+        self._file = os.open(self.path, os.O_RDWR | os.O_APPEND)
 
     def reopen(self) -> None:
-        """Cut off a line that was left unfinished, and append from there."""
-        self._file = os.open(self._path, os.O_RDWR | os.O_APPEND)
-        end = os.fstat(self._file).st_size
-        while end:
-            start = max(end - _BLOCK_BYTES, 0)
-            newline = os.pread(self._file, end - start, start).rfind(b"\n")
-            end = start + newline + 1
-            if newline >= 0:
-                break
-        os.ftruncate(self._file, end)
+        """Cut off what `read` leaves out, and append from there."""
+        with _disk.writing(self._folder, _disk.TO_RESTORE), open(self.path, "r+b") as file:
+            end = sum(map(len, takewhile(_is_whole, file)))
+            if file.readline():  # Zeros in the middle may also be a fault of the disk.
+                copy = shutil.copyfile(self.path, self._spare_path())
+                warnings.warn(
+                    f"{self.path} has zeros in it, as a power cut can leave them. The experiment "
+                    f"goes on from the line before. The later lines are kept in {copy}.",
+                    stacklevel=1,
+                )
+            file.truncate(end)
+            _disk.sync([self.path])  # Or else what is cut off could return between new lines.
+        self._file = os.open(self.path, os.O_RDWR | os.O_APPEND)
 
     def append(self, events: list[Event]) -> None:
         data = memoryview(f"{to_json(events)}\n".encode())
         try:
-            while data:
-                data = data[os.write(self._file, data) :]
+            with _disk.writing(self._folder, _disk.TO_RESTORE):
+                while data:
+                    data = data[os.write(self._file, data) :]
         except BaseException:
             os.close(self._file)  # Nothing may follow half a line.
             self._file = -1
@@ -151,6 +161,14 @@ class Journal:
             if fd >= 0:
                 os.close(fd)
         self._file = self._lock = -1
+
+    def _spare_path(self) -> str:
+        stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.urandom(2).hex()}"
+        return self.path.removesuffix(".jsonl") + f"-{stamp}.jsonl"
+
+
+def _is_whole(line: bytes) -> bool:
+    return line.endswith(b"\n") and b"\0" not in line
 
 
 def _check_events(events: Any) -> None:

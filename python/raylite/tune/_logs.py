@@ -1,7 +1,7 @@
 """The files that the driver keeps in a trial's folder.
 
 None stays open, so a thousand trials at once need no thousand descriptors. They are written before
-the journal, and those of an unfinished trial are made again from it on a restore.
+the journal, and synced in groups. A restore makes those that may be incomplete again from it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from raylite.tune import _tensorboard
+from raylite.tune import _disk, _tensorboard
 from raylite.tune import result as keys
 from raylite.tune._parcels import EVENTS_FILE_SUFFIX
 from raylite.tune._values import flatten_dict, to_json
@@ -28,12 +28,14 @@ class Logs:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._prefix = os.path.join(trial.path, "")
+        self._batches = trial._plan.syncer.logs
+        self._folders = trial.path, trial._plan.folder
         self._columns: dict[str, None] | None = None
         if not trial.last_result:
             self._columns = {}
 
     def write_params(self) -> None:
-        os.makedirs(self._trial.path, exist_ok=True)
+        self._make_folder()
         self._write(keys.EXPR_PARAM_FILE, f"{to_json(self._trial.config)}\n", os.O_TRUNC)
 
     def add_result(self, result: dict[str, Any]) -> None:
@@ -52,9 +54,17 @@ class Logs:
             self._write_table([_row(each) for each in _read_results(self._trial.path)])
 
     def add_error(self, text: str) -> str:
-        os.makedirs(self._trial.path, exist_ok=True)
+        self._make_folder()
         self._write(keys.EXPR_ERROR_FILE, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n\n")
         return self._prefix + keys.EXPR_ERROR_FILE
+
+    def repair_error(self) -> None:
+        """Write a failed trial's error again, if a power cut has left none."""
+        with suppress(FileNotFoundError), open(self._prefix + keys.EXPR_ERROR_FILE, "rb") as file:
+            if (text := file.read()).endswith(b"\n\n") and not text.startswith(b"\0"):
+                return
+        self._make_folder()
+        self._write(keys.EXPR_ERROR_FILE, f"{self._trial.get_error()}\n\n", os.O_TRUNC)
 
     def rewrite(self, results: list[tuple[float, dict[str, Any]]]) -> None:
         """Make the files hold just these results, each of which comes with its time."""
@@ -69,6 +79,10 @@ class Logs:
             events = [_tensorboard.records(row, results[i][0], not i) for i, row in enumerate(rows)]
             self._write(_EVENTS_FILE, b"".join(events))
 
+    def _make_folder(self) -> None:
+        with _disk.writing(self._trial.path, _disk.TO_RESTORE):
+            os.makedirs(self._trial.path, exist_ok=True)
+
     def _read_columns(self) -> dict[str, None]:
         return {name: None for each in _read_results(self._trial.path) for name in _row(each)}
 
@@ -79,12 +93,22 @@ class Logs:
 
     def _write(self, name: str, content: str | bytes, mode: int = os.O_APPEND) -> None:
         data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-        fd = os.open(self._prefix + name, os.O_WRONLY | os.O_CREAT | mode, 0o666)
+        write(self._prefix + name, data, mode)
+        self._batches.add(self._prefix + name, *self._folders)
+
+
+def write(path: str, data: bytes, mode: int = os.O_APPEND) -> None:
+    """Write a log in an experiment's folder."""
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
         try:
             while data:
                 data = data[os.write(fd, data) :]
         finally:
             os.close(fd)
+    except OSError:
+        with _disk.writing(os.path.dirname(path), _disk.TO_RESTORE):  # Only now, to save time.
+            raise
 
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import raylite
 from raylite.tune import result
 
+STAGING_FOLDER = ".unsynced_checkpoint"  # In a trial's folder. It is renamed once it is synced.
 _PIECE_BYTES = 4 << 20
 _INLINE_BYTES = 64 << 10
 _OWN_FILES = (
@@ -20,6 +21,7 @@ _OWN_FILES = (
     result.EXPR_PARAM_FILE,
     result.EXPR_PROGRESS_FILE,
     result.EXPR_RESULT_FILE,
+    STAGING_FOLDER,
 )
 EVENTS_FILE_SUFFIX = ".raylite"
 CHECKPOINT_PREFIX = "checkpoint_"

@@ -13,7 +13,7 @@ import cloudpickle
 
 from raylite import ObjectRef
 from raylite.actor import ActorHandle
-from raylite.tune._journal import write_atomically
+from raylite.tune import _disk
 from raylite.tune._values import is_plain
 from raylite.tune.error import TuneError
 from raylite.tune.search import _space
@@ -58,7 +58,8 @@ def save_settings(folder: str, settings: dict[str, Any]) -> None:
                 f"have to be given {name} again.",
                 stacklevel=1,
             )
-    write_atomically(os.path.join(folder, _SETTINGS_FILE), pickle.dumps(pickled, 5))
+    with _disk.writing(folder), _disk.replacing(os.path.join(folder, _SETTINGS_FILE)) as file:
+        pickle.dump(pickled, file, 5)
 
 
 def load_setting(folder: str, name: str) -> Any:

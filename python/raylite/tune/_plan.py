@@ -6,6 +6,7 @@ import json
 import os
 import re
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from raylite.tune._host import Host, Program
 from raylite.tune._journal import Event, Journal
 from raylite.tune._record import Record, _inside
 from raylite.tune._suggestions import SearcherSuggestions, Suggestions, search_algorithm
+from raylite.tune._syncer import Syncer
 from raylite.tune._values import brief
 from raylite.tune.search import BasicVariantGenerator, _space
 from raylite.tune.search.basic_variant import _Variants
@@ -63,6 +65,7 @@ def folder_for(trainable: Any, run: RunConfig) -> str:
 
 class Plan:
     record: Record
+    syncer: Syncer
     suggestions: Suggestions
     actor_class: Any
 
@@ -115,7 +118,8 @@ class Plan:
         host = type(_safe(self.trainable_name), (Host,), {})
         self.actor_class = raylite.remote(lends_cpus=True)(host)
         self._journal = Journal(self.folder)
-        self.record = Record(self._journal, roster, self.codec)
+        self.syncer = Syncer(self.folder)
+        self.record = Record(self._journal, self.syncer, roster, self.codec)
 
     def begin_anew(self) -> str | None:
         """Start the journal. Return the path of an earlier one, if that had to be set aside."""
@@ -142,7 +146,7 @@ class Plan:
             self.suggestions = Suggestions(variants, request.space)
         else:
             self.suggestions = SearcherSuggestions(
-                self.search, request.space, request.tune, self.folder, seed
+                self.search, request.space, request.tune, self.folder, seed, self.syncer.journal
             )
 
     def continue_journal(self) -> None:
@@ -189,13 +193,13 @@ class Plan:
         trial.path = _inside(self.folder, name)
         if trial.path in self._folders or (tune.trial_dirname_creator and _has_files(trial.path)):
             trial.path += f"_{trial_id}"
-        self.record.add_trial(trial)
+        self.record.add_trial(trial).update(self.suggestions.details)
         return trial
 
-    def adopt(self, trial: Trial) -> None:
+    def adopt(self, trial: Trial, replayed: Event | None = None) -> None:
         """Count a trial that is in the journal."""
         trial._plan = self
-        self.suggestions.on_added(len(self.trials), trial)
+        self.suggestions.on_added(len(self.trials), trial, replayed)
         self.trials.append(trial)
         self._folders.add(trial.path)
 
@@ -213,17 +217,22 @@ class Plan:
         return trial.placement_group_factory
 
     def close(self, how: str) -> None:
-        try:
-            if self._journal is not None and self._journal.is_open:
+        with ExitStack() as cleanup:
+            cleanup.callback(self._let_go)
+            if self._journal is None:
+                return
+            cleanup.callback(self._journal.close)
+            cleanup.callback(self.syncer.close)
+            if self._journal.is_open:
                 self.record.roll_back()
+                self.syncer.logs.flush()  # A restore trusts the logs from before an `end`.
                 self.record.note("end", how=how)
                 self.record.commit()
-        finally:
-            if self._journal is not None:
-                self._journal.close()
-            self.program = self.actor_class = None
-            for trial in self.trials:
-                vars(trial).pop("_plan", None)
+
+    def _let_go(self) -> None:
+        self.program = self.actor_class = None
+        for trial in self.trials:
+            vars(trial).pop("_plan", None)
 
     def _summary(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,8 @@
 """Changes to trials, as events of the journal.
 
 `Record` makes each change and notes it, and `replay` makes the same changes from the notes. Files
-are written before the event that names them, and deleted after the event that drops them.
+are written before the event that names them. A checkpoint is on the disk before that event is
+written, and is deleted only once the event that drops it is on the disk.
 """
 
 from __future__ import annotations
@@ -13,29 +14,33 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from raylite.tune import _journal
+from raylite.tune import _disk, _journal
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint
 from raylite.tune._config import CheckpointConfig
 from raylite.tune._journal import Event, Journal
-from raylite.tune._parcels import CHECKPOINT_PREFIX
+from raylite.tune._parcels import CHECKPOINT_PREFIX, STAGING_FOLDER
 from raylite.tune._pickles import Codec
+from raylite.tune._syncer import Syncer
 from raylite.tune._values import as_plain, is_plain, score
 from raylite.tune.error import TuneError
 from raylite.tune.trial import Trial, _Roster, _Saved
 
 
 class Record:
-    def __init__(self, journal: Journal, roster: _Roster, codec: Codec) -> None:
+    def __init__(self, journal: Journal, syncer: Syncer, roster: _Roster, codec: Codec) -> None:
         self._journal = journal
+        self._syncer = syncer
         self._roster = roster
         self._codec = codec
         self._events: list[Event] = []
         self._dropped: list[str] = []
+        self._last_end = 0.0  # The time of the latest event that ended a trial.
+        self._noted_sync = 0.0
 
-    def add_trial(self, trial: Trial) -> None:
+    def add_trial(self, trial: Trial) -> Event:
         self._roster.add(trial)
-        self._note(
+        return self._note(
             "trial",
             trial,
             name=str(trial),
@@ -53,8 +58,10 @@ class Record:
         details = (
             {} if error is None else {"error": str(error), "pickle": self._codec.encode(error)}
         )
-        self._note("status", trial, status=status, failures=trial.num_failures, **details)
+        event = self._note("status", trial, status=status, failures=trial.num_failures, **details)
         _apply_status(self._roster, trial, status, error)
+        if trial.is_finished():
+            self._last_end = event["time"]
 
     def add_result(self, trial: Trial, result: dict[str, Any]) -> Event:
         """The result and its event may be changed until `commit`."""
@@ -62,11 +69,8 @@ class Record:
         return self._note("result", trial, result=result)
 
     def next_checkpoint(self, trial: Trial) -> str:
-        """Return where the trial's next checkpoint is to be written."""
-        path = os.path.join(trial.path, f"{CHECKPOINT_PREFIX}{trial._checkpoint_count:06d}")
-        if os.path.exists(path):  # A driver was killed while it wrote that.
-            shutil.rmtree(path)
-        return path
+        """Return the path that the trial's next checkpoint is to have."""
+        return os.path.join(trial.path, f"{CHECKPOINT_PREFIX}{trial._checkpoint_count:06d}")
 
     def add_checkpoint(
         self, trial: Trial, path: str, metrics: dict[str, Any], keep: CheckpointConfig
@@ -90,14 +94,28 @@ class Record:
 
     def commit(self) -> None:
         """Write the changes since the last commit, all or none."""
-        if self._events:
-            events, self._events = self._events, []
-            self._journal.append([self._encoded(event) for event in events])
-            while self._dropped:
-                shutil.rmtree(self._dropped.pop(), ignore_errors=True)
+        self._syncer.check()
+        if not self._events:
+            return
+        self._note_synced_logs()
+        events, self._events = self._events, []
+        self._journal.append([self._encoded(event) for event in events])
+        self._syncer.journal.add(self._journal.path)
+        if self._dropped:
+            dropped, self._dropped = self._dropped, []
+            self._syncer.journal.remove_after_sync(dropped)
+            self._syncer.journal.hurry()
 
     def roll_back(self) -> None:
         self._events, self._dropped = [], []
+
+    def _note_synced_logs(self) -> None:
+        """Tell a restore which finished trials have logs that it need not make again."""
+        before = round(self._syncer.logs.synced_before - 0.002, 3)  # Events' times are rounded.
+        if self._noted_sync <= self._last_end and self._noted_sync < before and self._last_end:
+            self._noted_sync = before
+            event = {"event": "synced", "time": self._events[0]["time"], "before": before}
+            self._events.insert(0, event)
 
     def _note(self, kind: str, trial: Trial, **details: Any) -> Event:
         self.note(kind, id=trial.trial_id, **details)
@@ -110,6 +128,24 @@ class Record:
         if not is_plain(value):
             event["pickle"] = self._codec.encode(value)
         return event
+
+
+def stage_checkpoint(trial: Trial) -> str:
+    """Return where to write a checkpoint for `publish_checkpoint`."""
+    staged = os.path.join(trial.path, STAGING_FOLDER)
+    if os.path.exists(staged):  # A write failed, or a driver was killed.
+        shutil.rmtree(staged)
+    return staged
+
+
+def publish_checkpoint(staged: str, path: str) -> None:
+    """Sync a checkpoint and then rename it, so that a folder of such a name is always whole."""
+    _disk.sync(_disk.tree(staged))
+    if os.path.exists(path):  # The driver ended before the journal named it.
+        shutil.rmtree(path)
+    os.rename(staged, path)
+    trial_folder = os.path.dirname(path)
+    _disk.sync([trial_folder, os.path.dirname(trial_folder)])
 
 
 def replay(folder: str, roster: _Roster, codec: Codec) -> Iterator[tuple[Event, Trial | None]]:

@@ -6,11 +6,13 @@ they decided is in the journal too. So they need no saved state of their own.
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from raylite.tune import _disk, _journal
 from raylite.tune import result as keys
 from raylite.tune._config import ResumeConfig
 from raylite.tune._logs import Logs
@@ -28,6 +30,9 @@ _History = dict[Trial, list[tuple[float, dict[str, Any]]]]
 
 def restore(controller: Controller, plan: Plan, resume: ResumeConfig) -> None:
     plan.check_space_is_usable()
+    with _disk.writing(plan.folder, _disk.TO_RESTORE):
+        # The replay deletes checkpoints, and a killed driver may have left their events unsynced.
+        _disk.sync([os.path.join(plan.folder, _journal.FILE_NAME)])
     controller.is_replaying = True
     histories, inexact = _replay(controller, plan)
     controller.is_replaying = False
@@ -41,10 +46,13 @@ def restore(controller: Controller, plan: Plan, resume: ResumeConfig) -> None:
                 f"The config of {trial} cannot be unpickled, since it has an object whose class "
                 "or place in param_space has changed. Restore with the same code and param_space."
             )
+    for trial, history in histories.items():
+        Logs(trial).rewrite(history)
+        if trial.status == Trial.ERROR:
+            Logs(trial).repair_error()
+    plan.syncer.logs.flush()  # The next restore trusts the logs from before a `resume`.
     plan.continue_journal()
     for trial, way in chosen.items():
-        if trial in histories:
-            Logs(trial).rewrite(histories[trial])
         if way == _Way.SKIP:
             if not trial.is_finished():
                 controller.set_status(trial, Trial.TERMINATED)
@@ -66,8 +74,10 @@ def restore(controller: Controller, plan: Plan, resume: ResumeConfig) -> None:
 
 
 def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
-    """Return the results of each unfinished trial, and the trials whose configs are not exact."""
+    """Return the results of each trial whose logs may be incomplete, and the trials whose configs
+    are not exact."""
     histories: _History = {}
+    unsynced: dict[Trial, float] = {}  # When each finished, if its logs may not be on the disk.
     inexact = set()
     previous_time = 0.0
     for event, trial in replay(plan.folder, controller.roster, plan.codec):
@@ -83,12 +93,18 @@ def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
                 )
             plan.take_start(event)
             plan.suggestions.begin_replay()
+        elif kind in ("synced", "resume", "end"):
+            before = event["before"] if kind == "synced" else math.inf
+            for each in [each for each, ended in unsynced.items() if ended < before]:
+                del unsynced[each]
+                if each.status == Trial.TERMINATED:
+                    histories.pop(each, None)
         if trial is None:
             continue
         if kind in ("trial", "config") and event.get("is_inexact"):
             inexact.add(trial)
         if kind == "trial":
-            plan.adopt(trial)
+            plan.adopt(trial, event)
             controller.scheduler.on_trial_add(controller, trial)
             histories[trial] = []
         elif kind == "checkpoint":
@@ -103,6 +119,7 @@ def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
             controller.judge(trial, {**result, keys.DONE: event.get("is_last", False)}, event)
         elif kind == "status":
             controller.spread_status(trial, event["previous"])
-            if trial.status == Trial.TERMINATED:
-                histories.pop(trial, None)
-    return {trial: each for trial, each in histories.items() if not trial.is_finished()}, inexact
+            if trial.is_finished():
+                unsynced[trial] = event["time"]
+    suspects = [trial for trial in histories if trial in unsynced or not trial.is_finished()]
+    return {trial: histories[trial] for trial in suspects}, inexact

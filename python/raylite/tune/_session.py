@@ -29,6 +29,7 @@ class Session:
         self.info = info
         self.node_ip = node_ip
         self.checkpoint: Checkpoint | None = None
+        self.outgoing: str | None = None  # A folder whose copy, in the driver, is the checkpoint.
         self.report: Callable[[dict[str, Any], Checkpoint | None], None] | None = None
 
 

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from raylite._options import require, show
+from raylite.tune import _disk
 from raylite.tune._config import TuneConfig
-from raylite.tune._values import flatten_dict, merge_dicts
+from raylite.tune._journal import Event
+from raylite.tune._syncer import Batches
+from raylite.tune._values import as_plain, flatten_dict, merge_dicts, to_json
 from raylite.tune.error import TuneError
 from raylite.tune.search import BasicVariantGenerator, Searcher, _space, create_searcher
 from raylite.tune.search.basic_variant import _Variants
@@ -33,6 +38,8 @@ def search_algorithm(config: TuneConfig) -> BasicVariantGenerator | Searcher:
 class Suggestions:
     """The default search. It keeps no state, since a config depends only on its number."""
 
+    details: Mapping[str, Any] = {}  # For the event of the trial that was suggested last.
+
     def __init__(self, variants: _Variants, space: dict[str, Any]) -> None:
         self._variants = variants
         self._paths = [path for path, _ in _space.variables(space)]
@@ -43,7 +50,7 @@ class Suggestions:
         config = self._variants.config(number)
         return config, {_space.name_of(path): _at(config, path) for path in self._paths}
 
-    def on_added(self, number: int, trial: Trial) -> None:
+    def on_added(self, number: int, trial: Trial, replayed: Event | None) -> None:
         """The trial is in the journal."""
 
     def on_result(self, trial: Trial, flat: dict[str, Any]) -> None:
@@ -62,12 +69,20 @@ class Suggestions:
 class SearcherSuggestions(Suggestions):
     """A `Searcher` cannot be made to repeat itself, so its state is saved after each suggestion.
 
-    The file is named by the count of trials, and written before the trial is journalled. So the one
-    that matches the journal always exists, and lacks only what came after the last trial began.
+    The file is named by the count of trials, and written before the trial is journalled, with its
+    checksum. It is synced along with the journal, and only then are the earlier ones deleted. A
+    restore loads the latest that is whole, and tells it what came after. If a power cut has taken
+    the last ones, that includes asking again for their trials.
     """
 
     def __init__(
-        self, searcher: Searcher, space: dict[str, Any], config: TuneConfig, folder: str, seed: int
+        self,
+        searcher: Searcher,
+        space: dict[str, Any],
+        config: TuneConfig,
+        folder: str,
+        seed: int,
+        batches: Batches,
     ) -> None:
         self.total = None if config.num_samples < 0 else config.num_samples
         self._searcher = searcher
@@ -75,8 +90,14 @@ class SearcherSuggestions(Suggestions):
         self._seed = seed
         self._folder = folder
         self._awaited: set[str] = set()
-        self._deferred: list[Callable[[], object]] | None = None
+        self._batches = batches
+        self._outdated: list[str] = []  # The files that the next one replaces.
+        self._deferred: list[tuple[str, Callable[[], object]]] | None = None  # With trials' ids.
+        self._counts_on_disk: set[int] = set()
+        self._whole_count = 0
+        self._unknown: set[str] = set()  # Trials that the searcher did not suggest again.
         self._can_save = True
+        self._has_whole_file = False
         spec = {"num_samples": config.num_samples}
         uses_space = _set_properties(searcher, config.metric, config.mode, space, spec)
         unused = [path for path, node in _space.variables(space) if not isinstance(node, Function)]
@@ -108,17 +129,28 @@ class SearcherSuggestions(Suggestions):
         config = merge_dicts(config, _without(suggestion, set(paths) & set(flat)))
         return _space.draw(config, f"{self._seed} {number}"), flat
 
-    def on_added(self, number: int, trial: Trial) -> None:
+    def on_added(self, number: int, trial: Trial, replayed: Event | None) -> None:
         self._awaited.add(trial.trial_id)
-        if self._deferred is not None:
+        count, path = number + 1, self._path(number + 1)
+        if replayed is None:
+            self._batches.add(path, self._folder)
+            self._batches.remove_after_sync(self._outdated)
+            self._outdated = [path]
+            return
+        assert self._deferred is not None
+        self._deferred.append((trial.trial_id, partial(self._ask_again, trial)))
+        if count in self._counts_on_disk:
+            self._counts_on_disk.remove(count)
+            self._outdated.append(path)
+            if replayed.get("searcher_crc32") in (None, _checksum(path)):
+                self._whole_count = count
+                self._deferred.clear()
+        elif not self._whole_count:  # Only what follows a whole file is ever told.
             self._deferred.clear()
-        else:
-            with suppress(FileNotFoundError):
-                os.unlink(self._path(number))
 
     def on_result(self, trial: Trial, flat: dict[str, Any]) -> None:
         if trial.trial_id in self._awaited:
-            self._tell(partial(self._searcher.on_trial_result, trial.trial_id, flat))
+            self._tell(trial, partial(self._searcher.on_trial_result, trial.trial_id, flat))
 
     def on_end(self, trial: Trial) -> None:
         if trial.trial_id in self._awaited:
@@ -126,34 +158,51 @@ class SearcherSuggestions(Suggestions):
             error = trial.status == Trial.ERROR
             result = None if error else flatten_dict(trial.last_result) or None
             tell = self._searcher.on_trial_complete
-            self._tell(partial(tell, trial.trial_id, result=result, error=error))
+            self._tell(trial, partial(tell, trial.trial_id, result=result, error=error))
 
     def begin_replay(self) -> None:
         self._deferred = []
+        found = (re.fullmatch(r"searcher-(\d+)\.pkl", name) for name in os.listdir(self._folder))
+        self._counts_on_disk = {int(match[1]) for match in found if match}
 
     def end_replay(self, count: int) -> None:
         deferred, self._deferred = self._deferred or [], None
+        for ahead in self._counts_on_disk:  # Their trials never reached the journal.
+            with suppress(OSError):
+                os.unlink(self._path(ahead))
         if not count:
             return
-        if not os.path.exists(self._path(count)):
+        if not self._whole_count:
             warnings.warn("The searcher's state was not saved, so it starts afresh.", stacklevel=1)
             self._awaited.clear()
             return
+        path = self._path(self._whole_count)
         try:
-            self._searcher.restore(self._path(count))
+            self._searcher.restore(path)
         except Exception as error:
             raise TuneError(
-                f"The searcher's state cannot be loaded from {self._path(count)}: {error!r}. "
+                f"The searcher's state cannot be loaded from {path}: {error!r}. "
                 "Delete that file to let the searcher start afresh."
             ) from error
-        for call in deferred:
-            call()
+        for trial_id, call in deferred:
+            if trial_id not in self._unknown:
+                call()
+        self._awaited -= self._unknown
 
-    def _tell(self, call: Callable[[], object]) -> None:
+    def _ask_again(self, trial: Trial) -> None:
+        """A searcher that suggests something else this time must not get that trial's results."""
+        suggestion = self._searcher.suggest(trial.trial_id)
+        if isinstance(suggestion, dict):
+            if to_json(as_plain(flatten_dict(suggestion))) == to_json(trial.evaluated_params):
+                return
+            self._searcher.on_trial_complete(trial.trial_id, result=None, error=True)
+        self._unknown.add(trial.trial_id)
+
+    def _tell(self, trial: Trial, call: Callable[[], object]) -> None:
         if self._deferred is None:
             call()
         else:
-            self._deferred.append(call)
+            self._deferred.append((trial.trial_id, call))
 
     def _path(self, count: int) -> str:
         return os.path.join(self._folder, f"searcher-{count}.pkl")
@@ -161,19 +210,32 @@ class SearcherSuggestions(Suggestions):
     def _save(self, count: int) -> None:
         if not self._can_save:
             return
+        path = self._path(count)
         try:
-            self._searcher.save(self._path(count))
+            with _disk.writing(self._folder, _disk.TO_RESTORE):
+                self._searcher.save(path)
+                if not self._has_whole_file:  # From here on, the disk always has one.
+                    _disk.sync([path, self._folder])
         except OSError:
             raise
         except Exception as error:
-            self._can_save = False
+            self._can_save, self.details = False, {}
             with suppress(FileNotFoundError):
-                os.unlink(self._path(count))
+                os.unlink(path)
             warnings.warn(
                 f"{type(self._searcher).__name__} cannot be saved ({error!r}), so after a restore "
                 "it would start afresh. Give it save() and restore().",
                 stacklevel=1,
             )
+        else:
+            self._has_whole_file, self.details = True, {"searcher_crc32": _checksum(path)}
+
+
+def _checksum(path: str) -> int | None:
+    """Return None if a searcher's own `save` has written no file there."""
+    with suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as file:
+        return zlib.crc32(file.read())
+    return None
 
 
 def _at(config: Any, path: _space.Path) -> Any:

@@ -1,7 +1,7 @@
 """Scalars in TensorBoard's file format: `Event` protocol buffers, in checksummed records.
 
 tensorboardX starts a thread and a queue for each file, which costs as much as all the rest of a
-short trial. `TBXLoggerCallback` uses it for what this leaves out.
+short trial. `TBXLoggerCallback` uses it to encode what this leaves out.
 """
 
 from __future__ import annotations
@@ -39,8 +39,13 @@ def records(row: dict[str, Any], wall_time: float, is_first: bool) -> bytes:
         for name, value in row.items()
         if isinstance(value, (int, float)) and name not in _UNPLOTTED
     )
+    return summary_records(summary, step_of(row), wall_time, is_first)
+
+
+def summary_records(summary: bytes, step: int, wall_time: float, is_first: bool) -> bytes:
+    """Return what to append to an events file for one encoded `Summary`."""
     stamp = b"\x09" + struct.pack("<d", wall_time)
-    event = _record(stamp + b"\x10" + _varint(step_of(row)) + _field(5, summary))
+    event = _record(stamp + b"\x10" + _varint(step) + _field(5, summary))
     return _record(stamp + _field(3, b"brain.Event:2")) + event if is_first else event
 
 

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
+import time
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
+from raylite.tune import _logs
 from raylite.tune import result as keys
-from raylite.tune._tensorboard import TAG_PREFIX, step_of
+from raylite.tune._parcels import EVENTS_FILE_SUFFIX
+from raylite.tune._tensorboard import TAG_PREFIX, step_of, summary_records
 from raylite.tune._values import as_plain, flatten_dict
 from raylite.tune.callback import Callback
 from raylite.tune.trial import Trial
@@ -20,6 +25,8 @@ __all__ = [
     "TBXLoggerCallback",
     "pretty_print",
 ]
+
+_EXTRAS_FILE = f"events.out.tfevents.1{EVENTS_FILE_SUFFIX}"
 
 
 class LoggerCallback(Callback):
@@ -75,10 +82,10 @@ class TBXLoggerCallback(LoggerCallback):
 
     def __init__(self) -> None:
         _optional("tensorboardX", "TBXLoggerCallback")
-        self._writers: dict[Trial, Any] = {}
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         import numpy as np
+        from tensorboardX.summary import histogram
 
         for name, value in _own(result).items():
             if isinstance(value, (list, tuple, np.ndarray)):
@@ -87,7 +94,8 @@ class TBXLoggerCallback(LoggerCallback):
                 except (TypeError, ValueError):
                     continue
                 if (values := values[np.isfinite(values)]).size:
-                    self._writer(trial).add_histogram(TAG_PREFIX + name, values, step_of(result))
+                    summary = histogram(TAG_PREFIX + name, values, _bins())
+                    _append(trial, summary, step_of(result))
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         from tensorboardX.summary import hparams
@@ -98,20 +106,7 @@ class TBXLoggerCallback(LoggerCallback):
         metrics = {TAG_PREFIX + k: v for k, v in own.items() if isinstance(v, (int, float))}
         if settings and metrics:
             for summary in hparams(settings, metrics):
-                self._writer(trial).file_writer.add_summary(summary)
-        if trial in self._writers:
-            self._writers.pop(trial).close()
-
-    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        while self._writers:
-            self._writers.popitem()[1].close()
-
-    def _writer(self, trial: Trial) -> Any:
-        from tensorboardX import SummaryWriter
-
-        if trial not in self._writers:
-            self._writers[trial] = SummaryWriter(trial.path, flush_secs=30)
-        return self._writers[trial]
+                _append(trial, summary, 0)
 
 
 def pretty_print(result: dict[str, Any], exclude: Iterable[str] | None = None) -> str:
@@ -119,6 +114,23 @@ def pretty_print(result: dict[str, Any], exclude: Iterable[str] | None = None) -
     hidden = {keys.CONFIG_PREFIX, "hist_stats", *(exclude or ())}
     shown = {key: value for key, value in result.items() if key not in hidden and value is not None}
     return json.dumps(as_plain(shown), indent=2, sort_keys=True)
+
+
+@cache
+def _bins() -> Any:
+    """As in TensorFlow, each is a tenth wider than the last, on both sides of zero."""
+    import numpy as np
+
+    edges = np.geomspace(1e-12, 1e20, 774)
+    return np.concatenate([-edges[::-1], [0], edges])
+
+
+def _append(trial: Trial, summary: Any, step: int) -> None:
+    """tensorboardX's own writer has a thread, which a full disk would end unnoticed."""
+    path = os.path.join(trial.path, _EXTRAS_FILE)
+    is_first = not os.path.exists(path)
+    _logs.write(path, summary_records(summary.SerializeToString(), step, time.time(), is_first))
+    trial._plan.syncer.logs.add(path, trial.path)
 
 
 def _own(result: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import time
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._options import show
-from raylite.tune import _session
+from raylite.tune import _disk, _session
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint
 from raylite.tune._progress import Progress
@@ -110,13 +111,24 @@ class Trainable:
         return result
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> SaveResult:
-        """Write a checkpoint into that folder, or into a new one under `logdir`."""
-        import json
+        """Write a checkpoint into that folder, or into a new one under `logdir`.
 
+        It is on the disk when this returns.
+        """
         if checkpoint_dir is None:
             checkpoint_dir = os.path.join(self.logdir, f"checkpoint_at_{self.iteration:06d}")
         checkpoint = Checkpoint(checkpoint_dir)
         folder = checkpoint.path
+        is_kept = _session.current is None or folder != _session.current.outgoing
+        with _disk.writing(folder):
+            self._tune_write(folder, is_kept)
+            if is_kept:
+                _disk.sync(chain(_disk.tree(folder), _disk.parents(folder)))
+        return SaveResult(checkpoint, self._tune_last_result)
+
+    def _tune_write(self, folder: str, is_kept: bool) -> None:
+        import json
+
         os.makedirs(folder, exist_ok=True)
         saved = self.save_checkpoint(folder)
         state: dict[str, Any] = {
@@ -128,7 +140,7 @@ class Trainable:
         if isinstance(saved, dict):
             import cloudpickle
 
-            with open(os.path.join(folder, _DICT_FILE), "wb") as file:
+            with _disk.replacing(os.path.join(folder, _DICT_FILE), is_kept) as file:
                 cloudpickle.dump(saved, file)
         elif saved is not None:
             is_path = isinstance(saved, (str, os.PathLike))
@@ -140,9 +152,8 @@ class Trainable:
                     f"{type(self).__name__}.save_checkpoint() returned {show(saved)}. Return a "
                     f"dict, None, or a path inside the folder that it was given, {folder}."
                 )
-        with open(os.path.join(folder, _STATE_FILE), "w", encoding="utf-8") as text_file:
-            json.dump(state, text_file)
-        return SaveResult(checkpoint, self._tune_last_result)
+        with _disk.replacing(os.path.join(folder, _STATE_FILE), is_kept) as file:
+            file.write(json.dumps(state).encode())
 
     def restore(self, checkpoint_path: str | os.PathLike[str] | Checkpoint) -> None:
         """Go on from what `save` wrote, with its counts of iterations and time."""
@@ -197,7 +208,8 @@ class Trainable:
         if self._tune_logdir is None:
             import tempfile
 
-            self._tune_logdir = tempfile.mkdtemp(prefix=f"{type(self).__name__}_")
+            with _disk.writing(tempfile.gettempdir(), _disk.TO_MOVE_TEMP):
+                self._tune_logdir = tempfile.mkdtemp(prefix=f"{type(self).__name__}_")
         return self._tune_logdir
 
     @property

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raylite._options import require, show
+from raylite.tune import _logs
 from raylite.tune._config import check_function, check_number
 from raylite.tune._values import as_plain, copy_containers, flatten_dict
 from raylite.tune.result import TRAINING_ITERATION
@@ -242,5 +243,5 @@ def _log(trial: Trial, source: Trial, config: dict[str, Any]) -> None:
     steps = [each.last_result.get(TRAINING_ITERATION, 0) for each in (source, trial)]
     change = [source.experiment_tag, trial.experiment_tag, *steps, source.config, config]
     path = os.path.join(os.path.dirname(trial.path), f"pbt_policy_{trial.trial_id}.txt")
-    with open(path, "a", encoding="utf-8") as file:
-        file.write(f"{json.dumps(as_plain(change))}\n")
+    _logs.write(path, f"{json.dumps(as_plain(change))}\n".encode())
+    trial._plan.syncer.logs.add(path, trial._plan.folder)

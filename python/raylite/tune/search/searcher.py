@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import pickle
 from typing import Any
 
 import cloudpickle
 
 from raylite._options import require
+from raylite.tune import _disk
 from raylite.tune._config import check_count, check_mode
 from raylite.tune._values import copy_containers, number
 from raylite.tune.result import DEFAULT_METRIC
@@ -94,8 +96,7 @@ class Searcher:
         vars(self).update(state)
 
     def save(self, checkpoint_path: str) -> None:
-        with open(checkpoint_path, "wb") as file:
-            cloudpickle.dump(self.get_state(), file)
+        _dump(self.get_state(), checkpoint_path)
 
     def restore(self, checkpoint_path: str) -> None:
         with open(checkpoint_path, "rb") as file:
@@ -128,15 +129,15 @@ class _Wrapper(Searcher):
         self.searcher.save(checkpoint_path)
         with open(checkpoint_path, "rb") as reader:
             state = {**vars(self), "searcher": reader.read()}
-        with open(checkpoint_path, "wb") as file:
-            cloudpickle.dump(state, file)
+        _dump(state, checkpoint_path)
 
     def restore(self, checkpoint_path: str) -> None:
         import tempfile
 
         with open(checkpoint_path, "rb") as file:
             state = pickle.load(file)
-        with tempfile.NamedTemporaryFile() as inner:
+        temporary = _disk.writing(tempfile.gettempdir(), _disk.TO_MOVE_TEMP)
+        with temporary, tempfile.NamedTemporaryFile() as inner:
             inner.write(state.pop("searcher"))
             inner.flush()
             self.searcher.restore(inner.name)
@@ -218,6 +219,11 @@ class Repeater(_Wrapper):
             values = [value for value in self._values.pop(leader) if not math.isnan(value)]
             mean = {self.metric: sum(values) / len(values)} if values else None
             self.searcher.on_trial_complete(leader, result=mean, error=not values)
+
+
+def _dump(state: dict[str, Any], path: str) -> None:
+    with _disk.writing(os.path.dirname(path)), open(path, "wb") as file:
+        cloudpickle.dump(state, file)
 
 
 def _set_properties(

@@ -1,0 +1,163 @@
+"""Writes that survive a power cut, and that name their folder when they fail.
+
+A file is safe once its content is synced, and its entry in each folder above it. Every trial's
+process imports this module, so it stays light.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import BinaryIO
+
+TO_RESTORE = "Then Tuner.restore() goes on with the experiment, whose folder may be moved first."
+TO_MOVE_TEMP = "TMPDIR chooses the folder for temporary files."
+TO_MOVE_SESSION = "RAYLITE_TMPDIR, on that node, chooses where trials keep their working copies."
+
+# From this many paths on, one syncfs() replaces their fsync()s. It is many times faster for the
+# files of a thousand short trials, but it also waits for what other programs have written.
+_MANY_PATHS = 128
+# The other errors of a write, such as a lack of permission, name their path by themselves.
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
+_CHECK_DISK = (
+    "Check its file system with `df -h`, `df -i` and `dmesg`, or use a folder on another one."
+)
+
+
+class WriteError(OSError):
+    """Has the errno of the failed write, and says where that was and what to do."""
+
+    then = ""
+
+
+@contextmanager
+def writing(folder: str | os.PathLike[str], then: str = "") -> Iterator[None]:
+    """Explain a write in `folder` that the disk refuses. `then` is added to the remedy."""
+    try:
+        yield
+    except WriteError as error:
+        if not error.then and then:  # The outer caller knows more about how to go on.
+            error.then, error.strerror = then, f"{error.strerror} {then}"
+        raise
+    except OSError as error:
+        if error.errno not in _DISK_ERRORS:
+            raise
+        from raylite._system.limits import explain_refusal
+
+        cause, folder = os.strerror(error.errno), os.path.abspath(folder)
+        remedy = explain_refusal(OSError(error.errno, cause, folder)) or _CHECK_DISK
+        text = f"Could not write in {folder}: {cause}. {remedy} {then}"
+        explained = WriteError(error.errno, text.rstrip())
+        explained.then = then
+        raise explained from error
+
+
+@contextmanager
+def replacing(path: str, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once it is whole."""
+    unfinished = f"{path}.new"
+    try:
+        with open(unfinished, "wb") as file:
+            yield file
+        if is_durable:
+            sync([unfinished])
+        os.replace(unfinished, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(unfinished)
+        raise
+    if is_durable:
+        sync([os.path.dirname(os.path.abspath(path))])
+
+
+def sync(paths: Iterable[str]) -> None:
+    """Wait until these files and folders, which share a file system, are on the disk."""
+    paths = iter(paths)
+    first = list(islice(paths, _MANY_PATHS))
+    if len(first) < _MANY_PATHS or not _sync_file_system(first):
+        for path in {*first, *paths}:
+            with _opened(path) as fd:
+                if fd is not None:
+                    _fsync(fd)
+
+
+def tree(folder: str, skips: Callable[[str], bool] | None = None) -> Iterator[str]:
+    """Yield a folder, and the files and folders in it at any depth. Links are not followed.
+
+    `skips` is asked about the names at the top.
+    """
+    yield folder
+    with suppress(FileNotFoundError, PermissionError), os.scandir(folder) as listing:
+        for entry in listing:
+            if skips is not None and skips(entry.name):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from tree(entry.path)
+            elif entry.is_file(follow_symlinks=False):
+                yield entry.path
+
+
+def parents(path: str) -> Iterator[str]:
+    """Yield the folders above `path` on its file system. Any of them may be new."""
+    path = os.path.realpath(path)
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+        yield path
+
+
+def copy_tree(source: str, target: str, may_link: bool = False) -> None:
+    """Unlike `shutil.copytree`, this stops at the first error, and keeps its errno."""
+    import shutil
+
+    os.makedirs(target, exist_ok=True)
+    for name in os.listdir(source):
+        old, new = os.path.join(source, name), os.path.join(target, name)
+        if os.path.isdir(old):
+            copy_tree(old, new, may_link)
+            continue
+        if may_link:
+            with suppress(OSError):  # Some file systems have no hard links.
+                os.link(old, new)
+                continue
+        shutil.copy2(old, new)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int | None]:
+    """Yield None for a path that has been deleted meanwhile, or that this user cannot read."""
+    fd = None
+    with suppress(FileNotFoundError, PermissionError):
+        fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        if fd is not None:
+            os.close(fd)
+
+
+def _fsync(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        # Some shared and FUSE file systems cannot sync, or cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+
+
+def _sync_file_system(paths: list[str]) -> bool:
+    """Return False if this Python was built without ctypes. `os` has no syncfs()."""
+    try:
+        import ctypes
+    except ImportError:
+        return False
+    for path in paths:
+        with _opened(path) as fd:
+            if fd is None:
+                continue
+            if ctypes.CDLL(None, use_errno=True).syncfs(fd):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return True
+    return False

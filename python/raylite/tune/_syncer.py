@@ -1,0 +1,126 @@
+"""Syncs an experiment's folder in threads, so that the driver's loop does not wait for the disk.
+
+The journal has a thread to itself, so that no large file delays it. The trials' logs share another.
+Checkpoints are synced as they arrive, side by side.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from itertools import chain
+from typing import Any
+
+from raylite.tune import _disk
+from raylite.tune._parcels import is_written_by_tune
+
+_EVERY_S = 0.5
+_POOL_THREADS = 16
+
+
+class Syncer:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._pool = ThreadPoolExecutor(_POOL_THREADS, "tune-sync")
+        self.journal = Batches(folder, lambda path: self._pool.submit(_remove, path))
+        self.logs = Batches(folder, _remove)
+
+    def submit(self, write: Callable[..., None], *arguments: Any) -> Future[None]:
+        """Run something that waits for the disk."""
+        return self._pool.submit(_disk.writing(self._folder, _disk.TO_RESTORE)(write), *arguments)
+
+    def check(self) -> None:
+        """Raise the error of a sync that has failed."""
+        if error := self.journal.error or self.logs.error:
+            raise error
+
+    def close(self) -> None:
+        """Sync and delete what is left."""
+        with ExitStack() as cleanup:
+            cleanup.callback(self._pool.shutdown)
+            cleanup.callback(self.logs.close)
+            self.journal.close()
+
+
+class Batches:
+    """A thread that syncs the paths that have changed, twice a second.
+
+    After a failed sync it does nothing more, since a second one could succeed with the data lost.
+    """
+
+    def __init__(self, folder: str, remove: Callable[[str], object]) -> None:
+        self.error: BaseException | None = None
+        self.synced_before = 0.0  # What was added before this `time.time()` is on the disk.
+        self._folder = folder
+        self._remove = remove
+        self._paths: set[str] = set()
+        self._trial_folders: set[str] = set()
+        self._outdated: set[str] = set()
+        self._adding = threading.Lock()
+        self._syncing = threading.Lock()
+        self._is_due = threading.Event()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="tune-sync", daemon=True)
+        self._thread.start()
+
+    def add(self, *paths: str) -> None:
+        with self._adding:
+            self._paths.update(paths)
+
+    def add_own_files(self, trial_folder: str) -> None:
+        """Sync whatever a trial has put in its folder."""
+        with self._adding:
+            self._trial_folders.add(trial_folder)
+
+    def remove_after_sync(self, paths: list[str]) -> None:
+        """Delete these once all that has been added so far is on the disk."""
+        with self._adding:
+            self._outdated.update(paths)
+
+    def hurry(self) -> None:
+        self._is_due.set()
+
+    def flush(self) -> None:
+        with self._syncing:
+            if self.error is not None:
+                raise self.error
+            with self._adding:
+                started = time.time()
+                paths, folders, outdated = self._paths, self._trial_folders, self._outdated
+                self._paths, self._trial_folders, self._outdated = set(), set(), set()
+            own_files = (path for each in folders for path in _disk.tree(each, is_written_by_tune))
+            try:
+                with _disk.writing(self._folder, _disk.TO_RESTORE):
+                    _disk.sync(chain(paths - outdated, own_files))
+            except BaseException as error:
+                self.error = error
+                raise
+            self.synced_before = started
+            for path in outdated:
+                self._remove(path)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.hurry()
+        self._thread.join()
+        self.flush()
+
+    def _run(self) -> None:
+        with suppress(Exception):  # `flush` keeps it in `error`.
+            while not self._is_closed:
+                self._is_due.wait(_EVERY_S)
+                self._is_due.clear()
+                self.flush()
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            os.unlink(path)
