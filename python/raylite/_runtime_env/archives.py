@@ -16,7 +16,8 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from raylite._runtime_env import ignoring
-from raylite._runtime_env.ignoring import Pattern, is_ignored
+from raylite._runtime_env.ignoring import Pattern, as_utf8, is_ignored
+from raylite._runtime_env.repositories import OuterRules, rules_for
 from raylite._runtime_env.text import read_lines
 from raylite._system.memory import format_bytes
 
@@ -48,38 +49,52 @@ def list_file(path: str, name: str) -> Entry:
     info = os.stat(path)
     stamp = info.st_ino, info.st_mtime_ns, info.st_ctime_ns
     is_executable = bool(info.st_mode & 0o100)
-    return Entry(_as_utf8(name), info.st_size, is_executable, partial(_open, path), stamp)
+    return Entry(as_utf8(name), info.st_size, is_executable, partial(_open, path), stamp)
 
 
 def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
     """List what is to be sent. Links are followed, since their targets are not on other nodes."""
-    ignore_files = [".rayignore"]
-    if os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") != "1":
-        ignore_files.append(".gitignore")
+    uses_git = os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") != "1"
+    ignore_files = [".rayignore", ".gitignore"] if uses_git else [".rayignore"]
 
-    def walk(folder: str, rules: dict[str, list[Pattern]], parents: set[str]) -> Iterator[Entry]:
+    def walk(
+        folder: str, rules: dict[str, list[Pattern]], outer: OuterRules | None, parents: set[str]
+    ) -> Iterator[Entry]:
         here = os.path.join(root, folder)
         if (real := os.path.realpath(here)) in parents:
             return
         if prefix + folder:
-            yield Entry(_as_utf8(prefix + folder))
+            yield Entry(as_utf8(prefix + folder))
+        names = sorted(os.listdir(here))
+        if uses_git and folder and (".git" in names or os.path.islink(here.rstrip("/"))):
+            outer = rules_for(here) or outer
         rules = dict(rules)
         for name in ignore_files:
             if os.path.isfile(here + name):
-                rules[name] = rules.get(name, []) + ignoring.parse(
-                    read_lines(here + name), _as_utf8(folder)
-                )
-        for name in sorted(os.listdir(here)):
+                any_case = name == ".gitignore" and outer is not None and outer.ignores_case
+                found = ignoring.parse(read_lines(here + name), as_utf8(folder), any_case)
+                rules[name] = rules.get(name, []) + found
+        for name in names:
             is_folder = os.path.isdir(here + name)
-            path = _as_utf8(folder + name)
-            if any(is_ignored(each, path, is_folder) for each in rules.values()):
+            path = as_utf8(folder + name)
+            verdicts = {key: ignoring.verdict(each, path, is_folder) for key, each in rules.items()}
+            is_taken_back = verdicts.get(".gitignore") is False
+            if any(verdicts.values()):
+                continue
+            if outer is not None and outer.ignores(as_utf8(name), is_folder, is_taken_back):
                 continue
             if is_folder:
-                yield from walk(f"{folder}{name}/", rules, parents | {real})
+                inner = None if outer is None else outer.inside(as_utf8(name), is_taken_back)
+                yield from walk(f"{folder}{name}/", rules, inner, parents | {real})
             elif os.path.isfile(here + name):  # Not a socket, a pipe or a broken link.
                 yield list_file(here + name, prefix + folder + name)
 
-    return list(walk("", {"excludes": excludes}, set()))
+    outer = rules_for(root) if uses_git else None
+    entries = list(walk("", {"excludes": excludes}, outer, set()))
+    if outer is None or any(not entry.name.endswith("/") for entry in entries):
+        return entries
+    # A pattern such as `build/*` ignores a folder in all but name.
+    return list(walk("", {"excludes": excludes}, outer.without_catch_alls(), set()))
 
 
 def list_archive(path: str, excludes: list[Pattern], cleanup: ExitStack) -> list[Entry]:
@@ -163,11 +178,6 @@ def unpack(path: str, folder: str) -> None:
                 fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
                 with open(fd, "wb") as sink, archive.open(info) as source:
                     shutil.copyfileobj(source, sink)
-
-
-def _as_utf8(name: str) -> str:
-    """Names reach the nodes byte for byte, whatever the locale is at either end."""
-    return os.fsencode(name).decode(errors="surrogateescape")
 
 
 def _open(path: str) -> IO[bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -33,27 +34,37 @@ class Pattern(NamedTuple):
     is_for_folders: bool
 
 
-def parse(lines: Iterable[str], folder: str = "") -> list[Pattern]:
+def parse(lines: Iterable[str], folder: str = "", ignores_case: bool = False) -> list[Pattern]:
     """`folder` is where the patterns apply: empty, or a relative path that ends in a slash."""
-    patterns = []
+    patterns, flags = [], re.DOTALL | (re.IGNORECASE if ignores_case else 0)
     for line in lines:
         line = re.sub(r"(?<!\\)[ \t\xa0]+$", "", _composed(line))
         text = line.removeprefix("!").removesuffix("/")
         if text and not line.startswith("#"):
             depth = "" if "/" in text else _WILDCARDS["folders"]
             body = "".join(map(_translate, _TOKEN.finditer(text.removeprefix("/"))))
-            regex = re.compile(re.escape(_composed(folder)) + depth + body, re.DOTALL)
+            regex = re.compile(re.escape(_composed(folder)) + depth + body, flags)
             patterns.append(Pattern(regex, line.startswith("!"), line.endswith("/")))
     return patterns
 
 
 def is_ignored(patterns: list[Pattern], path: str, is_folder: bool) -> bool:
-    """The last pattern that matches decides. The caller leaves out what is in ignored folders."""
+    """The caller leaves out what is in ignored folders."""
+    return bool(verdict(patterns, path, is_folder))
+
+
+def verdict(patterns: list[Pattern], path: str, is_folder: bool) -> bool | None:
+    """Return whether the last pattern that matches ignores the path, or None if none matches."""
     path = _composed(path)
     for pattern in reversed(patterns):
         if (is_folder or not pattern.is_for_folders) and pattern.regex.fullmatch(path):
             return not pattern.is_negated
-    return False
+    return None
+
+
+def as_utf8(name: str) -> str:
+    """Names reach the nodes byte for byte, whatever the locale is at either end."""
+    return os.fsencode(name).decode(errors="surrogateescape")
 
 
 def _composed(text: str) -> str:
