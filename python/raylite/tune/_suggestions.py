@@ -176,7 +176,7 @@ class SearcherSuggestions(Suggestions):
             warnings.warn("The searcher's state was not saved, so it starts afresh.", stacklevel=1)
             self._awaited.clear()
             return
-        path = self._path(self._whole_count)
+        path, wanted = self._path(self._whole_count), self._goal()
         try:
             self._searcher.restore(path)
         except Exception as error:
@@ -184,10 +184,18 @@ class SearcherSuggestions(Suggestions):
                 f"The searcher's state cannot be loaded from {path}: {error!r}. "
                 "Delete that file to let the searcher start afresh."
             ) from error
+        if all(wanted) and (saved := self._goal()) != wanted:
+            raise ValueError(
+                f"The searcher's state in {path} is for the metric and mode {saved}, not {wanted}. "
+                "Restore with the same ones, or start a new experiment."
+            )
         for trial_id, call in deferred:
             if trial_id not in self._unknown:
                 call()
         self._awaited -= self._unknown
+
+    def _goal(self) -> tuple[Any, Any]:
+        return self._searcher.metric, self._searcher.mode
 
     def _ask_again(self, trial: Trial) -> None:
         """A searcher that suggests something else this time must not get that trial's results."""

@@ -10,7 +10,7 @@ from typing import Any
 from raylite._options import require, show
 from raylite.tune._values import flatten_dict, merge_dicts, number, unflatten_dict
 from raylite.tune.result import TRAINING_ITERATION
-from raylite.tune.search import _space
+from raylite.tune.search import _space, _studies
 from raylite.tune.search.sample import Categorical, Domain, Float, Integer
 from raylite.tune.search.searcher import Searcher
 from raylite.tune.utils import _optional
@@ -28,6 +28,8 @@ class OptunaSearch(Searcher):
             distributions, or a function that calls `trial.suggest_...` and may return constants.
         metric: With a list of metrics and of modes, it searches for several objectives.
         points_to_evaluate: Configs to try first, or with `evaluated_rewards`, to take as tried.
+        study_name: A study of that name in `storage` is continued, and is an error if it has other
+            metrics, modes or parameters. With no name, such a study is left alone for a new one.
         seed: For the default sampler.
     """
 
@@ -54,7 +56,7 @@ class OptunaSearch(Searcher):
         if evaluated_rewards and len(evaluated_rewards) != len(self._points):
             raise ValueError("Give one of evaluated_rewards for each of points_to_evaluate.")
         self._sampler = sampler or optuna.samplers.TPESampler(seed=seed)
-        self._study_name, self._storage = study_name or "optuna", storage
+        self._study_name, self._storage = study_name, storage
         self._study: Any = None
         self._asked: dict[str, Any] = {}
         self._define: Any = space if callable(space) else None
@@ -152,18 +154,15 @@ class OptunaSearch(Searcher):
         self.study.add_trial(trial)
 
     def _begin_study(self) -> None:
-        import optuna
-
         self._check_goal()
-        modes = self.mode if isinstance(self.mode, list) else [self.mode]
-        self._study = optuna.create_study(
-            storage=self._storage,
-            sampler=self._sampler,
-            pruner=optuna.pruners.NopPruner(),
-            study_name=self._study_name,
-            directions=["maximize" if mode == "max" else "minimize" for mode in modes],
-            load_if_exists=True,
-        )
+        metrics, modes = (x if isinstance(x, list) else [x] for x in (self.metric, self.mode))
+        labels = {
+            name: list(map(_studies.label, domain.categories))
+            for name, domain in self._domains.items()
+            if isinstance(domain, Categorical) and _is_indexed(domain)
+        }
+        search = _studies.Search(metrics, modes, self._distributions, labels)
+        self._study = _studies.open_study(search, self._storage, self._study_name, self._sampler)
         for place, point in enumerate(self._points):
             if self._rewards:
                 self.add_evaluated_point(point, self._rewards[place])

@@ -30,6 +30,7 @@ class Searcher:
 
     _metric: Any = None
     _mode: Any = None
+    _goal_taken: tuple[Any, Any] = (None, None)  # What an experiment, and not the user, gave it.
 
     def __init__(self, metric: Any = None, mode: Any = None) -> None:
         for each in mode if isinstance(mode, list) else [mode]:
@@ -52,6 +53,14 @@ class Searcher:
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
         """Take the experiment's metric, mode and search space. Return whether the space is used."""
+        for taken, given in zip(self._goal_taken, (metric, mode), strict=True):
+            if taken and given and taken != given:
+                raise ValueError(
+                    f"This {type(self).__name__} has served an experiment with {taken!r}, and this "
+                    f"one has {given!r}. Make a new searcher for another metric or mode."
+                )
+        if not any(self._goal_taken):
+            self._goal_taken = None if self._metric else metric, None if self._mode else mode
         self._metric = self._metric or metric
         self._mode = self._mode or mode
         if self._mode and not self._metric:
