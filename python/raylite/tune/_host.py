@@ -40,6 +40,7 @@ class Program(NamedTuple):
     log_files: tuple[str, str] | None
     changes_folder: bool
     driver_node_id: str
+    driver_folder: str
 
 
 class Reply(NamedTuple):
@@ -75,7 +76,9 @@ class Host:
         if self._is_away:
             info = info._replace(folder=self._new_folder("trial"))
         self._folder, self._sent = info.folder, {}
-        session = _session.current = _session.Session(info, raylite.util.get_node_ip_address())
+        driver_folder = None if self._is_away else program.driver_folder
+        session = _session.Session(info, raylite.util.get_node_ip_address(), driver_folder)
+        _session.current = session
         registry._env_creators.update(program.env_creators)
         os.environ["TUNE_ORIG_WORKING_DIR"] = self._first_folder
         if program.changes_folder:
@@ -91,7 +94,7 @@ class Host:
         if not is_class(program.trainable):
             arguments = (config, _session.report) if program.takes_reporter else (config,)
             run = partial(program.trainable, *arguments)
-            self._function = _FunctionThread(run, Progress(counters), self._pack)
+            self._function = _FunctionThread(run, session, Progress(counters), self._pack)
             session.report = self._function.report
             return
         if self._instance is None or not self._instance.reset(config):
@@ -192,9 +195,14 @@ class _FunctionThread:
     """Runs a function from one `report` to the next."""
 
     def __init__(
-        self, run: Callable[[], Any], progress: Progress, pack: Callable[[Checkpoint], Parcel]
+        self,
+        run: Callable[[], Any],
+        session: _session.Session,
+        progress: Progress,
+        pack: Callable[[Checkpoint], Parcel],
     ) -> None:
         self._run = run
+        self._session = session
         self._progress = progress
         self._pack = pack
         self._replies: SimpleQueue[Reply | BaseException] = SimpleQueue()
@@ -230,6 +238,7 @@ class _FunctionThread:
                 "tune.report() was called in a process that the trial forked. Send the metrics "
                 "back to the trial, and report them there."
             )
+        self._session.before_report()
         with self._reporting:
             if not self._is_stopped:
                 parcel = None if checkpoint is None else self._pack(checkpoint)
@@ -242,10 +251,12 @@ class _FunctionThread:
     def _main(self) -> None:
         outcome: Reply | BaseException = Reply()
         try:
-            returned = self._run()
-            for value in returned if isinstance(returned, GeneratorType) else [returned]:
-                if value is not None:
-                    self.report(_as_metrics(value), None)
+            with self._session.at_end:
+                returned = self._run()
+                for value in returned if isinstance(returned, GeneratorType) else [returned]:
+                    if value is not None:
+                        self.report(_as_metrics(value), None)
+                self._session.before_report()
         except SystemExit as error:
             if error.code:
                 outcome = RuntimeError(f"The trial called sys.exit({error.code!r}).")

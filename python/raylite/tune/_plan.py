@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,6 +112,7 @@ class Plan:
                 request.run._log_files(),
                 os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0" and not context.is_local_mode(),
                 context.get_node_id(),
+                _working_directory() or self.folder,
             )
         )
         # The class's name labels the trials' processes and output.
@@ -242,6 +243,12 @@ class Plan:
             "mode": self.request.tune.mode,
             "total": self.suggestions.total,
         }
+
+
+def _working_directory() -> str | None:
+    with suppress(FileNotFoundError):  # It has been deleted.
+        return os.getcwd()
+    return None
 
 
 def _safe(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._options import require
@@ -25,12 +26,16 @@ class TrialInfo(NamedTuple):
 class Session:
     """The trial that runs in this process."""
 
-    def __init__(self, info: TrialInfo, node_ip: str) -> None:
+    def __init__(self, info: TrialInfo, node_ip: str, driver_folder: str | None) -> None:
         self.info = info
         self.node_ip = node_ip
+        self.driver_folder = driver_folder  # The driver's working directory, if it is on this node.
         self.checkpoint: Checkpoint | None = None
         self.outgoing: str | None = None  # A folder whose copy, in the driver, is the checkpoint.
         self.report: Callable[[dict[str, Any], Checkpoint | None], None] | None = None
+        # For adapters whose library does not tell them of its end. Both serve functions only.
+        self.before_report: Callable[[], None] = lambda: None  # Also called after the function.
+        self.at_end = ExitStack()  # Left in the function's thread, with its exception.
 
 
 current: Session | None = None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from raylite._options import suggest
-from raylite.tune import _session
+from raylite.tune import _disk, _session
 from raylite.tune._checkpoint import Checkpoint
 
 
@@ -18,7 +19,7 @@ class BoostingReporter:
     Args:
         metrics: Which to report, or a dict of new names for them. The default is all.
         frequency: The rounds from one checkpoint to the next, or 0 for none.
-        checkpoint_at_end: Whether the last round has one in any case.
+        checkpoint_at_end: Whether the final model is saved in any case, after early stopping too.
     """
 
     CHECKPOINT_NAME = ""
@@ -50,6 +51,14 @@ class BoostingReporter:
         if model is None:
             _session.report(metrics)
             return
-        with tempfile.TemporaryDirectory() as folder:
-            model.save_model(os.path.join(folder, self._filename))
+        data = self._serialize(model)
+        with ExitStack() as cleanup:
+            with _disk.writing(tempfile.gettempdir(), _disk.TO_MOVE_TEMP):
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+                with open(os.path.join(folder, self._filename), "wb") as file:
+                    file.write(data)
             _session.report(metrics, checkpoint=Checkpoint(folder))
+
+    def _serialize(self, model: Any) -> bytes:
+        """The libraries' own `save_model` would not say why a write failed."""
+        raise NotImplementedError

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
-from lightgbm import Booster
+from lightgbm import Booster, CVBooster
 
+from raylite.tune import _session
 from raylite.tune._checkpoint import Checkpoint
 from raylite.tune.integration._boosting import BoostingReporter
 
@@ -14,11 +16,16 @@ __all__ = ["TuneReportCheckpointCallback"]
 
 
 class TuneReportCheckpointCallback(BoostingReporter):
+    """After early stopping, the last report has the best round's metrics and model."""
+
     CHECKPOINT_NAME = "model.txt"
 
     @classmethod
     def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> Any:
-        return Booster(model_file=os.path.join(checkpoint.path, filename))
+        """Return a `Booster`, or the `CVBooster` of a cross-validation."""
+        with open(path := os.path.join(checkpoint.path, filename), "rb") as file:
+            is_json = file.read(1) == b"{"
+        return (CVBooster if is_json else Booster)(model_file=path)
 
     def __call__(self, env: Any) -> None:
         latest = {}
@@ -30,3 +37,20 @@ class TuneReportCheckpointCallback(BoostingReporter):
         is_last = env.iteration == env.end_iteration - 1
         saves = self._is_due(env.iteration) or (is_last and self._saves_at_end)
         self._report(latest, env.model if saves else None)
+        if env.iteration == env.begin_iteration:
+            self._history: dict[int, dict[str, Any]] = {}  # By the count of rounds.
+        self._history[env.iteration + 1] = latest
+        if self._saves_at_end and (session := _session.current) is not None:
+            saved_rounds = env.iteration + 1 if saves else None
+            session.before_report = partial(self._finish, env.model, self._history, saved_rounds)
+
+    def _finish(self, model: Any, history: dict[int, Any], saved_rounds: int | None) -> None:
+        """LightGBM calls no callback when it stops early. It only sets `best_iteration`."""
+        best = model.best_iteration
+        if best > 0 and _session.current is not None:
+            _session.current.before_report = lambda: None
+            if best != saved_rounds:
+                self._report(history.get(best, history[max(history)]), model)
+
+    def _serialize(self, model: Any) -> bytes:
+        return str(model.model_to_string()).encode()

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain, count
+from numbers import Real
 from typing import Any
 
 from raylite.tune import _session
 from raylite.tune import result as keys
 from raylite.tune._tensorboard import step_of
 from raylite.tune._values import flatten_dict
+from raylite.tune.error import TuneError
 from raylite.tune.logger import LoggerCallback, _own
 from raylite.tune.trial import Trial
 from raylite.tune.utils import _optional
 
 __all__ = ["MLflowLoggerCallback", "setup_mlflow"]
+
+_NAME_CHARACTERS = 250
 
 
 class MLflowLoggerCallback(LoggerCallback):
@@ -37,23 +50,31 @@ class MLflowLoggerCallback(LoggerCallback):
     def setup(self, **info: Any) -> None:
         from mlflow import MlflowClient
 
+        self._names: dict[str, dict[str, str]] = {"params": {}, "metrics": {}}
         self._client = MlflowClient(*self._uris)
         found = self._client.get_experiment_by_name(self._name)
         self._id = found.experiment_id if found else self._client.create_experiment(self._name)
 
     def log_trial_start(self, trial: Trial) -> None:
+        from mlflow.entities import Param
+
         if trial.trial_id not in self._runs:
             tags = {**self._tags, keys.TRIAL_ID: trial.trial_id}
             run = self._client.create_run(self._id, tags=tags, run_name=str(trial)).info.run_id
             self._runs[trial.trial_id] = run
-            for name, value in flatten_dict(trial.config).items():
-                self._client.log_param(run, name, value)
+            params = _renamed(flatten_dict(trial.config), self._names["params"])
+            self._client.log_batch(run, params=[Param(k, str(v)) for k, v in params.items()])
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
-        for name, value in _own(result).items():
-            if isinstance(value, (int, float)):
-                run = self._runs[trial.trial_id]
-                self._client.log_metric(run, name, float(value), step=step_of(result))
+        from mlflow.entities import Metric
+
+        numbers = {name: value for name, value in _own(result).items() if isinstance(value, Real)}
+        now_ms, step = int(time.time() * 1000), step_of(result)
+        metrics = [
+            Metric(name, float(value), now_ms, step)
+            for name, value in _renamed(numbers, self._names["metrics"]).items()
+        ]
+        self._client.log_batch(self._runs[trial.trial_id], metrics)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         if run := self._runs.pop(trial.trial_id, None):
@@ -62,10 +83,11 @@ class MLflowLoggerCallback(LoggerCallback):
             self._client.set_terminated(run, "FAILED" if failed else "FINISHED")
 
     def get_state(self) -> dict[str, Any]:
-        return {"runs": self._runs}
+        return {"runs": self._runs, "names": self._names}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._runs = state["runs"]
+        self._names = state.get("names", self._names)
 
 
 def setup_mlflow(
@@ -77,16 +99,94 @@ def setup_mlflow(
 ) -> Any:
     """In a trial: start a run with the config as its parameters, and return the mlflow module.
 
-    The address and the experiment's name may also be in `config["mlflow"]`.
+    The address and the experiment's name may also be in `config["mlflow"]`. MLflow's default
+    store, and any other relative one, is in the driver's working directory.
     """
     mlflow, context = _optional("mlflow", "setup_mlflow", "mlflow"), _session.get_context()
     parameters = dict(config or {})
     given = parameters.pop("mlflow", {})
     if uri := tracking_uri or given.get("tracking_uri"):
         mlflow.set_tracking_uri(uri)
-    if name := experiment_name or given.get("experiment_name") or context.get_experiment_name():
-        mlflow.set_experiment(name)
+    session = _session.current
+    with ExitStack() as cleanup:
+        if session is not None and _is_relative(mlflow):
+            if session.driver_folder is None:
+                raise TuneError(
+                    "This trial is not on the driver's node, so MLflow's store in the driver's "
+                    "working directory is out of its reach. Give setup_mlflow the tracking_uri of "
+                    "a server, or use MLflowLoggerCallback, which runs in the driver."
+                )
+            # The folder for artifacts, too, is fixed from there when the experiment is made.
+            cleanup.callback(os.chdir, os.getcwd())
+            os.chdir(session.driver_folder)
+            prefix, path = _split_local(mlflow.get_tracking_uri())
+            mlflow.set_tracking_uri(prefix + os.path.abspath(path))
+        cleanup.enter_context(_creating_alone(mlflow.get_tracking_uri()))
+        if name := experiment_name or given.get("experiment_name") or context.get_experiment_name():
+            mlflow.set_experiment(name)
     mlflow.end_run()  # That of an earlier trial in this process.
     mlflow.start_run(run_name=run_name or context.get_trial_name(), tags=tags)
-    mlflow.log_params(flatten_dict(parameters))
+    if session is not None:
+        session.at_end.push(partial(_end_run, mlflow))
+    mlflow.log_params(_renamed(flatten_dict(parameters), {}))
     return mlflow
+
+
+@contextmanager
+def _creating_alone(uri: str) -> Iterator[None]:
+    """MLflow ruins a new SQLite database if two processes make its tables at once."""
+    prefix, path = _split_local(uri)
+    with ExitStack() as cleanup:
+        # If the folder cannot be written or locked, MLflow says so better, or may still work.
+        with suppress(OSError):
+            if prefix == "sqlite:///":
+                os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+                fcntl.flock(cleanup.enter_context(open(f"{path}.lock", "ab")), fcntl.LOCK_EX)
+                if os.path.getsize(path):  # It is complete, so other trials need not wait.
+                    cleanup.close()
+        yield
+
+
+def _end_run(mlflow: Any, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    """MLflow would end it at exit, but sees only the runs of the main thread then."""
+    has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    mlflow.end_run("FAILED" if has_failed else "FINISHED")
+
+
+def _is_relative(mlflow: Any) -> bool:
+    """Return whether the store's place depends on the working directory."""
+    if not mlflow.is_tracking_uri_set():
+        return True
+    path = _split_local(mlflow.get_tracking_uri())[1]
+    return bool(path) and not os.path.isabs(path)
+
+
+def _split_local(uri: str) -> tuple[str, str]:
+    """Return a store's scheme and its path. The path is empty for a server."""
+    for prefix in ("sqlite:///", "file://", "file:"):
+        if uri.startswith(prefix):
+            return prefix, uri.removeprefix(prefix)
+    return (uri, "") if ":" in uri or uri in ("databricks", "databricks-uc") else ("", uri)
+
+
+def _renamed(values: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """Give the values names that MLflow accepts. `names` keeps those given, so that none clash."""
+    new = [name for name in values if name not in names]
+    taken = set(names.values()) if new else set()
+    for name in sorted(new, key=lambda name: _valid(name) != name):  # Valid ones choose first.
+        valid = _valid(name)
+        room = _NAME_CHARACTERS - 10
+        numbered = (f"{valid[:room]}_{number}" for number in count(2))
+        choices = chain([valid] * (len(valid) <= _NAME_CHARACTERS), numbered)
+        names[name] = next(each for each in choices if each not in taken)
+        taken.add(names[name])
+        if names[name] != name:
+            warnings.warn(f"In MLflow, {name!r} has the name {names[name]!r}.", stacklevel=1)
+    return {names[name]: value for name, value in values.items()}
+
+
+def _valid(name: str) -> str:
+    """MLflow allows few signs, and only a name that is also a plain relative path."""
+    text = re.sub(r"[^\w.\- :/]", "_", name)
+    parts = ("_" * max(len(p), 1) if p in ("", ".", "..") else p for p in text.split("/"))
+    return re.sub(r"^\.\.", "__", "/".join(parts))
