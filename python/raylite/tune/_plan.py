@@ -223,7 +223,8 @@ class Plan:
             if self._journal is None:
                 return
             cleanup.callback(self._journal.close)
-            cleanup.callback(self.syncer.close)
+            if hasattr(self, "syncer"):  # Its threads may have been refused.
+                cleanup.callback(self.syncer.close)
             if self._journal.is_open:
                 self.record.roll_back()
                 self.syncer.logs.flush()  # A restore trusts the logs from before an `end`.

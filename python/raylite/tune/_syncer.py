@@ -111,7 +111,7 @@ class Batches:
         self.flush()
 
     def _run(self) -> None:
-        with suppress(Exception):  # `flush` keeps it in `error`.
+        with suppress(BaseException):  # `flush` keeps it in `error`.
             while not self._is_closed:
                 self._is_due.wait(_EVERY_S)
                 self._is_due.clear()

@@ -135,16 +135,22 @@ def setup_mlflow(
 @contextmanager
 def _creating_alone(uri: str) -> Iterator[None]:
     """MLflow ruins a new SQLite database if two processes make its tables at once."""
-    prefix, path = _split_local(uri)
     with ExitStack() as cleanup:
         # If the folder cannot be written or locked, MLflow says so better, or may still work.
         with suppress(OSError):
-            if prefix == "sqlite:///":
+            if path := _sqlite_file(uri):
                 os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
                 fcntl.flock(cleanup.enter_context(open(f"{path}.lock", "ab")), fcntl.LOCK_EX)
                 if os.path.getsize(path):  # It is complete, so other trials need not wait.
                     cleanup.close()
         yield
+
+
+def _sqlite_file(uri: str) -> str | None:
+    if not uri.startswith("sqlite:///"):
+        return None
+    url = _optional("sqlalchemy", "MLflow's SQLite store", "mlflow").make_url(uri)
+    return None if url.database == ":memory:" else str(url.database or "")
 
 
 def _end_run(mlflow: Any, kind: Any, error: BaseException | None, traceback: Any) -> None:
