@@ -35,7 +35,7 @@ def environment(tmp_path_factory):
         patch.setenv("RAYLITE_INCLUDE_DASHBOARD", "0")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_DEDUP_LOGS", "0")
-        for name in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "RAYLITE_ADDRESS"):
+        for name in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "RAYLITE_ADDRESS", "RAYLITE_TLS"):
             patch.delenv(name, raising=False)
         # A shell's background jobs and nohup ignore these, as would all that a test starts.
         signal.signal(signal.SIGINT, signal.default_int_handler)

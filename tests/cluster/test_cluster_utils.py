@@ -2,13 +2,26 @@
 
 import os
 import signal
+import socket
 
 import pytest
 
 import raylite as ray
 from compat.support import echo
+from raylite._cluster import handshake
+from raylite._node import launch
 from raylite.cluster_utils import Cluster
 from support import has_exited, wait_until
+
+
+@pytest.mark.parametrize("choice", [{}, {"tls": False}], ids=["by default", "plain"])
+def test_links_are_encrypted_unless_the_head_says_otherwise(cluster, choice):
+    head = cluster.add_node(num_cpus=0, **choice)
+    for node in (head, cluster.add_node(num_cpus=0)):
+        port = launch.node_record(node._session)["port"]
+        with socket.create_connection(("127.0.0.1", port)) as sock:
+            preamble = sock.recv(handshake._PREAMBLE.size, socket.MSG_WAITALL)
+        assert handshake._PREAMBLE.unpack(preamble)[2] == (not choice)
 
 
 def test_nodes_are_added_awaited_and_removed(cluster):

@@ -120,6 +120,11 @@ def test_the_token_is_private(cluster):
     assert token not in str([cluster.head.processes(), cluster.worker.processes()])
 
 
+def test_links_are_encrypted_by_default(cluster):
+    plain = f"raylite start --no-tls --address {cluster.head.ip}:6379 {SMALL}"
+    assert "TLS is on there but not here" in cluster.site.run("exec", plain, code=1).stderr
+
+
 def test_a_second_run_sends_what_differs_and_restarts_nothing(cluster):
     hosts = cluster.head, cluster.worker
     before = [(host.daemons(), host.lines("ran")) for host in hosts]

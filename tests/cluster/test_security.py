@@ -1,4 +1,4 @@
-"""A cluster is closed to strangers. Every node here is the test's own, on loopback."""
+"""A cluster is closed to strangers. Every node here is the test's own."""
 
 import os
 import random
@@ -22,6 +22,7 @@ from support.commands import SMALL
 
 NOBODY = 65534
 PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, False, bytes(32))
+TLS_PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, True, bytes(32))
 PROOF_BYTES = 32
 
 
@@ -53,10 +54,10 @@ def check_it_serves(machine, head):
 
 
 @contextmanager
-def tap(address):
-    """Forward a port to `address`. Give that port's address, and each stream that has passed."""
+def tap(address, ip):
+    """Forward a port of `ip` to `address`. Give its address, and each stream that has passed."""
     streams, onward = {}, {}
-    server = socket.create_server(("127.0.0.1", 0))
+    server = socket.create_server((ip, 0))
     done = threading.Event()
 
     def forward():
@@ -78,7 +79,7 @@ def tap(address):
     thread = threading.Thread(target=forward)
     thread.start()
     try:
-        yield f"127.0.0.1:{server.getsockname()[1]}", streams.values()
+        yield f"{ip}:{server.getsockname()[1]}", streams.values()
     finally:
         done.set()
         thread.join()
@@ -104,7 +105,7 @@ def test_a_node_opens_one_port_on_the_address_that_it_was_given(machine):
 
 
 def test_a_dialer_without_the_token_gets_nothing_and_nothing_of_it_is_parsed(machine):
-    head = machine().start_head()
+    head = machine().start_head("--no-tls")
     with dial(head) as sock:
         # Had the node read on, it would have found that this greeting is too long.
         sock.sendall(PREAMBLE + os.urandom(PROOF_BYTES) + struct.pack("<I", 1 << 30))
@@ -117,7 +118,8 @@ def test_a_node_tells_nothing_to_a_head_without_the_token(machine):
     far = machine("far", RAYLITE_TOKEN="the real token of the cluster")
     with socket.create_server(("127.0.0.1", 0)) as impostor:
         impostor.settimeout(PATIENCE_S)
-        command = far.begin("start", f"--address=127.0.0.1:{impostor.getsockname()[1]}", *SMALL)
+        address = f"--address=127.0.0.1:{impostor.getsockname()[1]}"
+        command = far.begin("start", address, "--no-tls", *SMALL)
         with impostor.accept()[0] as sock:
             sock.sendall(PREAMBLE + os.urandom(PROOF_BYTES))
             assert len(until_closed(sock)) == len(PREAMBLE) + PROOF_BYTES
@@ -163,35 +165,65 @@ def test_the_token_is_in_no_argv_output_log_or_workers_environment(machine, fold
     assert [text for text in texts if token in text] == []
 
 
-@pytest.mark.parametrize("use_tls", [False, True], ids=["plain", "tls"])
-def test_tls_hides_calls_and_objects_and_the_token_never_travels(machine, monkeypatch, use_tls):
+@pytest.mark.parametrize("flags", [(), ("--no-tls",)], ids=["by default", "plain"])
+def test_a_relay_on_the_path_reads_nothing_unless_tls_is_off(network, machine, monkeypatch, flags):
+    pc, relay, board = (network.add_machine() for _ in range(3))
+    monkeypatch.setenv("PATH", "")  # There is no openssl program.
     there = machine("head")
-    head = there.start_head(*["--tls"] * use_tls)
+    with pc.entered():
+        head = there.start_head(f"--node-ip-address={pc.ip}", *flags)
+    assert ("--no-tls" in head.output) == bool(flags)
     monkeypatch.setenv("RAYLITE_TOKEN_FILE", str(there.token_file))
-    with tap(head.address) as (address, streams):
-        machine("far").join(address, '--resources={"far": 1}', *["--tls"] * use_tls)
-        monkeypatch.setenv("PATH", "")  # A driver learns that TLS is on, and needs no openssl.
-        with ray.init(address):
-            assert ray.get(echo.options(resources={"far": 1}).remote(b"a call")) == b"a call"
-            on_head = call.options(resources={"node:__internal_head__": 1})
-            assert ray.get(on_head.remote(bytes.upper, b"argument")) == b"ARGUMENT"
-            assert ray.get(on_head.remote(lambda: b"large" * 10**6)) == b"large" * 10**6
+    with ExitStack() as stack:
+        with relay.entered():
+            address, streams = stack.enter_context(tap(head.address, relay.ip))
+        with board.entered():
+            own = f"--node-ip-address={board.ip}", '--resources={"far": 1}'
+            machine("far").join(address, *own, *flags)
+            # As with `ssh -L`, the program sees only loopback.
+            tunnel, tunnelled = stack.enter_context(tap(address, "127.0.0.1"))
+            monkeypatch.setenv("RAYLITE_TLS", "0" * len(flags))
+            stack.enter_context(ray.init(tunnel))
+        on_head = call.options(resources={"node:__internal_head__": 1})
+        on_board = call.options(resources={"far": 1})
+        assert ray.get(on_head.remote(bytes.upper, b"argument")) == b"ARGUMENT"
+        assert ray.get(on_head.remote(lambda: b"large" * 10**6)) == b"large" * 10**6
+        assert ray.get(on_board.remote(len, on_head.remote(lambda: b"bulky" * 10**6))) == 5 * 10**6
 
-    assert sum(map(len, streams)) > 5 * 10**6
-    for text in (b"argument", b"ARGUMENT", b"large" * 10, b"node_id"):
-        assert any(text in stream for stream in streams) != use_tls, text
+    assert sum(map(len, tunnelled)) > 5 * 10**6 and sum(map(len, streams)) > 10**7
+    for text in (b"argument", b"ARGUMENT", b"large" * 10, b"bulky" * 10, b"node_id"):
+        assert any(text in stream for stream in streams) == bool(flags), text
     assert not any(there.token_file.read_bytes().strip() in stream for stream in streams)
 
 
-def test_whoever_asks_for_tls_never_goes_without(machine, monkeypatch):
-    there = machine("head")
+def test_nobody_follows_a_head_into_plain_text(machine, monkeypatch):
+    there, far = machine("head"), machine("far")
+    head = there.start_head("--no-tls")
+    monkeypatch.setenv("RAYLITE_TOKEN_FILE", str(there.token_file))
+    refusal = "TLS is on here but not there. Leave out --no-tls"
+    assert refusal in far.fail_to_join(head.address)
+    assert refusal in far.run("start", "--block", "--address", head.address, code=1).stderr
+    assert refusal in far.run("status", "--address", head.address, code=1).stderr
+    with pytest.raises(ConnectionError, match=refusal):
+        ray.init(head.address)
+    monkeypatch.setenv("RAYLITE_TLS", "0")
+    assert refusal in far.fail_to_join(head.address, "--tls")
+    far.join(head.address)
+
+
+def test_a_head_follows_nobody_into_plain_text(machine, monkeypatch):
+    there, far = machine("head"), machine("far")
     head = there.start_head()
     monkeypatch.setenv("RAYLITE_TOKEN_FILE", str(there.token_file))
-    assert "TLS is on here but not there" in machine("far").fail_to_join(head.address, "--tls")
-    for value, error in (("1", ConnectionError), ("True", ConnectionError), ("yes", ValueError)):
+    refusal = "TLS is on there but not here. Leave out --no-tls"
+    assert refusal in far.fail_to_join(head.address, "--no-tls")
+    for value, error, text in (("0", ConnectionError, refusal), ("yes", ValueError, "unclear")):
         monkeypatch.setenv("RAYLITE_TLS", value)
-        with pytest.raises(error, match="RAYLITE_TLS"):
+        with pytest.raises(error, match=text):
             ray.init(head.address)
+    monkeypatch.setenv("RAYLITE_TLS", "1")
+    assert "insists on TLS" in far.run("start", "--head", "--no-tls", *SMALL, code=2).stderr
+    far.join(head.address, "--tls")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -224,13 +256,13 @@ def test_another_unix_user_cannot_attach(machine, run_script, is_exposed):
     assert "No raylite node of this user" in by_search
 
 
-@pytest.mark.parametrize("flags", [(), ("--tls",)], ids=["plain", "tls"])
-def test_garbage_is_dropped_and_barely_logged(machine, monkeypatch, flags):
-    monkeypatch.setenv("RAYLITE_TLS", str(len(flags)))
-    head = machine().start_head(*flags)
+@pytest.mark.parametrize("use_tls", [False, True], ids=["plain", "tls"])
+def test_garbage_is_dropped_and_barely_logged(machine, monkeypatch, use_tls):
+    monkeypatch.setenv("RAYLITE_TLS", str(use_tls))
+    head = machine().start_head()
     daemon, randoms = psutil.Process(head.pid), random.Random(0)
     descriptors, resident_bytes = daemon.num_fds(), daemon.memory_info().rss
-    ours = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, bool(flags), bytes(32))
+    ours = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, use_tls, bytes(32))
     openings = b"", b"GET / HTTP/1.1\r\n", b"*1\r\n$4\r\nPING\r\n", handshake._MAGIC, ours
     for opening in openings * 60:
         with dial(head) as sock:
@@ -243,10 +275,11 @@ def test_garbage_is_dropped_and_barely_logged(machine, monkeypatch, flags):
     check_it_serves(machine, head)
 
 
-def test_an_oversized_or_malformed_frame_ends_its_link_even_with_the_token(machine):
+def test_an_oversized_or_malformed_frame_ends_its_link_even_with_the_token(machine, monkeypatch):
+    monkeypatch.setenv("RAYLITE_TLS", "0")
     here = machine()
     head = here.start_head()
-    credentials = handshake.Credentials(here.token_file.read_bytes().strip(), False, None)
+    credentials = handshake.Credentials(here.token_file.read_bytes().strip(), False)
     hello = {"purpose": "link", "key": 99, "target": 0, "cluster": ""}
     for size, payload in ((connection.PAYLOAD_LIMIT_BYTES + 1, b""), (64, b"\xff" * 64)):
         sock, answer = handshake.dial(parse_address(head.address), credentials, hello, PATIENCE_S)
@@ -275,7 +308,7 @@ def test_idle_connections_are_few_are_dropped_and_keep_no_node_out(machine):
         idle = [stack.enter_context(dial(head)) for _ in range(3 * listener._PENDING_LIMIT)]
         for sock in idle[::2]:
             with suppress(ConnectionError):
-                sock.sendall(PREAMBLE)  # These stall later in the handshake.
+                sock.sendall(TLS_PREAMBLE)  # These stall later in the handshake.
         assert idle[-1].recv(1)
         held = len(list(Path(f"/proc/{head.pid}/fd").iterdir())) - descriptors
         assert held <= listener._PENDING_LIMIT + 4

@@ -1,6 +1,7 @@
 """`raylite slurm` with the variables that srun would set. ci/slurm tests it under a real Slurm."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -38,6 +39,22 @@ def test_the_command_runs_once_on_both_nodes(run_ranks):
 def test_a_rank_that_cannot_start_is_named_and_the_command_is_not_run(run_ranks):
     first = run_ranks(f"--object-store-memory={2**30}").finish(1)
     assert first.stdout == "" and "Rank 1" in first.stderr and "--mem" in first.stderr
+
+
+def test_ranks_report_over_tls_unless_all_turn_it_off(machine, tmp_path):
+    step = {**STEP, "SLURM_STEP_NUM_TASKS": 2, "SLURM_MEM_PER_NODE": 200, "PATH": tmp_path}
+    first, second = (machine(f"m{rank}", **step, SLURM_PROCID=rank) for rank in (0, 1))
+    flags = "slurm", "--interface=lo", "--shared-dir", tmp_path
+    command = "--", sys.executable, "-c", SCRIPT
+    leader = first.begin(*flags, *command)
+    refusal = second.run(*flags, "--no-tls", *command, code=1).stderr
+    assert "cannot reach rank 0" in refusal and "TLS is on there but not here" in refusal
+    leader.process.terminate()
+    leader.finish(128 + signal.SIGTERM)
+
+    leader = first.begin(*flags, "--no-tls", *command)
+    second.run(*flags, "--no-tls", *command)
+    assert leader.finish(9).stdout == "2.0\n"
 
 
 @pytest.mark.parametrize("number", [None, "4294967290"])

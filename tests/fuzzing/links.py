@@ -64,7 +64,7 @@ class Handshake(Target):
     """
 
     def __init__(self):
-        self._credentials = handshake.Credentials(b"token", False, None)
+        self._credentials = handshake.Credentials(b"token", False)
         handshake.os = SimpleNamespace(urandom=bytes)  # So that our preamble is _PREAMBLE.
 
     def samples(self):

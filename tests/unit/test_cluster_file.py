@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 import yaml
 
 from raylite import __version__, _cli
-from raylite._launcher import config, wheels
+from raylite._launcher import config, scripts, wheels
+from raylite._launcher.host import Host
+from raylite._launcher.progress import Progress
 
 ROOT = Path(__file__).resolve().parents[2]
 FOR_RAY = (ROOT / "tests/fixtures/launcher/for_ray.yaml").read_text()
@@ -24,6 +27,13 @@ def read(tmp_path):
         return config.read(str(path), None, is_for_up)
 
     return read
+
+
+@pytest.mark.parametrize(("value", "exported"), [("", []), ("true", ["1"]), ("false", ["0"])])
+def test_only_the_files_own_word_on_tls_reaches_the_hosts(read, value, exported):
+    host = Host(read(f"{LEAST}raylite: {{tls: {value}}}", is_for_up=False), "a", Progress())
+    with closing(host.connection):
+        assert re.findall(r"RAYLITE_TLS=(\S*)", scripts.files(host, "a", False)["env"]) == exported
 
 
 def test_a_file_for_ray_is_read_with_one_warning_for_each_thing_unused(read):

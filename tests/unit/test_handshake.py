@@ -1,8 +1,13 @@
 import os
 import random
 import select
+import shutil
 import socket
+import ssl
 import struct
+import subprocess
+import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +20,7 @@ from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
 
 TOKEN = b"0123456789abcdef-secret"
-PLAIN = Credentials(TOKEN, False, "")
+PLAIN = Credentials(TOKEN, False)
 PREAMBLE_BYTES = 48
 PATIENCE_S = 30
 
@@ -83,11 +88,8 @@ def server():
 
 
 @pytest.fixture(scope="module")
-def tls(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls")
-    credentials = Credentials(TOKEN, True, str(folder))
-    assert not os.listdir(folder)
-    return credentials
+def tls():
+    return Credentials(TOKEN, True, is_acceptor=True)
 
 
 @pytest.fixture(params=["plain", "tls"])
@@ -107,9 +109,9 @@ def test_greetings_are_swapped_and_what_follows_is_left_unread(server, credentia
         assert sock.recv(9) == b"next"
 
 
-def test_a_wrong_token_is_final_on_both_sides(server, credentials, tmp_path):
+def test_a_wrong_token_is_final_on_both_sides(server, credentials):
     accepted = server.accept(credentials)
-    error = server.failure(Credentials(b"another secret token", credentials.use_tls, str(tmp_path)))
+    error = server.failure(Credentials(b"another secret token", credentials.use_tls))
     for side in (error, accepted.exception()):
         assert side.is_final and side.refusal is None and "tokens differ" in str(side)
         assert isinstance(side, handshake.WrongTokenError)
@@ -141,7 +143,35 @@ def test_tls_on_one_side_is_named(server, tls):
         accepted = server.accept(theirs)
         error = server.failure(ours)
         assert error.is_final and accepted.exception().is_final and text in str(error)
-        assert isinstance(error, handshake.TlsNeededError) == (ours is PLAIN)
+        assert "--no-tls" in str(error) and "RAYLITE_TLS=0" in str(error)
+
+
+@pytest.mark.parametrize("dialer_has_tls", [False, True])
+def test_a_relay_that_forges_both_flags_gets_no_plain_text_from_the_side_with_tls(
+    server, tls, dialer_has_tls
+):
+    def relay(near):
+        accepted = server.accept(PLAIN if dialer_has_tls else tls)
+        with socket.create_connection(server.address) as far:
+            onward, streams = {near: far, far: near}, {near: b"", far: b""}
+            for source, target in onward.items():
+                data = bytearray(source.recv(PREAMBLE_BYTES, socket.MSG_WAITALL))
+                data[12] ^= 1
+                target.sendall(data)
+            with suppress(ConnectionError):
+                while True:
+                    source = select.select([near, far], [], [], PATIENCE_S)[0][0]
+                    if not (data := source.recv(9999)):
+                        break
+                    streams[source] += data
+                    onward[source].sendall(data)
+        return accepted.exception(), streams[near if dialer_has_tls else far]
+
+    relayed = server.serve(relay)
+    server.failure(tls if dialer_has_tls else PLAIN)
+    error, stream = relayed.result()
+    assert isinstance(error, HandshakeError)
+    assert stream[:2] in (b"", b"\x15\x03", b"\x16\x03")  # An alert or a hello of TLS.
 
 
 @pytest.mark.parametrize(
@@ -193,18 +223,27 @@ def test_an_unknown_host_is_named_even_if_the_resolver_hangs(monkeypatch, is_sil
         thread.join()
 
 
-def test_a_missing_openssl_is_named(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(OSError, match="install openssl"):
-        Credentials(TOKEN, True, str(tmp_path))
-    assert not os.listdir(tmp_path)
+def test_openssl_accepts_each_new_key_and_the_signature_on_its_certificate(tls):
+    """Loading compares the public key with the one that OpenSSL derives."""
+    made = {Credentials(TOKEN, True, is_acceptor=True)._certificate for _ in range(50)}
+    assert len(made) == 50
+    if not shutil.which("openssl"):
+        pytest.skip("needs the openssl program, to check the signature")
+    with tempfile.NamedTemporaryFile("w", buffering=1) as file:
+        file.write(ssl.DER_cert_to_PEM_cert(tls._certificate))
+        command = ["openssl", "verify", "-check_ss_sig", "-CAfile", file.name, file.name]
+        subprocess.run(command, check=True)
+
+
+def test_a_python_without_ssl_is_named_and_gets_no_plain_link(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ssl", None)
+    with pytest.raises(OSError, match=r"has no ssl module.*--no-tls"):
+        Credentials(TOKEN, True)
 
 
 @pytest.mark.parametrize("has_the_key", [False, True])
-def test_a_relay_in_the_middle_of_tls_fails_unless_it_has_the_key(
-    server, tls, tmp_path, has_the_key
-):
-    own = tls if has_the_key else Credentials(b"", True, str(tmp_path))
+def test_a_relay_in_the_middle_of_tls_fails_unless_it_has_the_key(server, tls, has_the_key):
+    own = tls if has_the_key else Credentials(b"", True, is_acceptor=True)
 
     def relay(near):
         accepted = server.accept(tls, dict)

@@ -183,7 +183,7 @@ def _judge(ref: Any, payload: bytes, deadline: float) -> tuple[Finding, Any]:
         remedy = "Mend what this names. `raylite logs daemon.log --node NODE` may have more."
         return Finding("task", "error", f"A task failed. {error}", remedy), None
     if (checksum, data) != (zlib.crc32(payload), payload[::-1]):
-        remedy = "Test the machine's memory, and start the cluster with --tls."
+        remedy = "Test the machine's memory, and start the cluster without --no-tls."
         return Finding("task", "error", "A task's data arrived changed.", remedy), found
     message = f"A task ran, and {format_bytes(len(payload))} went there and back intact."
     return Finding("task", "ok", message), found

@@ -67,6 +67,15 @@ def add_temp_dir(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tls_flags(add: Callable[..., object]) -> None:
+    add(
+        "--tls",
+        action=argparse.BooleanOptionalAction,
+        help="whether the links between nodes are encrypted; all must agree (default: yes, unless "
+        "$RAYLITE_TLS is 0)",
+    )
+
+
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--address", metavar="HOST:PORT", help="the head (default: $RAYLITE_ADDRESS, else auto)")

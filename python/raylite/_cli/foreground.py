@@ -113,7 +113,7 @@ def _why_no_head(cluster: dict[str, Any]) -> str | None:
     """Return None if it answers. Raise if waiting would not help, as with a wrong token."""
     from raylite._cluster import handshake
 
-    credentials = handshake.Credentials(cluster["token"], cluster["tls"], None)
+    credentials = handshake.Credentials(cluster["token"], cluster["tls"])
     hello = {"purpose": "probe", "key": 0, "target": 0, "cluster": ""}
     try:
         handshake.dial(cluster["head"], credentials, hello, _DIAL_S)[0].close()

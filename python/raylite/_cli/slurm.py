@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any
 
-from raylite._cli.common import add_temp_dir, json_value
+from raylite._cli.common import add_temp_dir, add_tls_flags, json_value
 
 _TIMEOUT_S = 300.0
 _OWN_FLAGS = "interface", "shared_dir", "keep_logs", "timeout", "tls", "node_timeout"
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_TIMEOUT_S,
         help=f"how long the ranks wait for each other (default: {_TIMEOUT_S:g})",
     )
-    add("--tls", action="store_true", help="encrypt the links between nodes")
+    add_tls_flags(add)
     add("--node-timeout", metavar="SECONDS", type=float, help="as for `raylite start`")
     add_temp_dir(parser)
     add = parser.add_argument_group("each node").add_argument
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: dict[str, Any]) -> None:
     from raylite._init_options import check_init_options
+    from raylite._node.launch import uses_tls
     from raylite._slurm.ranks import Rank
     from raylite._slurm.step import Step
 
@@ -57,6 +58,7 @@ def run(options: dict[str, Any]) -> None:
     if not command:
         raise ValueError("Give the command after --, as in: srun raylite slurm -- python train.py")
     settings = {name: options.pop(name) for name in _OWN_FLAGS}
+    settings["tls"] = uses_tls(settings["tls"])
     if not 0 < settings["timeout"] < math.inf:
         raise ValueError(f"--timeout must be finite and above 0, not {settings['timeout']}.")
     check_init_options(options)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from raylite._cli import foreground, start_tools
-from raylite._cli.common import add_ignored, add_temp_dir, json_value, warn
+from raylite._cli.common import add_ignored, add_temp_dir, add_tls_flags, json_value, warn
 from raylite._cluster.addresses import parse_address
 from raylite._init_options import check_init_options, wants_dashboard
 from raylite._node import launch
@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the cluster's token, which a head makes if it is missing (default: "
         "$RAYLITE_TOKEN_FILE, the token in $RAYLITE_TOKEN, or cluster_token in the temp folder)",
     )
-    add("--tls", action="store_true", help="encrypt the links between nodes")
+    add_tls_flags(add)
     add("--state-dir", metavar="FOLDER", help="the head's tables (default: in the temp folder)")
     add("--redis", metavar="URL", help="keep the head's tables in this Redis or Valkey server")
     add(
@@ -144,7 +144,8 @@ def _announce(
     lines = {}
     if cluster["role"] == "head":
         print(f"The head of a raylite cluster is running at {address} (pid {pid}).")
-        join = f"raylite start --address {shlex.quote(address)}{' --tls' * cluster['tls']}"
+        join = f"raylite start --address {shlex.quote(address)}"
+        join += "" if cluster["tls"] else " --no-tls"
         if token_file is None:
             lines["Its token"] = "is in $RAYLITE_TOKEN; set that on the other machines too"
             lines["Add a node"] = join

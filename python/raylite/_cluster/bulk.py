@@ -6,6 +6,9 @@
 
 Without TLS the bytes never enter Python: the kernel sends straight from the store's pages. So the
 copy is good only if the source kept those pages until it was whole, and its last byte says so.
+
+With TLS they pass through one small buffer on each side, since OpenSSL works on memory. Mapping the
+store instead costs the source as much in page faults as it saves in copying, and the reader more.
 """
 
 from __future__ import annotations
@@ -34,15 +37,17 @@ def send(sock: socket.socket, fd: int, offset: int, size: int) -> None:
     sock.settimeout(_SOURCE_PATIENCE_S)
     sock.sendall(_SIZE.pack(size))
     end = offset + size
-    while offset < end:
-        if _is_plain(sock):
+    if _is_plain(sock):
+        while offset < end:
             count = min(end - offset, _SENDFILE_BYTES)
             step = partial(call, os.sendfile, sock.fileno(), fd, offset, count)
             offset += _when_ready(sock, select.POLLOUT, step)
-        else:
-            data = call(os.pread, fd, min(end - offset, _STEP_BYTES), offset)
-            sock.sendall(data)
-            offset += _some(len(data))
+    else:
+        buffer = memoryview(bytearray(_STEP_BYTES))
+        while offset < end:
+            count = _some(call(os.preadv, fd, [buffer[: end - offset]], offset))
+            sock.sendall(buffer[:count])
+            offset += count
     _some(len(sock.recv(1)))
     sock.sendall(b".")
 

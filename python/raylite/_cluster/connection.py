@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import ssl
 import struct
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +16,6 @@ PAYLOAD_LIMIT_BYTES = 1 << 30
 
 OnFrame = Callable[["Connection", int, int, int, int, int, bytes], None]
 
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _WRITE_BYTES = 1 << 20
 _scratch = memoryview(bytearray(1 << 20))
 
@@ -47,7 +45,11 @@ class Connection:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         loop.watch(self._fd, self._on_event)
-        if isinstance(sock, ssl.SSLSocket):
+        self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
+        if hasattr(sock, "cipher"):
+            import ssl  # A Python that was built without it can still use plain links.
+
+            self._would_block = ssl.SSLWantReadError, ssl.SSLWantWriteError
             loop.later(0, self._on_event)  # TLS may have read ahead during the handshake.
 
     def send(
@@ -74,7 +76,7 @@ class Connection:
     def _write(self, data: bytes | memoryview) -> int:
         try:
             return self._socket.send(data)
-        except _WOULD_BLOCK:
+        except self._would_block:
             return 0
         except OSError:
             self.close()
@@ -92,7 +94,7 @@ class Connection:
             return
         try:
             count = self._socket.recv_into(_scratch)
-        except _WOULD_BLOCK:
+        except self._would_block:
             return
         except OSError:
             count = 0

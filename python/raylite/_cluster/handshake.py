@@ -1,7 +1,7 @@
 """The start of every TCP link: both sides prove the cluster's token before anything is parsed.
 
     both      preamble: magic, protocol version, TLS flag, nonce
-    both      TLS 1.3, if both want it
+    both      TLS 1.3, unless both have turned it off
     dialer    HMAC-SHA256 of its role, both preambles and the binding
     acceptor  the same for its own role, or a denial of that size
     dialer    hello: a length and a plain dict
@@ -10,6 +10,10 @@
 The binding is the SHA-256 of the acceptor's certificate. No authority vouches for that
 certificate, but whoever stands in the middle must show another one, and then the proofs fail.
 Without TLS the proofs keep strangers out, and do not protect what follows from the network.
+
+Nothing is negotiated. Each side acts on its own setting, and the other's flag only names a
+mismatch, so no peer or relay can talk it down to plain text. Loopback is no exception, since a
+tunnel or a relay may carry such a link onward.
 
 The preamble's layout must never change, so that any two versions can name each other. Reads are
 exact: whatever follows the handshake stays in the socket.
@@ -30,16 +34,13 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from raylite._cluster.addresses import format_address
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
 from raylite._version import __version__
-
-if TYPE_CHECKING:
-    import ssl
 
 _T = TypeVar("_T")
 _Steps = Generator[bool, None, _T]  # Yields True to wait until writable, False until readable.
@@ -52,6 +53,10 @@ _DENIAL = bytes(32)
 _MAX_MESSAGE_BYTES = 64 << 10
 _RAY_CLIENT_PORT = 10001
 _PYTHON = "{}.{}".format(*sys.version_info)
+_OPT_OUT = (
+    "Or, on a network that you trust, give every node --no-tls, and set RAYLITE_TLS=0 for programs "
+    "and commands on machines with no node."
+)
 
 
 class HandshakeError(ConnectionError):
@@ -67,29 +72,32 @@ class WrongTokenError(HandshakeError):
     """The other side is raylite, with another token."""
 
 
-class TlsNeededError(HandshakeError):
-    """The other side uses TLS, and this one does not."""
-
-
 class Credentials:
-    """What a node shows on its links.
+    """What a node shows on its links. One that only dials needs no certificate."""
 
-    With TLS, a certificate is made in `folder` and removed. One that only dials needs no folder.
-    """
-
-    def __init__(self, token: bytes, use_tls: bool, folder: str | None) -> None:
+    def __init__(self, token: bytes, use_tls: bool, is_acceptor: bool = False) -> None:
         self.token = token
         self.use_tls = use_tls
-        if use_tls:
+        if not use_tls:
+            return
+        try:
             import ssl
+        except ImportError as error:
+            raise OSError(
+                f"Links between nodes are encrypted, but {sys.executable} has no ssl module "
+                f"({error}). Use a Python that has it. {_OPT_OUT}"
+            ) from None
+        self._client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._client.minimum_version = ssl.TLSVersion.TLSv1_3
+        self._client.check_hostname = False
+        self._client.verify_mode = ssl.CERT_NONE
+        if is_acceptor:
+            from raylite._cluster.certificates import load_new_certificate
 
             self._server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            self._client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            self._server.minimum_version = self._client.minimum_version = ssl.TLSVersion.TLSv1_3
+            self._server.minimum_version = ssl.TLSVersion.TLSv1_3
             self._server.num_tickets = 0
-            self._client.check_hostname = False
-            self._client.verify_mode = ssl.CERT_NONE
-            self._certificate = _load_new_certificate(self._server, folder) if folder else b""
+            self._certificate = load_new_certificate(self._server)
 
 
 def dial(
@@ -205,10 +213,10 @@ class _Exchange:
         if version != PROTOCOL_VERSION:
             raise self._final("their protocols differ. Install the same raylite on both.")
         if their_tls != use_tls:
+            on, off = ("here", "there") if use_tls else ("there", "here")
             raise self._final(
-                f"TLS is on {'here but not there' if use_tls else 'there but not here'}. Use "
-                "--tls (or RAYLITE_TLS=1) on every node of the cluster, or on none.",
-                HandshakeError if use_tls else TlsNeededError,
+                f"TLS is on {on} but not {off}. Leave out --no-tls and RAYLITE_TLS=0 {off}. "
+                f"{_OPT_OUT}"
             )
         self._transcript = ours + theirs if is_dialer else theirs + ours
         if use_tls:
@@ -387,34 +395,3 @@ def _resolve(address: tuple[str, int], deadline: float) -> list[Any]:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
-
-
-def _load_new_certificate(context: ssl.SSLContext, folder: str) -> bytes:
-    """Give `context` a self-signed certificate, and return its DER form."""
-    import ssl
-    import subprocess
-    import tempfile
-
-    command = (
-        "openssl req -config config -x509 -subj /CN=raylite -days 3650 -out certificate "
-        "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key"
-    )
-    with tempfile.TemporaryDirectory(prefix="tls", dir=folder) as private:
-        os.close(os.open(f"{private}/key", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        with open(f"{private}/config", "w") as file:  # The system's may be missing, or add rules.
-            file.write("[req]\ndistinguished_name = name\n[name]\n")
-        try:
-            done = subprocess.run(command.split(), cwd=private, input=b"", capture_output=True)
-        except FileNotFoundError:
-            raise FileNotFoundError(
-                "TLS needs the openssl program to make a certificate, and it is not on PATH. "
-                "Install it, for example with `apt install openssl`."
-            ) from None
-        if done.returncode:
-            raise OSError(
-                f"openssl could not make a certificate for TLS in {folder}. It must be version "
-                f"1.1.1 or newer. It said: {done.stderr.decode(errors='replace').strip()}"
-            )
-        context.load_cert_chain(f"{private}/certificate", f"{private}/key")
-        with open(f"{private}/certificate") as file:
-            return ssl.PEM_cert_to_DER_cert(file.read())

@@ -72,7 +72,7 @@ class Cluster:
     python: str
     extras: list[str]
     uses_index: bool
-    uses_tls: bool
+    uses_tls: bool | None  # None leaves it to the start commands.
     warnings: list[str]
 
 
@@ -105,7 +105,7 @@ def read(path: str, name: str | None, is_for_up: bool, wheel_folder: str | None 
         python=own["python"].text("the path of a Python on the hosts") or "python3",
         extras=[each.matching(NAME, "an extra, such as tune") for each in own["extras"].items()],
         uses_index=own["use_index"].flag(),
-        uses_tls=own["tls"].flag(),
+        uses_tls=None if own["tls"].is_empty else own["tls"].flag(),
         warnings=document.finish(),  # Last, when all has been read.
     )
 

@@ -90,7 +90,8 @@ def files(host: Host, head_ip: str, uses_login_shell: bool) -> dict[str, str]:
     """Return the text of each file, by its path in the folder."""
     place = f"_raylite={shlex.quote(host.folder)}"
     variables = f"export RAY_HEAD_IP={shlex.quote(head_ip)} RAYLITE_HOST={shlex.quote(host.name)}"
-    variables += " RAYLITE_TLS=1" * host.cluster.uses_tls
+    if host.cluster.uses_tls is not None:
+        variables += f" RAYLITE_TLS={host.cluster.uses_tls:d}"
     # As under Ray. Debian's .bashrc, where conda sets itself up, does nothing without -i.
     flags = "--login -i" if uses_login_shell else ""
     return {

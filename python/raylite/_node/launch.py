@@ -40,7 +40,7 @@ def head_settings(
     root: str,
     *,
     port: int,
-    tls: bool = False,
+    tls: bool | None = None,
     redis: str | None = None,
     state_dir: str | None = None,
     token_file: str | None = None,
@@ -63,7 +63,7 @@ def join_settings(
     head: tuple[str, int],
     *,
     port: int = 0,
-    tls: bool = False,
+    tls: bool | None = None,
     token_file: str | None = None,
 ) -> dict[str, Any]:
     """Return the `cluster` of `start_daemon` for a "node", or for the daemon of a "driver"."""
@@ -72,6 +72,21 @@ def join_settings(
     settings = _settings(role, head, port, tls, None)
     settings["token"] = join_token(root, token_file)
     return settings
+
+
+def uses_tls(choice: bool | None) -> bool:
+    """Links are encrypted unless the caller's choice, or else $RAYLITE_TLS, turns that off."""
+    value = os.environ.get("RAYLITE_TLS", "")
+    if value.lower() not in ("", "0", "false", "1", "true"):
+        raise ValueError(f"RAYLITE_TLS={value!r} is unclear. Set it to 1 to encrypt links, or 0.")
+    if choice is None:
+        return value.lower() not in ("0", "false")
+    if not choice and value.lower() in ("1", "true"):
+        raise ValueError(
+            f"RAYLITE_TLS={value} insists on TLS, and --no-tls or tls=False turns it off. Leave "
+            "one of them out."
+        )
+    return bool(choice)
 
 
 def check_port(port: int) -> int:
@@ -304,7 +319,7 @@ def _addresses(host: str) -> set[object]:
 
 
 def _settings(
-    role: str, head: tuple[str, int] | None, port: int, tls: bool, node_timeout: float | None
+    role: str, head: tuple[str, int] | None, port: int, tls: bool | None, node_timeout: float | None
 ) -> dict[str, Any]:
     timeout_s = NODE_TIMEOUT_S if node_timeout is None else node_timeout
     require("The node timeout", timeout_s, (int, float), "a number of seconds")
@@ -314,18 +329,11 @@ def _settings(
         "role": role,
         "head": head,
         "port": check_port(port),
-        "tls": _is_tls_demanded() or bool(tls),
+        "tls": uses_tls(tls),
         "redis": None,
         "state_folder": None,
         "node_timeout_s": float(timeout_s),
     }
-
-
-def _is_tls_demanded() -> bool:
-    value = os.environ.get("RAYLITE_TLS", "")
-    if value.lower() not in ("", "0", "false", "1", "true"):
-        raise ValueError(f"RAYLITE_TLS={value!r} is unclear. Set it to 1 to encrypt links, or 0.")
-    return value.lower() in ("1", "true")
 
 
 def _standalone_mark(session: Session) -> str:

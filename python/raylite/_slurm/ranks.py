@@ -59,7 +59,7 @@ class Rank:
         token, token_file = head_token(self._root, f"{self._root}/cluster_token")
         ip = self._ip() or addresses.default_ip()
         step.ask_for_totals()
-        call = roll_call.RollCall(step, self._invitation, settings["timeout"])
+        call = roll_call.RollCall(step, self._invitation, settings["timeout"], settings["tls"])
         try:
             cluster, _ = launch.head_settings(
                 self._root,
@@ -91,7 +91,7 @@ class Rank:
             except _CANNOT_START as error:
                 problem = str(error)
         # The descriptor closes with this process, after all else.
-        fd = roll_call.report(step, contents, problem, timeout_s).detach()
+        fd = roll_call.report(step, contents, problem, timeout_s, self._settings["tls"]).detach()
         _handle(_ENDING, signal.SIG_IGN)  # The command may need this node to save its work.
         with suppress(OSError):
             os.read(fd, 1)

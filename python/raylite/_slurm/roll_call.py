@@ -29,10 +29,11 @@ _LISTED = 10
 class RollCall:
     """Rank 0's side."""
 
-    def __init__(self, step: Step, invitation: Invitation, timeout_s: float) -> None:
+    def __init__(self, step: Step, invitation: Invitation, timeout_s: float, use_tls: bool) -> None:
         self._step = step
         self._invitation = invitation
         self._timeout_s = timeout_s
+        self._use_tls = use_tls
         self._sockets: list[socket.socket] = []
         self._missing = set(range(1, step.rank_count))
         self._problems: list[str] = []
@@ -40,8 +41,8 @@ class RollCall:
     def hold(self, ip: str, token: bytes, head: str | None) -> None:
         """Return once all have joined that head. With none, they only learn that they can go."""
         self._loop = Loop()
+        credentials = handshake.Credentials(token, self._use_tls, is_acceptor=True)
         port = addresses.listen(ip, 0)
-        credentials = handshake.Credentials(token, False, None)
         listener = Listener(self._loop, port, credentials, lambda _: {}, self._accepted, say)
         try:
             where = ip, port.getsockname()[1]
@@ -109,10 +110,10 @@ def await_invitation(step: Step, invitation: Invitation, timeout_s: float) -> di
 
 
 def report(
-    step: Step, contents: dict[str, Any], problem: str | None, timeout_s: float
+    step: Step, contents: dict[str, Any], problem: str | None, timeout_s: float, use_tls: bool
 ) -> socket.socket:
     """Return a socket that becomes readable when this rank is to go."""
-    credentials = handshake.Credentials(bytes.fromhex(contents["token"]), False, None)
+    credentials = handshake.Credentials(bytes.fromhex(contents["token"]), use_tls)
     hello = {"rank": step.rank, "machine": step.machine, "problem": problem and problem[:4000]}
     deadline = time.monotonic() + timeout_s
     while True:
@@ -121,6 +122,7 @@ def report(
         except OSError as error:
             # Among thousands, a handshake may be cut short or slow.
             is_worth_retrying = isinstance(error, TimeoutError | handshake.HandshakeError)
+            is_worth_retrying &= not getattr(error, "is_final", False)
             if not is_worth_retrying or time.monotonic() > deadline:
                 raise Failure(
                     f"Rank {step.rank}, on {step.machine}, cannot reach rank 0. If that has not "
