@@ -213,7 +213,7 @@ def test_a_write_that_was_stored_and_not_answered_counts_once(network, cluster):
     raylite.init(last.get_session_dir_path())
     assert kv_get("lock") is None
     journal = Path(last.get_session_dir_path()).parent / "head-7000" / "journal.aof"
-    node.drop(head, "ip length > 100")  # Bare acknowledgements and pings get through.
+    node.drop(head, "ip length > 110")  # Bare acknowledgements and pings get through.
     with ThreadPoolExecutor() as threads:
         was_taken = threads.submit(kv_put, "lock", b"mine", overwrite=False)
         wait_until(lambda: b"mine" in journal.read_bytes() and node.dropped_count())

@@ -59,7 +59,9 @@ class Membership:
         self._debugged: set[int] = set()  # The keys of the nodes that have a debugger attached.
         self._is_dialling_head = self._is_closed = False
         self._has_said_head_lost = self._has_said_head_refuses = False
-        self.credentials = self._make_credentials(settings["tls"])
+        self.credentials = handshake.Credentials(
+            settings["token"], settings["tls"], is_acceptor=self.role != "driver"
+        )
         self.ip: str = node.config["ip"]
         if self.role != "driver":
             # A node is dialled back at the address from which it reaches the head.
@@ -87,10 +89,6 @@ class Membership:
     @property
     def head_name(self) -> str:
         return format_address(*self.head_address)
-
-    def _make_credentials(self, use_tls: bool) -> handshake.Credentials:
-        folder = None if self.role == "driver" else self._node.session.path
-        return handshake.Credentials(self._settings["token"], use_tls, folder)
 
     def _open_journal(self) -> None:
         node, settings = self._node, self._settings
@@ -133,14 +131,10 @@ class Membership:
         while self._first_link is None:
             try:
                 self._first_link, answer = self.dial(self.head_address, 0, "link")
-            except OSError as error:
-                if self.role == "driver" and isinstance(error, handshake.TlsNeededError):
-                    self._settings["tls"] = True
-                    self.credentials = self._make_credentials(True)
-                elif time.monotonic() >= deadline:
+            except OSError:
+                if time.monotonic() >= deadline:
                     raise
-                else:
-                    time.sleep(1)
+                time.sleep(1)
         self.head_key, self.cluster_id = answer["key"], answer["cluster"]
         self.ip = self.ip or self._first_link.getsockname()[0]
 

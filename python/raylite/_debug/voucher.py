@@ -24,7 +24,7 @@ def main() -> None:
     setproctitle("raylite::voucher")
     sock = _control.inherited_socket()
     (head, token, use_tls, hello), _ = _control.receive(sock)
-    credentials = handshake.Credentials(token, use_tls, None)
+    credentials = handshake.Credentials(token, use_tls)
     daemon = os.getppid()
     with suppress(ConnectionError):
         _control.send(sock, ("ready",))
