@@ -31,6 +31,7 @@ def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
         patch.setenv("RAYLITE_TMPDIR", str(tmp_path_factory.mktemp("sessions")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("RAYLITE_STORAGE_PATH", str(tmp_path_factory.mktemp("results")))
         patch.setenv("RAYLITE_INCLUDE_DASHBOARD", "0")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")

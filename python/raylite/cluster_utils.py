@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
 import time
 from typing import Any
 
@@ -164,7 +165,7 @@ class Cluster:
         if wants_dashboard(options):
             from raylite.dashboard._start import start_on_node
 
-            say(f"Dashboard: {start_on_node(node._session, options)}")
+            say(f"Dashboard: {start_on_node(node._session, options, sys.stderr)}")
         return node
 
     def remove_node(self, node: Node, allow_graceful: bool = True) -> None:

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import sys
 from contextlib import ExitStack, closing
 
 import psutil
@@ -13,7 +12,7 @@ import pytest
 import raylite
 from raylite.dashboard._main import listen
 from support import has_exited, wait_until
-from support.commands import SMALL, Machine
+from support.commands import SMALL, Machine, Started
 from support.dashboards import Dashboard
 
 pytest.importorskip("starlette", reason="This needs the dashboard extra.")
@@ -57,17 +56,40 @@ def test_a_head_serves_it_until_it_is_stopped(machine):
     assert has_exited(again["pid"])
 
 
-def test_a_service_keeps_the_token_out_of_the_journal(machine):
+HEAD = ["start", "--head", "--port=0", "--dashboard-port=0", *SMALL]
+STARTS = {
+    "start": f"from raylite import _cli; _cli.main({HEAD})",
+    "init": "import raylite; raylite.init(num_cpus=0, include_dashboard=True, dashboard_port=0)",
+    "Cluster": "import raylite.cluster_utils as c; c.Cluster().add_node(dashboard_port=0)",
+}
+
+
+@pytest.mark.parametrize("is_terminal", [False, True], ids=["file", "terminal"])
+@pytest.mark.parametrize("way", STARTS)
+def test_only_a_terminal_gets_the_token(machine, way, is_terminal):
     here = machine()
-    as_systemd = 'export JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/1); exec "$@"'
-    start = sys.executable, "-m", "raylite", "start", "--head", "--port=0", "--dashboard-port=0"
-    execute = "import os, sys; os.execvp('sh', sys.argv[1:])"
-    output = (
-        here.python("-c", execute, "sh", "-c", as_systemd, "sh", *start, *SMALL).finish().stdout
-    )
-    facts = json.loads(here.run("dashboard", "--json").stdout)
-    assert f"http://127.0.0.1:{facts['port']}/; `raylite dashboard`" in output
-    assert facts["token"] not in output
+    in_terminal = "import pty, sys; pty.spawn([sys.executable, *sys.argv[1:]])"
+    script = here.python(*["-c", in_terminal] * is_terminal, "-c", STARTS[way]).finish()
+    output, token = script.stdout + script.stderr, (here.root / "dashboard_token").read_text()
+    assert Dashboard.named_in(output).token == token.strip()
+    assert (token.strip() in output) == is_terminal
+
+
+def test_servers_keep_the_token_out_of_their_output_and_logs(machine, tmp_path):
+    here = machine()
+    service = here.begin(*HEAD, "--block")
+    head = Started.by(service)
+    guest = machine("b", RAYLITE_TOKEN_FILE=here.token_file)
+    server = guest.begin("dashboard", "--port=0", "--address", head.address)
+    server.wait_for("  It ends with")
+    dashboards = [Dashboard.named_in(each.stdout) for each in (service, server)]
+    assert all(each.get("overview")["nodes"] for each in dashboards)
+    for command, code in ((server, 130), (service, 0)):
+        command.process.send_signal(signal.SIGINT)
+        command.finish(code)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    having = [p.name for p in files for each in dashboards if each.token.encode() in p.read_bytes()]
+    assert having == ["dashboard_token"] * 2
 
 
 def test_its_failure_is_one_line_and_the_head_goes_on(machine):

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import closing, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -18,9 +19,12 @@ class Dashboard(NamedTuple):
 
     @classmethod
     def named_in(cls, text):
-        match = re.search(r"http://127\.0\.0\.1:(\d+)/#token=(\w+)", text)
+        """The text has the token, or names its file."""
+        pattern = r"(http://127\.0\.0\.1:(\d+)/)(?:#token=(\w+)| \(log in with the token in (.*)\))"
+        match = re.search(pattern, text)
         assert match, text
-        return cls(match[0], int(match[1]), match[2])
+        token = match[3] or Path(match[4]).read_text().strip()
+        return cls(f"{match[1]}#token={token}", int(match[2]), token)
 
     def request(self, path, method="GET", **headers):
         """Return the status, headers and text. The token is sent unless Authorization is given."""

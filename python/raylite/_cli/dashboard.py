@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 import time
 from typing import Any
 
@@ -73,7 +74,9 @@ def run(options: dict[str, Any]) -> None:
             print(json.dumps({name: facts[name] for name in _JSON_FIELDS}), flush=True)
         else:
             end = "Ctrl-C" if is_guest else "its node, or `raylite dashboard --stop`"
-            print(f"The dashboard is at {facts['link']}")
+            # A guest is a server, whose output may be a log. Otherwise the link is what was asked.
+            link = _start.link_for(sys.stdout, facts) if is_guest else facts["link"]
+            print(f"The dashboard is at {link}")
             print(f"  Its token:    is in {facts['token_file']}, for Prometheus at /metrics")
             print(f"  It ends with: {end}", flush=True)
         while is_guest:

@@ -20,9 +20,9 @@ from raylite import _lifecycle, exceptions
 from raylite._cli.common import Failure
 from raylite._cli.text import safe
 from raylite._node import launch
+from raylite._node.daemon_exit import describe_daemon_exit
 from raylite._runtime import Runtime
 from raylite._system import log_reader
-from raylite._system.exits import describe_exit
 from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session
 
@@ -87,8 +87,8 @@ def stay(pid: int, session: Session) -> None:
     session.remove_spill()
     # A daemon has no handler while it waits to join anew.
     if code and not (was_stopped and code == -signal.SIGTERM):
-        log = session.daemon_log
-        raise Failure(f"The daemon {describe_exit(code)}. Its log is {log}.{log_tail(log)}")
+        log, how = session.daemon_log, describe_daemon_exit(session, code)
+        raise Failure(f"The daemon {how}. Its log is {log}.{log_tail(log)}")
 
 
 def _handle_signals(handler: Callable[[int, Any], Any]) -> None:

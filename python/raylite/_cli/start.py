@@ -59,10 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--token-file",
         metavar="FILE",
         help="the cluster's token, which a head makes if it is missing (default: "
-        "$RAYLITE_TOKEN_FILE, the token in $RAYLITE_TOKEN, or cluster_token in the temp folder)",
+        "$RAYLITE_TOKEN_FILE, the token in $RAYLITE_TOKEN, or cluster_token in "
+        "~/.local/state/raylite or in a temp folder that you chose)",
     )
     add_tls_flags(add)
-    add("--state-dir", metavar="FOLDER", help="the head's tables (default: in the temp folder)")
+    add("--state-dir", metavar="FOLDER", help="the head's tables (default: beside cluster_token)")
     add("--redis", metavar="URL", help="keep the head's tables in this Redis or Valkey server")
     add(
         "--node-timeout",
@@ -152,6 +153,8 @@ def _announce(
         else:
             lines["Its token"] = f"is in {token_file}; copy that to the other machines, mode 0600"
             lines["Add a node"] = f"{join} --token-file COPY"
+        if cluster["state_folder"] and not cluster["redis"]:
+            lines["Its journal"] = f"is in {cluster['state_folder']}"
     else:
         print(f"The node {welcome['node_id']} has joined the cluster at {address} (pid {pid}).")
     where = "" if temp_dir is None else f" --temp-dir {shlex.quote(temp_dir)}"
@@ -160,21 +163,12 @@ def _announce(
     if options["include_dashboard"]:
         from raylite.dashboard._start import start_on_node
 
-        lines["Dashboard"] = start_on_node(session, options, shows_token=not _prints_to_journal())
+        lines["Dashboard"] = start_on_node(session, options, sys.stdout)
     lines["Its logs"] = session.logs
     lines["Stop it with"] = "Ctrl-C" if block else f"raylite stop{where}"
     for label, text in lines.items():
         print(f"  {label + ':':<14}{text}")
     sys.stdout.flush()
-
-
-def _prints_to_journal() -> bool:
-    """Whether stdout is systemd's journal, which other users may read."""
-    try:
-        stdout = os.fstat(1)
-    except OSError:
-        return False
-    return os.environ.get("JOURNAL_STREAM") == f"{stdout.st_dev}:{stdout.st_ino}"
 
 
 def _has_dashboard(options: dict[str, Any]) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import codecs
 import os
-from contextlib import suppress
+from collections.abc import Callable
+
+from raylite._system import state
 
 _MIN_BYTES = 16
 _MAX_BYTES = 4096
@@ -20,7 +22,7 @@ class TokenError(ConnectionError):
 
 def head_token(root: str, token_file: str | None) -> tuple[bytes, str | None]:
     """The token and its file, which is made if missing. $RAYLITE_TOKEN has no file."""
-    path = _choose_file(root, token_file)
+    path = _choose_file(root, token_file, state.place_file)
     if path is None:
         return _from_environment(), None
     return token_in(path), path
@@ -30,7 +32,7 @@ def token_in(path: str, option: str = "--token-file") -> bytes:
     """The token in a file, which is made if missing. `option` is how users name another."""
     if not os.path.lexists(path):
         try:
-            _create(path)
+            state.create_file(path, f"{os.urandom(32).hex()}\n".encode())
         except OSError as error:
             raise TokenError(
                 f"Cannot create the token file {path}: {error.strerror}. Name another place "
@@ -40,7 +42,7 @@ def token_in(path: str, option: str = "--token-file") -> bytes:
 
 
 def join_token(root: str, token_file: str | None) -> bytes:
-    path = _choose_file(root, token_file)
+    path = join_token_file(root, token_file)
     if path is None:
         return _from_environment()
     if _is_missing(path):
@@ -48,6 +50,10 @@ def join_token(root: str, token_file: str | None) -> bytes:
         unset = "" if is_named else ", and neither RAYLITE_TOKEN_FILE nor RAYLITE_TOKEN is set"
         raise TokenError(f"Found no cluster token: there is no file {path}{unset}. {_HOW_TO_JOIN}")
     return _read(path)
+
+
+def join_token_file(root: str, token_file: str | None) -> str | None:
+    return _choose_file(root, token_file, state.find_file)
 
 
 def _is_missing(path: str) -> bool:
@@ -59,29 +65,16 @@ def _is_missing(path: str) -> bool:
     return False
 
 
-def _choose_file(root: str, token_file: str | None) -> str | None:
+def _choose_file(
+    root: str, token_file: str | None, default: Callable[[str, str], str]
+) -> str | None:
     if named := token_file or os.environ.get("RAYLITE_TOKEN_FILE"):
         return os.path.abspath(os.path.expanduser(named))
-    return None if "RAYLITE_TOKEN" in os.environ else os.path.abspath(f"{root}/cluster_token")
+    return None if "RAYLITE_TOKEN" in os.environ else default(root, "cluster_token")
 
 
 def _from_environment() -> bytes:
     return _clean(os.environb[b"RAYLITE_TOKEN"], "RAYLITE_TOKEN", "unset it")
-
-
-def _create(path: str) -> None:
-    """The file appears whole or not at all, and of several makers the first one wins."""
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    draft = f"{path}.{os.urandom(8).hex()}"
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(fd, "w") as file:
-            print(os.urandom(32).hex(), file=file, flush=True)
-            os.fsync(fd)
-        with suppress(FileExistsError):
-            os.link(draft, path)
-    finally:
-        os.unlink(draft)
 
 
 def _read(path: str, option: str = "--token-file") -> bytes:

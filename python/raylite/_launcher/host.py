@@ -87,7 +87,9 @@ class Host:
         for name, text in files.items():
             lines.append(f"printf %s {shlex.quote(text)} >{name}.new")
             lines += [f"chmod 700 {name}.new"] if text.startswith("#!") else []
-            lines.append(f"mv -f {name}.new {name}")
+            move = f"mv -f {name}.new {name}"
+            # The others are written again by the next run, but a new token would lock nodes out.
+            lines += ["sync token.new", move, "sync ."] if name == "token" else [move]
         self.connection.run(f"write to {self.folder}", "\n".join(lines))
 
     def note(self, **changes: Any) -> None:

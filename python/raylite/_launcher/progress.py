@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _AT_ONCE = 32
 _REMINDER_S = 15.0
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
-_LINK_TOKEN = re.compile(r"(?<=#token=)\w+")  # The dashboard's, which a head prints.
+_LINK_TOKEN = re.compile(r"(?<=#token=)\w+")  # The dashboard's, which a command may print.
 
 
 class Progress:

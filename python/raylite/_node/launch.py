@@ -16,12 +16,14 @@ from typing import Any
 from raylite import _control, exceptions
 from raylite._core.node.syscalls import await_readable
 from raylite._core.serialization.decoder import decode_plain
+from raylite._node.daemon_exit import child_exit_code, describe_daemon_exit, record_oom_kills
 from raylite._notices import say
 from raylite._options import require, show
 from raylite._system.exits import kill_group, open_pidfd, process_state
 from raylite._system.gpus import visible_gpu_ids
 from raylite._system.limits import describe_failure
 from raylite._system.logfile import log_tail
+from raylite._system.memory import MemoryGauge
 from raylite._system.sessions import Session, create_session, live_sessions, temp_root
 
 NODE_TIMEOUT_S = 8.0
@@ -48,13 +50,16 @@ def head_settings(
 ) -> tuple[dict[str, Any], str | None]:
     """Return the `cluster` of `start_daemon` for a head, and the token's file if it has one."""
     from raylite._cluster.tokens import head_token
+    from raylite._system.state import journal_folder
 
     settings = _settings("head", None, port, tls, node_timeout)
     settings["redis"] = str(redis) if redis else None
-    if state_dir or port:
-        settings["state_folder"] = os.path.abspath(state_dir or f"{root}/head-{port}")
-    settings["token"], token_file = head_token(root, token_file)
-    return settings, token_file
+    if state_dir:
+        settings["state_folder"] = os.path.abspath(state_dir)
+    elif port and not redis:
+        settings["state_folder"] = journal_folder(root, port)
+    settings["token"], settings["token_file"] = head_token(root, token_file)
+    return settings, settings["token_file"]
 
 
 def join_settings(
@@ -67,10 +72,11 @@ def join_settings(
     token_file: str | None = None,
 ) -> dict[str, Any]:
     """Return the `cluster` of `start_daemon` for a "node", or for the daemon of a "driver"."""
-    from raylite._cluster.tokens import join_token
+    from raylite._cluster.tokens import join_token, join_token_file
 
     settings = _settings(role, head, port, tls, None)
     settings["token"] = join_token(root, token_file)
+    settings["token_file"] = join_token_file(root, token_file)
     return settings
 
 
@@ -103,7 +109,7 @@ def start_node(
     pid, sock, session = start_daemon(options, True, cluster, ends_with_us)
     try:
         with sock:
-            welcome, fds = await_welcome(sock, session, is_joining=cluster["role"] != "head")
+            welcome, fds = await_welcome(sock, session, cluster["role"] != "head", pid)
             _control.close_all(fds)
     except BaseException:
         kill_group(pid)
@@ -161,14 +167,17 @@ def prepare_daemon(
             text = describe_failure("use object_spilling_directory", error)
             raise exceptions.RaySystemError(f"{text} Give a folder that can be written.") from None
     if is_standalone:
-        with open(_standalone_mark(session), "wb") as mark:
+        with open(session.standalone_mark, "wb") as mark:
             mark.write(os.fsencode(os.environ.pop(OWNER_VARIABLE, "")))  # Not for the workers.
+    gauge = MemoryGauge()  # The daemon inherits our cgroups, and may be killed while it starts.
+    record_oom_kills(session, gauge, gauge.oom_kills())
     return session, config
 
 
 def await_welcome(
-    sock: socket.socket, session: Session, is_joining: bool = False
+    sock: socket.socket, session: Session, is_joining: bool = False, own_pid: int | None = None
 ) -> tuple[dict[str, Any], list[int]]:
+    """`own_pid` is the daemon's, if this process started it."""
     log = session.daemon_log
     if not await_readable(sock.fileno(), _PATIENCE_S):
         say(f"Still waiting for the daemon. Its log is {log}.")
@@ -179,8 +188,9 @@ def await_welcome(
             )
     message, fds = _control.receive(sock)
     if not message:
+        how = describe_daemon_exit(session, child_exit_code(own_pid))
         raise exceptions.RaySystemError(
-            f"The raylite daemon ended before it answered. Its log is {log}.{log_tail(log)}"
+            f"Before it answered, the raylite daemon {how}. Its log is {log}.{log_tail(log)}"
         )
     if message[0] == "refused":
         raise (ConnectionError if is_joining else exceptions.RaySystemError)(message[1])
@@ -242,14 +252,14 @@ def await_exit(pid: int, session: Session, is_at_work: Callable[[], bool] = bool
 
 def standalone_sessions(root: str) -> list[Session]:
     """Return this user's live nodes that run by themselves: heads first, then the newest."""
-    found = [each for each in live_sessions(root) if os.path.exists(_standalone_mark(each))]
+    found = [each for each in live_sessions(root) if os.path.exists(each.standalone_mark)]
     ranks = {"head": 0, "node": 1, None: 2}  # One that is still joining may yet fail.
     return sorted(found, key=lambda session: ranks[node_record(session).get("role")])
 
 
 def owner_of(session: Session) -> str:
     """Return what OWNER_VARIABLE held when a standalone node was started."""
-    with suppress(FileNotFoundError), open(_standalone_mark(session), "rb") as mark:
+    with suppress(FileNotFoundError), open(session.standalone_mark, "rb") as mark:
         return os.fsdecode(mark.read())
     return ""
 
@@ -334,10 +344,6 @@ def _settings(
         "state_folder": None,
         "node_timeout_s": float(timeout_s),
     }
-
-
-def _standalone_mark(session: Session) -> str:
-    return f"{session.path}/standalone"
 
 
 def _config(

@@ -35,10 +35,11 @@ class Usage(NamedTuple):
 class MemoryGauge:
     """Reads every limit on this process afresh at each call, since limits can change."""
 
-    def __init__(self, root: str = "") -> None:
+    def __init__(self, root: str = "", groups: list[Cgroup] | None = None) -> None:
+        """With the `groups` of another process's gauge, it reads that one's limits."""
         self._root = root
-        groups = ancestry("memory", root)
-        self._groups = groups[:1] + [
+        groups = ancestry("memory", root) if groups is None else groups
+        self.groups = groups[:1] + [
             group for group in groups[1:] if read_int(f"{group.folder}/memory.use_hierarchy") != 0
         ]
 
@@ -54,15 +55,19 @@ class MemoryGauge:
 
     def oom_kills(self) -> int:
         """A running count of the kernel's OOM kills in our cgroup, or else on the machine."""
-        paths = [f"{group.folder}/{_EVENTS_FILE[group.version]}" for group in self._groups]
+        return self.oom_counter()[1]
+
+    def oom_counter(self) -> tuple[str, int]:
+        """The file that has that count, and the count."""
+        paths = [f"{group.folder}/{_EVENTS_FILE[group.version]}" for group in self.groups]
         for path in [*paths, f"{self._root}/proc/vmstat"]:
             if (count := read_fields(path).get("oom_kill")) is not None:
-                return count
-        return 0
+                return path, count
+        return "", 0
 
     def _usages(self) -> list[Usage]:
         machine = self._machine_usage()
-        limited = (self._group_usage(group, machine.limit_bytes) for group in self._groups)
+        limited = (self._group_usage(group, machine.limit_bytes) for group in self.groups)
         return [*filter(None, limited), machine]
 
     def _machine_usage(self) -> Usage:
@@ -74,7 +79,7 @@ class MemoryGauge:
 
     def _group_usage(self, group: Cgroup, machine_bytes: int) -> Usage | None:
         limits = {file: read_int(f"{group.folder}/{file}") for file in _LIMIT_FILES[group.version]}
-        if group.version == 1 and group is self._groups[-1]:
+        if group.version == 1 and group is self.groups[-1]:
             # v1 also reveals a limit on the ancestors that a container cannot see.
             inherited = "hierarchical_memory_limit"
             limits[inherited] = read_fields(f"{group.folder}/memory.stat").get(inherited)

@@ -36,9 +36,24 @@ def temp_root(temp_dir: str | None) -> str:
         call(os.makedirs, root, 0o700, exist_ok=True)
         return root
 
-    bases = map(os.environ.get, ("RAYLITE_TMPDIR", "RAY_TMPDIR", "TMPDIR"))
-    base = next(filter(None, bases), "/tmp")
-    return private_folder(os.path.abspath(f"{base}/raylite-{os.geteuid()}"))
+    return private_folder(_root_in(_chosen_base() or _system_base()))
+
+
+def is_default_root(root: str) -> bool:
+    """Whether this is the folder in the system's temp folder, where nobody has put raylite."""
+    return not _chosen_base() and root == _root_in(_system_base())
+
+
+def _chosen_base() -> str | None:
+    return os.environ.get("RAYLITE_TMPDIR") or os.environ.get("RAY_TMPDIR")
+
+
+def _system_base() -> str:
+    return os.environ.get("TMPDIR") or "/tmp"
+
+
+def _root_in(base: str) -> str:
+    return os.path.abspath(f"{base}/raylite-{os.geteuid()}")
 
 
 def private_folder(root: str) -> str:
@@ -74,7 +89,10 @@ class Session:
         self.logs = f"{self.path}/logs"
         self.daemon_log = f"{self.logs}/daemon.log"
         self.spill = f"{self.path}/spill"
-        self._lock_path = f"{self.path}/{_LOCK_NAME}"
+        self.lock_path = f"{self.path}/{_LOCK_NAME}"
+        self.socket_path = f"{self.path}/socket"
+        self.standalone_mark = f"{self.path}/standalone"
+        self.oom_record = f"{self.path}/oom_kills"
 
     def __repr__(self) -> str:
         return f"Session({self.path!r})"
@@ -84,13 +102,13 @@ class Session:
 
         A child forked without exec shares the lock, and must close its copy.
         """
-        fd = call(os.open, self._lock_path, os.O_RDWR)
+        fd = call(os.open, self.lock_path, os.O_RDWR)
         try:
             while not _try_lock(fd, fcntl.LOCK_EX):
                 if self.is_live():
                     raise OSError(errno.EBUSY, "Another daemon runs this session", self.path)
                 time.sleep(0.001)  # Someone is only looking.
-            os.stat(self._lock_path)  # Raises if that someone was pruning.
+            os.stat(self.lock_path)  # Raises if that someone was pruning.
             call(os.ftruncate, fd, 1)  # Unlike a write, this needs no free block on the disk.
         except BaseException:
             os.close(fd)
@@ -99,7 +117,7 @@ class Session:
 
     def is_live(self) -> bool:
         try:
-            fd = os.open(self._lock_path, os.O_RDONLY)
+            fd = os.open(self.lock_path, os.O_RDONLY)
         except (FileNotFoundError, NotADirectoryError):
             return False
         try:
@@ -109,7 +127,7 @@ class Session:
 
     def is_held_by(self, pid: int) -> bool:
         """Whether that process has the lock file open, as the daemon has."""
-        folder, lock = f"/proc/{pid}/fd", os.path.realpath(self._lock_path)
+        folder, lock = f"/proc/{pid}/fd", os.path.realpath(self.lock_path)
         try:
             return any(os.path.realpath(f"{folder}/{fd}") == lock for fd in os.listdir(folder))
         except OSError:
@@ -117,7 +135,7 @@ class Session:
 
     def listen(self) -> socket.socket:
         """Open the session's socket. Only the holder of the lock may."""
-        _unlink(f"{self.path}/socket")
+        _unlink(self.socket_path)
         return self._open_socket(listening=True)
 
     def connect(self) -> socket.socket:
@@ -126,7 +144,7 @@ class Session:
     def _open_socket(self, listening: bool) -> socket.socket:
         import socket
 
-        address = path = f"{self.path}/socket"
+        address = path = self.socket_path
         folder_fd = None
         sock = call(socket.socket, socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
@@ -173,7 +191,7 @@ class Session:
 
     def _clean_if_dead(self, whole: bool) -> bool:
         """Remove a dead session's spill, or the whole of it. Return whether it was dead."""
-        fd = os.open(self._lock_path, os.O_RDONLY)
+        fd = os.open(self.lock_path, os.O_RDONLY)
         try:
             if not _try_lock(fd, fcntl.LOCK_SH):
                 return False
@@ -203,7 +221,7 @@ def create_session(root: str) -> Session:
         except FileExistsError:  # Another thread, in the same microsecond.
             continue
     session = Session(path)
-    os.close(call(os.open, session._lock_path, os.O_WRONLY | os.O_CREAT, 0o600))
+    os.close(call(os.open, session.lock_path, os.O_WRONLY | os.O_CREAT, 0o600))
     call(os.mkdir, session.logs, 0o700)
     call(os.mkdir, session.spill, 0o700)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ipaddress
 import os
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING, Any, TextIO
 
 from raylite import _lifecycle, exceptions
 from raylite._notices import say
 from raylite._options import warn_ignored
 from raylite._system.sessions import Session, temp_root
+from raylite._system.state import place_file
 
 if TYPE_CHECKING:
     from raylite._runtime import Runtime
@@ -26,8 +28,8 @@ def start(
 ) -> dict[str, Any]:
     """Return the facts of the node's dashboard, which is started if there is none."""
     host, port = options.get("dashboard_host"), options.get("dashboard_port")
-    token_file = os.environ.get("RAYLITE_DASHBOARD_TOKEN_FILE") or (
-        f"{temp_root(options.get('_temp_dir'))}/dashboard_token"
+    token_file = os.environ.get("RAYLITE_DASHBOARD_TOKEN_FILE") or place_file(
+        temp_root(options.get("_temp_dir")), "dashboard_token"
     )
     settings = {
         "host": "127.0.0.1" if host is None else str(host),
@@ -57,16 +59,24 @@ def start(
     return dict(facts)
 
 
-def start_on_node(session: Session, options: dict[str, Any], shows_token: bool = True) -> str:
+def link_for(stream: TextIO | None, facts: dict[str, Any]) -> str:
+    """Return the link to print there. It logs in only on a terminal: the rest ends up in logs.
+
+    So does the terminal of a container's first process.
+    """
+    if getattr(stream, "isatty", bool)() and os.getpid() != 1:
+        return str(facts["link"])
+    return f"http://{facts['url']}/ (log in with the token in {facts['token_file']})"
+
+
+def start_on_node(session: Session, options: dict[str, Any], stream: TextIO) -> str:
     """Start the dashboard of a node that runs by itself. Return its link, or why there is none."""
     try:
         with _lifecycle.visit(session) as runtime:
             facts = start(runtime, options)
     except (Unavailable, OSError, exceptions.RayError) as error:
         return f"none. {error}"
-    if shows_token:
-        return str(facts["link"])
-    return f"http://{facts['url']}/; `raylite dashboard` prints the link that logs in"
+    return link_for(stream, facts)
 
 
 def start_for_driver(runtime: Runtime, options: dict[str, Any]) -> None:
@@ -81,4 +91,4 @@ def start_for_driver(runtime: Runtime, options: dict[str, Any]) -> None:
         say(f"There is no dashboard. {error}")
     else:
         runtime.node["dashboard_url"] = facts["url"]
-        say(f"The dashboard is at {facts['link']}")
+        say(f"The dashboard is at {link_for(sys.stderr, facts)}")
