@@ -85,6 +85,14 @@ class Drivers:
         self._node.loop.unwatch(self._listener.fileno())
         self._listener.close()
 
+    def listen_anew(self) -> None:
+        """The socket's file has been removed."""
+        listener = self._node.session.listen()
+        listener.setblocking(False)
+        self.close()
+        self._listener = listener
+        self._listen()
+
     def _listen(self) -> None:
         if not self._node.is_stopping:
             self._node.loop.watch(self._listener.fileno(), self._accept)
