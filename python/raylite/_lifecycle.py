@@ -272,7 +272,7 @@ def _connect(
         undo.enter_context(sock)
         if "timeout_s" in options:
             launch.expect_answer(sock, session, options["timeout_s"], pid)
-        welcome, fds = launch.await_welcome(sock, session, is_joining=cluster is not None)
+        welcome, fds = launch.await_welcome(sock, session, cluster is not None, pid)
         with ExitStack() as undo_descriptors:
             undo_descriptors.callback(_control.close_all, fds)
             _check_python(welcome)

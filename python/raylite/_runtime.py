@@ -15,8 +15,8 @@ from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.store.windows import Windows
 from raylite._core.wire.channel import PROTOCOL_VERSION, Board, Channel
+from raylite._node.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._service import Service
-from raylite._system.exits import describe_exit
 from raylite._system.limits import describe_unmappable
 from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session
@@ -150,14 +150,7 @@ class Runtime:
         self.client.close(lambda: exceptions.LocalRayletDiedError(message))
 
     def _how_daemon_ended(self) -> str:
-        if self.daemon_pid is not None:
-            with suppress(ChildProcessError):
-                # Its socket has closed, so it is as good as gone. `shutdown` reaps it.
-                info = os.waitid(os.P_PID, self.daemon_pid, os.WEXITED | os.WNOWAIT)
-                assert info is not None
-                exited = info.si_code == os.CLD_EXITED
-                return describe_exit(info.si_status if exited else -info.si_status)
-        return "has ended"
+        return describe_daemon_exit(self.session, child_exit_code(self.daemon_pid))
 
     def forked(self) -> Exception:
         return RuntimeError(

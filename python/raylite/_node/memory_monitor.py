@@ -6,6 +6,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+from raylite._node.daemon_exit import record_oom_kills
 from raylite._node.pacing import until_beat
 from raylite._node.shortages import describe_worker
 from raylite._system.memory import (
@@ -45,7 +46,13 @@ class MemoryMonitor:
         self._has_warned = False
         self._kernel_kills = gauge.oom_kills()
         self._unclaimed_kills: list[float] = []
+        self.record_kernel_kills()
         node.loop.later(_IDLE_PAUSE_S, self._check)
+
+    def record_kernel_kills(self) -> None:
+        """Note those that the daemon has survived, so that they are not blamed for its end."""
+        node = self._node
+        node.threads.run(lambda: record_oom_kills(node.session, self.gauge, self._kernel_kills))
 
     def claim_kernel_kill(self, worker: Worker) -> str | None:
         """For a worker that got SIGKILL: if the kernel has just killed for memory, say so."""
@@ -63,7 +70,9 @@ class MemoryMonitor:
         now, count = time.monotonic(), self.gauge.oom_kills()
         self._unclaimed_kills = [at for at in self._unclaimed_kills if now - at < _CLAIM_S]
         self._unclaimed_kills += [now] * (count - self._kernel_kills)
-        self._kernel_kills = max(count, self._kernel_kills)
+        if count > self._kernel_kills:
+            self._kernel_kills = count
+            self.record_kernel_kills()
 
     def _check(self) -> None:
         pause_s = _LONGEST_PAUSE_S
