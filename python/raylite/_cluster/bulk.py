@@ -58,7 +58,7 @@ def receive(sock: socket.socket, fd: int, offset: int, size: int) -> None:
     if _fill(sock, buffer[: _SIZE.size]) != _SIZE.pack(size):
         raise ConnectionError("the source's copy has another size")
     end = offset + size
-    if _is_plain(sock):
+    if _is_plain(sock) and hasattr(os, "splice"):  # A build of Python may leave it out.
         offset = _splice(sock, fd, offset, end)
     while offset < end:
         offset = _write(fd, _fill(sock, buffer[: end - offset]), offset)
