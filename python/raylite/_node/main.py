@@ -13,7 +13,9 @@ from raylite import _control
 from raylite._core.node import postmortem
 from raylite._core.node.syscalls import adopt_orphans
 from raylite._node.daemon import Node
+from raylite._node.daemon_exit import forget_oom_kills
 from raylite._node.exit_watch import ExitWatch
+from raylite._node.keeper import Keeper
 from raylite._system import limits
 from raylite._system.logfile import CRASH_MARK
 from raylite._system.sessions import Session
@@ -49,11 +51,16 @@ def serve(session: Session, config: dict[str, Any], sock: socket.socket) -> int:
         return 0
     except BaseException as error:
         text = f"{heading}.\n{traceback.format_exc()}"
-        if isinstance(error, (OSError, MemoryError)):
-            text += f"{limits.describe_failure('keep the raylite daemon running', error)}\n"
-        _log_failure(session, text)
+        if not isinstance(error, (OSError, MemoryError)):
+            _log_failure(session, text)
+            return 1
+        cause = limits.describe_failure("keep the raylite daemon running", error)
+        _log_failure(session, f"{text}{cause}\n")
+        with suppress(OSError):  # The starter may still wait, and the log's disk may be full.
+            _control.send(sock, ("refused", f"{cause} Its files are in {session.path}."))
         return 1
     finally:
+        forget_oom_kills(session)
         session.remove_spill()
 
 
@@ -72,8 +79,10 @@ def _log_failure(session: Session, text: str) -> None:
 def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) -> Node | None:
     """Return the node, or else tell the starter and the log why there is none."""
     try:
-        session.lock()
-        return Node(session, config, sock)
+        lock_fd = session.lock()
+        node = Node(session, config, sock)
+        Keeper(node, lock_fd)
+        return node
     except (OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno is None:
             text = details = str(error)  # One of ours, which says it all.
