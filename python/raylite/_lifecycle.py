@@ -197,6 +197,7 @@ def visit(
     cluster = _driver_settings(target, temp_dir, token_file)
     if cluster is not None:  # Apart, or polling would prune the logs of sessions that matter.
         options["_temp_dir"] = f"{temp_root(temp_dir)}/visits"
+        cluster["is_onlooker"] = True
     runtime = _connect(target, options, cluster)
     try:
         yield runtime

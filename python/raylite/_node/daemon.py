@@ -156,6 +156,7 @@ class Node:
             },
             "resources": resources,
             "started_at": time.time(),
+            "is_onlooker": "is_onlooker" in (self.config["cluster"] or ()),
         }
         lineage_bytes = min(max(_LINEAGE_BYTES, store_bytes // 2), heap_bytes)
         self.agent = Agent(self._key, facts, lineage_bytes, self.outbox, self.transfers, self)
