@@ -1,9 +1,13 @@
 """The head is killed and started again, with its tables in a file or in Redis."""
 
+import json
 import os
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,15 +18,22 @@ from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, 
 from raylite.experimental.internal_kv import _internal_kv_del as kv_delete
 from raylite.experimental.internal_kv import _internal_kv_get as kv_get
 from raylite.experimental.internal_kv import _internal_kv_put as kv_put
-from raylite.util import get_placement_group, placement_group, placement_group_table
+from raylite.util import get_placement_group, placement_group, placement_group_table, state
 from raylite.util import remove_placement_group as remove_group
 from raylite.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from support import GLANCE_S, nodes, wait_until
+from support import GLANCE_S, has_exited, nodes, wait_until
+from support.commands import SMALL
 from support.residents import Counter, are_numbers, call, counter, get, living_ids, numbers
 from support.servers import Redis, steady_port
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "journal-v1.aof"
 LARGE = 3 << 20
+HOLDS_B = """
+import sys, time, raylite
+raylite.init(sys.argv[1])
+rest = {"b": raylite.available_resources()["b"]}
+raylite.get(raylite.remote(lambda: time.sleep(600)).options(num_cpus=0, resources=rest).remote())
+"""
 
 
 class Setup:
@@ -67,8 +78,8 @@ def redis_url(request, tmp_path):
     if request.param == "file":
         yield None
     else:
-        with Redis(tmp_path, use_tls=True) as server:
-            yield server.url
+        with Redis(tmp_path, "--tls-auth-clients", "yes", use_tls=True) as server:
+            yield f"{server.url}&ssl_certfile={tmp_path}/redis.pem"
 
 
 def detached(place, count=0, **options):
@@ -262,21 +273,109 @@ def test_nodes_join_anew_if_the_journal_is_gone(set_up):
     assert "the head began a new cluster" in nodes.log_of(setup.a)
 
 
-def test_a_redis_outage_is_reported_and_ridden_out(redis, set_up, printed):
-    setup = set_up(redis=redis.url)
-    kv_put("before", b"1")
-    redis.kill()
-    kv_put("during", b"2")
-    detached("b", name="survivor")
-    wait_until(
-        lambda: f"Cannot write the journal in Redis at 127.0.0.1:{redis.port}" in printed.err
-    )
-    redis.start()
-    wait_until(lambda: "works again" in printed.err)
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 1 MiB, where `Setup` keeps the journal."""
+    disk = tmp_path / "state"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk]).returncode:
+        pytest.skip("needs the right to mount")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
+
+def fill(disk):
+    with pytest.raises(OSError, match="No space"):
+        (disk / "filler").write_bytes(bytes(1 << 20))
+
+
+@pytest.mark.parametrize("store", ["file", "Redis"])
+def test_changes_wait_for_the_journal_and_all_else_goes_on(request, store, machine, printed):
+    if store == "file":
+        disk = request.getfixturevalue("small_disk")
+        begin, end, remedy = partial(fill, disk), (disk / "filler").unlink, "Make room"
+        url = None
+    else:
+        redis = request.getfixturevalue("redis")
+        begin, end, remedy = redis.kill, redis.start, "Start that server again"
+        url = redis.url
+    setup = request.getfixturevalue("set_up")(node_timeout=2, redis=url)  # It ends first.
+    laptop = machine("laptop", RAYLITE_TOKEN_FILE=machine().token_file)
+    ids, address, new = living_ids(), setup.cluster.address, bytes(20_000)
+    kv_put("key", b"old")
+    detached("b", name="earlier")
+
+    begin()
+    with ThreadPoolExecutor() as threads, ExitStack() as cleanup:
+        cleanup.callback(end)
+        writes = [threads.submit(kv_put, "key", new)]
+        wait_until(lambda: "Cannot write the journal" in printed.err and remedy in printed.err)
+        writes.append(threads.submit(detached, "b", name="later"))
+        writes.append(threads.submit(placement_group, [{"CPU": 1}], name="group"))
+        job = machine().begin("job", "submit", "--no-wait", "--job-id=job", "true")
+        joiner = laptop.begin("start", "--address", address, *SMALL)
+
+        assert (kv_get("key"), step("earlier")) == (b"old", 2)
+        assert get([call(place, lambda: 1) for place in ("head", "b")]) == [1, 1]
+        # A program that begins and ends meanwhile is told, and what it held comes free.
+        program = machine().python("-c", HOLDS_B, setup.head.get_session_dir_path())
+        wait_until(lambda: "b" not in raylite.available_resources())
+        wait_until(lambda: remedy in program.stderr)
+        os.kill(program.pid, signal.SIGKILL)
+        program.finish(-signal.SIGKILL)
+        wait_until(lambda: raylite.available_resources().get("b", 0) > 0.5)
+        status = json.loads(laptop.run("status", "--json", "--address", address).stdout)
+        assert any(each["is_active"] and remedy in each["message"] for each in status["problems"])
+        assert not status["gaps"] and len(status["nodes"]) == 3
+        assert remedy in joiner.finish(1).stderr  # By now, the nodes' timeout has passed.
+        assert living_ids() == ids and not placement_group_table()
+        assert raylite.util.list_named_actors() == ["earlier"]
+        assert not any(each.submission_id for each in state.list_jobs())
+        assert not any(write.done() for write in writes) and not job.stdout
+
+    wait_until(lambda: "works again" in printed.err)
+    assert remedy in job.finish().stderr and job.stdout == "job\n"
+    group = writes[-1].result()
+    wait_until(lambda: state.get_job("job").status == "SUCCEEDED")
     setup.restart_head()
-    assert (kv_get("before"), kv_get("during"), step("survivor")) == (b"1", b"2", 2)
-    kill("survivor")
+    assert (kv_get("key"), step("later")) == (new, 2)
+    assert get_placement_group("group").id == group.id
+    kill("earlier", "later")
+    remove_group(group)
+
+
+def test_a_head_can_be_stopped_during_an_outage(redis, machine):
+    here = machine()
+    head = here.start_head("--redis", redis.url)
+    here.join(head.address)
+    redis.kill()
+    assert "Cannot write the journal" in here.run("status").stdout
+    stop = here.run("stop")
+    assert stop.stdout.count("Stopped the node") == 2 and not stop.stderr
+
+
+def test_a_head_that_was_replaced_while_paused_stops(redis, machine):
+    flags = f"--port={steady_port()}", "--redis", redis.url
+    first = machine().start_head(*flags)
+    other = machine("other", RAYLITE_TOKEN_FILE=machine().token_file)
+    flags += ("--node-ip-address=127.0.0.2",)
+    assert "is running" in other.run("start", "--head", *SMALL, *flags, code=1).stderr
+    raylite.init(str(first.session))
+    kv_put("first", b"1")
+    raylite.shutdown()
+
+    os.kill(first.pid, signal.SIGSTOP)
+    second = other.start_head(*flags)
+    raylite.init(str(second.session))
+    kv_put("second", b"2")
+    os.kill(first.pid, signal.SIGCONT)
+    wait_until(lambda: has_exited(first.pid))
+    assert "Stopping, because another head has taken over its journal" in first.log
+
+    raylite.shutdown()
+    other.run("stop")
+    raylite.init(str(other.start_head(*flags).session))
+    assert (kv_get("first"), kv_get("second")) == (b"1", b"2")
 
 
 def test_a_head_will_not_start_without_its_redis(redis, cluster):

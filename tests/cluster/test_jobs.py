@@ -285,7 +285,7 @@ def test_records_of_the_first_format_are_read_and_later_ones_are_refused(cluster
     for name in ("first", "later"):
         (tmp_path / name).mkdir()
         shutil.copyfile(FIXTURE, tmp_path / name / "journal.aof")
-    with closing(open_journal(str(tmp_path / "later"), None, "head", lambda _: None, print)) as log:
+    with closing(open_journal(str(tmp_path / "later"), None, "head", id, print, print)) as log:
         log.set("submissions", b"next", {"version": 2})
     with pytest.raises(Exception, match="the job next in format 2"):
         cluster.add_node(state_dir=str(tmp_path / "later"))

@@ -48,6 +48,7 @@ class Node:
         self.scheduler = self.agent.scheduler
         self.objects = self.scheduler.objects
         self.post.handlers.update(read=self.transfers.read, chunk=self.transfers.chunk)
+        self.post.handlers.update(report=world.note, not_admitted=world.note)
         self.head = None
         if role == "head":
             world.head = self

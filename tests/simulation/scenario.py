@@ -30,7 +30,7 @@ class Scenario:
         self.ledger.node_count = node_count or usual_count
         self.ledger.is_destructive = world.chance(0.5)
         self.lineage_bytes = self.random.choice((2000, 1 << 30, 1 << 30))
-        gentle = [self._drain, self._cut_briefly, self._pause_head, self._join]
+        gentle = [self._drain, self._cut_briefly, self._pause_head, self._join, self._fill_disk]
         rough = [self._crash_worker, self._crash_node, self._cut_off, self._crash_head]
         rough += [self._crash_node, self._crash_worker, self._kill_driver]
         # Each run has only some kinds, so that one does not mask the effects of another.
@@ -131,6 +131,10 @@ class Scenario:
         if head.paused_until < self.world.now - NODE_TIMEOUT_S:
             head.paused_until = self.world.now + self.random.uniform(0.1, 2 * NODE_TIMEOUT_S)
             self.world.note(head, "is paused until", head.paused_until)
+
+    def _fill_disk(self):
+        self.world.disk_full_until = self.world.now + self.random.uniform(0.1, 3 * NODE_TIMEOUT_S)
+        self.world.note("the journal's disk is full until", self.world.disk_full_until)
 
     # Faults that may.
 

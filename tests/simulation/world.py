@@ -19,6 +19,7 @@ class World:
         self.nodes = {}  # By key, the dead ones too.
         self.head = None  # The latest, which may be dead.
         self.disk = {}
+        self.disk_full_until = -1.0
         self.ledger = Ledger(self)
         self.latency_s = self.random.choice((0.0002, 0.002, 0.01))
         self.stall_chance = self.random.choice((0, 0.01, 0.05))
@@ -94,7 +95,7 @@ class World:
 
 
 class SlowJournal(Journal):
-    """Commits in batches, after a delay. A head that crashes loses the batch under way."""
+    """Commits in batches, after a delay or an outage. A head that crashes loses the open batch."""
 
     def __init__(self, world, node):
         super().__init__()
@@ -119,12 +120,22 @@ class SlowJournal(Journal):
         else:
             callback()
 
+    def stored(self, table):
+        rows = self._world.disk.items()
+        return {key: decode_plain(data) for (name, key), data in rows if name == table}
+
     def _change(self, entry, data):
         if not self._changes:
             self._world.later(self._world.delay(0.005), self._commit, on=self._node)
         self._changes[entry] = data
 
     def _commit(self):
+        if self._world.now < self._world.disk_full_until:
+            self.outage = "The disk is full."
+            self._world.later(0.05, self._commit, on=self._node)
+            return
+        self.outage = None
+        self.commit_count += 1
         changes, waiters, self._changes, self._waiters = self._changes, self._waiters, {}, []
         for (table, key), data in changes.items():
             if data is None:

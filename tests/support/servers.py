@@ -1,10 +1,12 @@
 """A real Redis server, and ports for servers that a test restarts."""
 
+import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -23,7 +25,7 @@ def steady_port():
 class Redis:
     """It wants a password, and saves nothing. Skips the test if Redis is not installed."""
 
-    def __init__(self, folder, use_tls=False, ip="127.0.0.1"):
+    def __init__(self, folder, *options, use_tls=False, ip="127.0.0.1"):
         if not shutil.which("redis-server"):
             pytest.skip("needs redis-server")
         self.port = str(steady_port())
@@ -34,8 +36,8 @@ class Redis:
             self.url = f"rediss://{LOGIN}127.0.0.1:{self.port}?ssl_ca_certs={pem}"
             self._options[-2:] = ["--port", "0", "--tls-port", self.port]
             self._options += ["--tls-cert-file", pem, "--tls-key-file", pem]
-            self._options += ["--tls-auth-clients", "no"]
-        self._options += ["--bind", ip]
+            self._options += ["--tls-ca-cert-file", pem, "--tls-auth-clients", "no"]
+        self._options += ["--bind", ip, *options]
         self.start()
 
     def __enter__(self):
@@ -52,6 +54,13 @@ class Redis:
     def kill(self):
         with self.process:
             self.process.kill()
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        yield
+        self.process.send_signal(signal.SIGCONT)
 
     def cli(self, *words, **options):
         command = ["redis-cli", "-p", self.port, "-a", PASSWORD, *words]

@@ -10,6 +10,7 @@ from raylite._cluster.planning import plan
 
 if TYPE_CHECKING:
     from raylite._cluster.head import Head
+    from raylite._cluster.journal import Journal
     from raylite._core.scheduler.records import Member
 
 _REMEMBERED_REMOVALS = 1000
@@ -24,17 +25,16 @@ class _Attempt(NamedTuple):
 
 
 class Groups:
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, journal: Journal) -> None:
         self._head = head
         # Each row is what the creator gave, with its job, its state, and a node key or None for
         # each bundle.
-        self._rows: dict[bytes, dict[str, Any]] = dict(head.journal.tables.get("groups", {}))
+        self._rows: dict[bytes, dict[str, Any]] = dict(journal.tables.get("groups", {}))
         self._removed: dict[bytes, dict[str, Any]] = {}
         self._attempts: dict[int, _Attempt] = {}
         self._attempt_count = 0
         self._tick_count = 0
         self._waiters: dict[bytes, list[Callable[[bool], None]]] = {}
-        head.agent.post.handlers["prepared"] = self._prepared
 
     def handlers(self) -> dict[str, Callable[..., Any]]:
         return {
@@ -45,6 +45,14 @@ class Groups:
             "find_group": lambda _, name: self._find(name),
             "await_group": self._await,
         }
+
+    def as_in(self, journal: Journal) -> Groups:
+        """Return the groups that a journal has, with the removed ones that it does not."""
+        groups = Groups(self._head, journal)
+        groups._removed = {
+            key: row for key, row in self._removed.items() if key not in groups._rows
+        }
+        return groups
 
     def has_unplaced(self) -> bool:
         return any(None in row["nodes"] for row in self._rows.values())
@@ -155,7 +163,7 @@ class Groups:
             bundles = {(group_id, index): row["bundles"][index] for index in some}
             self._head.send(key, "prepare", self._attempt_count, bundles)
 
-    def _prepared(self, node: Member, number: int, has_all: bool) -> None:
+    def prepared(self, node: Member, number: int, has_all: bool) -> None:
         attempt = self._attempts.get(number)
         if attempt is None:
             return

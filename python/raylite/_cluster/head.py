@@ -1,6 +1,7 @@
 """The head's role: the cluster's cold tables, and the only say in whether a node is dead.
 
-No task passes through here. Whatever the head announces, it has first stored in its journal.
+No task passes through here. Whatever the head says of its tables, it has first stored in its
+journal. During an outage of that, changes wait, and questions are answered from what is stored.
 It has no I/O and no clock of its own, so it runs in the simulation too.
 """
 
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._cluster.detached import DetachedActors
 from raylite._cluster.groups import Groups
 from raylite._cluster.packages import Packages
+from raylite._cluster.stored import READS, StoredTables
 from raylite._cluster.submissions import Submissions
 from raylite._cluster.tables import Answers, KeyValues, Names
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _LONGEST_TICK_S = 0.5  # A longer one means that the head itself was stopped.
 _HANGUP_GRACE_S = 2.0
+_ADMISSION_S = 5.0  # For which a node waits to join during an outage, before it is told why.
 # Each view goes to each node. Past this many such copies in a tick, views wait for their turn.
 _VIEW_COPIES_PER_TICK = 10_000
 _REMEMBERED_JOBS = 10_000
@@ -63,6 +66,9 @@ class Head:
         self._jobs = {key.decode(): node for key, node in journal.tables.get("jobs", {}).items()}
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._registered: dict[int, Member] = {}
+        self._joining_s: dict[int, float] = {}  # For those of them that have had no welcome yet.
+        self._open_reads: dict[tuple[Member, int], tuple[str, tuple[Any, ...]]] = {}
+        self._stored: StoredTables | None = None
         self._silence_s = {key: 0.0 for key, row in self.nodes.items() if row["reason"] is None}
         self._hangup_s: dict[int, float] = {}  # The time left for a node to dial again.
         self._new_views: dict[int, dict[str, Any]] = {}
@@ -74,8 +80,8 @@ class Head:
         }
         self._visitors: set[int] = set()  # Drivers' nodes that have left nothing to be named for.
         self.names = Names(journal)
-        self.groups = Groups(self)
-        self.submissions = Submissions(self)
+        self.groups = Groups(self, journal)
+        self.submissions = Submissions(self, journal)
         self.detached = DetachedActors(self, set(self._silence_s))
         self.packages = Packages(journal, lambda: self._jobs.keys() | self.detached.job_ids())
         self._answers = Answers(journal)
@@ -85,7 +91,7 @@ class Head:
             "fenced": self._fenced,
             "leave": self._leave,
             "start_job": self._start_job,
-            "end_job": lambda _, job_id: self._end_job(job_id),
+            "end_job": lambda _, job_id: self._end_job(job_id, is_final=True),
             "forward": lambda node, message: self._post.receive(node.key, [message]),
             "sync": self._sync,
             **self.names.handlers(),
@@ -95,7 +101,10 @@ class Head:
             **self.submissions.handlers(),
             **key_values.handlers(),
         }
-        self._post.handlers.update(register=self._register, ask=self._ask, view=self._view)
+        self._post.handlers.update(
+            register=self._register, ask=self._ask, view=self._view, prepared=self.groups.prepared
+        )
+        journal.purge()  # The last head may have ended before it could.
         for key in list(self._silence_s):
             if self.nodes[key]["facts"]["role"] == "head":
                 self.declare_dead(key, "it was the head, and the head was restarted")
@@ -104,6 +113,7 @@ class Head:
         """Record nothing more. The end of this node's own work must not reach the tables."""
         self.agent.on_actor_change = None
         self._registered.clear()
+        self._joining_s.clear()
         self._silence_s.clear()
         self._hangup_s.clear()
 
@@ -123,10 +133,17 @@ class Head:
         for key in sorted(self._registered, key=self.agent.me.key.__eq__):
             self.send(key, *message)
 
+    def _announce_now(self, *message: Any) -> None:
+        """For what no restart of the head can undo. A welcome has what its node missed."""
+        for key, node in self._registered.items():
+            if key not in self._joining_s:
+                self._deliver(node, message)
+
     def report(self, text: str) -> None:
-        """Tell every driver in the cluster."""
+        """Tell every driver in the cluster, at once."""
         for job_id, key in self._jobs.items():
-            self.send(key, "report", job_id, text, None)
+            if key in self._registered:
+                self._deliver(self._registered[key], ("report", job_id, text, None))
 
     def heard(self, key: int) -> None:
         if key in self._silence_s:
@@ -157,6 +174,37 @@ class Head:
         self.packages.tick(elapsed_s)
         self.submissions.tick(elapsed_s)
         self._spread_views()
+        self.journal.tick(elapsed_s)
+        if self.journal.outage is not None:
+            self._ride_out(elapsed_s)
+
+    def _ride_out(self, elapsed_s: float) -> None:
+        """Attend to those who began to wait for the journal before its outage was known."""
+        reads, self._open_reads = self._open_reads, {}
+        for (node, number), question in reads.items():
+            self._answer_from_stored(node, number, *question)
+        for key, waited_s in list(self._joining_s.items()):
+            node = self._registered[key]
+            self._joining_s[key] += elapsed_s
+            if self.nodes[key]["facts"].get("is_onlooker"):
+                # It leaves nothing behind, so the next head need not know of it.
+                self._welcome(node, {**self._stored_tables().nodes, key: self.nodes[key]}, [])
+            elif waited_s <= _ADMISSION_S < waited_s + elapsed_s:
+                self._deliver(node, ("not_admitted", self.journal.outage))
+
+    def _stored_tables(self) -> StoredTables:
+        if self._stored is None or self._stored.commit_count != self.journal.commit_count:
+            self._stored = StoredTables(self)
+        return self._stored
+
+    def _answer_from_stored(
+        self, node: Member, number: int, name: str, arguments: tuple[Any, ...]
+    ) -> bool:
+        """Return False if the answer must wait. A node ignores a second answer."""
+        value = self._stored_tables().handlers.get(name, self._handlers[name])(node, *arguments)
+        if not callable(value):
+            self._deliver(node, ("answer", number, value))
+        return not callable(value)
 
     def is_pressed(self) -> bool:
         """Whether something waits for the next ticks."""
@@ -168,6 +216,7 @@ class Head:
         self._write_node(key, reason=reason, successor=successor)
         for table in (self._registered, self.views, self._new_views, self._hangup_s):
             table.pop(key, None)
+        self._joining_s.pop(key, None)
         self._unfenced[key] = set(self._silence_s)
         for dead in list(self._unfenced):
             self._count_fence(key, dead)
@@ -193,25 +242,44 @@ class Head:
         self._write_node(node.key, facts=facts, reason=None, successor=0, is_forgotten=False)
         self._registered[node.key] = node
         self._silence_s[node.key] = 0.0
+        self._joining_s[node.key] = 0.0
+        tables = dict(self.nodes), self.groups.removed_ids()
+        self.journal.after_commit(partial(self._welcome, node, *tables))
+        self.groups.node_registered(node.key, bundles)
+
+    def _welcome(self, node: Member, nodes: dict[int, Any], removed_groups: list[bytes]) -> None:
+        self._joining_s.pop(node.key, None)
         snapshot = {
-            "nodes": dict(self.nodes),
+            "nodes": nodes,
             "views": dict(self.views),
-            "removed_groups": self.groups.removed_ids(),
+            "removed_groups": removed_groups,
             "ended_jobs": list(self._ended_jobs),
         }
-        self.send(node.key, "welcome", snapshot)
-        self.groups.node_registered(node.key, bundles)
+        self._deliver(node, ("welcome", snapshot))
 
     def _ask(self, node: Member, number: int, name: str, arguments: tuple[Any, ...]) -> None:
         if node.key not in self._registered:
             return  # It has been declared dead, and this node has yet to hear of that itself.
-        reply = partial(self.send, node.key, "answer", number)
+        if name in READS:
+            if self.journal.outage and self._answer_from_stored(node, number, name, arguments):
+                return
+            self._open_reads[node, number] = name, arguments
+        reply = partial(self._reply, node, number)
         request = partial(self._handlers[name], node, *arguments)
         value = self._answers.once(node, number, request) if name in _NOT_REPEATABLE else request()
         if callable(value):
+            self._open_reads.pop((node, number), None)
             value(reply)
         else:
             reply(value)
+
+    def _reply(self, node: Member, number: int, value: Any) -> None:
+        def deliver() -> None:
+            self._open_reads.pop((node, number), None)
+            self._deliver(node, ("answer", number, value))
+
+        if node.key in self._registered:
+            self.journal.after_commit(deliver)
 
     def _view(self, node: Member, view: dict[str, Any]) -> None:
         if node.key in self._registered:
@@ -226,16 +294,20 @@ class Head:
         if self._new_views:
             count = max(_VIEW_COPIES_PER_TICK // max(len(self._registered), 1), 1)
             keys = dict.fromkeys([*islice(self._new_views, count), *urgent])
-            self.announce("views", {key: self._new_views.pop(key) for key in keys})
+            self._announce_now("views", {key: self._new_views.pop(key) for key in keys})
 
     def _sync(self, node: Member) -> None:
         self._spread_views()
         if self._new_views:
-            self.send(node.key, "views", dict(self._new_views))
+            self._deliver(node, ("views", dict(self._new_views)))
 
     def _leave(self, node: Member, reason: str, successor: int, leaves_objects: bool) -> None:
-        if self.nodes[node.key]["facts"]["role"] == "driver" and not leaves_objects:
+        row = self.nodes[node.key]
+        if row["facts"]["role"] == "driver" and not leaves_objects:
             self._visitors.add(node.key)
+            if row["facts"].get("is_onlooker"):  # It can go before its leaving is stored.
+                farewell = {**row, "reason": reason, "successor": successor}
+                self._deliver(node, ("node", node.key, farewell))
         self.declare_dead(node.key, reason, successor)
 
     def _fenced(self, node: Member, dead: int) -> None:
@@ -256,11 +328,12 @@ class Head:
         self._jobs[job_id] = node.key
         self.journal.set("jobs", job_id.encode(), node.key)
         if self.journal.outage is not None:
-            self.send(node.key, "report", job_id, self.journal.outage, None)
+            self._deliver(node, ("report", job_id, self.journal.outage, None))
 
-    def _end_job(self, job_id: str) -> None:
+    def _end_job(self, job_id: str, is_final: bool = False) -> None:
+        """An end that `is_final` has happened, whatever the journal says, and so need not wait."""
         self._jobs.pop(job_id, None)
         self._ended_jobs.append(job_id)
         self.groups.job_ended(job_id)
         self.journal.delete("jobs", job_id.encode())
-        self.announce("job_ended", job_id)
+        (self._announce_now if is_final else self.announce)("job_ended", job_id)

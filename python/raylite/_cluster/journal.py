@@ -2,15 +2,17 @@
 
 Writes reach the writer thread only between the loop's events, and each batch is stored whole or
 not at all, so a restarted head never finds an event half done. The order of a table's keys is
-not kept. The writer holds an encoded copy of the tables: during an outage it updates only that,
-and afterwards it replaces whatever the back end has.
+not kept. A batch that fails is tried again, with the writes that have come since, until it is
+stored. The writer holds an encoded copy of what is stored, to refill a back end that has lost it.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,23 +25,41 @@ Changes = dict[tuple[str, bytes], bytes | None]  # None deletes.
 _PROBE_S = 1.0
 _FIRST_RETRY_S = 0.05
 _LAST_RETRY_S = 2.0
+_STALL_S = 3.0
 _CLOSE_S = 5.0
+_PURGE_PAUSE = 20  # After a purge, the next that nobody waits for waits so many times as long.
+
+
+class StoreError(OSError):
+    """A back end's failure, with a sentence that says what to do about it."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
+class TakenOverError(OSError):
+    """Another head has the journal now, and this one must never write to it again."""
 
 
 class Backend(Protocol):
-    """After any failure, the next call is `rewrite` or `close`."""
-
     place: str  # For messages, and so without a password.
+    remedy: str  # For a failure that brings none of its own.
 
-    def load(self) -> Records: ...
+    def load(self) -> Records:
+        """Take the journal for this head, and read it."""
 
-    def append(self, changes: Changes) -> None:
-        """Store a batch, which may be empty. Raise if earlier ones have vanished."""
+    def write(self, records: Records, changes: Changes) -> None:
+        """Store a batch, which may be empty, on top of `records`. Restore those if they are lost.
 
-    def compact(self, records: Records) -> None:
-        """Drop garbage, if that is worth it."""
+        After a failure, the next batch has every key of the one that failed.
+        """
 
-    def rewrite(self, records: Records) -> None: ...
+    def has_garbage(self, records: Records) -> bool:
+        """Whether old records take so much room that they are worth a purge."""
+
+    def purge(self, records: Records) -> None:
+        """Drop every record that has been replaced or deleted."""
 
     def close(self) -> None: ...
 
@@ -50,6 +70,7 @@ class Journal:
     def __init__(self) -> None:
         self.tables: dict[str, dict[bytes, Any]] = {}  # As loaded. Empty tables are absent.
         self.outage: str | None = None  # The report of one that is going on.
+        self.commit_count = 0  # It grows whenever what is stored changes.
 
     def set(self, table: str, key: bytes, value: Any) -> None:
         pass
@@ -57,9 +78,19 @@ class Journal:
     def delete(self, table: str, key: bytes) -> None:
         pass
 
+    def purge(self, at_once: bool = False) -> None:
+        """Leave no byte of what has been deleted so far. `at_once` makes that part of the write."""
+
     def after_commit(self, callback: Callable[[], None]) -> None:
-        """Run `callback` once all earlier writes are durable, or have met an outage."""
+        """Run `callback` once all earlier writes are durable, however long that takes."""
         callback()
+
+    def stored(self, table: str) -> dict[bytes, Any]:
+        """Return a table without the writes that could still be lost."""
+        return {}
+
+    def tick(self, elapsed_s: float) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -71,8 +102,14 @@ def open_journal(
     name: str,
     call_on_loop: Callable[[Callable[[], None]], None],
     report: Callable[[str], None],
+    stop: Callable[[str], None],
+    check_nodes: Callable[[list[Any]], None] = lambda _: None,
 ) -> Journal:
-    """Load the journal of the cluster `name` from Redis, or else from a file in `folder`."""
+    """Load the journal of the cluster `name` from Redis, or else from a file in `folder`.
+
+    `stop` gets the reason if another head takes the journal over. Redis has no lock, so before
+    this head takes it, `check_nodes` gets the rows of the nodes, and may raise.
+    """
     backend: Backend
     if redis_url:
         from raylite._cluster.journal_redis import RedisBackend
@@ -83,10 +120,32 @@ def open_journal(
 
         backend = FileBackend(folder, name, lambda text: call_on_loop(partial(report, text)))
     try:
-        return _DurableJournal(backend, call_on_loop, report)
+        if redis_url:
+            assert isinstance(backend, RedisBackend)
+            check_nodes([_decode(backend, *item) for item in backend.peek("nodes").items()])
+        return _DurableJournal(backend, call_on_loop, report, stop)
     except BaseException:
         backend.close()
         raise
+
+
+def apply(changes: Changes, records: Records) -> Records:
+    for entry, data in changes.items():
+        if data is None:
+            records.pop(entry, None)
+        else:
+            records[entry] = data
+    return records
+
+
+def _decode(backend: Backend, entry: tuple[str, bytes], data: bytes) -> Any:
+    try:
+        return decode_plain(data)
+    except Exception as error:
+        raise OSError(
+            f"The journal in {backend.place} is damaged: the entry {entry[1]!r} of the table "
+            f"{entry[0]!r} cannot be read. Restore a backup, or delete that entry."
+        ) from error
 
 
 class _DurableJournal(Journal):
@@ -95,26 +154,30 @@ class _DurableJournal(Journal):
         backend: Backend,
         call_on_loop: Callable[[Callable[[], None]], None],
         report: Callable[[str], None],
+        stop: Callable[[str], None],
     ) -> None:
         super().__init__()
         self._backend = backend
         self._call_on_loop = call_on_loop
         self._report = report
+        self._stop = stop
         self._lock = threading.Condition()
-        self._records = backend.load()  # Only the writer changes it, under the lock.
+        # The writes pass through these four. Only the writer changes the last two, under the lock.
+        self._staged: Changes = {}  # The writer may not see them yet.
         self._changes: Changes = {}
-        self._staged: Changes = {}  # Those that the writer may not see yet.
-        self._write_count = self._durable_count = 0  # Of handfuls of staged changes.
+        self._batch: Changes = {}  # It is being stored, or has failed.
+        self._records = backend.load()
+        # These count handfuls of staged changes, as `commit_count` does.
+        self._write_count = 0
+        self._purged_count = -1
+        self._purge_soon_count = self._purge_now_count = -1
+        self._purge_at = 0.0
         self._waiters: deque[tuple[int, Callable[[], None]]] = deque()
+        self._waited_s, self._waited_count = 0.0, 0
+        self._remedy: str | None = None  # That of the outage.
         self._is_down = self._is_closing = self._is_closed = False
         for (table, key), data in self._records.items():
-            try:
-                self.tables.setdefault(table, {})[key] = decode_plain(data)
-            except Exception as error:
-                raise OSError(
-                    f"The journal in {backend.place} is damaged: the entry {key!r} of the table "
-                    f"{table!r} cannot be read. Restore a backup, or delete that entry."
-                ) from error
+            self.tables.setdefault(table, {})[key] = _decode(backend, (table, key), data)
         self._writer = threading.Thread(target=self._work, name="journal", daemon=True)
         try:
             self._writer.start()
@@ -127,13 +190,33 @@ class _DurableJournal(Journal):
     def delete(self, table: str, key: bytes) -> None:
         self._change((table, key), None)
 
+    def purge(self, at_once: bool = False) -> None:
+        self._purge_soon_count = self._needed_count()
+        if at_once:
+            self._purge_now_count = self._purge_soon_count
+
     def after_commit(self, callback: Callable[[], None]) -> None:
         with self._lock:
-            count = self._write_count + bool(self._staged)
-            if self._waiters or not self._is_settled(count):
-                self._waiters.append((count, callback))
+            if self._waiters or self._needed_count() > self.commit_count:
+                self._waiters.append((self._needed_count(), callback))
                 return
         callback()
+
+    def stored(self, table: str) -> dict[bytes, Any]:
+        with self._lock:
+            rows = {key: data for (name, key), data in self._records.items() if name == table}
+        return {key: decode_plain(data) for key, data in rows.items()}
+
+    def tick(self, elapsed_s: float) -> None:
+        """Notice a store that neither fails nor answers."""
+        if self._waited_count != self.commit_count or self.commit_count == self._write_count:
+            self._waited_s, self._waited_count = 0.0, self.commit_count
+            return
+        self._waited_s += elapsed_s
+        with self._lock:
+            if self._waited_s < _STALL_S or self.outage or self._waited_count != self.commit_count:
+                return
+        self._begin_outage(f"a write has not finished in {_STALL_S:g} s", self._backend.remedy)
 
     def close(self) -> None:
         self._hand_over()
@@ -146,6 +229,9 @@ class _DurableJournal(Journal):
         with self._lock:
             self._is_closed = True
 
+    def _needed_count(self) -> int:
+        return self._write_count + bool(self._staged)
+
     def _change(self, entry: tuple[str, bytes], data: bytes | None) -> None:
         if not self._staged:
             self._post(self._hand_over)
@@ -155,7 +241,7 @@ class _DurableJournal(Journal):
         staged, self._staged = self._staged, {}
         with self._lock:
             for entry, data in staged.items():
-                if data is not None or entry in self._records:
+                if data is not None or entry in self._records or entry in self._batch:
                     self._changes[entry] = data
                 else:
                     self._changes.pop(entry, None)
@@ -163,20 +249,34 @@ class _DurableJournal(Journal):
             if not self._is_down:
                 self._lock.notify()
 
-    def _is_settled(self, count: int) -> bool:
-        return count <= self._durable_count or self._is_down or self._is_closed
-
     def _call_back(self) -> None:
-        while self._waiters and self._is_settled(self._waiters[0][0]):
+        while self._waiters and self._waiters[0][0] <= self.commit_count:
             try:
                 self._waiters.popleft()[1]()
             except BaseException:
                 self._post(self._call_back)
                 raise
 
+    def _begin_outage(self, cause: str, remedy: str) -> None:
+        self.outage = (
+            f"Cannot write the journal in {self._backend.place}: {cause}. {remedy} Running work "
+            "goes on. Whatever changes the head's tables waits until the journal works again."
+        )
+        if remedy != self._remedy:
+            self._remedy = remedy
+            self._report(self.outage)
+
+    def _committed(self) -> None:
+        if self.outage is not None:
+            self.outage = self._remedy = None
+            self._report(f"The journal in {self._backend.place} works again, and is up to date.")
+        self._call_back()
+
     def _post(self, callback: Callable[[], None]) -> None:
         if not self._is_closed:  # The loop may be gone.
             self._call_on_loop(callback)
+
+    # The writer's thread.
 
     def _work(self) -> None:
         retry_s = _FIRST_RETRY_S
@@ -185,50 +285,50 @@ class _DurableJournal(Journal):
             with self._lock:
                 self._lock.wait_for(self._has_work, retry_s if self._is_down else _PROBE_S)
                 is_last, count = self._is_closing, self._write_count
-                changes, self._changes = self._changes, {}
-                for entry, data in changes.items():
-                    if data is None:
-                        del self._records[entry]
-                    else:
-                        self._records[entry] = data
-            self._store(changes, count)
+                self._batch.update(self._changes)
+                self._changes = {}
+            try:
+                self._store(count)
+                self._tidy(count, is_last)
+            except TakenOverError as error:
+                self._post(partial(self._stop, str(error)))
+                break
+            except Exception as error:
+                self._is_down = True
+                cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+                remedy = getattr(error, "remedy", self._backend.remedy)
+                self._post(partial(self._begin_outage, cause, remedy))
             retry_s = min(2 * retry_s, _LAST_RETRY_S) if self._is_down else _FIRST_RETRY_S
         self._backend.close()
 
     def _has_work(self) -> bool:
-        return self._is_closing or (self._durable_count < self._write_count and not self._is_down)
+        return self._is_closing or (self.commit_count < self._write_count and not self._is_down)
 
-    def _store(self, changes: Changes, count: int) -> None:
-        place = self._backend.place
-        try:
-            if self._is_down:
-                self._backend.rewrite(self._records)
-                self._settle(count, f"The journal in {place} works again, and is up to date.")
-            else:
-                self._backend.append(changes)
-                self._settle(count)
-                self._backend.compact(self._records)
-        except Exception as error:
-            if not self._is_down:
-                cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-                self._settle(
-                    None,
-                    f"Cannot write the journal in {place}: {cause}. The cluster carries on and "
-                    "the head keeps trying; until it succeeds, a restart of the head would lose "
-                    "recent changes.",
-                )
-
-    def _settle(self, count: int | None, news: str = "") -> None:
-        """Note that `count` writes are durable, or with None that an outage has begun."""
+    def _store(self, count: int) -> None:
+        self._backend.write(self._records, self._batch)
         with self._lock:
-            self._is_down = count is None
-            self._durable_count = count or self._durable_count
-            has_waiters = bool(self._waiters)
-        if news:
-            self._post(partial(self._tell, news, count is None))
-        if has_waiters:
-            self._post(self._call_back)
+            apply(self._batch, self._records)
+            self._batch = {}
+        if self._purged_count < min(self._purge_now_count, count):
+            self._purge(count)
+        with self._lock:
+            is_news = self._is_down or self.commit_count != count
+            self._is_down, self.commit_count = False, count
+        if is_news:
+            self._post(self._committed)
 
-    def _tell(self, news: str, is_outage: bool) -> None:
-        self.outage = news if is_outage else None
-        self._report(news)
+    def _tidy(self, count: int, is_last: bool) -> None:
+        is_wanted = self._purged_count < min(self._purge_soon_count, count)
+        is_due = is_wanted and (is_last or time.monotonic() >= self._purge_at)
+        if is_due or self._backend.has_garbage(self._records):
+            # Appending can go on with no room for a copy. The next write finds any worse trouble.
+            with suppress(OSError):
+                self._purge(count)
+
+    def _purge(self, count: int) -> None:
+        started_at = time.monotonic()
+        try:
+            self._backend.purge(self._records)
+            self._purged_count = count
+        finally:
+            self._purge_at = started_at + _PURGE_PAUSE * (time.monotonic() - started_at)

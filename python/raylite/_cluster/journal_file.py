@@ -3,6 +3,9 @@
 The first command sets the version. Each batch ends with a seal: a command that sets the field
 "crc" of the journal's own hash to the batch's CRC-32. Only sealed batches count. What follows the
 last good one is a torn write if it contains no seal, and otherwise damage.
+
+The head locks the file, and also journal.lock, which a rewrite does not replace. Either may be
+removed under it, so it checks at each write that the journal's path still leads to its own file.
 """
 
 from __future__ import annotations
@@ -14,18 +17,18 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
+from raylite._cluster.journal import Changes, Records, StoreError, TakenOverError, apply
 from raylite._cluster.resp import Keys, check_version, pack, unpack
-
-if TYPE_CHECKING:
-    from raylite._cluster.journal import Changes, Records
 
 _COMPACT_BYTES = 1 << 20
 _SEAL = re.compile(rb":_journal\r\n\$3\r\ncrc\r\n\$8\r\n.{8}\r\n", re.DOTALL)
+_MAKE_ROOM = "Make room on that disk."
 
 
 class FileBackend:
+    remedy = "Check that disk, and that the head can write to that folder."
+
     def __init__(self, folder: str, name: str, report: Callable[[str], None]) -> None:
         self._folder = os.path.abspath(folder)
         self.place = f"{self._folder}/journal.aof"
@@ -35,22 +38,24 @@ class FileBackend:
         self._fd = self._lock_fd = -1
         self._size_bytes = 0
         self._review_bytes = _COMPACT_BYTES
+        self._is_torn = False  # Bytes of a failed write may follow the good part.
+        self._is_folder_synced = True
+        self._has_old_records = False
 
     def load(self) -> Records:
         with self._opening():
-            os.makedirs(self._folder, 0o700, exist_ok=True)
-            # A rewrite replaces the journal, so the lock needs a file of its own.
-            self._lock_fd = os.open(f"{self._folder}/journal.lock", os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock_folder()
             self._fd = os.open(self.place, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with open(self._fd, "rb", closefd=False) as file:
                 data = file.read()
         records, self._size_bytes = self._replay(data)
+        self._has_old_records = True
         with self._opening():
             self._remove_draft()
             os.fchmod(self._fd, 0o600)
             if not self._size_bytes:
-                self.rewrite(records)
+                self._rewrite(records)
             elif self._size_bytes < len(data):
                 os.ftruncate(self._fd, self._size_bytes)
                 self._report(
@@ -60,55 +65,38 @@ class FileBackend:
             os.fdatasync(self._fd)  # A killed head may have left its last batch in the cache.
         return records
 
-    def append(self, changes: Changes) -> None:
-        if changes:
-            data = self._seal(b"".join(self._keys.command(*item) for item in changes.items()))
-            with open(self._fd, "ab", closefd=False) as file:
-                file.write(data)
-            os.fdatasync(self._fd)
-            self._size_bytes += len(data)
-        if not os.fstat(self._fd).st_nlink:
-            raise OSError("the file was removed")
+    def write(self, records: Records, changes: Changes) -> None:
+        with _naming_a_full_disk():
+            if not self._is_in_place():
+                self._rewrite(records)
+                self._report(f"The journal {self.place} was removed, and has been written again.")
+            if self._is_torn:
+                os.ftruncate(self._fd, self._size_bytes)
+            if changes:
+                data = self._seal(b"".join(self._keys.command(*item) for item in changes.items()))
+                self._is_torn = self._has_old_records = True
+                with open(self._fd, "ab", closefd=False) as file:
+                    file.write(data)
+                os.fdatasync(self._fd)
+                self._size_bytes += len(data)
+            self._is_torn = False
+            self._sync_folder()
+            if not self._is_in_place():
+                raise OSError("the file was removed")
 
-    def compact(self, records: Records) -> None:
+    def has_garbage(self, records: Records) -> bool:
         """Measuring takes a pass over the tables, so it waits until the file has grown by half."""
         if self._size_bytes < self._review_bytes:
-            return
+            return False
+        self._review_bytes = self._size_bytes * 3 // 2
         overhead = len(self._seal(self._keys.command(("", b""), b"")))
         live = sum(overhead + len(t) + len(key) + len(data) for (t, key), data in records.items())
-        if self._size_bytes > 2 * live:
-            old_fd = self._fd
-            try:
-                self.rewrite(records)
-            except OSError:
-                if self._fd != old_fd:  # Otherwise appending can go on, with no room for a copy.
-                    raise
-        self._review_bytes = max(_COMPACT_BYTES, self._size_bytes * 3 // 2)
+        return self._size_bytes > 2 * live
 
-    def rewrite(self, records: Records) -> None:
-        os.makedirs(self._folder, 0o700, exist_ok=True)
-        self._remove_draft()
-        fd = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        try:
-            with open(fd, "ab", closefd=False) as file:
-                file.write(self._seal(self._keys.set_version))
-                # Sealed one by one, so that a file cut short loses only its end.
-                file.writelines(self._seal(self._keys.command(*item)) for item in records.items())
-            os.fdatasync(fd)
-            os.replace(self._draft, self.place)
-            self._fd, fd = fd, self._fd
-        finally:
-            os.close(fd)
-            self._remove_draft()
-        self._size_bytes = os.fstat(self._fd).st_size
-        folder_fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(folder_fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
-                raise
-        finally:
-            os.close(folder_fd)
+    def purge(self, records: Records) -> None:
+        with _naming_a_full_disk():
+            if self._has_old_records:
+                self._rewrite(records)
 
     def close(self) -> None:
         for fd in (self._fd, self._lock_fd):
@@ -131,6 +119,68 @@ class FileBackend:
                 "writable and have room; --state-dir chooses another."
             ) from None
 
+    def _lock_folder(self) -> None:
+        path = f"{self._folder}/journal.lock"
+        with suppress(FileNotFoundError):
+            if self._lock_fd >= 0 and os.path.samestat(os.stat(path), os.fstat(self._lock_fd)):
+                return
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock_fd, fd = fd, self._lock_fd
+        finally:
+            with suppress(OSError):
+                os.close(fd)
+
+    def _is_in_place(self) -> bool:
+        """Return False if there is no journal, and raise if there is another."""
+        try:
+            if os.path.samestat(os.stat(self.place), os.fstat(self._fd)):
+                return True
+        except FileNotFoundError:
+            return False
+        raise TakenOverError(
+            f"its journal {self.place} was replaced, by another head or by hand. Give each head a "
+            "folder of its own with --state-dir"
+        )
+
+    def _rewrite(self, records: Records) -> None:
+        self._lock_folder()
+        self._remove_draft()
+        fd = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            with open(fd, "ab", closefd=False) as file:
+                file.write(self._seal(self._keys.set_version))
+                # Sealed one by one, so that a file cut short loses only its end.
+                file.writelines(self._seal(self._keys.command(*item)) for item in records.items())
+                size_bytes = file.tell()
+            os.fdatasync(fd)
+            self._is_in_place()
+            os.replace(self._draft, self.place)
+            self._fd, fd = fd, self._fd
+            self._size_bytes = size_bytes
+            self._review_bytes = max(_COMPACT_BYTES, size_bytes * 3 // 2)
+            self._is_torn = self._has_old_records = self._is_folder_synced = False
+        finally:
+            os.close(fd)
+            self._remove_draft()
+        self._sync_folder()
+
+    def _sync_folder(self) -> None:
+        if self._is_folder_synced:
+            return
+        folder_fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder_fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+                raise
+        finally:
+            os.close(folder_fd)
+        self._is_folder_synced = True
+
     def _remove_draft(self) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._draft)
@@ -152,11 +202,7 @@ class FileBackend:
                 case [b"HSET", self._keys.meta, b"crc", _]:
                     if self._seal(data[good:start]) != data[good:at]:
                         break
-                    for entry, value in changes.items():
-                        if value is None:
-                            records.pop(entry, None)
-                        else:
-                            records[entry] = value
+                    apply(changes, records)
                     changes, good = {}, at
                 case [b"HSET", key, field, value] if table := self._keys.table(key):
                     changes[table, field] = value
@@ -186,3 +232,13 @@ class FileBackend:
             "Restore a backup, move it away to start an empty cluster, or give up the later "
             f"changes with: truncate -s {good} {self.place}"
         )
+
+
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StoreError(os.strerror(error.errno), _MAKE_ROOM) from None
+        raise

@@ -2,6 +2,7 @@
 
 A table is the hash raylite:<cluster name>:<table>, and its values are plain-encoded. The hash
 raylite:<cluster name>:_journal describes the journal itself, and holds the format's version.
+In Redis it also has the epoch of the head that may write, and a mark while that refills the tables.
 """
 
 from __future__ import annotations
@@ -61,8 +62,11 @@ class Keys:
             return None
         return rest.decode(errors="replace")
 
+    def key(self, table: str) -> bytes:
+        return self.prefix + table.encode()
+
     def command(self, entry: tuple[str, bytes], data: bytes | None) -> bytes:
-        key = self.prefix + entry[0].encode()
+        key = self.key(entry[0])
         if data is None:
             return pack(b"HDEL", key, entry[1])
         return pack(b"HSET", key, entry[1], data)

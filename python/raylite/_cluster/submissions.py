@@ -18,6 +18,7 @@ from raylite._core.serialization.encoder import encode_plain
 
 if TYPE_CHECKING:
     from raylite._cluster.head import Head
+    from raylite._cluster.journal import Journal
     from raylite._core.scheduler.records import Member
 
 Row = dict[str, Any]
@@ -58,10 +59,10 @@ _SUPERVISOR: Row = {
 
 
 class Submissions:
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, journal: Journal) -> None:
         self._head = head
         self._rows: dict[str, Row] = {}
-        for key, row in head.journal.tables.get(_TABLE, {}).items():
+        for key, row in journal.tables.get(_TABLE, {}).items():
             if row["version"] != VERSION:
                 raise OSError(
                     f"The journal has the job {key.decode()} in format {row['version']}, and this "
@@ -80,7 +81,7 @@ class Submissions:
         return {
             "submit_job": self._submit,
             "submissions": lambda _: self.records(),
-            "submission": lambda _, name: self._find(name),
+            "submission": self._find,
             "stop_submission": self._stop,
             "delete_submission": self._delete,
             "note_submission": self._note,
@@ -91,7 +92,7 @@ class Submissions:
         }
 
     def records(self) -> list[Row]:
-        return sorted(self._rows.values(), key=lambda row: row["start_time"])
+        return sorted(map(dict, self._rows.values()), key=lambda row: row["start_time"])
 
     def tick(self, elapsed_s: float) -> None:
         for name in list(self._stopping_s):
@@ -159,9 +160,10 @@ class Submissions:
         self._head.packages.share(row["packages"], job["job_id"])
         return True
 
-    def _find(self, name: str) -> Row | None:
+    def _find(self, _: Member, name: str) -> Row | None:
         by_driver = (row for row in self._rows.values() if row["job_id"] == name)
-        return self._rows.get(name) or next(by_driver, None)
+        row = self._rows.get(name) or next(by_driver, None)
+        return row and dict(row)  # A copy, since the row may change before the answer is sent.
 
     def _stop(self, _: Member, name: str) -> bool:
         """Return whether the job had yet to end."""

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,6 +21,7 @@ Record = dict[str, Any]
 
 POLL_S = 0.1
 _ANSWER_S = 30.0
+_CHECK_HEAD_S = 1.0
 _ADDRESS_VARIABLES = "RAY_API_SERVER_ADDRESS", "RAYLITE_ADDRESS", "RAY_ADDRESS"
 _IF_HEAD_DIED = (
     "If its head has died, start that again with the same command: jobs on its node have then "
@@ -76,6 +78,22 @@ class JobLink:
         with self._asking() as runtime:
             return runtime.client.request(name, *arguments, timeout_s=_ANSWER_S)
 
+    def _change(self, name: str, *arguments: Any) -> Any:
+        """Like `ask`, but wait for the head's journal for as long as the head answers at all."""
+        outcome: Future[Any] = Future()
+
+        def request() -> None:
+            try:
+                outcome.set_result(runtime.client.request(name, *arguments))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        with self._asking() as runtime:
+            threading.Thread(target=request, daemon=True).start()
+            while not wait([outcome], _CHECK_HEAD_S).done:
+                runtime.client.request("kv_get", b"", b"", timeout_s=_ANSWER_S)
+            return outcome.result()
+
     def submit(self, entrypoint: str, submission_id: str | None, *rest: Any, **needs: Any) -> str:
         """The arguments are those of `make_order`."""
         from raylite._jobs.orders import make_order
@@ -86,7 +104,7 @@ class JobLink:
             with self._asking() as runtime:
                 files.upload(runtime)
         name = str(order["submission_id"])
-        if not self.ask("submit_job", order):
+        if not self._change("submit_job", order):
             raise JobError(
                 f"There is a job {name} already. Choose another id, or delete that job once it "
                 "has ended."
@@ -115,13 +133,13 @@ class JobLink:
         ]
 
     def stop(self, name: str) -> bool:
-        return bool(self.ask("stop_submission", self.record(name)["submission_id"]))
+        return bool(self._change("stop_submission", self.record(name)["submission_id"]))
 
     def delete(self, name: str) -> bool:
         record = self.record(name)
         if record["end_time"] is None:
             raise JobError(f"The job {name} is {record['status']}. Stop it before deleting it.")
-        return bool(self.ask("delete_submission", record["submission_id"]))
+        return bool(self._change("delete_submission", record["submission_id"]))
 
     def output(self, name: str, follows: bool) -> Iterator[tuple[Record, bytes]]:
         """Yield the job's record and more of its output, which is empty in a pause."""
