@@ -60,6 +60,7 @@ class Agent:
         self.me.facts = facts
         self.head: Member | None = None
         self.is_registered = False
+        self.has_joined = False  # It was once registered, with this head or an earlier one.
         self.jobs: dict[str, Job] = {}  # Those that are running.
         # An ended one is known for as long as something, such as a detached actor, belongs to it.
         self.known_jobs: WeakValueDictionary[str, Job] = WeakValueDictionary()
@@ -167,7 +168,7 @@ class Agent:
         for key in snapshot["nodes"]:
             self.post.members.setdefault(key, Member(key))
         unanswered = list(self._asks.items())
-        self.is_registered = True
+        self.is_registered = self.has_joined = True
         for number, (_, name, arguments) in unanswered:
             self.post.send(head, ("ask", number, name, arguments))
         # Those that were drained come first, since their objects may have passed to one that died.

@@ -34,6 +34,7 @@ DIAL_S = 5.0
 _HEAD_NOTICE_S = 3.0
 _HEAD_PATIENCE_S = {"node": 3600.0, "driver": 120.0}
 _PAUSED_HEAD_PATIENCE_S = 86400.0
+_LAST_REPORT_S = 0.1
 _PROBES = 3
 _SAME_RAYLITE = "Install the same raylite on both nodes."
 _FENCED = "It is no longer a member of this cluster: "
@@ -77,13 +78,13 @@ class Membership:
                 node.output.log,
                 node.report_failure,
             )
+        self.cluster_id = ""
         if self.role == "head":
             self.ip = self.ip or addresses.default_ip()
             self.head_address: Address = self.ip, self.port
             self._open_journal()
         else:
             self.head_address = tuple(settings["head"])
-            self.cluster_id = ""
             self._reach_head()
 
     @property
@@ -98,16 +99,19 @@ class Membership:
             f"head-{self.port}" if settings["redis"] else "head",
             node.threads.call_on_loop,
             self._report_everywhere,
+            self._give_way,
+            self._refuse_second_head,
         )
         self.cluster_id = self.journal.tables.get("cluster", {}).get(b"id") or os.urandom(8).hex()
-        if settings["redis"]:  # A file has a lock.
-            self._refuse_second_head()
         self.journal.set("cluster", b"id", self.cluster_id)
 
-    def _refuse_second_head(self) -> None:
-        for row in self.journal.tables.get("nodes", {}).values():
+    def _refuse_second_head(self, rows: list[Any]) -> None:
+        for row in rows:
             address = row["facts"]["ip"], row["facts"]["port"]
-            if row["facts"]["role"] != "head" or row["reason"] or addresses.is_local(address[0]):
+            is_own = address[0] == self.ip or (
+                not self._node.config["ip"] and addresses.is_local(address[0])
+            )
+            if row["facts"]["role"] != "head" or row["reason"] or is_own:
                 continue
             try:
                 self.dial(address, 0, "probe")[0].close()
@@ -124,6 +128,10 @@ class Membership:
         assert self._node.head is not None
         self._node.output.log(text)
         self._node.head.report(text)
+
+    def _give_way(self, reason: str) -> None:
+        self._report_everywhere(f"The head at {self.head_name} stops, because {reason}.")
+        self._node.stop(reason, _LAST_REPORT_S)
 
     def _reach_head(self) -> None:
         patience_s = _HEAD_PATIENCE_S["node"] if self._settings.get("is_rejoining") else 0
@@ -143,6 +151,7 @@ class Membership:
         self.loop.later(TICK_S, self._tick)
         self._node.agent.post.handlers["debugged"] = self._note_debugger
         self._node.agent.post.handlers["piece"] = self.network.take_piece
+        self._node.agent.post.handlers["not_admitted"] = partial(self._not_admitted, failed)
         if tracer := tracer_of(os.getpid()):
             self.expect_debugger(tracer, self._log_problem)
         if self._first_link is not None:
@@ -161,6 +170,13 @@ class Membership:
         if self._node.head is not None:
             for key in self._node.head.nodes:  # Some may have died while there was no head.
                 self._probe(key, _PROBES)
+
+    def _not_admitted(self, failed: Callable[[str], None], _: Member, outage: str) -> None:
+        text = f"The head at {self.head_name} cannot admit this node now. {outage}"
+        if self._node.agent.has_joined or self._settings.get("is_rejoining"):
+            self._node.report(None, text)
+        else:
+            failed(text)
 
     def record(self, node_id: str) -> None:
         """Leave the file by which drivers and `raylite stop` find this node."""

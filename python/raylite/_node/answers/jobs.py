@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from raylite._node.cluster_requests import Later
     from raylite._node.daemon import Node
     from raylite._query import Row
 
 
-def answer(node: Node) -> list[Row]:
-    records = [] if node.head is None else node.head.submissions.records()
-    return [*node.chronicle.jobs.values(), *map(_submitted, records)]
+def answer(node: Node) -> list[Row] | Later:
+    rows = list(node.chronicle.jobs.values())
+    if node.head is None:
+        return rows
+    return lambda reply: node.agent.ask_head(
+        lambda records: reply([*rows, *map(_submitted, records)]), "submissions"
+    )
 
 
 def _submitted(record: Row) -> Row:

@@ -30,6 +30,8 @@ def answer(node: Node) -> Any:
     chronicle = node.chronicle
     rows = [row for row, _ in chronicle.stalls.values()]
     rows += [*_pressure(node), *chronicle.problems, *_failures(node)]
+    if node.head is not None and node.head.journal.outage is not None:
+        rows.append(chronicle.problem("stall", None, node.head.journal.outage, True))
     suspects = [pair for each in node.scheduler.placer.workers if (pair := _suspect(each))]
     if not suspects:
         return rows
