@@ -126,7 +126,7 @@ class TestOnOneCluster:
             {"by": "me"},
         )
         assert info.error_type == JobErrorType.JOB_ENTRYPOINT_COMMAND_ERROR
-        assert info.runtime_env["env_vars"] == {"A": "a"} and "first None" in info.message
+        assert info.runtime_env["env_vars"] == {"A": "<redacted>"} and "first None" in info.message
         assert info.driver_info.id in done.stdout and info.start_time <= info.end_time
         assert client.get_job_info(info.job_id) == info
         (row,) = state.list_jobs(cluster.address, [("submission_id", "=", "first")])
@@ -241,6 +241,7 @@ class TestOnOneCluster:
             ({"entrypoint_num_cpus": -1}, ValueError, "entrypoint_num_cpus"),
             ({"entrypoint_resources": {"CPU": 1}}, ValueError, "CPU"),
             ({"entrypoint_label_selector": {"a": "in("}}, ValueError, "entrypoint_label_selector"),
+            ({"runtime_env": {"env_vars": {"A": "<redacted>"}}}, ValueError, "the value itself"),
             ({"metadata": {"n": 1}}, TypeError, "metadata"),
             ({"runtime_env": {"working_dir": "/no/such"}}, ValueError, "does not exist"),
         ]:
@@ -305,6 +306,7 @@ def test_records_of_the_first_format_are_read_and_later_ones_are_refused(cluster
         "running": ("FAILED", None),
         "pending": ("SUCCEEDED", 0),
     }
+    assert jobs["pending"].runtime_env["env_vars"] == {"NAME": "<redacted>"}
     assert jobs["succeeded"].metadata == {"key": "value"} and jobs["succeeded"].driver_info.pid
 
 

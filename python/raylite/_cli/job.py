@@ -131,7 +131,7 @@ def _stop(link: JobLink, options: dict[str, Any]) -> None:
 
 
 def _delete(link: JobLink, options: dict[str, Any]) -> None:
-    """Forget a job that has ended. Its log file stays."""
+    """Remove a job that has ended: its record, its logs and its files."""
     link.delete(options["id"])
     print(f"The job {options['id']} is deleted.")
 

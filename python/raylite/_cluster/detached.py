@@ -136,6 +136,7 @@ class DetachedActors:
         self._head.names.release(binary)
         journal.delete("actors", binary)
         journal.delete("actor_states", binary)
+        journal.purge()  # Its row had its env_vars and its arguments.
         assert actor.death is not None
         self._head.submissions.actor_died(binary, actor.death)
 

@@ -305,7 +305,8 @@ class Head:
         row = self.nodes[node.key]
         if row["facts"]["role"] == "driver" and not leaves_objects:
             self._visitors.add(node.key)
-            if row["facts"].get("is_onlooker"):  # It can go before its leaving is stored.
+            # Nothing is lost with it, so it can go before its leaving is stored.
+            if self.journal.outage or row["facts"].get("is_onlooker"):
                 farewell = {**row, "reason": reason, "successor": successor}
                 self._deliver(node, ("node", node.key, farewell))
         self.declare_dead(node.key, reason, successor)

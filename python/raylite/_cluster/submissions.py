@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._jobs import REDACTED
 
 if TYPE_CHECKING:
     from raylite._cluster.head import Head
@@ -84,6 +85,7 @@ class Submissions:
             "submission": self._find,
             "stop_submission": self._stop,
             "delete_submission": self._delete,
+            "deleted_jobs": self._deleted,
             "note_submission": self._note,
             "attach_submission": self._attach,
             "begin_submission": self._begin,
@@ -92,7 +94,7 @@ class Submissions:
         }
 
     def records(self) -> list[Row]:
-        return sorted(map(dict, self._rows.values()), key=lambda row: row["start_time"])
+        return sorted(map(_shown, self._rows.values()), key=lambda row: row["start_time"])
 
     def tick(self, elapsed_s: float) -> None:
         for name in list(self._stopping_s):
@@ -123,6 +125,7 @@ class Submissions:
     def _submit(self, _: Member, order: dict[str, Any]) -> bool:
         """Return False if another job has that id."""
         name, binary = order["submission_id"], order["actor"]
+        self._head.packages.release(order["packages"], order["uploader"])
         if name in self._rows:
             return bool(self._rows[name]["actor"] == binary)
         kept = "submission_id", "entrypoint", "metadata", "runtime_env", "message", "actor"
@@ -163,7 +166,7 @@ class Submissions:
     def _find(self, _: Member, name: str) -> Row | None:
         by_driver = (row for row in self._rows.values() if row["job_id"] == name)
         row = self._rows.get(name) or next(by_driver, None)
-        return row and dict(row)  # A copy, since the row may change before the answer is sent.
+        return row and _shown(row)
 
     def _stop(self, _: Member, name: str) -> bool:
         """Return whether the job had yet to end."""
@@ -182,9 +185,16 @@ class Submissions:
     def _delete(self, _: Member, name: str) -> bool:
         if name not in self._rows or self._rows[name]["end_time"] is None:
             return False
-        del self._rows[name]
+        row = self._rows.pop(name)
         self._head.journal.delete(_TABLE, name.encode())
+        self._head.packages.sweep()
+        self._head.journal.purge(at_once=True)
+        self._head.announce("job_deleted", _shown(row))
         return True
+
+    def _deleted(self, _: Member, supervisor_job_ids: list[str]) -> list[str]:
+        kept = {row["supervisor_job_id"] for row in self._rows.values()}
+        return [each for each in supervisor_job_ids if each not in kept]
 
     # What nodes and supervisors say.
 
@@ -254,6 +264,14 @@ class Submissions:
     def _write(self, row: Row, **changes: Any) -> None:
         row.update(changes)
         self._head.journal.set(_TABLE, row["submission_id"].encode(), row)
+
+
+def _shown(row: Row) -> Row:
+    """Return a copy, which later changes leave alone. A stored record may have env_vars' values."""
+    match row["runtime_env"]:
+        case {"env_vars": dict(variables), **rest}:
+            return row | {"runtime_env": rest | {"env_vars": dict.fromkeys(variables, REDACTED)}}
+    return dict(row)
 
 
 def _check_stored(name: str, row: Row) -> None:

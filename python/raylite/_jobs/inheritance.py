@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raylite import _control
+from raylite._jobs import settings_name
 from raylite._node.launch import node_record
 from raylite._system.sessions import Session
 
@@ -47,7 +48,7 @@ def put_first(variables: dict[str, str], name: str, folder: str) -> None:
 def bequeath(session: Session, job: dict[str, Any]) -> str:
     """Write what the drivers of a supervisor's job take over, and return the file's path."""
     submission = {"id": job["supervises"], "job_id": job["job_id"], "folder": os.getcwd()}
-    path = f"{session.path}/job-{job['job_id']}.json"
+    path = f"{session.path}/{settings_name(job['job_id'])}"
     with open(path, "w") as file:
         json.dump({"inherited": job["env_vars"], "submission": submission}, file)
     return path

@@ -14,6 +14,7 @@ from typing import Any
 
 from raylite import _inquiry, _lifecycle, _runtime, exceptions
 from raylite._jobs import log_name
+from raylite._notices import say
 from raylite._options import require
 from raylite._runtime import Runtime
 
@@ -102,7 +103,9 @@ class JobLink:
         with Submission() as files:
             order = make_order(files, entrypoint, submission_id, *rest, **needs)
             with self._asking() as runtime:
-                files.upload(runtime)
+                # For this order alone, or the files would stay for as long as this client does.
+                order["uploader"] = f"{runtime.job['job_id']}/{order['supervisor_job_id']}"
+                files.upload(runtime, order["uploader"])
         name = str(order["submission_id"])
         if not self._change("submit_job", order):
             raise JobError(
@@ -139,7 +142,12 @@ class JobLink:
         record = self.record(name)
         if record["end_time"] is None:
             raise JobError(f"The job {name} is {record['status']}. Stop it before deleting it.")
-        return bool(self._change("delete_submission", record["submission_id"]))
+        if not self._change("delete_submission", record["submission_id"]):
+            return False
+        with self._asking() as runtime:
+            for gap in _inquiry.ask(runtime, "job_erased", record).gaps.values():
+                say(f"{gap} Any files of the job {name} go when that machine's node is back.")
+        return True
 
     def output(self, name: str, follows: bool) -> Iterator[tuple[Record, bytes]]:
         """Yield the job's record and more of its output, which is empty in a pause."""

@@ -10,8 +10,10 @@ from typing import Any
 from raylite import _options
 from raylite._constraints import parse_selector
 from raylite._core.cluster.cluster import HEAD_KEY
+from raylite._jobs import REDACTED
 from raylite._options import RESOURCE_STEP, SPEC_VARIABLE, require, show
-from raylite._runtime_env.fields import HOOK, PACKAGE_URI
+from raylite._runtime_env import digests_in
+from raylite._runtime_env.fields import HOOK
 from raylite._runtime_env.submission import Submission, read_spec
 
 _ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,199}")  # It becomes part of a file's name.
@@ -39,6 +41,12 @@ def make_order(
     resources, selector = _demand(needs)
     _options.runtime_env("runtime_env", runtime_env)
     variables = files.merge({}, runtime_env or {})
+    for variable, value in variables.items():
+        if value == REDACTED:
+            raise ValueError(
+                f"runtime_env['env_vars'][{variable!r}] is {REDACTED!r}, as in another job's "
+                "record, which keeps no values. Give the value itself."
+            )
     waits = [f"room for {resources}"] * bool(resources)
     waits += [f"a node with the labels {needs['label_selector']}"] * bool(selector)
     waits += ["its runtime_env"] * (SPEC_VARIABLE in variables)
@@ -51,7 +59,7 @@ def make_order(
         "message": f"The job has not started yet.{why}",
         "actor": HEAD_KEY.to_bytes(4, "little") + os.urandom(12),
         "supervisor_job_id": os.urandom(4).hex(),
-        "packages": [each[0] for each in PACKAGE_URI.findall(variables.get(SPEC_VARIABLE, ""))],
+        "packages": digests_in(read_spec(variables)),
         "env_vars": json.loads(json.dumps(variables)),
         "folder": _own_folder(),
         "resources": resources if resources or selector else _ON_THE_HEAD,
@@ -98,8 +106,8 @@ def _public(variables: dict[str, str]) -> dict[str, Any]:
     spec.pop("version", None)
     if HOOK in spec:
         spec[HOOK] = spec[HOOK]["name"]
-    plain = {name: value for name, value in variables.items() if name != SPEC_VARIABLE}
-    return {**spec, "env_vars": json.loads(json.dumps(plain))} if plain else spec
+    names = [str.__str__(name) for name in variables if name != SPEC_VARIABLE]
+    return {**spec, "env_vars": dict.fromkeys(names, REDACTED)} if names else spec
 
 
 def _own_folder() -> str:

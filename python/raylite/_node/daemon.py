@@ -33,6 +33,7 @@ from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERS
 from raylite._node.chronicle import Chronicle
 from raylite._node.disk import Disk
 from raylite._node.drivers import Drivers
+from raylite._node.erasure import Erasure
 from raylite._node.expulsion import expel
 from raylite._node.inquiries import Inquiries
 from raylite._node.links import Link
@@ -109,6 +110,7 @@ class Node:
         self.inquiries = Inquiries(self)
         self.stack_listeners: set[Callable[[Process, Any], None]] = set()
         self.telemetry = Telemetry(self)
+        self.erasure = Erasure(self)
         self.drivers = Drivers(self)
         self.memory = MemoryMonitor(self, gauge, config["memory_threshold"])
         self._stalls = Stalls(self)
@@ -227,6 +229,7 @@ class Node:
             self.membership.network.send(key, messages)
 
     def joined(self) -> None:
+        self.erasure.catch_up()
         starter, self._starter = self._starter, None
         if starter is not None:
             if self.membership is not None and self.role != "driver":

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from raylite import _control
 from raylite._core.node.syscalls import memfd_create
+from raylite._jobs import submitted_id
 from raylite._node.templates import process_variables
 from raylite._options import SPEC_VARIABLE
-from raylite._runtime_env import EMPTY_LAYOUT
+from raylite._runtime_env import EMPTY_LAYOUT, digests_in, package_keys
 from raylite._runtime_env.fields import DEFAULT_TIMEOUT_S, INSTALLERS
 from raylite._runtime_env.requirements import variables_in
 from raylite._system.exits import describe_exit, kill_group
@@ -78,6 +79,8 @@ class Setup:
             "session": self._node.session.path,
             "log": self._log,
         }
+        keys = [key for each in digests_in(spec) for key in package_keys(order["job_id"], each)]
+        self._node.erasure.note_setup(self.job, keys, self._log)
         try:
             self._spawn(json.dumps(order).encode())
         except OSError as error:
@@ -167,6 +170,8 @@ class Setup:
             self._activity = value
         elif kind == "line":
             self._lines.append(value)
+        elif kind == "has_job_files":
+            self._node.erasure.note_setup(self.job, [value], self._log)
         elif kind == "fetch":
             self._node.agent.ask_head(self._pass_on, "get_package", value, *rest)
         elif kind == "lock" and rest[0]:
@@ -252,12 +257,19 @@ class Setups:
         for key, setup in list(self._setups.items()):
             if not setup.keep_house(now):
                 self._setups.pop(key).close()
-        busy = {setup.job for setup in self._setups.values() if setup.workers}
-        for job, name in list(self._job_locks):
-            if job.driver is None and job not in busy:
-                os.close(self._job_locks.pop((job, name)))
-                for key in [key for key in self._setups if key[0] is job]:
-                    self._setups.pop(key).close()
+        self._let_go({job for job, _ in self._job_locks if job.driver is None})
+
+    def release(self, supervisor_job_id: str) -> None:
+        """A submitted job is deleted. Unlock its files, unless a worker still runs in them."""
+        jobs = {key[0] for key in self._setups} | {job for job, _ in self._job_locks}
+        self._let_go({job for job in jobs if submitted_id(job.settings) == supervisor_job_id})
+
+    def _let_go(self, jobs: set[Job]) -> None:
+        jobs -= {setup.job for setup in self._setups.values() if setup.workers}
+        for job, name in [key for key in self._job_locks if key[0] in jobs]:
+            os.close(self._job_locks.pop((job, name)))
+        for key in [key for key in self._setups if key[0] in jobs]:
+            self._setups.pop(key).close()
 
     def close(self) -> None:
         for pid in self.by_pid:

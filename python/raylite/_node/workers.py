@@ -211,6 +211,7 @@ class Workers:
         if self._node.is_stopping:
             process.refuse("The node is stopping.")
         else:
+            self._node.erasure.note_worker(worker)
             process.start()
 
     def stop(self, worker: Worker, at_once: bool) -> None:

@@ -15,3 +15,15 @@ EMPTY_LAYOUT: dict[str, Any] = {
     "packages": [],  # The virtual environment's site-packages, if there is one.
     "command": None,  # What starts a template, unless that is in the node's own interpreter.
 }
+JOB_PREFIX = "job-"  # Of the cache's entries that no later job can use.
+
+
+def digests_in(spec: dict[str, Any]) -> list[str]:
+    """Return the digests of the packages that an environment names."""
+    uris = [spec.get("working_dir", ""), *spec.get("py_modules", ())]
+    return [uri.split("/")[2] for uri in uris if uri.startswith("raylite://")]
+
+
+def package_keys(job_id: str, digest: str) -> tuple[str, str, str]:
+    """Return the cache's keys for a package, for it as py_modules, and as a job's working_dir."""
+    return f"package-{digest}", f"modules-{digest}", f"{JOB_PREFIX}{job_id}-{digest}"

@@ -10,17 +10,18 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
+from raylite._runtime_env import JOB_PREFIX
 from raylite._runtime_env.archives import mebibytes
 from raylite._system.sessions import private_folder
 
 LIMIT_VARIABLE = "RAYLITE_ENV_CACHE_MIB"
-JOB_PREFIX = "job-"  # Of entries that no later job can use.
 _LIMIT_MIB = 10 << 10
 _KEPT_OF_ENDED_JOBS = 10
 _MANIFEST = "manifest.json"
@@ -65,10 +66,24 @@ class Cache:
             is_old = name.startswith(JOB_PREFIX) and of_jobs > _KEPT_OF_ENDED_JOBS
             if known_size is not None and known_size <= room and not is_old:
                 room -= known_size
-            elif (fd := self._lock(name, fcntl.LOCK_EX)) is not None:
-                self._remove(name)
-                os.unlink(f"{self.folder}/{name}.lock")
-                os.close(fd)
+            else:
+                self._evict(name)
+
+    def erase(self, key: str) -> bool:
+        """Remove an entry, with the copies made when it was damaged. Return False if in use."""
+        pattern = re.compile(rf"({re.escape(key)}(-\d+)?)\.lock")
+        names = [match[1] for each in os.listdir(self.folder) if (match := pattern.fullmatch(each))]
+        return sum(map(self._evict, names)) == len(names)
+
+    def _evict(self, name: str) -> bool:
+        if (fd := self._lock(name, fcntl.LOCK_EX)) is None:
+            return False
+        try:
+            self._remove(name)
+            os.unlink(f"{self.folder}/{name}.lock")
+        finally:
+            os.close(fd)
+        return True
 
     def _take(self, name: str, build: Callable[[str], None], may_change: bool) -> bool:
         """Return False if the entry is damaged, and cannot be built anew because it is in use."""

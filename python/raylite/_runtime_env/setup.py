@@ -21,8 +21,15 @@ from typing import Any
 from setproctitle import setproctitle
 
 from raylite import _control
-from raylite._runtime_env import EMPTY_LAYOUT, archives, bootstrap, requirements
-from raylite._runtime_env.cache import JOB_PREFIX, Cache
+from raylite._runtime_env import (
+    EMPTY_LAYOUT,
+    JOB_PREFIX,
+    archives,
+    bootstrap,
+    package_keys,
+    requirements,
+)
+from raylite._runtime_env.cache import Cache
 from raylite._runtime_env.commands import Commands, SetupError
 from raylite._runtime_env.fields import INSTALLERS, NODE_FOLDER, PACKAGE_URI
 from raylite._runtime_env.submission import SPEC_VERSION
@@ -110,16 +117,16 @@ class _Setup:
         match = PACKAGE_URI.fullmatch(uri)
         assert match is not None
         digest = match[1]
+        packed, as_modules, as_working_dir = package_keys(self._order["job_id"], digest)
 
         def unpack(folder: str) -> None:
-            package = self._cache.obtain(f"package-{digest}", partial(self._download, digest))
+            package = self._cache.obtain(packed, partial(self._download, digest))
             self._commands.begin("unpacking its files")
             archives.unpack(package, folder)
 
         if is_working_dir:  # Tasks write there, so each job gets a copy of its own.
-            name = f"{JOB_PREFIX}{self._order['job_id']}-{digest}"
-            return self._cache.obtain(name, unpack, may_change=True)
-        return self._cache.obtain(f"modules-{digest}", unpack)
+            return self._cache.obtain(as_working_dir, unpack, may_change=True)
+        return self._cache.obtain(as_modules, unpack)
 
     def _download(self, digest: str, path: str) -> None:
         with open(path, "w+b") as file:
@@ -156,7 +163,10 @@ class _Setup:
             "job": scope == "job" and [self._order["job_id"], self._commands.folder],
         }
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-        return self._cache.obtain(f"{JOB_PREFIX * (scope == 'job')}venv-{key}", build)
+        key = f"{JOB_PREFIX * (scope == 'job')}venv-{key}"
+        if wheels or scope == "job":
+            self._tell("has_job_files", key)
+        return self._cache.obtain(key, build)
 
     def _template_command(self, python: str, venv: str | None, role: str) -> list[str]:
         """`python` is for a shell to read, as in Ray. It starts where the workers will."""

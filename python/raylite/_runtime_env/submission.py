@@ -67,8 +67,9 @@ class Submission(ExitStack):
             variables[SPEC_VARIABLE] = json.dumps(spec, sort_keys=True)
         return variables
 
-    def upload(self, runtime: Runtime) -> None:
-        request, job_id = runtime.client.request, runtime.job["job_id"]
+    def upload(self, runtime: Runtime, holder: str | None = None) -> None:
+        """The head keeps the files for `holder`, which is by default the runtime's job."""
+        request, job_id = runtime.client.request, holder or runtime.job["job_id"]
         for digest in self._named:
             request("keep_package", job_id, digest)  # If it has gone, the set-up says so.
         for fingerprint, (digest, file) in self._packed.items():
@@ -84,7 +85,8 @@ class Submission(ExitStack):
                     file.seek(start)
                     chunk = file.read(_CHUNK_BYTES)
                     request("put_package", job_id, digest, len(starts), index, chunk)
-            _uploaded.setdefault(runtime, {})[fingerprint] = digest
+            if holder is None:
+                _uploaded.setdefault(runtime, {})[fingerprint] = digest
 
     def _add(self, key: str, path: str, excludes: list[str]) -> str:
         if match := fields.PACKAGE_URI.fullmatch(path):

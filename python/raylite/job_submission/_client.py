@@ -104,11 +104,14 @@ class JobSubmissionClient:
         return self._link.stop(job_id)
 
     def delete_job(self, job_id: str) -> bool:
-        """Forget a job that has ended. Its log file stays."""
+        """Remove a job that has ended: its record, and on every node its logs and files."""
         return self._link.delete(job_id)
 
     def get_job_info(self, job_id: str) -> JobDetails:
-        """Every method takes a submission's id, or the job id of its latest driver."""
+        """Every method takes a submission's id, or the job id of its latest driver.
+
+        The `runtime_env` has the names of its `env_vars`, and "<redacted>" for each value.
+        """
         try:
             return details_of(self._link.record(job_id))
         except JobError:
