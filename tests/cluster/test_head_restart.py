@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 import raylite
+from raylite._cluster.journal import open_journal
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, RaySystemError
 from raylite.experimental.internal_kv import _internal_kv_del as kv_delete
@@ -427,3 +428,14 @@ def test_a_head_opens_format_1(cluster, tmp_path):
     assert states == {"detached": "CREATED", "of the job": "REMOVED"}
     kill("restarts", "in group")
     remove_group(group)
+
+
+def test_an_actor_ends_if_only_the_removal_of_its_group_was_stored(cluster, tmp_path):
+    shutil.copy(FIXTURE, tmp_path / "journal.aof")
+    with closing(open_journal(str(tmp_path), None, "head", id, print, print)) as journal:
+        for group_id in journal.tables["groups"]:
+            journal.delete("groups", group_id)
+    cluster.add_node(state_dir=str(tmp_path), resources={"head": 1})
+    cluster.connect(namespace="tests")
+    wait_until(lambda: raylite.util.list_named_actors() == ["restarts"])
+    kill("restarts")

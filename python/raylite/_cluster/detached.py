@@ -36,6 +36,9 @@ class DetachedActors:
                 self._supervise(self._agent.post.member(row["creator"]), binary, row)
                 continue
             row["state"] = states.get(binary, (0, False))
+            group = (row["recipe"]["constraint"] or (None,))[0]
+            if group is not None and group[0] not in head.journal.tables.get("groups", {}):
+                self._agent.bundles.removed.add(group[0])  # Or the actor would wait for it.
             actor = self._supervise(self._agent.me, binary, row)
             self._agent.cluster.supervision.construct(actor, row["recipe"], row["state"][0])
             self._unclaimed.append(binary)

@@ -260,7 +260,7 @@ class _DurableJournal(Journal):
     def _begin_outage(self, cause: str, remedy: str) -> None:
         self.outage = (
             f"Cannot write the journal in {self._backend.place}: {cause}. {remedy} Running work "
-            "goes on. Whatever changes the head's tables waits until the journal works again."
+            "goes on. Whatever changes the head's tables waits until it is stored."
         )
         if remedy != self._remedy:
             self._remedy = remedy
