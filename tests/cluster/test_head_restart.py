@@ -350,7 +350,7 @@ def test_a_head_can_be_stopped_during_an_outage(redis, machine):
     head = here.start_head("--redis", redis.url)
     here.join(head.address)
     redis.kill()
-    assert "Cannot write the journal" in here.run("status").stdout
+    wait_until(lambda: "Cannot write the journal" in here.run("status").stdout)
     stop = here.run("stop")
     assert stop.stdout.count("Stopped the node") == 2 and not stop.stderr
 

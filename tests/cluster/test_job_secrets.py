@@ -39,9 +39,10 @@ if "keeper" in sys.argv:
 """
 
 
-def files_with(text, *folders):
+def files_with(text, folder):
     found = set()
-    for path in [path for folder in folders for path in folder.rglob("*")]:
+    # Unlike rglob, this bears the removal of folders meanwhile.
+    for path in [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]:
         with suppress(FileNotFoundError):
             if path.is_file() and text.encode() in path.read_bytes():
                 found.add(path)

@@ -175,7 +175,7 @@ class Ledger:
                 return is_limited and self.has_lost_node
             case "ObjectLostError":
                 has_reason = "lineage was dropped" in message or "it, but failed" in message
-                has_reason |= "It is bound to a node" in message
+                has_reason |= "It is bound to a node" in message or "Its placement group" in message
                 return self.has_lost_node and (is_limited or has_reason)
             case "TaskPlacementGroupRemoved":
                 return self.has_removed_group or bool(self.ended_jobs)
