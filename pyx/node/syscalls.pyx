@@ -45,7 +45,7 @@ cdef extern from "<sys/syscall.h>" nogil:
     #endif
     """
     enum:
-        SYS_memfd_create, SYS_pidfd_open, SYS_pidfd_send_signal
+        SYS_memfd_create, SYS_pidfd_open, SYS_pidfd_send_signal, SYS_syncfs
 
     long syscall(long number, ...)
 
@@ -102,6 +102,16 @@ def pidfd_send_signal(int pidfd, int number):
     if syscall(SYS_pidfd_send_signal, <long>pidfd, <long>number, NULL, 0L) < 0:
         code = errno
         raise failure(code, f"pidfd_send_signal({pidfd}, {number})")
+
+
+def syncfs(int fd):
+    """Waits until all of the file system that `fd` is on has been written out."""
+    cdef int code = 0
+    with nogil:
+        if syscall(SYS_syncfs, <long>fd) < 0:
+            code = errno
+    if code:
+        raise failure(code, f"syncfs({fd})")
 
 
 def await_readable(int fd, double timeout_s):

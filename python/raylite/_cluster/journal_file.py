@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 
 from raylite._cluster.journal import Changes, Records, StoreError, TakenOverError, apply
 from raylite._cluster.resp import Keys, check_version, pack, unpack
+from raylite._system import durable
 
 _COMPACT_BYTES = 1 << 20
 _SEAL = re.compile(rb":_journal\r\n\$3\r\ncrc\r\n\$8\r\n.{8}\r\n", re.DOTALL)
@@ -169,17 +170,9 @@ class FileBackend:
         self._sync_folder()
 
     def _sync_folder(self) -> None:
-        if self._is_folder_synced:
-            return
-        folder_fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(folder_fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
-                raise
-        finally:
-            os.close(folder_fd)
-        self._is_folder_synced = True
+        if not self._is_folder_synced:
+            durable.sync(durable.parents(self.place))
+            self._is_folder_synced = True
 
     def _remove_draft(self) -> None:
         with suppress(FileNotFoundError):

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from raylite._notices import say
+from raylite._system import durable
 from raylite._system.cgroups import read_text
 from raylite._system.sessions import is_default_root, private_folder
 
@@ -86,25 +87,7 @@ def create_file(path: str, data: bytes) -> None:
             os.link(draft, path)
     finally:
         os.unlink(draft)
-    _sync_folders(path)
-
-
-def _sync_folders(path: str) -> None:
-    """Any of the folders above a file may be new, up to the top of its file system."""
-    for folder in Path(path).resolve().parents:
-        try:
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        except PermissionError:  # Then it is not one that we made.
-            return
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
-                raise
-        finally:
-            os.close(fd)
-        if os.path.ismount(folder):
-            return
+    durable.sync(durable.parents(path))
 
 
 def _state_folder() -> str:

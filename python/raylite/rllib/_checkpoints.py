@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from raylite._system import durable
 from raylite.rllib import _standalone
 from raylite.rllib._networks import MLP, Array
 from raylite.rllib._notices import notice
@@ -135,4 +136,4 @@ def export(policy: Policy, folder: Path) -> None:
         _write(folder / "policy.npz", about, arrays)
         with _disk.replacing(str(folder / "policy.py")) as file:
             file.write(Path(_standalone.__file__).read_bytes())
-        _disk.sync(_disk.parents(str(folder)))
+        durable.sync(durable.parents(str(folder)))

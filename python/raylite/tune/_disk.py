@@ -1,25 +1,22 @@
 """Writes that survive a power cut, and that name their folder when they fail.
 
-A file is safe once its content is synced, and its entry in each folder above it. Every trial's
-process imports this module, so it stays light.
+Every trial's process imports this module, so it stays light.
 """
 
 from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import BinaryIO
+
+from raylite._system.durable import sync
 
 TO_RESTORE = "Then Tuner.restore() goes on with the experiment, whose folder may be moved first."
 TO_MOVE_TEMP = "TMPDIR chooses the folder for temporary files."
 TO_MOVE_SESSION = "RAYLITE_TMPDIR, on that node, chooses where trials keep their working copies."
 
-# From this many paths on, one syncfs() replaces their fsync()s. It is many times faster for the
-# files of a thousand short trials, but it also waits for what other programs have written.
-_MANY_PATHS = 128
 # The other errors of a write, such as a lack of permission, name their path by themselves.
 _DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
 _CHECK_DISK = (
@@ -73,17 +70,6 @@ def replacing(path: str, is_durable: bool = True) -> Iterator[BinaryIO]:
         sync([os.path.dirname(os.path.abspath(path))])
 
 
-def sync(paths: Iterable[str]) -> None:
-    """Wait until these files and folders, which share a file system, are on the disk."""
-    paths = iter(paths)
-    first = list(islice(paths, _MANY_PATHS))
-    if len(first) < _MANY_PATHS or not _sync_file_system(first):
-        for path in {*first, *paths}:
-            with _opened(path) as fd:
-                if fd is not None:
-                    _fsync(fd)
-
-
 def tree(folder: str, skips: Callable[[str], bool] | None = None) -> Iterator[str]:
     """Yield a folder, and the files and folders in it at any depth. Links are not followed.
 
@@ -98,14 +84,6 @@ def tree(folder: str, skips: Callable[[str], bool] | None = None) -> Iterator[st
                 yield from tree(entry.path)
             elif entry.is_file(follow_symlinks=False):
                 yield entry.path
-
-
-def parents(path: str) -> Iterator[str]:
-    """Yield the folders above `path` on its file system. Any of them may be new."""
-    path = os.path.realpath(path)
-    while not os.path.ismount(path):
-        path = os.path.dirname(path)
-        yield path
 
 
 def copy_tree(source: str, target: str, may_link: bool = False) -> None:
@@ -123,41 +101,3 @@ def copy_tree(source: str, target: str, may_link: bool = False) -> None:
                 os.link(old, new)
                 continue
         shutil.copy2(old, new)
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[int | None]:
-    """Yield None for a path that has been deleted meanwhile, or that this user cannot read."""
-    fd = None
-    with suppress(FileNotFoundError, PermissionError):
-        fd = os.open(path, os.O_RDONLY)
-    try:
-        yield fd
-    finally:
-        if fd is not None:
-            os.close(fd)
-
-
-def _fsync(fd: int) -> None:
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        # Some shared and FUSE file systems cannot sync, or cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise
-
-
-def _sync_file_system(paths: list[str]) -> bool:
-    """Return False if this Python was built without ctypes. `os` has no syncfs()."""
-    try:
-        import ctypes
-    except ImportError:
-        return False
-    for path in paths:
-        with _opened(path) as fd:
-            if fd is None:
-                continue
-            if ctypes.CDLL(None, use_errno=True).syncfs(fd):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            return True
-    return False

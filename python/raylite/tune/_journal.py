@@ -18,6 +18,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from raylite._system import durable
 from raylite.tune import _disk
 from raylite.tune._values import to_json
 from raylite.tune.error import TuneError
@@ -112,7 +113,7 @@ class Journal:
         path = self._spare_path()
         with _disk.writing(self._folder):
             os.rename(self.path, path)
-            _disk.sync([self._folder])  # Before its settings are replaced.
+            durable.sync([self._folder])  # Before its settings are replaced.
         return path
 
     def create(self, first: Event) -> None:
@@ -120,7 +121,7 @@ class Journal:
         with _disk.writing(self._folder):
             with _disk.replacing(self.path) as file:
                 file.write(f"{to_json(header)}\n{to_json([first])}\n".encode())
-            _disk.sync(_disk.parents(self._folder))
+            durable.sync(durable.parents(self._folder))
         self._file = os.open(self.path, os.O_RDWR | os.O_APPEND)
 
     def reopen(self) -> None:
@@ -135,7 +136,7 @@ class Journal:
                     stacklevel=1,
                 )
             file.truncate(end)
-            _disk.sync([self.path])  # Or else what is cut off could return between new lines.
+            durable.sync([self.path])  # Or else what is cut off could return between new lines.
         self._file = os.open(self.path, os.O_RDWR | os.O_APPEND)
 
     def append(self, events: list[Event]) -> None:

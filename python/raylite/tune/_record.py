@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from raylite._system import durable
 from raylite.tune import _disk, _journal
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint
@@ -140,12 +141,12 @@ def stage_checkpoint(trial: Trial) -> str:
 
 def publish_checkpoint(staged: str, path: str) -> None:
     """Sync a checkpoint and then rename it, so that a folder of such a name is always whole."""
-    _disk.sync(_disk.tree(staged))
+    durable.sync(_disk.tree(staged))
     if os.path.exists(path):  # The driver ended before the journal named it.
         shutil.rmtree(path)
     os.rename(staged, path)
     trial_folder = os.path.dirname(path)
-    _disk.sync([trial_folder, os.path.dirname(trial_folder)])
+    durable.sync([trial_folder, os.path.dirname(trial_folder)])
 
 
 def replay(folder: str, roster: _Roster, codec: Codec) -> Iterator[tuple[Event, Trial | None]]:

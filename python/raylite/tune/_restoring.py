@@ -12,6 +12,7 @@ import shutil
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from raylite._system import durable
 from raylite.tune import _disk, _journal
 from raylite.tune import result as keys
 from raylite.tune._config import ResumeConfig
@@ -32,7 +33,7 @@ def restore(controller: Controller, plan: Plan, resume: ResumeConfig) -> None:
     plan.check_space_is_usable()
     with _disk.writing(plan.folder, _disk.TO_RESTORE):
         # The replay deletes checkpoints, and a killed driver may have left their events unsynced.
-        _disk.sync([os.path.join(plan.folder, _journal.FILE_NAME)])
+        durable.sync([os.path.join(plan.folder, _journal.FILE_NAME)])
     controller.is_replaying = True
     histories, inexact = _replay(controller, plan)
     controller.is_replaying = False

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from raylite._options import require, show
+from raylite._system import durable
 from raylite.tune import _disk
 from raylite.tune._config import TuneConfig
 from raylite.tune._journal import Event
@@ -223,7 +224,7 @@ class SearcherSuggestions(Suggestions):
             with _disk.writing(self._folder, _disk.TO_RESTORE):
                 self._searcher.save(path)
                 if not self._has_whole_file:  # From here on, the disk always has one.
-                    _disk.sync([path, self._folder])
+                    durable.sync([path, self._folder])
         except OSError:
             raise
         except Exception as error:

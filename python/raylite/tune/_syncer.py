@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any
 
+from raylite._system import durable
 from raylite.tune import _disk
 from raylite.tune._parcels import is_written_by_tune
 
@@ -96,7 +97,7 @@ class Batches:
             own_files = (path for each in folders for path in _disk.tree(each, is_written_by_tune))
             try:
                 with _disk.writing(self._folder, _disk.TO_RESTORE):
-                    _disk.sync(chain(paths - outdated, own_files))
+                    durable.sync(chain(paths - outdated, own_files))
             except BaseException as error:
                 self.error = error
                 raise

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._options import show
+from raylite._system import durable
 from raylite.tune import _disk, _session
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint
@@ -123,7 +124,7 @@ class Trainable:
         with _disk.writing(folder):
             self._tune_write(folder, is_kept)
             if is_kept:
-                _disk.sync(chain(_disk.tree(folder), _disk.parents(folder)))
+                durable.sync(chain(_disk.tree(folder), durable.parents(folder)))
         return SaveResult(checkpoint, self._tune_last_result)
 
     def _tune_write(self, folder: str, is_kept: bool) -> None:
