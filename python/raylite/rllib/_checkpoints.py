@@ -38,10 +38,10 @@ def save(folder: str, about: dict[str, Any], settings: dict[str, Any], arrays: S
         if _is_plain(value):
             plain[name] = value
             continue
-        import cloudpickle
+        from raylite._core.serialization import cloudpickling
 
         try:
-            pickled[f"pickled/{name}"] = np.frombuffer(cloudpickle.dumps(value), np.uint8)
+            pickled[f"pickled/{name}"] = np.frombuffer(cloudpickling.dumps(value), np.uint8)
         except Exception as error:  # The weights are worth saving all the same.
             notice(f"Checkpoints lack {name}, so give it to from_checkpoint(). The cause: {error}")
     about = {"version": VERSION, **about, "settings": plain}

@@ -7,11 +7,11 @@ import re
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
-from inspect import signature
 from typing import Any, NamedTuple
 
 from raylite._extras import import_extra, missing
 from raylite._options import suggest
+from raylite._signatures import signature
 from raylite.rllib.env import EnvContext
 from raylite.tune.registry import get_env_creator
 

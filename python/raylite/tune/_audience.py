@@ -13,8 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-
+from raylite._core.serialization import cloudpickling
 from raylite._options import require
 from raylite.tune import _disk
 from raylite.tune._plan import Plan, Request
@@ -69,7 +68,7 @@ class Audience:
         self._has_shown_traceback = False
         self._saved_at = time.monotonic()
         self._saving: Future[None] | None = None
-        self._saved_states = cloudpickle.dumps([None] * len(self._callbacks))
+        self._saved_states = cloudpickling.dumps([None] * len(self._callbacks))
 
     def call(self, hook: str, **arguments: Any) -> None:
         for callback in self._listeners:
@@ -150,7 +149,7 @@ class Audience:
     def _save_states(self) -> None:
         self._finish_saving()
         if self._callbacks:
-            states = cloudpickle.dumps([callback.get_state() for callback in self._callbacks])
+            states = cloudpickling.dumps([callback.get_state() for callback in self._callbacks])
             if states != self._saved_states:
                 self._saved_states = states
                 self._saving = self._syncer.submit(self._write_states, states)

@@ -9,9 +9,8 @@ import pickle
 import warnings
 from typing import Any
 
-import cloudpickle
-
 from raylite import ObjectRef
+from raylite._core.serialization import cloudpickling
 from raylite.actor import ActorHandle
 from raylite.tune import _disk
 from raylite.tune._values import is_plain
@@ -76,7 +75,7 @@ def load_setting(folder: str, name: str) -> Any:
         ) from error
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickling.Pickler):
     names: dict[int, str]
 
     def persistent_id(self, value: Any) -> str | None:

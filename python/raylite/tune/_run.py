@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from inspect import signature
 from typing import Any
 
 from raylite._options import require, show, suggest
+from raylite._signatures import signature
 from raylite.tune._config import ResumeConfig
 from raylite.tune.analysis import ExperimentAnalysis, _require_journal
 from raylite.tune.error import TuneError

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import partial
-from inspect import signature
 from typing import Any
 
+from raylite._signatures import signature
 from raylite.tune import registry
 from raylite.tune.resources import PlacementGroupFactory, _as_factory
 from raylite.tune.trainable import is_class

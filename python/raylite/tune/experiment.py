@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from datetime import timedelta
-from inspect import signature
 from typing import Any
 
 from raylite._options import refused, require, suggest
+from raylite._signatures import signature
 from raylite.tune import _journal, registry
 from raylite.tune._checkpoint import Checkpoint
 from raylite.tune._config import (

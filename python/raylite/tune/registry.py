@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raylite._options import nonempty_text, show, suggest
+from raylite._signatures import signature
 from raylite.tune.error import TuneError
 from raylite.tune.trainable import is_class
 
@@ -60,7 +61,7 @@ def _name_of(trainable: Any) -> str:
 
 
 def _checked(trainable: Any) -> Any:
-    from inspect import isasyncgenfunction, iscoroutinefunction, signature
+    from inspect import isasyncgenfunction, iscoroutinefunction
 
     if is_class(trainable):
         return trainable
@@ -90,7 +91,5 @@ def _checked(trainable: Any) -> Any:
 
 def _takes_reporter(function: Any) -> bool:
     """Return whether it has the older form, `function(config, reporter)`."""
-    from inspect import signature
-
     second = list(signature(function).parameters.values())[1:2]
     return any(each.name == "reporter" and each.default is each.empty for each in second)

@@ -9,11 +9,11 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from datetime import timedelta
-from inspect import signature
 from numbers import Real
 from typing import Any
 
 from raylite._options import require, show, suggest
+from raylite._signatures import signature
 from raylite.tune._config import check_count, check_mode, check_number, seconds
 from raylite.tune._values import flatten_dict, look_up, number, score
 

@@ -139,10 +139,10 @@ class Trainable:
             "path": ".",
         }
         if isinstance(saved, dict):
-            import cloudpickle
+            from raylite._core.serialization import cloudpickling
 
             with _disk.replacing(os.path.join(folder, _DICT_FILE), is_kept) as file:
-                cloudpickle.dump(saved, file)
+                cloudpickling.Pickler(file).dump(saved)
         elif saved is not None:
             is_path = isinstance(saved, (str, os.PathLike))
             state["path"] = (

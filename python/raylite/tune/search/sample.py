@@ -7,11 +7,11 @@ import random
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from inspect import signature
 from numbers import Integral, Real
 from typing import Any
 
 from raylite._options import ignored, require, show
+from raylite._signatures import signature
 
 _GRID_KEY = "grid_search"
 _ignore_base = ignored("the base makes no difference to a log-uniform distribution", 10)

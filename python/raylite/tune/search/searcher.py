@@ -7,9 +7,9 @@ import os
 import pickle
 from typing import Any
 
-import cloudpickle
-
+from raylite._core.serialization import cloudpickling
 from raylite._options import require
+from raylite._signatures import signature
 from raylite.tune import _disk
 from raylite.tune._config import check_count, check_mode
 from raylite.tune._values import copy_containers, number
@@ -232,15 +232,13 @@ class Repeater(_Wrapper):
 
 def _dump(state: dict[str, Any], path: str) -> None:
     with _disk.writing(os.path.dirname(path)), open(path, "wb") as file:
-        cloudpickle.dump(state, file)
+        cloudpickling.Pickler(file).dump(state)
 
 
 def _set_properties(
     searcher: Searcher, metric: Any, mode: Any, space: dict[str, Any], spec: dict[str, Any]
 ) -> bool:
     """Call `set_search_properties`, which in older subclasses takes no `spec`."""
-    from inspect import signature
-
     parameters = signature(searcher.set_search_properties).parameters.values()
     takes_spec = any(each.kind is each.VAR_KEYWORD for each in parameters)
     return searcher.set_search_properties(metric, mode, space, **(spec if takes_spec else {}))
