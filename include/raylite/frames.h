@@ -11,7 +11,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raylite needs a little-endian CPU");
 
-#define RL_PROTOCOL_VERSION 1
+#define RL_PROTOCOL_VERSION 2
 #define RL_HEAD_KEY 1 /* as an id's node: whichever node is the head. For detached actors. */
 #define RL_INLINE_LIMIT_BYTES (100 * 1024)
 #define RL_FRAME_LIMIT_BYTES 0x7ffffff8u
