@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import pytest
 
@@ -95,9 +96,12 @@ def test_an_actor_keeps_every_write(start, tmp_path, kind, end):
 def test_a_task_s_worker_keeps_every_write(start, tmp_path, monkeypatch, options, how):
     monkeypatch.setenv("RAYLITE_WORKER_START", how)
     start()
-    task = ray.remote(**options, num_cpus=1)(
-        lambda: write_in_every_way(sys.modules[__name__], tmp_path)
-    )
+
+    @ray.remote(**options, num_cpus=1)
+    def task():
+        module = sys.modules["library"] = ModuleType("library")
+        return write_in_every_way(module, tmp_path)
+
     pid = ray.get(task.remote())
     if not options:
         ray.shutdown()

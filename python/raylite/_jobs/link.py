@@ -14,6 +14,7 @@ from typing import Any
 
 from raylite import _inquiry, _lifecycle, _runtime, exceptions
 from raylite._jobs import log_name
+from raylite._node.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._notices import say
 from raylite._options import require
 from raylite._runtime import Runtime
@@ -203,9 +204,10 @@ class JobLink:
         try:
             yield runtime
         except exceptions.LocalRayletDiedError:
+            how = describe_daemon_exit(runtime.session, child_exit_code(runtime.daemon_pid))
             raise ConnectionError(
                 f"Lost the link to the cluster at {where}, since the daemon here (pid "
-                f"{runtime.node['pid']}) has ended. Its log is {runtime.session.daemon_log}. Jobs "
+                f"{runtime.node['pid']}) {how}. Its log is {runtime.session.daemon_log}. Jobs "
                 "that ran on its node ended with it, and the head will show them as FAILED."
             ) from None
         except TimeoutError:

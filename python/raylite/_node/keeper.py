@@ -105,6 +105,7 @@ class Keeper:
         if journal := self._cluster.get("state_folder"):
             files += glob.glob(f"{glob.escape(journal)}/journal.*")
         trees = [self._session.path, *[self._spill] * self._is_spill_elsewhere]
+        trees += glob.glob(f"{glob.escape(self._root)}/job-files-*")
         for lock in glob.glob(f"{glob.escape(self._root)}/runtime-envs-*/*.lock"):
             if _is_locked(lock):  # That entry of the cache is in use.
                 trees += [lock, lock.removesuffix(".lock")]
