@@ -377,10 +377,10 @@ def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
 def _shut_down_at_exit() -> None:
     try:
         shutdown()
-    except exceptions.RaySystemError as error:
+    except (exceptions.RaySystemError, KeyboardInterrupt) as error:
         from raylite._core.client.interpreter import fail_at_exit
 
-        say(str(error))
+        say(str(error) or "Interrupted while shutting down. Some output may be only in the logs.")
         fail_at_exit()
 
 

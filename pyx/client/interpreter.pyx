@@ -1,12 +1,18 @@
-"""Calls of Python's C API. `ctypes` reaches them too, but a build of Python may lack that."""
+"""Interrupting a thread, and ending the process. A build of Python may lack `ctypes`."""
 
 from cpython.object cimport PyObject
+from libc.signal cimport SIGABRT, signal
+from libc.stdio cimport fflush
 from libc.stdlib cimport exit
+from posix.unistd cimport pause
 
 
 cdef extern from "Python.h":
     int PyThreadState_SetAsyncExc(unsigned long thread, PyObject* exception)
+    unsigned long PyThread_get_thread_ident() nogil
     int Py_AtExit(void (*function)() noexcept nogil)
+
+cdef unsigned long finalising_thread = 0
 
 
 def raise_in_thread(unsigned long thread, exception):
@@ -24,3 +30,26 @@ cdef void exit_with_failure() noexcept nogil:
 def fail_at_exit():
     """Makes the process exit with 1 once Python has finalised. An exit handler cannot do that."""
     Py_AtExit(exit_with_failure)
+
+
+def exit_without_finalising(int code):
+    """C's exit(): it flushes C's streams, and runs the exit handlers of native libraries."""
+    exit(code)
+
+
+cdef void stop_aborting_thread(int _number) noexcept nogil:
+    while PyThread_get_thread_ident() != finalising_thread:
+        pause()
+
+
+def prepare_to_finalise():
+    """Keeps the threads that still run from cutting Python's finalisation short.
+
+    Before 3.14, Python ends a thread that then asks for the GIL by unwinding it, and C++ code such
+    as PyTorch's answers that with abort(). Such a thread now just stops, as it does from 3.14.
+    """
+    global finalising_thread
+    finalising_thread = PyThread_get_thread_ident()
+    signal(SIGABRT, stop_aborting_thread)
+    with nogil:
+        fflush(NULL)

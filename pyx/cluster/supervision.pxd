@@ -9,6 +9,7 @@ from raylite._core.scheduler.scheduler cimport Scheduler
 cdef class Supervision:
     cdef Post post
     cdef Scheduler scheduler
+    cdef readonly bint has_used_others  # actors that another node supervises
 
     cdef int locate(self, Actor actor) except -1
     cdef int actor_changed(self, Actor actor, bint at_once) except -1

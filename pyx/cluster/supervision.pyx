@@ -56,6 +56,7 @@ cdef class Supervision:
         return actor if actor is not None and actor.is_supervised else None
 
     cdef int locate(self, Actor actor) except -1:
+        self.has_used_others = True
         self._tell_supervisor(actor, ("where", actor.record.binary()))
         return 0
 
@@ -189,6 +190,7 @@ cdef class Supervision:
             self.restart(actor)
 
     cdef int hand_over(self, Task constructor) except -1:
+        self.has_used_others = True
         recipe = {
             "arguments": constructor.arguments,
             "flags": constructor.flags,

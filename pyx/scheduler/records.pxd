@@ -77,7 +77,7 @@ cdef class Worker(Process):
     cdef readonly bint is_leaving
     cdef readonly bint is_retiring  # it is leaving in good order
     cdef readonly bint has_started
-    cdef readonly bint is_lingering  # it has left, but for threads that user code started
+    cdef bint is_lingering  # it has left, but for threads that user code started
     cdef bint is_stuck  # its task is slow: send nothing ahead
     cdef uint32_t ticket_at_tick
     cdef double idle_since

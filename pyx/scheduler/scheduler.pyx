@@ -284,17 +284,16 @@ cdef class Scheduler:
     def worker_lingers(self, Worker worker not None):
         """A worker that was asked to leave is waiting for its threads, which may take any time.
 
-        Its calls fail and its resources are freed, except that a GPU is not free before the
-        process is gone. Returns False if it has work that is to run again, and so must end first.
+        Its calls fail and its resources are freed. Returns False if it has work that is to run
+        again, and so must end first.
         """
         cdef Actor actor = worker.actor
         if not worker.is_leaving or (worker.sent.count if actor is None else actor.state != DEAD):
             return False
-        worker.is_lingering = True
-        if actor is not None:
+        if actor is not None and not worker.is_lingering:
             self.actors.worker_died(worker, "", False)
-        if not worker.pool.gpus:
-            self.placer.end_lease_of(worker)
+        worker.is_lingering = True
+        self.placer.end_lease_of(worker)
         return True
 
     def worker_died(self, Worker worker not None, str report, bint lacked_memory):

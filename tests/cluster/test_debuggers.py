@@ -115,14 +115,16 @@ def test_a_node_started_under_gdb_survives_a_breakpoint(machine):
     line = source[: source.index("frame.ticket = task.ticket")].count("\n") + 1
     flags = "--address", head.address, *SMALL, '--resources={"far": 1}'
     terminal, theirs = os.openpty()
-    gdb = here.begin("start", *flags, f"--gdb=-ex 'break outbox.pyx:{line}'", stdin=theirs)
+    # Cython gives some of the code that imports a module the numbers of unrelated lines.
+    stop = f'break outbox.pyx:{line} if $_caller_matches(".*send_task", 0)'
+    gdb = here.begin("start", *flags, f"--gdb=-ex '{stop}'", stdin=theirs)
     try:
         node = Started.by(gdb)
         assert tracing.tracer_of(node.pid) == gdb.pid
         ray.init(head.address)
         wait_until(lambda: voucher_of(node))
         count = Tällier.remote().add.remote()
-        wait_until(lambda: re.search(r"Breakpoint 1, .*pyx/node/outbox.pyx:\d+", gdb.stdout))
+        wait_until(lambda: re.search(r"Breakpoint 1[.\d]*, .*pyx/node/outbox.pyx:\d+", gdb.stdout))
         outlast_timeout()
         os.write(terminal, b"delete 1\ncontinue\n")
         assert ray.get(count) == 1 and living() == 2

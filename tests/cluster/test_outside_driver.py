@@ -224,3 +224,18 @@ talk.remote(__file__ + ".said")
 support.wait_until(lambda: os.path.exists(__file__ + ".said"))
 """)
     assert driver.finish().stdout.count("x" * 95) == 5000
+
+
+def test_it_does_not_wait_for_a_lost_head_to_end_its_own_workers(office, cluster):
+    driver = office.start_driver("""
+holder = ray.remote(type("Holder", (), {"keep": lambda self, refs: vars(self).update(refs=refs)}))
+holder = holder.options(resources={"head": 0.01}).remote()
+get(holder.keep.remote([ray.put(1)]))
+print("ready")
+input()
+""")
+    driver.wait_for("ready")
+    cluster.remove_node(cluster.head_node, allow_graceful=False)
+    driver.resume()
+    assert "The head does not answer" in driver.finish().stderr
+    cluster.shutdown()

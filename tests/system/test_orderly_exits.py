@@ -15,7 +15,7 @@ import pytest
 
 import raylite as ray
 from raylite.exceptions import ActorDiedError, WorkerCrashedError
-from support import Gate, has_exited, wait_until
+from support import PATIENCE_S, Gate, has_exited, wait_until
 
 WAYS = ["attribute", "cycle", "gzip", "global", "c_file", "thread", "pool", "daemon_thread"]
 KINDS = {
@@ -207,9 +207,118 @@ def spin():
 
 def test_an_endless_thread_is_named_when_the_program_ends(run_script):
     script = run_script(ENDLESS_THREAD + "ray.get(ray.remote(spin).remote())")
-    assert "without waiting for its threads ['endless']" in script.stderr
+    assert "without waiting for its threads or processes ['endless']" in script.stderr
     assert "daemon=True" in script.stderr
     assert "handlers ran" in script.stdout
+
+
+def test_an_endless_child_process_is_named_too(run_script):
+    script = run_script("""
+        import multiprocessing, signal
+
+        def spawn():
+            multiprocessing.get_context("fork").Process(target=signal.pause, name="child").start()
+
+        ray.get(ray.remote(spawn).remote())
+    """)
+    assert "without waiting for its threads or processes ['child']" in script.stderr
+
+
+def test_an_endless_thread_does_not_keep_a_gpu(start):
+    @ray.remote(num_gpus=1)
+    def leave_a_thread(is_endless):
+        threading.Thread(target=threading.Event().wait, args=[None if is_endless else 0]).start()
+
+    start(num_gpus=1)
+    ray.get(leave_a_thread.remote(True))
+    assert ray.get(leave_a_thread.remote(False), timeout=PATIENCE_S) is None
+
+
+@pytest.mark.parametrize("way", ["finaliser", "generator", "c_file", "extension"])
+def test_finalisation_is_skipped_only_if_it_would_do_nothing(start, tmp_path, way):
+    """Each of these is alone in its worker, so nothing else can be why that is finalised."""
+    path = str(tmp_path / "file")
+
+    @ray.remote
+    def leave():
+        def write():
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+            os.write(descriptor, b"row")
+
+        def until_closed():
+            try:
+                yield
+            finally:
+                write()
+
+        module = sys.modules["library"] = ModuleType("library")
+        if way == "finaliser":
+            module.value = type("Log", (), {"__del__": lambda _: write()})()
+        elif way == "generator":
+            next(vars(module).setdefault("value", until_closed()))
+        elif way == "c_file":
+            libc = ctypes.CDLL(None)
+            libc.fopen.restype = ctypes.c_void_p
+            libc.fputs(b"row", ctypes.c_void_p(libc.fopen(path.encode(), b"w")))
+        else:
+            import sqlite3
+
+            module.value = sqlite3.connect(path)
+            module.value.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t AS SELECT 'row'")
+
+    start()
+    ray.get(leave.remote())
+    ray.shutdown()
+    assert b"row" in (tmp_path / "file").read_bytes()
+
+
+def test_a_blocked_pipe_does_not_hold_up_the_end(run_script, tmp_path):
+    script = run_script(f"""
+        import builtins, os, select, threading
+
+        @ray.remote
+        def block():
+            reader, writer = os.pipe()
+            write = open(writer, "wb").write
+            threading.Thread(target=write, args=[bytes(1 << 20)], daemon=True).start()
+            select.select([reader], [], [])
+            builtins.log = open({str(tmp_path / "log")!r}, "w")
+            log.write("row")
+
+        ray.get(block.remote())
+    """)
+    assert (script.stderr, (tmp_path / "log").read_text()) == ("", "row")
+
+
+def test_a_thread_inside_pytorch_does_not_abort_finalisation(run_script, tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "slow_log.py").write_text(f"""if True:
+        import pathlib, time
+
+        class Log:
+            def __del__(self, sleep=time.sleep, open=open):
+                sleep(0.3)
+                with open({str(tmp_path / "log")!r}, "w") as file:
+                    file.write("row")
+
+        log = Log()
+    """)
+    script = run_script("""
+        import threading
+
+        @ray.remote
+        def begin():
+            import slow_log, torch
+
+            def train(x=torch.ones(300, 300)):
+                while True:
+                    x @ x
+
+            threading.Thread(target=train, daemon=True).start()
+
+        ray.get(begin.remote())
+    """)
+    assert (tmp_path / "log").read_text() == "row" and "Fatal" not in script.stderr
 
 
 def test_an_endless_thread_does_not_hide_a_task_s_exit(start):

@@ -94,6 +94,7 @@ class Head:
             "end_job": lambda _, job_id: self._end_job(job_id, is_final=True),
             "forward": lambda node, message: self._post.receive(node.key, [message]),
             "sync": self._sync,
+            "report_outage": self._report_outage,
             **self.names.handlers(),
             **self.groups.handlers(),
             **self.detached.handlers(),
@@ -328,6 +329,10 @@ class Head:
     def _start_job(self, node: Member, job_id: str) -> None:
         self._jobs[job_id] = node.key
         self.journal.set("jobs", job_id.encode(), node.key)
+        self._report_outage(node, job_id)
+
+    def _report_outage(self, node: Member, job_id: str | None = None) -> None:
+        """With no job, the report is for the program that waits for that node to end."""
         if self.journal.outage is not None:
             self._deliver(node, ("report", job_id, self.journal.outage, None))
 

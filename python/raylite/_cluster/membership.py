@@ -88,6 +88,10 @@ class Membership:
             self._reach_head()
 
     @property
+    def has_lost_head(self) -> bool:
+        return self._head_lost_at is not None
+
+    @property
     def head_name(self) -> str:
         return format_address(*self.head_address)
 

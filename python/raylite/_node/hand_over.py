@@ -29,36 +29,45 @@ _REASON = "its driver has gone"
 class HandOver:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._is_complete = False
+        self._has_nothing_at_stake = False
         now = time.monotonic()
         self._idle_until, self._quiet_until = now + _IDLE_LIMIT_S, now + _QUIET_S
-        node.agent.drain.request(node.agent.me, True, self._concluded)
+        node.agent.drain.request(node.agent.me, True, self._conclude)
         node.loop.later(_CHECK_S, self._check)
 
     def publish_stake(self) -> str:
         """Tell the program what would be lost if the daemon ended now, and return that."""
-        stake = "" if self._is_complete else self._describe_stake()
+        stake = "" if self._has_nothing_at_stake else self._describe_stake()
         self._node.reports.tell_owner("at_stake", stake)
         return stake
 
-    def _concluded(self, failure: str | None) -> None:
-        self._is_complete = failure is None
+    def _conclude(self, failure: str | None) -> None:
+        self._has_nothing_at_stake = failure is None
         self._node.stop(_REASON if failure is None else f"its drain failed. {failure}")
 
     def _check(self) -> None:
         node, now = self._node, time.monotonic()
-        stake = self.publish_stake()
-        if not stake and (now > self._idle_until or not node.agent.is_registered):
-            node.stop(_REASON)
-        elif stake and now > self._quiet_until:
-            self._quiet_until = now + _REPEAT_S
-            head = "" if node.agent.is_registered else " The head does not answer."
-            node.report(
-                None,
-                f"Waiting for the cluster to take over {stake}.{head} After Ctrl-C, that goes on "
-                f"for as long as this program's daemon (pid {os.getpid()}) runs.",
-            )
-        node.loop.later(_CHECK_S, self._check)
+        assert node.membership is not None
+        has_lost_head, stake = node.membership.has_lost_head, self.publish_stake()
+        if stake and has_lost_head and not node.agent.cluster.supervision.has_used_others:
+            # The holders are almost surely the job's own workers, which only the head can end.
+            node.report(None, f"The head does not answer, so it cannot take over {stake}.")
+            self._conclude(None)
+        elif not stake and (has_lost_head or now > self._idle_until):
+            self._conclude(None)
+        else:
+            if stake and now > self._quiet_until:
+                self._quiet_until = now + _REPEAT_S
+                self._report_wait(stake)
+            node.loop.later(_CHECK_S, self._check)
+
+    def _report_wait(self, stake: str) -> None:
+        self._node.report(
+            None,
+            f"Waiting for the cluster to take over {stake}. After Ctrl-C, that goes on for as long "
+            f"as this program's daemon (pid {os.getpid()}) runs.",
+        )
+        self._node.agent.ask_head(None, "report_outage")
 
     def _describe_stake(self) -> str:
         agent, objects = self._node.agent, self._node.scheduler.objects

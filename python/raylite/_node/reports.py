@@ -41,7 +41,7 @@ class Reports:
         self._shutdown_log: ShutdownLog | None = None
         self._owners_job: Job | None = None
         self._post.handlers.update(
-            report=lambda _, job_id, *rest: self._report_here(self._driver(job_id), *rest),
+            report=self._report_from_afar,
             output=self._output,
             printed=self.printed,
             flush_output=self._flush_output,
@@ -136,6 +136,12 @@ class Reports:
     def _driver(self, job_id: str) -> Process | None:
         job = self._node.agent.jobs.get(job_id)
         return None if job is None else job.driver
+
+    def _report_from_afar(self, _: Member, job_id: str | None, text: str, topic: Any) -> None:
+        if job_id is None:
+            self.tell_owner("report", text)
+        else:
+            self._report_here(self._driver(job_id), text, topic)
 
     def _report_here(self, driver: Process | None, text: str, topic: Any) -> None:
         now = time.monotonic()

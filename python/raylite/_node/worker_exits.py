@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 EXIT_GRACE_S = 30.0
 _PATIENCE_S = 5.0  # Before a slow exit is reported, and for threads that something waits for.
-_THREAD_REMEDY = "End a thread in __ray_shutdown__, or give it daemon=True if it may be cut short."
+_LINGERING = 16  # Workers that may stay past EXIT_GRACE_S. So endless threads cannot fill a node.
+_THREAD_REMEDY = "End each in __ray_shutdown__, or give it daemon=True if it may be cut short."
 
 
 class WorkerExit:
@@ -34,7 +35,13 @@ class WorkerExit:
         self._threads = threads
         if not threads:
             self._after(_PATIENCE_S, self._report_handlers)
-        elif self._node.scheduler.worker_lingers(self._worker) and not self._node.is_stopping:
+        elif self._worker.pool.gpus and not self._node.is_stopping:
+            self._after(_PATIENCE_S, self._linger)  # A GPU's memory is free only once it has gone.
+        else:
+            self._linger()
+
+    def _linger(self) -> None:
+        if self._node.scheduler.worker_lingers(self._worker) and not self._node.is_stopping:
             self._after(EXIT_GRACE_S, self._check_threads)
         else:
             self.hurry()
@@ -70,15 +77,20 @@ class WorkerExit:
         self._node.workers.stop(self._worker, True)
 
     def _check_threads(self) -> None:
-        if self._worker.job.driver is None or self._node.agent.me.is_draining:
+        node = self._node
+        count = sum(bool(each.exit._threads) for each in node.workers.processes.values())
+        if self._worker.job.driver is None or node.agent.me.is_draining or count > _LINGERING:
             self._abandon_threads()
             return
         if not self._has_reported_threads:
             self._has_reported_threads = True
-            self._report(f"has ended, but stays for its threads {self._threads}. {_THREAD_REMEDY}")
+            self._report(f"has ended, but stays for {self._describe_threads()}")
         self._after(_PATIENCE_S, self._check_threads)
 
+    def _describe_threads(self) -> str:
+        return f"its threads or processes {self._threads}. {_THREAD_REMEDY}"
+
     def _abandon_threads(self) -> None:
-        self._report(f"exits without waiting for its threads {self._threads}. {_THREAD_REMEDY}")
+        self._report(f"exits without waiting for {self._describe_threads()}")
         self._node.outbox.notify(self._worker, "abandon_threads")
         self.enter([])

@@ -8,9 +8,12 @@ clean-up, waits for threads, runs the exit handlers, and leaves the rest to Pyth
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import gc
 import io
+import os
 import signal
+import stat
 import sys
 import threading
 from _thread import get_ident
@@ -18,11 +21,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
+from raylite._core.client.interpreter import exit_without_finalising, prepare_to_finalise
+
 if TYPE_CHECKING:
     from raylite._runtime import Runtime
 
 _INTERRUPT = signal.SIGRTMIN + 7
 _BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+_TEMPLATE_MODULES: set[str] = set()
 
 
 class WorkerEnded(SystemExit):
@@ -53,31 +59,63 @@ class Ending:
 
     def finish(self, release_user_code: Callable[[], None]) -> NoReturn:
         """To be called on the main thread, once that has unwound."""
-        self._runtime.service.repeat = None
         self._runtime.client.tell("exiting", [])
         # The collector finalises a cycle in the order of its list, where a new file comes before
         # the buffer that wraps it. Collecting while both are reachable puts the buffer first.
         gc.collect()
         release_user_code()
         gc.collect()
-        self._await_threads()
-        atexit._run_exitfuncs()
         _flush_files()
+        self._await_threads()
+        self._run_exit_handlers()
+        _flush_files()
+        assert self.code is not None
+        if not self._needs_finalising():
+            exit_without_finalising(self.code)
+        faulthandler.disable()
+        prepare_to_finalise()
         sys.exit(self.code)
 
     def _await_threads(self) -> None:
         main = threading.main_thread()
         names = [each.name for each in threading.enumerate() if not each.daemon and each != main]
-        if names:
-            self._runtime.client.tell("exiting", names)
         # This is Python's own wait, which also ends idle pools. Its finalisation would repeat it.
         wait, vars(threading)["_shutdown"] = vars(threading)["_shutdown"], lambda: None
+        self._await(names, wait)
+
+    def _run_exit_handlers(self) -> None:
+        """That of multiprocessing waits for child processes, and so gets the time of a thread."""
+        wait = getattr(sys.modules.get("multiprocessing.util"), "_exit_function", None)
+        if wait is not None:
+            atexit.unregister(wait)
+        atexit._run_exitfuncs()
+        if wait is not None:
+            children = sys.modules["multiprocessing"].active_children()
+            self._await([each.name for each in children if not each.daemon], wait)
+
+    def _await(self, names: list[str], wait: Callable[[], None]) -> None:
+        self._runtime.service.repeat = None
+        if names:
+            self._runtime.client.tell("exiting", names)
         with suppress(WorkerEnded):
             self._is_awaiting_threads = True
             wait()
             self._is_awaiting_threads = False
         if names:
             self._runtime.client.tell("exiting", [])
+
+    def _needs_finalising(self) -> bool:
+        """Whether Python's finalisation could run any code but its own.
+
+        It writes to every page that the worker shares with its template, which takes three times
+        as long as the rest of a short worker's life. The template's objects are frozen, so the
+        collector lists only the worker's. Those of an extension module may be hidden from it.
+        """
+        if any(map(_is_native, sys.modules.keys() - _TEMPLATE_MODULES)):
+            return True
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+        return any(type(each) in kinds and each is not self._runtime.socket for each in objects)
 
     def _start_interrupting(self) -> None:
         self._runtime.service.repeat = self._interrupt
@@ -95,13 +133,32 @@ class Ending:
             raise WorkerEnded
 
 
+def note_template_modules() -> None:
+    """These keep nothing that is lost without Python's finalisation."""
+    _TEMPLATE_MODULES.update(sys.modules)
+
+
+def _is_native(name: str) -> bool:
+    # Not getattr, which makes a lazy module load itself.
+    module = sys.modules.get(name)
+    spec = vars(module).get("__spec__") if type(module) is type(sys) else None
+    origin = str(getattr(spec, "origin", ""))
+    return origin == "built-in" or origin.endswith(".so")
+
+
 def _flush_files() -> None:
-    """Python never finalises what a running thread refers to, such as an actor and its files."""
-    for each in gc.get_objects():
-        if type(each) in _BUFFERS:
-            try:
-                each.flush()
-            except OSError as error:
-                print(f"Could not flush {each!r}: {error}", file=sys.stderr)
-            except ValueError:
-                pass  # It is closed.
+    """Python never finalises what a running thread refers to, such as an actor and its files.
+
+    A pipe or socket is left alone, since it may block for good.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    for file in [each for each in gc.get_objects() if type(each) in _BUFFERS]:
+        try:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                file.flush()
+        except (AttributeError, ValueError):
+            pass  # It is closed, or is no file.
+        except OSError as error:
+            print(f"Could not flush {file!r}: {error}", file=sys.stderr)

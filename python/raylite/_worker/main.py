@@ -60,8 +60,7 @@ def run(sock: socket.socket) -> NoReturn:
     # A multiprocessing pool ends its children with SIGTERM, and that is no crash.
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-        file.write(_OOM_SCORE_ADJUSTMENT)
+    _volunteer_for_oom_kills()
     sys.argv[:] = [""]
     try:
         runtime = _runtime.current = _runtime.Runtime(sock, welcome, fds)
@@ -74,6 +73,11 @@ def run(sock: socket.socket) -> NoReturn:
     with suppress(WorkerEnded):
         worker.serve()
     worker.ending.finish(worker.release_user_code)
+
+
+def _volunteer_for_oom_kills() -> None:
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(_OOM_SCORE_ADJUSTMENT)
 
 
 class Worker:

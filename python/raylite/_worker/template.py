@@ -21,6 +21,7 @@ from raylite._core.serialization import pickling
 from raylite._core.serialization.numpy_versions import loads
 from raylite._system.limits import describe_failure
 from raylite._worker import main as worker
+from raylite._worker.ending import note_template_modules
 
 # A template that forks often imports these once, to spare each short-lived worker doing so.
 _WARM_MODULES = (
@@ -44,6 +45,7 @@ def main(exec_command: list[str] | None = None) -> None:
     forker = Forker(sock.fileno())
     fork_limit: int | None = _WARM_AFTER_FORKS
     with suppress(ConnectionError):
+        note_template_modules()
         while event := forker.serve(fork_limit):
             if event[0] == "child":
                 sock.detach()  # The worker's own socket takes this descriptor.
@@ -56,6 +58,7 @@ def main(exec_command: list[str] | None = None) -> None:
                 _warm_up()
             else:
                 _preload_numpy()
+            note_template_modules()
     os._exit(0)
 
 
