@@ -104,11 +104,65 @@ def test_tracked_files_are_sent_even_from_an_ignored_folder(top):
     assert sent(top / "app") == seen_by_git(top / "app") == ["deep/é.csv", "key.pem", "main.py"]
 
 
-@pytest.mark.parametrize("rule", ["app", "/app/", "*", "app/*", "app/**", "*/", "*\n!*.py"])
-def test_a_folder_that_is_itself_ignored_is_sent_without_its_secrets(rule, top):
-    write_tree(top, {**SECRETS, ".gitignore": f"{rule}\n.env", ".git/info/exclude": "*.pem"})
-    assert seen_by_git(top / "app") == []
-    assert sent(top / "app") == ["deep/token", "main.py"]
+@pytest.mark.parametrize("rule", ["app", "/app/", "app/*", "app/**", "app/*\n!app/.gitkeep"])
+def test_a_folder_that_is_ignored_by_name_is_sent_without_dotfiles(rule, top):
+    write_tree(top, {**SECRETS, ".gitignore": rule, ".git/info/exclude": "*.pem"})
+    write_tree(top / "app", {".aws/config": "", "deep/.netrc": ""})
+    if "!" in rule:
+        write_tree(top, {"app/.gitkeep": ""})
+        git(top, "add", "app/.gitkeep")
+    (top / "app/run.py").symlink_to("main.py")
+    (top / "app/settings").symlink_to(".env")
+    assert sent(top / "app") == [*seen_by_git(top / "app"), "deep/token", "main.py", "run.py"]
+    assert sent(top / "app/deep") == ["token"]
+
+
+@pytest.mark.parametrize("rule", ["app/", "/*", "*"])
+def test_a_tracked_file_lets_no_ignored_dotfile_through(rule, top):
+    write_tree(top, {"app/.env": "", "app/.flake8": "", "app/main.py": "", ".gitignore": rule})
+    git(top, "add", "-f", "app/main.py", "app/.flake8")
+    assert sent(top / "app") == seen_by_git(top / "app") == [".flake8", "main.py"]
+
+
+@pytest.mark.parametrize(
+    ("file", "rules", "named"),
+    [
+        (".gitignore", "*\n!src/\n!src/*.py", "*"),
+        (".gitignore", "*\n!*/\n!*.txt", "*"),
+        (".gitignore", "/*", "/*"),
+        (".gitignore", "app/\n*.p*\ndeep", "app/"),
+        (".git/info/exclude", "*/", "*/"),
+        ("app/.gitignore", "*\n!.gitignore", "*"),
+    ],
+)
+def test_a_folder_of_which_nothing_would_be_left_is_refused(file, rules, named, top, monkeypatch):
+    write_tree(top, {**SECRETS, file: rules})
+    with Submission() as submission, pytest.raises(RuntimeEnvSetupError) as caught:
+        submission.merge({}, {"working_dir": str(top / "app")})
+    assert f"{named!r} in {top / file}" in str(caught.value)
+    assert "RAY_RUNTIME_ENV_IGNORE_GITIGNORE=1" in str(caught.value)
+    monkeypatch.setenv("RAY_RUNTIME_ENV_IGNORE_GITIGNORE", "1")
+    assert {".env", "main.py"} < set(sent(top / "app"))
+
+
+def test_a_link_to_what_git_ignores_is_left_out(top, tmp_path, monkeypatch):
+    write_tree(tmp_path, {"vault": ""})
+    write_tree(top, {"secrets/id": "", "secrets/sample": "", "lib/a.py": "", "lib/key": ""})
+    write_tree(top, {".gitignore": "secrets/\n.env", "lib/.gitignore": "key", "app/main.py": ""})
+    git(top, "add", "-f", "secrets/sample")
+    (top / ".env").symlink_to("../vault")
+    links = {"conf": "../secrets/", "id": top / "secrets/id", "again": "id", "loop": "loop"}
+    links |= {
+        "settings": "../.env",
+        "k": "../lib/key",
+        "a.py": "../lib/a.py",
+        "free": "../../vault",
+    }
+    for name, target in links.items():
+        os.symlink(target, top / "app" / name)
+    assert sent(top / "app") == ["a.py", "conf/sample", "free", "main.py"]
+    monkeypatch.setenv("RAY_RUNTIME_ENV_IGNORE_GITIGNORE", "1")
+    assert {"again", "conf/id", "id", "k", "settings"} < set(sent(top / "app"))
 
 
 def test_a_list_of_what_to_keep_is_followed(top):

@@ -153,10 +153,10 @@ def test_ignore_files_mean_what_they_mean_to_git(tmp_path):
 
 
 def test_gitignore_can_be_turned_off(tmp_path, monkeypatch):
-    write_tree(tmp_path, {".gitignore": "a", ".rayignore": ".*", "a": ""})
-    assert sent(tmp_path) == []
+    write_tree(tmp_path, {".gitignore": "a", ".rayignore": ".*", "a": "", "b": ""})
+    assert sent(tmp_path) == ["b"]
     monkeypatch.setenv("RAY_RUNTIME_ENV_IGNORE_GITIGNORE", "1")
-    assert sent(tmp_path) == ["a"]
+    assert sent(tmp_path) == ["a", "b"]
 
 
 def test_folder_keeps_programs_and_empty_folders_and_follows_links(tmp_path):

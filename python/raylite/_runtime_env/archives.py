@@ -16,8 +16,8 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from raylite._runtime_env import ignoring
-from raylite._runtime_env.ignoring import Pattern, as_utf8, is_ignored
-from raylite._runtime_env.repositories import OuterRules, rules_for
+from raylite._runtime_env.ignoring import Pattern, as_utf8, ignoring_pattern
+from raylite._runtime_env.repositories import OuterRules, RuleFinder
 from raylite._runtime_env.text import read_lines
 from raylite._system.memory import format_bytes
 
@@ -56,6 +56,8 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
     """List what is to be sent. Links are followed, since their targets are not on other nodes."""
     uses_git = os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") != "1"
     ignore_files = [".rayignore", ".gitignore"] if uses_git else [".rayignore"]
+    git, real_root = RuleFinder(), os.path.realpath(root)
+    applied: dict[Pattern, None] = {}  # Those of git's patterns that have left something out.
 
     def walk(
         folder: str, rules: dict[str, list[Pattern]], outer: OuterRules | None, parents: set[str]
@@ -67,34 +69,49 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
             yield Entry(as_utf8(prefix + folder))
         names = sorted(os.listdir(here))
         if uses_git and folder and (".git" in names or os.path.islink(here.rstrip("/"))):
-            outer = rules_for(here) or outer
+            outer = git.rules_for(real) or outer
         rules = dict(rules)
         for name in ignore_files:
-            if os.path.isfile(here + name):
-                any_case = name == ".gitignore" and outer is not None and outer.ignores_case
-                found = ignoring.parse(read_lines(here + name), as_utf8(folder), any_case)
+            if os.path.isfile(file := here + name):
+                any_case = bool(name == ".gitignore" and outer and outer.repository.ignores_case)
+                found = ignoring.parse(read_lines(file), as_utf8(folder), any_case, file)
                 rules[name] = rules.get(name, []) + found
         for name in names:
             is_folder = os.path.isdir(here + name)
             path = as_utf8(folder + name)
-            verdicts = {key: ignoring.verdict(each, path, is_folder) for key, each in rules.items()}
-            is_taken_back = verdicts.get(".gitignore") is False
-            if any(verdicts.values()):
+            last = {key: ignoring.last_match(each, path, is_folder) for key, each in rules.items()}
+            own = last.pop(".gitignore", None)
+            if any(each and not each.is_negated for each in last.values()):
                 continue
-            if outer is not None and outer.ignores(as_utf8(name), is_folder, is_taken_back):
-                continue
-            if is_folder:
-                inner = None if outer is None else outer.inside(as_utf8(name), is_taken_back)
+            inner = outer.inside(name, is_folder, own is not None) if outer else None
+            pattern = own if own and not own.is_negated else inner.ignored_by if inner else None
+            if uses_git and (pattern := pattern or git.target_ignored_by(here + name)):
+                applied[pattern] = None
+            elif is_folder:
                 yield from walk(f"{folder}{name}/", rules, inner, parents | {real})
             elif os.path.isfile(here + name):  # Not a socket, a pipe or a broken link.
                 yield list_file(here + name, prefix + folder + name)
 
-    outer = rules_for(root) if uses_git else None
+    outer = git.rules_for(real_root) if uses_git else None
     entries = list(walk("", {"excludes": excludes}, outer, set()))
-    if outer is None or any(not entry.name.endswith("/") for entry in entries):
-        return entries
-    # A pattern such as `build/*` ignores a folder in all but name.
-    return list(walk("", {"excludes": excludes}, outer.without_catch_alls(), set()))
+    # Who names `build/` wants what is in it. A bare `*` may be all that guards a key.
+    whole = outer and (outer.matched_by or (None if _has_content(entries) else outer.catch_all))
+    if whole and whole.has_name:
+        git.allowed[real_root] = whole
+        entries = list(walk("", {"excludes": excludes}, git.rules_for(real_root), set()))
+    if applied and not _has_content(entries):
+        named = ", ".join(f"{each.line!r} in {each.file}" for each in list(applied)[:_SHOWN])
+        raise PackageError(
+            f"git ignores its files, because of {named}. Change what git ignores, or set "
+            "RAY_RUNTIME_ENV_IGNORE_GITIGNORE=1 and name any secrets in 'excludes'."
+        )
+    return entries
+
+
+def _has_content(entries: list[Entry]) -> bool:
+    """Folders do not count, nor do files such as .gitkeep."""
+    names = (posixpath.basename(entry.name) for entry in entries)
+    return any(name and not name.startswith(".git") for name in names)
 
 
 def list_archive(path: str, excludes: list[Pattern], cleanup: ExitStack) -> list[Entry]:
@@ -197,7 +214,9 @@ def _safe_name(name: str) -> str:
 def _is_excluded(name: str, excludes: list[Pattern]) -> bool:
     parts = name.rstrip("/").split("/")
     return any(
-        is_ignored(excludes, "/".join(parts[:count]), count < len(parts) or name.endswith("/"))
+        ignoring_pattern(
+            excludes, "/".join(parts[:count]), count < len(parts) or name.endswith("/")
+        )
         for count in range(1, len(parts) + 1)
     )
 

@@ -32,9 +32,18 @@ class Pattern(NamedTuple):
     regex: re.Pattern[str]
     is_negated: bool
     is_for_folders: bool
+    line: str
+    file: str
+
+    @property
+    def has_name(self) -> bool:
+        """Whether it is more than wildcards, as `build/*` is and `/*` is not."""
+        return bool(self.line.strip("!*/"))
 
 
-def parse(lines: Iterable[str], folder: str = "", ignores_case: bool = False) -> list[Pattern]:
+def parse(
+    lines: Iterable[str], folder: str = "", ignores_case: bool = False, file: str = ""
+) -> list[Pattern]:
     """`folder` is where the patterns apply: empty, or a relative path that ends in a slash."""
     patterns, flags = [], re.DOTALL | (re.IGNORECASE if ignores_case else 0)
     for line in lines:
@@ -44,21 +53,21 @@ def parse(lines: Iterable[str], folder: str = "", ignores_case: bool = False) ->
             depth = "" if "/" in text else _WILDCARDS["folders"]
             body = "".join(map(_translate, _TOKEN.finditer(text.removeprefix("/"))))
             regex = re.compile(re.escape(_composed(folder)) + depth + body, flags)
-            patterns.append(Pattern(regex, line.startswith("!"), line.endswith("/")))
+            patterns.append(Pattern(regex, line.startswith("!"), line.endswith("/"), line, file))
     return patterns
 
 
-def is_ignored(patterns: list[Pattern], path: str, is_folder: bool) -> bool:
-    """The caller leaves out what is in ignored folders."""
-    return bool(verdict(patterns, path, is_folder))
+def ignoring_pattern(patterns: list[Pattern], path: str, is_folder: bool) -> Pattern | None:
+    """Return the pattern that ignores a path. The caller leaves out what is in ignored folders."""
+    pattern = last_match(patterns, path, is_folder)
+    return None if pattern is None or pattern.is_negated else pattern
 
 
-def verdict(patterns: list[Pattern], path: str, is_folder: bool) -> bool | None:
-    """Return whether the last pattern that matches ignores the path, or None if none matches."""
+def last_match(patterns: list[Pattern], path: str, is_folder: bool) -> Pattern | None:
     path = _composed(path)
     for pattern in reversed(patterns):
         if (is_folder or not pattern.is_for_folders) and pattern.regex.fullmatch(path):
-            return not pattern.is_negated
+            return pattern
     return None
 
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 import os
 import subprocess
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from raylite._runtime_env import ignoring
-from raylite._runtime_env.ignoring import Pattern, as_utf8, is_ignored
+from raylite._runtime_env.ignoring import Pattern, as_utf8, ignoring_pattern
 from raylite._runtime_env.text import read_lines
 
 _ANY_NAME = "\0" * 64  # No file has this name, so only a pattern for every name matches it.
@@ -38,14 +38,15 @@ class Repository:
         users = self._settings.get("core.excludesfile", f"{config}/git/ignore")
         # A linked worktree shares the info/exclude of the main one.
         shared = os.path.join(self._git_folder, _first_line(f"{self._git_folder}/commondir"))
-        files = [(os.path.expanduser(users), ""), (f"{shared}/info/exclude", "")]
+        files = [(os.path.expanduser(users), ""), (os.path.join(shared, "info/exclude"), "")]
         for depth in range(len(parts)):
             folder = "".join(f"{part}/" for part in parts[:depth])
             files.append((f"{folder}.gitignore", folder))
         patterns = []
         for name, folder in files:
             if os.path.isfile(path := os.path.join(self.top, name)):
-                patterns += ignoring.parse(read_lines(path), as_utf8(folder), self.ignores_case)
+                lines = read_lines(path)
+                patterns += ignoring.parse(lines, as_utf8(folder), self.ignores_case, path)
         return patterns
 
     @cached_property
@@ -83,54 +84,75 @@ class Repository:
 
 
 class OuterRules(NamedTuple):
-    """The rules for one folder of a repository."""
+    """The rules for one file or folder of a repository."""
 
     repository: Repository
-    folder: str  # From the top: empty, or with a slash at its end.
+    path: str  # From the top: empty, or with a slash at its end.
     patterns: list[Pattern]
-    is_hidden: bool = False  # The folder is ignored, and is listed only for its tracked files.
+    matched_by: Pattern | None = None  # What ignores it or a folder above it, unless it is tracked.
 
     @property
-    def ignores_case(self) -> bool:
-        return self.repository.ignores_case
-
-    def ignores(self, name: str, is_folder: bool, is_taken_back: bool) -> bool:
-        """`is_taken_back` means that a nearer .gitignore names it with a `!`."""
-        is_matched = self._matches(name, is_folder, is_taken_back)
-        return is_matched and self.folder + name not in self.repository.tracked
-
-    def inside(self, name: str, is_taken_back: bool) -> OuterRules:
-        is_hidden = self._matches(name, True, is_taken_back)
-        return self._replace(folder=f"{self.folder}{name}/", is_hidden=is_hidden)
-
-    def without_catch_alls(self) -> OuterRules:
-        """Drop patterns such as `*` and `build/**`, and keep those such as `.env`."""
-        probe = self.folder + _ANY_NAME
-        return self._replace(patterns=[p for p in self.patterns if not p.regex.fullmatch(probe)])
-
-    def _matches(self, name: str, is_folder: bool, is_taken_back: bool) -> bool:
-        if self.is_hidden or is_taken_back:
-            return self.is_hidden
-        return is_ignored(self.patterns, self.folder + name, is_folder)
-
-
-def rules_for(folder: str) -> OuterRules | None:
-    """Return None for a folder in no repository. One that is ignored as a whole still has files."""
-    top, parts = os.path.realpath(folder), list[str]()
-    while (git_folder := _git_folder_of(top)) is None:
-        top, name = os.path.split(top)
-        # A project's patterns, such as `*.so`, are not meant for what is installed below it.
-        if name in ("", "site-packages", "dist-packages"):
+    def ignored_by(self) -> Pattern | None:
+        if self.matched_by is None or self.path[:-1] in self.repository.tracked:
             return None
-        parts.insert(0, name)
-    repository = Repository(top, git_folder)
-    patterns = repository.patterns_above(parts)
-    rules = OuterRules(repository, as_utf8("".join(f"{part}/" for part in parts)), patterns)
-    ancestors = (as_utf8("/".join(parts[: depth + 1])) for depth in range(len(parts)))
-    is_all_ignored = any(is_ignored(patterns, each, True) for each in ancestors)
-    if is_all_ignored and rules.folder.rstrip("/") not in repository.tracked:
-        return rules.without_catch_alls()
-    return rules
+        return self.matched_by
+
+    @property
+    def catch_all(self) -> Pattern | None:
+        """A pattern such as `build/*`, which ignores whatever is in this folder."""
+        return ignoring_pattern(self.patterns, self.path + _ANY_NAME, False)
+
+    def inside(self, name: str, is_folder: bool, is_taken_back: bool = False) -> OuterRules:
+        """`is_taken_back` means that a nearer .gitignore names it with a `!`."""
+        path, pattern = self.path + as_utf8(name), self.matched_by
+        if not (pattern or is_taken_back):
+            pattern = ignoring_pattern(self.patterns, path, is_folder)
+        return OuterRules(self.repository, f"{path}/", self.patterns, pattern)
+
+    def despite(self, pattern: Pattern) -> OuterRules:
+        """Let a folder be sent though `pattern` ignores it. That still holds for its dotfiles."""
+        probe = self.path + _ANY_NAME
+        kept = [p for p in self.patterns if not (p.has_name and p.regex.fullmatch(probe))]
+        dotfiles = pattern._replace(
+            regex=ignoring.parse([".*"], self.path)[0].regex, is_for_folders=False
+        )
+        return OuterRules(self.repository, self.path, [*kept, dotfiles])
+
+
+class RuleFinder:
+    """Serves one listing, and asks git about each repository once."""
+
+    def __init__(self) -> None:
+        self.allowed: dict[str, Pattern] = {}  # Folders to send despite a pattern, by real path.
+        self._repository = cache(Repository)
+
+    def rules_for(self, path: str) -> OuterRules | None:
+        """Return None for a path in no repository. The folders above it must not be links."""
+        top, parts = path, list[str]()
+        while (git_folder := _git_folder_of(top)) is None:
+            top, name = os.path.split(top)
+            # A project's patterns, such as `*.so`, are not meant for what is installed below it.
+            if name in ("", "site-packages", "dist-packages"):
+                return None
+            parts.insert(0, name)
+        repository = self._repository(top, git_folder)
+        rules, here = OuterRules(repository, "", repository.patterns_above(parts)), top
+        for name in parts:
+            here = os.path.join(here, name)
+            rules = rules.inside(name, os.path.isdir(here))
+            if here in self.allowed:
+                rules = rules.despite(self.allowed[here])
+        return rules
+
+    def target_ignored_by(self, path: str) -> Pattern | None:
+        """Return the pattern that ignores a link's target, or a link on the way to that."""
+        while os.path.islink(path) and os.path.exists(path):
+            target = os.path.join(os.path.dirname(path), os.readlink(path))
+            folder, name = os.path.split(target.rstrip("/") or "/")
+            path = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+            if (rules := self.rules_for(path)) and rules.ignored_by:
+                return rules.ignored_by
+        return None
 
 
 def _git_folder_of(folder: str) -> str | None:
