@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 
 import psutil
@@ -73,6 +76,21 @@ def test_only_a_terminal_gets_the_token(machine, way, is_terminal):
     output, token = script.stdout + script.stderr, (here.root / "dashboard_token").read_text()
     assert Dashboard.named_in(output).token == token.strip()
     assert (token.strip() in output) == is_terminal
+
+
+@pytest.mark.parametrize("has_own_terminal", [False, True], ids=["docker run", "docker exec"])
+def test_the_terminal_of_pid_1_gets_no_token(machine, has_own_terminal):
+    unshare = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs root and util-linux, to make a pid namespace")
+    here = machine()
+    in_terminal = "-c", "import pty, sys; pty.spawn(sys.argv[1:])"
+    command = [sys.executable, *in_terminal] * has_own_terminal
+    command += [sys.executable, "-c", STARTS["init"]]
+    script = here.python(*in_terminal, *unshare, "sh", "-c", '"$@"; true', "sh", *command).finish()
+    token = (here.root / "dashboard_token").read_text().strip()
+    assert Dashboard.named_in(script.stdout).token == token
+    assert (token in script.stdout) == has_own_terminal
 
 
 def test_servers_keep_the_token_out_of_their_output_and_logs(machine, tmp_path):

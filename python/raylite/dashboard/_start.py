@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from raylite import _lifecycle, exceptions
 from raylite._notices import say
 from raylite._options import warn_ignored
+from raylite._system.cgroups import read_text
 from raylite._system.sessions import Session, temp_root
 from raylite._system.state import place_file
 
@@ -62,11 +63,20 @@ def start(
 def link_for(stream: TextIO | None, facts: dict[str, Any]) -> str:
     """Return the link to print there. It logs in only on a terminal: the rest ends up in logs.
 
-    So does the terminal of a container's first process.
+    So does the terminal of PID 1, which is a container's log.
     """
-    if getattr(stream, "isatty", bool)() and os.getpid() != 1:
+    if stream is not None and _is_users_terminal(stream):
         return str(facts["link"])
     return f"http://{facts['url']}/ (log in with the token in {facts['token_file']})"
+
+
+def _is_users_terminal(stream: TextIO) -> bool:
+    try:
+        is_terminal, device = stream.isatty(), os.fstat(stream.fileno()).st_rdev
+    except (AttributeError, OSError, ValueError):  # It stands in for a file.
+        return False
+    of_pid_1 = read_text("/proc/1/stat").rpartition(")")[2].split()[4:5]  # tty_nr, in proc(5).
+    return is_terminal and os.getpid() != 1 and of_pid_1 != [str(device)]
 
 
 def start_on_node(session: Session, options: dict[str, Any], stream: TextIO) -> str:
