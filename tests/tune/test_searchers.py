@@ -179,3 +179,57 @@ def test_optuna_takes_its_own_spaces_and_several_objectives():
 def test_a_space_that_the_searcher_cannot_use_is_refused(searcher, space, message):
     with pytest.raises(ValueError, match=message):
         search(searcher(), space=space)
+
+
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [
+        ("optuna", "optuna"),
+        ("bohb", "optuna"),
+        ("hyperopt", "hyperopt"),
+        ("bayesopt", "bayes_opt.acquisition"),
+        ("nevergrad", "nevergrad"),
+    ],
+)
+def test_a_searcher_serves_again_only_the_same_search(name, library):
+    pytest.importorskip(library, exc_type=ImportError)
+    searcher = ConcurrencyLimiter(tune.create_searcher(name), 1)
+    for upper in (1, 1.0):
+        assert not search(searcher, lambda c: {"loss": 1}, {"x": tune.uniform(0, upper)}).errors
+    with pytest.raises(ValueError, match=r"upper=1,.* for x, and param_space has .*upper=200"):
+        search(searcher, space={"x": tune.uniform(100, 200)})
+    with pytest.raises(ValueError, match="for x, and param_space has no range"):
+        search(searcher, space={"y": tune.uniform(0, 1)})
+    with pytest.raises(ValueError, match=r"mode='min', and the experiment .*mode='max'"):
+        search(searcher, space={"x": tune.uniform(0, 1)}, mode="max")
+
+
+def test_a_searcher_serves_again_only_the_same_choices():
+    def offer(width):
+        return searcher.set_search_properties("loss", "min", {"x": tune.choice([np.ones(width)])})
+
+    searcher = OptunaSearch()
+    assert offer(2) and offer(2)
+    with pytest.raises(ValueError, match=r"\[1., 1.\].* for x, .*\[1., 1., 1.\]"):
+        offer(3)
+
+
+@pytest.mark.parametrize(
+    "goal", [("loss", "max"), ("gain", "min"), (["loss", "gain"], ["max", "min"])], ids=str
+)
+def test_a_searcher_whose_goal_is_not_the_experiments_is_refused(goal):
+    class Own(Searcher):
+        def set_search_properties(self, metric, mode, config):
+            return True
+
+    for kind in (OptunaSearch, Own):
+        with pytest.raises(ValueError) as caught:
+            search(kind(metric=goal[0], mode=goal[1]), space={"x": tune.uniform(0, 1)})
+        assert "metric={!r} and mode={!r}".format(*goal) in str(caught.value)
+        assert "metric='loss' and mode='min'" in str(caught.value)
+
+
+def test_an_experiment_may_rank_by_one_of_a_searchers_objectives():
+    searcher = OptunaSearch(metric=["gain", "loss"], mode=["max", "min"])
+    search(searcher, lambda config: {"gain": 1, "loss": 2}, {"x": tune.uniform(0, 1)})
+    assert searcher.study.trials[0].values == [1, 2]

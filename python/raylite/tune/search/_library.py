@@ -33,7 +33,7 @@ class LibrarySearcher(Searcher):
             self._take(config)
             if not self._domains:
                 raise ValueError(f"{name} has nothing to search. Put ranges in param_space.")
-        return bool(self._domains) and self._domains.keys() == _space.split(config, name).keys()
+        return _space.serves_again(name, self._domains, config)
 
     def suggest(self, trial_id: str) -> dict[str, Any]:
         self._asked[trial_id], values = self._ask()

@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from raylite.tune.search._digests import digest
 from raylite.tune.search.sample import _GRID_KEY, Categorical, Domain, Function, _listed
 
 Path = tuple[Any, ...]
@@ -180,3 +181,22 @@ def split(space: dict[str, Any], searcher: str) -> dict[str, Domain]:
         if not isinstance(node, Function):
             domains[name_of(path)] = node
     return domains
+
+
+def serves_again(searcher: str, domains: dict[str, Domain], space: dict[str, Any]) -> bool:
+    """Return whether a searcher with these domains uses a space. Other ranges are an error."""
+    if not (domains and (wanted := split(space, searcher))):
+        return False
+    for name in {**domains, **wanted}:
+        if not _is_same(had := domains.get(name), now := wanted.get(name)):
+            raise ValueError(
+                f"This {searcher} already has {had or 'no range'} for {name}, and param_space has "
+                f"{now or 'no range'}. Make a new searcher, with no space, for other ranges."
+            )
+    return True
+
+
+def _is_same(one: Domain | None, other: Domain | None) -> bool:
+    if isinstance(one, Categorical):
+        return one is other or digest(one) == digest(other)
+    return type(one) is type(other) and vars(one) == vars(other)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from itertools import count
 from typing import Any, NamedTuple
-
-from raylite.tune._values import brief
 
 _DEFAULT_NAME = "optuna"
 _ATTRIBUTE = "raylite.tune"  # Among the study's user_attrs. It has what Optuna does not record.
@@ -17,16 +14,11 @@ class Search(NamedTuple):
     metrics: list[Any]
     modes: list[Any]
     distributions: dict[str, Any]  # Empty if a function defines the space.
-    labels: dict[str, list[str]]  # Of the choices that Optuna knows only by their places.
+    digests: dict[str, list[str]]  # Of the choices that Optuna knows only by their places.
 
     @property
     def directions(self) -> list[Any]:
         return ["maximize" if mode == "max" else "minimize" for mode in self.modes]
-
-
-def label(choice: Any) -> str:
-    """Return a name for a value that is the same in each run of a program."""
-    return re.sub(r" at 0x[0-9a-f]+", "", brief(choice))[:200]
 
 
 def open_study(search: Search, storage: Any, name: str | None, sampler: Any) -> Any:
@@ -59,10 +51,10 @@ def open_study(search: Search, storage: Any, name: str | None, sampler: Any) -> 
         _warn(_DEFAULT_NAME, f"{passed_over}, so this search is in {study.study_name!r}")
     elif moved:
         _warn(study.study_name, f"{_describe_range(moved[0], ranges, search)}. It is continued")
-    if not about:
+    if not (about and ranges):
         if ranges and not study.metric_names:
             _warn(study.study_name, f"names no metric. It is continued with {search.metrics}")
-        study.set_user_attr(_ATTRIBUTE, {"metrics": search.metrics, "labels": search.labels})
+        study.set_user_attr(_ATTRIBUTE, {"metrics": search.metrics, "digests": search.digests})
     return study
 
 
@@ -86,8 +78,8 @@ def _conflict(search: Search, study: Any, about: dict[str, Any], ranges: dict[st
     for key, now in search.distributions.items():
         if _kind(ranges[key]) != _kind(now):
             return _describe_range(key, ranges, search)
-        if about and (labels := about["labels"].get(key)) != search.labels.get(key):
-            return f"has other choices for {key}: {labels or list(ranges[key].choices)}"
+        if "digests" in about and about["digests"].get(key) != search.digests.get(key):
+            return f"has other choices for {key}"
     return ""
 
 

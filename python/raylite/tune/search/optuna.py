@@ -11,6 +11,7 @@ from raylite._options import require, show
 from raylite.tune._values import flatten_dict, merge_dicts, number, unflatten_dict
 from raylite.tune.result import TRAINING_ITERATION
 from raylite.tune.search import _space, _studies
+from raylite.tune.search._digests import digest
 from raylite.tune.search.sample import Categorical, Domain, Float, Integer
 from raylite.tune.search.searcher import Searcher
 from raylite.tune.utils import _optional
@@ -89,8 +90,7 @@ class OptunaSearch(Searcher):
         super().set_search_properties(metric, mode, config)
         self._check_goal()
         if self._define is not None or self._distributions:
-            # The same searcher may serve the same space again.
-            return bool(self._domains) and self._domains.keys() == self._split(config).keys()
+            return _space.serves_again(type(self).__name__, self._domains, config)
         self._take_space(config)
         if not self._distributions:
             raise ValueError("OptunaSearch has nothing to search. Put ranges in param_space.")
@@ -156,12 +156,12 @@ class OptunaSearch(Searcher):
     def _begin_study(self) -> None:
         self._check_goal()
         metrics, modes = (x if isinstance(x, list) else [x] for x in (self.metric, self.mode))
-        labels = {
-            name: list(map(_studies.label, domain.categories))
+        digests = {
+            name: list(map(digest, domain.categories))
             for name, domain in self._domains.items()
-            if isinstance(domain, Categorical) and _is_indexed(domain)
+            if self._storage is not None and isinstance(domain, Categorical) and _is_indexed(domain)
         }
-        search = _studies.Search(metrics, modes, self._distributions, labels)
+        search = _studies.Search(metrics, modes, self._distributions, digests)
         self._study = _studies.open_study(search, self._storage, self._study_name, self._sampler)
         for place, point in enumerate(self._points):
             if self._rewards:

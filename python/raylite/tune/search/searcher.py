@@ -30,7 +30,6 @@ class Searcher:
 
     _metric: Any = None
     _mode: Any = None
-    _goal_taken: tuple[Any, Any] = (None, None)  # What an experiment, and not the user, gave it.
 
     def __init__(self, metric: Any = None, mode: Any = None) -> None:
         for each in mode if isinstance(mode, list) else [mode]:
@@ -53,14 +52,6 @@ class Searcher:
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
         """Take the experiment's metric, mode and search space. Return whether the space is used."""
-        for taken, given in zip(self._goal_taken, (metric, mode), strict=True):
-            if taken and given and taken != given:
-                raise ValueError(
-                    f"This {type(self).__name__} has served an experiment with {taken!r}, and this "
-                    f"one has {given!r}. Make a new searcher for another metric or mode."
-                )
-        if not any(self._goal_taken):
-            self._goal_taken = None if self._metric else metric, None if self._mode else mode
         self._metric = self._metric or metric
         self._mode = self._mode or mode
         if self._mode and not self._metric:
@@ -241,4 +232,20 @@ def _set_properties(
     """Call `set_search_properties`, which in older subclasses takes no `spec`."""
     parameters = signature(searcher.set_search_properties).parameters.values()
     takes_spec = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    return searcher.set_search_properties(metric, mode, space, **(spec if takes_spec else {}))
+    uses_space = searcher.set_search_properties(metric, mode, space, **(spec if takes_spec else {}))
+    # Of several objectives, the experiment may name any one.
+    metrics, modes = (x if isinstance(x, list) else [x] for x in (searcher.metric, searcher.mode))
+    if not any(
+        _agree(metric, own_metric) and _agree(mode, own_mode)
+        for own_metric, own_mode in zip(metrics, modes, strict=False)
+    ):
+        raise ValueError(
+            f"This {type(searcher).__name__} has metric={searcher.metric!r} and "
+            f"mode={searcher.mode!r}, and the experiment has metric={metric!r} and mode={mode!r}. "
+            "Make a new searcher with neither, or with the same ones."
+        )
+    return uses_space
+
+
+def _agree(one: str | None, other: str | None) -> bool:
+    return not (one and other) or one == other
