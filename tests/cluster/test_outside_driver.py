@@ -1,6 +1,7 @@
 """A driver on a laptop that can reach only the head, which relays for it."""
 
 import os
+import resource
 import signal
 
 import pytest
@@ -239,3 +240,19 @@ input()
     driver.resume()
     assert "The head does not answer" in driver.finish().stderr
     cluster.shutdown()
+
+
+def test_it_says_that_its_end_waits_for_the_journal(office, cluster):
+    driver = office.start_driver(f"""{KEEPER}
+get(keeper.keep.remote([ray.put("kept")]))
+print("ready")
+input()
+""")
+    driver.wait_for("ready")
+    limit = resource.prlimit(cluster.head_node.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(cluster.head_node.pid, resource.RLIMIT_FSIZE, (1, limit[1]))
+    driver.resume()
+    wait_until(lambda: "Cannot write the journal" in driver.stderr)
+    resource.prlimit(cluster.head_node.pid, resource.RLIMIT_FSIZE, limit)
+    driver.finish()
+    assert read_keeper(cluster) == ["kept"]

@@ -94,7 +94,6 @@ class Head:
             "end_job": lambda _, job_id: self._end_job(job_id, is_final=True),
             "forward": lambda node, message: self._post.receive(node.key, [message]),
             "sync": self._sync,
-            "report_outage": self._report_outage,
             **self.names.handlers(),
             **self.groups.handlers(),
             **self.detached.handlers(),
@@ -105,6 +104,7 @@ class Head:
         self._post.handlers.update(
             register=self._register, ask=self._ask, view=self._view, prepared=self.groups.prepared
         )
+        self._post.handlers["report_outage"] = self._report_outage
         journal.purge()  # The last head may have ended before it could.
         for key in list(self._silence_s):
             if self.nodes[key]["facts"]["role"] == "head":

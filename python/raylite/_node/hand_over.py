@@ -67,7 +67,8 @@ class HandOver:
             f"Waiting for the cluster to take over {stake}. After Ctrl-C, that goes on for as long "
             f"as this program's daemon (pid {os.getpid()}) runs.",
         )
-        self._node.agent.ask_head(None, "report_outage")
+        if (head := self._node.agent.head) is not None:  # The drain ends in the head's journal.
+            self._node.agent.post.send(head, ("report_outage",))
 
     def _describe_stake(self) -> str:
         agent, objects = self._node.agent, self._node.scheduler.objects
