@@ -32,6 +32,8 @@ _ADMISSION_S = 5.0  # For which a node waits to join during an outage, before it
 _VIEW_COPIES_PER_TICK = 10_000
 _REMEMBERED_JOBS = 10_000
 _NOT_REPEATABLE = "kv_put", "kv_delete", "stop_submission", "delete_submission"
+# A job that has filled the journal's disk must be able to stop. Any head accepts its end.
+_ANSWERED_AT_ONCE = ("await_stop",)
 _STRANGER = {
     "facts": {},
     "reason": "this cluster has never had such a node",
@@ -265,7 +267,7 @@ class Head:
             if self.journal.outage and self._answer_from_stored(node, number, name, arguments):
                 return
             self._open_reads[node, number] = name, arguments
-        reply = partial(self._reply, node, number)
+        reply = partial(self._reply, node, number, name)
         request = partial(self._handlers[name], node, *arguments)
         value = self._answers.once(node, number, request) if name in _NOT_REPEATABLE else request()
         if callable(value):
@@ -274,12 +276,16 @@ class Head:
         else:
             reply(value)
 
-    def _reply(self, node: Member, number: int, value: Any) -> None:
+    def _reply(self, node: Member, number: int, name: str, value: Any) -> None:
         def deliver() -> None:
             self._open_reads.pop((node, number), None)
             self._deliver(node, ("answer", number, value))
 
-        if node.key in self._registered:
+        if node.key not in self._registered:
+            return
+        if name in _ANSWERED_AT_ONCE:
+            deliver()
+        else:
             self.journal.after_commit(deliver)
 
     def _view(self, node: Member, view: dict[str, Any]) -> None:
