@@ -114,7 +114,6 @@ def test_a_wrong_token_is_final_on_both_sides(server, credentials):
     error = server.failure(Credentials(b"another secret token", credentials.use_tls))
     for side in (error, accepted.exception()):
         assert side.is_final and side.refusal is None and "tokens differ" in str(side)
-        assert isinstance(side, handshake.WrongTokenError)
 
 
 def test_an_acceptor_cannot_pass_by_echoing_the_proof(server):

@@ -68,8 +68,8 @@ class HandshakeError(ConnectionError):
         self.refusal = refusal
 
 
-class WrongTokenError(HandshakeError):
-    """The other side is raylite, with another token."""
+class NotRayliteError(HandshakeError):
+    """The other side is another program. Every other final error comes of raylite's answer."""
 
 
 class Credentials:
@@ -267,7 +267,8 @@ class _Exchange:
             if not magic.startswith(data[: len(magic)]):
                 raise self._final(
                     "the other side is not raylite; it may be Redis, Ray or another program. "
-                    "Use the address that the head printed when it started."
+                    "Use the address that the head printed when it started.",
+                    NotRayliteError,
                 )
         return data
 
@@ -311,8 +312,7 @@ class _Exchange:
         doubt = ", or something between them intercepts TLS" if self._credentials.use_tls else ""
         return self._final(
             f"their tokens differ{doubt}. Copy the head's token file, and name it with "
-            "--token-file or RAYLITE_TOKEN_FILE; or put its contents in RAYLITE_TOKEN.",
-            WrongTokenError,
+            "--token-file or RAYLITE_TOKEN_FILE; or put its contents in RAYLITE_TOKEN."
         )
 
     def _cut_short(self, cause: str) -> HandshakeError:

@@ -119,9 +119,15 @@ class Membership:
                 continue
             try:
                 self.dial(address, 0, "probe")[0].close()
-            except OSError as error:
-                if not isinstance(error, handshake.WrongTokenError):
+            except handshake.NotRayliteError:
+                continue
+            except handshake.HandshakeError as error:
+                # A head with another token, TLS setting, protocol or Python has answered too.
+                # Only a node that is no head refuses this hello.
+                if not error.is_final or error.refusal is not None:
                     continue
+            except OSError:
+                continue
             raise OSError(
                 f"The head at {format_address(*address)} is running, and keeps its tables in the "
                 "same Redis database. Stop it first, or give this head a database of its own, "
