@@ -23,7 +23,7 @@ _FOR_THE_HEAD = (
     *("keep_package", "put_package"),
     *("group", "groups", "find_group", "await_group", "remove_group"),
     *("submit_job", "submissions", "submission", "stop_submission", "delete_submission"),
-    *("begin_submission", "await_stop", "end_submission"),
+    *("begin_submission", "await_stop", "end_submission", "await_purge"),
 )
 _FRESH_S = 0.5
 

@@ -122,7 +122,7 @@ class _Search:
             if attempt.was_cancelled and row["error_type"] != "TASK_TIMEOUT":
                 row["error_type"] = "TASK_CANCELLED"
         elif attempt.has_failed:
-            row["error_message"] = "Later failures have taken the place of this one's error."
+            row["error_message"] = "Later failures have displaced its error, or its job is deleted."
         if self._query.matches(row):
             if not self._query.detail:
                 row["error_message"] = None
