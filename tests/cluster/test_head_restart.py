@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -13,12 +15,14 @@ from pathlib import Path
 import pytest
 
 import raylite
+from raylite._cluster import handshake
 from raylite._cluster.journal import open_journal
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, RaySystemError
 from raylite.experimental.internal_kv import _internal_kv_del as kv_delete
 from raylite.experimental.internal_kv import _internal_kv_get as kv_get
 from raylite.experimental.internal_kv import _internal_kv_put as kv_put
+from raylite.job_submission import JobSubmissionClient
 from raylite.util import get_placement_group, placement_group, placement_group_table, state
 from raylite.util import remove_placement_group as remove_group
 from raylite.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -345,6 +349,42 @@ def test_changes_wait_for_the_journal_and_all_else_goes_on(request, store, machi
     remove_group(group)
 
 
+def test_a_job_stops_while_the_journals_disk_is_full(small_disk, cluster, printed):
+    cluster.add_node(state_dir=str(small_disk))
+    cluster.connect()
+    with JobSubmissionClient(cluster.address) as client:
+        job = client.submit_job(entrypoint="echo $$; exec sleep 600")
+        wait_until(lambda: client.get_job_logs(job))
+        pid = int(client.get_job_logs(job))
+        fill(small_disk)
+        with ThreadPoolExecutor() as threads, ExitStack() as cleanup:
+            cleanup.callback((small_disk / "filler").unlink)
+            threads.submit(kv_put, "key", bytes(20_000))  # More than is left of the last page.
+            wait_until(lambda: "Cannot write the journal" in printed.err)
+            stop = threads.submit(client.stop_job, job)
+            wait_until(lambda: has_exited(pid))
+            assert client.get_job_status(job) == "RUNNING" and not stop.done()
+        assert stop.result()
+        wait_until(lambda: client.get_job_status(job) == "STOPPED")
+
+
+def test_only_a_deletion_waits_for_room_for_a_copy_of_the_journal(small_disk, cluster, machine):
+    cluster.add_node(state_dir=str(small_disk))
+    cluster.connect()
+    kv_put("large", bytes(300 << 10))
+    (small_disk / "filler").write_bytes(bytes(500 << 10))
+    machine().run("job", "submit", "--job-id=job", "echo hunter2")
+    deletion = machine().begin("job", "delete", "job")
+    wait_until(
+        lambda: re.search(r"Make room on that disk for a copy of 30\d.\d KiB", deletion.stderr)
+    )
+    kv_put("later", b"1")
+    assert b"hunter2" in (small_disk / "journal.aof").read_bytes() and not deletion.stdout
+    (small_disk / "filler").unlink()
+    assert deletion.finish().stdout == "The job job is deleted.\n"
+    assert b"hunter2" not in (small_disk / "journal.aof").read_bytes()
+
+
 def test_a_head_can_be_stopped_during_an_outage(redis, machine):
     here = machine()
     head = here.start_head("--redis", redis.url)
@@ -377,6 +417,30 @@ def test_a_head_that_was_replaced_while_paused_stops(redis, machine):
     other.run("stop")
     raylite.init(str(other.start_head(*flags).session))
     assert (kv_get("first"), kv_get("second")) == (b"1", b"2")
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_a_head"),
+    [
+        (handshake._PREAMBLE.pack(handshake._MAGIC, 1, False, b""), True),
+        (handshake._PREAMBLE.pack(handshake._MAGIC, handshake.PROTOCOL_VERSION, False, b""), True),
+        (b"-ERR\r\n", False),
+        (b"", False),
+    ],
+    ids=["another protocol", "no TLS", "another program", "nothing"],
+)
+def test_any_head_that_answers_keeps_its_redis(redis, machine, answer, is_a_head):
+    port = steady_port()
+    machine().start_head(f"--port={port}", "--redis", redis.url)
+    machine().run("stop")  # Its row stays that of a living head, until the next one starts.
+    flags = f"--port={port}", "--redis", redis.url, "--node-ip-address=127.0.0.2"
+    with socket.create_server(("127.0.0.1", port)) as server:
+        server.settimeout(30)
+        second = machine("other").begin("start", "--head", *SMALL, *flags)
+        with server.accept()[0] as sock:
+            sock.recv(handshake._PREAMBLE.size, socket.MSG_WAITALL)
+            sock.sendall(answer)
+    assert (f"{port} is running" in second.finish(int(is_a_head)).stderr) == is_a_head
 
 
 def test_a_head_will_not_start_without_its_redis(redis, cluster):

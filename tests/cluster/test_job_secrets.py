@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import raylite
+from raylite import _cli
 from raylite._cluster.journal import open_journal
 from raylite.job_submission import JobSubmissionClient
 from raylite.util import state
@@ -36,6 +37,29 @@ ray.get(ray.remote(show).options(resources={"far": 0.1}).remote())
 if "keeper" in sys.argv:
     options = {"name": "keeper", "lifetime": "detached", "max_restarts": 1, "max_task_retries": 1}
     ray.get(ray.remote(Keeper).options(resources={"far": 0.1}, **options).remote().read.remote())
+"""
+FAILS = """
+import os, ray
+
+def fail():
+    raise ValueError(os.environ["KEY"])
+
+def crash():
+    print(os.environ["KEY"], flush=True)
+    os.write(2, os.environ["KEY"].encode())
+    os._exit(1)
+
+class Broken:
+    def __init__(self):
+        fail()
+
+    def use(self):
+        pass
+
+far = ray.remote(resources={"far": 0.1})
+refs = [far(each).options(max_retries=0).remote() for each in (fail, crash)]
+ray.wait([*refs, far(Broken).remote().use.remote()], num_returns=3)
+ray.get(refs[0])
 """
 
 
@@ -141,6 +165,26 @@ def test_no_listing_shows_a_value(cluster, start, env, machine):
     raylite.kill(raylite.get_actor("keeper"))
 
 
+def test_no_listing_quotes_the_errors_of_a_deleted_job(start, env, capfd):
+    def listing(noun):
+        assert _cli.main(["list", noun, "--json", "--detail"]) == 0
+        return capfd.readouterr().out
+
+    def listings_with(text):
+        nouns = "problems", "jobs", "actors", "tasks", "workers"
+        return {noun for noun in nouns if text in listing(noun)}
+
+    client = start()
+    write_tree(Path(env["working_dir"]), {"fails.py": FAILS})
+    job = run(client, "python fails.py; python fails.py; true", env)
+    run(client, "python fails.py; true", env | {"env_vars": {"KEY": "value-kept"}})
+    listings = listings_with(VALUE)
+    assert listings >= {"problems", "actors", "tasks", "workers"}
+    client.delete_job(job)
+    assert not listings_with(VALUE)
+    assert listings_with("value-kept") == listings
+
+
 def test_files_stay_for_as_long_as_a_job_or_a_detached_actor_uses_them(cluster, start, env, folder):
     client = start()
     job = run(client, "python main.py keeper", env)
@@ -209,9 +253,34 @@ def test_what_an_earlier_release_kept_is_erased_too(cluster, folder):
     assert files_with("replaced", state_dir)
 
     cluster.add_node(state_dir=str(state_dir), temp_dir=str(folder / "root"))
-    wait_until(lambda: not files_with("replaced", state_dir))
+    wait_until(lambda: not files_with("replaced", state_dir) | files_with(VALUE, state_dir))
     with JobSubmissionClient(cluster.address) as client:
         assert VALUE not in str(client.list_jobs())
         client.stop_job("pending")
         client.delete_job("failed")
     assert not files_with("hunter2", folder)
+
+
+def test_a_node_reads_manifests_of_format_1(cluster, folder):
+    """They are of the journal's cluster: one for its job "failed", and one for a deleted job."""
+    root, digest = folder / "root", "8a8a3c5104c90b2663f0d8d25a3a3aab"
+    manifests = root / f"job-files-v1-{os.geteuid()}"
+    shutil.copytree(FIXTURE.with_name("job-files-v1"), manifests)
+    manifests.chmod(0o700)
+    shutil.copyfile(FIXTURE, root / "journal.aof")
+    session = root / "session_2026-12-25_12-10-26_401270_29571"
+    gone = "logs/worker-5.out", "logs/job-gone.log", "logs/runtime_env-5ee4fca4.log"
+    write_tree(session, dict.fromkeys((*gone, "job-c8a25d15.json"), VALUE))
+    kept = {"logs/worker-3.out": "kept-a-while", "logs/worker-50.out": "kept-for-good"}
+    write_tree(session, kept)
+    for kind in ("package", "modules", "job-c8a25d15"):
+        entry = {f"{kind}-{digest}/content": FILE, f"{kind}-{digest}.lock": ""}
+        write_tree(root / f"runtime-envs-v1-{os.geteuid()}", entry)
+
+    cluster.add_node(state_dir=str(root), temp_dir=str(root))
+    wait_until(lambda: not files_with("hunter2", root))
+    assert files_with("kept-a-while", root)
+    with JobSubmissionClient(cluster.address) as client:
+        client.stop_job("pending")
+        client.delete_job("failed")
+    assert files_with("kept-", session) == {session / "logs/worker-50.out"}

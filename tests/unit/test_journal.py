@@ -54,6 +54,12 @@ class Head:
         self.journal.after_commit(lambda: done.append(True))
         return done
 
+    def await_purge(self):
+        problems = []
+        self.journal.after_purge(problems.append)
+        self.run_until(lambda: problems)
+        return problems[0]
+
     def await_outage(self):
         self.run_until(lambda: self.journal.outage)
         return self.journal.outage
@@ -321,14 +327,17 @@ def test_a_disk_that_does_not_answer_is_reported(open_head, monkeypatch):
     assert done
 
 
-@pytest.mark.parametrize("at_once", [True, False])
-def test_a_purge_leaves_no_byte_of_what_was_deleted(open_head, load, path, at_once):
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_a_purge_leaves_no_byte_of_what_was_deleted(open_head, load, path, is_awaited):
     head = open_head()
     head.commit(kept=1, gone="hunter2")
     head.journal.delete("kv", b"gone")
-    head.journal.purge(at_once)
-    head.commit()
-    if not at_once:
+    head.journal.purge()
+    if is_awaited:
+        head.journal._purge_at = float("inf")  # As after a purge that took long.
+        assert head.await_purge() is None
+    else:
+        head.commit()
         wait_until(lambda: b"hunter2" not in path.read_bytes())
     assert b"hunter2" not in path.read_bytes()
     head.journal.close()
@@ -342,8 +351,8 @@ def test_the_file_is_locked_even_if_its_lock_file_is_removed(open_head, tmp_path
         with pytest.raises(OSError, match="Another head"):
             open_head()
         head.journal.set("kv", b"a", 1)
-        head.journal.purge(at_once=True)
-        head.commit()
+        head.journal.purge()
+        assert head.await_purge() is None
 
 
 def test_a_head_whose_file_was_replaced_stops_and_spares_it(open_head, load, tmp_path):

@@ -12,7 +12,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -78,8 +77,12 @@ class Journal:
     def delete(self, table: str, key: bytes) -> None:
         pass
 
-    def purge(self, at_once: bool = False) -> None:
-        """Leave no byte of what has been deleted so far. `at_once` makes that part of the write."""
+    def purge(self) -> None:
+        """Soon leave no byte of what has been deleted so far. No write depends on that."""
+
+    def after_purge(self, callback: Callable[[str | None], None]) -> None:
+        """Hurry the purges asked for so far. `callback` gets None, or why they have failed."""
+        callback(None)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         """Run `callback` once all earlier writes are durable, however long that takes."""
@@ -169,9 +172,9 @@ class _DurableJournal(Journal):
         self._records = backend.load()
         # These count handfuls of staged changes, as `commit_count` does.
         self._write_count = 0
-        self._purged_count = -1
-        self._purge_soon_count = self._purge_now_count = -1
+        self._purged_count = self._purge_soon_count = -1
         self._purge_at = 0.0
+        self._purge_waiters: list[Callable[[str | None], None]] = []
         self._waiters: deque[tuple[int, Callable[[], None]]] = deque()
         self._waited_s, self._waited_count = 0.0, 0
         self._remedy: str | None = None  # That of the outage.
@@ -190,10 +193,16 @@ class _DurableJournal(Journal):
     def delete(self, table: str, key: bytes) -> None:
         self._change((table, key), None)
 
-    def purge(self, at_once: bool = False) -> None:
+    def purge(self) -> None:
         self._purge_soon_count = self._needed_count()
-        if at_once:
-            self._purge_now_count = self._purge_soon_count
+
+    def after_purge(self, callback: Callable[[str | None], None]) -> None:
+        def tell_writer() -> None:
+            with self._lock:
+                self._purge_waiters.append(callback)
+                self._lock.notify()
+
+        self.after_commit(tell_writer)
 
     def after_commit(self, callback: Callable[[], None]) -> None:
         with self._lock:
@@ -295,35 +304,45 @@ class _DurableJournal(Journal):
                 break
             except Exception as error:
                 self._is_down = True
-                cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-                remedy = getattr(error, "remedy", self._backend.remedy)
-                self._post(partial(self._begin_outage, cause, remedy))
+                self._post(partial(self._begin_outage, *self._cause_and_remedy(error)))
             retry_s = min(2 * retry_s, _LAST_RETRY_S) if self._is_down else _FIRST_RETRY_S
         self._backend.close()
 
     def _has_work(self) -> bool:
-        return self._is_closing or (self.commit_count < self._write_count and not self._is_down)
+        is_awaited = self.commit_count < self._write_count or bool(self._purge_waiters)
+        return self._is_closing or (is_awaited and not self._is_down)
+
+    def _cause_and_remedy(self, error: Exception) -> tuple[str, str]:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return cause, getattr(error, "remedy", self._backend.remedy)
 
     def _store(self, count: int) -> None:
         self._backend.write(self._records, self._batch)
         with self._lock:
             apply(self._batch, self._records)
             self._batch = {}
-        if self._purged_count < min(self._purge_now_count, count):
-            self._purge(count)
-        with self._lock:
             is_news = self._is_down or self.commit_count != count
             self._is_down, self.commit_count = False, count
         if is_news:
             self._post(self._committed)
 
     def _tidy(self, count: int, is_last: bool) -> None:
+        with self._lock:
+            waiters = list(self._purge_waiters)
         is_wanted = self._purged_count < min(self._purge_soon_count, count)
-        is_due = is_wanted and (is_last or time.monotonic() >= self._purge_at)
+        is_due = is_wanted and (waiters or is_last or time.monotonic() >= self._purge_at)
+        problem = None
         if is_due or self._backend.has_garbage(self._records):
             # Appending can go on with no room for a copy. The next write finds any worse trouble.
-            with suppress(OSError):
+            try:
                 self._purge(count)
+            except OSError as error:
+                cause, remedy = self._cause_and_remedy(error)
+                problem = f"Cannot rewrite the journal in {self._backend.place}: {cause}. {remedy}"
+        with self._lock:
+            del self._purge_waiters[: len(waiters)]
+        for waiter in waiters:
+            self._post(partial(waiter, problem if is_wanted else None))
 
     def _purge(self, count: int) -> None:
         started_at = time.monotonic()

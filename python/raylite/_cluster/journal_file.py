@@ -14,6 +14,7 @@ import errno
 import fcntl
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,10 +22,10 @@ from contextlib import contextmanager, suppress
 from raylite._cluster.journal import Changes, Records, StoreError, TakenOverError, apply
 from raylite._cluster.resp import Keys, check_version, pack, unpack
 from raylite._system import durable
+from raylite._system.memory import format_bytes
 
 _COMPACT_BYTES = 1 << 20
 _SEAL = re.compile(rb":_journal\r\n\$3\r\ncrc\r\n\$8\r\n.{8}\r\n", re.DOTALL)
-_MAKE_ROOM = "Make room on that disk."
 
 
 class FileBackend:
@@ -67,7 +68,7 @@ class FileBackend:
         return records
 
     def write(self, records: Records, changes: Changes) -> None:
-        with _naming_a_full_disk():
+        with _naming_a_full_disk("Make room on that disk."):
             if not self._is_in_place():
                 self._rewrite(records)
                 self._report(f"The journal {self.place} was removed, and has been written again.")
@@ -90,20 +91,29 @@ class FileBackend:
         if self._size_bytes < self._review_bytes:
             return False
         self._review_bytes = self._size_bytes * 3 // 2
-        overhead = len(self._seal(self._keys.command(("", b""), b"")))
-        live = sum(overhead + len(t) + len(key) + len(data) for (t, key), data in records.items())
-        return self._size_bytes > 2 * live
+        return self._size_bytes > 2 * self._live_bytes(records)
 
     def purge(self, records: Records) -> None:
-        with _naming_a_full_disk():
-            if self._has_old_records:
-                self._rewrite(records)
+        if not self._has_old_records:
+            return
+        size_bytes, disk = self._live_bytes(records), shutil.disk_usage(self._folder)
+        with _naming_a_full_disk(
+            f"Make room on that disk for a copy of {format_bytes(size_bytes)}."
+        ):
+            # Trying would fill the disk, and fail others' writes. Some file systems give no size.
+            if disk.total and disk.free < size_bytes:
+                raise OSError(errno.ENOSPC, "")
+            self._rewrite(records)
 
     def close(self) -> None:
         for fd in (self._fd, self._lock_fd):
             with suppress(OSError):
                 os.close(fd)
         self._fd = self._lock_fd = -1
+
+    def _live_bytes(self, records: Records) -> int:
+        overhead = len(self._seal(self._keys.command(("", b""), b"")))
+        return sum(overhead + len(t) + len(key) + len(data) for (t, key), data in records.items())
 
     @contextmanager
     def _opening(self) -> Iterator[None]:
@@ -228,10 +238,10 @@ class FileBackend:
 
 
 @contextmanager
-def _naming_a_full_disk() -> Iterator[None]:
+def _naming_a_full_disk(remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise StoreError(os.strerror(error.errno), _MAKE_ROOM) from None
+            raise StoreError(os.strerror(error.errno), remedy) from None
         raise

@@ -72,6 +72,9 @@ class Submissions:
                 )
             _check_stored(key.decode(), row)
             self._rows[key.decode()] = row
+            if (redacted := _redacted(row["runtime_env"])) != row["runtime_env"]:
+                row["runtime_env"] = redacted
+                journal.set(_TABLE, key, row)
         self._open = {row["actor"]: row for row in self._rows.values() if row["end_time"] is None}
         self._stop_waiters: dict[str, Callable[[None], None]] = {}
         self._stopping_s = {
@@ -85,6 +88,7 @@ class Submissions:
             "submission": self._find,
             "stop_submission": self._stop,
             "delete_submission": self._delete,
+            "await_purge": lambda _: self._head.journal.after_purge,
             "deleted_jobs": self._deleted,
             "note_submission": self._note,
             "attach_submission": self._attach,
@@ -94,7 +98,7 @@ class Submissions:
         }
 
     def records(self) -> list[Row]:
-        return sorted(map(_shown, self._rows.values()), key=lambda row: row["start_time"])
+        return sorted(map(dict, self._rows.values()), key=lambda row: row["start_time"])
 
     def tick(self, elapsed_s: float) -> None:
         for name in list(self._stopping_s):
@@ -166,7 +170,7 @@ class Submissions:
     def _find(self, _: Member, name: str) -> Row | None:
         by_driver = (row for row in self._rows.values() if row["job_id"] == name)
         row = self._rows.get(name) or next(by_driver, None)
-        return row and _shown(row)
+        return row and dict(row)
 
     def _stop(self, _: Member, name: str) -> bool:
         """Return whether the job had yet to end."""
@@ -188,8 +192,8 @@ class Submissions:
         row = self._rows.pop(name)
         self._head.journal.delete(_TABLE, name.encode())
         self._head.packages.sweep()
-        self._head.journal.purge(at_once=True)
-        self._head.announce("job_deleted", _shown(row))
+        self._head.journal.purge()
+        self._head.announce("job_deleted", row)
         return True
 
     def _deleted(self, _: Member, supervisor_job_ids: list[str]) -> list[str]:
@@ -203,10 +207,12 @@ class Submissions:
             self._write(self._rows[name], message=f"The job has not started yet. {text}")
 
     def _attach(self, node: Member, name: str, job_id: str, pid: int) -> None:
-        if name in self._rows:
-            self._write(self._rows[name], job_id=job_id, driver=(node.facts["ip"], pid))
+        if (row := self._rows.get(name)) is not None:
+            if row["job_id"] not in (None, job_id):
+                row["earlier_job_ids"] = [*row.get("earlier_job_ids", ()), row["job_id"]]
+            self._write(row, job_id=job_id, driver=(node.facts["ip"], pid))
             # Its detached actors may need them after the supervisor has gone.
-            self._head.packages.share(self._rows[name]["packages"], job_id)
+            self._head.packages.share(row["packages"], job_id)
 
     def _begin(
         self, node: Member, binary: bytes, pid: int, log_folder: str, grace_s: float
@@ -266,18 +272,20 @@ class Submissions:
         self._head.journal.set(_TABLE, row["submission_id"].encode(), row)
 
 
-def _shown(row: Row) -> Row:
-    """Return a copy, which later changes leave alone. A stored record may have env_vars' values."""
-    match row["runtime_env"]:
+def _redacted(runtime_env: Any) -> Any:
+    """A stored record may have the values of its env_vars. The supervisor has its own copy."""
+    match runtime_env:
         case {"env_vars": dict(variables), **rest}:
-            return row | {"runtime_env": rest | {"env_vars": dict.fromkeys(variables, REDACTED)}}
-    return dict(row)
+            return rest | {"env_vars": dict.fromkeys(variables, REDACTED)}
+    return runtime_env
 
 
 def _check_stored(name: str, row: Row) -> None:
     wrong = [
         key for key, kind in _FIELDS.items() if not (key in row and isinstance(row[key], kind))
     ]
+    if not isinstance(row.get("earlier_job_ids", []), list):  # Only a job with several drivers.
+        wrong.append("earlier_job_ids")
     if not wrong and row["submission_id"] != name:
         wrong = ["submission_id"]
     if (

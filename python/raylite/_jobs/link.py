@@ -148,6 +148,15 @@ class JobLink:
         with self._asking() as runtime:
             for gap in _inquiry.ask(runtime, "job_erased", record).gaps.values():
                 say(f"{gap} Any files of the job {name} go when that machine's node is back.")
+        said = None
+        while problem := self._change("await_purge"):  # Last, since erasing may make room for it.
+            if problem != said:
+                say(
+                    f"The job {name} is deleted, but its old entries are still on the head's disk. "
+                    f"{problem} Waiting for that. The head goes on trying if this program ends."
+                )
+            said = problem
+            time.sleep(_CHECK_HEAD_S)
         return True
 
     def output(self, name: str, follows: bool) -> Iterator[tuple[Record, bytes]]:

@@ -128,6 +128,19 @@ class Chronicle:
                 del self.stalls[key]
                 self.problems.append(row | {"is_active": False})
 
+    def forget_jobs(self, job_ids: set[str]) -> None:
+        """Drop each row of these jobs that can quote an error, from the scheduler's history too."""
+        self.jobs = {key: row for key, row in self.jobs.items() if key not in job_ids}
+        self.stalls = {k: v for k, v in self.stalls.items() if v[0]["job_id"] not in job_ids}
+        for rows in (self.ended_processes, self.problems):
+            _drop(rows, lambda row: row["job_id"] in job_ids)
+        history = self._node.scheduler.book.history
+        # An actor's row has its label second, and an attempt's fourth. A label ends in a job id.
+        _drop(history.dead_actors, lambda entry: entry[0][1][-1] in job_ids)
+        for position, (attempt, _) in list(history.failures.items()):
+            if attempt[3][-1] in job_ids:
+                del history.failures[position]
+
     def _change_job(self, row: Row) -> None:
         agent = self._node.agent
         self._store_job(agent.me, row)
@@ -139,6 +152,12 @@ class Chronicle:
         if len(self.jobs) > _KEPT_JOBS:
             ended = (key for key, each in self.jobs.items() if each["status"] != "RUNNING")
             self.jobs.pop(next(ended, ""), None)
+
+
+def _drop(rows: deque[Any], is_unwanted: Callable[[Any], bool]) -> None:
+    kept = [row for row in rows if not is_unwanted(row)]
+    rows.clear()
+    rows.extend(kept)
 
 
 def job_id(job: Job | None) -> str | None:

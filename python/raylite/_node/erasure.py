@@ -72,7 +72,13 @@ class Erasure:
         if os.path.dirname(session) == self._root:
             lines = _supervisor_files(job["submission_id"], job_id)
             self._run(partial(self._append, job_id, os.path.basename(session), lines))
-        self._erase(job_id, done)
+
+        def forget() -> None:  # By now its workers have ended, and add no more rows.
+            job_ids = job_id, job["job_id"], *job.get("earlier_job_ids", ())
+            self._node.chronicle.forget_jobs({each for each in job_ids if isinstance(each, str)})
+            done()
+
+        self._erase(job_id, forget)
 
     def _note(self, job: Job, lines: Iterable[str]) -> None:
         if (job_id := submitted_id(job.settings)) is not None:
