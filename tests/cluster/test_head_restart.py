@@ -366,6 +366,7 @@ def test_a_job_stops_while_the_journals_disk_is_full(small_disk, cluster, printe
             assert client.get_job_status(job) == "RUNNING" and not stop.done()
         assert stop.result()
         wait_until(lambda: client.get_job_status(job) == "STOPPED")
+        assert client.get_job_info(job).driver_exit_code == -signal.SIGTERM
 
 
 def test_only_a_deletion_waits_for_room_for_a_copy_of_the_journal(small_disk, cluster, machine):
