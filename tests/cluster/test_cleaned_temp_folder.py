@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import raylite as ray
@@ -96,13 +98,20 @@ def test_a_node_whose_folder_is_removed_can_be_found_joined_and_stopped(machine,
 @pytest.mark.skipif(os.geteuid() != 0, reason="gives a folder to another user")
 def test_nothing_is_put_back_in_a_folder_that_another_user_has_taken(machine, folder, printed):
     here = machine()
-    ray.init(here.start_head().address)
+    started = here.start_head()
+    ray.init(started.address)
+    head = psutil.Process(started.pid)
+    folder.chmod(0o1777)
     (folder / "theirs").mkdir()
     os.chown(folder / "theirs", 54321, -1)
+    head.send_signal(signal.SIGSTOP)  # Or else it could put the folder back in between.
+    wait_until(lambda: head.status() == psutil.STATUS_STOPPED)
     here.root.rename(folder / "ours")
     (folder / "theirs").rename(here.root)
+    head.send_signal(signal.SIGCONT)
     try:
         wait_until(lambda: f"{here.root} now belongs to another user" in printed.err)
+        wait_until(lambda: f"user 54321 has taken {here.root}" in printed.err)  # The journal's.
         assert os.listdir(here.root) == []
     finally:
         (folder / "ours").rename(here.root)

@@ -23,6 +23,7 @@ from raylite._cluster.journal import Changes, Records, StoreError, TakenOverErro
 from raylite._cluster.resp import Keys, check_version, pack, unpack
 from raylite._system import durable
 from raylite._system.memory import format_bytes
+from raylite._system.sessions import refuse_taken_path
 
 _COMPACT_BYTES = 1 << 20
 _SEAL = re.compile(rb":_journal\r\n\$3\r\ncrc\r\n\$8\r\n.{8}\r\n", re.DOTALL)
@@ -70,6 +71,7 @@ class FileBackend:
     def write(self, records: Records, changes: Changes) -> None:
         with _naming_a_full_disk("Make room on that disk."):
             if not self._is_in_place():
+                refuse_taken_path(self.place)
                 self._rewrite(records)
                 self._report(f"The journal {self.place} was removed, and has been written again.")
             if self._is_torn:

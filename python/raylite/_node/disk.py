@@ -16,6 +16,7 @@ from raylite._core.node.syscalls import punch_hole
 from raylite._core.store.store import Blob
 from raylite._node.threads import Done, Threads
 from raylite._system.calls import call
+from raylite._system.sessions import refuse_taken_path
 
 Report = Callable[[str, Exception], None]
 
@@ -110,7 +111,9 @@ class Disk:
     def _create(self, file: int) -> Iterator[int]:
         path = self._path(file)
         # Cleaners of temporary folders remove those that have long been empty.
-        call(os.makedirs, self._folder, 0o700, exist_ok=True)
+        if not os.path.isdir(self._folder):
+            refuse_taken_path(self._folder)
+            call(os.makedirs, self._folder, 0o700, exist_ok=True)
         fd = call(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             try:

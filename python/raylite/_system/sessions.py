@@ -13,6 +13,7 @@ import fcntl
 import os
 import stat
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from raylite._system.calls import call
@@ -54,6 +55,16 @@ def _system_base() -> str:
 
 def _root_in(base: str) -> str:
     return os.path.abspath(f"{base}/raylite-{os.geteuid()}")
+
+
+def refuse_taken_path(path: str) -> None:
+    """For a path that was removed. In /tmp, another user may since have taken a name above it."""
+    while path != (parent := os.path.dirname(path)):
+        with suppress(FileNotFoundError):
+            owner = os.lstat(path).st_uid
+            if owner not in (0, os.geteuid()) and os.stat(parent).st_mode & stat.S_IWOTH:
+                raise UnsafeTempRootError(errno.EPERM, f"user {owner} has taken {path}")
+        path = parent
 
 
 def private_folder(root: str) -> str:
