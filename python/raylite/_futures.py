@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import _thread
 import threading
 from collections import deque
 from concurrent import futures
 from typing import Any
 
+from raylite._system.locks import RLock
+
 __all__ = ["AwaitedFuture", "Future", "Readiness"]
 
 
-class _Condition(_thread.RLock, threading.Condition):  # type: ignore[misc]
-    """A condition that is entered and left in C.
+class _Condition(RLock, threading.Condition):  # type: ignore[misc]
+    """A condition that is entered and left as its lock is.
 
     Python's own stays locked if Ctrl-C strikes inside its `__enter__` or `__exit__`. The service
     thread would then wait for it for good, and all futures and output with it.

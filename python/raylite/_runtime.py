@@ -18,6 +18,7 @@ from raylite._core.wire.channel import PROTOCOL_VERSION, Board, Channel
 from raylite._node.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._service import Service
 from raylite._system.limits import describe_unmappable
+from raylite._system.locks import RLock
 from raylite._system.logfile import log_tail
 from raylite._system.sessions import Session
 
@@ -33,7 +34,7 @@ _LEAVE_S = 10.0
 _KEEP_PINS_S = 30.0
 
 current: Runtime | None = None
-lock = threading.RLock()  # Held to start or end a runtime.
+lock = RLock()  # Held to start or end a runtime.
 
 
 class Runtime:
@@ -247,7 +248,7 @@ def _restore_ref(binary: bytes) -> ObjectRef[Any]:
 
 
 # One fork at a time, so that each child inherits the descriptor that keeps its own pins.
-_fork_lock = threading.RLock()
+_fork_lock = RLock()
 
 
 def _before_fork() -> None:
@@ -264,7 +265,7 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     global lock, _fork_lock
-    lock, _fork_lock = threading.RLock(), threading.RLock()
+    lock, _fork_lock = RLock(), RLock()
     if current is not None:
         current.after_fork(in_child=True)
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
+from raylite._system.locks import RLock
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -30,7 +31,7 @@ class Service:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._futures: dict[ObjectRef[Any], dict[Future[Any], Running | None]] = {}
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._thread: threading.Thread | None = None
         self._printed_at = 0.0  # Infinite while it prints.
         self.handlers: dict[str, Callable[..., None]] = {

@@ -29,10 +29,11 @@ def test_a_pool_works_inside_a_task_and_prints_nothing(start, printed, method):
 @pytest.mark.parametrize("parent", ["driver", "task", "actor"])
 def test_a_forked_child_gets_a_clear_error_and_its_exit_harms_nothing(run_script, parent):
     script = run_script(f"""
-        import os, sys
+        import os, sys, warnings
         from compat.support import Counter, call, echo
 
         def fork():
+            warnings.filterwarnings("ignore", ".* is multi-threaded")  # Python's, from 3.12.
             ref, actor = ray.put(bytes(200_000)), Counter.remote()
             ray.get([actor.add.remote(), echo.remote(1)])
             if (pid := os.fork()) == 0:

@@ -116,21 +116,16 @@ def test_collections_that_call_raylite_may_strike_anywhere(run_script):
         import gc
         from compat.support import Counter, echo
 
-        class Cycle:
-            def __init__(self):
-                self.me = self
-
-            def __del__(self):
-                if is_armed:
-                    Cycle()
-                    refs.append(actor.add.remote())
+        def strike(phase, _):
+            if is_armed and phase == "stop":
+                refs.append(actor.add.remote())
 
         ray.init(num_cpus=2)
         actor, refs, is_armed = Counter.remote(), [], True
         ray.get(actor.add.remote(0))
         gc.freeze()
         gc.set_threshold(7, 1, 1)
-        Cycle()
+        gc.callbacks.append(strike)
         for index in range(200):
             value = {"key": [range(index), ray.put(index)], "blob": bytes(index * 1000)}
             assert ray.get(echo.remote(value)) == value

@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import bz2
 import ctypes
 import gzip
 import os
@@ -17,7 +18,7 @@ import raylite as ray
 from raylite.exceptions import ActorDiedError, WorkerCrashedError
 from support import PATIENCE_S, Gate, has_exited, wait_until
 
-WAYS = ["attribute", "cycle", "gzip", "global", "c_file", "thread", "pool", "daemon_thread"]
+WAYS = ["attribute", "cycle", "bz2", "global", "c_file", "thread", "pool", "daemon_thread"]
 KINDS = {
     "plain": {},
     "threaded": {"max_concurrency": 2},
@@ -39,7 +40,7 @@ def write_in_every_way(owner, folder):
         (folder / way).write_text("row")
 
     owner.file = buffered("attribute")
-    owner.cycle = [buffered("cycle"), buffered("gzip", gzip.open)]
+    owner.cycle = [buffered("cycle"), buffered("bz2", bz2.open)]
     owner.cycle.append(owner.cycle)
     builtins.log_file = buffered("global")
     libc = ctypes.CDLL(None)
@@ -55,7 +56,7 @@ def write_in_every_way(owner, folder):
 
 def written(folder):
     read = {way: (folder / way).read_bytes() for way in WAYS}
-    return {way: gzip.decompress(data) if way == "gzip" else data for way, data in read.items()}
+    return {way: bz2.decompress(data) if way == "bz2" else data for way, data in read.items()}
 
 
 class Writer:

@@ -99,7 +99,7 @@ def test_task_and_actor_take_local_paths_and_children_inherit_them(start, tmp_pa
 
 
 def test_module_named_like_one_of_pythons_does_not_break_the_start(start, tmp_path):
-    broken = {f"{name}.py": "raise SystemExit" for name in ("socket", "select", "signal")}
+    broken = {f"{name}.py": "raise SystemExit" for name in ("socket", "struct", "signal")}
     start(runtime_env={"working_dir": write_tree(tmp_path, broken)})
     assert run(list_tree, py_executable=sys.executable) == sorted(broken)
 

@@ -127,7 +127,7 @@ def test_generator_has_its_own_remedy():
 
 def test_deep_nesting_is_named():
     value = []
-    for _ in range(20_000):
+    for _ in range(500_000):
         value = [value]
     assert "nested too deeply" in explain(value)
 

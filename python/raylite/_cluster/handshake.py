@@ -118,7 +118,8 @@ def dial(
                 raise TimeoutError(
                     f"{exchange.sides()}: the port is open, but the handshake did not end within "
                     f"{timeout_s:g} s. Check that it is raylite's port, and that the node there "
-                    "is not paused or overloaded."
+                    "is not paused or overloaded. If the network drops large packets, check the "
+                    "MTU."
                 )
     except StopIteration as end:
         exchange.sock.setblocking(True)

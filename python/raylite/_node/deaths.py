@@ -75,7 +75,7 @@ def _split_stack(lines: list[str]) -> tuple[list[str], list[str]]:
     target: list[str] | None = None  # Where the frames of the thread being dumped go.
     for line in lines:
         if line.endswith("(most recent call first):"):
-            target = stack if line.startswith(("Current thread", "Stack")) else []
+            target = stack if line.startswith(("Current thread 0x", "Stack")) else []
             target.clear()
         elif target is not None and line.startswith("  "):
             target.append(line)

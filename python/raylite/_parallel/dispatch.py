@@ -19,6 +19,7 @@ import raylite
 from raylite import exceptions
 from raylite._core.client.refs import ObjectRef
 from raylite._futures import Future
+from raylite._system.locks import RLock
 
 Start = Callable[[], "ObjectRef[Any]"]
 
@@ -36,7 +37,7 @@ class Dispatcher:
         """`on_end` hears of each started call before its place goes to the next."""
         self._limit = limit
         self._on_end = on_end
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._queued: deque[tuple[Future, Start, Context]] = deque()
         self._started: dict[Future, ObjectRef[Any] | None] = {}
         # Calls whose callbacks have yet to return, and the thread that is running those.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import closing
@@ -16,6 +15,7 @@ import raylite
 from raylite._core.client.refs import ObjectRef
 from raylite._parallel import calls
 from raylite._parallel.dispatch import Dispatcher
+from raylite._system.locks import RLock
 from raylite.remote_function import RemoteFunction
 
 _T = TypeVar("_T")
@@ -42,7 +42,7 @@ class Executor(futures.Executor):
         self._dispatcher = Dispatcher(lambda: limit or _CALLS_PER_WORKER * capacity())
         self._task_for = lru_cache(_KEPT_FUNCTIONS)(partial(_task_for, options))
         self._call = RemoteFunction(call, options)
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._is_shut_down = False
         _dispatchers.add(self._dispatcher)
 

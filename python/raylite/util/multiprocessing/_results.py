@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 
 from raylite import exceptions
 from raylite._futures import Future
+from raylite._system.locks import RLock
 
 Chunk = futures.Future[list[Any]]
 
@@ -82,11 +82,11 @@ class IMapIterator:
         self._chunks = chunks
         self._window = window
         self._is_ordered = is_ordered
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._untaken_count = 0
         self._waiting: deque[Chunk] = deque()  # If ordered: ended or not, behind an unended one.
         self._ended: SimpleQueue[Chunk] = SimpleQueue()
-        self._order_lock = threading.RLock()
+        self._order_lock = RLock()
         self._values: deque[Any] = deque()
 
     def __iter__(self) -> IMapIterator:

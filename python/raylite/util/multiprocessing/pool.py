@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,6 +12,7 @@ from raylite import exceptions
 from raylite._options import show, warn_ignored
 from raylite._parallel.calls import chunks, positive, run_chunk
 from raylite._parallel.dispatch import Dispatcher
+from raylite._system.locks import RLock
 from raylite.actor import ActorClass, ActorHandle, exit_actor
 from raylite.util.multiprocessing._results import AsyncResult, Chunk, IMapIterator, terminated
 
@@ -126,7 +126,7 @@ class Pool:
         self._dispatcher = Dispatcher(lambda: count, self._crew.ended)
         self._unfed: dict[object, IMapIterator] = {}  # Those with input left.
         self._exits: list[raylite.ObjectRef[Any]] = []
-        self._exits_lock = threading.RLock()
+        self._exits_lock = RLock()
         self._is_closed = self._is_terminated = False
 
     def apply(

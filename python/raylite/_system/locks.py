@@ -1,0 +1,20 @@
+"""A lock that Ctrl-C cannot leave held."""
+
+from __future__ import annotations
+
+import _thread
+
+
+class RLock(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 may raise KeyboardInterrupt just after a `__enter__` in C, outside the block.
+
+    It does not after one in Python. `__exit__` stays in C, where nothing can come before it.
+    """
+
+    def __enter__(self) -> bool:
+        try:
+            return self.acquire()
+        except BaseException:
+            if self._is_owned():  # type: ignore[attr-defined]
+                self.release()
+            raise
