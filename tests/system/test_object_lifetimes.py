@@ -124,7 +124,7 @@ def test_collections_that_call_raylite_may_strike_anywhere(run_script):
         actor, refs, is_armed = Counter.remote(), [], True
         ray.get(actor.add.remote(0))
         gc.freeze()
-        gc.set_threshold(7, 1, 1)
+        gc.set_threshold(3, 1, 1)
         gc.callbacks.append(strike)
         for index in range(200):
             value = {"key": [range(index), ray.put(index)], "blob": bytes(index * 1000)}

@@ -11,7 +11,7 @@ class RLock(_thread.RLock):  # type: ignore[misc]
     It does not after one in Python. `__exit__` stays in C, where nothing can come before it.
     """
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         try:
             return self.acquire()
         except BaseException:
