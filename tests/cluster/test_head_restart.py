@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
@@ -17,6 +18,8 @@ import pytest
 import raylite
 from raylite._cluster import handshake
 from raylite._cluster.journal import open_journal
+from raylite._node import launch
+from raylite._system.sessions import Session
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, RaySystemError
 from raylite.experimental.internal_kv import _internal_kv_del as kv_delete
@@ -26,7 +29,7 @@ from raylite.job_submission import JobSubmissionClient
 from raylite.util import get_placement_group, placement_group, placement_group_table, state
 from raylite.util import remove_placement_group as remove_group
 from raylite.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from support import GLANCE_S, has_exited, nodes, wait_until
+from support import GLANCE_S, PATIENCE_S, has_exited, nodes, wait_until
 from support.commands import SMALL
 from support.residents import Counter, are_numbers, call, counter, get, living_ids, numbers
 from support.servers import Redis, steady_port
@@ -234,7 +237,8 @@ def test_a_write_that_was_stored_and_not_answered_counts_once(network, cluster):
         was_taken = threads.submit(kv_put, "lock", b"mine", overwrite=False)
         wait_until(lambda: b"mine" in journal.read_bytes() and node.dropped_count())
         cluster.remove_node(cluster.head_node, allow_graceful=False)
-        network.reset_connections(node)  # The head's kernel would still deliver the answer.
+        # The head's kernel would still deliver the answer, until a ping makes it reset the link.
+        wait_until(lambda: not head.run("ss --no-header --tcp state fin-wait-1"))
         network.heal()
         with head.entered():
             cluster.add_node(node_ip_address=None, port=7000)
@@ -276,6 +280,25 @@ def test_nodes_join_anew_if_the_journal_is_gone(set_up):
     assert get([call(place, lambda: 1) for place in "ab"]) == [1, 1]
     assert not living_ids() & old_ids
     assert "the head began a new cluster" in nodes.log_of(setup.a)
+
+
+def test_a_node_that_begins_anew_never_looks_ended(set_up):
+    setup = set_up()
+    session = Session(setup.a.get_session_dir_path())
+    first_id = launch.node_record(session)["node_id"]
+    raylite.shutdown()
+    setup.kill_head()
+    setup.journal.unlink()
+
+    def watch():
+        deadline = time.monotonic() + PATIENCE_S
+        while launch.node_record(session).get("node_id", first_id) == first_id:
+            assert session.is_live() and time.monotonic() < deadline
+
+    with ThreadPoolExecutor() as threads:
+        watching = threads.submit(watch)
+        setup.start_head()
+        watching.result()
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ class Keeper:
         """`lock_fd` is the session's lock, which this takes over."""
         self._node = node
         self._session = session = node.session
-        self._lock_fd = lock_fd
+        self.lock_fd = lock_fd
         self._root = os.path.dirname(session.path)
         self._spill = os.path.realpath(session.spill)
         self._is_spill_elsewhere = os.path.islink(session.spill)
@@ -136,7 +136,7 @@ class Keeper:
             node.membership.record(node.node_id)
         if session.lock_path in missing:
             os.close(os.open(session.lock_path, os.O_WRONLY | os.O_CREAT, 0o600))
-            old_fd, self._lock_fd = self._lock_fd, session.lock()
+            old_fd, self.lock_fd = self.lock_fd, session.lock()
             os.close(old_fd)
         node.report(
             None,

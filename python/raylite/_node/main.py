@@ -24,12 +24,17 @@ from raylite._version import __version__
 
 def main() -> None:
     sock = _control.inherited_socket()
-    (_, path, config), _ = _control.receive(sock)
-    os._exit(serve(Session(path), config, sock))
+    (_, path, config), fds = _control.receive(sock)
+    os._exit(serve(Session(path), config, sock, *fds))
 
 
-def serve(session: Session, config: dict[str, Any], sock: socket.socket) -> int:
-    """Make this process the daemon, and return the code that it is to exit with at once."""
+def serve(
+    session: Session, config: dict[str, Any], sock: socket.socket, lock_fd: int | None = None
+) -> int:
+    """Make this process the daemon, and return the code that it is to exit with at once.
+
+    `lock_fd` is the session's lock, if this process holds that already.
+    """
     heading = f"{CRASH_MARK} {__version__}: the daemon (pid {os.getpid()}) has crashed"
     postmortem.catch_crashes(f"{heading} with ", session.daemon_log, session.path)
     os.chdir("/")
@@ -37,9 +42,10 @@ def serve(session: Session, config: dict[str, Any], sock: socket.socket) -> int:
     limits.raise_descriptor_limit()
     adopt_orphans()  # The workers of a template that dies.
     try:
-        node = _make_node(session, config, sock)
-        if node is None:
+        made = _make_node(session, config, sock, lock_fd)
+        if made is None:
             return 1
+        node, keeper = made
         postmortem.show_to_debuggers(node.scheduler, node.store)
         if config["parent_pid"] is not None:
             stop = partial(node.stop, "the program that started it has ended")
@@ -47,7 +53,7 @@ def serve(session: Session, config: dict[str, Any], sock: socket.socket) -> int:
         node.loop.later(0.01, _set_title)
         node.run()
         if node.must_rejoin:
-            _begin_anew(session, config)
+            _begin_anew(session, config, keeper.lock_fd)
         return 0
     except BaseException as error:
         text = f"{heading}.\n{traceback.format_exc()}"
@@ -76,13 +82,15 @@ def _log_failure(session: Session, text: str) -> None:
             postmortem.write_events(fd)
 
 
-def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) -> Node | None:
+def _make_node(
+    session: Session, config: dict[str, Any], sock: socket.socket, lock_fd: int | None
+) -> tuple[Node, Keeper] | None:
     """Return the node, or else tell the starter and the log why there is none."""
     try:
-        lock_fd = session.lock()
+        if lock_fd is None:
+            lock_fd = session.lock()
         node = Node(session, config, sock)
-        Keeper(node, lock_fd)
-        return node
+        return node, Keeper(node, lock_fd)
     except (OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno is None:
             text = details = str(error)  # One of ours, which says it all.
@@ -96,13 +104,16 @@ def _make_node(session: Session, config: dict[str, Any], sock: socket.socket) ->
         return None
 
 
-def _begin_anew(session: Session, config: dict[str, Any]) -> None:
-    """Become a new node with the same settings. Nothing that the old one knew may survive."""
+def _begin_anew(session: Session, config: dict[str, Any], lock_fd: int) -> None:
+    """Become a new node with the same settings. Nothing that the old one knew may survive.
+
+    The session's lock stays held in the message, so that no other daemon prunes the session.
+    """
     for name in os.listdir(session.spill):
         os.unlink(f"{session.spill}/{name}")
     config["cluster"]["is_rejoining"] = True
     ours, theirs = _control.socket_pair()
-    _control.send(ours, ("config", session.path, config))
+    _control.send(ours, ("config", session.path, config), [lock_fd])
     os.dup2(theirs.fileno(), _control.CHILD_SOCKET_FD)
     os.set_inheritable(_control.CHILD_SOCKET_FD, True)
     command = _control.python_command(__name__)
