@@ -171,7 +171,8 @@ def test_a_sync_that_fails_ends_the_experiment_and_deletes_no_checkpoint(
     name, monkeypatch, storage
 ):
     def failing(fd, fsync=os.fsync):
-        if os.readlink(f"/proc/self/fd/{fd}").endswith(name):
+        is_due = name == "state.json" or any(storage.glob("it/*/checkpoint_*"))
+        if is_due and os.readlink(f"/proc/self/fd/{fd}").endswith(name):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         fsync(fd)
 
