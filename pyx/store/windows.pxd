@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from raylite._core.store.spares cimport Spares
 from raylite._core.wire.layout cimport rl_value
 from raylite._core.wire.mapping cimport Mapping
 
@@ -14,6 +15,8 @@ cdef class Windows:
     cdef uint64_t budget_bytes
     cdef dict cached  # oldest first
     cdef uint64_t cached_bytes
+    cdef Spares spares
 
-    cdef Mapping open(self, const rl_value* value, bint is_shared, char** address)
+    cdef object open(self, const rl_value* value, bint is_shared, char** address)
+    cdef object _borrow(self, uint64_t start, uint64_t end, char** address)
     cdef Mapping _window(self, uint64_t start, uint64_t end)

@@ -5,8 +5,8 @@ already mapped is several times faster. A budget bounds what is kept, so a 32-bi
 maps the whole store; once windows in use have spent it, each object gets a mapping of its own
 size.
 
-Only raylite's own code touches a window. Arrays view a private mapping, which serves one read of
-one object: if it were used again, the pages that its reader wrote would hide what is stored.
+Only raylite's own code touches a window. Arrays view a private mapping, which serves one read at a
+time, and no later one if it was written to: those pages would hide what is stored.
 """
 
 cimport cython
@@ -14,6 +14,7 @@ from cpython.dict cimport PyDict_GetItem
 from libc.errno cimport EIO
 from libc.stdint cimport uint64_t
 
+from raylite._core.store.spares cimport Loan, Spares
 from raylite._core.wire.layout cimport RL_IN_FILE, rl_value
 from raylite._core.wire.mapping cimport Mapping
 
@@ -40,18 +41,24 @@ cdef class Windows:
         else:
             self.grain_bytes = 16 << 20
             self.budget_bytes = min(256 << 20, limit // 4) if limit >= 0 else 256 << 20
+        self.spares = Spares(min(arena_bytes, self.budget_bytes // 4))
 
     def close(self):
         self.arena_fd = -1
+        self.spares.budget_bytes = 0
         self._clear()
 
     def _clear(self):
         """Forgets all windows. Those that are in use stay mapped until they no longer are."""
         self.cached.clear()
         self.cached_bytes = 0
+        self.spares.clear()
 
-    cdef Mapping open(self, const rl_value* value, bint is_shared, char** address):
-        """Sets `address` to a located value's bytes, valid while the result lives."""
+    cdef object open(self, const rl_value* value, bint is_shared, char** address):
+        """Sets `address` to a located value's bytes, valid while the result lives.
+
+        With `is_shared`, the result is a `Mapping`.
+        """
         cdef uint64_t start = value.place - value.place % self.grain_bytes
         cdef uint64_t end = value.place + value.size
         cdef Mapping mapping = None
@@ -76,9 +83,23 @@ cdef class Windows:
                 pass
         if mapping is None:
             start = value.place - value.place % <uint64_t>resource.getpagesize()
+            if not is_shared:
+                loan = self._borrow(start, end, address)
+                address[0] += value.place - start
+                return loan
             mapping = self._exactly(self.arena_fd, start, end - start, is_shared)
         address[0] = mapping.address + (value.place - start)
         return mapping
+
+    cdef object _borrow(self, uint64_t start, uint64_t end, char** address):
+        key = (start, end - start)
+        cdef Mapping mapping = self.spares.take(key)
+        if mapping is None:
+            mapping = self._exactly(self.arena_fd, start, end - start, False)
+        if not self.spares.has_probed:
+            self.spares.probe(self.arena_fd, start)
+        address[0] = mapping.address
+        return Loan.__new__(Loan, self.spares, key, mapping)
 
     def _exactly(self, fd, start, size, is_shared):
         try:

@@ -7,16 +7,22 @@ file's pages, and a page that is written becomes this process's own.
 cimport cython
 from libc.errno cimport ENOMEM, errno
 from libc.stdint cimport SIZE_MAX, uint64_t
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.mman cimport (
     MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mincore,
     mmap, munmap,
 )
-from posix.unistd cimport _SC_PAGESIZE, sysconf
+from posix.unistd cimport _SC_PAGESIZE, close, pread, sysconf
 
 from os import strerror
 
 cdef enum:
     POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which older headers lack
+    # The top three bits of an entry in proc_pid_pagemap(5) say present, swapped and file-backed.
+    PAGE_KIND_SHIFT = 61
+    ABSENT_PAGE = 0b000
+    FILE_PAGE = 0b101
+    ENTRIES_AT_ONCE = 512
 
 cdef size_t private_count = 0
 
@@ -59,6 +65,29 @@ cdef class Mapping:
         if not is_resident & 1:
             madvise(self.address + start // page * page, size + start % page, POPULATE_WRITE)
             self.prepared_size = max(self.prepared_size, end)
+
+    cdef bint is_unwritten(self) noexcept:
+        """Whether the kernel confirms that no page of a private mapping has been written."""
+        cdef uint64_t[ENTRIES_AT_ONCE] entries
+        cdef size_t page_bytes = sysconf(_SC_PAGESIZE)
+        cdef size_t page = <size_t>self.address // page_bytes
+        cdef size_t end = page + (self.size - 1) // page_bytes + 1
+        cdef size_t count, index
+        cdef int fd = open(b"/proc/self/pagemap", O_RDONLY | O_CLOEXEC)
+        if fd < 0:
+            return False
+        try:
+            while page < end:
+                count = min(end - page, <size_t>ENTRIES_AT_ONCE)
+                if pread(fd, entries, count * 8, page * 8) != <Py_ssize_t>(count * 8):
+                    return False
+                for index in range(count):
+                    if <int>(entries[index] >> PAGE_KIND_SHIFT) not in (ABSENT_PAGE, FILE_PAGE):
+                        return False
+                page += count
+            return True
+        finally:
+            close(fd)
 
     def __dealloc__(self):
         global private_count

@@ -48,6 +48,16 @@ def test_a_write_does_not_hide_the_next_object_in_that_place():
         overwrite(array)
 
 
+@pytest.mark.parametrize("place", [0, 2 << 20, -1])
+def test_one_written_byte_does_not_outlive_its_array(place):
+    ref = ray.put(np.ones(3 << 20, "u1"))
+    for _ in range(3):
+        array = ray.get(ref)
+        assert (array == 1).all()
+        ctypes.memset(array[place:].ctypes.data, 9, 1)
+        del array
+
+
 def test_a_retry_gets_the_argument_as_it_was(attempts):
     @ray.remote(retry_exceptions=True)
     def spoil(array):
