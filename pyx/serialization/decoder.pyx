@@ -6,6 +6,7 @@ its source only if no other read will see that source, and otherwise has a copy.
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
@@ -26,9 +27,12 @@ from raylite._core.wire.cursor import MalformedError
 
 cdef enum:
     STRICTEST_DTYPE_ALIGNMENT = 16
+    TRIMMED_BYTES = 64 << 10
+    UNTRIMMED_BYTES = 8 << 20
 
 cdef object pickle_loads = None
 cdef size_t copied_bytes = 0
+cdef bint has_raised_trim_threshold = False
 
 
 cdef size_t count_copied_bytes() noexcept:
@@ -56,9 +60,21 @@ cdef class View:
             copied_bytes -= self.size
 
 
+cdef void raise_trim_threshold() noexcept:
+    """Keeps glibc from giving back a batch of freed copies, and faulting the next batch in.
+
+    Freeing one large block raises its threshold to twice that size: see mallopt(3).
+    """
+    global has_raised_trim_threshold
+    has_raised_trim_threshold = True
+    PyMem_RawFree(PyMem_RawMalloc(UNTRIMMED_BYTES // 2))  # a compiler would drop free(malloc())
+
+
 cdef View copy_of(const char* data, size_t size):
     global copied_bytes
     cdef View view = View.__new__(View)
+    if not has_raised_trim_threshold and copied_bytes + size > TRIMMED_BYTES:
+        raise_trim_threshold()
     view.allocation = malloc(size + ALIGNMENT)
     if view.allocation == NULL:
         raise MemoryError(f"There is no memory for a copy of an array of {size} bytes.")
