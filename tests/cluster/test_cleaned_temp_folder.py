@@ -97,11 +97,11 @@ def test_a_node_whose_folder_is_removed_can_be_found_joined_and_stopped(machine,
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="gives a folder to another user")
 def test_nothing_is_put_back_in_a_folder_that_another_user_has_taken(machine, folder, printed):
+    folder.chmod(0o1777)  # Like /tmp. If done later, the node would restore the mode that it found.
     here = machine()
     started = here.start_head()
     ray.init(started.address)
     head = psutil.Process(started.pid)
-    folder.chmod(0o1777)
     (folder / "theirs").mkdir()
     os.chown(folder / "theirs", 54321, -1)
     head.send_signal(signal.SIGSTOP)  # Or else it could put the folder back in between.

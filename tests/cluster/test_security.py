@@ -238,6 +238,7 @@ def test_another_unix_user_cannot_attach(machine, run_script, is_exposed):
     script = run_script(
         f"""
         import os, sys, raylite._cluster.tokens, raylite._cluster.addresses, encodings.idna
+        import inspect  # Python 3.15 imports it late, when its library may be closed to us.
         root = f"/proc/self/fd/{{os.open({str(here.root)!r}, os.O_PATH)}}"
         own = f"/proc/self/fd/{{os.open('.', os.O_PATH)}}"
         os.chown(".", {NOBODY}, {NOBODY})

@@ -71,7 +71,7 @@ class FileBackend:
     def write(self, records: Records, changes: Changes) -> None:
         with _naming_a_full_disk("Make room on that disk."):
             if not self._is_in_place():
-                refuse_taken_path(self.place)
+                self._refuse_taken_folder()
                 self._rewrite(records)
                 self._report(f"The journal {self.place} was removed, and has been written again.")
             if self._is_torn:
@@ -98,6 +98,8 @@ class FileBackend:
     def purge(self, records: Records) -> None:
         if not self._has_old_records:
             return
+        if not self._is_in_place():
+            self._refuse_taken_folder()
         size_bytes, disk = self._live_bytes(records), shutil.disk_usage(self._folder)
         with _naming_a_full_disk(
             f"Make room on that disk for a copy of {format_bytes(size_bytes)}."
@@ -157,6 +159,13 @@ class FileBackend:
             f"its journal {self.place} was replaced, by another head or by hand. Give each head a "
             "folder of its own with --state-dir"
         )
+
+    def _refuse_taken_folder(self) -> None:
+        try:
+            refuse_taken_path(self.place)
+        except PermissionError as error:
+            remedy = "Have that folder removed, and the head will write its journal again."
+            raise StoreError(str(error.strerror), remedy) from None
 
     def _rewrite(self, records: Records) -> None:
         self._lock_folder()
