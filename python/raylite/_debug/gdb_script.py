@@ -256,15 +256,24 @@ def finish() -> None:
         if number != signal.SIGINT and (number == signal.SIGTRAP or number != shown):
             gdb.execute("backtrace 40")
         shown = number  # A handler that has logged a crash raises its signal again.
-        gdb.execute("signal SIGINT" if number == signal.SIGINT else "continue")
+        try:
+            gdb.execute("signal SIGINT" if number == signal.SIGINT else "continue")
+        except gdb.error:  # A fatal signal can end the other threads before gdb resumes them.
+            if signal.Signals(number).name not in _FATAL.split():
+                raise
+            _die_of(number)
     code, killer = map(gdb.convenience_variable, ("_exitcode", "_exitsignal"))
     if killer is not None:
-        gdb.flush()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with suppress(OSError):
-            signal.signal(int(killer), signal.SIG_DFL)
-        os.kill(os.getpid(), int(killer))
+        _die_of(int(killer))
     gdb.execute(f"quit {1 if code is None else int(code)}")
+
+
+def _die_of(number: int) -> None:
+    gdb.flush()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
 
 
 def _register(name: str, summary: str, action: Callable[[str], None], **settings: Any) -> None:
