@@ -32,9 +32,9 @@ lint: build .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@# It runs pycodestyle by name.
-	PATH="$(BIN):$$PATH" cython-lint $$(find pyx tests -name '*.pyx' -o -name '*.pxd')
+	PATH="$(BIN):$$PATH" cython-lint $$(find pyx python tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
-	$(BIN)/stubtest raylite._core --mypy-config-file pyproject.toml \
+	$(BIN)/stubtest raylite._core raylite.rllib._sum_tree --mypy-config-file pyproject.toml \
 		--allowlist ci/stubtest-allowlist.txt
 
 bench: build .venv/has-bench

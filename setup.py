@@ -22,6 +22,7 @@ JOBS = len(os.sched_getaffinity(0))
 INCLUDE_DIRS = ["include", "thirdparty/evloop"]
 HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).rglob("*.h"))
 IS_ARM = sysconfig.get_platform().startswith(("linux-arm", "linux-aarch64"))
+SOURCES = sorted(source for folder in ("pyx", "python") for source in Path(folder).rglob("*.pyx"))
 C_SOURCES = {"node.loop": ["thirdparty/evloop/evloop.c"], "node.postmortem": ["pyx/node/crash.c"]}
 
 
@@ -53,9 +54,10 @@ def sanitizer_flags() -> list[str]:
 
 
 def extension(source: Path) -> Extension:
+    """A source in pyx/ belongs to the core. One in python/ is built where it lies."""
     name = ".".join(source.with_suffix("").parts[1:])
     return Extension(
-        f"raylite._core.{name}",
+        f"raylite._core.{name}" if source.parts[0] == "pyx" else name,
         [str(source), *C_SOURCES.get(name, [])],
         include_dirs=INCLUDE_DIRS,
         depends=HEADERS,
@@ -115,7 +117,7 @@ class BuildCore(build_ext):
 if __name__ == "__main__":  # Cython's worker processes may import this file.
     setup(
         package_dir={"": "python"},
-        ext_modules=[extension(source) for source in sorted(Path("pyx").rglob("*.pyx"))],
+        ext_modules=[extension(source) for source in SOURCES],
         cmdclass={"build_ext": BuildCore},
         options={
             "build": {"build_base": str(BUILD)},

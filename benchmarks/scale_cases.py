@@ -15,7 +15,8 @@ import psutil
 from workloads import check
 
 import raylite as ray
-from raylite import _inquiry, _runtime
+from raylite._client import runtime as _runtime
+from raylite._client import state_queries as _inquiry
 from raylite.cluster_utils import Cluster
 
 CPUS = 2

@@ -22,16 +22,16 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from raylite._cluster.agent import Agent
-from raylite._cluster.head import Head
-from raylite._cluster.journal import Journal
-from raylite._cluster.network import Network
-from raylite._constraints import NODE_ID_LABEL
 from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._core.scheduler.records import Kind, Process
 from raylite._core.scheduler.scheduler import TICK_S
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._daemon.head.head import Head
+from raylite._daemon.head.journal import Journal
+from raylite._daemon.member.agent import Agent
+from raylite._daemon.net.network import Network
+from raylite._protocol.constraints import NODE_ID_LABEL
 from simulation.node import FakeEffects, Transfers
 
 SAMPLES = 7
@@ -126,7 +126,7 @@ class Daemon:
         self.scheduler = self.agent.scheduler
         self.objects = self.scheduler.objects
         self.head = Head(self.agent, Journal(), 8.0) if role == "head" else None
-        self.driver = Process(self.scheduler.placer.next_number())
+        self.driver = Process(self.scheduler.local.next_number())
         self._serials = count(1)
         cluster.daemons[self.key] = self
         self.turn(self.agent.head_found, HEAD)
@@ -156,8 +156,8 @@ class Daemon:
 
     def receive(self, key, payload):
         messages = decode_plain(payload)
-        self.agent.post.check(messages)
-        self.agent.post.receive(key, messages)
+        self.agent.bus.check(messages)
+        self.agent.bus.receive(key, messages)
 
     def start_job(self):
         self.turn(self.agent.start_job, self.driver, {"job_id": str(self.key)})
@@ -167,8 +167,10 @@ class Daemon:
         return self.scheduler.define(self.driver.job, record, options, None)
 
     def submit(self, definition, actor=None):
-        binary = self._fresh_id(self.key)
-        self.scheduler.submit_by_id(self.driver, binary, definition, actor, None, None, None, b"")
+        object_id = self._fresh_id(self.key)
+        self.scheduler.submit_by_id(
+            self.driver, object_id, definition, actor, None, None, None, b""
+        )
 
     def create_actor(self, definition):
         is_detached = definition.description["is_detached"]
@@ -238,7 +240,7 @@ class Cluster:
                 target.frame_count += 1
                 target.turn(target.receive, source, payload)
             elif messages := [each for each in map(_narrowed, messages) if each]:
-                target.turn(target.agent.post.receive, source, messages)
+                target.turn(target.agent.bus.receive, source, messages)
 
     def join(self):
         self.others.append(Daemon(self, "node", CPUS))

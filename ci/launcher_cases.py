@@ -271,7 +271,7 @@ def test_no_program_is_given_the_token(site):
             tracer.terminate()
     token = (hosts[1].cluster_folder() / "token").read_text().strip()
     calls = trace.read_text(errors="replace")  # With their arguments and their variables.
-    assert calls.count("raylite._node.main") >= 2 and "ControlMaster=yes" in calls
+    assert calls.count("raylite._daemon.main") >= 2 and "ControlMaster=yes" in calls
     assert token not in calls + done.stdout + done.stderr
 
 

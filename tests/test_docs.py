@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from raylite import _init_options, _options
+from raylite._client import init_options as _init_options
+from raylite._client import options as _options
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

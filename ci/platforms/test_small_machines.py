@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from raylite._system.cgroups import read_int
+from raylite._base.cgroups import read_int
 from support.cgroups import child_cgroup
 
 # With blocks of an odd size, so that few start at the edge of a page or a window.

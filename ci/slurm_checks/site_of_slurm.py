@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from raylite._system import cgroups
+from raylite._base import cgroups
 from support import PATIENCE_S, wait_until
 from support.machines import Network
 

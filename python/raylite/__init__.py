@@ -3,7 +3,8 @@
 import typing as _typing
 
 from raylite import actor, exceptions, remote_function, runtime_context
-from raylite._api import (
+from raylite._api.lifecycle import init, is_initialized, shutdown
+from raylite._api.objects import (
     available_resources,
     cancel,
     cluster_resources,
@@ -13,11 +14,10 @@ from raylite._api import (
     put,
     wait,
 )
+from raylite._api.remote import remote
+from raylite._base.version import __version__
+from raylite._client.generators import DynamicObjectRefGenerator, ObjectRefGenerator
 from raylite._core.client.refs import ObjectRef
-from raylite._generators import DynamicObjectRefGenerator, ObjectRefGenerator
-from raylite._lifecycle import init, is_initialized, shutdown
-from raylite._remote import remote
-from raylite._version import __version__
 from raylite.actor import get_actor, kill, method
 from raylite.runtime_context import get_gpu_ids, get_runtime_context
 
@@ -62,10 +62,10 @@ _LAZY_MODULES = (
 )
 # Not in `__all__`: `import *` would load them, and hide the built-in `map`.
 _LAZY_NAMES = {
-    "Executor": "raylite._parallel.executor",
-    "map": "raylite._parallel.mapping",
-    "profile": "raylite._timeline",
-    "timeline": "raylite._timeline",
+    "Executor": "raylite._api.parallel.executor",
+    "map": "raylite._api.parallel.mapping",
+    "profile": "raylite._api.timeline",
+    "timeline": "raylite._api.timeline",
 }
 
 if _typing.TYPE_CHECKING:
@@ -78,10 +78,10 @@ if _typing.TYPE_CHECKING:
     from raylite import runtime_env as runtime_env
     from raylite import tune as tune
     from raylite import util as util
-    from raylite._parallel.executor import Executor as Executor
-    from raylite._parallel.mapping import map as map
-    from raylite._timeline import profile as profile
-    from raylite._timeline import timeline as timeline
+    from raylite._api.parallel.executor import Executor as Executor
+    from raylite._api.parallel.mapping import map as map
+    from raylite._api.timeline import profile as profile
+    from raylite._api.timeline import timeline as timeline
 else:
 
     def __getattr__(name):

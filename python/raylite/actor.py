@@ -7,19 +7,16 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from raylite import _actor_interface, _definitions, _runtime, exceptions
-from raylite._actor_interface import Interface
+from raylite import exceptions
+from raylite._base.validators import nonempty_text, suggest
+from raylite._client import actor_interface, definitions
+from raylite._client import runtime as _runtime
+from raylite._client.actor_interface import Interface
+from raylite._client.definitions import setting
+from raylite._client.options import actor_resources, check_actor_options, check_method_options
+from raylite._client.runtime import Runtime
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.submission import Invoker, Target
-from raylite._definitions import setting
-from raylite._options import (
-    actor_resources,
-    check_actor_options,
-    check_method_options,
-    nonempty_text,
-    suggest,
-)
-from raylite._runtime import Runtime
 from raylite.remote_function import _Configured
 
 __all__ = [
@@ -46,7 +43,7 @@ class ActorClass:
 
     def __init__(self, cls: type, options: dict[str, Any]) -> None:
         check_actor_options(options)
-        self.__setstate__((cls, _definitions.snapshot(options)))
+        self.__setstate__((cls, definitions.snapshot(options)))
         self.__doc__ = cls.__doc__
 
     def __getstate__(self) -> tuple[type, dict[str, Any]]:
@@ -55,9 +52,9 @@ class ActorClass:
     def __setstate__(self, state: tuple[type, dict[str, Any]]) -> None:
         # A class that refers to itself is not whole yet, so nothing here may look into it.
         self._class, self._options = state
-        self._code = _definitions.Code(self._class)
-        self._variants = _definitions.TargetCache()
-        self._interfaces: dict[_actor_interface.Settings, Interface] = {}
+        self._code = definitions.Code(self._class)
+        self._variants = definitions.TargetCache()
+        self._interfaces: dict[actor_interface.Settings, Interface] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name == "_class" or (name.startswith("__") and name != "__name__"):
@@ -83,25 +80,25 @@ class ActorClass:
 
     def options(self, **options: Any) -> _Configured:
         """Return this class with other options, for one or more calls of `.remote`."""
-        merged = {**self._options, **_definitions.snapshot(options)}
+        merged = {**self._options, **definitions.snapshot(options)}
         check_actor_options(merged)
         return _Configured(self, options, partial(self._create, merged))
 
     @cached_property
-    def _methods(self) -> dict[str, _actor_interface.Method]:
-        return _actor_interface.find_methods(self._class)
+    def _methods(self) -> dict[str, actor_interface.Method]:
+        return actor_interface.find_methods(self._class)
 
     def _create(self, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> ActorHandle:
         shared = {key: value for key, value in options.items() if key not in _PER_ACTOR_OPTIONS}
         target = self._variants.get(shared, partial(self._target, shared))
         target.source.check_call(len(args), tuple(kwargs))
-        settings = _actor_interface.Settings(
+        settings = actor_interface.Settings(
             setting(options, "max_task_retries", 0),
             setting(options, "max_pending_calls", -1),
             tuple(options.get("concurrency_groups") or ()),
         )
         if settings not in self._interfaces:
-            made = _actor_interface.make_interface(self._class, self._methods, settings)
+            made = actor_interface.make_interface(self._class, self._methods, settings)
             self._interfaces[settings] = made
         interface = self._interfaces[settings]
 
@@ -176,9 +173,9 @@ class ActorClass:
                 description["constraint"] = None, (), "spread"
             return description
 
-        source = _definitions.Source(
+        source = definitions.Source(
             code.name,
-            partial(_actor_interface.constructor_outline, self._class),
+            partial(actor_interface.constructor_outline, self._class),
             describe,
         )
         return Target(source, 0, keeps_inline=bool(settings["is_detached"]))
@@ -192,7 +189,7 @@ class ActorHandle:
 
     def __init__(self, ref: ObjectRef[Any], interface: bytes) -> None:
         self.__ref = ref
-        self.__interface = _actor_interface.load_interface(interface)
+        self.__interface = actor_interface.load_interface(interface)
 
     def __getattr__(self, name: str) -> ActorMethod:
         if name.startswith("_ActorHandle__"):
@@ -231,7 +228,7 @@ class ActorMethod:
 
     def __init__(self, ref: ObjectRef[Any], interface: bytes, name: str) -> None:
         self._ref = ref
-        self._interface = _actor_interface.load_interface(interface)
+        self._interface = actor_interface.load_interface(interface)
         self._name = name
 
     def __getattr__(self, name: str) -> Any:
@@ -259,7 +256,7 @@ def method(*args: Any, **options: Any) -> Any:
     check_method_options(options)
 
     def decorate(function: Any) -> Any:
-        setattr(function, _actor_interface.METHOD_OPTIONS, options)
+        setattr(function, actor_interface.METHOD_OPTIONS, options)
         return function
 
     if not args:

@@ -9,13 +9,14 @@ import sys
 import time
 from typing import Any
 
-from raylite import _lifecycle, _runtime
-from raylite._cluster.addresses import parse_address
-from raylite._init_options import check_init_options, wants_dashboard
-from raylite._node import launch
-from raylite._notices import say
-from raylite._options import show
-from raylite._system.sessions import Session, temp_root
+from raylite._api import lifecycle
+from raylite._base.addresses import parse_address
+from raylite._base.notices import say
+from raylite._base.sessions import Session, temp_root
+from raylite._base.validators import show
+from raylite._client import launch
+from raylite._client import runtime as _runtime
+from raylite._client.init_options import check_init_options, wants_dashboard
 
 __all__ = ["Cluster", "Node"]
 
@@ -127,7 +128,7 @@ class Cluster:
         """Call `init` with this cluster's address."""
         if self._address is None:
             raise RuntimeError("This cluster has no head yet. Call add_node() first.")
-        _lifecycle.init(self._address, namespace=namespace, ignore_reinit_error=True)
+        lifecycle.init(self._address, namespace=namespace, ignore_reinit_error=True)
 
     def add_node(self, wait: bool = True, **node_args: Any) -> Node:
         """Start a node, which is the head if there is none. It always waits until that has joined.
@@ -185,7 +186,7 @@ class Cluster:
         if self.head_node is None:
             raise RuntimeError("This cluster has no head. Call add_node() first.")
         deadline, expected = time.monotonic() + timeout, len(self.list_all_nodes())
-        with _lifecycle.visit(self.head_node._session) as runtime:
+        with lifecycle.visit(self.head_node._session) as runtime:
             while True:
                 nodes = runtime.client.request("nodes", timeout_s=max(timeout, 1))
                 if (count := sum(node["Alive"] for node in nodes)) == expected:
@@ -212,7 +213,7 @@ class Cluster:
         nodes = self.list_all_nodes()[::-1]
         runtime = _runtime.current
         if runtime is not None and any(runtime.session.path == n._session.path for n in nodes):
-            _lifecycle.shutdown()
+            lifecycle.shutdown()
         for node in nodes:
             node._signal(signal.SIGTERM)
         for node in nodes:

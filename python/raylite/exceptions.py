@@ -66,7 +66,7 @@ class RayTaskError(RayError):
         Returns the error itself if that class cannot be subclassed, or if raising it would
         stop the caller without a traceback, as `SystemExit` and `asyncio.CancelledError` do.
         """
-        from raylite._errors import combine
+        from raylite._client.errors import combine
 
         return combine(self) or self
 
@@ -74,7 +74,7 @@ class RayTaskError(RayError):
         return self.traceback_str
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from raylite._errors import reduce_task_error
+        from raylite._client.errors import reduce_task_error
 
         return reduce_task_error(self)
 

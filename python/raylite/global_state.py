@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._api import available_resources, cluster_resources, nodes
+from raylite._api.objects import available_resources, cluster_resources, nodes
 
 __all__ = ["available_resources", "client_table", "cluster_resources"]
 

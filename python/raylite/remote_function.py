@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from raylite import _definitions, _signatures
+from raylite._base import signatures
+from raylite._client import definitions
+from raylite._client.definitions import setting
+from raylite._client.options import check_task_options, task_resources
+from raylite._client.runtime import Runtime
 from raylite._core.client.submission import Invoker, Target
-from raylite._definitions import setting
-from raylite._options import check_task_options, task_resources
-from raylite._runtime import Runtime
 
 __all__ = ["RemoteFunction"]
 
@@ -30,7 +31,7 @@ class RemoteFunction:
                 f"{function.__name__}() is async, and a task cannot be. Make it a method of an "
                 "actor, or wrap it in a function that calls asyncio.run()."
             )
-        self.__setstate__((function, _definitions.snapshot(options)))
+        self.__setstate__((function, definitions.snapshot(options)))
         self.__doc__ = function.__doc__
 
     def __getstate__(self) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -39,8 +40,8 @@ class RemoteFunction:
     def __setstate__(self, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
         # A function that refers to itself is not whole yet, so nothing here may look into it.
         function, self._options = state
-        self._code = _definitions.Code(function)
-        self._variants = _definitions.TargetCache()
+        self._code = definitions.Code(function)
+        self._variants = definitions.TargetCache()
 
     def __getattr__(self, name: str) -> Any:
         if name != "remote":
@@ -66,7 +67,7 @@ class RemoteFunction:
                 )
             return _target(self._code, merged)
 
-        merged = {**self._options, **_definitions.snapshot(options)}
+        merged = {**self._options, **definitions.snapshot(options)}
         return _Configured(self, options, Invoker(self._variants.get(options, make)))
 
 
@@ -90,26 +91,26 @@ def _flags(function: Callable[..., Any]) -> int:
     return int(getattr(getattr(function, "__code__", None), "co_flags", 0))
 
 
-def _target(code: _definitions.Code, options: dict[str, Any]) -> Target:
+def _target(code: definitions.Code, options: dict[str, Any]) -> Target:
     is_generator = bool(_flags(code.value) & _GENERATOR)
-    results = _definitions.describe_results(options, code.name, is_generator)
+    results = definitions.describe_results(options, code.name, is_generator)
     describe = partial(_describe, code, options, results)
-    source = _definitions.Source(code.name, partial(_signatures.outline, code.value), describe)
-    return _definitions.make_target(source, results)
+    source = definitions.Source(code.name, partial(signatures.outline, code.value), describe)
+    return definitions.make_target(source, results)
 
 
 def _describe(
-    code: _definitions.Code, options: dict[str, Any], results: dict[str, Any], runtime: Runtime
+    code: definitions.Code, options: dict[str, Any], results: dict[str, Any], runtime: Runtime
 ) -> dict[str, Any]:
     resources = task_resources(options)
     return {
         **code.describe(runtime, options, resources),
         "kind": "function",
-        "name": _definitions.task_name(options, code.name),
+        "name": definitions.task_name(options, code.name),
         **results,
         "timeout": options.get("timeout") and float(options["timeout"]),
         "max_retries": setting(options, "max_retries", _DEFAULT_MAX_RETRIES),
-        "retry_exceptions": _definitions.describe_retries(options.get("retry_exceptions")),
+        "retry_exceptions": definitions.describe_retries(options.get("retry_exceptions")),
         # Libraries seldom give GPU memory back, so by default such a worker runs one task.
         "max_calls": setting(options, "max_calls", int("GPU" in resources)),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from raylite import _runtime
+from raylite._client import runtime as _runtime
 from raylite.actor import ActorHandle
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ class RuntimeContext:
     @property
     def runtime_env(self) -> RuntimeEnv:
         """With what it inherits, and with URIs for files. It can be given to another task."""
-        from raylite._runtime_env.submission import public_fields
+        from raylite._client.runtime_env.submission import public_fields
         from raylite.runtime_env import RuntimeEnv
 
         return RuntimeEnv(_validate=False, **public_fields(_runtime.require()))

@@ -6,7 +6,7 @@ import copy
 import json
 from typing import Any
 
-from raylite._runtime_env import fields
+from raylite._client.runtime_env import fields
 
 __all__ = ["RuntimeEnv", "RuntimeEnvConfig"]
 

@@ -55,7 +55,7 @@ cdef class Client(Connection):
         self.notices = []
 
     def request(self, str name, *arguments, timeout_s=None):
-        """Calls one of the daemon's handlers (raylite._node.requests) and returns its answer."""
+        """Calls one of the daemon's handlers (raylite._daemon.requests) and returns its answer."""
         cdef Reply reply = self.ask(RL_REQUEST, NULL, 0, encode_plain((name, arguments)))
         if not self.await_reply(reply, deadline_after(timeout_s)):
             raise TimeoutError(f"The daemon did not answer '{name}' within {timeout_s} s.")

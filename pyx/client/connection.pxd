@@ -23,7 +23,7 @@ cdef class Connection:
     cdef bint was_idle_long  # the last time
     cdef bint has_leader
     cdef list followers
-    cdef readonly object host  # the Python side: see raylite._runtime.Runtime
+    cdef readonly object host  # the Python side: see raylite._client.runtime.Runtime
     cdef readonly bint closed
     cdef readonly object make_error  # once closed: what every later call raises; None after a fork
 

@@ -17,7 +17,7 @@ cdef class RefTable(Resolver):
     cdef IdTable refs  # borrowed pointers; a ref takes itself out when it dies
     cdef rl_id last_id
     cdef readonly size_t pin_count
-    cdef public object keeper  # dropped with the last pin: see raylite._runtime
+    cdef public object keeper  # dropped with the last pin: see raylite._client.runtime
 
     cdef rl_id reserve(self, uint32_t count) noexcept
     cdef ObjectRef adopt(self, const rl_id* id, State state)

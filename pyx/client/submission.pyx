@@ -28,7 +28,7 @@ def expire_definitions():
 cdef class Target:
     """A function, actor class or method with one set of options, analysed once.
 
-    `source` is a raylite._definitions.Source. The daemon learns of the target at its first call
+    `source` is a raylite._client.definitions.Source. The daemon learns of the target at its first call
     in each session, and calls then name it by id.
     """
 

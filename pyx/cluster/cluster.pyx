@@ -7,18 +7,18 @@ scheduler, it takes events and has effects only through what it is given.
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.cluster.copies cimport Copies
+from raylite._core.cluster.pulls cimport PullManager
 from raylite._core.cluster.exports cimport Exports
-from raylite._core.cluster.guests cimport Guests
-from raylite._core.cluster.holds cimport Holds
+from raylite._core.cluster.remote_tasks cimport RemoteTasks
+from raylite._core.cluster.references cimport References
 from raylite._core.cluster.lineage cimport Lineages
-from raylite._core.cluster.post cimport Post
+from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.cluster.routing cimport Router
 from raylite._core.cluster.supervision cimport Supervision
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.objects cimport hold_each
-from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, WorkClass
+from raylite._core.scheduler.objects cimport add_reference_to_each
+from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, SchedulingClass
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport RL_HEAD_KEY
 
@@ -31,120 +31,120 @@ cdef class Cluster(Neighbours):
         self, uint32_t key, dict resources, uint64_t lineage_bytes, Effects effects, agent, network,
         transfers,
     ):
-        cdef Post post = Post(key, agent, network)
+        cdef MessageBus bus = MessageBus(key, agent, network)
         cdef Scheduler scheduler = Scheduler(effects, self, key, resources)
-        self.post = post
+        self.bus = bus
         self.scheduler = scheduler
-        self.holds = Holds(post, scheduler.objects)
-        self.lineages = Lineages(post, scheduler, lineage_bytes)
-        self.copies = Copies(post, scheduler, self.holds, self.lineages, transfers)
-        self.exports = Exports(post, scheduler, self.holds, self.copies, self.lineages)
-        self.guests = Guests(post, scheduler, self.holds)
-        self.router = Router(post, scheduler, self.exports, agent.survey)
-        self.supervision = Supervision(post, scheduler)
-        post.me.sites[None] = scheduler.placer.resources
+        self.references = References(bus, scheduler.objects)
+        self.lineages = Lineages(bus, scheduler, lineage_bytes)
+        self.pull_manager = PullManager(bus, scheduler, self.references, self.lineages, transfers)
+        self.exports = Exports(bus, scheduler, self.references, self.pull_manager, self.lineages)
+        self.remote_tasks = RemoteTasks(bus, scheduler, self.references)
+        self.router = Router(bus, scheduler, self.exports, agent.find_feasible_nodes)
+        self.supervision = Supervision(bus, scheduler)
+        bus.me.sites[None] = scheduler.local.resources
 
     cpdef bint settle(self, double now) except -1:
         """Acts on the events so far, and sends the messages. Returns whether more is left."""
         cdef bint has_more
-        self.copies.serve_demands()
+        self.pull_manager.serve_demands()
         has_more = self.scheduler.settle(now)
-        return self.post.flush() or has_more or len(self.copies.changed) > 0
+        return self.bus.flush() or has_more or len(self.pull_manager.changed) > 0
 
     def tick(self, double now):
         """To be called every TICK_S for as long as it returns True, and after any new work."""
-        if self.scheduler.placer.has_neighbours:
+        if self.scheduler.local.has_neighbours:
             self.router.tick()
         return self.scheduler.tick(now)
 
     def sites_changed(self):
         """Nodes or bundles have come or gone."""
-        self.scheduler.placer.version += 1
-        self.scheduler.placer.has_neighbours = len(self.post.members) > 1
+        self.scheduler.local.version += 1
+        self.scheduler.local.has_neighbours = len(self.bus.members) > 1
         self.room_changed()
 
     def room_changed(self):
-        self.scheduler.placer.has_news = True
+        self.scheduler.local.has_news = True
 
     def take_traffic(self):
         """Whether guests have come or gone since the last call."""
-        had_traffic, self.guests.has_traffic = self.guests.has_traffic, False
+        had_traffic, self.remote_tasks.has_traffic = self.remote_tasks.has_traffic, False
         return had_traffic
 
     def count_routes(self):
         """How many leases on other nodes, and queues that prefer a node, are kept for reuse."""
-        cdef WorkClass work_class
+        cdef SchedulingClass scheduling_class
         cdef Queue queue
         count = 0
-        for work_class in self.scheduler.placer.work_classes.values():
-            for queue in work_class.queues.values():
+        for scheduling_class in self.scheduler.local.scheduling_classes.values():
+            for queue in scheduling_class.queues.values():
                 count += len(queue.routes) + (queue.preferred != 0)
         return count
 
     def fetch(self, Record record not None, callback):
         """Calls back when a held object is ready and here, or with the error that prevents it."""
-        self.copies.pull(record, callback)
+        self.pull_manager.pull(record, callback)
 
     def member_died(self, Member member not None, str reason, Member successor):
         """Fences a node. Its holds stay until forget(), since others may yet rely on them."""
         cdef Record record
-        cdef list homeless = [
+        cdef list ownerless = [
             record
             for record in self.scheduler.objects.all_records()
             if record.is_foreign and record.id.node != RL_HEAD_KEY
-            and self.post.home_of(&record.id) is member
+            and self.bus.owner_of(&record.id) is member
         ]
         member.is_alive = False
         member.reason = reason
         member.successor = successor
         member.sites = {}
         self.sites_changed()
-        self.copies.member_died(member)
+        self.pull_manager.member_died(member)
         self.supervision.member_died(member)
         self.exports.member_died(member)
-        for record in homeless:
-            self.holds.home_gone(record, member)
-            self.copies.home_changed(record)
-        self.guests.member_died(member)
+        for record in ownerless:
+            self.references.owner_gone(record, member)
+            self.pull_manager.owner_changed(record)
+        self.remote_tasks.member_died(member)
         self.router.forget_the_dead()
-        self.post.fence(member)
+        self.bus.fence(member)
 
     def forget(self, Member member not None):
         """Every living node has fenced it, and has had its own holds confirmed."""
         self.scheduler.process_gone(member, f"the {member}, on which its creator ran, died")
 
-    def inherit(self, Member old_home not None, Record record not None, list nested):
+    def inherit(self, Member old_owner not None, Record record not None, list nested):
         """Becomes the home of a draining node's object, whose value is here by now."""
         if record.is_foreign:
             record.is_foreign = record.is_registered = record.is_kept = False
-            self.scheduler.objects.take(old_home, record)
-            hold_each(nested)
+            self.scheduler.objects.take(old_owner, record)
+            add_reference_to_each(nested)
             record.nested = nested + (record.nested or [])
 
     cdef int register(self, Record record) except -1:
-        return self.holds.register(record)
+        return self.references.register(record)
 
     cdef int let_go(self, Record record) except -1:
         self.lineages.forget(record)
-        return self.holds.let_go(record)
+        return self.references.let_go(record)
 
     cdef int watch(self, Record record) except -1:
-        return self.holds.watch(record)
+        return self.references.watch(record)
 
     cdef int deliver(self, Member member, Record record) except -1:
-        return self.post.send(member, ("ready", *self.holds.describe(record, <size_t>-1)))
+        return self.bus.send(member, ("ready", *self.references.describe(record, <size_t>-1)))
 
     cdef int pull(self, Record record, object callback) except -1:
-        return self.copies.pull(record, callback)
+        return self.pull_manager.pull(record, callback)
 
     cdef int filled(self, Record record) except -1:
-        return self.copies.filled(record)
+        return self.pull_manager.filled(record)
 
     cdef bint localize(self, Task task) except -1:
-        return self.copies.localize(task)
+        return self.pull_manager.localize(task)
 
-    cdef int survey(self, WorkClass work_class) except -1:
-        return self.router.survey(work_class)
+    cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
+        return self.router.find_feasible_nodes(scheduling_class)
 
     cdef uint32_t preferred_node(self, Task task) except? 0:
         return self.router.preferred_node(task)
@@ -156,24 +156,24 @@ cdef class Cluster(Neighbours):
         """Cancels the task that is to produce an object, wherever its home is."""
         if record.is_foreign:
             message = "cancel", record.binary(), force, recursive, reason
-            self.post.send(self.post.home_of(&record.id), message)
+            self.bus.send(self.bus.owner_of(&record.id), message)
         elif record.task is not None and not record.task.is_rebuild:
             self.scheduler.cancel(record.task, force, recursive, reason)
 
-    cdef int cancel_away(self, Task task, bint force, bint recursive, str reason) except -1:
-        return self.post.send(task.host, ("cancel", task.result.binary(), force, recursive, reason))
+    cdef int cancel_remote(self, Task task, bint force, bint recursive, str reason) except -1:
+        return self.bus.send(task.executing_node, ("cancel", task.result.binary(), force, recursive, reason))
 
-    cdef int report(self, Task guest) except -1:
-        return self.guests.report(guest)
+    cdef int report(self, Task task) except -1:
+        return self.remote_tasks.report(task)
 
-    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1:
-        return self.guests.report_item(guest, index, record)
+    cdef int report_item(self, Task task, uint64_t index, Record record) except -1:
+        return self.remote_tasks.report_item(task, index, record)
 
     cdef int tell(self, Member member, tuple message) except -1:
-        return self.post.send(member, message)
+        return self.bus.send(member, message)
 
-    cdef int bounce(self, Task guest) except -1:
-        return self.guests.bounce(guest)
+    cdef int bounce(self, Task task) except -1:
+        return self.remote_tasks.bounce(task)
 
     cdef int locate(self, Actor actor) except -1:
         return self.supervision.locate(actor)
@@ -187,7 +187,7 @@ cdef class Cluster(Neighbours):
     cdef int hand_over(self, Task constructor) except -1:
         return self.supervision.hand_over(constructor)
 
-    def home_of(self, Record record not None):
+    def owner_of(self, Record record not None):
         """The node that knows what an object waits for."""
         is_elsewhere = record.is_foreign and record.id.node != RL_HEAD_KEY
-        return self.post.home_of(&record.id) if is_elsewhere else self.post.me
+        return self.bus.owner_of(&record.id) if is_elsewhere else self.bus.me

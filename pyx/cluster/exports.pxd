@@ -1,29 +1,29 @@
 cimport cython
 
-from raylite._core.cluster.copies cimport Copies
-from raylite._core.cluster.holds cimport Holds
+from raylite._core.cluster.pulls cimport PullManager
+from raylite._core.cluster.references cimport References
 from raylite._core.cluster.lineage cimport Lineages
-from raylite._core.cluster.post cimport Post
+from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.records cimport Actor, Member, Record, Route, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
 @cython.final
 cdef class Exports:
-    cdef Post post
+    cdef MessageBus bus
     cdef Scheduler scheduler
-    cdef Holds holds
-    cdef Copies copies
+    cdef References references
+    cdef PullManager pull_manager
     cdef Lineages lineages
 
     cdef int send(self, Task task, Route route) except -1
     cdef int send_calls(self, Actor actor) except -1
     cdef int recall(self, Route route) except -1
     cdef int member_died(self, Member member) except -1
-    cdef int _send(self, Task task, Member host, tuple extras) except -1
-    cdef Task _task_at(self, Member host, bytes binary)
+    cdef int _send(self, Task task, Member executor, tuple extras) except -1
+    cdef Task _task_at(self, Member executor, bytes object_id)
     cdef int _leave_lease(self, Task task) except -1
-    cdef int _accept(self, Member host, Record record, tuple value) except -1
+    cdef int _accept(self, Member executor, Record record, tuple value) except -1
 
 
 cdef inline size_t load(Route route) noexcept:

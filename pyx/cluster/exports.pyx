@@ -6,11 +6,11 @@ it back, or dies. Only the answer of the node that it was last sent to is accept
 
 cimport cython
 
-from raylite._core.cluster.copies cimport Copies
-from raylite._core.cluster.holds cimport Holds
+from raylite._core.cluster.pulls cimport PullManager
+from raylite._core.cluster.references cimport References
 from raylite._core.cluster.lineage cimport Lineages
-from raylite._core.cluster.post cimport Post
-from raylite._core.scheduler.objects cimport error_value, hold_each, is_here
+from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.scheduler.objects cimport error_value, add_reference_to_each, is_here
 from raylite._core.scheduler.records cimport (
     ALIVE, CONSTRUCTOR, DEAD, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process,
     Queue, Record, Route, Task,
@@ -30,21 +30,21 @@ cdef str DIED = "NodeDiedError"
 @cython.final
 cdef class Exports:
     def __cinit__(
-        self, Post post, Scheduler scheduler, Holds holds, Copies copies, Lineages lineages
+        self, MessageBus bus, Scheduler scheduler, References references, PullManager pull_manager, Lineages lineages
     ):
-        self.post = post
+        self.bus = bus
         self.scheduler = scheduler
-        self.holds = holds
-        self.copies = copies
+        self.references = references
+        self.pull_manager = pull_manager
         self.lineages = lineages
-        post.handlers.update(
+        bus.handlers.update(
             done=self._done, returned=self._returned, backlog=self._backlog, item=self._item,
             await_reader=self._await_reader, delayed=self._delayed,
         )
 
     cdef int send(self, Task task, Route route) except -1:
         cdef Actor actor = task.actor
-        extras = (task.work_class.constraint,)
+        extras = (task.scheduling_class.constraint,)
         if actor is not None:
             extras += (actor.record.binary(), actor.restart_count, actor.name, actor.interface)
             if actor.subscribers is None:
@@ -58,63 +58,63 @@ cdef class Exports:
     cdef int send_calls(self, Actor actor) except -1:
         cdef Task task = actor.ready.first()
         cdef bint awaits_old_host = actor.away_incarnation != actor.restart_count
-        if actor.host is None or (actor.away.count and awaits_old_host):
+        if actor.executing_node is None or (actor.away.count and awaits_old_host):
             return 0
         actor.away_incarnation = actor.restart_count
-        binary = id_to_bytes(&actor.record.id)
+        object_id = id_to_bytes(&actor.record.id)
         while task is not None and actor.away.count < actor.concurrency + CALLS_AWAY:
             caller = None if task.is_rebuild else (<Process>task.caller_key).number
-            self._send(task, actor.host, (binary, actor.restart_count, caller))
+            self._send(task, actor.executing_node, (object_id, actor.restart_count, caller))
             actor.away.push(task)
             task = actor.ready.first()
         return 0
 
-    cdef int _send(self, Task task, Member host, tuple extras) except -1:
+    cdef int _send(self, Task task, Member executor, tuple extras) except -1:
         cdef Definition definition = task.definition
         cdef Record record = definition.record
-        binary = id_to_bytes(&record.id)
-        if record.locations is None or host not in record.locations:
-            self.copies.add_location(record, host)
-            message = "define", binary, definition.description, definition.job.settings
-            self.post.send(host, message)
+        object_id = id_to_bytes(&record.id)
+        if record.locations is None or executor not in record.locations:
+            self.pull_manager.add_location(record, executor)
+            message = "define", object_id, definition.description, definition.job.settings
+            self.bus.send(executor, message)
         dependencies = None
         if task.dependencies is not None:
             dependencies = [
-                self.holds.describe(record, INLINE_ARGUMENT_BYTES) for record in task.dependencies
+                self.references.describe(record, INLINE_ARGUMENT_BYTES) for record in task.dependencies
             ]
-        self.scheduler.book.move(task, SENT)
-        task.host = host
+        self.scheduler.tasks.move(task, SENT)
+        task.executing_node = executor
         definition.tally.away_count += 1
-        return self.post.send(
-            host,
+        return self.bus.send(
+            executor,
             (
-                "run", id_to_bytes(&task.result.id), binary, task.arguments, task.flags,
+                "run", id_to_bytes(&task.result.id), object_id, task.arguments, task.flags,
                 dependencies, task.depth, task.priority, task.retries_used, task.outlives_job,
                 id_to_bytes(&task.parent_id) if task.parent_id.node else None,
-                self.scheduler.book.history.now_ns() - task.submitted_ns, extras,
+                self.scheduler.tasks.history.now_ns() - task.submitted_ns, extras,
             ),
         )
 
     cdef int recall(self, Route route) except -1:
         route.has_backlog = False
-        binaries = [task.result.binary() for task in route.sent.tasks()]
-        return self.post.send(route.member, ("recall", binaries))
+        object_ids = [task.result.binary() for task in route.sent.tasks()]
+        return self.bus.send(route.member, ("recall", object_ids))
 
-    cdef Task _task_at(self, Member host, bytes binary):
-        cdef Record record = self.scheduler.objects.lookup(binary)
-        if record is None or record.task is None or record.task.host is not host:
+    cdef Task _task_at(self, Member executor, bytes object_id):
+        cdef Record record = self.scheduler.objects.lookup(object_id)
+        if record is None or record.task is None or record.task.executing_node is not executor:
             return None
         return record.task
 
-    def _done(self, Member host, bytes binary, retries_used, list values):
-        cdef Task task = self._task_at(host, binary)
+    def _done(self, Member executor, bytes object_id, retries_used, list values):
+        cdef Task task = self._task_at(executor, object_id)
         cdef list elsewhere = None
         cdef Py_ssize_t index
         cdef Record record
         cdef Route route
         assert task is not None, "a node finished a task that it did not have"
         if task.definition.kind == CONSTRUCTOR:
-            task.has_left_host = True
+            task.has_finished_remotely = True
             if task.actor.state == DEAD:
                 self.scheduler.actors.drop_constructor(task.actor)
             return
@@ -123,7 +123,7 @@ cdef class Exports:
             task.stream.error = values[0][0]
         for index in range(len(values)):
             record = result_at(task, index)
-            self._accept(host, record, values[index])
+            self._accept(executor, record, values[index])
             if record.locations and not is_here(record):
                 elsewhere = [record] if elsewhere is None else elsewhere + [record]
         if elsewhere is not None:
@@ -132,32 +132,32 @@ cdef class Exports:
             route = task.line.owner
             route.queue.moves += 1
             route.slots = max(route.slots, 1u)
-            route.window = min(route.window * 2, task.work_class.max_window)
-            self.scheduler.placer.has_news = True
+            route.window = min(route.window * 2, task.scheduling_class.max_window)
+            self.scheduler.local.has_news = True
             if not task.is_delayed:
                 self._leave_lease(task)
         else:
             self.scheduler.actors.list_for_sending(task.actor)
-        self.scheduler.book.close(task)
+        self.scheduler.tasks.close(task)
 
-    def _item(self, Member host, bytes binary, index, tuple value):
-        cdef Task task = self._task_at(host, binary)
-        cdef Record record = self.scheduler.book.streams.item(task, index)
+    def _item(self, Member executor, bytes object_id, index, tuple value):
+        cdef Task task = self._task_at(executor, object_id)
+        cdef Record record = self.scheduler.tasks.streams.item(task, index)
         if record.locations and value[0] is None and value[2] == record.size:
             # A retry's copy is kept too. This attempt will not come back to the item if the
             # others are lost, and it may never end.
             nested = [self.scheduler.objects.obtain(each) for each in value[3] or ()]
-            hold_each(nested)
+            add_reference_to_each(nested)
             record.nested = nested + (record.nested or [])
-            self.copies.add_location(record, host)
+            self.pull_manager.add_location(record, executor)
         else:
-            self._accept(host, record, value)
+            self._accept(executor, record, value)
         if record.locations and not is_here(record):
             self.lineages.remember(task, [record])
         self.scheduler.yielded(task, index, record)
 
-    def _delayed(self, Member host, bytes binary):
-        cdef Task task = self._task_at(host, binary)
+    def _delayed(self, Member executor, bytes object_id):
+        cdef Task task = self._task_at(executor, object_id)
         task.is_delayed = True
         (<Route>task.line.owner).delayed_count += 1
         self._leave_lease(task)
@@ -165,33 +165,33 @@ cdef class Exports:
     cdef int _leave_lease(self, Task task) except -1:
         """Another task takes its place. If none waits, other queues need not wait for a view."""
         cdef Route route = task.line.owner
-        self.scheduler.placer.has_news = True
+        self.scheduler.local.has_news = True
         if route.queue.tasks.count == 0 and load(route) - (not task.is_delayed) < route.slots:
-            for member, sites in task.work_class.elsewhere:
+            for member, sites in task.scheduling_class.elsewhere:
                 if member is route.member and len(sites) == 1:
-                    (<Resources>sites[0]).refund(task.work_class.shape)
+                    (<Resources>sites[0]).refund(task.scheduling_class.shape)
         return 0
 
-    def _await_reader(self, Member host, bytes binary, count):
-        self.scheduler.book.streams.await_reader(self._task_at(host, binary), count, None)
+    def _await_reader(self, Member executor, bytes object_id, count):
+        self.scheduler.tasks.streams.await_reader(self._task_at(executor, object_id), count, None)
 
-    cdef int _accept(self, Member host, Record record, tuple value) except -1:
+    cdef int _accept(self, Member executor, Record record, tuple value) except -1:
         """The host keeps a result that is stored or holds refs, until it is told to free it."""
         cdef bint is_wanted = not (is_here(record) or record.locations)
-        data, is_error, size, binaries = value
+        data, is_error, size, object_ids = value
         if is_wanted:
-            nested = binaries and [self.scheduler.objects.obtain(each) for each in binaries]
+            nested = object_ids and [self.scheduler.objects.obtain(each) for each in object_ids]
             record.size = size
-            record.place = host.key
+            record.place = executor.key
             self.scheduler.objects.complete(record, data, None, nested, is_error)
         if data is None and is_wanted:
-            self.copies.add_location(record, host)
-        elif (data is None or binaries) and not (record.locations and host in record.locations):
-            self.post.send_after_holds(host, ("free", id_to_bytes(&record.id)))
+            self.pull_manager.add_location(record, executor)
+        elif (data is None or object_ids) and not (record.locations and executor in record.locations):
+            self.bus.send_after_barrier(executor, ("free", id_to_bytes(&record.id)))
         return 0
 
-    def _returned(self, Member host, bytes binary, retries_used):
-        cdef Task task = self._task_at(host, binary)
+    def _returned(self, Member executor, bytes object_id, retries_used):
+        cdef Task task = self._task_at(executor, object_id)
         cdef Actor actor
         cdef Route route
         assert task is not None, "a node gave back a task that it did not have"
@@ -201,32 +201,32 @@ cdef class Exports:
             route = task.line.owner
             route.window = 1
             route.slots = min(route.slots, load(route) - (not task.is_delayed))
-            for site in host.sites.values():
+            for site in executor.sites.values():
                 (<Resources>site).set_free({})  # its next view is on the way
-        elif not actor.is_supervised and actor.state == ALIVE and actor.host is host and (
+        elif not actor.is_supervised and actor.state == ALIVE and actor.executing_node is executor and (
             actor.restart_count == actor.away_incarnation
         ):
             actor.state = STARTING  # the supervisor will say where it has gone
             actor.restart_count += 1
-            actor.host = None
+            actor.executing_node = None
         self._take_back(task)
 
     def _take_back(self, Task task):
-        self.scheduler.book.move(task, QUEUED)
+        self.scheduler.tasks.move(task, QUEUED)
         if task.definition.kind == METHOD:
             self.scheduler.actors.requeue(task)
         elif task.actor is not None and task.actor.state == DEAD:
             self.scheduler.actors.drop_constructor(task.actor)
         else:
-            self.scheduler.placer.enqueue(task, True)
+            self.scheduler.local.enqueue(task, True)
         if task.is_cancelled:
             self.scheduler.cancel(task, False, False, "cancel() was called")
 
-    def _backlog(self, Member host, bytes binary):
-        cdef Task task = self._task_at(host, binary)
+    def _backlog(self, Member executor, bytes object_id):
+        cdef Task task = self._task_at(executor, object_id)
         if task is not None:
             (<Route>task.line.owner).has_backlog = True
-            self.scheduler.placer.has_news = True
+            self.scheduler.local.has_news = True
 
     def _unbegun(self, Route route):
         """The tasks on a dead node that were only waiting there, and so use up no retry."""
@@ -242,7 +242,7 @@ cdef class Exports:
         cdef Route route
         cdef Task task
         report = f"The {member} is dead: {member.reason}."
-        for queue in self.scheduler.placer.queues[:]:
+        for queue in self.scheduler.local.queues[:]:
             route = queue.routes.pop(member, None)
             if route is None:
                 continue
@@ -254,7 +254,7 @@ cdef class Exports:
                     self.scheduler.actors.lost(task.actor, "its node died", report)
                 elif may_retry(task) or task.is_cancelled:
                     if not task.is_cancelled:
-                        self.scheduler.book.history.failed(task, error_value(DIED, report))
+                        self.scheduler.tasks.history.failed(task, error_value(DIED, report))
                         task.retries_used += 1
                     self._take_back(task)
                 else:
@@ -262,5 +262,5 @@ cdef class Exports:
                         f"The node running {task.definition.name}() died, and the task has no "
                         f"retries left (max_retries={task.definition.max_retries}). {report}"
                     )
-                    self.scheduler.book.fail(task, error_value(DIED, message))
+                    self.scheduler.tasks.fail(task, error_value(DIED, message))
         return 0

@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from raylite._core.cluster.post cimport Post
+from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.records cimport Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
 @cython.final
 cdef class Lineages:
-    cdef Post post
+    cdef MessageBus bus
     cdef Scheduler scheduler
     cdef object kept  # as a set in order, oldest first
     cdef dict held_counts  # for each record that lineages hold, so that its size counts once

@@ -8,10 +8,10 @@ bytes that all this keeps pass a limit.
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
-from raylite._core.cluster.post cimport Post
+from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.records cimport (
-    METHOD, Actor, Definition, Record, Stream, Task, WorkClass,
+    METHOD, Actor, Definition, Record, Stream, Task, SchedulingClass,
 )
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport rl_id
@@ -27,7 +27,7 @@ cdef enum:
 cdef class Lineage:
     cdef rl_id id
     cdef Definition definition  # None once it has been dropped
-    cdef WorkClass work_class
+    cdef SchedulingClass scheduling_class
     cdef rl_id actor
     cdef bytes arguments
     cdef int flags
@@ -61,8 +61,8 @@ cdef inline uint64_t size_of(Record record):
 
 @cython.final
 cdef class Lineages:
-    def __cinit__(self, Post post not None, Scheduler scheduler not None, uint64_t limit_bytes):
-        self.post = post
+    def __cinit__(self, MessageBus bus not None, Scheduler scheduler not None, uint64_t limit_bytes):
+        self.bus = bus
         self.scheduler = scheduler
         self.limit_bytes = limit_bytes
         self.kept = OrderedDict()
@@ -92,7 +92,7 @@ cdef class Lineages:
         cdef Record record
         lineage.id = task.result.id
         lineage.definition = task.definition
-        lineage.work_class = task.work_class
+        lineage.scheduling_class = task.scheduling_class
         if task.actor is not None:
             lineage.actor = task.actor.record.id
         lineage.arguments = task.arguments
@@ -108,7 +108,7 @@ cdef class Lineages:
         lineage.held = [task.definition.record, *(task.nested or ())]
         lineage.inputs = [self._input(lineage, record) for record in task.dependencies or ()]
         for record in lineage.held:
-            record.holds += 1
+            record.ref_count += 1
             counted = self.held_counts.setdefault(record, [0, size_of(record)])
             self.used_bytes += 0 if counted[0] else counted[1]
             counted[0] += 1
@@ -161,7 +161,7 @@ cdef class Lineages:
                     (<Ancestor>item).lineage.user_count -= 1
                     if (<Ancestor>item).lineage.user_count == 0:
                         pending.append((<Ancestor>item).lineage)
-            lineage.definition = lineage.work_class = lineage.arguments = None
+            lineage.definition = lineage.scheduling_class = lineage.arguments = None
             lineage.inputs = lineage.nested = lineage.held = None
 
     cdef int rebuild(self, Record record) except -1:
@@ -181,19 +181,19 @@ cdef class Lineages:
         if lineage.definition.kind == METHOD:
             actor = self.scheduler.actors.at(self.scheduler.objects.require(&lineage.actor))
         dependencies = [self._revive(item) for item in lineage.inputs]
-        task = self.scheduler.book.open(
-            self.post.me, &lineage.id, lineage.definition, actor, None, dependencies or None,
+        task = self.scheduler.tasks.open(
+            self.bus.me, &lineage.id, lineage.definition, actor, None, dependencies or None,
             lineage.nested,
         )
         task.result.is_foreign = False
         task.is_rebuild = True
-        task.work_class = lineage.work_class
+        task.scheduling_class = lineage.scheduling_class
         task.arguments = lineage.arguments
         task.flags = lineage.flags
         task.depth = lineage.depth
         task.priority = lineage.priority
         if task.stream is not None:
-            self.scheduler.book.streams.rebuild(task, lineage.stream, record)
+            self.scheduler.tasks.streams.rebuild(task, lineage.stream, record)
         task.sequence = lineage.sequence
         task.retries_used = lineage.retries_used + 1
         task.outlives_job = lineage.outlives_job
@@ -216,7 +216,7 @@ cdef class Lineages:
         return record
 
     def _loss(self, Record record):
-        member = self.post.members.get(record.place)
+        member = self.bus.members.get(record.place)
         if member is None:
             where = "it had been freed"
         elif member.is_alive:

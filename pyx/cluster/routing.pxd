@@ -2,20 +2,20 @@ cimport cython
 from libc.stdint cimport uint32_t
 
 from raylite._core.cluster.exports cimport Exports
-from raylite._core.cluster.post cimport Post
-from raylite._core.scheduler.records cimport Member, Queue, Route, Task, WorkClass
+from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.scheduler.records cimport Member, Queue, Route, Task, SchedulingClass
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
 @cython.final
 cdef class Router:
-    cdef Post post
+    cdef MessageBus bus
     cdef Scheduler scheduler
     cdef Exports exports
-    cdef object survey_cluster  # raylite._cluster.surveys.survey, for this node
+    cdef object feasible_nodes  # raylite._daemon.member.feasibility.survey, for this node
     cdef list without_room  # the candidates of a work class, if this pass has found them all full
 
-    cdef int survey(self, WorkClass work_class) except -1
+    cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1
     cdef uint32_t preferred_node(self, Task task) except? 0
     cdef int export(self, Queue queue, bint only_to_preferred) except -1
     cdef int tick(self) except -1

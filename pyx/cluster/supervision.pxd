@@ -1,13 +1,13 @@
 cimport cython
 
-from raylite._core.cluster.post cimport Post
+from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.records cimport Actor, Member, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
 @cython.final
 cdef class Supervision:
-    cdef Post post
+    cdef MessageBus bus
     cdef Scheduler scheduler
     cdef readonly bint has_used_others  # actors that another node supervises
 

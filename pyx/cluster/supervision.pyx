@@ -7,7 +7,7 @@ carries the incarnation that it is about, so a late one changes nothing.
 
 cimport cython
 
-from raylite._core.cluster.post cimport Post
+from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.records cimport (
     ALIVE, DEAD, PARKED, QUEUED, STARTING, Actor, Member, Record, Task,
@@ -24,34 +24,34 @@ cdef long long ANY_INCARNATION = -1
 
 @cython.final
 cdef class Supervision:
-    def __cinit__(self, Post post, Scheduler scheduler):
-        self.post = post
+    def __cinit__(self, MessageBus bus, Scheduler scheduler):
+        self.bus = bus
         self.scheduler = scheduler
-        post.handlers.update(
+        bus.handlers.update(
             where=self._where, actor=self._actor, actor_seen=self._actor_seen,
             restart_actor=self._restart_actor,
         )
 
     def _tell_supervisor(self, Actor actor, tuple message):
-        cdef Member home
+        cdef Member owner
         if actor.record.id.node == RL_HEAD_KEY:
-            self.post.after_holds(partial(self.post.agent.ask_head, None, "forward", message))
+            self.bus.after_barrier(partial(self.bus.agent.ask_head, None, "forward", message))
             return
-        home = self.post.home_of(&actor.record.id)
-        if home.is_alive:
-            self.post.send_after_holds(home, message)
+        owner = self.bus.owner_of(&actor.record.id)
+        if owner.is_alive:
+            self.bus.send_after_barrier(owner, message)
         else:
-            self._orphan(actor, home)
+            self._orphan(actor, owner)
 
-    def _orphan(self, Actor actor, Member home):
+    def _orphan(self, Actor actor, Member owner):
         reason = (
-            f"the {home}, on which it was created, is dead: {home.reason}. Give it "
+            f"the {owner}, on which it was created, is dead: {owner.reason}. Give it "
             "lifetime='detached' to have it outlive its creator."
-        ) if home.facts else "its session or job has ended. Create it again."
+        ) if owner.facts else "its session or job has ended. Create it again."
         self.scheduler.actors.end_with(actor, death_of(actor, reason), True, False)
 
-    def _supervised(self, bytes binary):
-        cdef Record record = self.scheduler.objects.lookup(binary)
+    def _supervised(self, bytes object_id):
+        cdef Record record = self.scheduler.objects.lookup(object_id)
         cdef Actor actor = None if record is None else record.attachment
         return actor if actor is not None and actor.is_supervised else None
 
@@ -74,58 +74,58 @@ cdef class Supervision:
         records = self.scheduler.objects.all_records()
         return [record.attachment for record in records if isinstance(record.attachment, Actor)]
 
-    def _where(self, Member asker, bytes binary):
-        cdef Actor actor = self._supervised(binary)
+    def _where(self, Member asker, bytes object_id):
+        cdef Actor actor = self._supervised(object_id)
         if actor is None:
             message = (
-                f"The actor (id {binary.hex()}) is dead, and no more is known of it. Its last "
+                f"The actor (id {object_id.hex()}) is dead, and no more is known of it. Its last "
                 "handle had gone, or it was detached and has ended."
             )
-            death = error_value("ActorDiedError", message, {"actor_id": binary.hex()})
-            self.post.send(asker, ("actor", binary, <int>DEAD, 0, 0, death, True, None))
+            death = error_value("ActorDiedError", message, {"actor_id": object_id.hex()})
+            self.bus.send(asker, ("actor", object_id, <int>DEAD, 0, 0, death, True, None))
             return
         if actor.subscribers is None:
             actor.subscribers = {}
         actor.subscribers[asker] = None
-        self.post.send(asker, self._news(actor, True))
+        self.bus.send(asker, self._news(actor, True))
 
     def _news(self, Actor actor, bint at_once):
-        host = actor.host or self.post.me
+        executor = actor.executing_node or self.bus.me
         facts = (
             actor.class_name, actor.name, actor.max_restarts, actor.concurrency, actor.is_ordered
         )
         return (
-            "actor", actor.record.binary(), <int>actor.state, actor.restart_count, host.key,
+            "actor", actor.record.binary(), <int>actor.state, actor.restart_count, executor.key,
             actor.death, at_once, facts,
         )
 
     cdef int actor_changed(self, Actor actor, bint at_once) except -1:
-        self.post.agent.actor_changed(actor)
+        self.bus.agent.actor_changed(actor)
         if not actor.is_supervised:
-            binary = actor.record.binary()
+            object_id = actor.record.binary()
             seen = <int>actor.state, actor.restart_count, actor.death, at_once
-            self._tell_supervisor(actor, ("actor_seen", binary, *seen))
+            self._tell_supervisor(actor, ("actor_seen", object_id, *seen))
         elif actor.subscribers is not None:
             news = self._news(actor, at_once)
             for member in actor.subscribers:
-                self.post.send(member, news)
+                self.bus.send(member, news)
         return 0
 
     def _actor_seen(
-        self, Member sender, bytes binary, int state, incarnation, bytes death, bint at_once
+        self, Member sender, bytes object_id, int state, incarnation, bytes death, bint at_once
     ):
         """From a node that has constructed the actor, lost it, or ended it."""
-        cdef Actor actor = self._supervised(binary)
+        cdef Actor actor = self._supervised(object_id)
         cdef bint is_constructing
         if actor is None or actor.state == DEAD:
             if state == ALIVE:
-                self._where(sender, binary)
+                self._where(sender, object_id)
             return
-        is_constructing = actor.constructor is not None and actor.constructor.host is sender
+        is_constructing = actor.constructor is not None and actor.constructor.executing_node is sender
         if state == DEAD:
             self.scheduler.actors.end_with(actor, death, at_once, True)
         elif state == STARTING:
-            if incarnation == actor.restart_count + 1 and (is_constructing or actor.host is sender):
+            if incarnation == actor.restart_count + 1 and (is_constructing or actor.executing_node is sender):
                 self.scheduler.actors.lost(actor, "its worker died", "")
         elif actor.state == STARTING and actor.constructor is not None and (
             (is_constructing and incarnation == actor.restart_count)
@@ -134,26 +134,26 @@ cdef class Supervision:
         ):
             actor.restart_count = incarnation
             self.adopt(actor, sender)
-        elif actor.host is not sender:
+        elif actor.executing_node is not sender:
             # A head that has since died placed it there, and this one has placed it elsewhere.
-            self.post.send(sender, ("restart_actor", binary, incarnation))
+            self.bus.send(sender, ("restart_actor", object_id, incarnation))
 
-    def adopt(self, Actor actor not None, Member host not None):
+    def adopt(self, Actor actor not None, Member executor not None):
         """The actor's constructor has run on `host`."""
-        actor.host = host
+        actor.executing_node = executor
         if actor.subscribers is None:
             actor.subscribers = {}
-        actor.subscribers[host] = None
+        actor.subscribers[executor] = None
         self.scheduler.actors.constructed(actor, None)
-        self.scheduler.placer.has_news = True
+        self.scheduler.local.has_news = True
 
     def _actor(
-        self, Member _supervisor, bytes binary, int state, incarnation, host_key, bytes death,
+        self, Member _supervisor, bytes object_id, int state, incarnation, host_key, bytes death,
         bint at_once, tuple facts,
     ):
-        cdef Record record = self.scheduler.objects.lookup(binary)
+        cdef Record record = self.scheduler.objects.lookup(object_id)
         cdef Actor actor = None if record is None else record.attachment
-        cdef Member host
+        cdef Member executor
         if actor is None or actor.is_supervised:
             return
         if facts is not None:
@@ -162,13 +162,13 @@ cdef class Supervision:
         if state == DEAD:
             self.scheduler.actors.end_with(actor, death, at_once, False)
             return
-        host = self.post.member(host_key)
+        executor = self.bus.member(host_key)
         if actor.state == DEAD or incarnation < actor.restart_count or actor.record.is_kept:
             return
         actor.restart_count = incarnation
-        is_reachable = state == ALIVE and host.is_alive and host is not self.post.me
+        is_reachable = state == ALIVE and executor.is_alive and executor is not self.bus.me
         actor.state = ALIVE if is_reachable else STARTING
-        actor.host = host if is_reachable else None
+        actor.executing_node = executor if is_reachable else None
         self.scheduler.actors.list_for_sending(actor)
 
     def restart(self, Actor actor not None):
@@ -176,13 +176,13 @@ cdef class Supervision:
         message = "restart_actor", actor.record.binary(), ANY_INCARNATION
         if actor.worker is not None:
             self.scheduler.end_worker(actor.worker, True)
-        elif actor.host is not None:
-            self.post.send(actor.host, message)
+        elif actor.executing_node is not None:
+            self.bus.send(actor.executing_node, message)
         elif not actor.is_supervised:
             self._tell_supervisor(actor, message)
 
-    def _restart_actor(self, Member _sender, bytes binary, long long incarnation):
-        cdef Record record = self.scheduler.objects.lookup(binary)
+    def _restart_actor(self, Member _sender, bytes object_id, long long incarnation):
+        cdef Record record = self.scheduler.objects.lookup(object_id)
         cdef Actor actor = None if record is None else record.attachment
         if actor is not None and incarnation in (ANY_INCARNATION, actor.restart_count) and (
             actor.worker is not None or actor.is_supervised
@@ -196,32 +196,32 @@ cdef class Supervision:
             "flags": constructor.flags,
             "dependencies": [record.binary() for record in constructor.dependencies or ()],
             "nested": [record.binary() for record in constructor.nested or ()],
-            "constraint": constructor.work_class.constraint,
+            "constraint": constructor.scheduling_class.constraint,
         }
-        binary = constructor.actor.record.binary()
+        object_id = constructor.actor.record.binary()
         when_done = partial(self._handed_over, constructor)
-        self.post.agent.ask_head(when_done, "construct", binary, recipe)
+        self.bus.agent.ask_head(when_done, "construct", object_id, recipe)
         return 0
 
     def _handed_over(self, Task constructor, _answer):
-        self.scheduler.book.close(constructor)
+        self.scheduler.tasks.close(constructor)
 
     def construct(self, Actor actor not None, dict recipe, incarnation):
         """On the head: gives a detached actor its constructor, which waits for resume()."""
         cdef rl_id id = self.scheduler.objects.fresh_id()
         obtain = self.scheduler.objects.obtain
-        cdef Task task = self.scheduler.book.open(
-            self.post.me, &id, actor.definition, actor, None,
-            [obtain(binary) for binary in recipe["dependencies"]] or None,
-            [obtain(binary) for binary in recipe["nested"]] or None,
+        cdef Task task = self.scheduler.tasks.open(
+            self.bus.me, &id, actor.definition, actor, None,
+            [obtain(object_id) for object_id in recipe["dependencies"]] or None,
+            [obtain(object_id) for object_id in recipe["nested"]] or None,
         )
         task.arguments = recipe["arguments"]
         task.flags = recipe.get("flags", 0)  # a job's supervisor has none, nor has an old journal
-        task.work_class = self.scheduler.placer.work_class(
+        task.scheduling_class = self.scheduler.local.scheduling_class(
             actor.definition.job, actor.definition.description, recipe["constraint"], None
         )
         actor.restart_count = incarnation
-        self.scheduler.book.move(task, PARKED)
+        self.scheduler.tasks.move(task, PARKED)
         self.scheduler.actors.add_constructor(actor, task)
 
     def resume(self, Actor actor not None, str report):
@@ -241,15 +241,15 @@ cdef class Supervision:
                 actor.subscribers.pop(member, None)
             if actor.record.is_foreign and actor.record.id.node == member.key:
                 self._orphan(actor, member)
-            elif actor.host is member and actor.state == ALIVE:
+            elif actor.executing_node is member and actor.state == ALIVE:
                 self.scheduler.actors.lost(actor, "its node died", report)
             first = actor.away.first()
-            if first is None or first.host is not member:
+            if first is None or first.executing_node is not member:
                 continue
             if member.successor is None:
                 self.scheduler.actors.fail_or_retry(actor, actor.away, report)
             for call in actor.away.tasks():  # a drained node has answered for all that it began
-                self.scheduler.book.move(call, QUEUED)
+                self.scheduler.tasks.move(call, QUEUED)
                 self.scheduler.actors.requeue(call)
                 if call.is_cancelled:
                     self.scheduler.cancel(call, False, False, "cancel() was called")

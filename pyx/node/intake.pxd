@@ -16,7 +16,7 @@ cdef class Intake:
     cdef ObjectTable objects
     cdef Storage storage
     cdef Outbox outbox
-    cdef object requests  # answers all that is not hot: raylite._node.requests.Requests
+    cdef object requests  # answers all that is not hot: raylite._daemon.requests.Requests
     cdef bint has_backlog  # a worker with more tasks waiting has finished one; the server resets it
 
     cdef int handle(self, Peer peer, const rl_frame* frame) except -1

@@ -239,7 +239,7 @@ cdef class Intake:
             return refuse_result(peer, &head.id)
         if head.number >= item_limit(task):
             refuse(&head.id, f"names a task that cannot yield an item {head.number} now")
-        record = self.scheduler.book.streams.item(task, head.number)
+        record = self.scheduler.tasks.streams.item(task, head.number)
         self.storage.accept(peer, record, value)
         return self.scheduler.yielded(task, head.number, record)
 

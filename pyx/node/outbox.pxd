@@ -27,7 +27,7 @@ cdef class Peer:
 
 @cython.final
 cdef class Outbox(Effects):
-    cdef object workers  # raylite._node.workers.Workers
+    cdef object workers  # raylite._daemon.workers.processes.Workers
     cdef object on_unread_error
     cdef Store store
     cdef ObjectTable objects

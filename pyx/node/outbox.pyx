@@ -162,8 +162,8 @@ cdef class Outbox(Effects):
             self._send_plain(
                 peer, RL_ORDER, ("define", definition.record.binary(), definition.description)
             )
-        if task.work_class is not None and task.work_class.constraint is not peer.constraint:
-            peer.constraint = task.work_class.constraint
+        if task.scheduling_class is not None and task.scheduling_class.constraint is not peer.constraint:
+            peer.constraint = task.scheduling_class.constraint
             self._send_plain(peer, RL_ORDER, ("constrain", peer.constraint))
         if worker.actor is not None and task is worker.actor.constructor:
             actor = worker.actor

@@ -1,7 +1,7 @@
 """What a daemon leaves for those who come after its crash, or who stop it in a debugger.
 
 This module alone has full debug information in a release build. Since it cimports the records,
-gdb learns their layouts from it, and raylite/_debug/gdb_script.py starts from `raylite_roots`.
+gdb learns their layouts from it, and raylite/_ops/debug/gdb_script.py starts from `raylite_roots`.
 """
 
 from raylite._core.scheduler.scheduler cimport Scheduler

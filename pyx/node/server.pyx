@@ -44,7 +44,7 @@ cdef class Server(Turn):
     cdef Scheduler scheduler
     cdef readonly Storage storage
     cdef Intake intake
-    cdef object expel
+    cdef object disconnect_garbled
     cdef list peers  # by slot; None where it is free, or its process is being expelled
     cdef list free_slots  # a heap, so that the part of the board in use stays short
     cdef rl_spinner spinner
@@ -56,7 +56,7 @@ cdef class Server(Turn):
 
     def __cinit__(
         self, Loop loop not None, Board board not None, Outbox outbox not None,
-        Cluster cluster not None, int arena_fd, bint has_spare_cpu, requests, store_errors, expel,
+        Cluster cluster not None, int arena_fd, bint has_spare_cpu, requests, store_errors, disconnect_garbled,
     ):
         self.loop = loop
         self.board = board
@@ -66,7 +66,7 @@ cdef class Server(Turn):
         self.outbox.objects = self.scheduler.objects
         self.storage = Storage(self.outbox, arena_fd, store_errors)
         self.intake = Intake(self.scheduler, self.storage, requests)
-        self.expel = expel
+        self.disconnect_garbled = disconnect_garbled
         self.peers = []
         self.free_slots = []
         rl_spin_init(&self.spinner, has_spare_cpu)
@@ -115,7 +115,7 @@ cdef class Server(Turn):
                 self._note_message()
             has_more = self.cluster.settle(now_ns * 1e-9)
             self.outbox.flush()
-            if not self.is_ticking and self.scheduler.placer.queues:
+            if not self.is_ticking and self.scheduler.local.queues:
                 self.is_ticking = True
                 self.loop.later(TICK_S, self._tick)
             word_count = (len(self.peers) + 31) // 32
@@ -196,7 +196,7 @@ cdef class Server(Turn):
                 self.intake.handle(peer, frame)
         except MalformedError as error:
             self.peers[peer.slot] = None
-            self.expel(peer.process, str(error))
+            self.disconnect_garbled(peer.process, str(error))
             return False
         if peer.channel.finish_reading():
             rl_event_ring(peer.service_fd)

@@ -82,7 +82,7 @@ cdef class Storage:
             return self.objects.complete(record, None, blob, nested, False)
         self.objects.complete(record, value_bytes(value)[:value.size], None, nested, value.is_error)
         if record.data is not None and self.outbox.is_over_budget(record):
-            record.holds += 1
+            record.ref_count += 1
             self.store.allocate(value.size, partial(self._move_to_store, record))
         return 0
 
@@ -127,7 +127,7 @@ cdef class Storage:
 
     cdef int pin(self, IdTable pins, Record record) except -1:
         pins.increment(&record.id)
-        record.holds += 1
+        record.ref_count += 1
         return self.store.pin(record.blob)
 
     cdef int unpin(self, IdTable pins, Record record) except -1:
@@ -139,14 +139,14 @@ cdef class Storage:
     def copy_pins(self, Peer peer not None):
         """Pins again all that the peer pins now, until the result is given to unpin_all()."""
         cdef IdTable pins = IdTable()
-        for binary in peer.pins.keys():
-            self.pin(pins, self.objects.lookup(binary))
+        for object_id in peer.pins.keys():
+            self.pin(pins, self.objects.lookup(object_id))
         return pins
 
     cpdef int unpin_all(self, IdTable pins) except -1:
         cdef Record record
-        for binary in pins.keys():
-            record = self.objects.lookup(binary)
+        for object_id in pins.keys():
+            record = self.objects.lookup(object_id)
             while pins.get(&record.id):
                 self.unpin(pins, record)
         return 0

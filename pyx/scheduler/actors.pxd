@@ -1,18 +1,18 @@
 cimport cython
 
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
     Actor, Definition, Process, Record, Task, TaskList, Worker,
 )
-from raylite._core.scheduler.tasks cimport TaskBook
+from raylite._core.scheduler.tasks cimport TaskManager
 
 
 @cython.final
 cdef class ActorTable:
     cdef Neighbours neighbours
-    cdef TaskBook book
-    cdef Placer placer
+    cdef TaskManager tasks
+    cdef LocalScheduler local
     cdef readonly dict living  # as a set in order: those that this node supervises or hosts
     cdef list listed  # actors that may have calls to send
 
@@ -37,7 +37,7 @@ cdef class ActorTable:
     cdef int lost(self, Actor actor, str cause, str report, str kind=*) except -1
     cdef int construct_again(self, Actor actor) except -1
     cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1
-    cdef int stop_hosting(self, Actor actor) except -1
+    cdef int stop_executing(self, Actor actor) except -1
     cdef TaskList _lane(self, Actor actor, Task task)
     cdef int _advance(self, Actor actor, TaskList lane) except -1
     cdef int _hold_back(self, Actor actor, Task task) except -1

@@ -12,12 +12,12 @@ cimport cython
 
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport error_value
-from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
     ALIVE, DEAD, PARKED, QUEUED, SENT, STARTING, WAITING, Actor, Definition, Process, Record, Task,
     TaskList, Worker,
 )
-from raylite._core.scheduler.tasks cimport TaskBook, may_retry
+from raylite._core.scheduler.tasks cimport TaskManager, may_retry
 from raylite._core.serialization.decoder cimport decode_plain
 
 from operator import attrgetter
@@ -36,10 +36,10 @@ def describe_actor(Actor actor not None):
 
 @cython.final
 cdef class ActorTable:
-    def __cinit__(self, Neighbours neighbours not None, TaskBook book, Placer placer):
+    def __cinit__(self, Neighbours neighbours not None, TaskManager tasks, LocalScheduler local):
         self.neighbours = neighbours
-        self.book = book
-        self.placer = placer
+        self.tasks = tasks
+        self.local = local
         self.living = {}
         self.listed = []
 
@@ -93,15 +93,15 @@ cdef class ActorTable:
             actor.outlives_job = constructor.outlives_job = True
             del actor.owner.actors[actor]
             actor.owner = None
-            actor.is_self_holding = True
-            actor.record.holds += 1
+            actor.is_self_referencing = True
+            actor.record.ref_count += 1
         return 0
 
     cdef int constructed(self, Actor actor, bytes error) except -1:
         if error is None and actor.state != DEAD and actor.is_supervised and (
             actor.max_restarts != actor.restart_count
         ):
-            self.book.move(actor.constructor, PARKED)
+            self.tasks.move(actor.constructor, PARKED)
         else:
             self.drop_constructor(actor)
         if error is not None:
@@ -121,9 +121,9 @@ cdef class ActorTable:
             actor.is_located = True
             self.neighbours.locate(actor)
         if actor.state == DEAD:
-            return self.book.fail(task, actor.death)
+            return self.tasks.fail(task, actor.death)
         if task.missing_count == 0 and not actor.lanes:
-            self.book.move(task, QUEUED)
+            self.tasks.move(task, QUEUED)
             if task.is_rebuild:
                 actor.ready.insert_in_order(task)
             else:
@@ -148,7 +148,7 @@ cdef class ActorTable:
         while task is not None and task.missing_count == 0:
             if actor.worker is not None and self.neighbours.localize(task):
                 break
-            self.book.move(task, QUEUED)
+            self.tasks.move(task, QUEUED)
             actor.ready.push(task)
             task = lane.first()
         if task is None:
@@ -162,21 +162,21 @@ cdef class ActorTable:
         cdef Task other
         for other in [task] if is_alone else reversed(actor.ready.tasks()):
             if other is task or (other.caller_key == task.caller_key and not other.is_rebuild):
-                self.book.move(other, WAITING)
+                self.tasks.move(other, WAITING)
                 lane.insert_in_order(other)
         return 0
 
     cdef int requeue(self, Task task) except -1:
         """Takes a call that has come back and is to be sent again."""
         if task.actor.state == DEAD:
-            return self.book.fail(task, task.actor.death)
+            return self.tasks.fail(task, task.actor.death)
         task.actor.ready.insert_in_order(task)
         return self.list_for_sending(task.actor)
 
     cdef int withdraw(self, Task task, bytes error) except -1:
         """Fails a call that has not been sent. It gives up its place."""
         cdef TaskList line = task.line
-        self.book.fail(task, error)
+        self.tasks.fail(task, error)
         return 0 if line.owner is None else self._advance(task.actor, line)
 
     def count_calls(self, Actor actor not None, Process caller not None):
@@ -215,13 +215,13 @@ cdef class ActorTable:
         for task in sorted(waiting, key=SEQUENCE, reverse=True):
             task.line.remove(task)
             self.requeue(task)
-        for task in self.book.revoke(actor.worker):
+        for task in self.tasks.revoke(actor.worker):
             if task is not actor.constructor:
                 self.requeue(task)
             elif actor.state == DEAD:
                 self.drop_constructor(actor)
             else:
-                self.placer.enqueue(task, True)
+                self.local.enqueue(task, True)
         return 0
 
     cdef int list_for_sending(self, Actor actor) except -1:
@@ -251,7 +251,7 @@ cdef class ActorTable:
                 if task.dependencies is not None and self.neighbours.localize(task):
                     self._hold_back(actor, task)
                 elif actor.group_limits is None:
-                    self.book.send(task, actor.worker)
+                    self.tasks.send(task, actor.worker)
                 else:
                     actor.ready.remove(task)
                     if task.definition.group not in actor.group_lines:
@@ -270,7 +270,7 @@ cdef class ActorTable:
             room[task.definition.group] -= 1
         for group, line in list(actor.group_lines.items()):
             for _ in range(min(room[group], <Py_ssize_t>line.count)):
-                self.book.send(line.first(), actor.worker)
+                self.tasks.send(line.first(), actor.worker)
             if line.count == 0:
                 del actor.group_lines[group]
         return 0
@@ -290,28 +290,28 @@ cdef class ActorTable:
         if actor.state != DEAD:
             actor.state = DEAD
             actor.death = death
-            self.book.history.actor_died(actor)
+            self.tasks.history.actor_died(actor)
             self.living.pop(actor, None)
             if actor.owner is not None:
                 del actor.owner.actors[actor]
                 actor.owner = None
-            if actor.is_self_holding:
-                self.book.objects.release(actor.record)
-            self.book.objects.stop_keeping(actor.record)
+            if actor.is_self_referencing:
+                self.tasks.objects.release(actor.record)
+            self.tasks.objects.stop_keeping(actor.record)
             self._fail_all(actor.ready, death)
             for lane in actor.lanes.values():
                 self._fail_all(lane, death)
             actor.lanes.clear()
             # One that may be running needs its arguments until its worker or host is done with it.
             if actor.constructor is not None and (
-                actor.constructor.state != SENT or actor.constructor.has_left_host
+                actor.constructor.state != SENT or actor.constructor.has_finished_remotely
             ):
                 self.drop_constructor(actor)
             if is_news:
                 self.neighbours.actor_changed(actor, at_once)
         if actor.worker is not None:
             self.take_back(actor)
-            self.placer.dismiss(actor.worker, at_once)
+            self.local.dismiss(actor.worker, at_once)
         return 0
 
     cdef int worker_died(self, Worker worker, str report, bint lacked_memory) except -1:
@@ -325,14 +325,14 @@ cdef class ActorTable:
         cause = f"its worker died{' while running ' + running if running else ''}"
         kind = "OutOfMemoryError" if lacked_memory else "ActorDiedError"
         if actor.constructor is not None and actor.constructor.worker is worker:
-            self.book.history.failed(actor.constructor, error_value(kind, report))
+            self.tasks.history.failed(actor.constructor, error_value(kind, report))
         self.lost(actor, cause, report, kind)
         self.fail_or_retry(actor, worker.sent, report)
-        return self.stop_hosting(actor)
+        return self.stop_executing(actor)
 
     cdef int lost(self, Actor actor, str cause, str report, str kind="ActorDiedError") except -1:
         """The present incarnation is over. The actor restarts if it may."""
-        actor.host = None
+        actor.executing_node = None
         if actor.state != DEAD and actor.restart_count == actor.max_restarts:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
             self.end(actor, f"{reason}\n{report}", True, {"has_failed": True}, kind)
@@ -347,9 +347,9 @@ cdef class ActorTable:
         return self.neighbours.actor_changed(actor, False)
 
     cdef int construct_again(self, Actor actor) except -1:
-        self.book.move(actor.constructor, WAITING)
+        self.tasks.move(actor.constructor, WAITING)
         actor.constructor.wants_local = False
-        self.book.objects.unblocked.append(actor.constructor)
+        self.tasks.objects.unblocked.append(actor.constructor)
         return 0
 
     cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1:
@@ -359,7 +359,7 @@ cdef class ActorTable:
             return self._fail_all(calls, actor.death)
         for task in reversed(calls.tasks()):
             if may_retry(task):
-                self.book.retry(task, error_value("ActorUnavailableError", report))
+                self.tasks.retry(task, error_value("ActorUnavailableError", report))
                 self.requeue(task)
                 continue
             if task.is_cancelled:
@@ -368,7 +368,7 @@ cdef class ActorTable:
                     "its actor died before it had stopped."
                 )
                 fields = {"task_id": task.result.hex()}
-                self.book.fail(task, error_value("TaskCancelledError", message, fields))
+                self.tasks.fail(task, error_value("TaskCancelledError", message, fields))
                 continue
             message = (
                 f"The actor {describe_actor(actor)} is restarting: it died while "
@@ -376,19 +376,19 @@ cdef class ActorTable:
                 f"again, or set max_task_retries to have that done for you.\n{report}"
             )
             fields = {"actor_id": actor.record.hex()}
-            self.book.fail(task, error_value("ActorUnavailableError", message, fields))
+            self.tasks.fail(task, error_value("ActorUnavailableError", message, fields))
         return self.list_for_sending(actor)
 
-    cdef int stop_hosting(self, Actor actor) except -1:
+    cdef int stop_executing(self, Actor actor) except -1:
         """Other nodes' calls go back to their homes, to follow the actor to its next host."""
         cdef TaskList line
         cdef Task task
         if not actor.is_supervised:
             self.living.pop(actor, None)
-            self.book.objects.stop_keeping(actor.record)
+            self.tasks.objects.stop_keeping(actor.record)
         for line in [actor.ready, *actor.lanes.values()]:
             for task in line.tasks():
-                if task.origin is not None:
+                if task.owner_node is not None:
                     self.neighbours.bounce(task)
             if line is not actor.ready:
                 self._advance(actor, line)
@@ -396,11 +396,11 @@ cdef class ActorTable:
 
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1:
         while tasks.count:
-            self.book.fail(tasks.first(), error)
+            self.tasks.fail(tasks.first(), error)
         return 0
 
     cdef int drop_constructor(self, Actor actor) except -1:
-        self.book.close(actor.constructor)
+        self.tasks.close(actor.constructor)
         actor.constructor = None
-        self.placer.has_news = True
+        self.local.has_news = True
         return 0

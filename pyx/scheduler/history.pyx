@@ -185,5 +185,5 @@ def actor_row(Actor actor not None):
         actor.restart_count,
         actor.definition.description["is_detached"],
         actor.is_supervised,
-        actor.definition.work_class.shape.amounts,
+        actor.definition.scheduling_class.shape.amounts,
     )

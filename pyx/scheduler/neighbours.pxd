@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, WorkClass
+from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, SchedulingClass
 
 
 cdef class Neighbours:
@@ -12,14 +12,14 @@ cdef class Neighbours:
     cdef int filled(self, Record record) except -1
     cdef bint localize(self, Task task) except -1
 
-    cdef int survey(self, WorkClass work_class) except -1
+    cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1
     cdef uint32_t preferred_node(self, Task task) except? 0
     cdef int export(self, Queue queue, bint only_to_preferred) except -1
-    cdef int cancel_away(self, Task task, bint force, bint recursive, str reason) except -1
-    cdef int report(self, Task guest) except -1
-    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1
+    cdef int cancel_remote(self, Task task, bint force, bint recursive, str reason) except -1
+    cdef int report(self, Task task) except -1
+    cdef int report_item(self, Task task, uint64_t index, Record record) except -1
     cdef int tell(self, Member member, tuple message) except -1
-    cdef int bounce(self, Task guest) except -1
+    cdef int bounce(self, Task task) except -1
 
     cdef int locate(self, Actor actor) except -1
     cdef int export_calls(self, Actor actor) except -1

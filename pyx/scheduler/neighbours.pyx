@@ -6,7 +6,7 @@ for its home, where it is *away* meanwhile.
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, WorkClass
+from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, SchedulingClass
 
 
 cdef class Neighbours:
@@ -37,7 +37,7 @@ cdef class Neighbours:
         """Pulls the task's arguments, counting them as missing. Returns whether any are."""
         raise NotImplementedError
 
-    cdef int survey(self, WorkClass work_class) except -1:
+    cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
         """Works out where its tasks can run."""
         raise NotImplementedError
 
@@ -48,20 +48,20 @@ cdef class Neighbours:
     cdef int export(self, Queue queue, bint only_to_preferred) except -1:
         raise NotImplementedError
 
-    cdef int cancel_away(self, Task task, bint force, bint recursive, str reason) except -1:
+    cdef int cancel_remote(self, Task task, bint force, bint recursive, str reason) except -1:
         raise NotImplementedError
 
-    cdef int report(self, Task guest) except -1:
+    cdef int report(self, Task task) except -1:
         """Tells a guest's home of its results."""
         raise NotImplementedError
 
-    cdef int report_item(self, Task guest, uint64_t index, Record record) except -1:
+    cdef int report_item(self, Task task, uint64_t index, Record record) except -1:
         raise NotImplementedError
 
     cdef int tell(self, Member member, tuple message) except -1:
         raise NotImplementedError
 
-    cdef int bounce(self, Task guest) except -1:
+    cdef int bounce(self, Task task) except -1:
         """Ends a guest that is not running, and gives it back to its home."""
         raise NotImplementedError
 

@@ -43,10 +43,10 @@ cdef inline bint is_here(Record record) noexcept:
     return record.data is not None or record.blob is not None
 
 
-cdef inline void hold_each(list records):
+cdef inline void add_reference_to_each(list records):
     if records is not None:
         for record in records:
-            (<Record>record).holds += 1
+            (<Record>record).ref_count += 1
 
 
 cpdef bytes error_value(str kind, str message, dict fields=*)

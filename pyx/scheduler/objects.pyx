@@ -42,12 +42,12 @@ cdef class ObjectTable:
     def __len__(self):
         return self.records.count
 
-    def lookup(self, bytes binary):
-        cdef rl_id id = id_from_bytes(binary)
+    def lookup(self, bytes object_id):
+        cdef rl_id id = id_from_bytes(object_id)
         return self.find(&id)
 
-    def add(self, Process holder not None, bytes binary):
-        cdef rl_id id = id_from_bytes(binary)
+    def add(self, Process holder not None, bytes object_id):
+        cdef rl_id id = id_from_bytes(object_id)
         cdef Record record = self.create(&id)
         self.take(holder, record)
         return record
@@ -56,13 +56,13 @@ cdef class ObjectTable:
         cdef rl_id id = self.fresh_id()
         return self.add(holder, id_to_bytes(&id))
 
-    def obtain(self, bytes binary):
+    def obtain(self, bytes object_id):
         """The record of an id. It lasts beyond this turn only if something holds it."""
-        cdef rl_id id = id_from_bytes(binary)
+        cdef rl_id id = id_from_bytes(object_id)
         return self.require(&id)
 
     def all_records(self):
-        return [self.lookup(binary) for binary in self.records.keys()]
+        return [self.lookup(object_id) for object_id in self.records.keys()]
 
     def page(self, size_t slot, size_t slot_count):
         """The records in some of the table's slots, or None past the last.
@@ -79,7 +79,7 @@ cdef class ObjectTable:
         ]
 
     def holders(self, Record record not None, list processes not None):
-        return [each for each in processes if (<Process?>each).holds.get(&record.id)]
+        return [each for each in processes if (<Process?>each).references.get(&record.id)]
 
     cdef Record find(self, const rl_id* id):
         cdef void* record = <void*>self.records.get(id)
@@ -129,30 +129,30 @@ cdef class ObjectTable:
         return record
 
     cpdef int take(self, Process process, Record record) except -1:
-        process.holds.increment(&record.id)
-        record.holds += 1
+        process.references.increment(&record.id)
+        record.ref_count += 1
         return 0
 
     cpdef int give_up(self, Process process, Record record) except -1:
-        if record is not None and process.holds.decrement(&record.id):
+        if record is not None and process.references.decrement(&record.id):
             self.release(record)
         return 0
 
     cpdef int give_up_all(self, Process process) except -1:
-        cdef IdTable holds = process.holds
+        cdef IdTable references = process.references
         cdef Record record
         cdef size_t index
-        process.holds = IdTable()
-        for index in range(holds.capacity):
-            if holds.slots[index].value:
-                record = self.find(&holds.slots[index].id)
-                record.holds -= holds.slots[index].value - 1
+        process.references = IdTable()
+        for index in range(references.capacity):
+            if references.slots[index].value:
+                record = self.find(&references.slots[index].id)
+                record.ref_count -= references.slots[index].value - 1
                 self.release(record)
         return 0
 
     cdef int release(self, Record record) except -1:
-        assert record.holds, "an object was released too often"
-        record.holds -= 1
+        assert record.ref_count, "an object was released too often"
+        record.ref_count -= 1
         return self.review(record)
 
     cdef int stop_keeping(self, Record record) except -1:
@@ -163,7 +163,7 @@ cdef class ObjectTable:
 
     cdef int review(self, Record record) except -1:
         """Has the record freed, unless something holds it by then."""
-        if record.holds == 0 and not record.is_doomed:
+        if record.ref_count == 0 and not record.is_doomed:
             record.is_doomed = True
             self.doomed.append(record)
         return 0
@@ -203,14 +203,14 @@ cdef class ObjectTable:
             return 0 if blob is None else self.effects.discard(blob)
         record.is_ready = True
         if nested is not None:
-            hold_each(nested)
+            add_reference_to_each(nested)
             record.nested = nested if record.nested is None else record.nested + nested
         self.fill(record, data, blob, is_error)
-        if watcher is not None and watcher.holds.get(&record.id):
+        if watcher is not None and watcher.references.get(&record.id):
             deliver(self, watcher, record)
         if record.other_watchers is not None:
             for watcher in record.other_watchers:
-                if watcher.holds.get(&record.id):
+                if watcher.references.get(&record.id):
                     deliver(self, watcher, record)
         if record.dependents is not None:
             for task in record.dependents:
@@ -236,7 +236,7 @@ cdef class ObjectTable:
             budget -= 1
             record = self.doomed.pop()
             record.is_doomed = False
-            if record.holds:
+            if record.ref_count:
                 continue
             if record.is_registered or record.locations or record.lineage is not None:
                 self.neighbours.let_go(record)

@@ -3,18 +3,18 @@ from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.records cimport Job, Member, Pool, Queue, Task, WorkClass, Worker
+from raylite._core.scheduler.records cimport Job, Member, Pool, Queue, Task, SchedulingClass, Worker
 from raylite._core.scheduler.resources cimport Resources
-from raylite._core.scheduler.tasks cimport TaskBook
+from raylite._core.scheduler.tasks cimport TaskManager
 
 
 @cython.final
-cdef class Placer:
+cdef class LocalScheduler:
     cdef Effects effects
     cdef Neighbours neighbours
-    cdef TaskBook book
+    cdef TaskManager tasks
     cdef readonly Resources resources
-    cdef object work_classes  # weakly, by what makes them alike
+    cdef object scheduling_classes  # weakly, by what makes them alike
     cdef object pools  # likewise
     cdef readonly list queues  # those with tasks or workers
     cdef readonly dict workers  # as a set in order
@@ -29,7 +29,7 @@ cdef class Placer:
     cdef bint has_news
     cdef double now
 
-    cdef WorkClass work_class(self, Job job, dict description, tuple constraint, Member origin)
+    cdef SchedulingClass scheduling_class(self, Job job, dict description, tuple constraint, Member owner_node)
     cpdef uint32_t next_number(self) noexcept
     cdef int enqueue(self, Task task, bint is_returning) except -1
     cdef int place(self) except -1
@@ -44,7 +44,7 @@ cdef class Placer:
     cdef bint tick(self) except -1
 
     cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus)
-    cdef int _survey(self, WorkClass work_class) except -1
+    cdef int _find_feasible_nodes(self, SchedulingClass scheduling_class) except -1
     cdef int _sort_queues(self) except -1
     cdef int _lease_while_possible(self, Queue queue) except -1
     cdef bint _is_wise(self, Queue queue) except -1
@@ -62,8 +62,8 @@ cdef inline object queue_key(uint32_t preferred, uint32_t depth, int32_t priorit
     return (key, priority) if priority else key
 
 
-cdef inline Resources site_with_room(WorkClass work_class):
-    for site in work_class.sites:
-        if (<Resources>site).fits(work_class.shape):
+cdef inline Resources site_with_room(SchedulingClass scheduling_class):
+    for site in scheduling_class.sites:
+        if (<Resources>site).fits(scheduling_class.shape):
             return site
     return None

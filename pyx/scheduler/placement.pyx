@@ -15,10 +15,10 @@ from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.records cimport (
-    Job, Member, Pool, Queue, Task, TaskList, WorkClass, Worker,
+    Job, Member, Pool, Queue, Task, TaskList, SchedulingClass, Worker,
 )
 from raylite._core.scheduler.resources cimport Resources, Shape
-from raylite._core.scheduler.tasks cimport TaskBook
+from raylite._core.scheduler.tasks cimport TaskManager
 
 from weakref import WeakValueDictionary
 
@@ -50,19 +50,19 @@ cdef bint must_yield(Queue queue, Queue saving) except -1:
     """Whether it would take what a higher priority needs, which is let pile up for that."""
     if queue.priority >= saving.priority:
         return False
-    if not any([site in saving.work_class.sites for site in queue.work_class.sites]):
+    if not any([site in saving.scheduling_class.sites for site in queue.scheduling_class.sites]):
         return False
-    return any([name in saving.work_class.shape.amounts for name in queue.work_class.shape.amounts])
+    return any([name in saving.scheduling_class.shape.amounts for name in queue.scheduling_class.shape.amounts])
 
 
 @cython.final
-cdef class Placer:
-    def __cinit__(self, Effects effects, Neighbours neighbours, TaskBook book, dict totals):
+cdef class LocalScheduler:
+    def __cinit__(self, Effects effects, Neighbours neighbours, TaskManager tasks, dict totals):
         self.neighbours = neighbours
         self.effects = effects
-        self.book = book
+        self.tasks = tasks
         self.resources = Resources(totals, range(int(totals.get("GPU", 0))))
-        self.work_classes = WeakValueDictionary()
+        self.scheduling_classes = WeakValueDictionary()
         self.pools = WeakValueDictionary()
         self.queues = []
         self.workers = {}
@@ -72,26 +72,26 @@ cdef class Placer:
         self.idle_limit = min(max(int(totals.get("CPU", 0)), 1), 1 << 20)
         self.blocked_limit = 2 * self.idle_limit
 
-    cdef WorkClass work_class(self, Job job, dict description, tuple constraint, Member origin):
+    cdef SchedulingClass scheduling_class(self, Job job, dict description, tuple constraint, Member owner_node):
         cdef bint is_for_actors = description["kind"] == "constructor"
         amounts = description["resources"]
         environment = tuple(sorted(description["env_vars"].items()))
         # A worker must stop after its last allowed call, so nothing may be waiting behind that.
         cdef bint sends_ahead = not (is_for_actors or description["max_calls"])
         needs = tuple(sorted(amounts.items()))
-        key = (job, needs, environment, is_for_actors, sends_ahead, constraint, origin)
-        cdef WorkClass work_class = self.work_classes.get(key)
-        if work_class is None:
-            work_class = self.work_classes[key] = WorkClass()
-            work_class.shape = self.resources.shape(amounts)
+        key = (job, needs, environment, is_for_actors, sends_ahead, constraint, owner_node)
+        cdef SchedulingClass scheduling_class = self.scheduling_classes.get(key)
+        if scheduling_class is None:
+            scheduling_class = self.scheduling_classes[key] = SchedulingClass()
+            scheduling_class.shape = self.resources.shape(amounts)
             thread_count = min(max(int(amounts.get("CPU", 0)), 1), self.idle_limit)
-            work_class.pool = self._pool(job, environment, thread_count, ())
-            work_class.is_for_actors = is_for_actors
-            work_class.max_window = MAX_WINDOW if sends_ahead else 1
-            work_class.queues = {}
-            work_class.constraint = constraint
-            work_class.origin = origin
-        return work_class
+            scheduling_class.pool = self._pool(job, environment, thread_count, ())
+            scheduling_class.is_for_actors = is_for_actors
+            scheduling_class.max_window = MAX_WINDOW if sends_ahead else 1
+            scheduling_class.queues = {}
+            scheduling_class.constraint = constraint
+            scheduling_class.owner_node = owner_node
+        return scheduling_class
 
     cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus):
         key = (job, environment, thread_count, gpus)
@@ -108,24 +108,24 @@ cdef class Placer:
         return self.last_number
 
     cdef int enqueue(self, Task task, bint is_returning) except -1:
-        cdef WorkClass work_class = task.work_class
+        cdef SchedulingClass scheduling_class = task.scheduling_class
         cdef uint32_t preferred = 0
         cdef Queue queue
         if self.has_neighbours and not task.wants_local:
-            self._survey(work_class)
+            self._find_feasible_nodes(scheduling_class)
             preferred = self.neighbours.preferred_node(task)
         key = queue_key(preferred, task.depth, task.priority)
-        queue = work_class.queues.get(key)
+        queue = scheduling_class.queues.get(key)
         if queue is None:
-            queue = work_class.queues[key] = Queue()
+            queue = scheduling_class.queues[key] = Queue()
             queue.preferred = preferred
             queue.routes = {}
-            queue.work_class = work_class
+            queue.scheduling_class = scheduling_class
             queue.depth = task.depth
             queue.priority = task.priority
             queue.tasks = TaskList(queue)
             queue.workers = []
-            queue.window = work_class.max_window
+            queue.window = scheduling_class.max_window
         if is_returning:
             queue.tasks.insert_in_order(task)
         else:
@@ -144,8 +144,8 @@ cdef class Placer:
             return 0
         self._sort_queues()
         for queue in self.queues:
-            self._survey(queue.work_class)
-            if queue.work_class.refusal is not None:
+            self._find_feasible_nodes(queue.scheduling_class)
+            if queue.scheduling_class.refusal is not None:
                 self.refused.append(queue)
             elif queue.preferred:
                 self.neighbours.export(queue, True)
@@ -171,10 +171,10 @@ cdef class Placer:
         self.has_news = False
         return 0
 
-    cdef int _survey(self, WorkClass work_class) except -1:
-        if work_class.version != self.version:
-            work_class.version = self.version
-            self.neighbours.survey(work_class)
+    cdef int _find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
+        if scheduling_class.version != self.version:
+            scheduling_class.version = self.version
+            self.neighbours.find_feasible_nodes(scheduling_class)
         return 0
 
     cdef int _sort_queues(self) except -1:
@@ -189,7 +189,7 @@ cdef class Placer:
                 queue.still_ticks = 0
                 if queue.depth > KEPT_DEPTH:
                     key = queue_key(queue.preferred, queue.depth, queue.priority)
-                    del queue.work_class.queues[key]
+                    del queue.scheduling_class.queues[key]
                 continue
             slot = kept
             while slot and goes_before(queue, <Queue>self.queues[slot - 1]):
@@ -202,7 +202,7 @@ cdef class Placer:
         return 0
 
     cdef int _lease_while_possible(self, Queue queue) except -1:
-        cdef Resources site = site_with_room(queue.work_class)
+        cdef Resources site = site_with_room(queue.scheduling_class)
         queue.is_held_back = False
         while site is not None and self.now >= queue.paused_until:
             if queue.tasks.count == 0 and not self._steal(queue):
@@ -213,7 +213,7 @@ cdef class Placer:
                 return 0
             if not self._lease(queue, site):
                 break
-            site = site_with_room(queue.work_class)
+            site = site_with_room(queue.scheduling_class)
             queue.held_ticks = 0
         queue.held_ticks = 0
         return 0
@@ -224,25 +224,25 @@ cdef class Placer:
         Blocked workers are capped for each depth. That cannot deadlock a tree of tasks, whose
         deepest level blocks on nothing; for other patterns there is PATIENCE_TICKS.
         """
-        if queue.work_class.is_for_actors:
+        if queue.scheduling_class.is_for_actors:
             return True
         if self.blocked_counts and self.blocked_counts.get(queue.depth, 0) >= self.blocked_limit:
             return False
         return not queue.workers or self.effects.has_room_for(queue.tasks.first())
 
     cdef bint _lease(self, Queue queue, Resources site) except -1:
-        cdef WorkClass work_class = queue.work_class
-        cdef Pool pool = work_class.pool
+        cdef SchedulingClass scheduling_class = queue.scheduling_class
+        cdef Pool pool = scheduling_class.pool
         cdef Task task = queue.tasks.first()
-        cdef tuple gpus = site.acquire(work_class.shape)
+        cdef tuple gpus = site.acquire(scheduling_class.shape)
         cdef Worker worker
         if gpus:
             pool = self._pool(pool.job, pool.environment, pool.thread_count, gpus)
-        if pool.idle and not work_class.is_for_actors:
+        if pool.idle and not scheduling_class.is_for_actors:
             worker = pool.idle.pop()
             self.idle_count -= 1
-        elif self.now < work_class.pool.retry_at:
-            site.release(work_class.shape, gpus)
+        elif self.now < scheduling_class.pool.retry_at:
+            site.release(scheduling_class.shape, gpus)
             return False
         else:
             worker = Worker(self.next_number(), pool)
@@ -251,32 +251,32 @@ cdef class Placer:
         worker.lease = queue
         worker.site = site
         worker.is_stuck = False
-        if work_class.is_for_actors:
+        if scheduling_class.is_for_actors:
             worker.actor = task.actor
             task.actor.worker = worker
         else:
             queue.workers.append(worker)
         queue.moves += 1
-        self.book.send(task, worker)
+        self.tasks.send(task, worker)
         return True
 
     cdef bint _would_fit_in_time(self, Queue queue) except -1:
         """Whether its first task lacks only resources that running tasks will give back."""
-        cdef WorkClass work_class = queue.work_class
+        cdef SchedulingClass scheduling_class = queue.scheduling_class
         cdef bint would_fit
         cdef Worker worker
-        if queue.tasks.count == 0 or queue.preferred or site_with_room(work_class) is not None:
+        if queue.tasks.count == 0 or queue.preferred or site_with_room(scheduling_class) is not None:
             return False
         running = [
             worker
             for worker in self.workers
-            if worker.site in work_class.sites and worker.actor is None and not worker.is_blocked
+            if worker.site in scheduling_class.sites and worker.actor is None and not worker.is_blocked
         ]
         for worker in running:
-            worker.site.add(worker.lease.work_class.shape, 1)
-        would_fit = any([site.room_for(work_class.shape, False) for site in work_class.sites])
+            worker.site.add(worker.lease.scheduling_class.shape, 1)
+        would_fit = any([site.room_for(scheduling_class.shape, False) for site in scheduling_class.sites])
         for worker in running:
-            worker.site.add(worker.lease.work_class.shape, -1)
+            worker.site.add(worker.lease.scheduling_class.shape, -1)
         return would_fit
 
     cdef bint _steal(self, Queue queue) except -1:
@@ -292,7 +292,7 @@ cdef class Placer:
     cdef Queue _rival(self, Py_ssize_t position):
         """An earlier queue that waits for what this one's workers hold, or None."""
         cdef Queue queue = self.queues[position]
-        cdef Shape shape = queue.work_class.shape
+        cdef Shape shape = queue.scheduling_class.shape
         cdef Resources site
         cdef Queue other
         cdef Py_ssize_t index
@@ -303,9 +303,9 @@ cdef class Placer:
             other = self.queues[index]
             if (
                 other.tasks.count
-                and site in other.work_class.sites
-                and not site.fits(other.work_class.shape)
-                and site.would_fit(other.work_class.shape, shape, len(queue.workers))
+                and site in other.scheduling_class.sites
+                and not site.fits(other.scheduling_class.shape)
+                and site.would_fit(other.scheduling_class.shape, shape, len(queue.workers))
             ):
                 return other
         return None
@@ -314,7 +314,7 @@ cdef class Placer:
         """Deals tasks out, so that the workers' backlogs rise evenly."""
         cdef size_t level = queue.window
         cdef Worker worker
-        if queue.tasks.count == 0 or not queue.work_class.sites:
+        if queue.tasks.count == 0 or not queue.scheduling_class.sites:
             return 0
         for worker in queue.workers:
             if not (worker.is_blocked or worker.is_stuck):
@@ -323,7 +323,7 @@ cdef class Placer:
             level += 1
             for worker in queue.workers:
                 if worker.sent.count < level and not (worker.is_blocked or worker.is_stuck):
-                    self.book.send(queue.tasks.first(), worker)
+                    self.tasks.send(queue.tasks.first(), worker)
                     if queue.tasks.count == 0:
                         return 0
         return 0
@@ -336,7 +336,7 @@ cdef class Placer:
         worker.is_stuck = False
         queue.moves += 1
         if not task.has_blocked:
-            queue.window = min(queue.window * 2, queue.work_class.max_window)
+            queue.window = min(queue.window * 2, queue.scheduling_class.max_window)
         if task.definition.max_calls:
             function = task.definition.description["digest"]
             worker.call_counts[function] = worker.call_counts.get(function, 0) + 1
@@ -345,7 +345,7 @@ cdef class Placer:
         return self._rest_if_done(worker)
 
     cdef int take_back(self, Worker worker) except -1:
-        for task in self.book.revoke(worker):
+        for task in self.tasks.revoke(worker):
             self.enqueue(<Task>task, True)
         return self._rest_if_done(worker)
 
@@ -364,7 +364,7 @@ cdef class Placer:
             return 0
         worker.is_blocked = is_blocked
         self.has_news = True
-        worker.site.lend_cpu(queue.work_class.shape, 1 if is_blocked else -1)
+        worker.site.lend_cpu(queue.scheduling_class.shape, 1 if is_blocked else -1)
         if worker.actor is not None:
             return 0
         count = self.blocked_counts.pop(queue.depth, 0) + (1 if is_blocked else -1)
@@ -398,7 +398,7 @@ cdef class Placer:
 
     cdef bint note_failed_start(self, Queue queue) except -1:
         """Delays the next attempt. Returns whether it is time to give the queue up."""
-        cdef Pool pool = queue.work_class.pool
+        cdef Pool pool = queue.scheduling_class.pool
         if self.now >= pool.retry_at:
             pool.retry_at = self.now + START_RETRY_S
             pool.failed_starts += 1
@@ -424,7 +424,7 @@ cdef class Placer:
         return 0
 
     cdef int _end_lease(self, Worker worker) except -1:
-        worker.site.release(worker.lease.work_class.shape, worker.pool.gpus)
+        worker.site.release(worker.lease.scheduling_class.shape, worker.pool.gpus)
         if not worker.is_leaving:
             worker.lease.workers.remove(worker)
         worker.lease = worker.site = None
@@ -435,7 +435,7 @@ cdef class Placer:
         """Returns whether there is reason to tick again."""
         cdef Queue queue
         cdef Worker worker
-        cdef bint has_guests = False
+        cdef bint has_remote_tasks = False
         self.has_news = True
         for queue in self.queues[:]:
             queue.held_ticks += queue.is_held_back
@@ -457,7 +457,7 @@ cdef class Placer:
                 if worker.lease is not None or worker.is_leaving:
                     continue
                 if self.idle_count > self.idle_limit or worker.job.driver is None:
-                    has_guests = True
+                    has_remote_tasks = True
                     if self.now - worker.idle_since > IDLE_LIFE_S:
                         self.dismiss(worker, False)
-        return has_guests or len(self.queues) > 0
+        return has_remote_tasks or len(self.queues) > 0

@@ -1,7 +1,7 @@
 # Everything that a daemon knows about objects, tasks, actors and processes.
 #
 # The numerous records are hidden from Python's collector, so their cycles are broken by hand:
-# ObjectTable does it when it frees a record, and TaskBook when a task ends.
+# ObjectTable does it when it frees a record, and TaskManager when a task ends.
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
@@ -45,7 +45,7 @@ cdef class Process:
     cdef public Job job
     cdef public object peer  # the server's side of it
     cdef readonly bint is_alive
-    cdef IdTable holds  # how often it holds each object
+    cdef IdTable references  # how often it holds each object
     cdef readonly dict actors  # as a set in order: those that die with it
 
 
@@ -89,7 +89,7 @@ cdef class Worker(Process):
 @cython.final
 @cython.no_gc
 cdef class Record(Identified):
-    cdef readonly uint32_t holds
+    cdef readonly uint32_t ref_count
     cdef readonly bint is_ready
     cdef readonly bint is_error
     cdef public bint is_unread  # a result that is to be reported if it is freed as an error
@@ -138,7 +138,7 @@ cdef class Definition:
     cdef object priority  # None to take its parent's
     cdef readonly str group  # a method's concurrency group
     cdef Record code  # the pickled function or class, if that is an object
-    cdef readonly WorkClass work_class  # None for a method
+    cdef readonly SchedulingClass scheduling_class  # None for a method
     cdef readonly dict workers  # as a set in order: those that have been told of it
     cdef readonly tuple label  # (name, kind, job id), which outlasts it in the history
     cdef Tally tally
@@ -151,13 +151,13 @@ cdef class Task:
     cdef list other_results
     cdef readonly Definition definition
     cdef readonly Actor actor
-    cdef readonly WorkClass work_class  # None for a call
+    cdef readonly SchedulingClass scheduling_class  # None for a call
     cdef object caller_key  # calls with the same key keep their order
-    cdef readonly Member origin  # a guest's home
-    cdef readonly Member host  # where it is, while it is away
-    cdef bint has_left_host  # a constructor that is over there; news of its actor is to follow
+    cdef readonly Member owner_node  # a guest's home
+    cdef readonly Member executing_node  # where it is, while it is away
+    cdef bint has_finished_remotely  # a constructor that is over there; news of its actor is to follow
     cdef bint wants_local  # it is to run here, once its arguments have been pulled
-    cdef bint is_pulling  # and is counted in work_class.pulling_count
+    cdef bint is_pulling  # and is counted in scheduling_class.pulling_count
     cdef readonly bint is_rebuild
     cdef bytes arguments
     cdef int flags
@@ -250,11 +250,11 @@ cdef class Actor:
     cdef readonly bytes death  # the error that its calls get
     cdef bint is_paused  # it gets no more calls, since it is about to move
     cdef Task lingering  # unless this is still its oldest, since that may wait for a later one
-    cdef bint is_self_holding  # it is detached, and so needs no handle
+    cdef bint is_self_referencing  # it is detached, and so needs no handle
     cdef readonly bint is_supervised  # by this node
     cdef bint is_located  # its supervisor keeps this node informed
     cdef dict subscribers  # as a set in order: the Members that this node keeps informed
-    cdef readonly Member host  # if it is alive on another node
+    cdef readonly Member executing_node  # if it is alive on another node
     cdef readonly TaskList away  # calls that have been sent to a host
     cdef int64_t away_incarnation
 
@@ -273,15 +273,15 @@ cdef class Pool:
 
 
 @cython.final
-cdef class WorkClass:
+cdef class SchedulingClass:
     # Tasks that need the same resources and the same kind of worker.
     cdef readonly Shape shape
     cdef readonly Pool pool
     cdef readonly bint is_for_actors
     cdef size_t max_window
     cdef dict queues  # by queue_key()
-    cdef readonly tuple constraint  # see raylite._constraints; or None
-    cdef readonly Member origin  # if its tasks are guests
+    cdef readonly tuple constraint  # see raylite._client.constraints; or None
+    cdef readonly Member owner_node  # if its tasks are guests
     cdef uint64_t version  # of the cluster, when the next three were worked out
     cdef readonly list sites  # this node's Resources that could run its tasks
     cdef list elsewhere  # (Member, sites) for each other node that could
@@ -293,7 +293,7 @@ cdef class WorkClass:
 
 @cython.final
 cdef class Queue:
-    cdef readonly WorkClass work_class
+    cdef readonly SchedulingClass scheduling_class
     cdef readonly uint32_t depth
     cdef readonly int32_t priority
     cdef readonly TaskList tasks

@@ -20,11 +20,11 @@ cdef class Process:
     def __init__(self, uint32_t number):
         self.number = number
         self.is_alive = True
-        self.holds = IdTable()
+        self.references = IdTable()
         self.actors = {}
 
     def held_ids(self):
-        return self.holds.keys()
+        return self.references.keys()
 
 
 @cython.final
@@ -154,7 +154,7 @@ cdef class Pool:
 
 
 @cython.final
-cdef class WorkClass:
+cdef class SchedulingClass:
     pass
 
 

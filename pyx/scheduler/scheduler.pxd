@@ -5,11 +5,11 @@ from raylite._core.scheduler.actors cimport ActorTable
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport ObjectTable
-from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
-    Actor, Definition, Process, Record, Task, WorkClass, Worker,
+    Actor, Definition, Process, Record, Task, SchedulingClass, Worker,
 )
-from raylite._core.scheduler.tasks cimport TaskBook
+from raylite._core.scheduler.tasks cimport TaskManager
 from raylite._core.wire.layout cimport rl_id
 
 
@@ -18,8 +18,8 @@ cdef class Scheduler:
     cdef Effects effects
     cdef Neighbours neighbours
     cdef readonly ObjectTable objects
-    cdef readonly TaskBook book
-    cdef readonly Placer placer
+    cdef readonly TaskManager tasks
+    cdef readonly LocalScheduler local
     cdef readonly ActorTable actors
 
     cdef Task submit(
@@ -34,7 +34,7 @@ cdef class Scheduler:
     cpdef int resumed(self, Task task) except -1
     cpdef int bury_orphans(self) except -1
     cpdef bint settle(self, double now) except -1
-    cdef int _capture(self, Task task, WorkClass outer) except -1
+    cdef int _capture(self, Task task, SchedulingClass outer) except -1
     cdef int _start(self, Task task) except -1
     cdef int _left_worker(self, Worker worker, Task task) except -1
     cdef int _cancel(self, Task task, bint force, bint recursive, str reason) except -1

@@ -10,13 +10,13 @@ from libc.stdint cimport uint32_t, uint64_t
 from raylite._core.scheduler.actors cimport ActorTable
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.objects cimport ObjectTable, error_value, hold_each
-from raylite._core.scheduler.placement cimport Placer
+from raylite._core.scheduler.objects cimport ObjectTable, error_value, add_reference_to_each
+from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
     CONSTRUCTOR, DEAD, DYNAMIC, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, STREAM,
-    WAITING, Actor, Definition, Job, Member, Process, Queue, Record, Task, WorkClass, Worker,
+    WAITING, Actor, Definition, Job, Member, Process, Queue, Record, Task, SchedulingClass, Worker,
 )
-from raylite._core.scheduler.tasks cimport TaskBook, may_retry
+from raylite._core.scheduler.tasks cimport TaskManager, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
 from raylite._core.wire.layout cimport rl_id
 
@@ -51,11 +51,11 @@ cdef class Scheduler:
         self.effects = effects
         self.neighbours = neighbours
         self.objects = ObjectTable(effects, neighbours, key)
-        self.book = TaskBook(effects, self.objects)
-        self.placer = Placer(effects, neighbours, self.book, resources)
-        self.actors = ActorTable(neighbours, self.book, self.placer)
+        self.tasks = TaskManager(effects, self.objects)
+        self.local = LocalScheduler(effects, neighbours, self.tasks, resources)
+        self.actors = ActorTable(neighbours, self.tasks, self.local)
 
-    def define(self, Job job not None, Record record not None, dict description, Member origin):
+    def define(self, Job job not None, Record record not None, dict description, Member owner_node):
         """Makes `record` name a function, constructor or method, with its options.
 
         `origin` is the node whose tasks will use it, if that is another.
@@ -72,14 +72,14 @@ cdef class Scheduler:
         definition.priority = description.get("priority")
         definition.group = description.get("group", "")
         definition.workers = {}
-        self.book.history.define(definition)
+        self.tasks.history.define(definition)
         if definition.kind != METHOD:
             definition.max_calls = description["max_calls"]
-            definition.work_class = self.placer.work_class(
-                job, description, description["constraint"], origin
+            definition.scheduling_class = self.local.scheduling_class(
+                job, description, description["constraint"], owner_node
             )
-            record.nested = [self.objects.obtain(binary) for binary in description["refs"]]
-            hold_each(record.nested)
+            record.nested = [self.objects.obtain(object_id) for object_id in description["refs"]]
+            add_reference_to_each(record.nested)
             if "code" in description:
                 definition.code = self.objects.lookup(description["code"])
             if definition.code is not None:
@@ -88,10 +88,10 @@ cdef class Scheduler:
         return definition
 
     def submit_by_id(
-        self, Process caller not None, bytes binary, Definition definition not None,
+        self, Process caller not None, bytes object_id, Definition definition not None,
         Actor actor, Task parent, list dependencies, list nested, bytes arguments,
     ):
-        cdef rl_id id = id_from_bytes(binary)
+        cdef rl_id id = id_from_bytes(object_id)
         return self.submit(
             caller, &id, definition, actor, parent, dependencies, nested, arguments, 0
         )
@@ -100,23 +100,23 @@ cdef class Scheduler:
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
         list dependencies, list nested, bytes arguments, int flags,
     ):
-        cdef Task task = self.book.open(caller, id, definition, actor, parent, dependencies, nested)
+        cdef Task task = self.tasks.open(caller, id, definition, actor, parent, dependencies, nested)
         task.arguments = arguments
         task.flags = flags
-        if parent is not None and task.work_class is not None:
-            self._capture(task, parent.work_class or parent.worker.lease.work_class)
+        if parent is not None and task.scheduling_class is not None:
+            self._capture(task, parent.scheduling_class or parent.worker.lease.scheduling_class)
         if definition.kind == CONSTRUCTOR and definition.description["is_detached"]:
-            self.book.move(task, PARKED)  # it only holds the arguments, until the head does
+            self.tasks.move(task, PARKED)  # it only holds the arguments, until the head does
             self.neighbours.hand_over(task)
         else:
             self.admit(task)
         return task
 
-    cdef int _capture(self, Task task, WorkClass outer) except -1:
+    cdef int _capture(self, Task task, SchedulingClass outer) except -1:
         """Puts a task in its parent's placement group, if that is asked for."""
         group = None if outer.constraint is None else outer.constraint[0]
         if group is not None and group[2] and task.definition.description["may_be_captured"]:
-            task.work_class = self.placer.work_class(
+            task.scheduling_class = self.local.scheduling_class(
                 task.definition.job, task.definition.description,
                 ((group[0], -1, True), (), None), None,
             )
@@ -144,16 +144,16 @@ cdef class Scheduler:
             return self.actors.unblock(task)
         if task.wants_local and self.neighbours.localize(task):
             return 0
-        self.book.move(task, QUEUED)
-        return self.placer.enqueue(
-            task, task.is_rebuild or (task.wants_local and task.origin is None)
+        self.tasks.move(task, QUEUED)
+        return self.local.enqueue(
+            task, task.is_rebuild or (task.wants_local and task.owner_node is None)
         )
 
     cpdef int yielded(self, Task task, uint64_t index, Record record) except -1:
         """The item that Streams.item() gave has been completed."""
         if task.stream is None:
             return 0
-        if task.origin is not None:
+        if task.owner_node is not None:
             return self.neighbours.report_item(task, index, record)
         if index + 1 == task.stream.limit:
             self._cancel(task, False, False, "it has rebuilt all that was lost")
@@ -163,37 +163,37 @@ cdef class Scheduler:
         """The task has returned. Its results have been completed, unless it was cancelled."""
         cdef Worker worker = task.worker
         if task.definition.kind == CONSTRUCTOR:
-            self.book.history.finished(task)
+            self.tasks.history.finished(task)
             return self.actors.constructed(task.actor, None)
         if task.is_cancelled:
-            self.book.fail(task, cancellation(task, "cancel() was called while it ran"))
+            self.tasks.fail(task, cancellation(task, "cancel() was called while it ran"))
         else:
-            self.book.history.finished(task)
-            self.book.close(task)
+            self.tasks.history.finished(task)
+            self.tasks.close(task)
         return self._left_worker(worker, task)
 
     cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1:
         cdef Worker worker = task.worker
         if task.definition.kind == CONSTRUCTOR:
             task.actor.record.nested = nested  # every later call fails with this error
-            hold_each(nested)
-            self.book.history.failed(task, error)
+            add_reference_to_each(nested)
+            self.tasks.history.failed(task, error)
             self.effects.report_unread(task.definition.label, error)  # it may never be called
             return self.actors.constructed(task.actor, error)
         if is_retryable and may_retry(task):
-            self.book.retry(task, error)
+            self.tasks.retry(task, error)
             if task.actor is None:
-                self.placer.enqueue(task, True)
+                self.local.enqueue(task, True)
             else:
                 self.actors.requeue(task)
         else:
-            self.book.fail(task, error, nested)
+            self.tasks.fail(task, error, nested)
         return self._left_worker(worker, task)
 
     cdef int _left_worker(self, Worker worker, Task task) except -1:
         if task.actor is None:
-            return self.placer.finished(worker, task)
-        self.placer.set_blocked(worker, False)
+            return self.local.finished(worker, task)
+        self.local.set_blocked(worker, False)
         return self.actors.list_for_sending(task.actor)
 
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1:
@@ -206,12 +206,12 @@ cdef class Scheduler:
         if task.actor is not None and not task.actor.lends_cpus:
             return 0
         if task.actor is None:
-            self.book.note_delay(task)
-        return self.placer.set_blocked(task.worker, True)
+            self.tasks.note_delay(task)
+        return self.local.set_blocked(task.worker, True)
 
     cpdef int resumed(self, Task task) except -1:
         task.awaited = None
-        return self.placer.set_blocked(task.worker, False)
+        return self.local.set_blocked(task.worker, False)
 
     def time_out(self, Task task not None, bint force):
         """Stops a running task that has passed its timeout, and its children."""
@@ -229,28 +229,28 @@ cdef class Scheduler:
 
     cdef int _cancel(self, Task task, bint force, bint recursive, str reason) except -1:
         cdef Worker worker = task.worker
-        if task.host is not None:
+        if task.executing_node is not None:
             task.is_cancelled = True
-            return self.neighbours.cancel_away(task, force, recursive, reason)
+            return self.neighbours.cancel_remote(task, force, recursive, reason)
         if task.state == SENT:
             if task.actor is None:
-                self.placer.take_back(worker)
+                self.local.take_back(worker)
             else:
                 self.actors.take_back(task.actor)
         if task.state == ENDED:
             return 0
         if task.state != SENT:
-            self.placer.has_news = True
+            self.local.has_news = True
             if task.actor is None:
-                return self.book.fail(task, cancellation(task, reason))
+                return self.tasks.fail(task, cancellation(task, reason))
             return self.actors.withdraw(task, cancellation(task, reason))
         task.is_cancelled = True
         if task.stream is not None:
-            self.book.streams.permit(task, -1)
+            self.tasks.streams.permit(task, -1)
         if not force or task.actor is not None:
             return self.effects.interrupt(worker, task)
         # If the worker has claimed a later task, this one is over, and a kill would hit that.
-        return self.placer.dismiss(worker, True) if task is worker.sent.last() else 0
+        return self.local.dismiss(worker, True) if task is worker.sent.last() else 0
 
     def give_up(self, Task task not None, str kind, str message):
         """Fails a task that cannot get a worker, or the actor that it is to construct."""
@@ -268,18 +268,18 @@ cdef class Scheduler:
         elif task.definition.kind == METHOD:
             self.actors.withdraw(task, error_value(kind, message))
         else:
-            self.book.fail(task, error_value(kind, message))
-            self.placer.has_news = True
+            self.tasks.fail(task, error_value(kind, message))
+            self.local.has_news = True
 
     def end_worker(self, Worker worker not None, bint at_once):
         """What it runs is retried or restarted as after any other death."""
-        self.placer.dismiss(worker, at_once)
+        self.local.dismiss(worker, at_once)
 
     def worker_started(self, Worker worker not None):
         worker.has_started = True
-        worker.free_since_ns = self.book.history.now_ns()
+        worker.free_since_ns = self.tasks.history.now_ns()
         if worker.lease is not None:
-            worker.lease.work_class.pool.failed_starts = 0
+            worker.lease.scheduling_class.pool.failed_starts = 0
 
     def worker_lingers(self, Worker worker not None):
         """A worker that was asked to leave is waiting for its threads, which may take any time.
@@ -293,7 +293,7 @@ cdef class Scheduler:
         if actor is not None and not worker.is_lingering:
             self.actors.worker_died(worker, "", False)
         worker.is_lingering = True
-        self.placer.end_lease_of(worker)
+        self.local.end_lease_of(worker)
         return True
 
     def worker_died(self, Worker worker not None, str report, bint lacked_memory):
@@ -301,15 +301,15 @@ cdef class Scheduler:
         cdef Queue queue = worker.lease
         cdef bint failed_to_start = not (worker.has_started or worker.is_leaving)
         worker.is_alive = False
-        self.placer.dismiss(worker, True)
+        self.local.dismiss(worker, True)
         if worker.actor is not None and not worker.is_lingering:
             self.actors.worker_died(worker, report, lacked_memory)
         else:
             for task in worker.sent.tasks():
                 self._task_died(task, report, lacked_memory)
-        self.placer.remove(worker)
+        self.local.remove(worker)
         self.process_gone(worker, f"the worker that created it (pid {worker.pid}) died")
-        if failed_to_start and queue is not None and self.placer.note_failed_start(queue):
+        if failed_to_start and queue is not None and self.local.note_failed_start(queue):
             for task in queue.tasks.tasks():
                 kind = "WorkerCrashedError" if task.actor is None else "ActorDiedError"
                 message = f"No worker could be started for {task.definition.name}().\n{report}"
@@ -321,25 +321,25 @@ cdef class Scheduler:
         if task.is_cancelled:
             has_job = task.outlives_job or task.definition.job.driver is not None
             reason = "cancel() was called, and its worker has ended" if has_job else JOB_ENDED
-            self.book.fail(task, cancellation(task, reason))
+            self.tasks.fail(task, cancellation(task, reason))
         elif may_retry(task):
             # Beside others, it may just have been unlucky. Alone, it is the cause.
             counts = not (lacked_memory and self._has_company(task.worker))
             if lacked_memory:
-                queue.paused_until = self.placer.now + MEMORY_PAUSE_S
-            self.book.retry(task, error_value(kind, report), counts)
-            self.placer.enqueue(task, True)
+                queue.paused_until = self.local.now + MEMORY_PAUSE_S
+            self.tasks.retry(task, error_value(kind, report), counts)
+            self.local.enqueue(task, True)
         else:
             message = (
                 f"The worker running {task.definition.name}() died, and the task has no retries "
                 f"left (max_retries={task.definition.max_retries}).\n{report}"
             )
-            self.book.fail(task, error_value(kind, message))
+            self.tasks.fail(task, error_value(kind, message))
 
     def _has_company(self, Worker worker):
         return any(
             other is not worker and other.has_started and not other.is_blocked
-            for queue in self.placer.queues
+            for queue in self.local.queues
             for other in queue.workers
         )
 
@@ -364,7 +364,7 @@ cdef class Scheduler:
                 continue
             if task.definition.job is job and not task.outlives_job:
                 self._cancel(task, True, False, JOB_ENDED)
-        self.placer.dismiss_idle(job)
+        self.local.dismiss_idle(job)
 
     def process_gone(self, Process process not None, str reason):
         cdef Actor actor
@@ -379,7 +379,7 @@ cdef class Scheduler:
             else:
                 remedy = "Give it lifetime='detached' to have it outlive its creator."
                 self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
-        self.book.streams.process_gone()
+        self.tasks.streams.process_gone()
         self.objects.give_up_all(process)
 
     cpdef int bury_orphans(self) except -1:
@@ -393,18 +393,18 @@ cdef class Scheduler:
         """Frees, queues and sends what the events call for. Returns whether more is left."""
         cdef ObjectTable objects = self.objects
         cdef list batch
-        self.placer.now = now
-        self.book.history.turn_ns = <uint64_t>(now * 1e9)
+        self.local.now = now
+        self.tasks.history.turn_ns = <uint64_t>(now * 1e9)
         self.bury_orphans()
         while objects.unblocked:
             batch, objects.unblocked = objects.unblocked, []
             for task in batch:
                 self._start(<Task>task)
-        self.placer.place()
-        while self.placer.refused:
-            queue = self.placer.refused.pop()
+        self.local.place()
+        while self.local.refused:
+            queue = self.local.refused.pop()
             for task in (<Queue>queue).tasks.tasks():
-                self.give_up(task, *(<Queue>queue).work_class.refusal)
+                self.give_up(task, *(<Queue>queue).scheduling_class.refusal)
         self.actors.send_calls()
         return len(objects.doomed) > 0 or len(objects.unblocked) > 0
 
@@ -420,8 +420,8 @@ cdef class Scheduler:
 
     def tick(self, double now):
         """To be called every TICK_S for as long as it returns True, and after any new work."""
-        self.placer.now = now
-        return self.placer.tick()
+        self.local.now = now
+        return self.local.tick()
 
 
 cdef bint is_busy(Actor actor) noexcept:

@@ -51,7 +51,7 @@ cdef class Streams:
             return record
         stream.count += 1
         if task.definition.output == DYNAMIC:
-            record.holds += 1
+            record.ref_count += 1
             record.is_unread = True  # the task's error becomes its last item
             record.maker = task.definition.label
             if task.result.nested is None:
@@ -97,7 +97,7 @@ cdef class Streams:
         cdef Record old = task.stream.tail
         task.stream.tail = record
         if record is not None:
-            record.holds += 1
+            record.ref_count += 1
             record.task = task
         if old is not None:
             old.task = None
@@ -109,7 +109,7 @@ cdef class Streams:
         cdef rl_id id = id_from_bytes(task_id)
         cdef Record result = self.objects.find(&id)
         id.serial += 1 + first_index
-        while reader.holds.get(&id):
+        while reader.references.get(&id):
             self.objects.give_up(reader, self.objects.find(&id))
             id.serial += 1
         if result is not None and result.task is not None:
@@ -126,15 +126,15 @@ cdef class Streams:
         cdef Stream stream = task.stream
         self.permit(task, -1)  # an earlier attempt's
         if permit is not None:
-            permit.holds += 1
+            permit.ref_count += 1
         stream.permit = permit
         stream.wanted_count = count
         self.throttled[task] = None
         if task.is_cancelled:
             return self.permit(task, -1)
-        if task.origin is not None:
+        if task.owner_node is not None:
             message = "await_reader", task.result.binary(), count
-            return self.objects.neighbours.tell(task.origin, message)
+            return self.objects.neighbours.tell(task.owner_node, message)
         return self.has_read(task, 0)
 
     cpdef int has_read(self, Task task, uint64_t count) except -1:
@@ -142,13 +142,13 @@ cdef class Streams:
         stream.read_count = max(stream.read_count, count)
         if task not in self.throttled:
             return 0
-        if task.origin is None and not is_being_read(stream):
+        if task.owner_node is None and not is_being_read(stream):
             stream.read_count = INT64_MAX
         if stream.read_count < stream.wanted_count:
             return 0
-        if task.host is not None:
+        if task.executing_node is not None:
             message = "has_read", task.result.binary(), stream.read_count
-            self.objects.neighbours.tell(task.host, message)
+            self.objects.neighbours.tell(task.executing_node, message)
         return self.permit(task, stream.read_count)
 
     cdef int permit(self, Task task, int64_t count) except -1:

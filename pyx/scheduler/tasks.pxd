@@ -12,7 +12,7 @@ from raylite._core.wire.layout cimport rl_id
 
 
 @cython.final
-cdef class TaskBook:
+cdef class TaskManager:
     cdef Effects effects
     cdef ObjectTable objects
     cdef readonly Streams streams

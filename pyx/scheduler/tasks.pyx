@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t, uint32_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.history cimport History
-from raylite._core.scheduler.objects cimport ObjectTable, hold_each
+from raylite._core.scheduler.objects cimport ObjectTable, add_reference_to_each
 from raylite._core.scheduler.records cimport (
     CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, WAITING, Actor,
     Definition, Member, Process, Record, Route, Task, TaskState, Worker,
@@ -23,7 +23,7 @@ ALLOWED[<int>ENDED] = 0
 
 
 @cython.final
-cdef class TaskBook:
+cdef class TaskManager:
     def __cinit__(self, Effects effects not None, ObjectTable objects not None):
         self.effects = effects
         self.objects = objects
@@ -50,16 +50,16 @@ cdef class TaskBook:
         task.submitted_ns = self.history.now_ns()
         definition.tally.state_counts[<int>WAITING] += 1
         task.caller_key = caller
-        task.work_class = definition.work_class
+        task.scheduling_class = definition.scheduling_class
         task.definition = definition
         task.actor = actor
         task.dependencies = dependencies
         task.nested = nested
-        definition.record.holds += 1
+        definition.record.ref_count += 1
         if definition.kind == METHOD:
-            actor.record.holds += 1
-        hold_each(dependencies)
-        hold_each(nested)
+            actor.record.ref_count += 1
+        add_reference_to_each(dependencies)
+        add_reference_to_each(nested)
 
         if definition.result_count > 1:
             task.other_results = []
@@ -68,7 +68,7 @@ cdef class TaskBook:
             record = None if is_new else self.objects.find(&result_id)
             if record is None:
                 record = self.objects.create(&result_id)
-            record.holds += 1
+            record.ref_count += 1
             record.task = task
             record.maker = definition.label
             if is_new and definition.result_count:
@@ -119,16 +119,16 @@ cdef class TaskBook:
             f"task {task.result.hex()} ({task.definition.name}) cannot go "
             f"from state {<int>task.state} to {<int>target}"
         )
-        if task.host is not None:
+        if task.executing_node is not None:
             if task.definition.kind != METHOD:
                 (<Route>task.line.owner).queue.away_count -= 1
                 (<Route>task.line.owner).delayed_count -= task.is_delayed
             task.definition.tally.away_count -= 1
-            task.host = None
-            task.has_left_host = task.is_delayed = False
+            task.executing_node = None
+            task.has_finished_remotely = task.is_delayed = False
         if task.is_pulling:
             task.is_pulling = False
-            task.work_class.pulling_count -= 1
+            task.scheduling_class.pulling_count -= 1
         if task.line is not None:
             task.line.remove(task)
         if task.state == SENT:
@@ -145,10 +145,10 @@ cdef class TaskBook:
         """The task waits for other work, which must not be kept from the room set aside for it."""
         if task.is_pulling:
             task.is_pulling = False
-            task.work_class.pulling_count -= 1
-        if task.origin is not None and task.work_class is not None and not task.is_delayed:
+            task.scheduling_class.pulling_count -= 1
+        if task.owner_node is not None and task.scheduling_class is not None and not task.is_delayed:
             task.is_delayed = True
-            self.objects.neighbours.tell(task.origin, ("delayed", task.result.binary()))
+            self.objects.neighbours.tell(task.owner_node, ("delayed", task.result.binary()))
         return 0
 
     cdef int send(self, Task task, Worker worker) except -1:
@@ -198,7 +198,7 @@ cdef class TaskBook:
         self.move(task, ENDED)
         if task.stream is not None:
             self.streams.close(task)
-        if task.origin is not None:
+        if task.owner_node is not None:
             self.objects.neighbours.report(task)
         self.open_count -= 1
         for index in range(max(task.definition.result_count, <uint32_t>1)):

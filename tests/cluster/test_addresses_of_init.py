@@ -182,7 +182,7 @@ def test_the_head_forgets_a_laptop_that_left_nothing(remote_head):
     def rows_at_next_visit():
         ray.init(f"ray://{remote_head.address}")
         try:
-            return ray._runtime.current.client.request("counts")["known_nodes"]
+            return ray._client.runtime.current.client.request("counts")["known_nodes"]
         finally:
             ray.shutdown()
 

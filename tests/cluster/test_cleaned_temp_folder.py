@@ -12,8 +12,8 @@ import pytest
 
 import raylite as ray
 from compat.support import call
-from raylite._node import launch
-from raylite._system.sessions import Session
+from raylite._base.sessions import Session
+from raylite._client import launch
 from support import PATIENCE_S, has_exited, wait_until
 from support.servers import steady_port
 

@@ -8,8 +8,8 @@ import pytest
 
 import raylite as ray
 from compat.support import echo
-from raylite._cluster import handshake
-from raylite._node import launch
+from raylite._client import launch
+from raylite._protocol import handshake
 from raylite.cluster_utils import Cluster
 from support import has_exited, wait_until
 

@@ -16,9 +16,9 @@ import pytest
 import raylite as ray
 from compat.support import Counter, call, echo
 from raylite import _cli
+from raylite._base.sessions import Session
+from raylite._client import launch
 from raylite._core.serialization.encoder import encode_plain
-from raylite._node import launch
-from raylite._system.sessions import Session
 from support import PATIENCE_S, has_exited, wait_until
 from support.commands import SMALL, Started
 
@@ -184,7 +184,7 @@ def test_stop_ends_a_node_that_waits_to_join_again(machine, command):
     wait_until(lambda: "Stopping" in node.log)
     os.kill(head.pid, signal.SIGSTOP)
     session = Session(str(node.session))
-    wait_until(lambda: "raylite._node.main" in Path(f"/proc/{node.pid}/cmdline").read_text())
+    wait_until(lambda: "raylite._daemon.main" in Path(f"/proc/{node.pid}/cmdline").read_text())
     wait_until(session.is_live)
     assert "Warning" not in command("stop")
     assert has_exited(node.pid)

@@ -80,7 +80,7 @@ def test_an_earlier_kill_for_memory_is_not_blamed(service, number):
 )
 def test_a_kill_for_memory_during_the_start_is_named(limited, machine, tmp_path, starter):
     (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nif '_node.main' in str(sys.orig_argv): b'x' * {2 * LIMIT_BYTES}"
+        f"import sys\nif '_daemon.main' in str(sys.orig_argv): b'x' * {2 * LIMIT_BYTES}"
     )
     here = machine(PYTHONPATH=tmp_path)
     said = here.python(*starter, preexec_fn=limited.enter).finish(1).stderr
@@ -109,7 +109,7 @@ def test_a_full_disk_is_named_when_it_keeps_a_daemon_from_logging_its_end(start_
         from support import wait_until
         ray.init(num_cpus=0)
         os.system({FILL!r})
-        os.kill(ray._runtime.current.daemon_pid, signal.SIGABRT)
+        os.kill(ray._client.runtime.current.daemon_pid, signal.SIGABRT)
         wait_until(lambda: not ray.nodes())
     """
     said = start_with_mounts(start_python, SMALL_DISK, [sys.executable], source).finish(1).stderr

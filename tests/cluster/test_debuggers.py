@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import raylite as ray
-from raylite._system import tracing
+from raylite._base import tracing
 from support import has_exited, wait_until
 from support.commands import SMALL, Started
 from support.debugging import is_paused_by_debugger, needs_gdb
@@ -39,7 +39,7 @@ def living():
 def voucher_of(node):
     for each in psutil.Process(node.pid).children():
         with suppress(psutil.NoSuchProcess):
-            if "raylite::voucher" in each.cmdline():
+            if "raylite::heartbeat-proxy" in each.cmdline():
                 return each.pid
 
 
@@ -81,7 +81,7 @@ def test_a_cluster_survives_pauses_but_only_while_the_debugger_lives(machine, ga
     assert re.search(r"#\d+ .*Loop_\w+run.* at \S*pyx/node/loop.pyx:\d+", shown)
     assert re.search(rf"Queue for CPU=0.5 .*: 1 queued.*\n +{queued.hex()} \S*hold QUEUED", shown)
     assert re.search(rf"Worker \d+ \(pid \d+\): busy\n +{running.hex()} \S*hold SENT", shown)
-    assert re.search(rf"{large.hex()} holds=1 1048\d+ bytes in memory", shown)
+    assert re.search(rf"{large.hex()} refs=1 1048\d+ bytes in memory", shown)
     assert re.search(r"Actor \S*Tällier \w+ ALIVE", shown)
     assert f"SUBMIT from pid {os.getpid()}: {queued.hex()}" in shown
     assert tracing.describe_refusal(head.pid).startswith(f"Process {gdb.pid} is attached")
@@ -183,7 +183,7 @@ def test_a_refusal_to_attach_names_yama(machine, tmp_path):
     here = machine()
     here.start_head("--num-cpus=0")
     code = (
-        f"import raylite._system.tracing as t; t.PTRACE_SCOPE = '{tmp_path}/scope'\n"
+        f"import raylite._base.tracing as t; t.PTRACE_SCOPE = '{tmp_path}/scope'\n"
         "from raylite._cli import main; exit(main(['debug']))"
     )
     drop = "import os, sys; os.execvp('setpriv', ['setpriv', *sys.argv[1:]])"

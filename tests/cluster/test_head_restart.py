@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 
 import raylite
-from raylite._cluster import handshake
-from raylite._cluster.journal import open_journal
-from raylite._node import launch
-from raylite._system.sessions import Session
+from raylite._base.sessions import Session
+from raylite._client import launch
+from raylite._daemon.head.journal import open_journal
+from raylite._protocol import handshake
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, RaySystemError
 from raylite.experimental.internal_kv import _internal_kv_del as kv_delete

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 import raylite as ray
-from raylite import _inquiry, _runtime
+from raylite._base.exits import process_state
+from raylite._base.logfile import RotatingLog
 from raylite._cli import main
-from raylite._system.exits import process_state
-from raylite._system.logfile import RotatingLog
+from raylite._client import runtime as _runtime
+from raylite._client import state_queries as _inquiry
 from raylite.cluster_utils import Cluster
 from raylite.util import state
 from raylite.util.state.exception import RayStateApiException

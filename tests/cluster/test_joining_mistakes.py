@@ -53,7 +53,7 @@ def test_a_closed_port(machine, token):
 
 
 def test_another_protocol_version(machine, token, tmp_path):
-    source = "from raylite._cluster import handshake; handshake.PROTOCOL_VERSION = 9999"
+    source = "from raylite._protocol import handshake; handshake.PROTOCOL_VERSION = 9999"
     head = machine("head", **with_prelude(tmp_path, source)).start_head()
     for text in messages(machine, head.address):
         assert f"protocol {PROTOCOL_VERSION})" in text and "(protocol 9999)" in text
@@ -61,7 +61,7 @@ def test_another_protocol_version(machine, token, tmp_path):
 
 
 def test_another_minor_version_of_python(machine, token, tmp_path):
-    source = "from raylite._cluster import handshake; handshake._PYTHON = '3.99'"
+    source = "from raylite._protocol import handshake; handshake._PYTHON = '3.99'"
     head = machine("head", **with_prelude(tmp_path, source)).start_head()
     for text in messages(machine, head.address):
         assert f"Python is {MAJOR}.{MINOR} here and 3.99 there" in text

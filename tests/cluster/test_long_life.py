@@ -4,7 +4,7 @@ import numpy as np
 
 import raylite as ray
 from compat.support import Counter
-from raylite._system.memory import private_bytes
+from raylite._base.memory import private_bytes
 from support import nodes, wait_until
 from support.placing import LARGE, here, kill_node, on, start_nodes
 

@@ -109,7 +109,7 @@ def test_its_job_ends_when_it_is_killed_with_its_daemon(office, cluster):
     driver = office.start_driver("""
 kept = call("node", numbers, LARGE)
 ray.wait([kept], fetch_local=False)
-print("daemon", ray._runtime.current.daemon_pid)
+print("daemon", ray._client.runtime.current.daemon_pid)
 input()
 """)
     os.kill(int(driver.wait_for("daemon")), signal.SIGKILL)
@@ -178,7 +178,7 @@ def test_it_fails_if_its_objects_cannot_move(office, network, cluster):
     network.throttle(office.head, 100_000)
     driver = office.start_driver(f"""{KEEPER}
 get(keeper.keep.remote([ray.put(bytes(30 << 20))]))
-print("daemon", ray._runtime.current.daemon_pid)
+print("daemon", ray._client.runtime.current.daemon_pid)
 """)
     wait_until(lambda: "Waiting for the cluster" in driver.stderr)
     os.kill(int(driver.wait_for("daemon")), signal.SIGTERM)

@@ -70,7 +70,7 @@ def test_detached_actor_keeps_its_files_past_its_job_and_the_head(cluster, folde
 
     def is_gone(uri):
         digest = uri.split("/")[2]
-        return not ray._runtime.current.client.request("keep_package", "no job", digest)
+        return not ray._client.runtime.current.client.request("keep_package", "no job", digest)
 
     kept = start_job("kept")
     options = {"name": "reader", "lifetime": "detached", "max_restarts": -1, "max_task_retries": -1}

@@ -14,9 +14,10 @@ import pytest
 
 import raylite as ray
 from compat.support import Counter, call, echo
-from raylite._cluster import connection, handshake, listener
-from raylite._cluster.addresses import parse_address
+from raylite._base.addresses import parse_address
 from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._daemon.net import connection, listener
+from raylite._protocol import handshake
 from support import PATIENCE_S, wait_until
 from support.commands import SMALL
 
@@ -237,7 +238,7 @@ def test_another_unix_user_cannot_attach(machine, run_script, is_exposed):
     # The other user starts from descriptors, since pytest's own folders are closed to it.
     script = run_script(
         f"""
-        import os, sys, raylite._cluster.tokens, raylite._cluster.addresses, encodings.idna
+        import os, sys, raylite._base.tokens, raylite._base.addresses, encodings.idna
         import inspect  # Python 3.15 imports it late, when its library may be closed to us.
         root = f"/proc/self/fd/{{os.open({str(here.root)!r}, os.O_PATH)}}"
         own = f"/proc/self/fd/{{os.open('.', os.O_PATH)}}"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from raylite._slurm.step import Step
+from raylite._ops.slurm.step import Step
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_CPUS_ON_NODE": "1", "SLURM_GTIDS": "0"}
 SCRIPT = "import ray; ray.init(); print(ray.cluster_resources()['CPU']); raise SystemExit(9)"

@@ -18,7 +18,7 @@ def test_remote_work_is_listed_once_and_a_silent_or_dead_node_is_named(cluster, 
 
     @ray.remote(resources={"far": 1})
     def there():
-        return ray.get_runtime_context().get_node_id(), ray._runtime.current.node["pid"]
+        return ray.get_runtime_context().get_node_id(), ray._client.runtime.current.node["pid"]
 
     @ray.remote(resources={"far": 1}, num_cpus=0)
     class Post:

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from raylite import _runtime
-from raylite._metric_sheet import MAX_SERIES, OVERFLOW
-from raylite._node.experiments import Experiments
-from raylite._node.metric_totals import Totals
+from raylite._client import runtime as _runtime
+from raylite._client.metrics_buffer import MAX_SERIES, OVERFLOW
+from raylite._daemon.observe.documents import Experiments
+from raylite._daemon.observe.metric_totals import Totals
 from raylite.dashboard._history import History
 from raylite.tune import _bulletin
 from raylite.tune.trial import Trial

@@ -17,7 +17,8 @@ from urllib.parse import quote
 import pytest
 
 import raylite as ray
-from raylite import _inquiry, tune
+from raylite import tune
+from raylite._client import state_queries as _inquiry
 from raylite.cluster_utils import Cluster
 from raylite.util.metrics import Counter, Gauge, Histogram
 from support import nodes, wait_until
@@ -358,7 +359,9 @@ def test_a_new_head_gets_the_levels_and_counts_from_zero(world):
     cluster.remove_node(cluster.head_node, allow_graceful=False)
     count.inc(2)
     # This has the node send its changes, as it does by itself every few seconds.
-    _inquiry.ask(ray._runtime.current, "metrics", "send", node_id=world.other.node_id, timeout_s=1)
+    _inquiry.ask(
+        ray._client.runtime.current, "metrics", "send", node_id=world.other.node_id, timeout_s=1
+    )
     with contextlib.redirect_stderr(io.StringIO()) as said:
         cluster.add_node(**world.head, port=port)
     dashboard = Dashboard.named_in(said.getvalue())

@@ -8,14 +8,14 @@ from fuzzing import frames as f
 from fuzzing.frames import NIL, Step, frame, id_of, inline, located, numbered
 from fuzzing.scene import STORE_BYTES, Scene, memory_file
 from fuzzing.target import ACCEPTED
-from raylite._cluster.journal import Journal
 from raylite._core.node.loop import Loop
 from raylite._core.node.server import Server
 from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Process
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import BOARD_BYTES, Board, Channel
-from raylite._node.requests import Requests
+from raylite._daemon.head.journal import Journal
+from raylite._daemon.requests import Requests
 
 DRIVER, BYSTANDER = 1, 2  # The numbers of two drivers. Steps are by the first, and its workers.
 _FLAGS_AT = 64
@@ -194,7 +194,7 @@ class _Session:
             if step.who < len(self._cast):
                 self._act(self._cast[step.who], step)
         states = [each.state for each in self._scheduler.actors.living]
-        tasks = "t" * self._scheduler.book.open_count
+        tasks = "t" * self._scheduler.tasks.open_count
         outcome = "; ".join(self._problems) or f"{ACCEPTED} {tasks} {'a' * sum(states)}"
         self._leave(self._driver)
         for actor in list(self._scheduler.actors.living):
@@ -207,7 +207,7 @@ class _Session:
         self._leave(self._bystander)
         self._turn()
         store = self._scene.store
-        assert not self._scheduler.book.open_count, "A task is left."
+        assert not self._scheduler.tasks.open_count, "A task is left."
         assert not (store.blob_count or store.pinned_bytes), "A blob is left."
         return outcome
 
@@ -247,7 +247,7 @@ class _Session:
         self._server.connect(process, Channel(writer.fd, True), self._doorbell_fd)
 
     def _join(self, job_id):
-        driver = Process(self._scheduler.placer.next_number())
+        driver = Process(self._scheduler.local.next_number())
         self._connect(driver)
         self._scene.agent.start_job(driver, {"job_id": job_id, "env_vars": {}})
         return driver

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 from fuzzing.mutation import mutate_bytes, mutate_list, mutate_tree
 from fuzzing.scene import Scene, ignore
 from fuzzing.target import ACCEPTED, Target
-from raylite._cluster.journal import Journal
-from raylite._cluster.journal_file import FileBackend
-from raylite._cluster.resp import Keys, pack
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.cursor import MalformedError
+from raylite._daemon.head.journal import Journal
+from raylite._daemon.head.journal_file import FileBackend
+from raylite._daemon.head.resp import Keys, pack
 from raylite.tune import TuneError, _pickles, analysis
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 from fuzzing.mutation import mutate_bytes, mutate_tree
 from fuzzing.scene import ignore, memory_file
 from fuzzing.target import ACCEPTED, Target
-from raylite._cluster import bulk, handshake
-from raylite._cluster.connection import HEADER
-from raylite._cluster.membership import Membership
-from raylite._cluster.network import Network
-from raylite._core.cluster.post import Post
+from raylite._core.cluster.bus import MessageBus
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._daemon.member.membership import Membership
+from raylite._daemon.net.connection import HEADER
+from raylite._daemon.net.network import Network
+from raylite._daemon.store import bulk
+from raylite._protocol import handshake
 
 OURS, THEIRS = 7, 9
 _PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, False, bytes(32))
@@ -122,7 +123,7 @@ class Handshake(Target):
         node.network = SimpleNamespace(adopt=lambda key, _: struct.pack("<I", key))
         node._node = SimpleNamespace(
             head=None,
-            agent=SimpleNamespace(post=SimpleNamespace(members={})),
+            agent=SimpleNamespace(bus=SimpleNamespace(members={})),
             transfers=SimpleNamespace(serve=lambda _, *fields: struct.pack("<I16sQ", *fields)),
             threads=SimpleNamespace(run_alone=ignore),
         )
@@ -155,16 +156,16 @@ class Link(Target):
 
     def _feed(self, data, piece_bytes):
         events, log, watchers = [], [], []
-        post = Post(OURS, SimpleNamespace(inquire=ignore), None)
-        post.handlers.clear()
-        post.handlers["note"] = lambda *_: events.append("note")
+        bus = MessageBus(OURS, SimpleNamespace(inquire=ignore), None)
+        bus.handlers.clear()
+        bus.handlers["note"] = lambda *_: events.append("note")
         node = Membership.__new__(Membership)
         node.key = node.head_key = OURS
         node.loop = SimpleNamespace(watch=lambda _, call: watchers.append(call), unwatch=ignore)
         node._debugged = set()
         node._node = SimpleNamespace(
             head=None,
-            agent=SimpleNamespace(post=post),
+            agent=SimpleNamespace(bus=bus),
             server=SimpleNamespace(heard_from_node=ignore),
             output=SimpleNamespace(log=log.append),
         )

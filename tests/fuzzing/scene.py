@@ -4,11 +4,11 @@ import os
 from types import SimpleNamespace
 
 from fuzzing.frames import KEY
-from raylite._cluster.agent import Agent
-from raylite._cluster.head import restore_head
 from raylite._core.node.outbox import Outbox
 from raylite._core.node.syscalls import memfd_create
 from raylite._core.store.store import Store
+from raylite._daemon.head.head import restore_head
+from raylite._daemon.member.agent import Agent
 
 STORE_BYTES = 1 << 20
 
@@ -57,6 +57,6 @@ class Scene:
         around = SimpleNamespace(send=ignore, joined=ignore, member_died=ignore)
         self.agent = Agent(KEY, facts, STORE_BYTES, self.outbox, None, around)
         self.scheduler = self.agent.scheduler
-        self.scheduler.book.history.reserve(16)
+        self.scheduler.tasks.history.reserve(16)
         self.head = restore_head(self.agent, journal, float("inf"))
         self.agent.head_found(KEY)

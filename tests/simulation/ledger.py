@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from raylite._cluster.tables import home_key
-from raylite._constraints import NODE_ID_LABEL
 from raylite._core.cluster.cluster import HEAD_KEY
+from raylite._daemon.head.tables import owner_key
+from raylite._protocol.constraints import NODE_ID_LABEL
 
 _FREED = ("unknown to this node", "freed before its home", "last handle")
 
@@ -49,7 +49,7 @@ class Ledger:
 
     def worker_died(self, client, is_fault):
         worker = client.process
-        constraint = worker.lease and worker.lease.work_class.constraint
+        constraint = worker.lease and worker.lease.scheduling_class.constraint
         if is_fault or (constraint and constraint[0]):
             if worker.actor is not None:
                 self.origins[worker.actor.record.binary()].has_crashed = True
@@ -58,16 +58,16 @@ class Ledger:
         for actor in () if worker.is_retiring else worker.actors:
             self.origins[actor.record.binary()].is_doomed = True
 
-    def unpacked(self, client, binary, container):
+    def unpacked(self, client, object_id, container):
         """A value's home holds the refs in it, so a copy that outlives that home protects none."""
         if container is None:
             return
-        if home_key(container) == HEAD_KEY:
+        if owner_key(container) == HEAD_KEY:
             is_protected = not self.has_lost_node
         else:
-            is_protected = not self._home(container).is_lost and container not in self._unprotected
+            is_protected = not self._owner(container).is_lost and container not in self._unprotected
         if not is_protected or client.node.is_lost:
-            self._unprotected.add(binary)
+            self._unprotected.add(object_id)
 
     def task_began(self, client, origin):
         origin.run_count += 1
@@ -87,28 +87,32 @@ class Ledger:
         is_gone = earlier.node.is_lost or origin.has_crashed or origin.is_doomed
         assert earlier is client or is_gone, "an actor was constructed again without a restart"
 
-    def check_exists(self, client, binary):
-        if home_key(binary) == HEAD_KEY or binary in self._unprotected or client.node.is_lost:
+    def check_exists(self, client, object_id):
+        if (
+            owner_key(object_id) == HEAD_KEY
+            or object_id in self._unprotected
+            or client.node.is_lost
+        ):
             return
-        home = self._home(binary)
-        if not home.is_lost:
-            record = home.objects.lookup(binary)
+        owner = self._owner(object_id)
+        if not owner.is_lost:
+            record = owner.objects.lookup(object_id)
             is_freed = record is None or _FREED[0].encode() in (record.data or b"")
-            self._require(not is_freed, "a held object was freed", client, binary)
+            self._require(not is_freed, "a held object was freed", client, object_id)
 
-    def check_value(self, client, binary, value, is_error):
+    def check_value(self, client, object_id, value, is_error):
         if not is_error:
-            self._require(value[0] == binary, "an object has another's value", client, binary)
+            self._require(value[0] == object_id, "an object has another's value", client, object_id)
         elif not client.node.is_lost:
             kind, message = value[0], value[1]["message"]
-            is_justified = self._is_justified(binary, kind, message)
-            self._require(is_justified, f"nothing justifies {kind}: {message}", client, binary)
+            is_justified = self._is_justified(object_id, kind, message)
+            self._require(is_justified, f"nothing justifies {kind}: {message}", client, object_id)
 
     def check_sites(self, node):
-        workers = node.scheduler.placer.workers
+        workers = node.scheduler.local.workers
         if not workers:
             return
-        own = node.scheduler.placer.resources
+        own = node.scheduler.local.resources
         used = {own: Counter()}
         for site in node.agent.me.sites.values():
             if site is not own:
@@ -118,7 +122,7 @@ class Ledger:
                 worker.peer.has_blocked = False
                 continue
             amounts = used.setdefault(worker.site, Counter())
-            for name, amount in worker.lease.work_class.shape.amounts.items():
+            for name, amount in worker.lease.scheduling_class.shape.amounts.items():
                 amounts[name] += 0 if name == "CPU" and worker.peer.has_blocked else amount
         for site, amounts in used.items():
             total = site.total()
@@ -131,15 +135,15 @@ class Ledger:
         for node in self.world.running():
             scheduler, cluster, me = node.scheduler, node.cluster, node.agent.me
             counts = {
-                "tasks": scheduler.book.open_count,
+                "tasks": scheduler.tasks.open_count,
                 "actors": len(scheduler.actors.living),
                 "records": len(node.objects),
                 "blobs": len(node.blobs),
                 "inline bytes": node.objects.inline_bytes,
                 "lineage bytes": cluster.lineages.used_bytes,
-                "holds": sum(len(each.held_ids()) for each in node.post.members.values()),
-                "pulls": len(cluster.copies.pulls) + len(cluster.copies.demands),
-                "gated messages": not node.post.is_quiet(),
+                "holds": sum(len(each.held_ids()) for each in node.bus.members.values()),
+                "pulls": len(cluster.pull_manager.pulls) + len(cluster.pull_manager.demands),
+                "gated messages": not node.bus.is_quiet(),
                 "bundles": len(me.sites) - 1,
                 "reservations": me.sites[None].free() != me.sites[None].total(),
                 "draining": me.is_draining,
@@ -148,21 +152,21 @@ class Ledger:
         found.update((f"journal {table}", 1) for table, _ in self.world.disk if table in _EMPTIED)
         return found
 
-    def _require(self, condition, complaint, client, binary):
+    def _require(self, condition, complaint, client, object_id):
         if not condition:
-            self.world.note(client, "fails on", binary)
+            self.world.note(client, "fails on", object_id)
             raise AssertionError(complaint)
 
-    def _home(self, binary):
-        node = self.world.nodes[home_key(binary)]
+    def _owner(self, object_id):
+        node = self.world.nodes[owner_key(object_id)]
         return node.successor or node
 
-    def _is_justified(self, binary, kind, message):
-        origin = self.origins[binary]
+    def _is_justified(self, object_id, kind, message):
+        origin = self.origins[object_id]
         is_limited = origin.kind != "put" and origin.options["max_retries"] != -1
         if any(words in message for words in _FREED) and kind == "ObjectLostError":
-            return binary in self._unprotected or self._home(binary).is_lost
-        if self._home(binary).is_lost or origin.client.job_id in self.ended_jobs:
+            return object_id in self._unprotected or self._owner(object_id).is_lost
+        if self._owner(object_id).is_lost or origin.client.job_id in self.ended_jobs:
             return True
         match kind:
             case "RayTaskError":

@@ -1,11 +1,11 @@
 """A daemon: the real agent and head, with fake workers, blobs and transfers around them."""
 
-from raylite._cluster.agent import Agent
-from raylite._cluster.head import Head
-from raylite._constraints import NODE_ID_LABEL
 from raylite._core.scheduler.effects import Effects
 from raylite._core.scheduler.records import Process
 from raylite._core.scheduler.scheduler import TICK_S
+from raylite._daemon.head.head import Head
+from raylite._daemon.member.agent import Agent
+from raylite._protocol.constraints import NODE_ID_LABEL
 from simulation.processes import WorkerProcess
 from simulation.world import SlowJournal
 
@@ -44,11 +44,11 @@ class Node:
             "resources": resources,
         }
         self.agent = Agent(self.key, facts, lineage_bytes, FakeEffects(self), self.transfers, self)
-        self.post, self.cluster = self.agent.post, self.agent.cluster
+        self.bus, self.cluster = self.agent.bus, self.agent.cluster
         self.scheduler = self.agent.scheduler
         self.objects = self.scheduler.objects
-        self.post.handlers.update(read=self.transfers.read, chunk=self.transfers.chunk)
-        self.post.handlers.update(report=world.note, not_admitted=world.note)
+        self.bus.handlers.update(read=self.transfers.read, chunk=self.transfers.chunk)
+        self.bus.handlers.update(report=world.note, not_admitted=world.note)
         self.head = None
         if role == "head":
             world.head = self
@@ -91,7 +91,7 @@ class Node:
         if self.cluster.settle(self.world.now):
             self.wake()
         self.world.ledger.check_sites(self)
-        if not self._is_ticking and self.scheduler.placer.queues:
+        if not self._is_ticking and self.scheduler.local.queues:
             self._is_ticking = True
             self.later(TICK_S, self._tick_cluster)
 
@@ -194,41 +194,41 @@ class Transfers:
         self._node = node
         self._asked = {}
 
-    def copy(self, binary, source, size, done):
-        self._after_disk(self._ask, binary, source, size, done)
+    def copy(self, object_id, source, size, done):
+        self._after_disk(self._ask, object_id, source, size, done)
 
     def member_died(self, member):
-        for binary in [each for each, asked in self._asked.items() if asked[0] is member]:
-            self.chunk(member, binary, None)
+        for object_id in [each for each, asked in self._asked.items() if asked[0] is member]:
+            self.chunk(member, object_id, None)
 
     def unreadable(self, record):
         raise AssertionError(f"{self._node} takes its copy of {record.hex()} to be unreadable")
 
-    def read(self, reader, binary, size):
+    def read(self, reader, object_id, size):
         objects, holder = self._node.objects, Process(0)
-        record = objects.lookup(binary)
+        record = objects.lookup(object_id)
         if record is None or record.blob is None or record.blob.size != size:
-            self._node.post.send(reader, ("chunk", binary, None))
+            self._node.bus.send(reader, ("chunk", object_id, None))
             return
 
         def reply():
-            self._node.post.send(reader, ("chunk", binary, record.blob.data))
+            self._node.bus.send(reader, ("chunk", object_id, record.blob.data))
             objects.give_up(holder, record)
 
         objects.take(holder, record)
         self._after_disk(reply)
 
-    def chunk(self, _, binary, data):
-        _, size, done = self._asked.pop(binary)
+    def chunk(self, _, object_id, data):
+        _, size, done = self._asked.pop(object_id)
         if data is None:
             done(None, None)
         else:
             self._after_disk(done, Blob(self._node, data, size), None)
 
-    def _ask(self, binary, source, size, done):
+    def _ask(self, object_id, source, size, done):
         if source.is_alive:
-            self._asked[binary] = source, size, done
-            self._node.post.send(source, ("read", binary, size))
+            self._asked[object_id] = source, size, done
+            self._node.bus.send(source, ("read", object_id, size))
         else:
             done(None, None)
 

@@ -8,12 +8,12 @@ import struct
 from collections import deque
 from functools import partial
 
+from raylite._client.generators import item_id
 from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Kind, Process
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
-from raylite._generators import item_id
 from simulation.ledger import Origin
 from simulation.programs import Program
 
@@ -52,16 +52,16 @@ class Client:
             return struct.pack("<IIQ", HEAD_KEY, number, self._serial)
         return struct.pack("<IIQ", self.node.key, self.process.number, self._serial - count + 1)
 
-    def hold(self, binary, container):
+    def hold(self, object_id, container):
         """Take a ref out of a value or a task's arguments."""
-        self.ledger.unpacked(self, binary, container)
-        self.node.objects.take(self.process, self.node.objects.obtain(binary))
-        self.held.append(binary)
+        self.ledger.unpacked(self, object_id, container)
+        self.node.objects.take(self.process, self.node.objects.obtain(object_id))
+        self.held.append(object_id)
 
-    def drop(self, binary):
-        self.ledger.check_exists(self, binary)
-        self.held.remove(binary)
-        self.node.objects.give_up(self.process, self.node.objects.lookup(binary))
+    def drop(self, object_id):
+        self.ledger.check_exists(self, object_id)
+        self.held.remove(object_id)
+        self.node.objects.give_up(self.process, self.node.objects.lookup(object_id))
 
     def drop_all(self):
         while self.held:
@@ -69,11 +69,11 @@ class Client:
         self._definitions.clear()
 
     def put(self, nested, size):
-        binary = self.fresh_id()
-        self.ledger.origins[binary] = Origin("put", self, is_simple=True)
-        self._store(self.node.objects.add(self.process, binary), nested, size)
-        self.held.append(binary)
-        return binary
+        object_id = self.fresh_id()
+        self.ledger.origins[object_id] = Origin("put", self, is_simple=True)
+        self._store(self.node.objects.add(self.process, object_id), nested, size)
+        self.held.append(object_id)
+        return object_id
 
     def submit(self, origin, dependencies, nested, actor=None):
         node, count = self.node, origin.options["result_count"]
@@ -99,21 +99,21 @@ class Client:
 
     def create_actor(self, origin, name, dependencies, nested):
         node, definition = self.node, self._define(origin.options)
-        binary = self.fresh_id(is_detached=origin.options["is_detached"])
-        self.ledger.origins[binary] = origin
-        record = node.objects.add(self.process, binary)
-        self.held.append(binary)
+        object_id = self.fresh_id(is_detached=origin.options["is_detached"])
+        self.ledger.origins[object_id] = origin
+        record = node.objects.add(self.process, object_id)
+        self.held.append(object_id)
         if origin.options["is_detached"]:
             node.scheduler.actors.at(record)
             details = definition.description, definition.job.settings
-            yield from self.find("declare_detached", binary, name, b"", *details)
+            yield from self.find("declare_detached", object_id, name, b"", *details)
         else:
             node.scheduler.actors.declare(self.process, record, definition, name, b"")
             if name is not None:
-                yield from self.find("claim_name", binary, name, b"")
-        self.submit(origin, dependencies, nested, binary)
-        origin.id = binary
-        return binary
+                yield from self.find("claim_name", object_id, name, b"")
+        self.submit(origin, dependencies, nested, object_id)
+        origin.id = object_id
+        return object_id
 
     def find(self, *question):
         self.node.scheduler.bury_orphans()
@@ -125,10 +125,10 @@ class Client:
     def ask_head(self, *question):
         return (yield lambda resume: self.node.agent.ask_head(resume, *question))
 
-    def get(self, binary):
+    def get(self, object_id):
         """Wait for an object, have it judged, and hold the refs in it."""
-        node, record = self.node, self.node.objects.lookup(binary)
-        self.world.note(self, "gets", binary)
+        node, record = self.node, self.node.objects.lookup(object_id)
+        self.world.note(self, "gets", object_id)
         if not record.is_ready:
             yield from self._block(record, False, partial(self._watch, record))
         if record.data is None and record.blob is None:
@@ -136,7 +136,7 @@ class Client:
         self.read(record)
 
     def read_stream(self, task_id, limit):
-        streams, index = self.node.scheduler.book.streams, 0
+        streams, index = self.node.scheduler.tasks.streams, 0
         try:
             for index in range(limit):
                 record = self.node.objects.lookup(item_id(task_id, index))
@@ -160,8 +160,8 @@ class Client:
         assert record.blob is None or record.blob in self.node.blobs, "a held blob was discarded"
         value = decode_plain(record.data or record.blob.data)
         self.ledger.check_value(self, record.binary(), value, record.is_error)
-        for binary in () if record.is_error else value[1]:
-            self.hold(binary, record.binary())
+        for object_id in () if record.is_error else value[1]:
+            self.hold(object_id, record.binary())
 
     def deliver(self, record):
         if self._awaited is not None and self._awaited[0] is record:
@@ -194,8 +194,8 @@ class Client:
             )
         return self._definitions[key]
 
-    def _records(self, binaries):
-        return [self.node.objects.obtain(binary) for binary in binaries] or None
+    def _records(self, object_ids):
+        return [self.node.objects.obtain(object_id) for object_id in object_ids] or None
 
     def _store(self, record, nested, size):
         data = encode_plain((record.binary(), nested, bytes(size if size < 100_000 else 0)))
@@ -223,7 +223,7 @@ class Client:
 
 class Driver(Client):
     def __init__(self, node, activity):
-        super().__init__(node, Process(node.scheduler.placer.next_number()))
+        super().__init__(node, Process(node.scheduler.local.next_number()))
         node.agent.start_job(self.process, {"job_id": str(self)})
         self.ledger.drivers.append(self)
         node.later(0, self._begin, activity(self))
@@ -297,7 +297,7 @@ class WorkerProcess(Client):
             self.die(False)
 
     def _yield_items(self, task, origin, program):
-        streams = self.node.scheduler.book.streams
+        streams = self.node.scheduler.tasks.streams
         for index in range(origin.item_count):
             record = streams.item(task, index)
             self._store(
@@ -324,8 +324,8 @@ class WorkerProcess(Client):
             self.ledger.construction_began(self, origin, task.actor.restart_count)
         program = Program(self, origin)
         try:
-            for binary in origin.nested:
-                self.hold(binary, origin.id)
+            for object_id in origin.nested:
+                self.hold(object_id, origin.id)
             for record in task.dependencies or ():
                 self.read(record)
             yield from program.run_task()

@@ -5,7 +5,7 @@ leaves of its own; a worker's calls depend only on objects that need no actor; a
 take a node's last CPU.
 """
 
-from raylite._constraints import NODE_ID_LABEL
+from raylite._protocol.constraints import NODE_ID_LABEL
 from simulation.ledger import Origin
 
 _DEPTH = 3
@@ -31,8 +31,8 @@ class Program:
             yield from self._step()
             yield self.world.delay(0.02)
         if self.chance(0.8):
-            for binary in self._objects():
-                yield from client.get(binary)
+            for object_id in self._objects():
+                yield from client.get(object_id)
         client.drop_all()
         if not lingers:
             client.exit()
@@ -98,20 +98,20 @@ class Program:
         elif self.group is not None and self.chance(0.2):
             yield from self._remove_group()
         elif objects:
-            binary = self.random.choice(objects[-3:])
-            origin, node = self.ledger.origins[binary], self.client.node
+            object_id = self.random.choice(objects[-3:])
+            origin, node = self.ledger.origins[object_id], self.client.node
             origin.is_cancelled = True
             force, recursive = origin.kind == "function" and self.chance(0.5), self.chance(0.5)
-            self.world.note(self.client, "cancels", binary, force, recursive)
-            node.cluster.cancel(node.objects.lookup(binary), force, recursive, "cancel()")
+            self.world.note(self.client, "cancels", object_id, force, recursive)
+            node.cluster.cancel(node.objects.lookup(object_id), force, recursive, "cancel()")
 
-    def _kill(self, binary, is_final):
+    def _kill(self, object_id, is_final):
         node = self.client.node
-        self.world.note(self.client, "kills", binary, is_final)
-        origin = self.ledger.origins[binary]
+        self.world.note(self.client, "kills", object_id, is_final)
+        origin = self.ledger.origins[object_id]
         origin.has_crashed = True
         origin.is_doomed |= is_final
-        actor = node.scheduler.actors.at(node.objects.lookup(binary))
+        actor = node.scheduler.actors.at(node.objects.lookup(object_id))
         if is_final:
             node.scheduler.actors.end(actor, "kill() was called on it.", True)
         else:
@@ -126,7 +126,10 @@ class Program:
         """Read some items of a generator, and drop it."""
         options = {**self._function(True), "result_count": 1, "yields": "streaming"}
         origin = self._origin("function", options, _DEPTH)
-        origin.item_count, origin.lead = self.random.randrange(6), self.random.choice((0, 1, 2))
+        origin.item_count, origin.lead = (
+            self.random.randrange(6),
+            self.random.choice((0, 1, 2)),
+        )
         (task_id,) = self.client.submit(origin, dependencies, [])
         yield from self.client.read_stream(task_id, self.random.randrange(8))
 
@@ -221,7 +224,7 @@ class Program:
         if roll < 0.85:
             return None, (("zone", False, (node.settings[2],)),), None
         selector = ((NODE_ID_LABEL, False, (str(node.key),)),)
-        is_known = self.client.node.post.members.get(node.key) in self.client.node.agent.living()
+        is_known = self.client.node.bus.members.get(node.key) in self.client.node.agent.living()
         return (None, selector, None) if roll < 0.9 and is_known else (None, (), selector)
 
     def _some(self, items):
@@ -238,4 +241,4 @@ class Program:
         return self._held("constructor")
 
     def _simple(self, objects):
-        return [binary for binary in objects if self.ledger.origins[binary].is_simple]
+        return [object_id for object_id in objects if self.ledger.origins[object_id].is_simple]

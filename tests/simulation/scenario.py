@@ -68,9 +68,15 @@ class Scenario:
         for node in self.world.running():
             for record in node.objects.all_records():
                 task, attachment = record.task, record.attachment
-                facts = {"holds": record.holds, "ready": record.is_ready, "kept": record.is_kept}
+                facts = {
+                    "holds": record.ref_count,
+                    "ready": record.is_ready,
+                    "kept": record.is_kept,
+                }
                 if task is not None:
-                    facts.update(task=task.state.name, host=task.host and task.host.key)
+                    facts.update(
+                        task=task.state.name, host=task.executing_node and task.executing_node.key
+                    )
                 if hasattr(attachment, "restart_count"):
                     facts.update(actor=attachment.state.name, restarts=attachment.restart_count)
                 self.world.note(node, "still has", record.binary(), facts)
@@ -110,9 +116,9 @@ class Scenario:
     def _drain(self):
         def drain(node):
             head = self.world.head
-            if head.is_up and node.key in head.post.members and node.role == "node":
+            if head.is_up and node.key in head.bus.members and node.role == "node":
                 self.ledger.drained.add(node.key)
-                member = head.post.members[node.key]
+                member = head.bus.members[node.key]
                 outcome = partial(self.world.note, node, "drained:")
                 head.later(0, head.agent.drain.request, member, False, outcome)
 

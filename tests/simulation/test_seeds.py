@@ -2,8 +2,8 @@
 
 import pytest
 
-from raylite._cluster.bundles import Bundles
-from raylite._cluster.head import Head
+from raylite._daemon.head.head import Head
+from raylite._daemon.member.bundles import Bundles
 from simulation.scenario import simulate
 
 # These once failed: a detached actor constructed twice, a result dropped with a drained node, and
@@ -27,7 +27,7 @@ def test_seed(seed, node_count):
 
 
 def test_programs_end_when_views_wait_for_their_turn(monkeypatch):
-    monkeypatch.setattr("raylite._cluster.head._VIEW_COPIES_PER_TICK", 1)
+    monkeypatch.setattr("raylite._daemon.head.head._VIEW_COPIES_PER_TICK", 1)
     for seed in range(12):
         simulate(seed, 8)
 

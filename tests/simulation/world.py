@@ -5,9 +5,9 @@ import random
 import zlib
 from collections import deque
 
-from raylite._cluster.journal import Journal
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._daemon.head.journal import Journal
 from simulation.ledger import Ledger
 
 
@@ -86,7 +86,7 @@ class World:
             if self._log is not None:
                 for message in messages:
                     self.note(source, "->", target, message)
-            target.post.receive(source.key, messages)
+            target.bus.receive(source.key, messages)
             target.wake()
 
     def _at(self, time, node, callback, arguments):

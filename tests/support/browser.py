@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from raylite._system.exits import kill_group
+from raylite._base.exits import kill_group
 from support.waiting import PATIENCE_S, wait_until
 
 _FLAGS = """

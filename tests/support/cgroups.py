@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from raylite._system import cgroups
+from raylite._base import cgroups
 from support.waiting import wait_until
 
 # By controller and cgroup version. A CPU limit is in microseconds out of 100,000.

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from raylite._node import launch
+from raylite._client import launch
 from support.waiting import has_exited, wait_until
 
 SMALL = "--node-ip-address=127.0.0.1", "--num-cpus=1", f"--object-store-memory={2**25}"

@@ -43,7 +43,7 @@ NOT_LEAKS = ("workers", "sent_bytes", "known_nodes", "known_jobs", "routes")
 
 
 def daemon_counts():
-    from raylite import _runtime
+    from raylite._client import runtime as _runtime
 
     return _runtime.current.client.request("counts", timeout_s=PATIENCE_S)
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from raylite import _lifecycle
-from raylite._node import launch
-from raylite._system.logfile import CRASH_MARK
-from raylite._system.sessions import Session
+from raylite._api import lifecycle as _lifecycle
+from raylite._base.logfile import CRASH_MARK
+from raylite._base.sessions import Session
+from raylite._client import launch
 from raylite.exceptions import RayError
 from support import leaks, wait_until
 

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from raylite._system.machine import architecture
+from raylite._base.machine import architecture
 
 _NUMBERS = {
     "bind": 49,

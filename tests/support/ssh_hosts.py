@@ -130,7 +130,7 @@ class SshHost:
         return found
 
     def daemons(self):
-        signs = "raylite::daemon", "raylite._node.main"
+        signs = "raylite::daemon", "raylite._daemon.main"
         return sorted(
             pid for pid, line in self.processes().items() if any(s in line for s in signs)
         )

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import raylite as ray
-from raylite._system.logfile import CRASH_MARK
+from raylite._base.logfile import CRASH_MARK
 from raylite.exceptions import LocalRayletDiedError
 from support import wait_until
 from support.debugging import needs_gdb
@@ -21,9 +21,9 @@ ROOT = Path(__file__).resolve().parents[2]
 # Gives the daemon two requests that no real client has.
 SABOTAGE = """
 import sys
-if sys.argv[0] == "-c" and "_node.main" in sys.orig_argv[3]:
+if sys.argv[0] == "-c" and "_daemon.main" in sys.orig_argv[3]:
     import ctypes
-    from raylite._node.requests import Requests
+    from raylite._daemon.requests import Requests
     Requests.fault = lambda *_: ctypes.string_at(8, 2)
     Requests.blunder = lambda *_: 1 / 0
 """
@@ -44,13 +44,13 @@ def sabotaged(start, tmp_path, monkeypatch):
 
 def crash(request):
     with pytest.raises(LocalRayletDiedError) as caught:
-        ray._runtime.current.client.request(request)
+        ray._client.runtime.current.client.request(request)
     return str(caught.value)
 
 
 @needs_gdb
 def test_a_fault_is_reported_to_the_driver_and_dumps_core(sabotaged, gate, start_python):
-    daemon = ray._runtime.current.daemon_pid
+    daemon = ray._client.runtime.current.daemon_pid
     _, limit = resource.prlimit(daemon, resource.RLIMIT_CORE)
     is_plain = not set("|/") & set(Path("/proc/sys/kernel/core_pattern").read_text())
     resource.prlimit(daemon, resource.RLIMIT_CORE, (limit * is_plain, limit))
@@ -89,7 +89,7 @@ def test_an_exception_on_the_loop_is_reported_with_the_last_events(sabotaged):
 
 def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
     log = Path(start(num_cpus=1)["session_dir"], "logs/daemon.log")
-    daemon = ray._runtime.current.daemon_pid
+    daemon = ray._client.runtime.current.daemon_pid
     resource.prlimit(daemon, resource.RLIMIT_CORE, (0, 0))
     (template,) = psutil.Process(daemon).children()
     caught = re.search(r"SigCgt:\s+(\w+)", Path(f"/proc/{template.pid}/status").read_text())[1]
@@ -99,7 +99,7 @@ def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
     text = crash("nodes")
     assert "was killed by SIGQUIT" in text and log.read_text().count(CRASH_MARK) == 1
     assert f"SIGQUIT, sent by pid {os.getpid()}." in text and "\n  #5 " in text
-    assert re.search(r'_node/daemon.py", line \d+ in run', text)
+    assert re.search(r'_daemon/node.py", line \d+ in run', text)
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_an_actor_that_dies_with_its_creator_says_so(start):
 
 def test_results_that_a_dead_worker_left_in_its_ring_count(start, gate, attempts):
     start(num_cpus=1)
-    daemon = psutil.Process(ray._runtime.current.daemon_pid)
+    daemon = psutil.Process(ray._client.runtime.current.daemon_pid)
     actor = Counter.remote()
     pid = ray.get(actor.call.remote(os.getpid))
     refs = [actor.call.remote(gate.hold, 0), *(actor.call.remote(attempts.add) for _ in range(9))]
@@ -170,7 +170,7 @@ def test_workers_killed_at_random_give_right_results_and_no_extra_runs(
     start, tmp_path, max_retries
 ):
     start(num_cpus=3)
-    daemon = psutil.Process(ray._runtime.current.daemon_pid)
+    daemon = psutil.Process(ray._client.runtime.current.daemon_pid)
     rng = random.Random(max_retries)
 
     @ray.remote(max_retries=max_retries)
@@ -245,7 +245,7 @@ def test_a_killed_template_is_replaced_and_its_workers_live_on(start):
 
 def test_templates_killed_while_they_fork_lose_no_work(start):
     start()
-    daemon = psutil.Process(ray._runtime.current.daemon_pid)
+    daemon = psutil.Process(ray._client.runtime.current.daemon_pid)
     for _ in range(3):
         actors = [Counter.remote(index) for index in range(8)]
         template = ray.get(actors[0].call.remote(os.getppid))
@@ -269,7 +269,7 @@ def test_workers_that_cannot_start_fail_their_tasks_with_the_reason(start, tmp_p
 def test_workers_are_forked_unless_exec_is_asked_for(start, monkeypatch, method):
     monkeypatch.setenv("RAYLITE_WORKER_START", method)
     start()
-    is_forked = ray.get(call.remote(lambda: "raylite._worker.template" in sys.modules))
+    is_forked = ray.get(call.remote(lambda: "raylite._worker.fork_server" in sys.modules))
     assert is_forked == (method == "fork")
     assert ray.get(Counter.remote(1).call.remote(lambda: ray.get(echo.remote(2)))) == 2
     with pytest.raises(WorkerCrashedError, match="code 1"):

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 import raylite as ray
-from raylite import _runtime
+from raylite._client import runtime as _runtime
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import WorkerCrashedError
 from support import wait_until
 
 GARBLING_DRIVER = """
     import sys
-    from raylite import _runtime
+    from raylite._client import runtime as _runtime
 
     ray.init(sys.argv[1])
     actor = ray.remote(num_cpus=1)(type("Holder", (), {{"ping": lambda _: 1}})).remote()

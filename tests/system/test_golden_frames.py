@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 import raylite as ray
-from raylite import _runtime
-from raylite._cluster import bulk, handshake
+from raylite._client import runtime as _runtime
 from raylite._core.serialization.decoder import decode
 from raylite._core.serialization.encoder import encode
 from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._daemon.store import bulk
+from raylite._protocol import handshake
 
 FIXTURE = Path(__file__).resolve().parent.parent / f"fixtures/wire-v{PROTOCOL_VERSION}.txt"
 RING_BYTES, RINGS_AT = 128 << 10, 576
@@ -123,7 +124,7 @@ def test_frames_between_nodes(run_script):
     assert bulk._SIZE.pack(5 << 30) == golden("bulk")
     source = """
         import socket
-        from raylite._cluster.connection import Connection
+        from raylite._daemon.net.connection import Connection
         from raylite._core.node.loop import Loop
         from raylite._core.serialization.encoder import encode_plain
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import raylite as ray
-from raylite import _runtime
+from raylite._client import runtime as _runtime
 from raylite.exceptions import ObjectStoreFullError, RayError, RaySystemError
 from support import wait_until
 from support.cgroups import child_cgroup

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import raylite as ray
-from raylite._system import machine
+from raylite._base import machine
 from raylite.exceptions import RaySystemError
 
 MIB = 1 << 20

@@ -33,7 +33,7 @@ BUSY_DRIVER = """
     ray.get([actor.add.remote() for actor in actors])
     ref = call.remote(spin)
     wait_until(mark.exists)
-    print("daemon", ray._runtime.current.daemon_pid)
+    print("daemon", ray._client.runtime.current.daemon_pid)
 """
 
 
@@ -54,7 +54,7 @@ def test_the_session_ends_although_a_child_of_the_driver_keeps_its_socket(start_
         import ctypes, os
         ray.init(num_cpus=1)
         if ctypes.PyDLL(None).fork():
-            print("daemon", ray._runtime.current.daemon_pid)
+            print("daemon", ray._client.runtime.current.daemon_pid)
         os.read(0, 1)
         os._exit(0)
     """)
@@ -96,7 +96,7 @@ def test_a_writer_that_waits_for_room_notices_the_daemons_death(start_script):
     script = start_script("""
         import os, signal, threading
         ray.init(num_cpus=1)
-        daemon = ray._runtime.current.daemon_pid
+        daemon = ray._client.runtime.current.daemon_pid
         os.kill(daemon, signal.SIGSTOP)
         threading.Timer(0.3, os.kill, (daemon, signal.SIGKILL)).start()
         while True:
@@ -247,7 +247,7 @@ def test_titles_say_what_each_process_runs(start, gate):
     actor = Counter.remote()
     worker, template = ray.get(call.remote(lambda: (os.getpid(), os.getppid())))
     actor_pid = ray.get(actor.call.remote(os.getpid))
-    wait_until(has_title(ray._runtime.current.daemon_pid, "daemon"))
+    wait_until(has_title(ray._client.runtime.current.daemon_pid, "daemon"))
     wait_until(has_title(template, "template"))
     refs = [call.options(name="crunch").remote(gate.hold), actor.call.remote(gate.hold)]
     wait_until(has_title(worker, "crunch"))

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from raylite._system.calls import call
-from raylite._system.limits import describe_failure
+from raylite._base.calls import call
+from raylite._base.limits import describe_failure
 from support import wait_until
 from support.seccomp import refusing
 

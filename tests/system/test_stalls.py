@@ -157,7 +157,7 @@ def test_a_timeout_holds_when_the_daemon_does_not_answer(start, gate):
     start()
     ref = call.remote(gate.hold)
     unwatched = ray.get(call.remote(lambda: [ray.put(1)]))[0]
-    daemon = psutil.Process(ray._runtime.current.daemon_pid)
+    daemon = psutil.Process(ray._client.runtime.current.daemon_pid)
     daemon.suspend()
     try:
         with pytest.raises(exceptions.GetTimeoutError, match=f"{daemon.pid}.*does not answer"):

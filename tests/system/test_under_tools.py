@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import raylite as ray
-from raylite._system.tracing import tracer_of
+from raylite._base.tracing import tracer_of
 from raylite.exceptions import RayActorError, RaySystemError, WorkerCrashedError
 from support import has_exited, wait_until
 from support.debugging import needs_gdb
@@ -18,7 +18,7 @@ from support.debugging import needs_gdb
 PROGRAM = """
 import os
 ray.init(num_cpus=1)
-daemon = ray._runtime.current.node["pid"]
+daemon = ray._client.runtime.current.node["pid"]
 print("tracer", open(f"/proc/{daemon}/status").read().split("TracerPid:")[1].split()[0])
 print("leaked", ray.get(ray.remote(lambda: [n for n in os.environ if "_DAEMON_" in n]).remote()))
 print("mark", ray.get(ray.remote(lambda: os.environ.get("MARK")).remote()))

@@ -10,7 +10,7 @@ import pytest
 
 import raylite as ray
 from compat.support import Counter, call
-from raylite import _service
+from raylite._client import service as _service
 from support import wait_until
 
 

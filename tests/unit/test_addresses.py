@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from raylite._cluster import addresses
-from raylite._cluster.addresses import default_ip, format_address, is_local, listen, parse_address
+from raylite._base import addresses
+from raylite._base.addresses import default_ip, format_address, is_local, listen, parse_address
 
 
 @pytest.mark.parametrize(

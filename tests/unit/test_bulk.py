@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raylite._cluster import bulk
+from raylite._daemon.store import bulk
 
 DATA = os.urandom(3_000_001)
 

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from raylite import __version__, _cli
-from raylite._launcher import config, scripts, wheels
-from raylite._launcher.host import Host
-from raylite._launcher.progress import Progress
+from raylite._ops.launcher import config, scripts, wheels
+from raylite._ops.launcher.host import Host
+from raylite._ops.launcher.progress import Progress
 
 ROOT = Path(__file__).resolve().parents[2]
 FOR_RAY = (ROOT / "tests/fixtures/launcher/for_ray.yaml").read_text()

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from raylite._constraints import check_fits_group, constraint, matches
+from raylite._client.constraints import check_fits_group, constraint
+from raylite._client.options import check_actor_options, check_task_options
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
-from raylite._options import check_actor_options, check_task_options
+from raylite._protocol.constraints import matches
 from raylite.util.placement_group import PlacementGroup, _handle, placement_group
 from raylite.util.scheduling_strategies import DoesNotExist, Exists, In, NotIn
 from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
@@ -159,7 +160,7 @@ def test_mistakes(mistake, error, text):
 
 def test_cluster_modules_are_imported_on_demand():
     source = """if True:
-        import sys, raylite, raylite._constraints
+        import sys, raylite, raylite._client.constraints
         names = "cluster_utils", "experimental", "global_state", "util"
         assert not {"numpy", *(f"raylite.{name}" for name in names)} & set(sys.modules)
         assert all(getattr(raylite, name) is sys.modules[f"raylite.{name}"] for name in names)

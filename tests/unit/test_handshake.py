@@ -14,10 +14,10 @@ from contextlib import suppress
 
 import pytest
 
-from raylite._cluster import handshake
-from raylite._cluster.handshake import Credentials, HandshakeError, accept, dial
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._protocol import handshake
+from raylite._protocol.handshake import Credentials, HandshakeError, accept, dial
 
 TOKEN = b"0123456789abcdef-secret"
 PLAIN = Credentials(TOKEN, False)

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 import raylite
-from raylite._runtime_env import archives, ignoring
-from raylite._runtime_env.submission import Submission
+from raylite._client.runtime_env import archives, ignoring
+from raylite._client.runtime_env.submission import Submission
 from raylite.exceptions import RuntimeEnvSetupError
 from support.projects import write_tree
 

@@ -14,9 +14,9 @@ from urllib.parse import quote
 
 import pytest
 
-from raylite._cluster import journal as journal_module
-from raylite._cluster import journal_file, redis_connection
-from raylite._cluster.journal import Journal, open_journal
+from raylite._daemon.head import journal as journal_module
+from raylite._daemon.head import journal_file, redis_connection
+from raylite._daemon.head.journal import Journal, open_journal
 from support import wait_until
 from support.servers import LOGIN, PASSWORD, Redis, steady_port
 
@@ -134,7 +134,7 @@ def test_the_plain_journal_keeps_nothing_and_needs_no_hiredis():
     journal.set("kv", b"a", 1)
     journal.after_commit(lambda: calls.append(1))
     assert (journal.tables, calls) == ({}, [1])
-    source = "import sys; sys.modules['hiredis'] = None; import raylite._cluster.journal"
+    source = "import sys; sys.modules['hiredis'] = None; import raylite._daemon.head.journal"
     subprocess.run([sys.executable, "-c", source], check=True)
 
 

@@ -4,8 +4,8 @@ import socket
 from contextlib import closing
 from types import SimpleNamespace
 
-from raylite._cluster import connection, network
-from raylite._cluster.network import Network
+from raylite._daemon.net import connection, network
+from raylite._daemon.net.network import Network
 from support import wait_until
 
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from raylite._system import log_reader
-from raylite._system.logfile import RotatingLog
+from raylite._base import log_reader
+from raylite._base.logfile import RotatingLog
 
 
 def read_on(folder, place):

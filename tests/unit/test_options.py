@@ -5,20 +5,20 @@ import re
 
 import pytest
 
-from raylite import _options
-from raylite._init_options import check_attach_options as attach
-from raylite._init_options import check_init_options as init
-from raylite._options import actor_resources, check_env_vars, task_resources
-from raylite._options import check_actor_options as actor
-from raylite._options import check_method_options as method
-from raylite._options import check_task_options as task
+from raylite._base import validators
+from raylite._client.init_options import check_attach_options as attach
+from raylite._client.init_options import check_init_options as init
+from raylite._client.options import actor_resources, check_env_vars, task_resources
+from raylite._client.options import check_actor_options as actor
+from raylite._client.options import check_method_options as method
+from raylite._client.options import check_task_options as task
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture(autouse=True)
 def forget_warnings(monkeypatch):
-    monkeypatch.setattr(_options, "_warned", set())
+    monkeypatch.setattr(validators, "_warned", set())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from raylite._core.scheduler.scheduler import TICK_S
-from raylite._node import pacing
+from raylite._daemon import pacing
 
 
 class Daemon:

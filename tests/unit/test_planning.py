@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from raylite._cluster.planning import plan
-from raylite._constraints import matches
+from raylite._daemon.head.planning import plan
+from raylite._protocol.constraints import matches
 
 STRATEGIES = ["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 

@@ -16,8 +16,9 @@ import types
 import cloudpickle
 import pytest
 
-from raylite import _errors, exceptions
-from raylite._errors import pack_task_error, unpack_error
+from raylite import exceptions
+from raylite._client import errors as _errors
+from raylite._client.errors import pack_task_error, unpack_error
 from raylite.exceptions import RayTaskError
 
 needs_311 = pytest.mark.skipif(sys.version_info < (3, 11), reason="needs groups and notes")

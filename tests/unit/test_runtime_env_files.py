@@ -13,9 +13,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from raylite._runtime_env import archives, ignoring, requirements
-from raylite._runtime_env.archives import PackageError
-from raylite._runtime_env.fields import normalize
+from raylite._client.runtime_env import archives, ignoring, requirements
+from raylite._client.runtime_env.archives import PackageError
+from raylite._client.runtime_env.fields import normalize
 from support.projects import list_tree, write_tree
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]

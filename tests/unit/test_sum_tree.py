@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from raylite._core.learning.sum_tree import SumTree
+from raylite.rllib._sum_tree import SumTree
 
 
 def draw(tree, fractions):

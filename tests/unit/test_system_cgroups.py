@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from raylite._system import cgroups, limits, memory
-from raylite._system.memory import MemoryGauge, Usage
+from raylite._base import cgroups, limits, memory
+from raylite._base.memory import MemoryGauge, Usage
 from support.cgroups import child_cgroup
 
 MIB = 1 << 20
@@ -160,14 +160,14 @@ def run_in_cgroup(controller, limit, code):
 
 
 def test_a_real_cpu_quota():
-    code = "from raylite._system.cgroups import *; print(cpu_quota(), default_cpu_count())"
+    code = "from raylite._base.cgroups import *; print(cpu_quota(), default_cpu_count())"
     assert run_in_cgroup("cpu", 50000, code) == "0.5 1\n"
 
 
 def test_a_real_pids_limit():
     code = """if True:
         import os, threading
-        from raylite._system.limits import describe_failure
+        from raylite._base.limits import describe_failure
         for start in (os.fork, threading.Thread().start):
             try:
                 start()
@@ -183,7 +183,7 @@ def test_a_real_memory_limit_counts_shared_memory():
     code = """if True:
         import os
         from raylite._core.node.syscalls import memfd_create
-        from raylite._system.memory import MemoryGauge
+        from raylite._base.memory import MemoryGauge
         gauge = MemoryGauge()
         before = gauge.available_bytes()
         os.posix_fallocate(memfd_create("store"), 0, 32 << 20)

@@ -1,6 +1,6 @@
 import pytest
 
-from raylite._system.gpus import detect_gpu_count, visible_gpu_ids
+from raylite._base.gpus import detect_gpu_count, visible_gpu_ids
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from raylite._system.limits import describe_failure, explain_refusal
+from raylite._base.limits import describe_failure, explain_refusal
 
 PRELUDE = """
 import mmap, os, resource, threading
-from raylite._system.cgroups import read_fields
-from raylite._system.limits import *
+from raylite._base.cgroups import read_fields
+from raylite._base.limits import *
 status = read_fields("/proc/self/status")
 def limit(name, value):
     kind = getattr(resource, "RLIMIT_" + name)
@@ -102,7 +102,7 @@ def test_a_limit_of_the_machine_is_named(tmp_path, error, files, part):
 
 
 def test_a_32_bit_address_space_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("raylite._system.machine.IS_32_BIT", True)
+    monkeypatch.setattr("raylite._base.machine.IS_32_BIT", True)
     assert "64-bit Python" in explain_refusal(MemoryError(), str(tmp_path))
 
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from raylite._system.logfile import RotatingLog
+from raylite._base.logfile import RotatingLog
 
 
 @pytest.mark.parametrize(

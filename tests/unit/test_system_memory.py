@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from raylite._system import memory
+from raylite._base import memory
 
 MIB = 1 << 20
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from raylite._system.sessions import (
+from raylite._base.sessions import (
     Session,
     create_session,
     live_sessions,
@@ -88,7 +88,7 @@ def test_a_session_is_made_even_if_the_link_cannot_be(root):
 
 def test_a_session_lives_as_long_as_the_process_with_its_lock(root):
     older, session = create_session(root), create_session(root)
-    code = "import sys; from raylite._system.sessions import Session\n"
+    code = "import sys; from raylite._base.sessions import Session\n"
     code += "print(Session(sys.argv[1]).lock(), flush=True); input()"
     command = [sys.executable, "-c", code, session.path]
     lock = older.lock()

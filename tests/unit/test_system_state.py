@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from raylite._cluster.tokens import head_token, join_token
-from raylite._system import state
-from raylite._system.sessions import temp_root
+from raylite._base import state
+from raylite._base.sessions import temp_root
+from raylite._base.tokens import head_token, join_token
 from support.mounts import start_with_mounts
 
 TOKEN = b"0123456789abcdef-secret"
@@ -58,7 +58,8 @@ def test_machines_that_share_a_home_have_a_journal_each_whatever_their_names(
     start_python, tmp_path
 ):
     source = """
-        from raylite._system import sessions, state
+        from raylite._base import sessions
+        from raylite._base import state
         print(state.journal_folder(sessions.temp_root(None), 6379))
     """
 
@@ -86,8 +87,9 @@ def test_machines_that_share_a_home_have_a_journal_each_whatever_their_names(
 )
 def test_without_a_usable_home_they_stay_in_the_temp_folder(start_python, home, setup, cause):
     source = """
-        from raylite._cluster import tokens
-        from raylite._system import sessions, state
+        from raylite._base import tokens
+        from raylite._base import sessions
+        from raylite._base import state
         root = sessions.temp_root(None)
         token, path = tokens.head_token(root, None)
         assert tokens.join_token(root, None) == token
@@ -131,8 +133,8 @@ def test_a_new_token_survives_a_power_cut(start_python, tmp_path):
     setup = f"cd {tmp_path}; mkdir after; mount -o loop,commit=600 image home"
     source = """
         import shutil, subprocess
-        from raylite._cluster import tokens
-        from raylite._system.sessions import temp_root
+        from raylite._base import tokens
+        from raylite._base.sessions import temp_root
         token, _ = tokens.head_token(temp_root(None), None)
         shutil.copy("image", "copy")
         subprocess.run("mount -o loop copy after".split(), check=True)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raylite._cluster.tokens import head_token, join_token
+from raylite._base.tokens import head_token, join_token
 
 TOKEN = "0123456789abcdef-secret"
 

@@ -10,8 +10,8 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from raylite import _unpicklable
-from raylite._unpicklable import explain_unpicklable
+from raylite._client import unpicklable as _unpicklable
+from raylite._client.unpicklable import explain_unpicklable
 
 LOCK = threading.Lock()
 

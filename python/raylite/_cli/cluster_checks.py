@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 import raylite
-from raylite import _inquiry
+from raylite._base.checkup import Finding, word_bits
+from raylite._base.memory import format_bytes
 from raylite._cli import inspecting
 from raylite._cli.text import counted, duration
-from raylite._runtime import Runtime
-from raylite._system.checkup import Finding, word_bits
-from raylite._system.memory import format_bytes
+from raylite._client import state_queries
+from raylite._client.runtime import Runtime
 
 Node = dict[str, Any]
 Placed = tuple[Node | None, Finding]  # With no node, it is about the whole cluster.
@@ -62,7 +62,7 @@ def label(node: Node) -> str:
 def examine_cluster(runtime: Runtime, own: dict[str, str], options: dict[str, Any]) -> list[Placed]:
     nodes, timeout_s = inspecting.all_nodes(options), options["timeout"]
     living = [node for node in nodes if node["Alive"]]
-    ask = partial(_inquiry.ask, runtime, "checkup", timeout_s=timeout_s)
+    ask = partial(state_queries.ask, runtime, "checkup", timeout_s=timeout_s)
     asked_at = time.time()
     (machines, answered_at), dials, tasks = inspecting.together(
         lambda: (ask("machine", 0), time.time()),

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from raylite import exceptions
+from raylite._base.limits import describe_failure
 from raylite._cli.text import safe
-from raylite._system.limits import describe_failure
 
 ANSWER_S = 30.0
 

@@ -13,10 +13,10 @@ import sys
 import time
 from typing import Any
 
-from raylite import _lifecycle
+from raylite._api import lifecycle
 from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
 from raylite._cli.launcher import add_name_flag
-from raylite._init_options import check_init_options
+from raylite._client.init_options import check_init_options
 
 _JSON_FIELDS = "link", "host", "port", "token", "token_file", "pid"
 
@@ -53,14 +53,14 @@ def run(options: dict[str, Any]) -> None:
 
     check_init_options({name: options[name] for name in ("dashboard_host", "dashboard_port")})
     if options["file"] or options["cluster_name"]:
-        from raylite._launcher.commands import run_dashboard
+        from raylite._ops.launcher.commands import run_dashboard
 
         return run_dashboard(options)
-    target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
+    target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
     is_guest = isinstance(target, tuple)
     if is_guest and options["stop"]:
         raise Failure("This machine has no node of that cluster. Run it where the dashboard is.")
-    with _lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
+    with lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
         if options["stop"]:
             had_one = runtime.client.request("stop_dashboard", timeout_s=ANSWER_S)
             text = "Stopped the dashboard." if had_one else "The node has no dashboard."

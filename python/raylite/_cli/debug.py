@@ -12,11 +12,11 @@ import shlex
 import sys
 from typing import Any
 
-from raylite import _lifecycle
+from raylite._api import lifecycle
+from raylite._base.sessions import Session, live_sessions, temp_root
 from raylite._cli.common import Failure, add_temp_dir, warn
 from raylite._cli.stop import daemon_pid
-from raylite._node import launch
-from raylite._system.sessions import Session, live_sessions, temp_root
+from raylite._client import launch
 
 _VOUCHER_S = 60.0
 
@@ -47,11 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
-    from raylite._debug import tools
-    from raylite._system.tracing import describe_refusal, tracer_of
+    from raylite._base.tools import choice
+    from raylite._base.tracing import describe_refusal, tracer_of
 
-    debugger = tools.split("--debugger", options["debugger"])
-    command = [*tools.gdb_command(debugger), *["-batch"] * options["batch"]]
+    debugger = choice.split("--debugger", options["debugger"])
+    command = [*choice.gdb_command(debugger), *["-batch"] * options["batch"]]
     if options["core"] is None:
         pid, session = _find(options["node"], temp_root(options["_temp_dir"]))
         command += ["-p", str(pid)]
@@ -68,7 +68,7 @@ def run(options: dict[str, Any]) -> None:
             warn("Only `raylite debug` itself keeps a paused node in its cluster.")
         print(shlex.join(command))
         return
-    tools.require_program(debugger[0])
+    choice.require_program(debugger[0])
     if options["core"] is None:
         if not tracer_of(pid):
             _announce(session)
@@ -80,7 +80,7 @@ def run(options: dict[str, Any]) -> None:
 
 def _announce(session: Session) -> None:
     try:
-        with _lifecycle.visit(session) as runtime:
+        with lifecycle.visit(session) as runtime:
             problem = runtime.client.request("expect_debugger", timeout_s=_VOUCHER_S)
     except (TimeoutError, ConnectionError) as error:
         problem = str(error)

@@ -13,10 +13,11 @@ import socket
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from raylite import _lifecycle, exceptions
+from raylite import exceptions
+from raylite._api import lifecycle
+from raylite._base.sessions import live_sessions, temp_root
 from raylite._cli import inspecting, text
 from raylite._cli.common import Failure
-from raylite._system.sessions import live_sessions, temp_root
 
 if TYPE_CHECKING:
     from raylite._cli.cluster_checks import Placed
@@ -39,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
+    from raylite._base.checkup import Finding, Machine, examine
     from raylite._cli import cluster_checks
-    from raylite._system.checkup import Finding, Machine, examine
 
     if None not in (options["head"], options["address"]):
         raise ValueError("Give the address once: as ADDRESS, or with --address.")
@@ -55,7 +56,7 @@ def run(options: dict[str, Any]) -> None:
     found.append(cluster_checks.check_libraries(own))
     rows = [_row("machine", None, each) for each in found]
 
-    is_named = options["address"] or _lifecycle.address_from_environment()
+    is_named = options["address"] or lifecycle.address_from_environment()
     if root is not None and (is_named or live_sessions(root)):
         for node, finding in _examine_cluster(own, options):
             rows.append(_row("cluster" if node is None else "node", node, finding))
@@ -73,8 +74,8 @@ def run(options: dict[str, Any]) -> None:
 
 
 def _examine_cluster(own: dict[str, str], options: dict[str, Any]) -> list[Placed]:
+    from raylite._base.checkup import Finding
     from raylite._cli.cluster_checks import examine_cluster
-    from raylite._system.checkup import Finding
 
     try:
         with inspecting.attached(options) as runtime:

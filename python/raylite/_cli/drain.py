@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from raylite import _lifecycle
+from raylite._api import lifecycle
+from raylite._base.sessions import temp_root
 from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
 from raylite._cli.inspecting import TIMEOUT_S, find_node, node_address
-from raylite._node import launch
-from raylite._system.sessions import temp_root
+from raylite._client import launch
 
 ALIASES = ("drain-node",)  # Ray's name, and its flags are taken too.
 
@@ -33,10 +33,8 @@ def run(options: dict[str, Any]) -> None:
     if len(names) > 1:
         raise ValueError("Name one node, either as NODE or with --node-id.")
     name = names.pop() if names else _own_node_id(options["_temp_dir"])
-    target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
-    with _lifecycle.visit(
-        target, options["_temp_dir"], options["token_file"], TIMEOUT_S
-    ) as runtime:
+    target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
+    with lifecycle.visit(target, options["_temp_dir"], options["token_file"], TIMEOUT_S) as runtime:
         node = find_node(name, runtime.client.request("nodes", timeout_s=ANSWER_S))
         label = f"{node['NodeID'][:12]} ({node_address(node)})"
         print(

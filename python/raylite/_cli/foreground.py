@@ -16,15 +16,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from raylite import _lifecycle, exceptions
+from raylite import exceptions
+from raylite._api import lifecycle
+from raylite._base import log_reader
+from raylite._base.daemon_exit import describe_daemon_exit
+from raylite._base.logfile import log_tail
+from raylite._base.sessions import Session
 from raylite._cli.common import Failure
 from raylite._cli.text import safe
-from raylite._node import launch
-from raylite._node.daemon_exit import describe_daemon_exit
-from raylite._runtime import Runtime
-from raylite._system import log_reader
-from raylite._system.logfile import log_tail
-from raylite._system.sessions import Session
+from raylite._client import launch
+from raylite._client.runtime import Runtime
 
 _RETRY_S = 0.5
 _REMIND_S = 60.0
@@ -98,7 +99,7 @@ def _handle_signals(handler: Callable[[int, Any], Any]) -> None:
 
 
 def _await_head(cluster: dict[str, Any]) -> None:
-    from raylite._cluster.addresses import format_address
+    from raylite._base.addresses import format_address
 
     said_at = None
     while (problem := _why_no_head(cluster)) is not None:
@@ -111,7 +112,7 @@ def _await_head(cluster: dict[str, Any]) -> None:
 
 def _why_no_head(cluster: dict[str, Any]) -> str | None:
     """Return None if it answers. Raise if waiting would not help, as with a wrong token."""
-    from raylite._cluster import handshake
+    from raylite._protocol import handshake
 
     credentials = handshake.Credentials(cluster["token"], cluster["tls"])
     hello = {"purpose": "probe", "key": 0, "target": 0, "cluster": ""}
@@ -134,7 +135,7 @@ def _reap() -> dict[int, int]:
 
 def _drain(session: Session, give_up: Callable[[str], None]) -> None:
     try:
-        with _lifecycle.visit(session) as runtime:
+        with lifecycle.visit(session) as runtime:
             threading.Thread(target=_watch_head, args=(runtime, give_up), daemon=True).start()
             request, node_id = runtime.client.request, runtime.node["node_id"]
             if request("drain", node_id, False) is not None:

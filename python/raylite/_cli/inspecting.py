@@ -13,13 +13,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from raylite import _lifecycle, _runtime
+from raylite._api import lifecycle
+from raylite._base.addresses import format_address
+from raylite._base.sessions import Session, live_sessions, temp_root
 from raylite._cli.common import Failure, add_cluster_flags, warn
 from raylite._cli.text import indented, table
-from raylite._cluster.addresses import format_address
-from raylite._node import launch
-from raylite._runtime import Runtime
-from raylite._system.sessions import Session, live_sessions, temp_root
+from raylite._client import launch
+from raylite._client import runtime as _runtime
+from raylite._client.runtime import Runtime
 
 TIMEOUT_S = 8.0
 
@@ -66,13 +67,11 @@ def attached(options: dict[str, Any]) -> Iterator[Runtime]:
     """Make a visit this process's link, which `raylite.util.state` then uses."""
     from raylite.util.state.exception import RayStateApiException
 
-    target = _lifecycle.find_cluster(options["address"], options["_temp_dir"])
+    target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
     _mention_other_sessions(target, options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    visit = _lifecycle.visit(
-        target, options["_temp_dir"], options["token_file"], options["timeout"]
-    )
+    visit = lifecycle.visit(target, options["_temp_dir"], options["token_file"], options["timeout"])
     with visit as runtime, warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = partial(_warn_once, {})

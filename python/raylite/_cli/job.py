@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from raylite._cli.common import Failure, add_cluster_flags, add_ignored, add_log_flags, json_value
 from raylite._cli.text import clip, safe, safe_in_colour, table
-from raylite._jobs import OUTPUT_HEADING
+from raylite._protocol.jobs import OUTPUT_HEADING
 
 if TYPE_CHECKING:
-    from raylite._jobs.link import JobLink, Record
+    from raylite._client.jobs.link import JobLink, Record
 
 _QUIET_S = 2.0  # A job that starts within this time needs no word on why it has not.
 _SHOWN_CHARACTERS = 60
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
-    from raylite._jobs.link import JobError, JobLink
+    from raylite._client.jobs.link import JobError, JobLink
 
     if options["action"] is _submit:
         options["entrypoint"] = _command_line(options["entrypoint"])
@@ -117,7 +117,7 @@ def _logs(link: JobLink, options: dict[str, Any]) -> None:
 
 def _stop(link: JobLink, options: dict[str, Any]) -> None:
     """End a job, and every process that it has started."""
-    from raylite._jobs.link import POLL_S
+    from raylite._client.jobs.link import POLL_S
 
     link.stop(options["id"])
     record, started_at, has_said = link.record(options["id"]), time.monotonic(), False
@@ -166,7 +166,7 @@ def _row(record: Record) -> list[str]:
 
 
 def _show_output(link: JobLink, name: str, follows: bool) -> Record:
-    from raylite._jobs.link import JobError
+    from raylite._client.jobs.link import JobError
 
     started_at, said = time.monotonic(), None
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -207,11 +207,11 @@ def _command_line(words: list[str]) -> str:
 
 
 def _read_yaml(path: str) -> Any:
-    from raylite import _yaml
-    from raylite._extras import import_extra
+    from raylite._base import yaml_files
+    from raylite._base.extras import import_extra
 
     try:
-        text = _yaml.read_text(path, "runtime_env file")
+        text = yaml_files.read_text(path, "runtime_env file")
         with suppress(ValueError):
             return json.loads(text)
         yaml = import_extra("yaml", "A runtime_env in YAML", "launcher")
@@ -219,6 +219,6 @@ def _read_yaml(path: str) -> Any:
         hint = " For JSON itself, use --runtime-env-json." * path.lstrip().startswith("{")
         raise argparse.ArgumentTypeError(f"{error}{hint}") from None
     try:
-        return yaml.load(_yaml.tidy(text), _yaml.loader_class())
+        return yaml.load(yaml_files.tidy(text), yaml_files.loader_class())
     except yaml.YAMLError as error:
-        raise argparse.ArgumentTypeError(_yaml.describe_error(error, path)) from None
+        raise argparse.ArgumentTypeError(yaml_files.describe_error(error, path)) from None

@@ -52,7 +52,7 @@ def main(name: str, arguments: list[str]) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
     options = vars(known)
     options["words"] = [*options.get("words", ()), *rest]
-    from raylite._launcher import commands
+    from raylite._ops.launcher import commands
 
     command = getattr(commands, f"run_{name.replace('-', '_')}")
     return common.run(parser, command, options) or int(options.get("exit_code", 0))

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from raylite._base.memory import format_bytes
 from raylite._cli import inspecting, text
 from raylite._cli.common import Failure
-from raylite._system.memory import format_bytes
 
 NAME = "list"
 

@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from raylite import _inquiry, _runtime
+from raylite._base.log_reader import is_plain_name
+from raylite._base.memory import format_bytes
 from raylite._cli import inspecting, text
 from raylite._cli.common import Failure, warn
-from raylite._system.log_reader import is_plain_name
-from raylite._system.memory import format_bytes
+from raylite._client import runtime as _runtime
+from raylite._client import state_queries
 
 _EXAMPLES = """
     raylite logs                          list every node's logs, and who wrote them
@@ -155,7 +156,7 @@ def _list_files(node_id: str | None, options: dict[str, Any]) -> list[dict[str, 
     from raylite.util.state._logs import natural_order
 
     runtime, timeout_s = _runtime.require(), options["timeout"]
-    answers, gaps = _inquiry.ask(runtime, "logs", "list", node_id=node_id, timeout_s=timeout_s)
+    answers, gaps = state_queries.ask(runtime, "logs", "list", node_id=node_id, timeout_s=timeout_s)
     if not answers:
         raise Failure(" ".join(gaps.values()))
     files = []

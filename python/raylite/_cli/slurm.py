@@ -48,10 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
-    from raylite._init_options import check_init_options
-    from raylite._node.launch import uses_tls
-    from raylite._slurm.ranks import Rank
-    from raylite._slurm.step import Step
+    from raylite._client.init_options import check_init_options
+    from raylite._client.launch import uses_tls
+    from raylite._ops.slurm.ranks import Rank
+    from raylite._ops.slurm.step import Step
 
     command = options.pop("entrypoint")
     command = command[command[:1] == ["--"] :]

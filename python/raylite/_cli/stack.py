@@ -18,9 +18,7 @@ _EXAMPLES = """
     raylite stack --actor Trainer    one actor, by id, name or class
     raylite stack --node pi-3 --pid 4242
 """
-_PLUMBING = re.compile(
-    r"/raylite/(_worker/\w+|_local/\w+|_service)\.py$|^<string>$|/threading\.py$"
-)
+_PLUMBING = re.compile(r"/raylite/(_worker/[\w/]+|_client/service)\.py$|^<string>$|/threading\.py$")
 _LOOP = re.compile(r"/asyncio/(base_events|events)\.py$|/selectors\.py$")
 _SHOWN_PROCESSES = 8
 _SHOWN_TASKS = 3

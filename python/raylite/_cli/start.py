@@ -13,12 +13,12 @@ import sys
 from functools import partial
 from typing import Any
 
+from raylite._base.addresses import parse_address
+from raylite._base.sessions import Session, temp_root
 from raylite._cli import foreground, start_tools
 from raylite._cli.common import add_ignored, add_temp_dir, add_tls_flags, json_value, warn
-from raylite._cluster.addresses import parse_address
-from raylite._init_options import check_init_options, wants_dashboard
-from raylite._node import launch
-from raylite._system.sessions import Session, temp_root
+from raylite._client import launch
+from raylite._client.init_options import check_init_options, wants_dashboard
 
 DEFAULT_PORT = 6379
 _NO_ISOLATION = "Set limits on the cgroup or container that raylite runs in."
@@ -122,7 +122,7 @@ def run(options: dict[str, Any]) -> None:
     if tool is not None:
         start_tools.run(tool)
     elif is_in_process:
-        from raylite._debug import in_process
+        from raylite._ops.debug import in_process
 
         in_process.run(options, cluster, announce)
     else:

@@ -61,9 +61,9 @@ class _Wish(argparse.Action):
 
 def run(wish: Wish) -> None:
     """Print the daemon's command, or become it. The other flags have been checked."""
-    from raylite._debug import tools
+    from raylite._base.tools import choice
 
-    tool = tools.choose(wish.gdb, wish.wrap, wish.print_command, ("--gdb", "--wrap"))
+    tool = choice.choose(wish.gdb, wish.wrap, wish.print_command, ("--gdb", "--wrap"))
     assert tool is not None
     arguments, password = _without_secrets(wish.typed)
     command = [*tool.prefix, sys.executable, "-m", "raylite.start", *arguments, "--in-process"]
@@ -88,7 +88,7 @@ def _without_secrets(typed: list[str]) -> tuple[list[str], bytes | None]:
     """Return arguments that work in any folder and ask for no tool, and the password for Redis."""
     from urllib.parse import unquote_to_bytes, urlsplit
 
-    from raylite._cluster.journal_redis import RedisBackend
+    from raylite._daemon.head.journal_redis import RedisBackend
 
     parser = Parser(add_help=False)
     add_arguments(parser)

@@ -10,8 +10,8 @@ from typing import Any
 
 from raylite._cli import inspecting, text
 from raylite._cli.common import Failure
-from raylite._node.launch import describe_silence
-from raylite._runtime import Runtime
+from raylite._client.launch import describe_silence
+from raylite._client.runtime import Runtime
 
 _EXAMPLES = """
     raylite status                 this machine's node, or else a program's local session

@@ -14,12 +14,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from raylite import _control
+from raylite._base.exits import has_exited, open_pidfd
+from raylite._base.sessions import Session, temp_root
 from raylite._cli.common import Failure, add_temp_dir, warn
+from raylite._client import launch
 from raylite._core.node.syscalls import pidfd_send_signal
-from raylite._node import launch
-from raylite._system.exits import has_exited, open_pidfd
-from raylite._system.sessions import Session, temp_root
+from raylite._protocol import control
 
 _LISTEN_S = 5.0  # A daemon has no socket while it starts or stops.
 _KILL_S = 10.0
@@ -129,7 +129,7 @@ def daemon_pid(session: Session) -> int | None:
     while session.is_live():
         try:
             with session.connect() as sock:
-                pid, uid = _control.peer_of(sock)
+                pid, uid = control.peer_of(sock)
         except (FileNotFoundError, ConnectionError):
             # One that waits to join its cluster again has no socket for as long as that takes.
             recorded = launch.node_record(session).get("pid")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from raylite._base.memory import format_bytes
 from raylite._cli import inspecting, listing, text
-from raylite._system.memory import format_bytes
 
 _EXAMPLES = """
     raylite summary tasks     how many attempts of each wait, run, have finished or have failed

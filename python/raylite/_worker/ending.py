@@ -2,7 +2,7 @@
 
 The main thread unwinds first, since its frames hold the actor. It then runs the actor's own
 clean-up, waits for threads, runs the exit handlers, and leaves the rest to Python's finalisation.
-`raylite._node.worker_exits` keeps the time.
+`raylite._daemon.workers.exits` keeps the time.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, NoReturn
 from raylite._core.client.interpreter import exit_without_finalising, prepare_to_finalise
 
 if TYPE_CHECKING:
-    from raylite._runtime import Runtime
+    from raylite._client.runtime import Runtime
 
 _INTERRUPT = signal.SIGRTMIN + 7
 _BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
@@ -133,7 +133,7 @@ class Ending:
             raise WorkerEnded
 
 
-def note_template_modules() -> None:
+def note_fork_server_modules() -> None:
     """These keep nothing that is lost without Python's finalisation."""
     _TEMPLATE_MODULES.update(sys.modules)
 

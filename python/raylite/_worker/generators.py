@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from raylite._client.generators import DynamicItems
 from raylite._core.client.results import get
-from raylite._generators import DynamicItems
 
 if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef

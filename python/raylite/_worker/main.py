@@ -20,12 +20,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from setproctitle import setproctitle
 
-from raylite import _control, _runtime
+from raylite._base.green_threads import refuse_green_threads
+from raylite._base.limits import describe_failure, explain_refusal
+from raylite._client import runtime as _runtime
+from raylite._client.errors import pack_task_error
+from raylite._client.stack_capture import allow_dumps
 from raylite._core.client.execution import Call, DependencyFailed, Executor
-from raylite._errors import pack_task_error
-from raylite._stack_capture import allow_dumps
-from raylite._system.green_threads import refuse_green_threads
-from raylite._system.limits import describe_failure, explain_refusal
+from raylite._protocol import control
 from raylite._worker.callees import Routine
 from raylite._worker.ending import Ending, WorkerEnded
 
@@ -49,12 +50,12 @@ class Identity(NamedTuple):
 
 
 def main() -> None:
-    run(_control.inherited_socket())
+    run(control.inherited_socket())
 
 
 def run(sock: socket.socket) -> NoReturn:
-    (_, welcome), fds = _control.receive(sock)
-    _control.die_with(sock.fileno())
+    (_, welcome), fds = control.receive(sock)
+    control.die_with(sock.fileno())
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)
     # A multiprocessing pool ends its children with SIGTERM, and that is no crash.
@@ -196,7 +197,7 @@ class Worker:
         with suppress(OSError):
             os.chdir(job["folder"])
         if self._runtime.node["layout"] is not None or "PYTHONPATH" in env_vars:
-            from raylite._runtime_env.activation import activate
+            from raylite._worker.runtime_env.activation import activate
 
             self.first_folders = activate(self._runtime, env_vars)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from raylite import _definitions
+from raylite._client import definitions
 from raylite._core.client.submission import expire_definitions
 
 __all__ = ["install", "is_installed"]
@@ -44,10 +44,10 @@ def install() -> None:
     others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if others[0] != _PATH:
         os.environ["PYTHONPATH"] = os.pathsep.join([_PATH, *others] if any(others) else [_PATH])
-    _definitions.stands_for_ray = True
+    definitions.stands_for_ray = True
     expire_definitions()
 
 
 def is_installed() -> bool:
     """Return whether `import ray` means raylite in this process."""
-    return _definitions.stands_for_ray
+    return definitions.stands_for_ray

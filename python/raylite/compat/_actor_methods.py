@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import MethodType
 from typing import Any
 
-from raylite import _actor_interface, _runtime
+from raylite._client import actor_interface, runtime
 from raylite.actor import exit_actor
 
 
@@ -24,11 +24,11 @@ class _EveryActor:
 
 
 @lru_cache(maxsize=256)
-def with_ray_methods(interface: bytes) -> _actor_interface.Interface:
+def with_ray_methods(interface: bytes) -> actor_interface.Interface:
     """Return this interface with those methods, except any that its class defines itself."""
     class_name, methods, *rest = pickle.loads(interface)
-    methods = {**_actor_interface.find_methods(_EveryActor), **methods}
-    return _actor_interface.load_interface(_runtime.dumps((class_name, methods, *rest)))
+    methods = {**actor_interface.find_methods(_EveryActor), **methods}
+    return actor_interface.load_interface(runtime.dumps((class_name, methods, *rest)))
 
 
 def bind(instance: object, name: str) -> Any:

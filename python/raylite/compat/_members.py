@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from raylite import ObjectRef
-from raylite._errors import _ARGS, _Combined
+from raylite._client.errors import _ARGS, _Combined
 from raylite.actor import ActorClass, ActorHandle, ActorMethod
 from raylite.remote_function import RemoteFunction
 

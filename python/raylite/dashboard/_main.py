@@ -12,10 +12,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import quote
 
-from raylite import _control, _lifecycle, _runtime, exceptions
-from raylite._cluster import tokens
-from raylite._cluster.addresses import format_address
-from raylite._system.sessions import Session
+from raylite import exceptions
+from raylite._api import lifecycle
+from raylite._base import tokens
+from raylite._base.addresses import format_address
+from raylite._base.sessions import Session
+from raylite._client import runtime as _runtime
+from raylite._protocol import control
 
 DEFAULT_PORT = 8265
 _PORTS_TO_TRY = 50
@@ -23,21 +26,21 @@ _EXTRA = "anyio", "click", "h11", "prometheus_client", "starlette", "uvicorn"
 
 
 def main() -> None:
-    sock = _control.inherited_socket()
-    (path, node_ip, settings), _ = _control.receive(sock)
-    _control.die_with(sock.fileno())
+    sock = control.inherited_socket()
+    (path, node_ip, settings), _ = control.receive(sock)
+    control.die_with(sock.fileno())
     with ExitStack() as stack:
         try:
             from raylite.dashboard import _server
 
             token = _token(settings["token_file"])
             listener = listen(settings["host"], settings["port"])
-            runtime = _runtime.current = stack.enter_context(_lifecycle.visit(Session(path)))
+            runtime = _runtime.current = stack.enter_context(lifecycle.visit(Session(path)))
         except ImportError as error:
-            _control.send(sock, (_describe_import(error),))
+            control.send(sock, (_describe_import(error),))
             return
         except (OSError, exceptions.RayError) as error:
-            _control.send(sock, (str(error),))
+            control.send(sock, (str(error),))
             return
         runtime.service.handlers["report"] = lambda _: None  # The page shows them.
         warnings.simplefilter("ignore")  # Likewise the nodes that do not answer.
@@ -46,7 +49,7 @@ def main() -> None:
         names = [*settings["names"], settings["host"]]
         if not ipaddress.ip_address(facts["bound"]).is_loopback:
             names += [socket.gethostname(), f"{socket.gethostname()}.local"]
-        _server.serve(listener, token, names, lambda: _control.send(sock, (facts,)))
+        _server.serve(listener, token, names, lambda: control.send(sock, (facts,)))
 
 
 def listen(host: str, port: int | None, first_port: int = DEFAULT_PORT) -> socket.socket:

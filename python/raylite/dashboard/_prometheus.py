@@ -11,8 +11,8 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from raylite import _inquiry
-from raylite._metric_sheet import Family, Tags
+from raylite._client import state_queries
+from raylite._client.metrics_buffer import Family, Tags
 from raylite.dashboard._queries import ANSWER_S, Query, Survey
 from raylite.util import state
 
@@ -143,12 +143,12 @@ def _of_users(survey: Survey) -> Iterator[Metric]:
 
 
 def _users_metrics(survey: Survey) -> list[tuple[Family, list[tuple[Tags, list[float]]]]]:
-    with _inquiry.reach() as runtime:
-        sent = _inquiry.ask(runtime, "metrics", "send", timeout_s=survey.timeout_s())
+    with state_queries.reach() as runtime:
+        sent = state_queries.ask(runtime, "metrics", "send", timeout_s=survey.timeout_s())
         survey.note(sent.gaps.values())
         found = []
         for head in (node_id for node_id, is_head in sent.values.items() if is_head):
-            read = _inquiry.ask(runtime, "metrics", "read", node_id=head, timeout_s=ANSWER_S)
+            read = state_queries.ask(runtime, "metrics", "read", node_id=head, timeout_s=ANSWER_S)
             survey.note(read.gaps.values())
             found += read.values.get(head, [])
     return [(Family(*fields), series) for fields, series in found]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from raylite import _inquiry
+from raylite._client import state_queries
 from raylite.dashboard._queries import ANSWER_S, Missing, Query, Survey
 from raylite.util import state
 
@@ -36,8 +36,8 @@ def experiment(query: Query) -> dict[str, Any]:
 
 
 def _read(survey: Survey, key: str | None) -> list[tuple[dict[str, Any], list[bytes]]]:
-    with _inquiry.reach() as runtime:
-        answers = _inquiry.ask(runtime, "experiments", key, timeout_s=ANSWER_S)
+    with state_queries.reach() as runtime:
+        answers = state_queries.ask(runtime, "experiments", key, timeout_s=ANSWER_S)
     survey.note(answers.gaps.values())
     found = [
         ({**json.loads(summary), "age_s": age_s}, trials)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite import _runtime, exceptions
-from raylite._lifecycle import is_initialized
-from raylite._options import OptionTypeError, show
+from raylite import exceptions
+from raylite._api.lifecycle import is_initialized
+from raylite._base.validators import OptionTypeError, show
+from raylite._client import runtime
 
 __all__ = [
     "_internal_kv_del",
@@ -66,9 +67,9 @@ def _internal_kv_list(prefix: str | bytes, *, namespace: str | bytes | None = No
 
 def _ask(name: str, namespace: str | bytes | None, *arguments: object) -> Any:
     space = b"" if namespace is None else _bytes("namespace", namespace)
-    if _runtime.current is None:
+    if runtime.current is None:
         raise exceptions.RaySystemError("raylite is not running. Call init() to use its store.")
-    return _runtime.current.client.request(name, space, *arguments)
+    return runtime.current.client.request(name, space, *arguments)
 
 
 def _bytes(name: str, value: object) -> bytes:

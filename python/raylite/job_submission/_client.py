@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from raylite._jobs.link import JobError, JobLink
-from raylite._jobs.orders import check_metadata
-from raylite._options import warn_ignored
+from raylite._base.validators import warn_ignored
+from raylite._client.jobs.link import JobError, JobLink
+from raylite._client.jobs.orders import check_metadata
 from raylite.job_submission._details import JobDetails, JobStatus, details_of, details_of_driver
 
 _API_VERSION = "4"  # That of Ray's job server, whose features these are.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from raylite._system import durable
+from raylite._base import durable
 from raylite.rllib import _standalone
 from raylite.rllib._networks import MLP, Array
 from raylite.rllib._notices import notice

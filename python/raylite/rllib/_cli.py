@@ -13,9 +13,9 @@ from typing import Any
 
 import raylite
 from raylite import tune
+from raylite._base.extras import missing
+from raylite._base.validators import require, show, suggest
 from raylite._cli import common
-from raylite._extras import missing
-from raylite._options import require, show, suggest
 from raylite.rllib import _checkpoints, _envs, _results, _settings, _yaml
 from raylite.rllib._notices import notice
 from raylite.rllib.algorithms.algorithm import Algorithm

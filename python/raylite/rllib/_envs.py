@@ -9,9 +9,9 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from raylite._extras import import_extra, missing
-from raylite._options import suggest
-from raylite._signatures import signature
+from raylite._base.extras import import_extra, missing
+from raylite._base.signatures import signature
+from raylite._base.validators import suggest
 from raylite.rllib.env import EnvContext
 from raylite.tune.registry import get_env_creator
 

@@ -11,10 +11,10 @@ import numpy as np
 
 import raylite
 from raylite import exceptions
-from raylite._core.learning.sum_tree import SumTree
 from raylite.rllib._crew import LOSSES
 from raylite.rllib._networks import Array
 from raylite.rllib._returns import Transitions
+from raylite.rllib._sum_tree import SumTree
 
 _AHEAD = 2  # Draws that each shard has under way, so that the learner need not wait for one.
 

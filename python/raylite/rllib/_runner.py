@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raylite._options import show
+from raylite._base.validators import show
 from raylite.rllib._envs import EnvSource
 from raylite.rllib._networks import Array, Moments
 from raylite.rllib._notices import notice

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raylite._options import flag, ignored, optional, quantity, refused, require, show
+from raylite._base.validators import flag, ignored, optional, quantity, refused, require, show
 
 Rule = Callable[[str, Any], object]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from raylite._extras import import_extra
-from raylite._options import show
+from raylite._base.extras import import_extra
+from raylite._base.validators import show
 from raylite.rllib._networks import Array
 
 torch = import_extra("torch", "A model for images, a custom model or a GPU", "torch")

@@ -6,9 +6,9 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from raylite._extras import import_extra
-from raylite._options import show
-from raylite._yaml import describe_error, loader_class, read_text, tidy
+from raylite._base.extras import import_extra
+from raylite._base.validators import show
+from raylite._base.yaml_files import describe_error, loader_class, read_text, tidy
 
 
 def read_file(path: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from raylite._options import nonempty_text, show, suggest
+from raylite._base.validators import nonempty_text, show, suggest
 
 __all__ = ["ModelCatalog"]
 

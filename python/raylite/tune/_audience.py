@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from raylite._base.validators import require
 from raylite._core.serialization import cloudpickling
-from raylite._options import require
 from raylite.tune import _disk
 from raylite.tune._plan import Plan, Request
 from raylite.tune.callback import Callback

@@ -16,7 +16,8 @@ from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from raylite import _runtime, exceptions
+from raylite import exceptions
+from raylite._client import runtime as _runtime
 from raylite.tune import result as keys
 from raylite.tune._values import brief, flatten_dict, number, score
 from raylite.tune.trial import Trial

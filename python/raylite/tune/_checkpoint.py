@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raylite._options import refused, require
+from raylite._base.validators import refused, require
 from raylite.tune import _disk
 
 _METADATA_FILE = ".metadata.json"

@@ -9,7 +9,7 @@ from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
-from raylite._options import flag, ignored, nonempty_text, optional, require, show
+from raylite._base.validators import flag, ignored, nonempty_text, optional, require, show
 from raylite.tune._checkpoint import local_path, refuse_filesystem
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import raylite
-from raylite._options import require, suggest
+from raylite._base.validators import require, suggest
 from raylite.tune import _disk, _session, _wrappers
 from raylite.tune import result as keys
 from raylite.tune._attempt import Attempt

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from raylite._system.durable import sync
+from raylite._base.durable import sync
 
 TO_RESTORE = "Then Tuner.restore() goes on with the experiment, whose folder may be moved first."
 TO_MOVE_TEMP = "TMPDIR chooses the folder for temporary files."
@@ -42,7 +42,7 @@ def writing(folder: str | os.PathLike[str], then: str = "") -> Iterator[None]:
     except OSError as error:
         if error.errno not in _DISK_ERRORS:
             raise
-        from raylite._system.limits import explain_refusal
+        from raylite._base.limits import explain_refusal
 
         cause, folder = os.strerror(error.errno), os.path.abspath(folder)
         remedy = explain_refusal(OSError(error.errno, cause, folder)) or _CHECK_DISK

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import raylite
 import raylite.util
-from raylite._options import show
+from raylite._base.validators import show
 from raylite.tune import _disk, _parcels, _session, registry
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint

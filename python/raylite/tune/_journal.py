@@ -18,7 +18,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from raylite._system import durable
+from raylite._base import durable
 from raylite.tune import _disk
 from raylite.tune._values import to_json
 from raylite.tune.error import TuneError

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from raylite._system import durable
+from raylite._base import durable
 from raylite.tune import _disk, _journal
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint

@@ -12,7 +12,7 @@ import shutil
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from raylite._system import durable
+from raylite._base import durable
 from raylite.tune import _disk, _journal
 from raylite.tune import result as keys
 from raylite.tune._config import ResumeConfig

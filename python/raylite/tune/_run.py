@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._options import require, show, suggest
-from raylite._signatures import signature
+from raylite._base.signatures import signature
+from raylite._base.validators import require, show, suggest
 from raylite.tune._config import ResumeConfig
 from raylite.tune.analysis import ExperimentAnalysis, _require_journal
 from raylite.tune.error import TuneError

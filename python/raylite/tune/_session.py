@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raylite._options import require
+from raylite._base.validators import require
 from raylite.tune._checkpoint import Checkpoint
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from raylite._options import require, show
-from raylite._system import durable
+from raylite._base import durable
+from raylite._base.validators import require, show
 from raylite.tune import _disk
 from raylite.tune._config import TuneConfig
 from raylite.tune._journal import Event

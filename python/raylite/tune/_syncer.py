@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any
 
-from raylite._system import durable
+from raylite._base import durable
 from raylite.tune import _disk
 from raylite.tune._parcels import is_written_by_tune
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from raylite._signatures import signature
+from raylite._base.signatures import signature
 from raylite.tune import registry
 from raylite.tune.resources import PlacementGroupFactory, _as_factory
 from raylite.tune.trainable import is_class

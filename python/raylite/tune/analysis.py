@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from raylite._options import suggest
+from raylite._base.validators import suggest
 from raylite.tune import _journal, _pickles
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint, local_path, refuse_filesystem

@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from raylite._options import refused, require, suggest
-from raylite._signatures import signature
+from raylite._base.signatures import signature
+from raylite._base.validators import refused, require, suggest
 from raylite.tune import _journal, registry
 from raylite.tune._checkpoint import Checkpoint
 from raylite.tune._config import (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from raylite._options import nonempty_text, show, suggest
-from raylite._signatures import signature
+from raylite._base.signatures import signature
+from raylite._base.validators import nonempty_text, show, suggest
 from raylite.tune.error import TuneError
 from raylite.tune.trainable import is_class
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from raylite._options import gpus, nonempty_text, quantity, require, show
+from raylite._base.validators import gpus, nonempty_text, quantity, require, show
 
 if TYPE_CHECKING:
     from raylite.util.placement_group import PlacementGroup

@@ -12,8 +12,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
-from raylite._options import require, show, suggest
-from raylite._signatures import signature
+from raylite._base.signatures import signature
+from raylite._base.validators import require, show, suggest
 from raylite.tune._config import check_count, check_mode, check_number, seconds
 from raylite.tune._values import flatten_dict, look_up, number, score
 

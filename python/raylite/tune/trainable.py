@@ -7,8 +7,8 @@ import time
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raylite._options import show
-from raylite._system import durable
+from raylite._base import durable
+from raylite._base.validators import show
 from raylite.tune import _disk, _session
 from raylite.tune import result as keys
 from raylite.tune._checkpoint import Checkpoint

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from raylite._options import require
+from raylite._base.validators import require
 from raylite.tune import _journal, _pickles, registry
 from raylite.tune._checkpoint import local_path, refuse_filesystem
 from raylite.tune._config import ResumeConfig, RunConfig, TuneConfig

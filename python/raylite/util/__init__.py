@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite import _runtime
+from raylite._client import runtime as _runtime
 from raylite.util import scheduling_strategies
 from raylite.util.actor_pool import ActorPool
 from raylite.util.check_serialize import inspect_serializability
@@ -42,7 +42,7 @@ def get_node_ip_address() -> str:
     """Return the address that this node is known by, or, before `init`, would be as a head."""
     if _runtime.current is not None:
         return str(_runtime.current.node["ip"])
-    from raylite._cluster.addresses import default_ip
+    from raylite._base.addresses import default_ip
 
     return default_ip()
 

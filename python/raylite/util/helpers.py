@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 import raylite
-from raylite._parallel.calls import positive
+from raylite._api.parallel.calls import positive
 
 __all__ = ["as_completed", "map_unordered"]
 

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
-from raylite import _metric_sheet
-from raylite._metric_sheet import MAX_SERIES, Family, Sheet, Tags
-from raylite._options import require, show
+from raylite._base.validators import require, show
+from raylite._client import metrics_buffer
+from raylite._client.metrics_buffer import MAX_SERIES, Family, MetricsBuffer, Tags
 
 __all__ = ["Counter", "Gauge", "Histogram", "Metric"]
 
@@ -57,7 +57,7 @@ class Metric:
         self._description = description
         self._family = Family(name, self._kind, _text(description), ())
         self._default_tags: dict[str, str] = {}
-        self._places: dict[Any, tuple[Sheet, int]] = {}
+        self._places: dict[Any, tuple[MetricsBuffer, int]] = {}
 
     def set_default_tags(self: _Self, default_tags: dict[str, str]) -> _Self:
         """Set the tags that a call need not give, and return this metric."""
@@ -80,7 +80,7 @@ class Metric:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_places": {}}
 
-    def _place(self, tags: dict[str, str] | None) -> tuple[Sheet, int] | None:
+    def _place(self, tags: dict[str, str] | None) -> tuple[MetricsBuffer, int] | None:
         try:
             place = self._places[tuple(tags.items()) if tags else ()]
             if not place[0].client.closed:
@@ -88,7 +88,7 @@ class Metric:
         except (KeyError, TypeError, AttributeError):
             pass
         labels = self._labels(tags or {})
-        found = _metric_sheet.place(self._family, labels) if self._is_valid else None
+        found = metrics_buffer.place(self._family, labels) if self._is_valid else None
         if found is not None:
             if len(self._places) > 2 * MAX_SERIES:
                 self._places = {}
@@ -117,9 +117,9 @@ class Counter(Metric):
         if not 0 < value < math.inf:
             raise ValueError(f"A counter grows by a finite value above 0, not by {value}.")
         if place := self._place(tags):
-            sheet, slot = place
-            with sheet.lock:
-                sheet.values[slot] += value
+            buffer, slot = place
+            with buffer.lock:
+                buffer.values[slot] += value
 
 
 class Gauge(Metric):
@@ -137,9 +137,9 @@ class Gauge(Metric):
         if type(value) is not float:
             value = _number(value)
         if place := self._place(tags):
-            sheet, slot = place
-            with sheet.lock:
-                sheet.values[slot] = value
+            buffer, slot = place
+            with buffer.lock:
+                buffer.values[slot] = value
 
 
 class Histogram(Metric):
@@ -171,14 +171,14 @@ class Histogram(Metric):
         if type(value) is not float:
             value = _number(value)
         if place := self._place(tags):
-            sheet, slot = place
+            buffer, slot = place
             ends = self._family.boundaries
             is_finite = value - value == 0
             bucket = bisect_left(ends, value) if is_finite else len(ends)
-            with sheet.lock:
-                sheet.values[slot + bucket] += 1
+            with buffer.lock:
+                buffer.values[slot + bucket] += 1
                 if is_finite:
-                    sheet.values[slot + len(ends) + 1] += value
+                    buffer.values[slot + len(ends) + 1] += value
 
     @property
     def info(self) -> dict[str, Any]:

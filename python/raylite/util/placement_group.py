@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from raylite import _options, _runtime, exceptions
-from raylite._constraints import Group, parse_selector
+from raylite import exceptions
+from raylite._base import validators
+from raylite._base.validators import refused, require, show
+from raylite._client import runtime
+from raylite._client.constraints import Group, parse_selector
 from raylite._core.client.refs import ObjectRef
-from raylite._options import refused, require, show
 from raylite.remote_function import RemoteFunction
 from raylite.runtime_context import _NO_GROUP, _Id
 
@@ -114,7 +116,7 @@ def placement_group(
     checked = _check_bundles(bundles)
     if strategy is not None and strategy not in _STRATEGIES:
         raise ValueError(f"strategy must be one of {_STRATEGIES}, not {show(strategy)}.")
-    _options.optional(_options.text)("name", name)
+    validators.optional(validators.text)("name", name)
     if lifetime not in (None, "detached"):
         raise ValueError(f"lifetime must be 'detached' or None, not {show(lifetime)}.")
     by_label = refused("Choose nodes with strategy and bundle_label_selector.", {})
@@ -132,7 +134,7 @@ def placement_group(
         "name": str(name or ""),
         "is_detached": lifetime == "detached",
         "selectors": [parse_selector("bundle_label_selector", each) for each in selectors],
-        "namespace": _runtime.require().job["namespace"],
+        "namespace": runtime.require().job["namespace"],
     }
     binary = os.urandom(len(_NO_GROUP))
     if not _ask("create_group", binary, description):
@@ -150,8 +152,8 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """Return the group of this name in this job's namespace."""
-    _options.nonempty_text("placement_group_name", placement_group_name)
-    namespace = _runtime.require().job["namespace"]
+    validators.nonempty_text("placement_group_name", placement_group_name)
+    namespace = runtime.require().job["namespace"]
     binary = _ask("find_group", (namespace, str(placement_group_name)))
     if binary is None:
         raise ValueError(
@@ -170,12 +172,12 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
 
 def get_current_placement_group() -> PlacementGroup | None:
     """Return the group of the calling task or actor, if it is in one."""
-    worker = _runtime.require().worker
+    worker = runtime.require().worker
     return None if worker is None or worker.group is None else _handle(worker.group[0])
 
 
 def _ask(name: str, *arguments: object, timeout_s: float | None = None) -> Any:
-    return _runtime.require().client.request(name, *arguments, timeout_s=timeout_s)
+    return runtime.require().client.request(name, *arguments, timeout_s=timeout_s)
 
 
 def _handle(binary: bytes, bundles: list[dict[str, float]] | None = None) -> PlacementGroup:
@@ -184,7 +186,7 @@ def _handle(binary: bytes, bundles: list[dict[str, float]] | None = None) -> Pla
 
 def _binary_of(group: object) -> bytes:
     if not isinstance(group, PlacementGroup):
-        raise _options.OptionTypeError(
+        raise validators.OptionTypeError(
             f"Expected a PlacementGroup, not {show(group)}. For a name, use get_placement_group()."
         )
     return group._binary
@@ -214,8 +216,8 @@ def _check_bundles(bundles: Any) -> list[dict[str, float]]:
         where = f"bundles[{index}]"
         for name, amount in bundle.items():
             try:
-                _options.nonempty_text(f"A name in {where}", name)
-                (_options.gpus if name == "GPU" else _options.quantity)(
+                validators.nonempty_text(f"A name in {where}", name)
+                (validators.gpus if name == "GPU" else validators.quantity)(
                     f"{where}[{name!r}]", amount
                 )
             except TypeError as error:
@@ -223,7 +225,7 @@ def _check_bundles(bundles: Any) -> list[dict[str, float]]:
             if name == "bundle":
                 raise ValueError(f"{where} cannot contain 'bundle', a reserved name. Remove it.")
             if name == "object_store_memory":
-                _options.warn_ignored(f"{name} in a bundle", "the store is shared by all work")
+                validators.warn_ignored(f"{name} in a bundle", "the store is shared by all work")
         if not any(amount for name, amount in bundle.items() if name != "object_store_memory"):
             raise ValueError(f"{where} is {show(bundle)}, which reserves nothing. Leave it out.")
     return [

@@ -12,7 +12,7 @@ from typing import Any
 
 import raylite
 from raylite import exceptions
-from raylite._options import require, show
+from raylite._base.validators import require, show
 from raylite.actor import ActorClass, ActorHandle, exit_actor
 
 __all__ = ["Empty", "Full", "Queue"]

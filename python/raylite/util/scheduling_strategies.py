@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from raylite._constraints import NODE_ID_LABEL, ByValue, Group, Strategy, ordered
-from raylite._options import flag, optional, refused, require, show, warn_ignored
+from raylite._base.validators import flag, optional, refused, require, show, warn_ignored
+from raylite._client.constraints import ByValue, Group, Strategy, ordered
+from raylite._protocol.constraints import NODE_ID_LABEL
 
 if TYPE_CHECKING:
-    from raylite._constraints import Preference, Selector
+    from raylite._protocol.constraints import Preference, Selector
     from raylite.util.placement_group import PlacementGroup
 
 __all__ = [

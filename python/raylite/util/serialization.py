@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
-from raylite._options import require, show, warn_ignored
+from raylite._base.validators import require, show, warn_ignored
 
 __all__ = ["deregister_serializer", "register_serializer"]
 

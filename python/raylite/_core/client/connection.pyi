@@ -2,8 +2,8 @@ from collections.abc import Callable
 
 from typing_extensions import disjoint_base
 
+from raylite._client.runtime import Runtime
 from raylite._core.wire.channel import Board, Channel
-from raylite._runtime import Runtime
 
 @disjoint_base
 class Waiter: ...

@@ -3,9 +3,9 @@ from typing import Any, final
 
 from typing_extensions import Self
 
+from raylite._client.definitions import Source
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
-from raylite._definitions import Source
 
 def expire_definitions() -> None: ...
 

@@ -2,14 +2,19 @@ from typing import final
 
 from typing_extensions import Self
 
-from raylite._core.cluster.copies import Copies
-from raylite._core.cluster.holds import Holds
+from raylite._core.cluster.bus import MessageBus
 from raylite._core.cluster.lineage import Lineages
-from raylite._core.cluster.post import Post
+from raylite._core.cluster.pulls import PullManager
+from raylite._core.cluster.references import References
 from raylite._core.scheduler.scheduler import Scheduler
 
 @final
 class Exports:
     def __new__(
-        cls, post: Post, scheduler: Scheduler, holds: Holds, copies: Copies, lineages: Lineages
+        cls,
+        bus: MessageBus,
+        scheduler: Scheduler,
+        references: References,
+        pull_manager: PullManager,
+        lineages: Lineages,
     ) -> Self: ...

@@ -2,12 +2,12 @@ from typing import final
 
 from typing_extensions import Self
 
-from raylite._core.cluster.post import Post
+from raylite._core.cluster.bus import MessageBus
 from raylite._core.scheduler.scheduler import Scheduler
 
 @final
 class Lineages:
-    def __new__(cls, post: Post, scheduler: Scheduler, limit_bytes: int) -> Self: ...
+    def __new__(cls, bus: MessageBus, scheduler: Scheduler, limit_bytes: int) -> Self: ...
     @property
     def used_bytes(self) -> int: ...
 

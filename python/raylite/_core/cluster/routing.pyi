@@ -3,19 +3,19 @@ from typing import final
 
 from typing_extensions import Self
 
-from raylite._cluster.surveys import Survey
+from raylite._core.cluster.bus import MessageBus
 from raylite._core.cluster.exports import Exports
-from raylite._core.cluster.post import Post
-from raylite._core.scheduler.records import WorkClass
+from raylite._core.scheduler.records import SchedulingClass
 from raylite._core.scheduler.scheduler import Scheduler
+from raylite._daemon.member.feasibility import FeasibleNodes
 
 @final
 class Router:
     def __new__(
         cls,
-        post: Post,
+        bus: MessageBus,
         scheduler: Scheduler,
         exports: Exports,
-        survey_cluster: Callable[[WorkClass], Survey],
+        feasible_nodes: Callable[[SchedulingClass], FeasibleNodes],
     ) -> Self: ...
     def forget_the_dead(self) -> None: ...

@@ -4,7 +4,7 @@ from typing_extensions import Self
 
 from raylite._core.node.storage import Storage
 from raylite._core.scheduler.scheduler import Scheduler
-from raylite._node.requests import Requests
+from raylite._daemon.requests import Requests
 
 @final
 class Intake:

@@ -8,7 +8,7 @@ from raylite._core.scheduler.records import Process
 from raylite._core.store.store import Store
 from raylite._core.wire.channel import Channel
 from raylite._core.wire.ids import IdTable
-from raylite._node.workers import Workers
+from raylite._daemon.workers.processes import Workers
 
 @final
 class Peer:

@@ -10,8 +10,8 @@ from raylite._core.node.storage import Storage
 from raylite._core.scheduler.records import Process
 from raylite._core.scheduler.scheduler import TICK_S as TICK_S
 from raylite._core.wire.channel import Board, Channel
-from raylite._node.requests import Requests
-from raylite._node.store_errors import StoreErrors
+from raylite._daemon.requests import Requests
+from raylite._daemon.store.errors import StoreErrors
 
 @final
 class Server(Turn):
@@ -26,7 +26,7 @@ class Server(Turn):
         has_spare_cpu: bool,
         requests: Requests,
         store_errors: StoreErrors,
-        expel: Callable[[Process, str], None],
+        disconnect_garbled: Callable[[Process, str], None],
     ) -> Self: ...
     @property
     def outbox(self) -> Outbox: ...

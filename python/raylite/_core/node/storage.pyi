@@ -4,7 +4,7 @@ from typing_extensions import Self
 
 from raylite._core.node.outbox import Outbox, Peer
 from raylite._core.wire.ids import IdTable
-from raylite._node.store_errors import StoreErrors
+from raylite._daemon.store.errors import StoreErrors
 
 @final
 class Storage:

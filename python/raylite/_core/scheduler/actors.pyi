@@ -3,15 +3,15 @@ from typing import Any, final
 from typing_extensions import Self
 
 from raylite._core.scheduler.neighbours import Neighbours
-from raylite._core.scheduler.placement import Placer
+from raylite._core.scheduler.placement import LocalScheduler
 from raylite._core.scheduler.records import Actor, Definition, Process, Record, Task
-from raylite._core.scheduler.tasks import TaskBook
+from raylite._core.scheduler.tasks import TaskManager
 
 def describe_actor(actor: Actor) -> str: ...
 
 @final
 class ActorTable:
-    def __new__(cls, neighbours: Neighbours, book: TaskBook, placer: Placer) -> Self: ...
+    def __new__(cls, neighbours: Neighbours, tasks: TaskManager, local: LocalScheduler) -> Self: ...
     @property
     def living(self) -> dict[Actor, None]: ...
     def at(self, record: Record) -> Actor: ...

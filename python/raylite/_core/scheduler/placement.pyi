@@ -6,12 +6,12 @@ from raylite._core.scheduler.effects import Effects
 from raylite._core.scheduler.neighbours import Neighbours
 from raylite._core.scheduler.records import Queue, Worker
 from raylite._core.scheduler.resources import Resources
-from raylite._core.scheduler.tasks import TaskBook
+from raylite._core.scheduler.tasks import TaskManager
 
 @final
-class Placer:
+class LocalScheduler:
     def __new__(
-        cls, effects: Effects, neighbours: Neighbours, book: TaskBook, totals: dict[str, float]
+        cls, effects: Effects, neighbours: Neighbours, tasks: TaskManager, totals: dict[str, float]
     ) -> Self: ...
     @property
     def resources(self) -> Resources: ...

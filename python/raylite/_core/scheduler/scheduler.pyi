@@ -6,7 +6,7 @@ from raylite._core.scheduler.actors import ActorTable
 from raylite._core.scheduler.effects import Effects
 from raylite._core.scheduler.neighbours import Neighbours
 from raylite._core.scheduler.objects import ObjectTable
-from raylite._core.scheduler.placement import Placer
+from raylite._core.scheduler.placement import LocalScheduler
 from raylite._core.scheduler.records import (
     Actor,
     Definition,
@@ -17,7 +17,7 @@ from raylite._core.scheduler.records import (
     Task,
     Worker,
 )
-from raylite._core.scheduler.tasks import TaskBook
+from raylite._core.scheduler.tasks import TaskManager
 
 CODE: tuple[str, int, str]
 TICK_S: float
@@ -30,18 +30,18 @@ class Scheduler:
     @property
     def objects(self) -> ObjectTable: ...
     @property
-    def book(self) -> TaskBook: ...
+    def tasks(self) -> TaskManager: ...
     @property
-    def placer(self) -> Placer: ...
+    def local(self) -> LocalScheduler: ...
     @property
     def actors(self) -> ActorTable: ...
     def define(
-        self, job: Job, record: Record, description: dict[str, Any], origin: Member | None
+        self, job: Job, record: Record, description: dict[str, Any], owner_node: Member | None
     ) -> Definition: ...
     def submit_by_id(
         self,
         caller: Process,
-        binary: bytes,
+        object_id: bytes,
         definition: Definition,
         actor: Actor | None,
         parent: Task | None,

@@ -8,7 +8,7 @@ from raylite._core.scheduler.objects import ObjectTable
 from raylite._core.scheduler.streams import Streams
 
 @final
-class TaskBook:
+class TaskManager:
     def __new__(cls, effects: Effects, objects: ObjectTable) -> Self: ...
     @property
     def open_count(self) -> int: ...

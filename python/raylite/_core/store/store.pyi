@@ -4,7 +4,7 @@ from typing import final
 from typing_extensions import Self
 
 from raylite._core.store.allocator import Block
-from raylite._node.disk import Disk
+from raylite._daemon.store.disk import Disk
 
 @final
 class Blob:

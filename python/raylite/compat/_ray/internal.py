@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from raylite import ObjectRef
-from raylite._options import warn_ignored
+from raylite._base.validators import warn_ignored
 
 __all__ = ["free"]
 

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 import raylite
-from raylite._extras import import_extra
-from raylite._options import show
+from raylite._base.extras import import_extra
+from raylite._base.validators import show
 from raylite.rllib import _checkpoints, _envs, _results, _settings, models
 from raylite.rllib._crew import Crew, LocalCrew
 from raylite.rllib._notices import notice

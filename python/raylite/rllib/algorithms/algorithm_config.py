@@ -6,7 +6,7 @@ import copy
 import sys
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from raylite._options import require, suggest
+from raylite._base.validators import require, suggest
 from raylite.rllib import _settings
 
 if TYPE_CHECKING:

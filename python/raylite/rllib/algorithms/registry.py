@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from raylite._options import suggest
+from raylite._base.validators import suggest
 
 if TYPE_CHECKING:
     from raylite.rllib.algorithms.algorithm import Algorithm

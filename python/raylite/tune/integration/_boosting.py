@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from raylite._options import suggest
+from raylite._base.validators import suggest
 from raylite.tune import _disk, _session
 from raylite.tune._checkpoint import Checkpoint
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._options import suggest
+from raylite._base.validators import suggest
 from raylite.tune.schedulers.async_hyperband import ASHAScheduler, AsyncHyperBandScheduler
 from raylite.tune.schedulers.hb_bohb import HyperBandForBOHB
 from raylite.tune.schedulers.hyperband import HyperBandScheduler

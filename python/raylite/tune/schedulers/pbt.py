@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from raylite._options import require, show
+from raylite._base.validators import require, show
 from raylite.tune import _logs
 from raylite.tune._config import check_function, check_number
 from raylite.tune._values import as_plain, copy_containers, flatten_dict

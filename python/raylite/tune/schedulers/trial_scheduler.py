@@ -6,7 +6,7 @@ import math
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from raylite._options import nonempty_text, optional
+from raylite._base.validators import nonempty_text, optional
 from raylite.tune._config import check_mode
 from raylite.tune._values import number, score
 from raylite.tune.result import DEFAULT_METRIC

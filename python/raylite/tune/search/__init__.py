@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from raylite._options import suggest
+from raylite._base.validators import suggest
 from raylite.tune.search.basic_variant import BasicVariantGenerator
 from raylite.tune.search.sample import grid_search
 from raylite.tune.search.searcher import ConcurrencyLimiter, Repeater, Searcher

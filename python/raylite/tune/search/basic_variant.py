@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._options import require, show
+from raylite._base.validators import require, show
 from raylite.tune._config import check_count
 from raylite.tune._values import flatten_dict
 from raylite.tune.search import _space

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from typing import Any
 
-from raylite._options import refused, suggest
+from raylite._base.validators import refused, suggest
 from raylite.tune.search._library import LibrarySearcher
 from raylite.tune.search.sample import Domain
 from raylite.tune.utils import _optional

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from typing import Any
 
-from raylite._options import refused
+from raylite._base.validators import refused
 from raylite.tune._values import score
 from raylite.tune.result import TRAINING_ITERATION
 from raylite.tune.search.optuna import OptunaSearch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._options import refused
+from raylite._base.validators import refused
 from raylite.tune.search._library import LibrarySearcher
 from raylite.tune.search.sample import Categorical, Domain
 from raylite.tune.utils import _optional

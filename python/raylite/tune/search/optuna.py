@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from raylite._options import require, show
+from raylite._base.validators import require, show
 from raylite.tune._values import flatten_dict, merge_dicts, number, unflatten_dict
 from raylite.tune.result import TRAINING_ITERATION
 from raylite.tune.search import _space, _studies

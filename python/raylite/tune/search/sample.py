@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from raylite._options import ignored, require, show
-from raylite._signatures import signature
+from raylite._base.signatures import signature
+from raylite._base.validators import ignored, require, show
 
 _GRID_KEY = "grid_search"
 _ignore_base = ignored("the base makes no difference to a log-uniform distribution", 10)

@@ -7,9 +7,9 @@ import os
 import pickle
 from typing import Any
 
+from raylite._base.signatures import signature
+from raylite._base.validators import require
 from raylite._core.serialization import cloudpickling
-from raylite._options import require
-from raylite._signatures import signature
 from raylite.tune import _disk
 from raylite.tune._config import check_count, check_mode
 from raylite.tune._values import copy_containers, number

@@ -1,6 +1,6 @@
 """Runs joblib's work, and so scikit-learn's, on raylite."""
 
-from raylite._extras import import_extra
+from raylite._base.extras import import_extra
 
 __all__ = ["register_ray"]
 

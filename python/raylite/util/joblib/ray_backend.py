@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 import raylite
-from raylite._parallel.calls import connect
+from raylite._api.parallel.calls import connect
 
 __all__ = ["RayBackend"]
 

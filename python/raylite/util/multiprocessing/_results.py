@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from raylite import exceptions
-from raylite._futures import Future
-from raylite._system.locks import RLock
+from raylite._base.locks import RLock
+from raylite._client.futures import Future
 
 Chunk = futures.Future[list[Any]]
 

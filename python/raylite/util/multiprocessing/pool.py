@@ -9,10 +9,10 @@ from typing import Any
 
 import raylite
 from raylite import exceptions
-from raylite._options import show, warn_ignored
-from raylite._parallel.calls import chunks, positive, run_chunk
-from raylite._parallel.dispatch import Dispatcher
-from raylite._system.locks import RLock
+from raylite._api.parallel.calls import chunks, positive, run_chunk
+from raylite._api.parallel.dispatch import Dispatcher
+from raylite._base.locks import RLock
+from raylite._base.validators import show, warn_ignored
 from raylite.actor import ActorClass, ActorHandle, exit_actor
 from raylite.util.multiprocessing._results import AsyncResult, Chunk, IMapIterator, terminated
 

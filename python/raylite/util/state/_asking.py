@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from raylite import _inquiry
-from raylite._options import require, show, suggest
-from raylite._query import Query, as_text
+from raylite._base.validators import require, show, suggest
+from raylite._client import state_queries
+from raylite._protocol.query import Query, as_text
 from raylite.util.state.exception import DataSourceUnavailable, ServerUnavailable
 
 if TYPE_CHECKING:
-    from raylite._runtime import Runtime
+    from raylite._client.runtime import Runtime
 
 T = TypeVar("T")
 Filters = Sequence[tuple[str, str, Any]] | None
@@ -32,7 +32,9 @@ def ask(
     runtime: Runtime, topic: str, *arguments: Any, timeout: float, is_strict: bool
 ) -> tuple[dict[str, Any], list[str]]:
     try:
-        values, gaps = _inquiry.ask(runtime, topic, *arguments, timeout_s=check_timeout(timeout))
+        values, gaps = state_queries.ask(
+            runtime, topic, *arguments, timeout_s=check_timeout(timeout)
+        )
     except TimeoutError as error:
         raise ServerUnavailable(str(error)) from None
     text = " ".join(gaps.values())

@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
+from raylite._base.validators import require
 from raylite._core.client.refs import ObjectRef
-from raylite._options import require
 from raylite.util.state import _sources, common
 from raylite.util.state._asking import Filters, Rows, make_query
 

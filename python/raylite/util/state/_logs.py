@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from raylite._inquiry import ask, reach
-from raylite._jobs import log_name
-from raylite._options import require
-from raylite._runtime import Runtime
-from raylite._system.log_reader import is_plain_name
+from raylite._base.log_reader import is_plain_name
+from raylite._base.validators import require
+from raylite._client.runtime import Runtime
+from raylite._client.state_queries import ask, reach
+from raylite._protocol.jobs import log_name
 from raylite.util import state
 from raylite.util.state._asking import check_timeout
 from raylite.util.state.exception import RayStateApiException

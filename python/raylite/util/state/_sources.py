@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raylite import _inquiry
-from raylite._query import Query, Row
+from raylite._client import state_queries
+from raylite._protocol.query import Query, Row
 from raylite.util.state import _asking
 from raylite.util.state.exception import ServerUnavailable
 
 if TYPE_CHECKING:
-    from raylite._runtime import Runtime
+    from raylite._client.runtime import Runtime
 
 
 class Source(NamedTuple):
@@ -48,7 +48,7 @@ Gatherer = Callable[[Source, Query], list[Row]]
 
 @contextmanager
 def reach(address: str | None, timeout: float, is_strict: bool) -> Iterator[Source]:
-    with _inquiry.reach(address, _asking.check_timeout(timeout)) as runtime:
+    with state_queries.reach(address, _asking.check_timeout(timeout)) as runtime:
         yield Source(runtime, timeout, is_strict, [])
 
 

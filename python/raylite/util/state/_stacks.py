@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._inquiry import ask, reach
-from raylite._options import require
+from raylite._base.validators import require
+from raylite._client.state_queries import ask, reach
 from raylite.util.state._asking import Rows, check_timeout
 
 _NODES_SHARE = 0.8  # Of the timeout. Then a node gives up on a worker, and sends what it has.

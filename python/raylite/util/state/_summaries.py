@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from raylite._query import Query
+from raylite._protocol.query import Query
 from raylite.util.state import _sources
 
 _TASK_TOTALS = {

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from raylite import _runtime, is_initialized
+from raylite import is_initialized
+from raylite._client import runtime as _runtime
 from raylite.compat._ray import SCRIPT_MODE, WORKER_MODE
 from raylite.util import get_node_ip_address
 

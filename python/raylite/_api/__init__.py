@@ -1,0 +1,1 @@
+"""Layer 5: the functions and classes that `raylite` exports."""

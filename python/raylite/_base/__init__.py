@@ -1,0 +1,1 @@
+"""Layer 0: system calls, cgroups, session folders, validators, addresses and tokens."""

@@ -1,0 +1,263 @@
+"""Tells the daemon what a function, actor class or method is, once, so that calls can be short."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from raylite._base import signatures
+from raylite._base.validators import warn_ignored
+from raylite._client import runtime as _runtime
+from raylite._client.constraints import check_fits_group, constraint
+from raylite._client.generators import ObjectRefGenerator
+from raylite._client.options import check_env_vars, is_plain_env
+from raylite._client.runtime import Runtime
+from raylite._core.client.client import Client
+from raylite._core.client.refs import ObjectRef
+from raylite._core.client.results import get
+from raylite._core.client.submission import Target, expire_definitions
+from raylite._protocol.runtime_env import SPEC_VARIABLE
+
+_TARGET_CACHE_LIMIT = 64
+GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
+_BACKPRESSURE = "_generator_backpressure_num_objects"
+
+_module_specs: dict[str, object] = {}
+_reload_count = 0
+stands_for_ray = False  # Set by compat.install(), which this process's workers then call too.
+
+
+class Code:
+    """A function or class. It is pickled at its first call, and is known by what that gave."""
+
+    def __init__(self, value: Callable[..., Any]) -> None:
+        self.value = value
+        self._client: Client | None = None
+        self._export: tuple[ObjectRef[Any], bytes] | None = None
+
+    @cached_property
+    def name(self) -> str:
+        return str(self.value.__name__)
+
+    def describe(
+        self, runtime: Runtime, options: dict[str, Any], resources: dict[str, float]
+    ) -> dict[str, Any]:
+        """Return the part of a description that says which code runs, and where."""
+        check_fits_group(options, resources)
+        where = constraint(options)
+        if self._export is None or self._client is not runtime.client:
+            self._export, self._client = self._put(runtime.client), runtime.client
+        ref, digest = self._export
+        code: dict[str, Any] = {"code": ref.binary(), "refs": [ref.binary()]}
+        if options.get("lifetime") == "detached":
+            # The head journals this, and must be able to restart the actor with nothing else.
+            data, refs = get(runtime.client, ref, None)
+            code = {"code_data": data, "refs": [each.binary() for each in refs]}
+        env_vars, sys_path = _environment(runtime, options.get("runtime_env") or {})
+        if _reload_count and runtime.worker is None:
+            # Workers keep the modules that they have imported, so this needs new workers.
+            env_vars[GENERATION_VARIABLE] = str(_reload_count)
+        return {
+            **code,
+            "resources": resources,
+            "constraint": where,
+            "priority": None if options.get("priority") is None else int(options["priority"]),
+            "may_be_captured": where is None,
+            "digest": digest,
+            "function_name": f"{self.value.__module__}.{self.value.__qualname__}",
+            "env_vars": env_vars,
+            "sys_path": sys_path,
+            "uses_numpy": "numpy" in sys.modules,
+            "stands_for_ray": stands_for_ray,
+        }
+
+    def _put(self, client: Client) -> tuple[ObjectRef[Any], bytes]:
+        from hashlib import blake2b
+
+        refs: list[ObjectRef[Any]] = []
+        try:
+            data = _runtime.dumps(self.value, refs)
+        except Exception as error:
+            kind = "class" if isinstance(self.value, type) else "function"
+            raise _runtime.unpicklable(self.value, f"the {kind} {self.name}", error) from error
+        _count_reloads()
+        return client.put((data, refs)), blake2b(data, digest_size=16).digest()
+
+
+class Source:
+    """What a `Target` needs from Python: its signature, and a way to define it."""
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Callable[[], signatures.Outline],
+        describe: Callable[[Runtime], dict[str, Any]],
+    ) -> None:
+        self._name = name
+        self._parameters = parameters
+        self._describe = describe
+
+    def define(self) -> tuple[Client, ObjectRef[Any]]:
+        runtime = _runtime.require()
+        description = self._describe(runtime)
+        definition = runtime.client.refs.fresh()
+        runtime.client.tell("define", definition.binary(), description)
+        return runtime.client, definition
+
+    def check_call(self, count: int, keywords: tuple[str, ...]) -> None:
+        signatures.check_call(self._name, self._parameters(), count, keywords)
+
+    def unpicklable(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
+    ) -> BaseException:
+        parameters = self._parameters()
+        named = [(signatures.positional_name(parameters, i), arg) for i, arg in enumerate(args)]
+        for name, value in named + [(repr(key), value) for key, value in kwargs.items()]:
+            try:
+                _runtime.dumps(value)
+            except Exception as own_error:
+                return _runtime.unpicklable(value, f"argument {name} of {self._name}()", own_error)
+        return _runtime.unpicklable((args, kwargs), f"the arguments of {self._name}()", error)
+
+
+class TargetCache:
+    """Spares `.options(...)` in a loop from checking and defining the same thing each time."""
+
+    def __init__(self) -> None:
+        self._targets: dict[Any, Target] = {}
+
+    def get(self, options: dict[str, Any], make: Callable[[], Target]) -> Target:
+        try:
+            key = _frozen(options)
+            target = self._targets.get(key)
+        except TypeError:
+            return make()
+        if target is None:
+            target = make()
+            if len(self._targets) >= _TARGET_CACHE_LIMIT:
+                self._targets = dict(list(self._targets.items())[_TARGET_CACHE_LIMIT // 2 :])
+            self._targets[key] = target
+        return target
+
+
+def snapshot(options: dict[str, Any]) -> dict[str, Any]:
+    """Copy options, which are read at the first call, out of reach of later changes."""
+    runtime_env = options.get("runtime_env")
+    if isinstance(runtime_env, dict) and not is_plain_env(runtime_env):
+        from raylite._client.runtime_env.fields import normalize
+
+        options = {**options, "runtime_env": normalize(runtime_env)}
+    return _copy(options)
+
+
+def _copy(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _copy(value) if isinstance(value, dict) else value for name, value in options.items()
+    }
+
+
+def own_variables(runtime: Runtime) -> dict[str, str]:
+    """Return the variables that describe this process's `runtime_env`."""
+    variables = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
+    return dict(variables)
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _environment(runtime: Runtime, runtime_env: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables of a definition, and the folders that its workers import from."""
+    inherited = own_variables(runtime)
+    if is_plain_env(runtime_env) and SPEC_VARIABLE not in inherited:
+        return {**inherited, **check_env_vars(runtime_env.get("env_vars"))}, import_path()
+    from raylite._client.runtime_env import submission
+
+    return submission.describe(runtime, inherited, runtime_env)
+
+
+def describe_retries(retry_exceptions: Any) -> bool | bytes:
+    if isinstance(retry_exceptions, (list, tuple)):
+        return _runtime.dumps(tuple(retry_exceptions))
+    return bool(retry_exceptions)
+
+
+def setting(options: dict[str, Any], name: str, default: int) -> int:
+    value = options.get(name)
+    return default if value is None else min(int(value), 1 << 62)
+
+
+def task_name(options: dict[str, Any], default: str) -> str:
+    """Escape what a process title cannot hold, such as the undecodable bytes of a file's name."""
+    name = str(options.get("name") or default)
+    return name.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
+def describe_results(options: dict[str, Any], name: str, is_generator: bool) -> dict[str, Any]:
+    """Return the part of a description that says how many results there are, and how they come."""
+    given, lead = options.get("num_returns"), setting(options, _BACKPRESSURE, -1)
+    if given is None:
+        given = "streaming" if is_generator else 1
+    given = str.__str__(given) if isinstance(given, str) else int(given)
+    if isinstance(given, str) and not is_generator:
+        raise ValueError(
+            f"num_returns={given!r} is for generators, and {name}() is not one. Make it yield its "
+            "values, or give a number."
+        )
+    if lead > 0 and given != "streaming":
+        warn_ignored(_BACKPRESSURE, "it applies only to generators that stream their results")
+    if not is_generator:
+        return {"result_count": given}
+    return {
+        "result_count": 1 if isinstance(given, str) else given,
+        "yields": given if isinstance(given, str) else "results",
+        "backpressure": max(lead, 0) if given == "streaming" else 0,
+    }
+
+
+def make_target(source: Source, results: dict[str, Any]) -> Target:
+    yields = results.get("yields")
+    target = Target(source, results["result_count"], has_items=yields in ("streaming", "dynamic"))
+    if yields == "streaming":
+        target.after_call = partial(ObjectRefGenerator, results["backpressure"] > 0)
+    return target
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict, *((key, _frozen(item)) for key, item in value.items())
+    return type(value), tuple(value) if isinstance(value, list) else value
+
+
+class _ReloadWatch:
+    """A finder that finds nothing. Only `importlib.reload` gives finders a target."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None) -> None:
+        if target is not None:
+            _module_specs.pop(name, None)
+            _note_reload()
+
+
+def _note_reload() -> None:
+    global _reload_count
+    _reload_count += 1
+    expire_definitions()
+
+
+def _count_reloads() -> None:
+    """Watch for reloads, and find modules that were dropped and imported again with a new spec."""
+    if _ReloadWatch not in sys.meta_path:
+        sys.meta_path.insert(0, _ReloadWatch)
+    has_changed = False
+    for name, module in list(sys.modules.items()):
+        # Not getattr, which makes a lazy module load itself.
+        spec = vars(module).get("__spec__") if type(module) is type(sys) else None
+        if spec is not None and _module_specs.setdefault(name, spec) is not spec:
+            _module_specs[name] = spec
+            has_changed = True
+    if has_changed:
+        _note_reload()

@@ -1,0 +1,27 @@
+"""`max_pending_calls`: a limit on the calls that one process has under way on one actor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from raylite import exceptions
+from raylite._client import runtime
+
+if TYPE_CHECKING:
+    from raylite._core.client.refs import ObjectRef
+
+# At least as many as are pending. The daemon is asked only when this reaches the limit.
+_counts: WeakKeyDictionary[ObjectRef[Any], int] = WeakKeyDictionary()
+
+
+def admit(name: str, limit: int, actor: ObjectRef[Any]) -> None:
+    count = _counts.get(actor, limit)
+    if count >= limit:
+        count = runtime.require().client.request("count_calls", actor.binary())
+    if count >= limit:
+        raise exceptions.PendingCallsLimitExceeded(
+            f"{name}() was not called: this process has {count} calls under way on the actor, "
+            f"which has max_pending_calls={limit}. Wait for some to end, or raise the limit."
+        )
+    _counts[actor] = count + 1

@@ -1,0 +1,276 @@
+"""This process's link to its node. A driver has one from `init` to `shutdown`, a worker always."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from raylite import exceptions
+from raylite._base.daemon_exit import child_exit_code, describe_daemon_exit
+from raylite._base.limits import describe_unmappable
+from raylite._base.locks import RLock
+from raylite._base.logfile import log_tail
+from raylite._base.sessions import Session
+from raylite._client.service import Service
+from raylite._core.client.client import Client
+from raylite._core.client.refs import ObjectRef
+from raylite._core.store.windows import Windows
+from raylite._core.wire.channel import PROTOCOL_VERSION, Board, Channel
+from raylite._protocol import control
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from raylite._client.metrics_buffer import MetricsBuffer
+    from raylite._client.tooled_daemon import TooledDaemon
+    from raylite._worker.main import Worker
+
+_ANSWER_S = 2.0
+_LEAVE_S = 10.0
+_KEEP_PINS_S = 30.0
+
+current: Runtime | None = None
+lock = RLock()  # Held to start or end a runtime.
+
+
+class Runtime:
+    """Owns the client and its descriptors, and words the errors that the core raises."""
+
+    def __init__(self, sock: socket.socket, welcome: dict[str, Any], fds: list[int]) -> None:
+        """Take over the socket and the descriptors that came with the daemon's welcome."""
+        self.socket = sock
+        self.node: dict[str, Any] = welcome
+        self.session = Session(welcome["session"])
+        self.job: dict[str, Any] = {}
+        self.worker: Worker | None = None
+        self.daemon_pid: int | None = None  # Set if this process started the daemon.
+        self.tool: TooledDaemon | None = None  # Or this, if it did so under a tool.
+        self.metrics_buffer: MetricsBuffer | None = None
+        self._fds = fds
+        self._fork_keeper: int | None = None
+        if welcome["protocol"] != PROTOCOL_VERSION:
+            raise ConnectionError(
+                f"The node speaks protocol {welcome['protocol']}, and this raylite "
+                f"{PROTOCOL_VERSION}. Start both from one installation."
+            )
+        channel_fd, board_fd, doorbell_fd, service_fd, arena_fd = fds
+        self.channel = Channel(channel_fd, False)
+        self.client = Client(
+            self.channel,
+            Board(board_fd, doorbell_fd),
+            welcome["slot"],
+            sock.fileno(),
+            service_fd,
+            welcome["may_spin"],
+            self,
+            node=welcome["key"],
+            number=welcome["number"],
+            windows=Windows(arena_fd, welcome["store_bytes"], self.session.spill),
+        )
+        self.service = Service(self.client)
+
+    def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:
+        """Begin a driver's job."""
+        self.job = self.client.request("join", settings, timeout_s=timeout_s)
+
+    def leave(self) -> None:
+        """A driver is about to close. Wait for what its workers have printed."""
+        if not self.client.closed:
+            with suppress(TimeoutError, exceptions.RayError):
+                self.client.tell("leave", _uncaught_error())
+                while not self.client.request("await_output", timeout_s=_LEAVE_S):
+                    pass
+
+    def close(self) -> None:
+        """End the link. Array views stay valid for as long as they live."""
+        if not self.client.closed and self.daemon_pid is None:
+            fd = self._keep_pins()
+            if fd is not None:
+                self.client.refs.keeper = _Descriptor(fd)
+        self.client.close(_was_shut_down)
+        try:
+            self.service.join()
+        finally:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
+            self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
+        if self.metrics_buffer is not None:
+            self.metrics_buffer.close()
+        self.client.windows.close()
+        self.socket.close()
+        control.close_all(self._fds)
+        self._fds = []
+
+    def _keep_pins(self) -> int | None:
+        """Have the daemon keep our present pins until the returned descriptor is closed."""
+        if not self.client.refs.pin_count:
+            return None
+        theirs, ours = os.pipe()
+        try:
+            control.send(self.socket, ("keeper",), [theirs])
+            self.client.request("keep_pins", timeout_s=_KEEP_PINS_S)
+        except (OSError, exceptions.RayError):
+            pass  # A daemon that is gone reuses no memory.
+        finally:
+            os.close(theirs)
+        return ours
+
+    def before_fork(self) -> None:
+        if not self.client.closed:
+            self._fork_keeper = self._keep_pins()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self.daemon_pid = self.tool = self.worker = None
+            self.service.forget_thread()
+            self._close_descriptors()
+        elif self._fork_keeper is not None:
+            os.close(self._fork_keeper)
+        self._fork_keeper = None
+
+    # What follows is called by the core.
+
+    def still_waiting(self) -> None:
+        """A Python frame, in which a thread can receive the exception that another has sent it."""
+
+    def daemon_lost(self) -> None:
+        if self.worker is not None:
+            os._exit(1)
+        log = self.session.daemon_log
+        message = (
+            f"The raylite daemon (pid {self.node['pid']}) {self._how_daemon_ended()}, and its "
+            "tasks, actors and objects went with it. Call init() to start again. "
+            f"Its log is {log}.{log_tail(log)}"
+        )
+        self.client.close(lambda: exceptions.LocalRayletDiedError(message))
+
+    def _how_daemon_ended(self) -> str:
+        return describe_daemon_exit(self.session, child_exit_code(self.daemon_pid))
+
+    def forked(self) -> Exception:
+        return RuntimeError(
+            f"This process (pid {os.getpid()}) was forked from one that uses raylite, and cannot "
+            "share its connection. Call raylite from the parent and pass plain values, or call "
+            "init() here for a connection of its own."
+        )
+
+    def keep_for_job(self, ref: ObjectRef[Any]) -> tuple[Any, ...]:
+        if not self.client.closed:
+            self.client.tell("keep_for_job", ref.binary())
+        return self.reduce_ref(ref)
+
+    def reduce_ref(self, ref: ObjectRef[Any]) -> tuple[Any, ...]:
+        return _restore_ref, (ref.binary(),)
+
+    def future_for(self, ref: ObjectRef[Any], is_awaited: bool) -> Future[Any]:
+        return self.service.future_for(ref, is_awaited)
+
+    def unpack_error(self, packed: tuple[str, dict[str, Any]]) -> BaseException:
+        from raylite._client.errors import unpack_error
+
+        return unpack_error(packed)
+
+    def unpicklable(self, value: Any, label: str, error: BaseException) -> BaseException:
+        return unpicklable(value, label, error)
+
+    def unmappable(self, size: int, error: OSError) -> Exception:
+        return exceptions.RaySystemError(describe_unmappable(size, error))
+
+    def timed_out(self, refs: list[ObjectRef[Any]]) -> Exception:
+        count = "" if len(refs) == 1 else f" with {len(refs)} objects missing. The first"
+        return exceptions.GetTimeoutError(f"get() timed out{count}: {self.explain(refs[0])}")
+
+    def explain(self, ref: ObjectRef[Any]) -> str:
+        try:
+            answer: str = self.client.request("explain", ref.binary(), timeout_s=_ANSWER_S)
+        except TimeoutError:
+            return (
+                f"The raylite daemon (pid {self.node['pid']}) does not answer. It may be stopped, "
+                "in a debugger, or short of CPU or memory."
+            )
+        return answer
+
+
+class _Descriptor:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self._fd)
+
+
+def require() -> Runtime:
+    """Return the runtime, starting a local node if there has been no `init`."""
+    if current is None:
+        from raylite._api.lifecycle import init
+
+        with lock:
+            if current is None:
+                init()
+    assert current is not None
+    return current
+
+
+def dumps(value: Any, refs: list[ObjectRef[Any]] | None = None) -> bytes:
+    from raylite._core.serialization import pickling
+
+    return pickling.dumps(value, [] if refs is None else refs)
+
+
+def unpicklable(value: Any, label: str, error: BaseException) -> BaseException:
+    from raylite._client.unpicklable import explain_unpicklable
+
+    if isinstance(error, MemoryError):
+        return error
+    return explain_unpicklable(value, label, error, dumps)
+
+
+def _uncaught_error() -> str | None:
+    """If an exception is ending this program, name it. A prompt survives its exceptions."""
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1") or threading.main_thread().is_alive():
+        return None
+    return f"Its driver raised {type(error).__name__}."
+
+
+def _was_shut_down() -> Exception:
+    return exceptions.RaySystemError("raylite was shut down. Call init() to start again.")
+
+
+def _restore_ref(binary: bytes) -> ObjectRef[Any]:
+    return require().client.refs.from_binary(binary)
+
+
+# One fork at a time, so that each child inherits the descriptor that keeps its own pins.
+_fork_lock = RLock()
+
+
+def _before_fork() -> None:
+    _fork_lock.acquire()
+    if current is not None:
+        current.before_fork()
+
+
+def _after_fork_in_parent() -> None:
+    if current is not None:
+        current.after_fork(in_child=False)
+    _fork_lock.release()
+
+
+def _after_fork_in_child() -> None:
+    global lock, _fork_lock
+    lock, _fork_lock = RLock(), RLock()
+    if current is not None:
+        current.after_fork(in_child=True)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

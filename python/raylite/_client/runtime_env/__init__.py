@@ -1,0 +1,1 @@
+"""The submitter's side of runtime environments: checking fields and packing files."""

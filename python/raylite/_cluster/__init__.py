@@ -1,1 +1,0 @@
-"""What joins nodes into a cluster: addresses, tokens, links and the head."""

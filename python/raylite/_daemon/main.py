@@ -1,0 +1,126 @@
+"""The daemon's process: it takes its settings, runs a node, and begins anew if that is fenced."""
+
+from __future__ import annotations
+
+import os
+import socket
+import traceback
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from raylite._base import limits
+from raylite._base.daemon_exit import forget_oom_kills
+from raylite._base.logfile import CRASH_MARK
+from raylite._base.sessions import Session
+from raylite._base.version import __version__
+from raylite._core.node import postmortem
+from raylite._core.node.syscalls import adopt_orphans
+from raylite._daemon.exit_watch import ExitWatch
+from raylite._daemon.node import Node
+from raylite._daemon.session_files import Keeper
+from raylite._protocol import control
+
+
+def main() -> None:
+    sock = control.inherited_socket()
+    (_, path, config), fds = control.receive(sock)
+    os._exit(serve(Session(path), config, sock, *fds))
+
+
+def serve(
+    session: Session, config: dict[str, Any], sock: socket.socket, lock_fd: int | None = None
+) -> int:
+    """Make this process the daemon, and return the code that it is to exit with at once.
+
+    `lock_fd` is the session's lock, if this process holds that already.
+    """
+    heading = f"{CRASH_MARK} {__version__}: the daemon (pid {os.getpid()}) has crashed"
+    postmortem.catch_crashes(f"{heading} with ", session.daemon_log, session.path)
+    os.chdir("/")
+    limits.process_name = "The raylite daemon"
+    limits.raise_descriptor_limit()
+    adopt_orphans()  # The workers of a template that dies.
+    try:
+        made = _make_node(session, config, sock, lock_fd)
+        if made is None:
+            return 1
+        node, keeper = made
+        postmortem.show_to_debuggers(node.scheduler, node.store)
+        if config["parent_pid"] is not None:
+            stop = partial(node.stop, "the program that started it has ended")
+            ExitWatch(node.loop, config["parent_pid"], stop)
+        node.loop.later(0.01, _set_title)
+        node.run()
+        if node.must_rejoin:
+            _begin_anew(session, config, keeper.lock_fd)
+        return 0
+    except BaseException as error:
+        text = f"{heading}.\n{traceback.format_exc()}"
+        if not isinstance(error, (OSError, MemoryError)):
+            _log_failure(session, text)
+            return 1
+        cause = limits.describe_failure("keep the raylite daemon running", error)
+        _log_failure(session, f"{text}{cause}\n")
+        with suppress(OSError):  # The starter may still wait, and the log's disk may be full.
+            control.send(sock, ("refused", f"{cause} Its files are in {session.path}."))
+        return 1
+    finally:
+        forget_oom_kills(session)
+        session.remove_spill()
+
+
+def _log_failure(session: Session, text: str) -> None:
+    """Write to the log, and to stderr if that is a terminal, or a log that has been rotated."""
+    fds = [2]
+    with suppress(OSError):
+        log = os.open(session.daemon_log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        fds += [] if os.path.sameopenfile(log, 2) else [log]
+    for fd in fds:
+        with suppress(OSError):
+            os.write(fd, text.encode(errors="backslashreplace"))
+            postmortem.write_events(fd)
+
+
+def _make_node(
+    session: Session, config: dict[str, Any], sock: socket.socket, lock_fd: int | None
+) -> tuple[Node, Keeper] | None:
+    """Return the node, or else tell the starter and the log why there is none."""
+    try:
+        if lock_fd is None:
+            lock_fd = session.lock()
+        node = Node(session, config, sock)
+        return node, Keeper(node, lock_fd)
+    except (OSError, RuntimeError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno is None:
+            text = details = str(error)  # One of ours, which says it all.
+        else:
+            text = limits.describe_failure("start the raylite daemon", error)
+            details = traceback.format_exc()
+        with suppress(OSError), open(session.daemon_log, "a") as log:
+            print(details, file=log)
+        with suppress(OSError):
+            control.send(sock, ("refused", text))
+        return None
+
+
+def _begin_anew(session: Session, config: dict[str, Any], lock_fd: int) -> None:
+    """Become a new node with the same settings. Nothing that the old one knew may survive.
+
+    The session's lock stays held in the message, so that no other daemon prunes the session.
+    """
+    for name in os.listdir(session.spill):
+        os.unlink(f"{session.spill}/{name}")
+    config["cluster"]["is_rejoining"] = True
+    ours, theirs = control.socket_pair()
+    control.send(ours, ("config", session.path, config), [lock_fd])
+    os.dup2(theirs.fileno(), control.CHILD_SOCKET_FD)
+    os.set_inheritable(control.CHILD_SOCKET_FD, True)
+    command = control.python_command(__name__)
+    os.execv(command[0], command)
+
+
+def _set_title() -> None:
+    from setproctitle import setproctitle
+
+    setproctitle("raylite::daemon")

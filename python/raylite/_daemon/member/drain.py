@@ -1,0 +1,244 @@
+"""Takes a node out of the cluster without losing anything.
+
+The node takes no more work, and lets what it runs finish. The head's node then copies the values
+that it holds, and becomes the home of its objects. Only then does the head declare it gone, and
+every other node moves its holds to that successor as it fences it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raylite._core.scheduler.actors import describe_actor
+from raylite._core.scheduler.records import ActorState, Kind, Member, Process
+from raylite._core.serialization.decoder import decode_plain
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Record, Task
+    from raylite._daemon.member.agent import Agent
+
+_LINGERING_TICKS = 10
+Outcome = Callable[[str | None], None]  # Gets None, or why the node was not drained.
+
+
+class Drain:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._bus = agent.bus
+        self._scheduler = agent.scheduler
+        self._outcomes: dict[Member, list[Outcome]] = {}
+        self._askers: list[Member] = []
+        self._is_forced = self._leaves_objects = False
+        self._successor: Member | None = None
+        self._ages: dict[Task | None, int] = {}  # In ticks, of each actor's oldest call.
+        self._echoes: dict[Member, list[Callable[[], None]]] = {}
+        self._bus.handlers.update(
+            drain=self._drain,
+            not_drained=self._not_drained,
+            inherit=self._inherit,
+            inherited=self._inherited,
+            echo=lambda member: self._bus.send(member, ("echoed",)),
+            echoed=lambda member: self._echoes[member].pop(0)(),
+        )
+
+    def request(self, member: Member, is_forced: bool, outcome: Outcome) -> None:
+        self._outcomes.setdefault(member, []).append(outcome)
+        self._bus.send(member, ("drain", is_forced))
+
+    def member_died(self, member: Member) -> None:
+        died = f"The {member} died before it was drained: {member.reason}."
+        self._not_drained(member, None if member.successor else died)
+        for callback in self._echoes.pop(member, []):
+            callback()
+        if member is self._successor:
+            self._successor = None
+
+    def finish(self) -> None:
+        """This node has left."""
+        self._not_drained(self._agent.me, None)
+
+    def _not_drained(self, member: Member, why: str | None) -> None:
+        for outcome in self._outcomes.pop(member, []):
+            outcome(why)
+
+    # The side of the node that leaves.
+
+    def _drain(self, asker: Member, is_forced: bool) -> None:
+        self._askers.append(asker)
+        self._is_forced |= is_forced
+        if self._agent.head is self._agent.me:
+            self._give_up("It is the head. Stop it with `raylite stop`; its tables are kept.")
+        elif not self._is_blocked():
+            self._set_draining(True)
+
+    def describe_losses(self) -> str:
+        """Name what only a forced drain of this node would end, or return "" if nothing."""
+        blockers = ["a driver is attached to it"] * self._agent.surroundings.has_drivers()
+        for actor in self._scheduler.actors.living:
+            if actor.is_supervised:
+                blockers.append(f"the actor {describe_actor(actor)} was created on it")
+            elif actor.restart_count == actor.max_restarts:
+                blockers.append(f"the actor {describe_actor(actor)} runs on it and cannot restart")
+        return f"These would be lost: {'; '.join(blockers[:10])}." if blockers else ""
+
+    def _is_blocked(self) -> bool:
+        if losses := "" if self._is_forced else self.describe_losses():
+            self._give_up(f"{losses} End them, or use --force.")
+        return bool(losses)
+
+    def _give_up(self, why: str) -> None:
+        for asker in self._askers:
+            self._bus.send(asker, ("not_drained", f"The {self._agent.me} was not drained. {why}"))
+        self._askers, self._is_forced, self._successor = [], False, None
+        self._ages = {}
+        for actor in self._scheduler.actors.living:
+            self._scheduler.actors.resume(actor)
+        self._set_draining(False)
+
+    def _set_draining(self, is_draining: bool) -> None:
+        self._agent.me.is_draining = is_draining
+        self._agent.cluster.sites_changed()
+        self._agent.publish_view()
+
+    def tick(self) -> None:
+        agent, scheduler = self._agent, self._scheduler
+        if not agent.me.is_draining or self._successor is not None or self._is_blocked():
+            return
+        for job in list(agent.jobs.values()):
+            if job.driver is not None and not isinstance(job.driver, Member):
+                scheduler.end_job(job)
+        ages, self._ages = self._ages, {}
+        for actor in list(scheduler.actors.living):
+            if actor.is_supervised:
+                scheduler.actors.end(actor, f"the {agent.me}, its creator's, was drained.", True)
+            elif actor.worker is not None and actor.state == ActorState.ALIVE:
+                # A call that runs beside others, as on a queue, may be waiting for a later one.
+                oldest = actor.worker.sent.first() if actor.concurrency > 1 else None
+                age = self._ages[oldest] = ages.get(oldest, 0) + 1
+                scheduler.actors.pause(actor, oldest if age > _LINGERING_TICKS else None)
+        for worker in list(scheduler.local.workers):
+            if not (worker.is_leaving or worker.sent.count):
+                scheduler.end_worker(worker, False)
+        is_for_driver = agent.me.facts["role"] == "driver"
+        if scheduler.local.workers or (scheduler.tasks.open_count and not is_for_driver):
+            return
+        calls = self.open_tasks()
+        is_idle = all(map(can_be_left, calls))
+        if is_idle and self._bus.is_quiet() and agent.head is not None and agent.head.is_alive:
+            for call in calls:
+                assert call.executing_node is not None
+                nested = [record.binary() for record in call.nested or ()]
+                self._bus.send(
+                    call.executing_node, ("hold_arguments", call.result.binary(), nested)
+                )
+            self._successor = agent.head
+            self._bus.send(agent.head, ("inherit", *self._estate()))
+
+    def open_tasks(self) -> list[Task]:
+        records = self._scheduler.objects.all_records() if self._scheduler.tasks.open_count else ()
+        return list(dict.fromkeys(record.task for record in records if record.task is not None))
+
+    def _estate(self) -> tuple[Any, ...]:
+        records = [each for each in self._scheduler.objects.all_records() if not each.attachment]
+        own = {
+            record.binary(): [each.binary() for each in record.nested or ()]
+            for record in records
+            if record.ref_count and not record.is_foreign and record.task is None
+        }
+        self._leaves_objects = bool(own)
+        copies = [record.binary() for record in records if record.is_kept and record.blob]
+        kept = [(job.settings, job.keeper.held_ids()) for job in self._agent.jobs.values()]
+        return own, copies, [(settings, object_ids) for settings, object_ids in kept if object_ids]
+
+    def _inherited(self, successor: Member, failure: str | None) -> None:
+        if failure is not None:
+            self._give_up(f"The {successor} could not take its objects over: {failure}")
+            return
+        # A node drops what it has not read when it fences this one, and takes the tasks that are
+        # still unanswered never to have begun. So every node must have read all results first.
+        members = self._agent.living()
+        farewell = "leave", "it was drained", successor.key, self._leaves_objects
+        leave = partial(self._agent.ask_head, None, *farewell)
+        one_done = _after(len(members), leave)
+        for member in members:
+            self._echo(member, one_done)
+
+    # The successor's side.
+
+    def _inherit(
+        self,
+        leaver: Member,
+        own: dict[bytes, list[bytes]],
+        copies: list[bytes],
+        kept: list[tuple[dict[str, Any], list[bytes]]],
+    ) -> None:
+        objects, holder = self._scheduler.objects, Process(0)
+        for object_id in {*own, *copies, *(each for nested in own.values() for each in nested)}:
+            objects.take(holder, objects.obtain(object_id))
+        for settings, object_ids in kept:
+            job = self._agent.job(settings)
+            for object_id in object_ids if job.driver is not None else ():
+                objects.take(job.keeper, objects.obtain(object_id))
+        records = [objects.obtain(object_id) for object_id in (*own, *copies)]
+        failures: list[bytes] = []
+
+        def conclude() -> None:
+            if not failures:
+                for object_id, nested in own.items():
+                    inner = [objects.obtain(each) for each in nested]
+                    self._agent.cluster.inherit(leaver, objects.obtain(object_id), inner)
+            objects.give_up_all(holder)
+            failure = decode_plain(failures[0])[1]["message"] if failures else None
+            self._bus.send(leaver, ("inherited", failure))
+
+        def fetched(done: Callable[[], None], error: bytes | None) -> None:
+            failures.extend([error] if error else [])
+            done()
+
+        def confirm() -> None:
+            # Each home must know of the new copy before it can hear that the old one has gone.
+            owners = dict.fromkeys(map(self._agent.cluster.owner_of, records))
+            done = _after(len(owners) + 1, conclude)
+            for owner in owners:
+                self._echo(owner, done)
+            self._bus.after_barrier(done)
+
+        missing = [record for record in records if not _is_here(record)]
+        one_done = _after(len(missing) + 1, confirm)
+        for record in missing:
+            self._agent.cluster.fetch(record, partial(fetched, one_done))
+        one_done()
+
+    def _echo(self, member: Member, callback: Callable[[], None]) -> None:
+        if member.is_alive:
+            self._echoes.setdefault(member, []).append(callback)
+            self._bus.send(member, ("echo",))
+        else:
+            callback()
+
+
+def can_be_left(task: Task) -> bool:
+    """Whether it is a call that has reached its actor, and whose results nobody holds.
+
+    A program that ends does not wait for such a call, which may be a server's endless loop.
+    """
+    is_at_actor = task.definition.kind == Kind.METHOD and task.executing_node is not None
+    return is_at_actor and all(each.ref_count == 1 for each in task.results())
+
+
+def _is_here(record: Record) -> bool:
+    return record.data is not None or record.blob is not None
+
+
+def _after(count: int, callback: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that calls `callback` when it has been called `count` times."""
+
+    def step() -> None:
+        nonlocal count
+        count -= 1
+        if not count:
+            callback()
+
+    return step

@@ -1,0 +1,1 @@
+"""Connections between daemons, and ordered, exactly-once delivery over them."""

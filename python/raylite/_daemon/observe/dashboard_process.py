@@ -1,0 +1,110 @@
+"""Starts and ends the node's dashboard, a child process that the kernel kills with the daemon."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from raylite._base.exits import kill_group
+from raylite._base.limits import describe_failure
+from raylite._daemon.exit_watch import ExitWatch
+from raylite._protocol import control
+from raylite._protocol.variables import process_variables
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Process
+    from raylite._daemon.node import Node
+
+Reply = Callable[[dict[str, Any] | str], None]
+
+
+class DashboardProcess:
+    def __init__(self, node: Node) -> None:
+        self.owner: Process | None = None  # The driver that it ends with, if any.
+        self._node = node
+        self._pid = 0
+        self._socket: socket.socket | None = None
+        self._facts: dict[str, Any] | None = None
+        self._waiting: list[Reply] = []
+
+    def start(self, asker: Process, settings: dict[str, Any], reply: Reply) -> None:
+        """Answer with the facts of the dashboard, once one serves, or with why none does."""
+        if self._facts is not None:
+            reply({**self._facts, "is_new": False})
+            return
+        self._waiting.append(reply)
+        if self._socket is not None:
+            return
+        self.owner = asker if settings["ends_with_asker"] else None
+        try:
+            self._socket, theirs = control.socket_pair()
+            with theirs:
+                self._node.loop.watch(self._socket.fileno(), self._read)
+                control.send(self._socket, (self._node.session.path, self._node.ip, settings))
+                variables = process_variables(())
+                self._pid = control.spawn("raylite.dashboard._main", theirs, 2, variables)
+        except OSError as error:
+            self.stop(describe_failure("start the dashboard", error))
+
+    def stop(self, reason: str = "The dashboard was stopped while it started.") -> None:
+        sock, self._socket, self._facts, self.owner = self._socket, None, None, None
+        self._node.telemetry.dashboard_url = ""
+        if sock is not None:
+            if self._is_child():
+                kill_group(self._pid)
+            self._node.loop.unwatch(sock.fileno())
+            sock.close()
+        self._answer(reason)
+
+    def stop_and_wait(self, reply: Callable[[bool], None]) -> None:
+        """Answer whether there was one, once its port is free."""
+        was_running = self._socket is not None
+        self.stop()
+        if was_running and self._is_child():
+            ExitWatch(self._node.loop, self._pid, lambda: reply(True))
+        else:
+            reply(was_running)
+
+    def close(self) -> None:
+        """The loop has ended. Wait until the port is free."""
+        if self._is_child():
+            kill_group(self._pid)
+            os.waitpid(self._pid, 0)
+
+    def _is_child(self) -> bool:
+        """Once it has been reaped, its pid may be another's."""
+        with suppress(ChildProcessError):
+            if self._pid and self._pid not in self._node.fork_servers.pids():
+                os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                return True
+        return False
+
+    def _read(self) -> None:
+        assert self._socket is not None
+        message, _ = control.receive(self._socket)
+        cluster = self._node.config["cluster"]
+        if not message:
+            text = (
+                f"The dashboard (pid {self._pid}) has ended; see {self._node.session.daemon_log}."
+            )
+            if self._facts is not None:
+                self._node.report(None, f"{text} `raylite dashboard` starts it again.")
+            self.stop(text)
+        elif isinstance(facts := message[0], str):
+            self.stop(facts)
+        elif cluster is not None and facts["token"].encode() == cluster["token"]:
+            self.stop(
+                f"{facts['token_file']} holds the cluster's token, which must not get into a link. "
+                "Name another file in RAYLITE_DASHBOARD_TOKEN_FILE."
+            )
+        else:
+            self._facts = facts
+            self._node.telemetry.dashboard_url = facts["url"]
+            self._answer({**facts, "is_new": True})
+
+    def _answer(self, value: dict[str, Any] | str) -> None:
+        while self._waiting:
+            self._waiting.pop()(value)

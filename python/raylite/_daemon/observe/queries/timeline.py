@@ -1,0 +1,45 @@
+"""What has run on this node and when, with users' spans."""
+
+from __future__ import annotations
+
+import time
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from raylite._core.scheduler.history import row_of
+from raylite._daemon.observe.explanations import running_tasks
+from raylite._daemon.observe.queries import _shared
+from raylite._daemon.observe.queries._shared import Attempt
+
+if TYPE_CHECKING:
+    from raylite._daemon.node import Node
+
+
+def answer(node: Node, limit: int) -> Any:
+    return _shared.in_slices(node, _collect(node, limit))
+
+
+def _collect(node: Node, limit: int) -> _shared.Steps:
+    """Return the node's name, what turns its times into the time of day, attempts and spans."""
+    now_ns = time.monotonic_ns()
+    running = [
+        _brief(Attempt._make(row_of(task))._replace(ended_ns=now_ns), "RUNNING")
+        for worker in node.scheduler.local.workers
+        for task in running_tasks(worker)
+        if worker.has_started
+    ]
+    spans = list(islice(reversed(node.history.spans), limit))
+    ended: list[tuple[Any, ...]] = []
+    for page in _shared.attempt_pages(node):
+        ended += [_brief(a, "FAILED" if a.has_failed else "FINISHED") for _, a in page if a.worker]
+        if len(ended) >= limit:
+            break
+        yield
+    return node.config["name"], _shared.clock_offset_ns(), running + ended[:limit], spans
+
+
+def _brief(attempt: Attempt, state: str) -> tuple[Any, ...]:
+    actor_class = attempt.actor and attempt.label[0].partition(".")[0]
+    times = attempt.submitted_ns, attempt.started_ns, attempt.ended_ns
+    name = _shared.task_name(attempt.label)
+    return name, attempt.worker, attempt.pid, actor_class, attempt.task, state, *times

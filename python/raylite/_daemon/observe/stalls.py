@@ -1,0 +1,260 @@
+"""Finds work that cannot go on, and says so: still queues, cycles, and paused generators."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raylite._base.memory import cpu_seconds
+from raylite._core.scheduler.records import Kind
+from raylite._daemon.observe import explanations
+from raylite._daemon.observe.explanations import is_running, running_tasks, waits_for
+from raylite._daemon.observe.shortages import Shortage
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Job, Member, Queue, Record, Task, Worker
+    from raylite._daemon.node import Node
+    from raylite._daemon.observe.traces import Trace, Victim
+
+_REPORT_AFTER_S = 2.0
+# Waiting behind running tasks is ordinary, unless they do nothing, or it goes on for very long.
+_IDLE_AFTER_S = 3.5
+_IDLE_CPU_S = 0.05
+_BUSY_AFTER_S = 600.0
+_REPEAT_AFTER_S = 600.0
+_REPORTS_PER_CHECK = 5
+_SAMPLED_TASKS = 1000
+_FOLLOWED_STEPS = 1000
+
+
+class _Standstill(NamedTuple):
+    moves: int
+    since: float
+    pids: list[int] | None = None  # Of the holders, once they have been looked at.
+    cpu_s: float = 0.0  # What those had used by then.
+
+
+class Stalls:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._scheduler = node.scheduler
+        self._standstills: dict[Queue, _Standstill] = {}
+        self._cycles: dict[frozenset[Task], float] = {}
+        self._blocked_since: dict[tuple[Task, Record], float] = {}
+        self._paused_since: dict[Record, float] = {}
+        self._reported_at: dict[Hashable, float] = {}
+        self._reported_now: set[Hashable] = set()
+        self._budget = self._turn = 0
+        node.agent.bus.handlers["give_up"] = self._give_up_victim
+
+    def check(self, now: float) -> None:
+        self._budget = _REPORTS_PER_CHECK
+        self._reported_now = set()
+        self._check_queues(now)
+        self._check_cycles(now)
+        self._check_paused_generators(now)
+        if self._node.membership is not None:
+            self._check_cycles_across_nodes(now)
+        for key, reported_at in list(self._reported_at.items()):
+            if key in self._reported_now:
+                self._reported_at[key] = now
+            elif now - reported_at > _REPEAT_AFTER_S:
+                del self._reported_at[key]
+
+    def _report(self, key: Hashable, job: Job, text: Callable[[], str], topic: Any = None) -> None:
+        self._node.history.stalled(key, job, text)
+        if self._is_news(key, time.monotonic()):
+            self._node.reports.report(job, text(), topic)
+
+    def _is_news(self, key: Hashable, now: float) -> bool:
+        """A stall is reported once, and its like again only after a long spell without any."""
+        self._reported_now.add(key)
+        if key in self._reported_at:
+            return False
+        self._reported_at[key] = now
+        self._budget -= 1
+        return self._budget >= 0
+
+    def _check_queues(self, now: float) -> None:
+        previous, self._standstills = self._standstills, {}
+        waiting = self._node.agent.me.waiting = []
+        for queue in list(self._scheduler.local.queues):
+            if not queue.tasks.count:
+                continue
+            before = previous.get(queue)
+            if before is None or before.moves != queue.moves:
+                self._standstills[queue] = _Standstill(queue.moves, now)
+                continue
+            shortage = Shortage(self._node.agent, queue.scheduling_class)
+            kind = shortage.kind
+            if kind is None:
+                continue
+            waited_s = now - before.since
+            is_stalled = waited_s >= _REPORT_AFTER_S
+            if kind == "busy":
+                # They are all idle or they are not, so on a large machine a few will do.
+                pids = shortage.own_pids()[:16]
+                cpu_s = sum(map(cpu_seconds, pids))
+                if before.pids is not None and before.pids != pids:  # A holder has just begun.
+                    before, waited_s = _Standstill(queue.moves, now), 0.0
+                if before.pids is None:
+                    before = before._replace(pids=pids, cpu_s=cpu_s)
+                is_idle = pids and abs(cpu_s - before.cpu_s) < _IDLE_CPU_S
+                is_stalled = waited_s >= (_IDLE_AFTER_S if is_idle else _BUSY_AFTER_S)
+            self._standstills[queue] = before
+            job = queue.scheduling_class.pool.job
+            topic = kind, tuple(queue.scheduling_class.shape.amounts.items())
+            if len(waiting) < _REPORTS_PER_CHECK:
+                waiting.append(self._describe(queue, shortage, ""))
+            text = partial(self._describe, queue, shortage, f" for {waited_s:.0f} s")
+            if is_stalled:
+                self._report((job, topic), job, text, topic)
+            if kind != "busy" and _has_timed_out(job, waited_s):
+                self._give_up(queue.tasks.tasks(), text())
+
+    def _describe(self, queue: Queue, shortage: Shortage, how_long: str) -> str:
+        names = Counter(task.definition.name for task in queue.tasks.tasks(_SAMPLED_TASKS))
+        count, is_actor = queue.tasks.count, queue.scheduling_class.is_for_actors
+        what = ("actor" if is_actor else "task") + ("" if count == 1 else "s")
+        listed = ", ".join(name for name, _ in names.most_common(3))
+        return (
+            f"{count} {what} ({listed}) could not start{how_long}. "
+            f"{'It' if count == 1 else 'Each'} "
+            f"{shortage.describe()}"
+        )
+
+    def _check_paused_generators(self, now: float) -> None:
+        """Its reader may be waiting for what the generator holds up, and that cannot be seen."""
+        previous, self._paused_since = self._paused_since, {}
+        for worker in self._scheduler.local.workers:
+            for task in running_tasks(worker):
+                if task.stream is None or (permit := task.stream.permit) is None:
+                    continue
+                waited_s = now - self._paused_since.setdefault(permit, previous.get(permit, now))
+                job, name = task.definition.job, task.definition.name
+                behind = [call for call in _waiting_calls(worker) if waits_for(call) == [task]]
+                held_up = [f"{call.definition.name}()" for call in behind[:3]]
+                held_up += ["the drain of its node"] * self._node.agent.me.is_draining
+                effect = f" It holds up {', '.join(held_up)}." if held_up else ""
+                text = (
+                    f"The generator {name}() has been paused for {waited_s:.0f} s, since its "
+                    f"caller takes no items.{effect} Read it, drop it or cancel it."
+                )
+                limit_s = _IDLE_AFTER_S if held_up else _BUSY_AFTER_S
+                if waited_s >= limit_s:
+                    self._report((job, "paused", name), job, partial(str, text))
+                if _has_timed_out(job, waited_s):
+                    self._give_up(behind, text)
+
+    def _check_cycles(self, now: float) -> None:
+        previous, self._cycles = self._cycles, {}
+        for cycle in self._find_cycles():
+            members = frozenset(cycle)
+            since = self._cycles[members] = previous.get(members, now)
+            steps = [explanations.describe_wait(self._node.agent, task) for task in cycle]
+            waiting = [task.result.binary() for task in cycle if not is_running(task)]
+            victim = (self._node.agent.me.key, waiting[0]) if waiting else None
+            self._deadlocked(cycle[0].definition.job, cycle, steps, victim, now - since)
+
+    def _deadlocked(
+        self, job: Job, tasks: list[Task], steps: list[str], victim: Victim | None, waited_s: float
+    ) -> None:
+        text = "\n  ".join(["Deadlock: these calls wait for each other in a cycle.", *steps]) + (
+            "\nReturn the ref instead of calling get() on it, await it in an async method, or "
+            "raise the actor's max_concurrency."
+        )
+        key = job, frozenset(task.definition.name for task in tasks)
+        if waited_s >= _REPORT_AFTER_S:
+            self._report(key, job, partial(str, text))
+        if victim is not None and _has_timed_out(job, waited_s):
+            bus = self._node.agent.bus
+            bus.send(bus.member(victim[0]), ("give_up", victim[1], text))
+
+    def _give_up_victim(self, _: Member, object_id: bytes, text: str) -> None:
+        record = self._scheduler.objects.lookup(object_id)
+        if record is not None and record.task is not None:
+            self._give_up([record.task], text)
+
+    def _check_cycles_across_nodes(self, now: float) -> None:
+        """Trace the longest waits that leave this node. A trace that comes back is a cycle."""
+        previous, self._blocked_since = self._blocked_since, {}
+        for worker in self._scheduler.local.workers:
+            for task in running_tasks(worker) if worker.actor else ():
+                if task.awaited and task.awaits_for_certain and not _path_to_running(task)[1]:
+                    wait = task, task.awaited
+                    self._blocked_since[wait] = previous.get(wait, now)
+        due = [wait for wait, since in self._blocked_since.items() if now - since >= 1]
+        self._turn += _REPORTS_PER_CHECK
+        for index in range(min(len(due), _REPORTS_PER_CHECK)):
+            wait = due[(self._turn + index) % len(due)]
+            traced = partial(self._traced, wait[0], now - self._blocked_since[wait])
+            self._node.traces.follow(wait[0].result.binary(), traced)
+
+    def _traced(self, task: Task, waited_s: float, trace: Trace) -> None:
+        object_id = task.result.binary()
+        # Every node of the cycle finds it. The one with the lowest id speaks for them.
+        if trace.is_certain and trace.cycle_at == object_id == min(trace.blocked):
+            self._deadlocked(task.definition.job, [task], trace.lines[:-1], trace.victim, waited_s)
+
+    def _find_cycles(self) -> list[list[Task]]:
+        # Start from every task that is blocked without a timeout. Strike out those that wait for
+        # anything else, until the rest wait only for each other.
+        paths: dict[Task, tuple[list[Task], list[Task]]] = {}
+        for worker in self._scheduler.local.workers:
+            for task in running_tasks(worker):
+                if task.awaited is not None and task.awaits_for_certain:
+                    paths[task] = _path_to_running(task)
+        while free := [
+            task
+            for task, (_, ends) in paths.items()
+            if not ends or not all(end in paths for end in ends)
+        ]:
+            for task in free:
+                del paths[task]
+
+        cycles = []
+        visited: set[Task] = set()
+        for task in sorted(paths, key=lambda each: each.result.binary()):
+            walk = []
+            while task not in visited:
+                visited.add(task)
+                walk.append(task)
+                task = paths[task][1][0]
+            if task in walk:
+                cycles.append(
+                    [step for each in walk[walk.index(task) :] for step in paths[each][0]]
+                )
+        return cycles
+
+    def _give_up(self, tasks: list[Task], text: str) -> None:
+        for task in tasks:
+            is_actor = task.definition.kind == Kind.CONSTRUCTOR
+            kind = "ActorUnschedulableError" if is_actor else "TaskUnschedulableError"
+            self._scheduler.give_up(task, kind, f"stall_timeout has passed. {text}")
+
+
+def _waiting_calls(worker: Worker) -> list[Task]:
+    if worker.actor is None:
+        return []
+    sent = worker.sent.tasks(_SAMPLED_TASKS)[worker.actor.concurrency :]
+    return sent + worker.actor.ready.tasks(_SAMPLED_TASKS)
+
+
+def _has_timed_out(job: Job, waited_s: float) -> bool:
+    timeout_s = job.settings["stall_timeout"]
+    return timeout_s is not None and waited_s >= timeout_s
+
+
+def _path_to_running(task: Task) -> tuple[list[Task], list[Task]]:
+    """Follow what a blocked task waits for. Return the path, and the running tasks at its end."""
+    path = [task]
+    ends = waits_for(task)
+    while ends and not is_running(ends[0]):
+        if len(path) > _FOLLOWED_STEPS:
+            return path, []
+        path.append(ends[0])
+        ends = waits_for(ends[0])
+    return path, ends

@@ -1,0 +1,151 @@
+"""Follows what an object waits for, from task to task and from node to node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from raylite._core.scheduler.records import Actor, ActorState, Kind
+from raylite._daemon.observe.explanations import describe_wait, is_running, waits_for
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Member, Record, Task
+    from raylite._daemon.node import Node
+
+Victim = tuple[int, bytes]  # The key of the node that has the call, and its id.
+
+_SHOWN_STEPS = 8
+_FOLLOWED_STEPS = 20_000
+_HOPS = 64
+_ANSWER_S = 1.0
+
+
+class Trace(NamedTuple):
+    lines: list[str]
+    blocked: list[bytes]  # The running tasks on the way, in order.
+    is_certain: bool  # Each step is the only thing that the one before can go on by.
+    cycle_at: bytes | None  # The task that the way has led back to.
+    victim: Victim | None  # The last call on the way that has not begun.
+
+
+class Traces:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._agent = node.agent
+        self._pending: dict[int, Callable[[Trace], None]] = {}
+        self._count = 0
+        node.agent.bus.handlers.update(trace=self._trace, traced=self._traced)
+
+    def follow(self, object_id: bytes, done: Callable[[Trace], None]) -> None:
+        self._count += 1
+        self._pending[self._count] = done
+        start = Trace([], [], True, None, None)
+        trace, member = self._advance(self._agent.me.key, self._count, object_id, start, _HOPS)
+        if member is not None:
+            late = trace._replace(lines=[*trace.lines, f"The {member} has not answered yet."])
+            self._node.loop.later(_ANSWER_S, partial(self._traced, member, self._count, late))
+
+    def _trace(
+        self, _: Member, asker: int, number: int, object_id: bytes, trace: tuple[object], hops: int
+    ) -> None:
+        self._advance(asker, number, object_id, Trace._make(trace), hops)
+
+    def _traced(self, _: Member, number: int, trace: tuple[object, ...]) -> None:
+        if number in self._pending:
+            self._pending.pop(number)(Trace._make(trace))
+
+    def _advance(
+        self, asker: int, number: int, object_id: bytes, trace: Trace, hops: int
+    ) -> tuple[Trace, Member | None]:
+        bus = self._agent.bus
+        trace, onward = self._walk(self._node.scheduler.objects.lookup(object_id), trace)
+        if onward is None or not hops:
+            bus.send(bus.member(asker), ("traced", number, tuple(trace)))
+            return trace, None
+        bus.send(onward[0], ("trace", asker, number, onward[1], tuple(trace), hops - 1))
+        return trace, onward[0]
+
+    def _walk(
+        self, record: Record | None, trace: Trace
+    ) -> tuple[Trace, tuple[Member, bytes] | None]:
+        """Extend the trace by what this node knows, and say where to go on."""
+        if record is None or not self._agent.cluster.owner_of(record).facts:
+            line = "The object is unknown to this node. It belongs to a session that has ended."
+            return trace._replace(lines=trace.lines or [line]), None
+        task = (
+            record.attachment.constructor if isinstance(record.attachment, Actor) else record.task
+        )
+        if task is None:
+            onward = self._owner_of(record)
+            if onward is None and not trace.lines:
+                trace = trace._replace(lines=[_describe_ready(record)])
+            return trace, onward
+
+        chain: dict[Task, None] = {}
+        blocked, is_certain = list(trace.blocked), trace.is_certain
+        while task is not None and task not in chain and len(chain) < _FOLLOWED_STEPS:
+            blockers = waits_for(task)
+            if is_running(task):
+                if task.result.binary() in blocked:
+                    break
+                blocked.append(task.result.binary())
+                is_certain &= task.awaits_for_certain
+            is_certain &= len(blockers) < 2
+            chain[task] = None
+            task = next(iter(blockers), None)
+        steps = list(chain)
+        lines = trace.lines + self._describe(steps)
+        waiting = [step for step in steps if step.executing_node is None and not is_running(step)]
+        victim = (self._agent.me.key, waiting[-1].result.binary()) if waiting else trace.victim
+        trace = Trace(lines, blocked, is_certain, None, victim)
+        if task is None:
+            return trace, self._onward(steps[-1])
+        if len(chain) == _FOLLOWED_STEPS:
+            return trace._replace(lines=[*lines, "The chain goes on from there."]), None
+        lines.append("That is a cycle: these calls wait for each other.")
+        return trace._replace(cycle_at=task.result.binary()), None
+
+    def _describe(self, steps: list[Task]) -> list[str]:
+        lines = [describe_wait(self._agent, step) for step in steps[:_SHOWN_STEPS]]
+        if len(steps) > _SHOWN_STEPS + 1:
+            lines.append(f"{len(steps) - _SHOWN_STEPS - 1} more tasks wait, each for the next.")
+        if len(steps) > _SHOWN_STEPS:
+            lines.append(describe_wait(self._agent, steps[-1]))
+        return lines
+
+    def _onward(self, task: Task) -> tuple[Member, bytes] | None:
+        actor = task.actor
+        if task.executing_node is not None:
+            is_constructor = actor is not None and task.definition.kind == Kind.CONSTRUCTOR
+            return task.executing_node, (
+                actor.record if actor and is_constructor else task.result
+            ).binary()
+        if is_running(task):
+            return None if task.awaited is None else self._owner_of(task.awaited)
+        for record in task.dependencies or ():
+            if not record.is_ready:
+                return self._owner_of(record)
+        if actor is not None and task.definition.kind == Kind.METHOD:
+            first = actor.away.first()
+            if first is not None and first.executing_node is not None:
+                return first.executing_node, first.result.binary()
+            if actor.state == ActorState.STARTING:
+                return self._owner_of(actor.record)
+        return None
+
+    def _owner_of(self, record: Record) -> tuple[Member, bytes] | None:
+        owner = self._agent.cluster.owner_of(record)
+        if owner is self._agent.me and record.is_foreign and self._agent.head is not None:
+            owner = self._agent.head  # A detached actor's supervisor.
+        is_known_here = record.is_ready or owner is self._agent.me or not owner.is_alive
+        return None if is_known_here else (owner, record.binary())
+
+
+def _describe_ready(record: Record) -> str:
+    if record.data is None and record.blob is None:
+        where = f"the {record.locations[0]}" if record.locations else "another node"
+        return f"The object was made on {where}, and is copied here, or rebuilt, on demand."
+    if record.blob is not None and record.blob.block is None:
+        return "The object is ready. It is on disk, and is read back on demand."
+    return f"The object is ready{', and is an error' if record.is_error else ''}."

@@ -1,0 +1,1 @@
+"""The object store's I/O: spilling to disk, and transfers between nodes."""

@@ -1,0 +1,1 @@
+"""The daemon's clients: workers, the fork servers that make them, and drivers."""

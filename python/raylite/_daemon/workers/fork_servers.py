@@ -1,0 +1,168 @@
+"""The daemon's templates: one process for each environment, from which workers are forked."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from raylite._base.exits import describe_exit, kill_group
+from raylite._base.limits import describe_failure
+from raylite._base.logfile import log_tail
+from raylite._base.machine import THREAD_VARIABLES
+from raylite._core.node.forks import reap_children
+from raylite._protocol import control
+from raylite._protocol.runtime_env import SPEC_VARIABLE
+from raylite._protocol.variables import Environment, process_variables
+
+if TYPE_CHECKING:
+    from raylite._daemon.node import Node
+    from raylite._daemon.workers.processes import WorkerProcess
+
+Command = tuple[str, ...]  # Starts a template in another interpreter. Empty for the node's own.
+
+_MODULE = "raylite._worker.fork_server"
+_DEFAULT_KEY = (), 1, ()
+_FORKS_IN_FLIGHT = 8
+_UNUSED_LIFE_S = 10.0
+
+
+class ForkServer:
+    def __init__(
+        self, node: Node, environment: Environment, thread_count: int, command: Command
+    ) -> None:
+        variables = process_variables(environment)
+        # Most pools fall back on OMP_NUM_THREADS, so a user who sets that has set them all.
+        given = variables.get("OMP_NUM_THREADS", "")
+        for name in THREAD_VARIABLES:
+            variables.setdefault(name, given if given.isdigit() else str(thread_count))
+        # numpy would start threads, and those do not survive a fork.
+        self._may_preload = all(variables[name] == "1" for name in THREAD_VARIABLES[:4])
+        self._node = node
+        self._waiting: deque[WorkerProcess] = deque()
+        self._forking: deque[WorkerProcess] = deque()
+        self.workers: set[WorkerProcess] = set()
+        self.last_used_at = time.monotonic()
+        self._socket, theirs = control.socket_pair()
+        with theirs:
+            try:
+                self.pid = control.spawn(list(command) or _MODULE, theirs, 2, variables)
+            except BaseException:
+                self._socket.close()
+                raise
+        self._socket.setblocking(False)
+        node.loop.watch(self._socket.fileno(), self._read)
+
+    def preload_numpy(self) -> None:
+        if self._may_preload:
+            self._may_preload = False
+            with suppress(OSError):
+                control.send(self._socket, ("preload",))
+
+    def fork(self, worker: WorkerProcess) -> None:
+        self.workers.add(worker)
+        self._waiting.append(worker)
+        self._ask()
+
+    def died(self, code: int) -> None:
+        while self._read():
+            pass
+        self._node.loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        log = self._node.session.daemon_log
+        for worker in list(self.workers):
+            worker.orphan(
+                f"The template process that forks workers (pid {self.pid}) {describe_exit(code)}. "
+                f"Its log is {log}.{log_tail(log)}"
+            )
+
+    def _ask(self) -> None:
+        while self._waiting and len(self._forking) < _FORKS_IN_FLIGHT:
+            worker = self._waiting.popleft()
+            try:
+                fds = worker.open_descriptors()
+                try:
+                    control.send(self._socket, ("fork",), fds)
+                finally:
+                    control.close_all(fds)
+            except ConnectionError:
+                return  # It has died, and `died` will say how.
+            except OSError as error:
+                worker.refuse(describe_failure("start a worker", error))
+            else:
+                self._forking.append(worker)
+
+    def _read(self) -> bool:
+        try:
+            message, _ = control.receive(self._socket)
+        except BlockingIOError:
+            return False
+        if not message:
+            self._node.loop.unwatch(self._socket.fileno())
+            return False
+        if message[0] == "exited":
+            self._node.workers.exited(*message[1:])
+        elif message[0] == "forked":
+            self._forking.popleft().forked(message[1])
+        else:
+            self._forking.popleft().refuse(message[1])
+        self._ask()
+        return True
+
+
+class ForkServers:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._fork_servers: dict[tuple[Environment, int, Command], ForkServer] = {}
+        self._uses_numpy = False
+
+    def prepare(self, uses_numpy: bool) -> None:
+        """Start the template that most tasks use, so that it is ready by the first of them."""
+        self.get(*_DEFAULT_KEY)
+        if uses_numpy:
+            self.preload_numpy()
+
+    def preload_numpy(self) -> None:
+        """A client has imported numpy, so workers are likely to. They can share one import."""
+        if not self._uses_numpy:
+            self._uses_numpy = True
+            for fork_server in self._fork_servers.values():
+                fork_server.preload_numpy()
+
+    def get(self, environment: Environment, thread_count: int, command: Command) -> ForkServer:
+        # Workers enter their folders after the fork, so files alone need no template of their own.
+        key = tuple(item for item in environment if item[0] != SPEC_VARIABLE), thread_count, command
+        if key not in self._fork_servers:
+            self._fork_servers[key] = ForkServer(self._node, *key)
+            if self._uses_numpy:
+                self._fork_servers[key].preload_numpy()
+        return self._fork_servers[key]
+
+    def pids(self) -> list[int]:
+        return [fork_server.pid for fork_server in self._fork_servers.values()]
+
+    def reap(self) -> None:
+        """Collect the daemon's children: templates, and the workers of those that died."""
+        for pid, code in reap_children():
+            key = next((k for k, each in self._fork_servers.items() if each.pid == pid), None)
+            if key is None:
+                self._node.workers.exited(pid, code)
+            else:
+                self._fork_servers.pop(key).died(code)
+
+    def retire_unused(self) -> None:
+        now = time.monotonic()
+        for key, fork_server in self._fork_servers.items():
+            if fork_server.workers:
+                fork_server.last_used_at = now
+            elif key != _DEFAULT_KEY and now - fork_server.last_used_at > _UNUSED_LIFE_S:
+                kill_group(fork_server.pid)
+
+    def close(self) -> None:
+        for pid in self.pids():
+            kill_group(pid)
+        for pid in self.pids():
+            os.waitpid(pid, 0)
+        reap_children()

@@ -1,0 +1,168 @@
+"""Kills a worker, and says why, before the kernel would kill something at random."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from raylite._base.daemon_exit import record_oom_kills
+from raylite._base.memory import (
+    MemoryGauge,
+    Usage,
+    format_bytes,
+    largest_processes,
+    private_bytes,
+)
+from raylite._daemon.observe.shortages import describe_worker
+from raylite._daemon.pacing import until_beat
+
+if TYPE_CHECKING:
+    from raylite._core.scheduler.records import Worker
+    from raylite._daemon.node import Node
+
+_FASTEST_GROWTH_BYTES_PER_S = 4 << 30
+_SHORTEST_PAUSE_S, _IDLE_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25, 1.0
+_LONGEST_TRUST_S = 5.0  # How long an idle node with memory to spare goes without measuring.
+_CLAIM_S = 2.0  # How long after a kill by the kernel a death may be put down to it.
+_TRIM_S = 2.0  # How long a kill may wait for the store's free pages to be given back.
+_LISTED_USERS = 8
+# Killing a worker that uses less than this share of the largest user's memory would not help.
+_WORTH_KILLING = 0.1
+_REMEDY = (
+    "Use less memory in each task, run fewer at once (raise their num_cpus, or give them "
+    "memory=...), lower object_store_memory so that objects spill sooner, or raise the limit."
+)
+
+
+class MemoryMonitor:
+    def __init__(self, node: Node, gauge: MemoryGauge, threshold: float) -> None:
+        self._node = node
+        self.gauge = gauge
+        self._threshold = threshold
+        self._victim: Worker | None = None
+        self._trim_until: float | None = None  # None while memory is not short.
+        self._safe_until = 0.0  # An idle node may skip the checks before this time.
+        self._has_warned = False
+        self._kernel_kills = gauge.oom_kills()
+        self._unclaimed_kills: list[float] = []
+        self.record_kernel_kills()
+        node.loop.later(_IDLE_PAUSE_S, self._check)
+
+    def record_kernel_kills(self) -> None:
+        """Note those that the daemon has survived, so that they are not blamed for its end."""
+        node = self._node
+        node.threads.run(lambda: record_oom_kills(node.session, self.gauge, self._kernel_kills))
+
+    def claim_kernel_kill(self, worker: Worker) -> str | None:
+        """For a worker that got SIGKILL: if the kernel has just killed for memory, say so."""
+        self._count_kernel_kills()
+        if not self._unclaimed_kills:
+            return None
+        self._unclaimed_kills.pop()
+        usage = self.gauge.usage()
+        return (
+            f"was killed by the kernel's OOM killer: {usage.source} ran out of its "
+            f"{format_bytes(usage.limit_bytes)} of memory.\n{self.largest_users(usage, 'other ')}"
+        )
+
+    def _count_kernel_kills(self) -> None:
+        now, count = time.monotonic(), self.gauge.oom_kills()
+        self._unclaimed_kills = [at for at in self._unclaimed_kills if now - at < _CLAIM_S]
+        self._unclaimed_kills += [now] * (count - self._kernel_kills)
+        if count > self._kernel_kills:
+            self._kernel_kills = count
+            self.record_kernel_kills()
+
+    def _check(self) -> None:
+        pause_s = _LONGEST_PAUSE_S
+        try:
+            self._count_kernel_kills()
+            is_busy = self._node.scheduler.tasks.open_count > 0
+            if self._threshold < 1 and (is_busy or time.monotonic() >= self._safe_until):
+                safe_s = self._measure() / _FASTEST_GROWTH_BYTES_PER_S
+                self._safe_until = time.monotonic() + min(safe_s, _LONGEST_TRUST_S) - pause_s
+                shortest = _SHORTEST_PAUSE_S if is_busy else _IDLE_PAUSE_S
+                pause_s = min(max(safe_s, shortest), pause_s)
+        except OSError:
+            pass  # With no descriptor to spare, try again later.
+        delay_s = until_beat(pause_s) if pause_s == _LONGEST_PAUSE_S else pause_s
+        self._node.loop.later(delay_s, self._check)
+
+    def _measure(self) -> float:
+        """Return the bytes left below the threshold, and act if there are none."""
+        usage = self.gauge.usage(self._threshold)
+        headroom = usage.limit_bytes * self._threshold - usage.used_bytes
+        if headroom < 0:
+            self._relieve(usage)
+        else:
+            self._trim_until = None
+        return headroom
+
+    def _relieve(self, usage: Usage) -> None:
+        if self._victim is not None and self._victim.is_alive:
+            return
+        self._trim_until = self._trim_until or time.monotonic() + _TRIM_S
+        if self._node.store.trim() and time.monotonic() < self._trim_until:
+            return
+        victim = self._victim = self._choose_victim(usage)
+        state = (
+            f"{usage.source} was using {format_bytes(usage.used_bytes)} of its "
+            f"{format_bytes(usage.limit_bytes)} of memory, over the threshold of "
+            f"{self._threshold:.0%} (RAYLITE_MEMORY_USAGE_THRESHOLD)"
+        )
+        if victim is None:
+            if not self._has_warned:
+                self._has_warned = True
+                text = f"Memory is short, and ending a worker would not help: {state}."
+                self._node.report(None, f"{text}\n{self.largest_users(usage)}", "memory")
+            return
+        report = f"was killed by raylite's memory monitor: {state}.\n{self.largest_users(usage)}"
+        self._node.workers.processes[victim].memory_report = report
+        if not self._has_warned:
+            self._has_warned = True
+            self._node.reports.report(victim.job, f"The {describe_worker(victim)} {report}")
+        self._node.scheduler.end_worker(victim, True)
+
+    def _choose_victim(self, usage: Usage) -> Worker | None:
+        """Among the large users: what loses nothing, then what can be redone, then the rest."""
+        sizes = {
+            worker: private_bytes(worker.pid)
+            for worker in self._node.scheduler.local.workers
+            if worker.has_started and not worker.is_leaving
+        }
+        largest = max((size for _, size, _ in largest_processes(1, cgroup=usage.folder)), default=0)
+        worth = [worker for worker, size in sizes.items() if size >= largest * _WORTH_KILLING]
+        if not worth:
+            return None
+        least_loss = min(map(_loss, worth))
+        group = [worker for worker in worth if _loss(worker) == least_loss]
+        # The newest of the larger ones, so that the oldest task gets to finish.
+        threshold = max(sizes[worker] for worker in group) // 2
+        return max((worker for worker in group if sizes[worker] >= threshold), key=_age_rank)
+
+    def largest_users(self, usage: Usage, other: str = "") -> str:
+        node = self._node
+        names = {worker.pid: describe_worker(worker) for worker in node.scheduler.local.workers}
+        names |= {driver.pid: "driver" for driver in node.drivers.processes()}
+        names[os.getpid()] = "raylite daemon"
+        lines = [
+            f"  {format_bytes(size):>10}  pid {pid}  {names.get(pid, command)}"
+            for pid, size, command in largest_processes(_LISTED_USERS, cgroup=usage.folder)
+        ]
+        store = f"  {format_bytes(node.store.used_bytes):>10}  the object store"
+        return "\n".join([f"The largest {other}users of memory:", *lines, store, _REMEDY])
+
+
+def _loss(worker: Worker) -> int:
+    task, actor = worker.sent.first(), worker.actor
+    if actor is not None:
+        return 2 if actor.restart_count != actor.max_restarts else 4
+    if task is None:
+        return 3 if worker.actors else 0
+    return 1 if task.retries_used != task.definition.max_retries else 3
+
+
+def _age_rank(worker: Worker) -> int:
+    task = worker.sent.first()
+    return worker.number if task is None or worker.actor is not None else task.sequence

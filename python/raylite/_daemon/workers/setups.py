@@ -1,0 +1,297 @@
+"""Runtime environments on this node: each is set up by a process, while its workers wait.
+
+The daemon keeps the locks of the cache's entries, so that no other session removes what is in use.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from raylite._base.exits import describe_exit, kill_group
+from raylite._base.limits import describe_failure
+from raylite._base.logfile import log_tail
+from raylite._client.runtime_env.fields import DEFAULT_TIMEOUT_S, INSTALLERS
+from raylite._client.runtime_env.requirements import variables_in
+from raylite._core.node.syscalls import memfd_create
+from raylite._protocol import control
+from raylite._protocol.jobs import submitted_id
+from raylite._protocol.runtime_env import EMPTY_LAYOUT, SPEC_VARIABLE, digests_in, package_keys
+from raylite._protocol.variables import process_variables
+
+if TYPE_CHECKING:
+    import socket
+
+    from raylite._core.scheduler.records import Job, Worker
+    from raylite._daemon.node import Node
+    from raylite._daemon.workers.processes import WorkerProcess
+    from raylite._protocol.variables import Environment
+
+_FIRST_REPORT_S = 5.0
+_LONGEST_PAUSE_S = 120.0  # Between reports.
+_FAILURE_LIFE_S = 2.0  # So that a stream of tasks does not run the installer once for each.
+_UNUSED_LIFE_S = 30.0  # Longer than that of a template.
+_SHOWN_LINES = 10
+_NEEDS_PROCESS = ("working_dir", "py_modules", "py_executable", *INSTALLERS)
+_BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CMAKE_ARGS")
+
+
+class Setup:
+    """One job's environment, from the first wish for it until it has long had no workers."""
+
+    def __init__(self, setups: Setups, node: Node, job: Job, spec: str) -> None:
+        self.job = job
+        self.pid = 0
+        self.layout: dict[str, Any] | None = None
+        self.failure: str | None = None
+        self.workers: dict[WorkerProcess, None] = {}
+        self._setups = setups
+        self._node = node
+        self._spec = spec
+        self._where = _describe_node(node)
+        self._socket: socket.socket | None = None
+        self._lifeline, self._locks = ExitStack(), ExitStack()
+        self._started_at = self._used_at = time.monotonic()
+        self._report_at_s = _FIRST_REPORT_S
+        self._timeout_s = -1
+        self._activity = "starting"
+        self._lines: deque[str] = deque(maxlen=_SHOWN_LINES)
+        self._log = f"{node.session.logs}/runtime_env-{os.urandom(4).hex()}.log"
+
+    def start(self, variables: dict[str, str], install_variables: dict[str, str]) -> None:
+        spec = json.loads(self._spec)
+        if not any(key in spec for key in _NEEDS_PROCESS):
+            self.layout = EMPTY_LAYOUT
+            return
+        self._timeout_s = spec.get("config", {}).get("setup_timeout_seconds", DEFAULT_TIMEOUT_S)
+        order = {
+            "spec": self._spec,
+            "variables": variables,
+            "install_variables": install_variables,
+            # A submitted job's command and its tasks share one copy of the files.
+            "job_id": self.job.settings.get("submission", self.job.settings)["job_id"],
+            "folder": self.job.settings["folder"],
+            "session": self._node.session.path,
+            "log": self._log,
+        }
+        keys = [key for each in digests_in(spec) for key in package_keys(order["job_id"], each)]
+        self._node.erasure.note_setup(self.job, keys, self._log)
+        try:
+            self._spawn(json.dumps(order).encode())
+        except OSError as error:
+            self._fail(describe_failure("start a process for it", error))
+
+    def admit(self, process: WorkerProcess) -> None:
+        self.workers[process] = None
+        if self.layout is not None:
+            process.fork(self.layout)
+        elif self.failure is not None:
+            self._node.loop.later(0, self._fail_workers)  # The scheduler is in mid-turn.
+
+    def exited(self, code: int) -> None:
+        while self._read():
+            pass
+        self.pid = 0
+        if self.layout is None and self.failure is None:
+            self._fail(f"its process {describe_exit(code)}.{log_tail(self._log)}")
+        self._hang_up()
+
+    def keep_house(self, now: float) -> bool:
+        """Return whether it is still of use."""
+        if self.failure is not None:
+            return now - self._used_at < _FAILURE_LIFE_S
+        if self.workers:
+            self._used_at = now
+        if self.layout is not None:
+            return now - self._used_at < _UNUSED_LIFE_S
+        waited_s = now - self._started_at
+        if 0 < self._timeout_s <= waited_s:
+            self._fail(
+                f"after {self._timeout_s} s it was still {self._activity}. If it needs longer, "
+                f"raise runtime_env['config']['setup_timeout_seconds'].{self._output()}"
+            )
+        elif waited_s >= self._report_at_s:
+            self._report_at_s = waited_s + min(3 * waited_s, _LONGEST_PAUSE_S)
+            last = f" Last line: {self._lines[-1].strip()}" if self._lines else ""
+            self._node.report(
+                self.job,
+                f"A runtime_env is still being set up on {self._where}, after {waited_s:.0f} s: "
+                f"{self._activity}. Its log is {self._log}.{last}",
+            )
+        # An install goes on after a cancellation, since the job is likely to want it again.
+        return bool(self.workers) or self.job.driver is not None
+
+    def close(self) -> None:
+        self._stop()
+        self._locks.close()
+
+    def _spawn(self, order: bytes) -> None:
+        with ExitStack() as theirs:
+            self._socket, their_socket = control.socket_pair()
+            theirs.enter_context(their_socket)
+            self._socket.setblocking(False)
+            self._node.loop.watch(self._socket.fileno(), self._read)
+            reader, writer = os.pipe()
+            theirs.callback(os.close, reader)
+            self._lifeline.callback(os.close, writer)
+            self._send(("set_up",), order, reader)
+            module, variables = "raylite._worker.runtime_env.setup", process_variables(())
+            self.pid = control.spawn(module, their_socket, 2, variables)
+            self._setups.by_pid[self.pid] = self
+
+    def _send(self, message: tuple[Any, ...], data: bytes, *fds: int) -> None:
+        """Data goes in a file in memory, since it may not fit in a message."""
+        assert self._socket is not None
+        with open(memfd_create("raylite-runtime-env"), "wb") as file:
+            file.write(data)
+            file.flush()
+            control.send(self._socket, message, [*fds, file.fileno()])
+
+    def _read(self) -> bool:
+        if self._socket is None:
+            return False
+        try:
+            message, fds = control.receive(self._socket)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            self._fail(describe_failure("keep it in the cache", error))
+            return False
+        if not message:
+            self._node.loop.unwatch(self._socket.fileno())
+            return False
+        kind, value, *rest = message
+        if kind == "activity":
+            self._activity = value
+        elif kind == "line":
+            self._lines.append(value)
+        elif kind == "has_job_files":
+            self._node.erasure.note_setup(self.job, [value], self._log)
+        elif kind == "fetch":
+            self._node.agent.ask_head(self._pass_on, "get_package", value, *rest)
+        elif kind == "lock" and rest[0]:
+            self._setups.keep_for_job(self.job, value, fds[0])
+        elif kind == "lock":
+            self._locks.callback(os.close, fds[0])
+        elif kind == "failed":
+            self._fail(value)
+        else:
+            self.layout, self._used_at = value, time.monotonic()
+            for process in list(self.workers):
+                process.fork(value)
+        return True
+
+    def _pass_on(self, answer: tuple[int, bytes]) -> None:
+        if self._socket is not None:
+            try:
+                with suppress(ConnectionError):  # It has died, and `exited` will say how.
+                    self._send(("chunk", answer[0]), answer[1])
+            except OSError as error:
+                self._fail(describe_failure("fetch its files", error))
+
+    def _fail(self, cause: str) -> None:
+        self._stop()
+        self._used_at = time.monotonic()
+        self.failure = f"{cause}\nIts log is {self._log}."
+        text = f"A runtime_env could not be set up on {self._where}: {self.failure}"
+        if self.workers:
+            self._node.output.log(text)
+        else:
+            self._node.report(self.job, text)
+        self._node.loop.later(0, self._fail_workers)
+
+    def _fail_workers(self) -> None:
+        assert self.failure is not None
+        for process in list(self.workers):
+            give_up(self._node, process.worker, self.failure)
+
+    def _stop(self) -> None:
+        if self.pid:
+            kill_group(self.pid)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._socket is not None:
+            self._node.loop.unwatch(self._socket.fileno())
+            self._socket.close()
+            self._socket = None
+            self._lifeline.close()
+
+    def _output(self) -> str:
+        return "\n".join([" Its output ends:", *self._lines]) if self._lines else ""
+
+
+class Setups:
+    def __init__(self, node: Node) -> None:
+        self.by_pid: dict[int, Setup] = {}
+        self._node = node
+        self._setups: dict[tuple[Job, str, Environment], Setup] = {}
+        self._job_locks: dict[tuple[Job, str], int] = {}
+
+    def get(self, job: Job, environment: Environment) -> Setup:
+        """Environments that differ only in variables that no installer reads share a set-up."""
+        spec = dict(environment)[SPEC_VARIABLE]
+        variables, named = process_variables(environment), {*variables_in(spec), *_BUILD_VARIABLES}
+        relevant = {
+            name: value
+            for name, value in sorted(variables.items())
+            if name in named or name.startswith(("PIP_", "UV_"))
+        }
+        key = job, spec, tuple(relevant.items())
+        if key not in self._setups:
+            self._setups[key] = Setup(self, self._node, job, spec)
+            self._setups[key].start(variables, relevant)
+        return self._setups[key]
+
+    def keep_for_job(self, job: Job, name: str, fd: int) -> None:
+        """What a job has written in its working_dir must stay, even while it has no workers."""
+        if self._job_locks.setdefault((job, name), fd) != fd:
+            os.close(fd)
+
+    def keep_house(self, now: float) -> None:
+        for key, setup in list(self._setups.items()):
+            if not setup.keep_house(now):
+                self._setups.pop(key).close()
+        self._let_go({job for job, _ in self._job_locks if job.driver is None})
+
+    def release(self, supervisor_job_id: str) -> None:
+        """A submitted job is deleted. Unlock its files, unless a worker still runs in them."""
+        jobs = {key[0] for key in self._setups} | {job for job, _ in self._job_locks}
+        self._let_go({job for job in jobs if submitted_id(job.settings) == supervisor_job_id})
+
+    def _let_go(self, jobs: set[Job]) -> None:
+        jobs -= {setup.job for setup in self._setups.values() if setup.workers}
+        for job, name in [key for key in self._job_locks if key[0] in jobs]:
+            os.close(self._job_locks.pop((job, name)))
+        for key in [key for key in self._setups if key[0] in jobs]:
+            self._setups.pop(key).close()
+
+    def close(self) -> None:
+        for pid in self.by_pid:
+            kill_group(pid)
+            os.waitpid(pid, 0)
+
+
+def give_up(node: Node, worker: Worker, cause: str) -> None:
+    """End a worker that has run nothing, and fail the work that needs its environment."""
+    if worker.is_leaving:
+        return
+    scheduler, where = node.scheduler, _describe_node(node)
+    tasks = worker.sent.tasks() + ([] if worker.lease is None else worker.lease.tasks.tasks())
+    if worker.actor is None:
+        scheduler.end_worker(worker, True)
+    else:
+        reason = f"its runtime_env could not be set up on {where}: {cause}"
+        scheduler.actors.end(worker.actor, reason, True, None, "RuntimeEnvSetupError")
+    for task in tasks:
+        whose = "its runtime_env" if task.actor else f"The runtime_env of {task.definition.name}()"
+        message = f"{whose} could not be set up on {where}: {cause}"
+        scheduler.give_up(task, "RuntimeEnvSetupError", message)
+
+
+def _describe_node(node: Node) -> str:
+    return f"node {node.ip} (id {node.node_id[:8]})"

@@ -1,0 +1,48 @@
+"""In local mode, a worker is a thread of its driver. No signal may go there."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from raylite._base.limits import describe_failure, process_limit_reached
+from raylite._daemon.workers.processes import WorkerProcess
+
+_NAME = "The worker, a thread of the driver in local mode,"
+
+
+class WorkerThread(WorkerProcess):
+    def launch(self) -> None:
+        node, driver = self._node, self.worker.pool.job.driver
+        assert self.link is not None and self._their_socket is not None
+        if driver is None:
+            self.refuse("Its driver has gone.")
+            return
+        self.worker.thread_of = driver
+        self.link.on_hangup = partial(self.exited, None)
+        try:
+            node.welcome(self.link)
+            with self._their_socket:
+                node.drivers.link_of(driver).hand_over(self._their_socket)
+        except OSError as error:
+            self.refuse(describe_failure("start a worker", error))
+
+    def stop(self, at_once: bool) -> None:
+        if at_once:
+            self.was_killed = True
+            self._node.loop.later(0, partial(self.exited, None))
+        else:
+            super().stop(False)
+
+    def exited(self, code: int | None) -> None:
+        assert self.link is not None
+        self.link.close()  # Its last results count.
+        if self.was_killed:
+            report = (
+                f"{_NAME} was stopped, because of kill(), cancel(), a timeout or its job's end."
+            )
+        elif self.worker.has_started:
+            report = f"{_NAME} ended. Something in it called exit(); raise an exception instead."
+        else:
+            limit = process_limit_reached() or "The driver may be out of file descriptors."
+            report = f"{_NAME} could not be started. {limit}"
+        self._end(report, False)

@@ -1,0 +1,1 @@
+"""Layer 7: tools that start and debug clusters."""

@@ -1,0 +1,1 @@
+"""The gdb script, and a daemon that runs in the command's own process."""

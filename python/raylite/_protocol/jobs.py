@@ -1,0 +1,28 @@
+"""Submitted jobs: shell commands that a cluster runs, and whose records its head keeps.
+
+A client checks a job (orders.py) and sends it to the head (link.py). The head records it, and
+declares a detached actor for it in the same write (_daemon/head/submissions.py). So the scheduler
+reserves its resources and sets up its runtime_env, and the head hears of its death. That actor runs
+the command (supervisor.py), whose calls of `init` take the job's environment (inheritance.py).
+When the job is deleted, each node removes what it left there (_daemon/workers/erasure.py).
+"""
+
+from typing import Any
+
+ID_VARIABLE = "RAYLITE_JOB_SUBMISSION_ID"
+OUTPUT_HEADING = "Its output ends:"  # In a failed job's message, the end of its log follows.
+REDACTED = "<redacted>"  # In a job's record, this stands for the value of each of its env_vars.
+
+
+def log_name(submission_id: str) -> str:
+    return f"job-{submission_id}.log"
+
+
+def settings_name(supervisor_job_id: str) -> str:
+    return f"job-{supervisor_job_id}.json"
+
+
+def submitted_id(settings: dict[str, Any]) -> str | None:
+    """From the settings of a supervisor or of a driver under it, return the former's job id."""
+    owner = settings if "supervises" in settings else settings.get("submission")
+    return None if owner is None else str(owner["job_id"])

@@ -1,1 +1,0 @@
-"""What this machine offers and refuses: cgroups, limits, memory, GPUs and session folders."""

@@ -1,0 +1,112 @@
+"""A template: a process that has imported raylite, and forks workers when the daemon asks.
+
+It has no threads, no user modules and no CUDA state. It reports each worker's pid and exit.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+from raylite._base.limits import describe_failure
+from raylite._core.node.forks import Forker
+from raylite._core.serialization import pickling
+from raylite._core.serialization.numpy_versions import loads
+from raylite._protocol import control
+from raylite._worker import main as worker
+from raylite._worker.ending import note_fork_server_modules
+
+# A template that forks often imports these once, to spare each short-lived worker doing so.
+_WARM_MODULES = (
+    "raylite.util",
+    "raylite.tune._host",
+    "raylite.compat._ray",
+    "raylite.compat._members",
+)
+_WARM_AFTER_FORKS = 8
+_REHEARSALS = 10  # The interpreter specializes a function after a few calls.
+_TOOL_VARIABLES = "RAYLITE_WORKER_GDB", "RAYLITE_WORKER_WRAP", "RAYLITE_WORKER_PRINT_COMMAND"
+_HAS_TOOL = any(os.environ.get(name) for name in _TOOL_VARIABLES)
+_MUST_EXEC = os.environ.get("RAYLITE_WORKER_START") == "exec"
+
+
+def main(exec_command: list[str] | None = None) -> None:
+    """`exec_command` starts a worker that cannot be a plain fork, in another interpreter."""
+    sock = control.inherited_socket()
+    setproctitle("raylite::fork-server")
+    pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
+    forker = Forker(sock.fileno())
+    fork_limit: int | None = _WARM_AFTER_FORKS
+    with suppress(ConnectionError):
+        note_fork_server_modules()
+        while event := forker.serve(fork_limit):
+            if event[0] == "child":
+                sock.detach()  # The worker's own socket takes this descriptor.
+                # A thread (from sitecustomize, say) may have held a lock that nobody will release.
+                _become_worker(event[1], event[2] or _MUST_EXEC, exec_command)
+            elif event[0] == "failed":
+                control.send(sock, ("refused", describe_failure("fork a worker", event[1])))
+            elif event[0] == "counted":
+                fork_limit = None
+                _warm_up()
+            else:
+                _preload_numpy()
+            note_fork_server_modules()
+    os._exit(0)
+
+
+def _preload_numpy() -> None:
+    with suppress(ImportError):
+        import numpy  # noqa: F401
+
+
+def _warm_up() -> None:
+    """Go through a worker's first steps. One that finds the interpreter's caches filled writes to
+    fewer pages, and so has fewer to copy."""
+    for name in _WARM_MODULES:
+        __import__(name)
+
+    class Sample:
+        def method(self) -> None:
+            pass
+
+    for _ in range(_REHEARSALS):
+        if threading.active_count() == 1:
+            getattr(threading, "_after_fork", int)()
+        threading.Thread(daemon=True)
+        threading.Event().wait(0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        loads(pickling.dumps(Sample, []))
+
+
+def _become_worker(fds: list[int], must_exec: bool, exec_command: list[str] | None) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        for fd, target in zip(fds, (control.CHILD_SOCKET_FD, 1, 2), strict=True):
+            os.dup2(fd, target)
+            os.close(fd)
+        if _HAS_TOOL:
+            from raylite._worker.tooled_worker import stand_in
+
+            stand_in(is_other_interpreter=exec_command is not None)
+        if must_exec:
+            command = exec_command or control.python_command("raylite._worker.main")
+            os.execv(command[0], command)
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+        os.set_inheritable(control.CHILD_SOCKET_FD, False)
+        worker.run(socket.socket(fileno=control.CHILD_SOCKET_FD))
+    except SystemExit:
+        raise  # The worker has ended in good order, and Python is to finalise.
+    except BaseException:
+        try:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)

@@ -1,0 +1,1 @@
+"""A node's side of runtime environments: the cache, installers and activation."""

@@ -1,0 +1,68 @@
+"""A worker's side: it enters the environment that its node has set up, before any task."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from raylite._protocol.runtime_env import EMPTY_LAYOUT, SPEC_VARIABLE
+
+if TYPE_CHECKING:
+    from raylite._client.runtime import Runtime
+
+_HOOK = "worker_process_setup_hook"
+
+
+def activate(runtime: Runtime, variables: dict[str, str]) -> list[str]:
+    """Return the folders that must stay at the front of `sys.path`.
+
+    They get there only now, so that a user's queue.py cannot stand in for Python's in a template.
+    """
+    layout: dict[str, Any] = runtime.node["layout"] or EMPTY_LAYOUT
+    step = f"a worker could not enter {layout['folder']}"
+    try:
+        if layout["folder"] is not None:
+            os.chdir(layout["folder"])
+        first = _arrange_imports(layout)
+        step = f"its {_HOOK} failed"
+        if _HOOK in variables.get(SPEC_VARIABLE, ""):
+            _run_hook(variables[SPEC_VARIABLE], first)
+    except BaseException as error:
+        import traceback
+
+        text = "".join(traceback.format_exception(error)).rstrip()
+        runtime.client.request("runtime_env_failed", f"{step}.\n{text}")
+        os._exit(1)
+    return first
+
+
+def _arrange_imports(layout: dict[str, Any]) -> list[str]:
+    given = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    if layout["modules"]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(layout["modules"] + given)
+    first = [*layout["modules"], *map(os.path.abspath, given)]
+    if layout["command"]:
+        # A py_executable need not be of the virtual environment.
+        first += [each for each in layout["packages"] if each not in sys.path] + sys.path
+    sys.path[:] = dict.fromkeys(first + sys.path)
+    return first
+
+
+def _run_hook(spec: str, first: list[str]) -> None:
+    import base64
+    import json
+    import pickle
+    import pkgutil
+
+    hook = json.loads(spec).get(_HOOK)
+    if hook is not None:
+        sys.path[:] = dict.fromkeys(first + hook["sys_path"] + sys.path)
+        if hook["stands_for_ray"]:
+            from raylite import compat
+
+            compat.install()
+        if "pickle" in hook:
+            pickle.loads(base64.b64decode(hook["pickle"]))()
+        else:
+            pkgutil.resolve_name(hook["name"])()

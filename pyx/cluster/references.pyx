@@ -1,0 +1,121 @@
+"""Holding and watching objects whose home is another node, and serving the nodes that hold ours.
+
+A node is one holder, however many of its processes hold the object. See post.pyx for the rule
+that keeps a release from overtaking a hold.
+"""
+
+cimport cython
+
+from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.scheduler.objects cimport ObjectTable, error_value, is_here
+from raylite._core.scheduler.records cimport Member, Record
+from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
+from raylite._core.wire.layout cimport RL_HEAD_KEY, rl_id
+
+
+@cython.final
+cdef class References:
+    def __cinit__(self, MessageBus bus not None, ObjectTable objects not None):
+        self.bus = bus
+        self.objects = objects
+        bus.handlers.update(
+            hold=self._hold, release=self._release, watch=self._watch, ready=self._ready,
+            free=self._free,
+        )
+
+    cdef int register(self, Record record) except -1:
+        cdef Member owner
+        if record.id.node == RL_HEAD_KEY:
+            return 0  # a detached actor, which no count keeps alive
+        owner = self.bus.owner_of(&record.id)
+        if owner.is_alive and owner is not self.bus.me:
+            record.is_registered = True
+            return self.bus.send_add_reference(owner, id_to_bytes(&record.id))
+        if record.attachment is None and not is_here(record):
+            self.objects.complete(record, lost_with(owner, record), None, None, True)
+        return 0
+
+    cdef int let_go(self, Record record) except -1:
+        object_id = id_to_bytes(&record.id)
+        if record.is_registered:
+            record.is_registered = record.is_watched = False
+            self.bus.send_after_barrier(self.bus.owner_of(&record.id), ("release", object_id))
+        if record.locations is not None:
+            for member in record.locations:
+                self.bus.send_after_barrier(member, ("free", object_id))
+            record.locations = None
+        return 0
+
+    cdef int watch(self, Record record) except -1:
+        record.is_watched = True
+        return self.bus.send(self.bus.owner_of(&record.id), ("watch", id_to_bytes(&record.id)))
+
+    cdef tuple describe(self, Record record, size_t limit):
+        """A ready object, as the arguments of _ready(). A value over `limit` is left out."""
+        object_id = id_to_bytes(&record.id)
+        if record.is_error or (record.data is not None and <size_t>len(record.data) <= limit):
+            return object_id, record.data, record.is_error, 0, 0
+        if record.data is not None:
+            return object_id, None, False, len(record.data), self.bus.me.key
+        if record.blob is not None:
+            return object_id, None, False, record.blob.size, self.bus.me.key
+        return object_id, None, False, record.size, record.place
+
+    cdef Record learn(self, Record record, bytes data, bint is_error, size, place):
+        """Takes in what describe() said on another node."""
+        if data is None and not record.is_ready:
+            record.size = size
+            record.place = place
+        if record.is_foreign and (data is not None or not record.is_ready):
+            self.objects.complete(record, data, None, None, is_error)
+        return record
+
+    cdef int owner_gone(self, Record record, Member owner) except -1:
+        """The home of a foreign object has died, or has been drained."""
+        cdef bint was_watched = record.is_watched
+        record.is_registered = record.is_watched = False
+        self.objects.stop_keeping(record)
+        self.register(record)
+        return self.watch(record) if was_watched and not record.is_ready else 0
+
+    cdef Record own(self, bytes object_id):
+        cdef rl_id id = id_from_bytes(object_id)
+        return self.objects.require_own(&id)
+
+    def _hold(self, Member holder, bytes object_id):
+        self.objects.take(holder, self.own(object_id))
+        self.bus.send(holder, ("held",))
+
+    def _release(self, Member holder, bytes object_id):
+        self.objects.give_up(holder, self.objects.lookup(object_id))
+
+    def _watch(self, Member watcher, bytes object_id):
+        cdef Record record = self.own(object_id)
+        record.is_unread = False
+        self.objects.watch(watcher, record)
+
+    def _ready(self, Member _owner, bytes object_id, bytes data, bint is_error, size, place):
+        cdef Record record = self.objects.lookup(object_id)
+        if record is not None:
+            self.learn(record, data, is_error, size, place)
+
+    def _free(self, Member _owner, bytes object_id):
+        cdef Record record = self.objects.lookup(object_id)
+        if record is not None:
+            self.objects.stop_keeping(record)
+
+
+cdef bytes lost_with(Member owner, Record record):
+    if owner.is_alive:
+        kind, cause = "ObjectLostError", "it was freed before its home was drained."
+    elif not owner.facts:
+        kind, cause = "ObjectLostError", (
+            "its ref comes from a session that has since ended. Create the object again."
+        )
+    else:
+        kind, cause = "OwnerDiedError", (
+            f"its home, {owner}, is dead: {owner.reason}. An object's home is the node where put() "
+            "or .remote() was called. Make it on a node that lasts, or remove nodes with "
+            "`raylite drain`."
+        )
+    return error_value(kind, f"Object {record.hex()} is lost: {cause}", {"object_id": record.hex()})

@@ -1,0 +1,21 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from raylite._core.cluster.references cimport References
+from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.scheduler.records cimport Member, Record, Task
+from raylite._core.scheduler.scheduler cimport Scheduler
+
+
+@cython.final
+cdef class RemoteTasks:
+    cdef MessageBus bus
+    cdef Scheduler scheduler
+    cdef References references
+    cdef bint has_traffic  # since the last view: a home may have wrong ideas of what is free
+
+    cdef int report(self, Task task) except -1
+    cdef int report_item(self, Task task, uint64_t index, Record record) except -1
+    cdef int bounce(self, Task task) except -1
+    cdef int member_died(self, Member member) except -1
+    cdef Task _task_of(self, Member owner, bytes object_id)
