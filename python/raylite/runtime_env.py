@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from raylite._client.runtime_env import fields
+from raylite._protocol.runtime_env import DEFAULT_TIMEOUT_S
 
 __all__ = ["RuntimeEnv", "RuntimeEnvConfig"]
 
@@ -23,7 +24,7 @@ class RuntimeEnvConfig(dict[str, Any]):
 
     def __init__(
         self,
-        setup_timeout_seconds: int = fields.DEFAULT_TIMEOUT_S,
+        setup_timeout_seconds: int = DEFAULT_TIMEOUT_S,
         eager_install: bool = True,
         log_files: list[str] | None = None,
     ) -> None:

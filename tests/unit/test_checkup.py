@@ -4,8 +4,9 @@ import json
 import os
 import resource
 
+from raylite._base import text
 from raylite._base.checkup import Machine, examine
-from raylite._cli import cluster_checks, text
+from raylite._cli import cluster_checks
 
 
 def test_tight_limits_and_thread_variables_are_found(start_python, tmp_path):

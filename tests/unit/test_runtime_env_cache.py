@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from raylite._worker.runtime_env.cache import Cache
+from raylite._base.env_cache import Cache
 from support import PATIENCE_S
 from support.projects import list_tree, write_tree
 
@@ -58,7 +58,7 @@ def test_second_user_waits_for_the_builder_and_builds_nothing(open_cache):
 def test_killed_builder_leaves_nothing_that_counts(open_cache, start_python, tmp_path):
     source = f"""if True:
         import os, signal
-        from raylite._worker.runtime_env.cache import Cache
+        from raylite._base.env_cache import Cache
         def build(folder):
             os.makedirs(folder + "/half")
             os.kill(os.getpid(), signal.SIGKILL)

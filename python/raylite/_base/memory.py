@@ -129,6 +129,14 @@ def cpu_seconds(pid: int, root: str = "") -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0.0
 
 
+def mebibytes_in(variable: str, default_mib: int) -> int:
+    """Return in bytes the size that an environment variable gives in MiB."""
+    text = os.environ.get(variable) or str(default_mib)
+    if not text.isdecimal():
+        raise ValueError(f"{variable} must be a whole number of MiB, not {text!r}")
+    return int(text) << 20
+
+
 def format_bytes(n: float) -> str:
     if abs(n) < 1024:
         return f"{n:.0f} B"

@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 
-from raylite._cli import common, run
-from raylite._cli.common import Parser, add_log_flags
+from raylite._base.commands import Parser
+from raylite._base.commands import run as run_command
+from raylite._cli import run
+from raylite._cli.common import add_log_flags
+from raylite.exceptions import RayError
 
 # In the order of the help. They are imported late, since `raylite run` needs none of them.
 _MODULES = """
@@ -45,4 +48,4 @@ def main(arguments: list[str] | None = None) -> int:
     for name, about in launcher.SUMMARIES.items():
         commands.add_parser(name, help=about)
     options = vars(parser.parse_args(arguments))
-    return common.run(options.pop("parser"), options.pop("command"), options)
+    return run_command(options.pop("parser"), options.pop("command"), options, RayError)

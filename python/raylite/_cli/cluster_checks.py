@@ -12,8 +12,8 @@ from typing import Any
 import raylite
 from raylite._base.checkup import Finding, word_bits
 from raylite._base.memory import format_bytes
+from raylite._base.text import counted, duration
 from raylite._cli import inspecting
-from raylite._cli.text import counted, duration
 from raylite._client import state_queries
 from raylite._client.runtime import Runtime
 

@@ -14,7 +14,8 @@ import time
 from typing import Any
 
 from raylite._api import lifecycle
-from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
+from raylite._base.commands import Failure, add_ignored
+from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.launcher import add_name_flag
 from raylite._client.init_options import check_init_options
 

@@ -13,8 +13,9 @@ import sys
 from typing import Any
 
 from raylite._api import lifecycle
+from raylite._base.commands import Failure, warn
 from raylite._base.sessions import Session, live_sessions, temp_root
-from raylite._cli.common import Failure, add_temp_dir, warn
+from raylite._cli.common import add_temp_dir
 from raylite._cli.stop import daemon_pid
 from raylite._client import launch
 

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from raylite import exceptions
 from raylite._api import lifecycle
+from raylite._base import text
+from raylite._base.commands import Failure
 from raylite._base.sessions import live_sessions, temp_root
-from raylite._cli import inspecting, text
-from raylite._cli.common import Failure
+from raylite._cli import inspecting
 
 if TYPE_CHECKING:
     from raylite._cli.cluster_checks import Placed

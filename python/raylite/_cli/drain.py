@@ -6,8 +6,9 @@ import argparse
 from typing import Any
 
 from raylite._api import lifecycle
+from raylite._base.commands import Failure, add_ignored
 from raylite._base.sessions import temp_root
-from raylite._cli.common import ANSWER_S, Failure, add_cluster_flags, add_ignored
+from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.inspecting import TIMEOUT_S, find_node, node_address
 from raylite._client import launch
 

@@ -19,11 +19,11 @@ from typing import Any
 from raylite import exceptions
 from raylite._api import lifecycle
 from raylite._base import log_reader
+from raylite._base.commands import Failure
 from raylite._base.daemon_exit import describe_daemon_exit
 from raylite._base.logfile import log_tail
 from raylite._base.sessions import Session
-from raylite._cli.common import Failure
-from raylite._cli.text import safe
+from raylite._base.text import safe
 from raylite._client import launch
 from raylite._client.runtime import Runtime
 

@@ -6,8 +6,9 @@ import argparse
 from functools import partial
 from typing import Any
 
-from raylite._cli import inspecting, listing, text
-from raylite._cli.common import Failure
+from raylite._base import text
+from raylite._base.commands import Failure
+from raylite._cli import inspecting, listing
 
 _EXAMPLES = """
     raylite get task ID         its traceback, or what it waits for

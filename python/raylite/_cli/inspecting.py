@@ -15,9 +15,10 @@ from typing import Any
 
 from raylite._api import lifecycle
 from raylite._base.addresses import format_address
+from raylite._base.commands import Failure, warn
 from raylite._base.sessions import Session, live_sessions, temp_root
-from raylite._cli.common import Failure, add_cluster_flags, warn
-from raylite._cli.text import indented, table
+from raylite._base.text import indented, table
+from raylite._cli.common import add_cluster_flags
 from raylite._client import launch
 from raylite._client import runtime as _runtime
 from raylite._client.runtime import Runtime

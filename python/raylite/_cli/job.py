@@ -11,8 +11,9 @@ import time
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
-from raylite._cli.common import Failure, add_cluster_flags, add_ignored, add_log_flags, json_value
-from raylite._cli.text import clip, safe, safe_in_colour, table
+from raylite._base.commands import Failure, add_ignored
+from raylite._base.text import clip, safe, safe_in_colour, table
+from raylite._cli.common import add_cluster_flags, add_log_flags, json_value
 from raylite._protocol.jobs import OUTPUT_HEADING
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import argparse
 import os
 from typing import Any
 
-from raylite._cli import common
-from raylite._cli.common import Parser, add_ignored
+from raylite._base.commands import Parser, add_ignored, run
+from raylite.exceptions import RayError
 
 SUMMARIES = {
     "up": "Prepare the hosts in a cluster's file and start their nodes, or bring them up to date.",
@@ -55,7 +55,7 @@ def main(name: str, arguments: list[str]) -> int:
     from raylite._ops.launcher import commands
 
     command = getattr(commands, f"run_{name.replace('-', '_')}")
-    return common.run(parser, command, options) or int(options.get("exit_code", 0))
+    return run(parser, command, options, RayError) or int(options.get("exit_code", 0))
 
 
 def add_name_flag(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from raylite._base import text
+from raylite._base.commands import Failure
 from raylite._base.memory import format_bytes
-from raylite._cli import inspecting, text
-from raylite._cli.common import Failure
+from raylite._cli import inspecting
 
 NAME = "list"
 

@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+from raylite._base import text
+from raylite._base.commands import Failure, warn
 from raylite._base.log_reader import is_plain_name
 from raylite._base.memory import format_bytes
-from raylite._cli import inspecting, text
-from raylite._cli.common import Failure, warn
+from raylite._cli import inspecting
 from raylite._client import runtime as _runtime
 from raylite._client import state_queries
 

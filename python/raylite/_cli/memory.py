@@ -9,9 +9,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from raylite._base import text
+from raylite._base.commands import add_ignored
 from raylite._base.memory import format_bytes
-from raylite._cli import inspecting, text
-from raylite._cli.common import add_ignored
+from raylite._cli import inspecting
 from raylite._client import state_queries
 
 _EXAMPLES = """

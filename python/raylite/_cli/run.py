@@ -16,7 +16,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
 from raylite import compat
-from raylite._cli.common import Parser
+from raylite._base.commands import Parser
 
 SUMMARY = (__doc__ or "").partition("\n")[0]
 _USAGE = "raylite run (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]"

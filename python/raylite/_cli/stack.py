@@ -10,8 +10,9 @@ import argparse
 import re
 from typing import Any
 
-from raylite._cli import inspecting, text
-from raylite._cli.common import Failure, warn
+from raylite._base import text
+from raylite._base.commands import Failure, warn
+from raylite._cli import inspecting
 
 _EXAMPLES = """
     raylite stack                    every process of every node

@@ -14,9 +14,10 @@ from functools import partial
 from typing import Any
 
 from raylite._base.addresses import parse_address
+from raylite._base.commands import add_ignored, warn
 from raylite._base.sessions import Session, temp_root
 from raylite._cli import foreground, start_tools
-from raylite._cli.common import add_ignored, add_temp_dir, add_tls_flags, json_value, warn
+from raylite._cli.common import add_temp_dir, add_tls_flags, json_value
 from raylite._client import launch
 from raylite._client.init_options import check_init_options, wants_dashboard
 

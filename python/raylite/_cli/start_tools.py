@@ -8,7 +8,7 @@ import shlex
 import sys
 from typing import Any, NamedTuple
 
-from raylite._cli.common import Parser, warn
+from raylite._base.commands import Parser, warn
 
 _PATH_FLAGS = "--token-file", "--state-dir", "--temp-dir", "--object-spilling-directory"
 # Those that shape a node, and hold no secret. Another terminal may not have them.

@@ -8,8 +8,9 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from raylite._cli import inspecting, text
-from raylite._cli.common import Failure
+from raylite._base import text
+from raylite._base.commands import Failure
+from raylite._cli import inspecting
 from raylite._client.launch import describe_silence
 from raylite._client.runtime import Runtime
 

@@ -14,9 +14,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from raylite._base.commands import Failure, warn
 from raylite._base.exits import has_exited, open_pidfd
 from raylite._base.sessions import Session, temp_root
-from raylite._cli.common import Failure, add_temp_dir, warn
+from raylite._cli.common import add_temp_dir
 from raylite._client import launch
 from raylite._core.node.syscalls import pidfd_send_signal
 from raylite._protocol import control

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from raylite._base import text
 from raylite._base.memory import format_bytes
-from raylite._cli import inspecting, listing, text
+from raylite._cli import inspecting, listing
 
 _EXAMPLES = """
     raylite summary tasks     how many attempts of each wait, run, have finished or have failed

@@ -9,8 +9,9 @@ import time
 from typing import Any
 
 import raylite
-from raylite._cli import inspecting, text
-from raylite._cli.common import Failure
+from raylite._base import text
+from raylite._base.commands import Failure
+from raylite._cli import inspecting
 
 _EXAMPLES = """
     raylite timeline                 writes raylite-timeline-DATE-TIME.json here

@@ -7,6 +7,7 @@ process (setup.py) fills the cache and answers with a *layout*: the folders and 
 that workers are to use (activation.py).
 """
 
+import re
 from typing import Any
 
 # Among a definition's variables, this holds the rest of its runtime_env. No process is given it.
@@ -17,15 +18,17 @@ EMPTY_LAYOUT: dict[str, Any] = {
     "packages": [],  # The virtual environment's site-packages, if there is one.
     "command": None,  # What starts a template, unless that is in the node's own interpreter.
 }
-JOB_PREFIX = "job-"  # Of the cache's entries that no later job can use.
+INSTALLERS = ("pip", "uv")
+DEFAULT_TIMEOUT_S = 600  # For a set-up on one node.
+VARIABLE_REFERENCE = re.compile(r"\$\{(\w+)\}")  # As pip expands it in requirements.
+
+
+def variables_in(text: str) -> list[str]:
+    """Return the names of the environment variables that a spec refers to as `${NAME}`."""
+    return VARIABLE_REFERENCE.findall(text)
 
 
 def digests_in(spec: dict[str, Any]) -> list[str]:
     """Return the digests of the packages that an environment names."""
     uris = [spec.get("working_dir", ""), *spec.get("py_modules", ())]
     return [uri.split("/")[2] for uri in uris if uri.startswith("raylite://")]
-
-
-def package_keys(job_id: str, digest: str) -> tuple[str, str, str]:
-    """Return the cache's keys for a package, for it as py_modules, and as a job's working_dir."""
-    return f"package-{digest}", f"modules-{digest}", f"{JOB_PREFIX}{job_id}-{digest}"

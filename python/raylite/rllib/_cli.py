@@ -13,9 +13,10 @@ from typing import Any
 
 import raylite
 from raylite import tune
+from raylite._base import commands as cli
 from raylite._base.extras import missing
 from raylite._base.validators import require, show, suggest
-from raylite._cli import common
+from raylite.exceptions import RayError
 from raylite.rllib import _checkpoints, _envs, _results, _settings, _yaml
 from raylite.rllib._notices import notice
 from raylite.rllib.algorithms.algorithm import Algorithm
@@ -34,7 +35,7 @@ _KEYS = ("run", "env", "restore", "num_samples", "checkpoint_freq", "storage_pat
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command, and return its exit code."""
-    parser = common.Parser(prog="rllib", description="Train and evaluate policies.")
+    parser = cli.Parser(prog="rllib", description="Train and evaluate policies.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train a policy, through Tune")
@@ -61,8 +62,8 @@ def main(arguments: list[str] | None = None) -> int:
         default=0,
         help="print each iteration; -vv: with losses",
     )
-    common.add_ignored(train, "--framework")
-    common.add_ignored(train, "--torch", has_value=False)
+    cli.add_ignored(train, "--framework")
+    cli.add_ignored(train, "--torch", has_value=False)
 
     evaluate = commands.add_parser("evaluate", aliases=["rollout"], help="play from a checkpoint")
     evaluate.set_defaults(command=_evaluate, parser=evaluate, ignored=())
@@ -72,12 +73,12 @@ def main(arguments: list[str] | None = None) -> int:
     add("--seed", type=int, help="to play the same episodes again")
     add("--env", help="default: the checkpoint's")
     add("--config", metavar="JSON", help="settings that differ from the checkpoint's")
-    common.add_ignored(evaluate, "--run", "--algo")
+    cli.add_ignored(evaluate, "--run", "--algo")
 
     options = vars(parser.parse_args(arguments))
     sys.path.append(os.getcwd())  # For --env=module:Class. Workers get the driver's path.
     try:
-        return common.run(options.pop("parser"), options.pop("command"), options)
+        return cli.run(options.pop("parser"), options.pop("command"), options, RayError)
     except ImportError as error:
         print(f"rllib: {error}", file=sys.stderr)
         return 1
@@ -117,7 +118,7 @@ def _train(options: dict[str, Any]) -> None:
         if trial.checkpoint is not None:
             print(f"To try {trial}: rllib evaluate {shlex.quote(trial.checkpoint.path)}")
     if failed := [trial for trial in trials if trial.status == trial.ERROR]:
-        raise common.Failure(f"{len(failed)} of {len(trials)} failed. See {failed[0].error_file}.")
+        raise cli.Failure(f"{len(failed)} of {len(trials)} failed. See {failed[0].error_file}.")
 
 
 def _specs(options: dict[str, Any]) -> dict[str, dict[str, Any]]:

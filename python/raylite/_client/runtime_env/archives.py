@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import IO, NamedTuple
 
-from raylite._base.memory import format_bytes
+from raylite._base.memory import format_bytes, mebibytes_in
 from raylite._client.runtime_env import ignoring
 from raylite._client.runtime_env.ignoring import Pattern, as_utf8, ignoring_pattern
 from raylite._client.runtime_env.repositories import OuterRules, RuleFinder
@@ -36,13 +36,6 @@ class Entry(NamedTuple):
 
 class PackageError(Exception):
     """Its text is the rest of a sentence, followed by a remedy."""
-
-
-def mebibytes(variable: str, default: int) -> int:
-    text = os.environ.get(variable) or str(default)
-    if not text.isdecimal():
-        raise PackageError(f"{variable} must be a whole number of MiB, not {text!r}.")
-    return int(text) << 20
 
 
 def list_file(path: str, name: str) -> Entry:
@@ -139,7 +132,7 @@ def list_archive(path: str, excludes: list[Pattern], cleanup: ExitStack) -> list
 
 
 def check_size(entries: list[Entry]) -> None:
-    total, limit = sum(entry.size for entry in entries), mebibytes(LIMIT_VARIABLE, _LIMIT_MIB)
+    total, limit = sum(entry.size for entry in entries), mebibytes_in(LIMIT_VARIABLE, _LIMIT_MIB)
     if total <= limit:
         return
     files = Counter({entry.name: entry.size for entry in entries})

@@ -11,13 +11,12 @@ from typing import Any
 from raylite._base.validators import flag, nonempty_text, require, show, suggest, text, warn_ignored
 from raylite._client.options import check_env_vars
 from raylite._client.runtime_env import requirements
+from raylite._protocol.runtime_env import DEFAULT_TIMEOUT_S, INSTALLERS
 
 PACKAGE_URI = re.compile(r"raylite://([0-9a-f]{32})/([^/]+)")  # The digest, and a name.
 NODE_FOLDER = "local://"
 ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar.xz")
-INSTALLERS = ("pip", "uv")
 HOOK = "worker_process_setup_hook"
-DEFAULT_TIMEOUT_S = 600
 
 _URI = re.compile(r"[A-Za-z][\w+.-]*://")
 _NO_CONTAINERS = "Start the node inside the container, and choose it with label_selector."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from raylite._client.runtime_env.text import read_lines
+from raylite._protocol.runtime_env import VARIABLE_REFERENCE
 
 WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 Scope = Literal["machine", "session", "job"]
@@ -23,7 +24,6 @@ _MOVING_OPTION = re.compile(
     r"|(-f\s*|--find-links[=\s]\s*)(?![\s/]|\w+://))"
 )
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def flatten(where: str, given: str | list[str]) -> tuple[list[str], list[str]]:
@@ -90,12 +90,8 @@ def scope(lines: list[str], options: list[str]) -> Scope:
     return "session" if is_named else "job"
 
 
-def variables_in(text: str) -> list[str]:
-    return _VARIABLE.findall(text)
-
-
 def expand(text: str, variables: dict[str, str]) -> str:
-    return _VARIABLE.sub(lambda match: variables.get(match[1], match[0]), text)
+    return VARIABLE_REFERENCE.sub(lambda match: variables.get(match[1], match[0]), text)
 
 
 def redact(text: str) -> str:

@@ -17,8 +17,8 @@ from raylite._client import definitions
 from raylite._client import runtime as _runtime
 from raylite._client.runtime_env import archives, fields, ignoring
 from raylite._client.runtime_env.archives import Entry
-from raylite._client.runtime_env.fields import HOOK, INSTALLERS
-from raylite._protocol.runtime_env import EMPTY_LAYOUT, SPEC_VARIABLE
+from raylite._client.runtime_env.fields import HOOK
+from raylite._protocol.runtime_env import EMPTY_LAYOUT, INSTALLERS, SPEC_VARIABLE
 from raylite.exceptions import RuntimeEnvSetupError
 
 if TYPE_CHECKING:

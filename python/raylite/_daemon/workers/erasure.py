@@ -63,7 +63,8 @@ class Erasure:
 
     def job_deleted(self, job: dict[str, Any], done: Callable[[], None] = lambda: None) -> None:
         """`job` has fields of its record, which name its main files even if no manifest does."""
-        from raylite._protocol.runtime_env import digests_in, package_keys
+        from raylite._base.env_cache import package_keys
+        from raylite._protocol.runtime_env import digests_in
 
         job_id, session = job["supervisor_job_id"], os.path.dirname(job["log_folder"] or "")
         if digests := digests_in(job["runtime_env"]):
@@ -170,7 +171,7 @@ class Erasure:
         if line.startswith((_CACHE, _SETUP_LOG)) and job_id in owners.values():
             return False  # A set-up may be about to make it.
         if line.startswith(_CACHE):
-            from raylite._worker.runtime_env.cache import Cache
+            from raylite._base.env_cache import Cache
 
             return Cache(self._root, lambda: None).erase(line.removeprefix(_CACHE))
         folder, pattern = os.path.split(line)

@@ -12,15 +12,21 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
+from raylite._base.env_cache import package_keys
 from raylite._base.exits import describe_exit, kill_group
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
-from raylite._client.runtime_env.fields import DEFAULT_TIMEOUT_S, INSTALLERS
-from raylite._client.runtime_env.requirements import variables_in
 from raylite._core.node.syscalls import memfd_create
 from raylite._protocol import control
 from raylite._protocol.jobs import submitted_id
-from raylite._protocol.runtime_env import EMPTY_LAYOUT, SPEC_VARIABLE, digests_in, package_keys
+from raylite._protocol.runtime_env import (
+    DEFAULT_TIMEOUT_S,
+    EMPTY_LAYOUT,
+    INSTALLERS,
+    SPEC_VARIABLE,
+    digests_in,
+    variables_in,
+)
 from raylite._protocol.variables import process_variables
 
 if TYPE_CHECKING:

@@ -107,9 +107,7 @@ def _main(action: str, *arguments: str) -> None:
     elif action == "pip":
         _pip(*arguments)
     elif getattr(importlib.util.find_spec("raylite"), "origin", None) is not None:
-        importlib.import_module("raylite._ops.launcher.on_host").main(
-            _FOLDER, action, list(arguments)
-        )
+        importlib.import_module("raylite._cli.on_host").main(_FOLDER, action, list(arguments))
     elif arguments[:1] != ("stop",) or os.path.islink(f"{_FOLDER}/session"):
         sys.exit(
             f"raylite is not installed for {sys.executable}. Name a folder that holds its wheel, "

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from raylite._cli.common import Failure, warn
+from raylite._base.commands import Failure, warn
 from raylite._ops.launcher import config, rsync, ssh, visits, wheels
 from raylite._ops.launcher.config import Cluster
 from raylite._ops.launcher.down import down

@@ -15,7 +15,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from raylite._cli.text import safe
+from raylite._base.text import safe
 from raylite._ops.launcher import rsync, wheels
 from raylite._ops.launcher.host import Host
 from raylite._ops.launcher.ssh import HostFailure

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from raylite._cli.common import Failure
-from raylite._cli.text import safe
+from raylite._base.commands import Failure
+from raylite._base.text import safe
 
 if TYPE_CHECKING:
     from raylite._ops.launcher.host import Host

@@ -13,9 +13,10 @@ import subprocess
 from itertools import takewhile
 from typing import NoReturn
 
+from raylite._base.commands import Parser
 from raylite._base.validators import show, suggest
 from raylite._cli import start
-from raylite._cli.common import Parser, add_log_flags
+from raylite._cli.common import add_log_flags
 from raylite._ops.launcher.document import Value
 
 # Flags of `ray start` that the hosts leave out, and why.

@@ -15,7 +15,7 @@ import threading
 from dataclasses import dataclass
 from typing import IO, Any
 
-from raylite._cli.common import Failure
+from raylite._base.commands import Failure
 
 _CONNECT_S = 15
 _LOGIN_S = 60

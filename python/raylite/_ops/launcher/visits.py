@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from raylite._base.commands import Failure
 from raylite._base.validators import suggest
-from raylite._cli.common import Failure
 from raylite._ops.launcher.config import Cluster
 from raylite._ops.launcher.host import Host
 from raylite._ops.launcher.progress import Progress

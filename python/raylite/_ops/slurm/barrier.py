@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from raylite._base import addresses
+from raylite._base.commands import Failure
 from raylite._base.notices import say
-from raylite._cli.common import Failure
 from raylite._core.node.loop import Loop, Turn
 from raylite._daemon.net.listener import Listener
 from raylite._ops.slurm.rendezvous import Invitation

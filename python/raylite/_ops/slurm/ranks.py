@@ -17,17 +17,18 @@ from typing import Any
 from raylite import exceptions
 from raylite._api import lifecycle
 from raylite._base import addresses
+from raylite._base.commands import Failure
 from raylite._base.memory import format_bytes
 from raylite._base.notices import say
 from raylite._base.sessions import Session, temp_root
 from raylite._base.tokens import head_token
-from raylite._cli.common import ANSWER_S, Failure
 from raylite._client import launch
 from raylite._client.jobs.inheritance import FILE_VARIABLE, lead_to, lifeline
 from raylite._ops.slurm import barrier
 from raylite._ops.slurm.rendezvous import Invitation
 from raylite._ops.slurm.step import Step
 
+_ANSWER_S = 30.0
 _ENDING = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _WARNING = signal.SIGUSR1, signal.SIGUSR2  # What `--signal` and `scancel --signal` often send.
 _CANNOT_START = OSError, ValueError, exceptions.RayError
@@ -169,7 +170,7 @@ def _remove(root: str) -> None:
 
 def _describe(session: Session, address: str) -> str:
     with lifecycle.visit(session) as runtime:
-        nodes = runtime.client.request("nodes", timeout_s=ANSWER_S)
+        nodes = runtime.client.request("nodes", timeout_s=_ANSWER_S)
     cpus, gpus, memory, store = (
         sum(node["Resources"].get(name, 0) for node in nodes)
         for name in ("CPU", "GPU", "memory", "object_store_memory")

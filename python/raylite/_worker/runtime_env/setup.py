@@ -20,15 +20,15 @@ from typing import Any
 
 from setproctitle import setproctitle
 
+from raylite._base.env_cache import JOB_PREFIX, Cache, package_keys
 from raylite._base.limits import describe_failure
 from raylite._base.sessions import Session
 from raylite._client.runtime_env import archives, requirements
-from raylite._client.runtime_env.fields import INSTALLERS, NODE_FOLDER, PACKAGE_URI
+from raylite._client.runtime_env.fields import NODE_FOLDER, PACKAGE_URI
 from raylite._client.runtime_env.submission import SPEC_VERSION
 from raylite._protocol import control
-from raylite._protocol.runtime_env import EMPTY_LAYOUT, JOB_PREFIX, package_keys
+from raylite._protocol.runtime_env import EMPTY_LAYOUT, INSTALLERS
 from raylite._worker.runtime_env import bootstrap
-from raylite._worker.runtime_env.cache import Cache
 from raylite._worker.runtime_env.commands import Commands, SetupError
 
 _LONGEST_REPORT = 12_000
@@ -93,7 +93,10 @@ class _Setup:
             command = self._template_command(spec["py_executable"], venv, "check")
             self._commands.run(f"its py_executable, {python},", command)
         self._commands.begin("making room in the cache")
-        self._cache.trim()
+        try:
+            self._cache.trim()
+        except ValueError as error:  # The variable that bounds the cache is not a number.
+            raise SetupError(f"{error}.") from None
         for name, fd in self._cache.locks.items():
             control.send(self._socket, ("lock", name, name.startswith(JOB_PREFIX)), [fd])
         return layout

@@ -17,15 +17,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
+from raylite._base.memory import mebibytes_in
 from raylite._base.sessions import private_folder
-from raylite._client.runtime_env.archives import mebibytes
-from raylite._protocol.runtime_env import JOB_PREFIX
 
+JOB_PREFIX = "job-"  # Starts the key of each entry that no later job can use.
 LIMIT_VARIABLE = "RAYLITE_ENV_CACHE_MIB"
 _LIMIT_MIB = 10 << 10
 _KEPT_OF_ENDED_JOBS = 10
 _MANIFEST = "manifest.json"
 _POLL_S = 0.05
+
+
+def package_keys(job_id: str, digest: str) -> tuple[str, str, str]:
+    """Return the cache's keys for a package, for it as py_modules, and as a job's working_dir."""
+    return f"package-{digest}", f"modules-{digest}", f"{JOB_PREFIX}{job_id}-{digest}"
 
 
 class Cache:
@@ -48,7 +53,7 @@ class Cache:
     def trim(self) -> None:
         """Remove what is unfinished, and the least recently used until the rest fits."""
         share_mib = shutil.disk_usage(self.folder).total >> 22
-        room = mebibytes(LIMIT_VARIABLE, min(_LIMIT_MIB, share_mib))
+        room = mebibytes_in(LIMIT_VARIABLE, min(_LIMIT_MIB, share_mib))
         unused = []
         for name in [each[:-5] for each in os.listdir(self.folder) if each.endswith(".lock")]:
             with suppress(FileNotFoundError):
