@@ -206,9 +206,8 @@ cdef class Exports:
         elif not actor.is_supervised and actor.state == ALIVE and actor.executing_node is executor and (
             actor.restart_count == actor.away_incarnation
         ):
-            actor.state = STARTING  # the supervisor will say where it has gone
-            actor.restart_count += 1
-            actor.executing_node = None
+            # The supervisor will say where the actor has gone.
+            self.scheduler.actors.move(actor, STARTING, actor.restart_count + 1, None)
         self._take_back(task)
 
     def _take_back(self, Task task):

@@ -109,9 +109,7 @@ cdef class RemoteTasks:
             return None  # an incarnation that an earlier head placed here has yet to end
         actor = self.scheduler.actors.declare(None, record, definition, name, interface)
         if actor.state != DEAD:
-            actor.state = STARTING
-            actor.restart_count = incarnation
-            actor.executing_node = None
+            self.scheduler.actors.move(actor, STARTING, incarnation, None)
         return actor
 
     cdef int report(self, Task task) except -1:

@@ -132,19 +132,18 @@ cdef class Supervision:
             # The last head may have restarted it, and died before it had stored that.
             or (actor.constructor.state == PARKED and incarnation >= actor.restart_count)
         ):
-            actor.restart_count = incarnation
-            self.adopt(actor, sender)
+            self._adopt(actor, incarnation, sender)
         elif actor.executing_node is not sender:
             # A head that has since died placed it there, and this one has placed it elsewhere.
             self.bus.send(sender, ("restart_actor", object_id, incarnation))
 
-    def adopt(self, Actor actor not None, Member executor not None):
-        """The actor's constructor has run on `host`."""
-        actor.executing_node = executor
+    def _adopt(self, Actor actor, incarnation, Member executor):
+        """The actor's constructor has run on `executor`."""
+        self.scheduler.actors.move(actor, STARTING, incarnation, None)
         if actor.subscribers is None:
             actor.subscribers = {}
         actor.subscribers[executor] = None
-        self.scheduler.actors.constructed(actor, None)
+        self.scheduler.actors.constructed(actor, None, executor)
         self.scheduler.local.has_news = True
 
     def _actor(
@@ -165,10 +164,10 @@ cdef class Supervision:
         executor = self.bus.member(host_key)
         if actor.state == DEAD or incarnation < actor.restart_count or actor.record.is_kept:
             return
-        actor.restart_count = incarnation
-        is_reachable = state == ALIVE and executor.is_alive and executor is not self.bus.me
-        actor.state = ALIVE if is_reachable else STARTING
-        actor.executing_node = executor if is_reachable else None
+        if state == ALIVE and executor.is_alive and executor is not self.bus.me:
+            self.scheduler.actors.move(actor, ALIVE, incarnation, executor)
+        else:
+            self.scheduler.actors.move(actor, STARTING, incarnation, None)
         self.scheduler.actors.list_for_sending(actor)
 
     def restart(self, Actor actor not None):
@@ -220,7 +219,8 @@ cdef class Supervision:
         task.scheduling_class = self.scheduler.local.scheduling_class(
             actor.definition.job, actor.definition.description, recipe["constraint"], None
         )
-        actor.restart_count = incarnation
+        if actor.state != DEAD:
+            self.scheduler.actors.move(actor, STARTING, incarnation, None)
         self.scheduler.tasks.move(task, PARKED)
         self.scheduler.actors.add_constructor(actor, task)
 

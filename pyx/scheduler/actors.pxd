@@ -1,9 +1,10 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
-    Actor, Definition, Process, Record, Task, TaskList, Worker,
+    Actor, ActorState, Definition, Member, Process, Record, Task, TaskList, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskManager
 
@@ -20,8 +21,11 @@ cdef class ActorTable:
     cpdef Actor declare(
         self, Process creator, Record record, Definition definition, tuple name, bytes interface
     )
+    cdef int move(
+        self, Actor actor, ActorState target, int64_t incarnation, Member executing_node
+    ) except -1
     cdef int add_constructor(self, Actor actor, Task constructor) except -1
-    cdef int constructed(self, Actor actor, bytes error) except -1
+    cdef int constructed(self, Actor actor, bytes error, Member executing_node=*) except -1
     cdef int add_call(self, Task task) except -1
     cdef int unblock(self, Task task) except -1
     cdef int requeue(self, Task task) except -1

@@ -9,13 +9,14 @@ that caller's later calls wait behind it; other callers are not delayed.
 """
 
 cimport cython
+from libc.stdint cimport int64_t
 
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
-    ALIVE, DEAD, PARKED, QUEUED, SENT, STARTING, WAITING, Actor, Definition, Process, Record, Task,
-    TaskList, Worker,
+    ALIVE, DEAD, PARKED, QUEUED, SENT, STARTING, WAITING, Actor, ActorState, Definition, Member,
+    Process, Record, Task, TaskList, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskManager, may_retry
 from raylite._core.serialization.decoder cimport decode_plain
@@ -24,6 +25,13 @@ from operator import attrgetter
 
 cdef enum:
     SENT_AHEAD = 256  # calls beyond those that can run at once
+
+# For each state, the states that may follow it, as bits. A node that only calls an actor can miss
+# a restart, and so see ALIVE follow ALIVE.
+cdef int[3] ALLOWED
+ALLOWED[<int>STARTING] = 1 << STARTING | 1 << ALIVE | 1 << DEAD
+ALLOWED[<int>ALIVE] = 1 << STARTING | 1 << ALIVE | 1 << DEAD
+ALLOWED[<int>DEAD] = 0
 
 cdef object SEQUENCE = attrgetter("sequence")
 
@@ -84,6 +92,25 @@ cdef class ActorTable:
                 creator.actors[actor] = None
         return actor
 
+    cdef int move(
+        self, Actor actor, ActorState target, int64_t incarnation, Member executing_node
+    ) except -1:
+        """The one place where an actor's state, incarnation and executing node change.
+
+        `executing_node` is None unless the actor is alive on another node.
+        """
+        assert ALLOWED[<int>actor.state] >> target & 1 and (
+            executing_node is None or target == ALIVE
+        ), (
+            f"actor {describe_actor(actor)} cannot go from {ActorState(actor.state).name} "
+            f"(incarnation {actor.restart_count}, on {actor.executing_node}) to "
+            f"{ActorState(target).name} (incarnation {incarnation}, on {executing_node})"
+        )
+        actor.state = target
+        actor.restart_count = incarnation
+        actor.executing_node = executing_node
+        return 0
+
     cdef int add_constructor(self, Actor actor, Task constructor) except -1:
         actor.constructor = constructor
         if actor.state == DEAD:
@@ -97,7 +124,7 @@ cdef class ActorTable:
             actor.record.ref_count += 1
         return 0
 
-    cdef int constructed(self, Actor actor, bytes error) except -1:
+    cdef int constructed(self, Actor actor, bytes error, Member executing_node=None) except -1:
         if error is None and actor.state != DEAD and actor.is_supervised and (
             actor.max_restarts != actor.restart_count
         ):
@@ -109,7 +136,7 @@ cdef class ActorTable:
             reason = f"its constructor raised an error.\n{cause[1]['message']}"
             return self.end(actor, reason, False, {"cause": cause, "has_failed": True})
         if actor.state == STARTING:
-            actor.state = ALIVE
+            self.move(actor, ALIVE, actor.restart_count, executing_node)
             self.neighbours.actor_changed(actor, False)
             self.list_for_sending(actor)
         return 0
@@ -288,7 +315,7 @@ cdef class ActorTable:
 
     cdef int end_with(self, Actor actor, bytes death, bint at_once, bint is_news) except -1:
         if actor.state != DEAD:
-            actor.state = DEAD
+            self.move(actor, DEAD, actor.restart_count, None)
             actor.death = death
             self.tasks.history.actor_died(actor)
             self.living.pop(actor, None)
@@ -332,7 +359,6 @@ cdef class ActorTable:
 
     cdef int lost(self, Actor actor, str cause, str report, str kind="ActorDiedError") except -1:
         """The present incarnation is over. The actor restarts if it may."""
-        actor.executing_node = None
         if actor.state != DEAD and actor.restart_count == actor.max_restarts:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
             self.end(actor, f"{reason}\n{report}", True, {"has_failed": True}, kind)
@@ -340,8 +366,7 @@ cdef class ActorTable:
             self.drop_constructor(actor)
         if actor.state == DEAD:
             return 0
-        actor.state = STARTING
-        actor.restart_count += 1
+        self.move(actor, STARTING, actor.restart_count + 1, None)
         if actor.is_supervised:
             self.construct_again(actor)
         return self.neighbours.actor_changed(actor, False)
