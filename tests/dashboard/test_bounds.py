@@ -8,7 +8,7 @@ import pytest
 
 from raylite._client import runtime as _runtime
 from raylite._client.metrics_buffer import MAX_SERIES, OVERFLOW
-from raylite._daemon.observe.documents import Experiments
+from raylite._daemon.head.documents import Documents
 from raylite._daemon.observe.metric_totals import Totals
 from raylite.dashboard._history import History
 from raylite.tune import _bulletin
@@ -68,14 +68,15 @@ def test_the_head_bounds_series_and_frees_stale_ones():
 
 
 def test_a_large_experiment_keeps_its_best_trials_with_thinned_curves(monkeypatch):
-    head, sizes = Experiments(), []
+    head, sizes = Documents(), []
 
-    def tell(_, *update):
-        sizes.append(sum(text is not None for text in update[2].values()))
-        head.update(*update)
+    def publish(collection, key, summary, parts):
+        sizes.append(sum(text is not None for text in parts.values()))
+        head.publish(None, collection, key, summary, parts)
 
-    runtime = SimpleNamespace(job={}, client=SimpleNamespace(tell=tell))
-    monkeypatch.setattr(_bulletin, "_runtime", SimpleNamespace(current=runtime))
+    monkeypatch.setattr("raylite.util.documents.publish", publish)
+    monkeypatch.setattr("raylite.is_initialized", lambda: True)
+    monkeypatch.setattr("raylite.get_runtime_context", lambda: SimpleNamespace(get_job_id=str))
     monkeypatch.setattr(_bulletin, "time", SimpleNamespace(time=lambda: 0, monotonic=lambda: 0))
     plan = SimpleNamespace(
         name="", folder="", trainable_name="", trials=[], suggestions=SimpleNamespace(total=None)
@@ -102,7 +103,7 @@ def test_a_large_experiment_keeps_its_best_trials_with_thinned_curves(monkeypatc
         bulletin.tick(now)
     assert sizes == [200, 1, 200]
 
-    ((summary, _, texts),) = head.read(json.loads(head.read(None)[0][0])["id"])
+    ((_, summary, _, texts),) = head.read(None, "tune", head.read(None, "tune", None)[0][0])
     trials = {int(trial["id"]): trial for trial in map(json.loads, texts)}
     assert json.loads(summary)["counts"] == {"TERMINATED": 498, "ERROR": 1, "PAUSED": 1}
     assert set(trials) == {*range(199), 300}
@@ -111,14 +112,16 @@ def test_a_large_experiment_keeps_its_best_trials_with_thinned_curves(monkeypatc
     assert curves[0] == pytest.approx([1 / step for step in steps], rel=1e-5)
 
 
-def test_the_head_forgets_the_oldest_experiments():
-    head = Experiments()
+def test_the_head_forgets_the_oldest_documents():
+    head = Documents()
+    head.publish(None, "other", "0", b"{}", {})
     for number in range(60):
-        head.update(str(number), b"{}", {})
-    assert len(head.read(None)) == 50 and head.read("59") and not head.read("9")
+        head.publish(None, "tune", str(number), b"{}", {})
+    assert [row[0] for row in head.read(None, "tune", None)] == list(map(str, range(10, 60)))
+    assert head.read(None, "other", "0")
     for number in range(20):
-        head.update(f"large{number}", b"{}", {"trial": bytes(1 << 20)})
-    assert len(head.read(None)) == 15
+        head.publish(None, "tune", f"large{number}", b"{}", {"trial": bytes(1 << 20)})
+    assert len(head.read(None, "tune", None)) == 15
 
 
 def test_history_has_rates_for_half_an_hour():

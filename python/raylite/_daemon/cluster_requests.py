@@ -20,7 +20,7 @@ Later = Callable[[Reply], None]
 
 _FOR_THE_HEAD = (
     *("kv_put", "kv_get", "kv_delete", "kv_list"),
-    *("keep_package", "put_package"),
+    *("keep_package", "put_package", "read_documents"),
     *("group", "groups", "find_group", "await_group", "remove_group"),
     *("submit_job", "submissions", "submission", "stop_submission", "delete_submission"),
     *("begin_submission", "await_stop", "end_submission", "await_purge"),

@@ -132,8 +132,8 @@ class Requests(ClusterRequests):
     def add_series(self, process: Process, *series: Any) -> None:
         self._node.telemetry.buffers.add_series(process, *series)
 
-    def show_experiment(self, _: Process, *update: Any) -> None:
-        self._node.telemetry.tell_head("experiment", *update)
+    def publish_document(self, _: Process, *update: Any) -> None:
+        self._node.telemetry.tell_head("document", *update)
 
     def start_dashboard(self, process: Process, settings: dict[str, Any]) -> Later:
         return partial(self._node.telemetry.dashboard.start, process, settings)

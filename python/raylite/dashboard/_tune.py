@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from raylite._client import state_queries
 from raylite.dashboard._queries import ANSWER_S, Missing, Query, Survey
-from raylite.util import state
+from raylite.util import documents, state
 
 
 def experiments(_: Query) -> dict[str, Any]:
@@ -36,14 +35,12 @@ def experiment(query: Query) -> dict[str, Any]:
 
 
 def _read(survey: Survey, key: str | None) -> list[tuple[dict[str, Any], list[bytes]]]:
-    with state_queries.reach() as runtime:
-        answers = state_queries.ask(runtime, "experiments", key, timeout_s=ANSWER_S)
-    survey.note(answers.gaps.values())
-    found = [
-        ({**json.loads(summary), "age_s": age_s}, trials)
-        for rows in answers.values.values()
-        for summary, age_s, trials in rows
-    ]
+    try:
+        published = documents.read("tune", key, timeout=ANSWER_S)
+    except TimeoutError as error:
+        published = []
+        survey.note([str(error)])
+    found = [({**json.loads(each.summary), "age_s": each.age_s}, each.parts) for each in published]
     if running := [summary for summary, _ in found if summary["state"] == "running"]:
         jobs = survey.rows(state.list_jobs, filters=[("status", "=", "RUNNING")], limit=10_000)
         living = {job["job_id"] for job in jobs}

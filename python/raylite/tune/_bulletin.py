@@ -16,11 +16,12 @@ from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import raylite
 from raylite import exceptions
-from raylite._client import runtime as _runtime
 from raylite.tune import result as keys
 from raylite.tune._values import brief, flatten_dict, number, score
 from raylite.tune.trial import Trial
+from raylite.util import documents
 
 if TYPE_CHECKING:
     from raylite.tune._plan import Plan
@@ -97,8 +98,7 @@ class Bulletin:
             self._due_at = now + max(_EVERY_S, (time.monotonic() - now) / _TIME_SHARE)
 
     def publish(self, state: str, is_whole: bool = True) -> None:
-        runtime = _runtime.current
-        if runtime is None:
+        if not raylite.is_initialized():
             return
         trials = {
             trial.trial_id: _encode(self._describe(trial, each))
@@ -109,9 +109,9 @@ class Bulletin:
         for curves in self._shown.values():
             curves.is_news = False
         self._has_news = False
-        summary = _encode(self._summary(state, runtime.job.get("job_id")))
+        summary = _encode(self._summary(state, raylite.get_runtime_context().get_job_id()))
         with suppress(exceptions.RayError):
-            runtime.client.tell("show_experiment", self._key, summary, trials)
+            documents.publish("tune", self._key, summary, trials)
 
     def _curves_of(self, trial: Trial) -> _Curves | None:
         self._has_news = True

@@ -1,42 +1,55 @@
-"""The head's copies of what Tune publishes: JSON that it only keeps and hands out."""
+"""The documents of `raylite.util.documents`. The head keeps them in memory, unparsed."""
 
 from __future__ import annotations
 
 import time
 from typing import NamedTuple
 
-_MAX_EXPERIMENTS = 50
+_MAX_PER_COLLECTION = 50
+_MAX_DOCUMENTS = 1000
 _MAX_BYTES = 16 << 20
 
 
-class _Experiment(NamedTuple):
+class _Document(NamedTuple):
     summary: bytes
-    trials: dict[str, bytes]
+    parts: dict[str, bytes]
     size_bytes: int
     updated_at: float
 
 
-class Experiments:
+class Documents:
     def __init__(self) -> None:
-        self._table: dict[str, _Experiment] = {}  # The one updated last comes last.
+        self._table: dict[tuple[str, str], _Document] = {}  # The least recently updated is first.
 
-    def update(self, key: str, summary: bytes, trials: dict[str, bytes | None]) -> None:
-        """`trials` has all that are to be shown, with None for those that have not changed."""
-        old = self._table.pop(key).trials if key in self._table else {}
-        kept = {name: text for name, new in trials.items() if (text := new or old.get(name))}
-        size_bytes = len(summary) + sum(map(len, kept.values()))
-        self._table[key] = _Experiment(summary, kept, size_bytes, time.monotonic())
+    def publish(
+        self,
+        sender: object,
+        collection: str,
+        key: str,
+        summary: bytes,
+        parts: dict[str, bytes | None],
+    ) -> None:
+        """A part that is None keeps its earlier value."""
+        old = self._table.pop((collection, key)).parts if (collection, key) in self._table else {}
+        merged = {name: old.get(name) if data is None else data for name, data in parts.items()}
+        kept = {name: data for name, data in merged.items() if data is not None}
+        size_bytes = len(collection + key) + len(summary) + sum(len(n) + len(kept[n]) for n in kept)
+        self._table[collection, key] = _Document(summary, kept, size_bytes, time.monotonic())
+        for name in [each for each in self._table if each[0] == collection][:-_MAX_PER_COLLECTION]:
+            del self._table[name]
         while (
-            len(self._table) > _MAX_EXPERIMENTS
+            len(self._table) > _MAX_DOCUMENTS
             or sum(each.size_bytes for each in self._table.values()) > _MAX_BYTES
         ):
             del self._table[next(iter(self._table))]
 
-    def read(self, key: str | None) -> list[tuple[bytes, float, list[bytes]]]:
-        """Return the summary and age of every experiment, or of one with its trials."""
+    def read(
+        self, sender: object, collection: str, key: str | None
+    ) -> list[tuple[str, bytes, float, list[bytes]]]:
+        """Return the key, summary and age of each document, or of one with its parts."""
         now = time.monotonic()
         return [
-            (each.summary, now - each.updated_at, list(each.trials.values()) if key else [])
-            for name, each in self._table.items()
-            if key in (None, name)
+            (name, each.summary, now - each.updated_at, list(each.parts.values()) if key else [])
+            for (group, name), each in self._table.items()
+            if group == collection and key in (None, name)
         ]

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from raylite._daemon.head.detached import DetachedActors
+from raylite._daemon.head.documents import Documents
 from raylite._daemon.head.groups import Groups
 from raylite._daemon.head.packages import Packages
 from raylite._daemon.head.stored import READS, StoredTables
@@ -87,7 +88,8 @@ class Head:
         self.detached = DetachedActors(self, set(self._silence_s))
         self.packages = Packages(journal, lambda: self._jobs.keys() | self.detached.job_ids())
         self._answers = Answers(journal)
-        key_values = KeyValues(journal)
+        key_values, documents = KeyValues(journal), Documents()
+        self._bus.handlers["document"] = documents.publish
         self._handlers: dict[str, Callable[..., Any]] = {
             "describe_node": lambda _, key: self.nodes.get(key, _STRANGER),
             "fenced": self._fenced,
@@ -96,6 +98,7 @@ class Head:
             "end_job": lambda _, job_id: self._end_job(job_id, is_final=True),
             "forward": lambda node, message: self._bus.receive(node.key, [message]),
             "sync": self._sync,
+            "read_documents": documents.read,
             **self.names.handlers(),
             **self.groups.handlers(),
             **self.detached.handlers(),

@@ -18,7 +18,7 @@ READS = frozenset(
     (
         *("kv_get", "kv_list", "find_name", "list_names", "describe_node"),
         *("group", "groups", "find_group", "await_group", "submission", "submissions"),
-        *("get_package", "sync"),
+        *("get_package", "sync", "read_documents"),
     )
 )
 

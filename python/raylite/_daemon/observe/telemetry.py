@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from raylite._core.scheduler.records import Process
     from raylite._daemon.node import Node
     from raylite._daemon.observe.dashboard_process import DashboardProcess
-    from raylite._daemon.observe.documents import Experiments
     from raylite._daemon.observe.metric_totals import Totals
     from raylite._daemon.observe.metrics_buffers import MetricsBuffers
 
@@ -24,7 +23,6 @@ class Telemetry:
         self.dashboard_url = ""
         node.agent.bus.handlers.update(
             metrics=lambda *message: self.totals.add(*message),
-            experiment=lambda _, *message: self.experiments.update(*message),
         )
 
     @cached_property
@@ -44,12 +42,6 @@ class Telemetry:
         from raylite._daemon.observe.metric_totals import Totals
 
         return Totals(lambda text: self._node.report(None, text))
-
-    @cached_property
-    def experiments(self) -> Experiments:
-        from raylite._daemon.observe.documents import Experiments
-
-        return Experiments()
 
     def tell_head(self, *message: Any) -> bool:
         """Return False if there is no head now."""
