@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 
 from support import Gate, Script, Tally, leaks
+from support.outcomes import HAS_FAILED
 
 ENGINE = os.environ.get("RAYLITE_TEST_ENGINE", "raylite")
 TESTS = Path(__file__).resolve().parent
-_HAS_FAILED = pytest.StashKey[bool]()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
-        item.stash[_HAS_FAILED] = True
+        item.stash[HAS_FAILED] = True
     return report
 
 
@@ -80,7 +80,7 @@ def start(request, tmp_path_factory):
     yield start
     try:
         # The traceback of a failure keeps the test's refs.
-        if raylite.is_initialized() and _HAS_FAILED not in request.node.stash:
+        if raylite.is_initialized() and HAS_FAILED not in request.node.stash:
             leaks.check_daemon_is_empty()
     finally:
         raylite.shutdown()

@@ -81,7 +81,7 @@ def test_large_pages(page, in_root):
     setting = f"QEMU_PAGESIZE={page}"
     seen, _, on_disk = figures(in_root(arch, setting, "python3", "-c", FILL, "8", "1", "20"))
     assert seen == page and on_disk
-    tests = "tests/system/test_platform.py", "tests/compat/test_objects.py"
+    tests = "tests/core/test_platform.py", "tests/api/test_objects.py"
     in_root(arch, setting, "python3", "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
 
 

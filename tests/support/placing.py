@@ -1,7 +1,7 @@
 """Putting work on particular nodes of a `Cluster`."""
 
 import raylite as ray
-from compat.support import call
+from api.support import call
 from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from support.leaks import daemon_counts
 from support.waiting import wait_until

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cluster.conftest import check_empty, cluster, folder  # noqa: F401
 from raylite import tune
 from raylite.tune.integration.mlflow import MLflowLoggerCallback, setup_mlflow
+from support.cluster_fixtures import check_empty, cluster, folder  # noqa: F401
 from support.tuning import fit, tuner
 
 pytestmark = pytest.mark.skipif(find_spec("mlflow") is None, reason="needs mlflow")

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import raylite
-from cluster.conftest import check_empty, cluster, folder  # noqa: F401
 from raylite import tune
 from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from support.cluster_fixtures import check_empty, cluster, folder  # noqa: F401
 from support.tuning import Climber, climb, column, fit, history, report_with_state, state_in
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "tune_parameter_servers.py"

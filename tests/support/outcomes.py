@@ -1,0 +1,5 @@
+"""How a fixture learns at teardown that its test failed. tests/conftest.py sets the key."""
+
+import pytest
+
+HAS_FAILED = pytest.StashKey[bool]()
