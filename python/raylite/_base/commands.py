@@ -16,7 +16,6 @@ from raylite._base.limits import describe_failure
 from raylite._base.text import safe
 
 
-
 class Failure(Exception):
     """Ends a command with exit code 1, after printing the exception's message."""
 

@@ -42,6 +42,12 @@ class Requests(ClusterRequests):
         worker.pid = pid
         self._node.scheduler.worker_started(worker)
 
+    def preload(self, worker: Worker, modules: list[str]) -> None:
+        """The worker has imported these modules, which later workers could inherit instead."""
+        fork_server = self._node.workers.processes[worker].fork_server
+        if fork_server is not None:
+            fork_server.preload(modules)
+
     def runtime_env_failed(self, worker: Worker, cause: str) -> None:
         from raylite._daemon.workers.setups import give_up
 

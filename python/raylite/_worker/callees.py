@@ -122,4 +122,5 @@ class Routine(Callee):
         if data is None:
             data, _refs = get(client, client.refs.from_binary(self.description["code"]), None)
         loaded = _loaded[self.description["digest"]] = _Loaded(loads(data))
+        self._worker.report_imports()
         return loaded

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 _INTERRUPT = signal.SIGRTMIN + 7
 _BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
-_TEMPLATE_MODULES: set[str] = set()
+
+inherited_modules: set[str] = set()  # What the fork server had imported when it forked.
 
 
 class WorkerEnded(SystemExit):
@@ -111,7 +112,7 @@ class Ending:
         as long as the rest of a short worker's life. The template's objects are frozen, so the
         collector lists only the worker's. Those of an extension module may be hidden from it.
         """
-        if any(map(_is_native, sys.modules.keys() - _TEMPLATE_MODULES)):
+        if any(map(_is_native, sys.modules.keys() - inherited_modules)):
             return True
         objects = gc.get_objects()
         kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
@@ -135,7 +136,7 @@ class Ending:
 
 def note_fork_server_modules() -> None:
     """These keep nothing that is lost without Python's finalisation."""
-    _TEMPLATE_MODULES.update(sys.modules)
+    inherited_modules.update(sys.modules)
 
 
 def _is_native(name: str) -> bool:

@@ -23,14 +23,7 @@ from raylite._protocol import control
 from raylite._worker import main as worker
 from raylite._worker.ending import note_fork_server_modules
 
-# A template that forks often imports these once, to spare each short-lived worker doing so.
-_WARM_MODULES = (
-    "raylite.util",
-    "raylite.tune._host",
-    "raylite.compat._ray",
-    "raylite.compat._members",
-)
-_WARM_AFTER_FORKS = 8
+_WARM_AFTER_FORKS = 8  # Until then, preloading would cost more than it saves.
 _REHEARSALS = 10  # The interpreter specializes a function after a few calls.
 _TOOL_VARIABLES = "RAYLITE_WORKER_GDB", "RAYLITE_WORKER_WRAP", "RAYLITE_WORKER_PRINT_COMMAND"
 _HAS_TOOL = any(os.environ.get(name) for name in _TOOL_VARIABLES)
@@ -44,6 +37,7 @@ def main(exec_command: list[str] | None = None) -> None:
     pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
     forker = Forker(sock.fileno())
     fork_limit: int | None = _WARM_AFTER_FORKS
+    wanted_modules: list[str] = []
     with suppress(ConnectionError):
         note_fork_server_modules()
         while event := forker.serve(fork_limit):
@@ -56,8 +50,12 @@ def main(exec_command: list[str] | None = None) -> None:
             elif event[0] == "counted":
                 fork_limit = None
                 _warm_up()
+            elif event[0] == "preload_module":
+                wanted_modules.append(event[1])
             else:
                 _preload_numpy()
+            while fork_limit is None and wanted_modules:
+                __import__(wanted_modules.pop())
             note_fork_server_modules()
     os._exit(0)
 
@@ -70,8 +68,6 @@ def _preload_numpy() -> None:
 def _warm_up() -> None:
     """Go through a worker's first steps. One that finds the interpreter's caches filled writes to
     fewer pages, and so has fewer to copy."""
-    for name in _WARM_MODULES:
-        __import__(name)
 
     class Sample:
         def method(self) -> None:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from setproctitle import setproctitle
 
+from raylite._base import preloading
 from raylite._base.green_threads import refuse_green_threads
 from raylite._base.limits import describe_failure, explain_refusal
 from raylite._client import runtime as _runtime
@@ -28,7 +29,7 @@ from raylite._client.stack_capture import allow_dumps
 from raylite._core.client.execution import Call, DependencyFailed, Executor
 from raylite._protocol import control
 from raylite._worker.callees import Routine
-from raylite._worker.ending import Ending, WorkerEnded
+from raylite._worker.ending import Ending, WorkerEnded, inherited_modules
 
 if TYPE_CHECKING:
     import asyncio
@@ -73,6 +74,7 @@ def run(sock: socket.socket) -> NoReturn:
         os._exit(1)
     with suppress(WorkerEnded):
         worker.serve()
+    worker.report_imports()
     worker.ending.finish(worker.release_user_code)
 
 
@@ -100,6 +102,7 @@ class Worker:
         self._runtime = runtime
         self._pid = os.getpid()
         self._label = ""
+        self._reported_modules: set[str] = set()
         self._is_exiting = False
         self._to_interrupt: Call | None = None
         runtime.service.handlers["cancel"] = self._cancel
@@ -144,6 +147,12 @@ class Worker:
                 self.executor.stop_serving()
 
         return construct
+
+    def report_imports(self) -> None:
+        """Have the fork server preload the offered modules that this worker did not inherit."""
+        if names := preloading.offered - inherited_modules - self._reported_modules:
+            self._reported_modules |= names
+            self.client.tell("preload", sorted(names))
 
     def exit_actor(self, reason: str) -> None:
         if not self._is_exiting and self.ending.code is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
+from raylite._base import preloading
 from raylite._client import definitions
 from raylite._core.client.submission import expire_definitions
 
@@ -38,6 +39,7 @@ def install() -> None:
         )
     sys.meta_path.insert(0, _importer.Importer())
     _members.add()
+    preloading.offer(_members.__name__, f"{__name__}._ray")
     # A child of multiprocessing takes sys.path, and any other takes the variable.
     if _PATH not in sys.path:
         sys.path.insert(1, _PATH)

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import raylite
 import raylite.util
+from raylite._base import preloading
 from raylite._base.validators import show
 from raylite.tune import _disk, _parcels, _session, registry
 from raylite.tune import result as keys
@@ -29,6 +30,8 @@ from raylite.tune._progress import Progress
 from raylite.tune.trainable import Trainable, is_class
 
 _UNWIND_S = 10.0  # For the `finally` blocks of a function that is stopped.
+
+preloading.offer(__name__)
 
 
 class Program(NamedTuple):

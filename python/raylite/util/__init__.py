@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from raylite._base import preloading
 from raylite._client import runtime as _runtime
 from raylite.util import scheduling_strategies
 from raylite.util.actor_pool import ActorPool
@@ -36,6 +37,8 @@ __all__ = [
     "remove_placement_group",
     "scheduling_strategies",
 ]
+
+preloading.offer(__name__)
 
 
 def get_node_ip_address() -> str:

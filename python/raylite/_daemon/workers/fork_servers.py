@@ -40,6 +40,7 @@ class ForkServer:
             variables.setdefault(name, given if given.isdigit() else str(thread_count))
         # numpy would start threads, and those do not survive a fork.
         self._may_preload = all(variables[name] == "1" for name in THREAD_VARIABLES[:4])
+        self._preloaded: set[str] = set()
         self._node = node
         self._waiting: deque[WorkerProcess] = deque()
         self._forking: deque[WorkerProcess] = deque()
@@ -60,6 +61,12 @@ class ForkServer:
             self._may_preload = False
             with suppress(OSError):
                 control.send(self._socket, ("preload",))
+
+    def preload(self, modules: list[str]) -> None:
+        for name in set(modules) - self._preloaded:
+            with suppress(OSError):
+                control.send(self._socket, ("preload_module", name))
+                self._preloaded.add(name)
 
     def fork(self, worker: WorkerProcess) -> None:
         self.workers.add(worker)

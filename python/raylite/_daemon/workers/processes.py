@@ -45,7 +45,7 @@ class WorkerProcess:
         self.was_killed = self.was_disconnected = False
         self._node = node
         self._their_socket: socket.socket | None = None
-        self._fork_server: ForkServer | None = None
+        self.fork_server: ForkServer | None = None
         self._setup: Setup | None = None
         self._layout: dict[str, Any] | None = None
         self.exit = WorkerExit(node, worker)
@@ -87,13 +87,13 @@ class WorkerProcess:
         pool, command = self.worker.pool, tuple((layout and layout["command"]) or ())
         self._layout = layout
         try:
-            self._fork_server = self._node.fork_servers.get(
+            self.fork_server = self._node.fork_servers.get(
                 pool.environment, pool.thread_count, command
             )
         except OSError as error:
             self.refuse(describe_failure("start a worker", error))
         else:
-            self._fork_server.fork(self)
+            self.fork_server.fork(self)
 
     def open_descriptors(self) -> list[int]:
         """Return the worker's socket, stdout and stderr, for the caller to send and close."""
@@ -131,7 +131,7 @@ class WorkerProcess:
         self._watch = ExitWatch(self._node.loop, self.worker.pid, self._reap_orphan)
 
     def stop(self, at_once: bool) -> None:
-        if self._setup is not None and self._fork_server is None:  # There is no process yet.
+        if self._setup is not None and self.fork_server is None:  # There is no process yet.
             self._setup.workers.pop(self, None)
             self._node.loop.later(0, partial(self._end, "", False))
         elif at_once:
@@ -184,8 +184,8 @@ class WorkerProcess:
                 resource.close()
         if self._time_limit is not None:
             self._time_limit.cancel()
-        if self._fork_server is not None:
-            self._fork_server.workers.remove(self)
+        if self.fork_server is not None:
+            self.fork_server.workers.remove(self)
         if self._setup is not None:
             self._setup.workers.pop(self, None)
         self._node.workers.remove(self)

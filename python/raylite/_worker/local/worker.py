@@ -136,6 +136,9 @@ class ThreadWorker(Worker):
             self._loops.append(loop := super().new_loop())
         return loop
 
+    def report_imports(self) -> None:
+        """Local mode has no fork server."""
+
     def show(self, routine: Routine | None) -> None:
         named = routine or self.constructor
         threading.current_thread().name = f"raylite::{'IDLE' if named is None else named.name}"
