@@ -1,6 +1,6 @@
 """Cythonizes pyx/ into raylite._core and compiles it. RAYLITE_DEBUG=1 selects the debug build.
 
-RAYLITE_SANITIZE=address,undefined adds those sanitizers to it, for ci/sanitizers. Each kind of
+RAYLITE_SANITIZE=address,undefined adds those sanitizers to it, for ci/sanitizers/run. Each kind of
 build has its own folder under build/, so switching between them recompiles nothing.
 """
 

@@ -1,4 +1,4 @@
-# Sourced by ci/wheels, ci/in-root and ci/boards: the architectures, and where their files are kept.
+# Sourced by wheels, in-root and boards: the architectures, and where their files are kept.
 
 work=${RAYLITE_PLATFORMS_DIR:-$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)/build/platforms}
 

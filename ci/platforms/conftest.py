@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-IN_ROOT = Path(__file__).resolve().parent.parent / "in-root"
+IN_ROOT = Path(__file__).resolve().with_name("in-root")
 
 
 @pytest.fixture(scope="session")

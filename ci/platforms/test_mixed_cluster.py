@@ -1,6 +1,6 @@
 """A PC with numpy 2 heads three boards with Debian's numpy, each in a network namespace.
 
-This process is a driver on the PC. ci/boards runs it.
+This process is a driver on the PC. ci/platforms/boards runs it.
 """
 
 import os

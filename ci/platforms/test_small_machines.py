@@ -1,4 +1,7 @@
-"""One node by itself: on 32 bits, with large pages, and with little memory. ci/boards runs this."""
+"""One node by itself: on 32 bits, with large pages, and with little memory.
+
+ci/platforms/boards runs this.
+"""
 
 import re
 

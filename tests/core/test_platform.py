@@ -1,4 +1,4 @@
-"""What depends on the word size and the CPU. ci/wheels runs this on each, and ci/boards more."""
+"""What depends on the word size and the CPU. ci/platforms/wheels runs this on each platform."""
 
 import os
 import sysconfig

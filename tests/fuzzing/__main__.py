@@ -1,4 +1,4 @@
-"""Usage: python -m fuzzing, with tests/ on the path. `ci/fuzz` runs it under the sanitizers."""
+"""Usage: python -m fuzzing, with tests/ on the path. `ci/sanitizers/fuzz` does that."""
 
 import argparse
 import hashlib
@@ -42,7 +42,7 @@ def explore(name, target, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="ci/fuzz")
+    parser = argparse.ArgumentParser(prog="ci/sanitizers/fuzz")
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; by default all")
     parser.add_argument("--seconds", type=float, default=60, help="for each target")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))

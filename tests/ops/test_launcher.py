@@ -1,4 +1,4 @@
-"""`raylite up` and its family, against real sshd servers. ci/launcher has the slower cases.
+"""`raylite up` and its family, against real sshd servers. ci/clusters/launcher has slower cases.
 
 The tests share one cluster, which the last takes down.
 """

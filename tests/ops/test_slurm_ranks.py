@@ -1,4 +1,4 @@
-"""`raylite slurm` with the variables that srun would set. ci/slurm tests it under a real Slurm."""
+"""`raylite slurm` with the variables that srun would set. ci/clusters/slurm uses a real Slurm."""
 
 import os
 import signal

@@ -1,4 +1,7 @@
-"""Each loss is written again here, as in its paper, and PyTorch differentiates it. See ci/rllib."""
+"""Each loss is written again here, as in its paper, and PyTorch differentiates it.
+
+ci/libraries/rllib installs PyTorch and runs these.
+"""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""These need the `torch` and `atari` extras. ci/rllib installs them."""
+"""These need the `torch` and `atari` extras. ci/libraries/rllib installs them."""
 
 import numpy as np
 import pytest

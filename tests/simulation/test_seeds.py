@@ -1,4 +1,4 @@
-"""Some seeds of the simulation. ci/simulate runs thousands, and replays one with a trace."""
+"""Some seeds of the simulation. ci/soak/simulate runs thousands, and replays one with a trace."""
 
 import pytest
 
@@ -14,7 +14,7 @@ _REGRESSIONS = (144, 265, 456, 2374, 2809)
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_small_clusters(first):
     for seed in range(first, first + 50):
-        print(f"ci/simulate {seed} --trace")
+        print(f"ci/soak/simulate {seed} --trace")
         simulate(seed)
 
 
