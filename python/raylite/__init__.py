@@ -62,6 +62,7 @@ _LAZY_MODULES = (
 )
 # Not in `__all__`: `import *` would load them, and hide the built-in `map`.
 _LAZY_NAMES = {
+    "_by_stable_name": "raylite._core.serialization.stable_names",
     "Executor": "raylite._api.parallel.executor",
     "map": "raylite._api.parallel.mapping",
     "profile": "raylite._api.timeline",

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 class Interface:
     def __init__(self, data: bytes) -> None:
-        from pickle import loads
+        from raylite._core.serialization.numpy_versions import loads
 
         self.data = data
         self.class_name: str

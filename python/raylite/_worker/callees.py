@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -111,7 +110,7 @@ class Routine(Callee):
     def _retried(self) -> tuple[type[BaseException], ...]:
         given = self.description["retry_exceptions"]
         if isinstance(given, bytes):
-            return tuple(pickle.loads(given))
+            return tuple(loads(given))
         return (Exception,) if given else ()
 
     def _unpickle(self) -> _Loaded:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable
 from functools import lru_cache
 from types import MethodType
 from typing import Any
 
 from raylite._client import actor_interface, runtime
+from raylite._core.serialization.numpy_versions import loads
 from raylite.actor import exit_actor
 
 
@@ -26,7 +26,7 @@ class _EveryActor:
 @lru_cache(maxsize=256)
 def with_ray_methods(interface: bytes) -> actor_interface.Interface:
     """Return this interface with those methods, except any that its class defines itself."""
-    class_name, methods, *rest = pickle.loads(interface)
+    class_name, methods, *rest = loads(interface)
     methods = {**actor_interface.find_methods(_EveryActor), **methods}
     return actor_interface.load_interface(runtime.dumps((class_name, methods, *rest)))
 

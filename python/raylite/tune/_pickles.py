@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from raylite import ObjectRef
-from raylite._core.serialization import cloudpickling
+from raylite._core.serialization import cloudpickling, stable_names
 from raylite.actor import ActorHandle
 from raylite.tune import _disk
 from raylite.tune._values import is_plain
@@ -83,7 +83,7 @@ class _Pickler(cloudpickling.Pickler):
         return "" if name is None and isinstance(value, (ObjectRef, ActorHandle)) else name
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(stable_names.Unpickler):
     constants: dict[str, Any]
 
     def persistent_load(self, name: str) -> Any:

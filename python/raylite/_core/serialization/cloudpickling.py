@@ -1,7 +1,8 @@
-"""cloudpickle, for code whose annotations name what only a type checker imports.
+"""cloudpickle, with stable names for raylite's own functions and classes.
 
-From Python 3.14, annotations are evaluated when they are read, and cloudpickle 3.1 reads them.
-Here, the names that do not exist travel as forward references.
+It also takes code whose annotations name what only a type checker imports. From Python 3.14,
+annotations are evaluated when they are read, and cloudpickle 3.1 reads them. Here, the names that
+do not exist travel as forward references.
 """
 
 from __future__ import annotations
@@ -13,20 +14,30 @@ from typing import Any
 
 import cloudpickle
 
+from raylite._core.serialization import arrays, stable_names
+
 _COPIED = "__dict__", "__doc__", "__kwdefaults__", "__module__", "__qualname__"
+_FUNCTION_TYPES = FunctionType, type(arrays.join_array)  # Python's and Cython's.
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    if sys.version_info >= (3, 14):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, type) or isinstance(value, _FUNCTION_TYPES):
+            return stable_names.reduce(value) or self._reduce_function_or_class(value)
+        if kind.__name__ == "ForwardRef" and kind.__module__ == "annotationlib":
+            return kind, (value.__forward_arg__,)  # Without the namespaces that it refers to.
+        return NotImplemented
 
-        def reducer_override(self, value: Any) -> Any:
-            kind = type(value)
-            if kind.__name__ == "ForwardRef" and kind.__module__ == "annotationlib":
-                return kind, (value.__forward_arg__,)  # Without the namespaces that it refers to.
+    if sys.version_info < (3, 14):
+        _reduce_function_or_class = cloudpickle.Pickler.reducer_override
+    else:
+
+        def _reduce_function_or_class(self, value: Any) -> Any:
             try:
                 return super().reducer_override(value)
             except Exception:
-                if kind is not FunctionType or value.__annotate__ is None:
+                if type(value) is not FunctionType or value.__annotate__ is None:
                     raise
             from annotationlib import Format, get_annotations
 

@@ -13,6 +13,8 @@ import pickle
 import sys
 from types import ModuleType
 
+from raylite._core.serialization import stable_names
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -30,18 +32,27 @@ def trailer() -> bytes:
 
 
 def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    """Read any pickle of raylite's, also one from another numpy or in a stored format."""
     view = memoryview(data)
     length = view[-1] if view else _STOP
-    if length == _STOP:
-        return pickle.loads(view, buffers=buffers)
-    theirs = str(view[-1 - length : -1], "ascii", "replace")
-    ours = _own_version()
-    if ours is None:
-        import numpy
+    if length != _STOP:
+        theirs = str(view[-1 - length : -1], "ascii", "replace")
+        ours = _own_version()
+        if ours is None:
+            import numpy
 
-        ours = numpy.__version__[:_LONGEST_VERSION]
-    if theirs == ours:
+            ours = numpy.__version__[:_LONGEST_VERSION]
+        if theirs != ours:
+            return _load_from_other_numpy(view, buffers, theirs, ours)
+    try:
         return pickle.loads(view, buffers=buffers)
+    except (AttributeError, ImportError) as error:
+        if not stable_names.may_have_moved(error, view):
+            raise
+    return stable_names.Unpickler(io.BytesIO(view), buffers=buffers).load()
+
+
+def _load_from_other_numpy(view: memoryview, buffers: Iterable[Any], theirs: str, ours: str) -> Any:
     try:
         unpickler = _Unpickler(io.BytesIO(view), buffers=buffers)
         unpickler.their_version = theirs
@@ -76,7 +87,7 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
 
 
 def make_findable(module: str) -> None:
-    """numpy 2 loads some classes before the modules that they claim, so they would be copied."""
+    """Import the module that a class of numpy 2 claims, or cloudpickle would copy the class."""
     if module in _MOVED and module not in sys.modules:
         __import__(module)
 
@@ -103,7 +114,7 @@ def _is_extended(dtype: Any) -> bool:
 
 
 def _long_double_bits() -> tuple[int, int]:
-    """Of its mantissa, and of the whole."""
+    """Return the bits in the mantissa of a long double on this CPU, and in the whole number."""
     import numpy
 
     return numpy.finfo(numpy.longdouble).nmant + 1, 8 * numpy.dtype(numpy.longdouble).itemsize
@@ -127,12 +138,10 @@ def _local_name(module: str) -> str:
     return _MOVED.get(module, module) if _is_old() else module
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(stable_names.Unpickler):
     their_version: str
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
-            return self._import
         if (module, name) == ("numpy", "bool") and _is_old():
             name = "bool_"
         return super().find_class(_local_name(module), name)
@@ -144,12 +153,11 @@ class _Unpickler(pickle.Unpickler):
         `table.dtypes` together bring `numpy.dtypes`.
         """
         try:
-            __import__(local := _local_name(module))
+            return super()._import(_local_name(module))
         except ModuleNotFoundError:
             if not module.startswith("numpy."):
                 raise
             return _Absent(module, self.their_version)
-        return sys.modules[local]
 
 
 class _Absent(ModuleType):
@@ -165,7 +173,7 @@ class _Absent(ModuleType):
         )
 
 
-# Pickles name the functions below, and `dtype_of`.
+# Pickles call the functions below, and `dtype_of`, by their names in stable_names.py.
 
 
 def _seed_sequence(state: dict[str, Any]) -> Any:

@@ -46,8 +46,8 @@ _FIELDS: dict[str, Any] = {
 # What `ActorClass` would say of the supervisor's class. The pickle only names it.
 _SUPERVISOR: Row = {
     "kind": "constructor",
-    "function_name": "raylite._worker.job_supervisor.JobSupervisor",
-    "code_data": b"craylite._worker.job_supervisor\nJobSupervisor\n.",
+    "function_name": "raylite.job_submission.JobSupervisor",
+    "code_data": b"craylite\n_by_stable_name\n(VJobSupervisor\ntR.",
     "digest": b"JobSupervisor",
     "refs": [],
     "sys_path": [],

@@ -52,8 +52,9 @@ def _arrange_imports(layout: dict[str, Any]) -> list[str]:
 def _run_hook(spec: str, first: list[str]) -> None:
     import base64
     import json
-    import pickle
     import pkgutil
+
+    from raylite._core.serialization.numpy_versions import loads
 
     hook = json.loads(spec).get(_HOOK)
     if hook is not None:
@@ -63,6 +64,6 @@ def _run_hook(spec: str, first: list[str]) -> None:
 
             compat.install()
         if "pickle" in hook:
-            pickle.loads(base64.b64decode(hook["pickle"]))()
+            loads(base64.b64decode(hook["pickle"]))()
         else:
             pkgutil.resolve_name(hook["name"])()

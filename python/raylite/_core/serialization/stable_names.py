@@ -1,0 +1,156 @@
+"""Lets stored pickles outlive the moves of raylite's private modules.
+
+Pickle names a function or class by the module that defines it, which for most of raylite is
+private. So raylite's picklers write a call of `raylite._by_stable_name` instead, with a public name
+such as "raylite:get", or with a key of `_STABLE` for something that has none. Version 1 of the
+journal, of job records and of Tune's folders has private names, which `_MOVED` translates.
+
+A name here is "module:qualname". A key of either table also stands for the names that extend it.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from contextlib import suppress
+from functools import cache
+from types import ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# A stable name, and where its object is defined now. After a move, change the right-hand side only.
+_STABLE = {
+    "ActorMethodInterface": "raylite._client.actor_interface:Method",
+    "ActorSettings": "raylite._client.actor_interface:Settings",
+    "ExpiredReference": "raylite.tune._pickles:Expired",
+    "JobError": "raylite._client.jobs.link:JobError",
+    "JobSupervisor": "raylite._worker.job_supervisor:JobSupervisor",
+    "MetricFamily": "raylite._client.metrics_buffer:Family",
+    "OptionTypeError": "raylite._base.validators:OptionTypeError",
+    "OptionValueError": "raylite._client.init_options:OptionValueError",
+    "PackageError": "raylite._client.runtime_env.archives:PackageError",
+    "RayContext": "raylite._api.lifecycle:RayContext",
+    "RemoteTraceback": "raylite._api.parallel.dispatch:RemoteTraceback",
+    "import_as_ray": "raylite.compat._importer:import_as_ray",
+    "join_array": "raylite._core.serialization.arrays:join_array",
+    "list_generator_items": "raylite._client.generators:_list_items",
+    "numpy_bit_generator": "raylite._core.serialization.numpy_versions:_bit_generator",
+    "numpy_dtype": "raylite._core.serialization.numpy_versions:dtype_of",
+    "numpy_seed_sequence": "raylite._core.serialization.numpy_versions:_seed_sequence",
+    "ray": "raylite.compat._ray",
+    "read_task_error": "raylite._client.errors:_read",
+    "restore_ref": "raylite._client.runtime:_restore_ref",
+    # These are public, but not in the package around their module.
+    "raylite.tune.utils:flatten_dict": "raylite.tune._values:flatten_dict",
+    "raylite.tune.utils:merge_dicts": "raylite.tune._values:merge_dicts",
+    "raylite.tune.utils:unflatten_dict": "raylite.tune._values:unflatten_dict",
+}
+
+# A name in version 1 of the stored formats that no longer exists, and its stable name.
+_MOVED = {
+    "raylite._actor_interface:Method": "ActorMethodInterface",
+    "raylite._actor_interface:Settings": "ActorSettings",
+    "raylite._api": "raylite",
+    "raylite._errors:_read": "read_task_error",
+    "raylite._generators": "raylite",
+    "raylite._generators:_list_items": "list_generator_items",
+    "raylite._init_options:OptionValueError": "OptionValueError",
+    "raylite._jobs.link:JobError": "JobError",
+    "raylite._jobs.supervisor:JobSupervisor": "JobSupervisor",
+    "raylite._lifecycle": "raylite",
+    "raylite._lifecycle:RayContext": "RayContext",
+    "raylite._metric_sheet:Family": "MetricFamily",
+    "raylite._options:OptionTypeError": "OptionTypeError",
+    "raylite._parallel.dispatch:RemoteTraceback": "RemoteTraceback",
+    "raylite._parallel.executor": "raylite",
+    "raylite._parallel.mapping": "raylite",
+    "raylite._remote": "raylite",
+    "raylite._runtime:_restore_ref": "restore_ref",
+    "raylite._runtime_env.archives:PackageError": "PackageError",
+    "raylite._timeline": "raylite",
+}
+
+_STABLE_BY_DEFINITION = {definition: name for name, definition in _STABLE.items()}
+
+
+@cache
+def _by_stable_name(name: str) -> Any:
+    module, _, qualname = (_translate(name, _STABLE) or name).partition(":")
+    __import__(module)
+    found = sys.modules[module]
+    for part in qualname.split("."):
+        found = getattr(found, part)
+    return found
+
+
+_by_stable_name.__module__ = "raylite"  # Stored pickles name this function there.
+
+
+def reduce(value: Any) -> tuple[Any, ...] | None:
+    """Return how to pickle a function or class of a private module, if it has a stable name."""
+    module = getattr(value, "__module__", None)
+    if type(module) is not str or not module.startswith("raylite."):
+        return None
+    name = _stable_name(module, value.__qualname__)
+    if name is None or _by_stable_name(name) is not value:
+        return None
+    return _by_stable_name, (name,)
+
+
+class Unpickler(pickle.Unpickler):
+    """Also reads pickles that name modules of raylite which have moved."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
+            return self._import
+        try:
+            return super().find_class(module, name)
+        except (AttributeError, ImportError):
+            if (stable := _translate(f"{module}:{name}", _MOVED)) is None:
+                raise
+        return _by_stable_name(stable)
+
+    def _import(self, module: str) -> ModuleType:
+        """Import a module, or return an empty one for a private module of raylite that is gone.
+
+        cloudpickle sends a function with each submodule that the names in its code could spell, so
+        `raylite.get(self._futures)` brought the module `raylite._futures` without using it.
+        """
+        try:
+            __import__(module)
+        except ModuleNotFoundError as error:
+            if not (f"{error.name}".startswith("raylite.") and "._" in module):
+                raise
+            return ModuleType(module)
+        return sys.modules[module]
+
+
+def may_have_moved(error: AttributeError | ImportError, data: memoryview) -> bool:
+    """Return whether `Unpickler` might read a pickle on which `pickle.loads` raised `error`."""
+    if isinstance(error, ImportError):
+        return f"{error.name}".startswith("raylite.")
+    return b"raylite." in data.tobytes()  # Pickle's AttributeError has no field for the module.
+
+
+@cache
+def _stable_name(module: str, qualname: str) -> str | None:
+    package, is_private, _ = module.partition("._")
+    if not is_private:
+        return None
+    name = _translate(f"{module}:{qualname}", _STABLE_BY_DEFINITION) or f"{package}:{qualname}"
+    with suppress(AttributeError):
+        _by_stable_name(name)
+        return name
+    return None
+
+
+def _translate(name: str, table: dict[str, str]) -> str | None:
+    """Replace the longest beginning of `name` that is a key of `table` and ends at "." or ":"."""
+    start = name
+    while start:
+        if start in table:
+            return table[start] + name[len(start) :]
+        start = start[: max(start.rfind("."), start.rfind(":"), 0)]
+    return None
