@@ -1,6 +1,6 @@
-"""All that the scheduler can do to the world. It has no other I/O, and reads no clock.
+"""Every action that the scheduler can take on this node. The scheduler does no I/O itself.
 
-The daemon implements this with processes and rings, and the tests with a simulation. No method
+The daemon implements Effects with processes and rings, and the tests with a simulation. No method
 may call back into the scheduler: what follows from an effect arrives as a later event.
 """
 
@@ -11,7 +11,7 @@ from raylite._core.scheduler.records cimport Definition, Process, Record, Task, 
 
 cdef class Effects:
     cpdef int start_worker(self, Worker worker) except -1:
-        """Tasks may be sent at once. A failure to start is reported as the worker's death."""
+        """Starts a worker, which can be sent tasks at once. A failure is reported as its death."""
         raise NotImplementedError
 
     cpdef int stop_worker(self, Worker worker, bint at_once) except -1:
@@ -21,7 +21,7 @@ cdef class Effects:
         raise NotImplementedError
 
     cpdef uint32_t revoke(self, Worker worker, uint32_t next_ticket) except? 0:
-        """Voids the tickets that the worker has not claimed, and returns the first of them."""
+        """Voids the tickets that the worker has not claimed, and returns the first voided one."""
         raise NotImplementedError
 
     cpdef int interrupt(self, Worker worker, Task task) except -1:
@@ -40,9 +40,9 @@ cdef class Effects:
         raise NotImplementedError
 
     cpdef bint has_room_for(self, Task task) except -1:
-        """Whether the store can hold the task's arguments beside what is pinned already."""
+        """Whether the task's arguments fit in the store beside what is pinned already."""
         raise NotImplementedError
 
     cpdef int report_unread(self, tuple label, bytes error) except -1:
-        """A task with this label has failed, and nothing can read its error any more."""
+        """Reports the error of a failed task with this label, which nobody may ever read."""
         raise NotImplementedError

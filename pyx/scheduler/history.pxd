@@ -10,9 +10,9 @@ ctypedef struct Attempt:
     rl_id parent
     rl_id actor
     uint64_t submitted_ns
-    uint64_t started_ns  # 0 if it never ran
+    uint64_t started_ns  # 0 if the attempt never ran
     uint64_t ended_ns
-    void* label  # its definition's; the ring owns a reference
+    void* label  # the Definition.label tuple; the ring owns a Python reference to it
     uint32_t worker
     int pid
     uint32_t number  # 0 for a task's first attempt
@@ -25,12 +25,12 @@ cdef class History:
     cdef Attempt* ring
     cdef readonly size_t capacity
     cdef size_t next_slot
-    cdef readonly uint64_t count  # of all attempts so far; each one's position
+    cdef readonly uint64_t count  # all attempts so far, and so the next attempt's position
     cdef uint64_t turn_ns  # when the scheduler's present turn began
     cdef readonly object failures  # by position, oldest first: (row, error)
-    cdef readonly dict tallies  # by (name, kind)
+    cdef readonly dict tallies  # Tally by (name, kind)
     cdef readonly object dead_actors
-    cdef bytes last_error  # one death fails many calls
+    cdef bytes last_error  # one death fails many calls alike, so the last abridgement is cached
     cdef bytes last_abridged
 
     cdef uint64_t now_ns(self) noexcept

@@ -1,11 +1,11 @@
 """What has become of tasks and actors, in bounded memory.
 
-An attempt is recorded once: on the node where it ran, or else on the one that gave up on it.
-The latest attempts stand in a ring. Failures are also kept apart, with their errors, so that a
-million successes do not push them out. The tallies count everything.
+An attempt is recorded once: on the node where it ran, or else on the node that declared it failed.
+The latest attempts are kept in a ring. Failures are also kept separately, with their errors, so
+that a million successes do not push them out. The tallies count every attempt.
 
-This is the one part of the scheduler that reads a clock, and no decision depends on it. With no
-capacity, as in the simulation, it reads none.
+This is the one part of the scheduler that reads a clock, and no decision depends on the times. A
+history with no capacity, as in the simulation, reads no clock.
 """
 
 cimport cython
@@ -26,7 +26,7 @@ cdef enum:
     KEPT_ACTORS = 1000
     TALLIED_NAMES = 1000
     ERROR_BYTES = 16384
-    ENDS_ACTOR = 1 << 16  # in a task's flags, beyond those of its frame
+    ENDS_ACTOR = 1 << 16  # a bit of Task.flags, above the 16 bits that come from the frame
 
 OTHER_NAMES = "(other names)"
 
@@ -49,7 +49,8 @@ cdef void describe(Task task, Attempt* attempt) noexcept:
         attempt.started_ns = task.started_ns
         attempt.ended_ns = task.ended_ns
         if not task.ended_ns and (task.actor is None or task.actor.concurrency == 1):
-            # A worker reports the start only with the end. It began when its turn came.
+            # A worker reports a task's start time only when the task ends. Until then, assume that
+            # the task began as soon as it had been sent and the worker was free.
             attempt.started_ns = max(task.started_ns, task.worker.free_since_ns)
 
 
@@ -71,7 +72,7 @@ cdef tuple as_row(const Attempt* attempt):
 
 
 cdef bytes abridged(bytes error):
-    """Drops what a long error has besides its message, and the middle of that."""
+    """Shortens a long error: drops all fields but the message, and the middle of a long message."""
     if len(error) <= ERROR_BYTES:
         return error
     kind, fields = decode_plain(error)
@@ -82,7 +83,7 @@ cdef bytes abridged(bytes error):
 
 
 def row_of(Task task not None):
-    """The attempt that an open task is making."""
+    """The history row for the attempt that an open task is making."""
     cdef Attempt attempt
     describe(task, &attempt)
     return as_row(&attempt)
@@ -102,7 +103,7 @@ cdef class History:
         free(self.ring)
 
     def reserve(self, size_t capacity):
-        """Call this before the first task. Memory is touched only as the ring fills."""
+        """Sizes the ring, before the first task. Memory is touched only as the ring fills."""
         assert self.ring == NULL and self.count == 0
         if capacity:
             self.ring = <Attempt*>calloc(capacity, sizeof(Attempt))
@@ -111,11 +112,14 @@ cdef class History:
             self.capacity = capacity
 
     def note_exit(self, Task task not None):
-        """The call ends its actor on purpose. Its caller gets an error, but it has not failed."""
+        """Marks a call that exits its actor on purpose.
+
+        The caller gets an error, but the history counts the call as finished.
+        """
         task.flags |= ENDS_ACTOR
 
     def rows_before(self, uint64_t position, size_t count):
-        """The attempts just before that position that the ring still has, newest first."""
+        """Up to `count` attempts before `position` that are still in the ring, newest first."""
         cdef uint64_t oldest = self.count - min(self.capacity, self.count)
         cdef list rows = []
         position = min(position, self.count)
@@ -177,7 +181,7 @@ cdef class History:
 
 
 def actor_row(Actor actor not None):
-    """What outlasts an actor that this node has supervised or hosted."""
+    """The history row of an actor that this node has supervised or run."""
     return (
         actor.record.binary(),
         actor.definition.label,

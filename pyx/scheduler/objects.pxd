@@ -12,11 +12,11 @@ from raylite._core.wire.layout cimport rl_id
 cdef class ObjectTable:
     cdef Effects effects
     cdef Neighbours neighbours
-    cdef rl_id last_id  # that the daemon itself has chosen; its node is this node's key
-    cdef IdTable records  # owns a reference to each
-    cdef list doomed  # records that have lost their last hold
-    cdef list unblocked  # tasks whose last missing argument has come; the scheduler takes them
-    cdef list orphans  # attachments of freed records; likewise
+    cdef rl_id last_id  # the last id that the daemon itself chose; its `node` is this node's key
+    cdef IdTable records  # Record by id; the table owns a Python reference to each
+    cdef list doomed  # records whose ref_count fell to 0; collect() frees those still at 0
+    cdef list unblocked  # tasks whose last missing argument has come, for Scheduler.settle
+    cdef list orphans  # the Actors and Definitions of freed records, for Scheduler.bury_orphans
     cdef readonly uint64_t inline_bytes
 
     cdef Record find(self, const rl_id* id)

@@ -1,8 +1,8 @@
 """The table of objects, and their reference counts.
 
-An object's home node owns it; a process or another node is one more holder, beside pending
-tasks and the values that nest a ref. Freeing goes through a work list, so that a chain of any
-length needs neither a deep stack nor a long turn of the loop.
+An object's owner node decides when it is freed. References come from processes, other nodes, open
+tasks, and values with a nested ref. Freeing goes through a work list, so that a chain of any length
+needs neither a deep stack nor a long turn of the loop.
 """
 
 cimport cython
@@ -57,7 +57,7 @@ cdef class ObjectTable:
         return self.add(holder, id_to_bytes(&id))
 
     def obtain(self, bytes object_id):
-        """The record of an id. It lasts beyond this turn only if something holds it."""
+        """Finds or makes an id's record, which outlasts this turn only if it gets a reference."""
         cdef rl_id id = id_from_bytes(object_id)
         return self.require(&id)
 
@@ -65,9 +65,10 @@ cdef class ObjectTable:
         return [self.lookup(object_id) for object_id in self.records.keys()]
 
     def page(self, size_t slot, size_t slot_count):
-        """The records in some of the table's slots, or None past the last.
+        """The records in `slot_count` of the table's slots from `slot` on, or None past the end.
 
-        A walk in pages may miss or repeat records that others have displaced meanwhile.
+        A walk in pages may miss or repeat a record, since insertions and removals between two pages
+        move records to other slots.
         """
         cdef size_t index
         if slot >= self.records.capacity:
@@ -86,7 +87,7 @@ cdef class ObjectTable:
         return None if record == NULL else <Record>record
 
     cdef Record require(self, const rl_id* id):
-        """The record of an id that somebody names. A foreign one is held at its home."""
+        """Finds or makes an id's record. For a foreign id, registers with the owner node."""
         cdef Record record = self.find(id)
         if record is None:
             if id.node == self.last_id.node:
@@ -98,7 +99,7 @@ cdef class ObjectTable:
         return record
 
     cdef Record require_own(self, const rl_id* id):
-        """The record of an id whose home is this node. An unknown one becomes an error object."""
+        """The record of an id that this node owns. An unknown id becomes an ObjectLostError."""
         cdef Record record = self.find(id)
         if record is None:
             record = self.create(id)
@@ -162,7 +163,7 @@ cdef class ObjectTable:
         return 0
 
     cdef int review(self, Record record) except -1:
-        """Has the record freed, unless something holds it by then."""
+        """Lists a record with no references for collect(), which frees it unless it gains one."""
         if record.ref_count == 0 and not record.is_doomed:
             record.is_doomed = True
             self.doomed.append(record)
@@ -190,10 +191,10 @@ cdef class ObjectTable:
     cpdef int complete(
         self, Record record, bytes data, object blob, list nested, bint is_error
     ) except -1:
-        """Gives a record its value: data, a blob, or with neither, one that is elsewhere.
+        """Makes a record ready. With neither `data` nor `blob`, the value is on another node.
 
-        A task that runs again completes its results again. Those that have a value keep it, but
-        one that is only elsewhere gains a copy here.
+        A task that runs again completes its results again. A record that has a value keeps it, but
+        a record whose value is only on other nodes gains a copy here.
         """
         cdef Task task
         cdef Process watcher = record.watcher
@@ -230,7 +231,7 @@ cdef class ObjectTable:
         return self.neighbours.filled(record) if record.is_wanted else 0
 
     cdef bint collect(self, int budget) except -1:
-        """Frees up to `budget` records that nothing holds. Returns whether more may be left."""
+        """Frees up to `budget` records that have no references. Returns whether more may remain."""
         cdef Record record
         while self.doomed and budget:
             budget -= 1

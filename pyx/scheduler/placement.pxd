@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.records cimport Job, Member, Pool, Queue, Task, SchedulingClass, Worker
+from raylite._core.scheduler.records cimport Job, Member, Pool, Queue, SchedulingClass, Task, Worker
 from raylite._core.scheduler.resources cimport Resources
 from raylite._core.scheduler.tasks cimport TaskManager
 
@@ -14,22 +14,24 @@ cdef class LocalScheduler:
     cdef Neighbours neighbours
     cdef TaskManager tasks
     cdef readonly Resources resources
-    cdef object scheduling_classes  # weakly, by what makes them alike
-    cdef object pools  # likewise
-    cdef readonly list queues  # those with tasks or workers
-    cdef readonly dict workers  # as a set in order
-    cdef list refused  # queues whose tasks can never run; the scheduler takes them
+    cdef object scheduling_classes  # weak values, keyed by the needs that a class's tasks share
+    cdef object pools  # weak values, keyed by (job, environment, thread count, GPUs)
+    cdef readonly list queues  # the active queues: those with tasks, here or away, or with workers
+    cdef readonly dict workers  # ordered set of all workers
+    cdef list refused  # queues whose tasks can never run; Scheduler.settle fails those tasks
     cdef uint64_t version  # changes when nodes or bundles come and go
     cdef bint has_neighbours
-    cdef dict blocked_counts  # by depth
-    cdef Py_ssize_t blocked_limit  # for each depth
+    cdef dict blocked_counts  # by queue depth: how many workers of plain tasks are blocked
+    cdef Py_ssize_t blocked_limit  # a depth with this many blocked workers is held back
     cdef Py_ssize_t idle_count
-    cdef Py_ssize_t idle_limit
+    cdef Py_ssize_t idle_limit  # how many idle workers are kept with no time limit
     cdef uint32_t last_number
-    cdef bint has_news
+    cdef bint has_news  # something has changed since the last pass of place()
     cdef double now
 
-    cdef SchedulingClass scheduling_class(self, Job job, dict description, tuple constraint, Member owner_node)
+    cdef SchedulingClass scheduling_class(
+        self, Job job, dict description, tuple constraint, Member owner_node
+    )
     cpdef uint32_t next_number(self) noexcept
     cdef int enqueue(self, Task task, bint is_returning) except -1
     cdef int place(self) except -1

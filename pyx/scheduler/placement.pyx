@@ -1,12 +1,14 @@
-"""Gives queued tasks to workers.
+"""The local scheduler: gives queued tasks to this node's workers.
 
-A worker leases one queue's resources, and keeps them while it has that queue's tasks. More
-tasks are sent ahead to it, so that it never waits for the daemon between two. Those are taken
-back when it blocks or turns out slow, when resources come free, and when deeper work waits.
+A worker leases resources for one queue, and keeps the lease while it has tasks from that queue.
+Further tasks are sent ahead to the worker, so that it never waits for the daemon between two tasks.
+The daemon takes those back when the worker blocks or turns out slow, when resources come free, and
+when a deeper queue waits.
 
-Higher priorities go first. Then deeper queues do, so children finish before new parents start,
-except that a queue which has stood still for long gets a turn. Among equals, the oldest task goes
-first. A pass costs time in proportion to the active queues and their workers.
+Higher priorities go first. Within a priority deeper queues go first, so that children finish before
+new parents start, except that a queue which has made no progress for STARVED_TICKS gets a turn.
+Among equals, the queue with the oldest task goes first. A pass costs time in proportion to the
+active queues and their workers.
 """
 
 cimport cython
@@ -15,7 +17,7 @@ from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.records cimport (
-    Job, Member, Pool, Queue, Task, TaskList, SchedulingClass, Worker,
+    Job, Member, Pool, Queue, SchedulingClass, Task, TaskList, Worker,
 )
 from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.scheduler.tasks cimport TaskManager
@@ -27,10 +29,10 @@ cdef enum:
     PATIENCE_TICKS = 2  # a queue that is held back for this long gets one more worker anyway
     STARVED_TICKS = 20
     START_ATTEMPTS = 10
-    KEPT_DEPTH = 16  # deeper queues are dropped when they empty
+    KEPT_DEPTH = 16  # queues deeper than this are deleted when they empty; others are reused
 
 cdef double START_RETRY_S = 0.25
-cdef double IDLE_LIFE_S = 2  # for workers beyond one for each CPU
+cdef double IDLE_LIFE_S = 2  # for idle workers beyond one for each CPU, or whose job has ended
 
 
 cdef inline uint64_t age_rank(Queue queue) noexcept:
@@ -47,12 +49,15 @@ cdef inline bint goes_before(Queue a, Queue b) noexcept:
 
 
 cdef bint must_yield(Queue queue, Queue saving) except -1:
-    """Whether it would take what a higher priority needs, which is let pile up for that."""
+    """Whether `queue` would take resources that are being saved up for the queue `saving`."""
     if queue.priority >= saving.priority:
         return False
     if not any([site in saving.scheduling_class.sites for site in queue.scheduling_class.sites]):
         return False
-    return any([name in saving.scheduling_class.shape.amounts for name in queue.scheduling_class.shape.amounts])
+    return any([
+        name in saving.scheduling_class.shape.amounts
+        for name in queue.scheduling_class.shape.amounts
+    ])
 
 
 @cython.final
@@ -72,11 +77,13 @@ cdef class LocalScheduler:
         self.idle_limit = min(max(int(totals.get("CPU", 0)), 1), 1 << 20)
         self.blocked_limit = 2 * self.idle_limit
 
-    cdef SchedulingClass scheduling_class(self, Job job, dict description, tuple constraint, Member owner_node):
+    cdef SchedulingClass scheduling_class(
+        self, Job job, dict description, tuple constraint, Member owner_node
+    ):
         cdef bint is_for_actors = description["kind"] == "constructor"
         amounts = description["resources"]
         environment = tuple(sorted(description["env_vars"].items()))
-        # A worker must stop after its last allowed call, so nothing may be waiting behind that.
+        # A worker must exit after its last call under max_calls, so no task may wait behind that.
         cdef bint sends_ahead = not (is_for_actors or description["max_calls"])
         needs = tuple(sorted(amounts.items()))
         key = (job, needs, environment, is_for_actors, sends_ahead, constraint, owner_node)
@@ -103,7 +110,7 @@ cdef class LocalScheduler:
         return pool
 
     cpdef uint32_t next_number(self) noexcept:
-        """Numbers a process: every id that it makes carries this."""
+        """A number for a new process. Every id that the process makes carries this number."""
         self.last_number += 1
         return self.last_number
 
@@ -167,7 +174,7 @@ cdef class LocalScheduler:
                     if (<Worker>worker).sent.count > 1:
                         self.take_back(<Worker>worker)
                         if (<Worker>worker).lease is None:
-                            return self.place()  # that freed resources for the rival
+                            return self.place()  # the lease ended, freeing resources for the rival
         self.has_news = False
         return 0
 
@@ -209,7 +216,7 @@ cdef class LocalScheduler:
                 break
             if not self._is_wise(queue) and queue.held_ticks < PATIENCE_TICKS:
                 queue.is_held_back = True
-                queue.still_ticks = 0  # its turn has come, and is of no use
+                queue.still_ticks = 0  # held back, not starved: going first would not help
                 return 0
             if not self._lease(queue, site):
                 break
@@ -219,10 +226,11 @@ cdef class LocalScheduler:
         return 0
 
     cdef bint _is_wise(self, Queue queue) except -1:
-        """Whether to start one more task, given that its resources are free.
+        """Whether to start one more task of the queue, given that the resources for it are free.
 
-        Blocked workers are capped for each depth. That cannot deadlock a tree of tasks, whose
-        deepest level blocks on nothing; for other patterns there is PATIENCE_TICKS.
+        The number of blocked workers is capped for each depth. The cap cannot deadlock a tree of
+        tasks, whose deepest level blocks on nothing. In other patterns, a queue that has been held
+        back for PATIENCE_TICKS gets a worker anyway.
         """
         if queue.scheduling_class.is_for_actors:
             return True
@@ -261,20 +269,28 @@ cdef class LocalScheduler:
         return True
 
     cdef bint _would_fit_in_time(self, Queue queue) except -1:
-        """Whether its first task lacks only resources that running tasks will give back."""
+        """Whether the queue's first task lacks only resources that running tasks will release."""
         cdef SchedulingClass scheduling_class = queue.scheduling_class
         cdef bint would_fit
         cdef Worker worker
-        if queue.tasks.count == 0 or queue.preferred or site_with_room(scheduling_class) is not None:
+        if (
+            queue.tasks.count == 0
+            or queue.preferred
+            or site_with_room(scheduling_class) is not None
+        ):
             return False
         running = [
             worker
             for worker in self.workers
-            if worker.site in scheduling_class.sites and worker.actor is None and not worker.is_blocked
+            if worker.site in scheduling_class.sites
+            and worker.actor is None
+            and not worker.is_blocked
         ]
         for worker in running:
             worker.site.add(worker.lease.scheduling_class.shape, 1)
-        would_fit = any([site.room_for(scheduling_class.shape, False) for site in scheduling_class.sites])
+        would_fit = any([
+            site.room_for(scheduling_class.shape, False) for site in scheduling_class.sites
+        ])
         for worker in running:
             worker.site.add(worker.lease.scheduling_class.shape, -1)
         return would_fit
@@ -290,7 +306,7 @@ cdef class LocalScheduler:
         return queue.tasks.count > 0
 
     cdef Queue _rival(self, Py_ssize_t position):
-        """An earlier queue that waits for what this one's workers hold, or None."""
+        """An earlier queue that waits for resources leased by the queue at `position`, or None."""
         cdef Queue queue = self.queues[position]
         cdef Shape shape = queue.scheduling_class.shape
         cdef Resources site
@@ -311,7 +327,7 @@ cdef class LocalScheduler:
         return None
 
     cdef int _send_ahead(self, Queue queue) except -1:
-        """Deals tasks out, so that the workers' backlogs rise evenly."""
+        """Sends the queue's tasks ahead to its workers, so that their backlogs rise evenly."""
         cdef size_t level = queue.window
         cdef Worker worker
         if queue.tasks.count == 0 or not queue.scheduling_class.sites:
@@ -329,7 +345,7 @@ cdef class LocalScheduler:
         return 0
 
     cdef int finished(self, Worker worker, Task task) except -1:
-        """A plain task has left its worker."""
+        """Updates the worker and its queue after a plain task's attempt has ended on the worker."""
         cdef Queue queue = worker.lease
         self.set_blocked(worker, False)
         self.has_news = True
@@ -376,7 +392,7 @@ cdef class LocalScheduler:
         return 0
 
     cdef int dismiss(self, Worker worker, bint at_once) except -1:
-        """Ends a worker. Its lease lasts until it is gone, since a GPU is not free before."""
+        """Ends a worker. Its lease lasts until it has exited, since its GPU is busy until then."""
         if not worker.is_leaving:
             worker.is_leaving = True
             worker.is_retiring = worker.is_alive and not at_once and worker.actor is None
@@ -389,7 +405,7 @@ cdef class LocalScheduler:
         return self.effects.stop_worker(worker, at_once) if worker.is_alive else 0
 
     cdef int dismiss_idle(self, Job job) except -1:
-        """Ends the idle workers of one job, or of all."""
+        """Ends the idle workers of one job, or of every job if `job` is None."""
         cdef Worker worker
         for worker in list(self.workers):
             if worker.lease is None and not worker.is_leaving and job in (None, worker.job):
@@ -397,12 +413,12 @@ cdef class LocalScheduler:
         return 0
 
     cdef bint note_failed_start(self, Queue queue) except -1:
-        """Delays the next attempt. Returns whether it is time to give the queue up."""
+        """Delays the next start of a worker. Returns whether to fail the queue's tasks instead."""
         cdef Pool pool = queue.scheduling_class.pool
         if self.now >= pool.retry_at:
             pool.retry_at = self.now + START_RETRY_S
             pool.failed_starts += 1
-            self.dismiss_idle(None)  # they may be using up whatever is short
+            self.dismiss_idle(None)  # idle workers may be using up what the start lacked
         if pool.failed_starts < START_ATTEMPTS:
             return False
         for worker in queue.workers:
@@ -435,7 +451,7 @@ cdef class LocalScheduler:
         """Returns whether there is reason to tick again."""
         cdef Queue queue
         cdef Worker worker
-        cdef bint has_remote_tasks = False
+        cdef bint has_surplus_workers = False
         self.has_news = True
         for queue in self.queues[:]:
             queue.held_ticks += queue.is_held_back
@@ -457,7 +473,7 @@ cdef class LocalScheduler:
                 if worker.lease is not None or worker.is_leaving:
                     continue
                 if self.idle_count > self.idle_limit or worker.job.driver is None:
-                    has_remote_tasks = True
+                    has_surplus_workers = True
                     if self.now - worker.idle_since > IDLE_LIFE_S:
                         self.dismiss(worker, False)
-        return has_remote_tasks or len(self.queues) > 0
+        return has_surplus_workers or len(self.queues) > 0

@@ -1,7 +1,12 @@
 # Everything that a daemon knows about objects, tasks, actors and processes.
 #
-# The numerous records are hidden from Python's collector, so their cycles are broken by hand:
-# ObjectTable does it when it frees a record, and TaskManager when a task ends.
+# Records and Tasks are numerous, so they are hidden from Python's collector, and their cycles are
+# broken by hand: by ObjectTable when it frees a record, and by TaskManager when a task ends.
+#
+# An object's or a task's *owner node* is the node where put() or .remote() was called. A task that
+# is sent to another node, its *executing node*, is *away* on the owner node and a *remote task* on
+# the executing node. A *rebuild* is a task that runs again because a result was lost. An *ordered
+# set* is a dict whose values are all None.
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
@@ -11,14 +16,14 @@ from raylite._core.wire.ids cimport Identified, IdTable
 from raylite._core.wire.layout cimport rl_id
 
 cpdef enum TaskState:
-    WAITING  # for its arguments, or for an earlier call by the same caller
-    QUEUED  # for a worker
-    SENT  # to a worker, which may or may not have claimed it, or to another node
+    WAITING  # waits for its arguments, or for an earlier call by the same caller
+    QUEUED  # waits for a worker
+    SENT  # given to a worker, which may or may not have claimed it, or to another node
     PARKED  # a constructor that has run, kept for a restart
     ENDED
 
 cpdef enum ActorState:
-    STARTING  # or starting again
+    STARTING  # the constructor waits or runs, for the first time or for a restart
     ALIVE
     DEAD
 
@@ -28,62 +33,63 @@ cpdef enum Kind:
     METHOD
 
 cdef enum Output:
-    RESULTS  # a fixed number
-    STREAM  # items, which the caller reads as they come
-    DYNAMIC  # items, which the one result lists
+    RESULTS  # a fixed number of results
+    STREAM  # a generator's items, which the caller reads as they come
+    DYNAMIC  # a generator's items, which the task's one result lists
 
 
 cdef class Job:
-    cdef readonly dict settings  # what its workers need to know
-    cdef public Process driver  # or the driver's node; None once the job has ended
-    cdef readonly Process keeper  # holds what must last as long as the job
+    cdef readonly dict settings  # what the job's workers need to know
+    cdef public Process driver  # or, on other nodes, the driver's node; None once the job has ended
+    cdef readonly Process keeper  # a stand-in process, whose references last as long as the job
 
 
 cdef class Process:
     cdef readonly uint32_t number
     cdef public int pid
     cdef public Job job
-    cdef public object peer  # the server's side of it
+    cdef public object peer  # the daemon's end of the process's channel: a Peer of node/outbox.pxd
     cdef readonly bint is_alive
-    cdef IdTable references  # how often it holds each object
-    cdef readonly dict actors  # as a set in order: those that die with it
+    cdef IdTable references  # by object id: how many references the process has to that object
+    cdef readonly dict actors  # ordered set of the actors that die with this process
 
 
 @cython.final
 cdef class Member(Process):
-    # A node of the cluster, perhaps this one. It holds objects as a process does.
+    # A node of the cluster, perhaps this one. A node has references to objects as a process does.
     cdef readonly uint32_t key
-    cdef public dict facts  # what it told the head of itself; empty until that is known here
+    cdef public dict facts  # what the node told the head about itself; empty until known here
     cdef public dict sites  # Resources: the node's own under None, and bundles by (group, index)
     cdef public bint is_draining
-    # For reports: who has its resources, what waits on it, and how full its store is.
+    # Only for reports: what is using the node's resources, the descriptions of its stalled queues,
+    # and the bytes in use in its store.
     cdef public list holders
     cdef public list waiting
     cdef public uint64_t store_bytes
-    cdef readonly str reason  # why it is dead
-    cdef readonly Member successor  # which took over its objects when it was drained
-    cdef list outbox
-    cdef object unconfirmed  # the numbers of the holds that it has yet to confirm
+    cdef readonly str reason  # why the node is dead
+    cdef readonly Member successor  # the node that took over this one's objects in a drain
+    cdef list outbox  # messages for the node, which the message bus sends at its next flush
+    cdef object unconfirmed  # sequence numbers of new references that the node has yet to confirm
 
 
 cdef class Worker(Process):
     cdef readonly Pool pool
-    cdef readonly TaskList sent  # in ticket order
+    cdef readonly TaskList sent  # the tasks sent to this worker, in ticket order
     cdef uint32_t next_ticket
-    cdef readonly Queue lease  # whose resources it holds, or None
-    cdef readonly Resources site  # where those come from
+    cdef readonly Queue lease  # the queue for which the worker has acquired resources, or None
+    cdef readonly Resources site  # the node or bundle that the leased resources come from
     cdef readonly Actor actor
-    cdef readonly bint is_blocked  # its CPUs are lent out
-    cdef readonly bint is_leaving
-    cdef readonly bint is_retiring  # it is leaving in good order
+    cdef readonly bint is_blocked  # its task waits for an object, and its CPUs are lent out
+    cdef readonly bint is_leaving  # the worker has been dismissed, and gets no more tasks
+    cdef readonly bint is_retiring  # dismissed gracefully, so the actors it created live on
     cdef readonly bint has_started
-    cdef bint is_lingering  # it has left, but for threads that user code started
-    cdef bint is_stuck  # its task is slow: send nothing ahead
-    cdef uint32_t ticket_at_tick
+    cdef bint is_lingering  # dismissed, and kept alive only by threads that user code started
+    cdef bint is_stuck  # the running task is slow, so no tasks are sent ahead to this worker
+    cdef uint32_t ticket_at_tick  # next_ticket as of the last tick
     cdef double idle_since
-    cdef uint64_t free_since_ns  # it became ready, or ended its last task
-    cdef dict call_counts  # by function, for max_calls
-    cdef public Process thread_of  # in local mode, the driver that it is a thread of
+    cdef uint64_t free_since_ns  # when the worker became ready, or ended its last task
+    cdef dict call_counts  # finished calls by the function's digest, for max_calls
+    cdef public Process thread_of  # in local mode, the driver in which this worker is a thread
 
 
 @cython.final
@@ -92,42 +98,42 @@ cdef class Record(Identified):
     cdef readonly uint32_t ref_count
     cdef readonly bint is_ready
     cdef readonly bint is_error
-    cdef public bint is_unread  # a result that is to be reported if it is freed as an error
-    cdef bint is_doomed  # it is on the list of records to free
-    cdef readonly bytes data  # an inline value
-    cdef readonly object blob  # or a stored one
-    cdef readonly list nested  # held by the value
-    cdef readonly Task task  # that is to produce it
-    cdef list dependents
-    cdef Process watcher
+    cdef public bint is_unread  # a result that nothing has read; an error is reported when freed
+    cdef bint is_doomed  # the record is in ObjectTable.doomed
+    cdef readonly bytes data  # the value, if it is inline
+    cdef readonly object blob  # the value, if it is in the store
+    cdef readonly list nested  # the records whose refs are inside the value; each is referenced
+    cdef readonly Task task  # the open task that is to produce the value, or None
+    cdef list dependents  # the tasks that wait for this object as an argument
+    cdef Process watcher  # the first process or node to tell when the object is ready
     cdef list other_watchers
-    cdef readonly tuple maker  # the label of the definition whose result it is
+    cdef readonly tuple maker  # the Definition.label of the task that produces the value
     cdef readonly object attachment  # the Definition or Actor that this id names
     # In a cluster, a ready record may have neither data nor blob: its value is elsewhere.
-    cdef readonly uint64_t size  # of such a value
-    cdef uint32_t place  # a node that had it
-    cdef readonly bint is_foreign
-    cdef readonly bint is_registered  # its home counts this node as a holder
-    cdef bint is_watched  # its home will say when it is ready
-    cdef readonly bint is_kept  # for its home, even if nothing here holds it
-    cdef bint is_wanted  # something waits for its value to exist or to come here
-    cdef readonly list locations  # at its home: the Members that keep it
-    cdef object lineage  # at its home: how to make it again
+    cdef readonly uint64_t size  # in bytes, of a value that is on another node
+    cdef uint32_t place  # the key of a node that was last known to have the value
+    cdef readonly bint is_foreign  # another node is the owner node
+    cdef readonly bint is_registered  # the owner node counts a reference from this node
+    cdef bint is_watched  # the owner node will tell this node when the object is ready
+    cdef readonly bint is_kept  # stays even at ref_count 0, until the owner node frees it
+    cdef bint is_wanted  # a pull, by this node or another, waits for the value
+    cdef readonly list locations  # on the owner node: the other Members that keep a copy
+    cdef object lineage  # on the owner node: the Lineage that can rebuild the value
 
 
 @cython.final
 cdef class Tally:
-    # Of all the tasks that have had one name.
+    # Counts of all the tasks that have had one name and Kind.
     cdef int64_t state_counts[5]  # by TaskState
-    cdef readonly uint64_t away_count  # of those that are SENT
+    cdef readonly uint64_t away_count  # how many of the SENT tasks are on other nodes
     cdef readonly uint64_t finished_count
-    cdef readonly uint64_t failed_count  # of attempts
+    cdef readonly uint64_t failed_count  # failed attempts, so a task may count several times
 
 
 @cython.final
 cdef class Definition:
     cdef readonly Record record
-    cdef readonly dict description  # as its submitter gave it; workers get it too
+    cdef readonly dict description  # the options, as the submitter gave them; workers get them too
     cdef readonly Kind kind
     cdef readonly str name
     cdef readonly Job job
@@ -135,59 +141,62 @@ cdef class Definition:
     cdef readonly int64_t max_retries  # -1 for no limit
     cdef readonly int64_t max_calls
     cdef Output output
-    cdef object priority  # None to take its parent's
+    cdef object priority  # None if each task takes its parent's priority
     cdef readonly str group  # a method's concurrency group
     cdef Record code  # the pickled function or class, if that is an object
     cdef readonly SchedulingClass scheduling_class  # None for a method
-    cdef readonly dict workers  # as a set in order: those that have been told of it
-    cdef readonly tuple label  # (name, kind, job id), which outlasts it in the history
+    cdef readonly dict workers  # ordered set of the workers that have been sent this definition
+    cdef readonly tuple label  # (name, kind, job id); the history keeps it after the definition
     cdef Tally tally
 
 
 @cython.final
 @cython.no_gc
 cdef class Task:
-    cdef readonly Record result  # the first; its id is the task's
+    cdef readonly Record result  # the first result, whose id is also the task's id
     cdef list other_results
     cdef readonly Definition definition
     cdef readonly Actor actor
-    cdef readonly SchedulingClass scheduling_class  # None for a call
+    cdef readonly SchedulingClass scheduling_class  # None for a call of an actor's method
     cdef object caller_key  # calls with the same key keep their order
-    cdef readonly Member owner_node  # a guest's home
-    cdef readonly Member executing_node  # where it is, while it is away
-    cdef bint has_finished_remotely  # a constructor that is over there; news of its actor is to follow
-    cdef bint wants_local  # it is to run here, once its arguments have been pulled
-    cdef bint is_pulling  # and is counted in scheduling_class.pulling_count
+    cdef readonly Member owner_node  # None unless this is a remote task
+    cdef readonly Member executing_node  # None unless the task is away
+    # A constructor that is away has finished. A later message gives the actor's new state.
+    cdef bint has_finished_remotely
+    cdef bint wants_local  # the task is to run on this node, once its arguments have been pulled
+    cdef bint is_pulling  # the task is counted in scheduling_class.pulling_count
     cdef readonly bint is_rebuild
     cdef bytes arguments
     cdef int flags
     cdef readonly list dependencies
     cdef readonly list nested
-    cdef list pinned  # blobs that were located for its worker
+    cdef list pinned  # the argument blobs that were pinned for the worker when the task was sent
     cdef uint32_t missing_count
     cdef readonly TaskState state
     cdef readonly uint64_t sequence
-    cdef uint32_t depth  # how many tasks stand between it and a driver or actor
+    cdef uint32_t depth  # how many of the task's ancestors are plain tasks
     cdef int32_t priority
     cdef readonly Stream stream
-    cdef readonly bint outlives_job  # it descends from a detached actor
+    cdef readonly bint outlives_job  # the task descends from a detached actor
     cdef readonly bint is_cancelled
-    cdef bint has_overrun  # it was cancelled for running past its timeout
-    cdef public bint cancels_children  # until it has been interrupted, it may submit more
+    cdef bint has_overrun  # the task was cancelled for running past its timeout
+    cdef public bint cancels_children  # cancelled recursively: children submitted later are too
     cdef bint has_blocked
-    cdef bint is_delayed  # away, or a guest: it has waited for other work, so is not in the lease
+    # For a task that is away or remote: the task has blocked or waited for a rebuild on its
+    # executing node, and so no longer takes up a place in its Route's lease.
+    cdef bint is_delayed
     cdef readonly int64_t retries_used
     cdef readonly Worker worker
     cdef readonly uint32_t ticket
-    cdef readonly Record awaited  # what it is blocked on
-    cdef readonly bint awaits_for_certain
+    cdef readonly Record awaited  # the object that the running task is blocked on, or None
+    cdef readonly bint awaits_for_certain  # nothing but `awaited` can end that wait
     cdef uint64_t submitted_ns
-    cdef uint64_t started_ns  # until its worker has said, when it was sent there
-    cdef uint64_t ended_ns  # as its worker said
+    cdef uint64_t started_ns  # as the worker reported it; until then, when the task was sent
+    cdef uint64_t ended_ns  # as the worker reported it; 0 until then
     cdef rl_id parent_id
     cdef Task parent
-    cdef dict children  # as a set in order
-    cdef readonly TaskList line  # the list that it stands in
+    cdef dict children  # ordered set of the open tasks that this task has submitted
+    cdef readonly TaskList line  # the one TaskList that the task is in, or None
     cdef void* previous
     cdef void* next
 
@@ -195,19 +204,19 @@ cdef class Task:
 @cython.final
 cdef class Stream:
     # A generator task's items: see streams.pyx.
-    cdef bint is_original  # the task is neither a guest nor a rebuild
-    cdef Process reader  # None once it has dropped the generator
-    cdef Record tail  # the next item; in a rebuild, the one that it is for
-    cdef uint64_t count  # of the items so far
-    cdef Stream original  # in a rebuild
-    cdef uint64_t limit  # a rebuild is stopped when it has yielded this many
+    cdef bint is_original  # the task is neither a remote task nor a rebuild
+    cdef Process reader  # the process that reads the items; None once it has dropped the generator
+    cdef Record tail  # the next item's record; in a rebuild, that of the lost item asked for
+    cdef uint64_t count  # how many items have been yielded so far
+    cdef Stream original  # in a rebuild, the stream of the task that is being repeated
+    cdef uint64_t limit  # a rebuild is stopped when it has yielded this many items
     cdef bint is_open
-    cdef object lineage  # that its items share
+    cdef object lineage  # the Lineage that all the items share
     cdef readonly uint64_t read_count
-    cdef uint64_t wanted_count  # the task waits for read_count to reach this
-    cdef readonly Record permit  # by waiting for this object
-    cdef list lost  # items in demand, which this attempt may yield again
-    cdef bytes error  # that the task has ended with
+    cdef uint64_t wanted_count  # back-pressure: the task waits until read_count reaches this
+    cdef readonly Record permit  # the object that the task waits for, completed at wanted_count
+    cdef list lost  # records of lost items that are in demand; this attempt may yield them again
+    cdef bytes error  # the error that the task has ended with, or None
 
 
 @cython.final
@@ -228,35 +237,37 @@ cdef class TaskList:
 @cython.final
 cdef class Actor:
     cdef readonly Record record
-    cdef readonly Definition definition  # None unless it has been supervised or hosted here
+    cdef readonly Definition definition  # None unless this node has supervised or run the actor
     cdef readonly str class_name
     cdef readonly ActorState state
     cdef readonly tuple name  # (namespace, name), or None
-    cdef readonly bytes interface  # what a handle needs
-    cdef readonly Process owner  # it dies with this; None if it is detached
-    cdef readonly bint outlives_job  # it is detached, or descends from an actor that is
+    cdef readonly bytes interface  # the serialized description that a handle is built from
+    cdef readonly Process owner  # the actor dies with this process; None if it is detached
+    cdef readonly bint outlives_job  # the actor is detached, or descends from one that is
     cdef readonly bint is_ordered
     cdef readonly size_t concurrency
-    cdef bint lends_cpus  # while a call waits, as a plain task does
+    cdef bint lends_cpus  # its CPUs are lent out while a call is blocked, as a plain task's are
     cdef readonly int64_t max_restarts
     cdef readonly int64_t restart_count
     cdef readonly Task constructor
     cdef readonly Worker worker
-    cdef readonly TaskList ready
-    cdef readonly dict lanes  # by caller: calls that stand behind a missing argument
-    cdef dict group_limits  # by concurrency group, if it has any
-    cdef dict group_lines  # likewise: calls that its worker has no room for
-    cdef bint is_listed  # for the next pass of ActorTable.send_calls
-    cdef readonly bytes death  # the error that its calls get
-    cdef bint is_paused  # it gets no more calls, since it is about to move
-    cdef Task lingering  # unless this is still its oldest, since that may wait for a later one
-    cdef bint is_self_referencing  # it is detached, and so needs no handle
-    cdef readonly bint is_supervised  # by this node
-    cdef bint is_located  # its supervisor keeps this node informed
-    cdef dict subscribers  # as a set in order: the Members that this node keeps informed
-    cdef readonly Member executing_node  # if it is alive on another node
-    cdef readonly TaskList away  # calls that have been sent to a host
-    cdef int64_t away_incarnation
+    cdef readonly TaskList ready  # calls that have their arguments, and have yet to be sent
+    cdef readonly dict lanes  # by caller: a call that lacks an argument, and those behind it
+    cdef dict group_limits  # by concurrency group: how many calls may run; None without groups
+    cdef dict group_lines  # by concurrency group: calls that wait for room in that group
+    cdef bint is_listed  # the actor is listed for the next pass of ActorTable.send_calls
+    cdef readonly bytes death  # once the actor is dead, the error that its calls fail with
+    cdef bint is_paused  # the worker is sent no more calls, since the actor is about to move
+    # A long-running call of a paused actor. While it runs, calls are sent despite the pause, since
+    # it may be waiting for one of them.
+    cdef Task lingering
+    cdef bint is_self_referencing  # a detached actor has a reference to its own record
+    cdef readonly bint is_supervised  # this node keeps the constructor and decides on restarts
+    cdef bint is_located  # this node has asked the supervisor for updates on the actor
+    cdef dict subscribers  # on the supervisor: ordered set of the Members that get those updates
+    cdef readonly Member executing_node  # None unless the actor is alive on another node
+    cdef readonly TaskList away  # calls that have been sent to an executing node, and not answered
+    cdef int64_t away_incarnation  # the restart_count at which the `away` calls were sent
 
 
 @cython.final
@@ -266,9 +277,9 @@ cdef class Pool:
     cdef readonly tuple environment
     cdef readonly int thread_count
     cdef readonly tuple gpus
-    cdef list idle  # the most recently used is last
-    cdef readonly int failed_starts  # in a row
-    cdef double retry_at
+    cdef list idle  # idle workers; the most recently used is last
+    cdef readonly int failed_starts  # how many attempts in a row have failed to start a worker
+    cdef double retry_at  # after a failed start, no worker is started before this time
     cdef object __weakref__
 
 
@@ -281,13 +292,13 @@ cdef class SchedulingClass:
     cdef size_t max_window
     cdef dict queues  # by queue_key()
     cdef readonly tuple constraint  # see raylite._client.constraints; or None
-    cdef readonly Member owner_node  # if its tasks are guests
-    cdef uint64_t version  # of the cluster, when the next three were worked out
-    cdef readonly list sites  # this node's Resources that could run its tasks
-    cdef list elsewhere  # (Member, sites) for each other node that could
-    cdef tuple refusal  # (kind, message) if none ever will
-    cdef Py_ssize_t pulling_count
-    cdef size_t turn  # for taking nodes in rotation
+    cdef readonly Member owner_node  # None unless the class's tasks are remote tasks
+    cdef uint64_t version  # LocalScheduler.version when the next three fields were computed
+    cdef readonly list sites  # this node's Resources that could run the class's tasks
+    cdef list elsewhere  # (Member, sites) for each other node that could run them
+    cdef tuple refusal  # (error kind, message) if no node can ever run them; otherwise None
+    cdef Py_ssize_t pulling_count  # tasks that are pulling their arguments in order to run here
+    cdef size_t turn  # a counter, with which the "spread" strategy takes nodes in rotation
     cdef object __weakref__
 
 
@@ -297,31 +308,32 @@ cdef class Queue:
     cdef readonly uint32_t depth
     cdef readonly int32_t priority
     cdef readonly TaskList tasks
-    cdef readonly list workers  # leased, and running its tasks
-    cdef readonly uint64_t moves  # how many of its tasks have been given a worker, or finished
-    cdef size_t window  # how many tasks each of those may have at once
-    cdef bint is_active
-    cdef bint is_held_back  # resources are free, but starting more looks unwise
-    cdef int held_ticks
+    cdef readonly list workers  # the workers that have a lease for this queue, and run its tasks
+    cdef readonly uint64_t moves  # progress: rises when a task is placed, and when one finishes
+    cdef size_t window  # how many tasks each leased worker may have at once
+    cdef bint is_active  # the queue is in LocalScheduler.queues
+    cdef bint is_held_back  # resources are free, but LocalScheduler._is_wise refuses a new lease
+    cdef int held_ticks  # for how many ticks the queue has been held back
     cdef uint64_t moves_at_tick
-    cdef int still_ticks  # for which it has had tasks, and has not moved
+    cdef int still_ticks  # for how many ticks the queue has had tasks, and `moves` has not risen
     cdef double paused_until
-    # A queue with a preferred node leases no workers. Tasks that are to run here move on to the
-    # queue that has none, once their arguments are here.
+    # The key of the preferred node, or 0. A queue with a preferred node leases no workers. Those of
+    # its tasks that are to run here move to the queue with no preference, once their arguments are
+    # here.
     cdef readonly uint32_t preferred
     cdef dict routes  # by Member
-    cdef size_t away_count
-    cdef uint64_t reported_sequence  # of the guest whose wait its home was last told of
+    cdef size_t away_count  # how many of the queue's tasks are on other nodes
+    cdef uint64_t reported_sequence  # of the last remote task reported to its owner as waiting
 
 
 @cython.final
 cdef class Route:
-    # A queue's lease on another node: how many of its tasks may be there at once.
+    # A queue's lease on another node: how many of the queue's tasks may be on that node at once.
     cdef Queue queue
     cdef Member member
     cdef TaskList sent
-    cdef size_t delayed_count  # of those
-    cdef size_t slots  # how many that node has been able to run at once
-    cdef size_t window  # how many may be sent for each of those
-    cdef bint has_backlog  # some are waiting there
-    cdef uint64_t version  # of the cluster, when the node was last found suitable
+    cdef size_t delayed_count  # how many tasks in `sent` are delayed (Task.is_delayed)
+    cdef size_t slots  # how many of the queue's tasks the node has been able to run at once
+    cdef size_t window  # how many tasks may be sent for each slot
+    cdef bint has_backlog  # the node has reported that some of the sent tasks wait for resources
+    cdef uint64_t version  # LocalScheduler.version when the node was last found feasible

@@ -1,4 +1,4 @@
-"""The records of records.pxd. They hold state; the other modules here change it."""
+"""The classes of records.pxd. They only keep state, which the other scheduler modules change."""
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
@@ -85,7 +85,7 @@ cdef class Stream:
 
 @cython.final
 cdef class TaskList:
-    """A doubly linked list. A task stands in one at most, and can leave it from any place."""
+    """A doubly linked list of tasks. A task is in at most one list, and is removed in O(1)."""
 
     def __cinit__(self, owner):
         self.owner = owner
@@ -102,7 +102,7 @@ cdef class TaskList:
         self._link(task, self.tail, NULL)
 
     cdef void insert_in_order(self, Task task) noexcept:
-        """For a task that comes back, and so belongs near the front."""
+        """Inserts by sequence number. The search starts at the front, where returning tasks go."""
         cdef void* next = self.head
         while next != NULL and (<Task>next).sequence < task.sequence:
             next = (<Task>next).next

@@ -9,21 +9,23 @@ ctypedef struct Need:
 
 @cython.final
 cdef class Shape:
-    cdef readonly dict amounts  # by name, as the user gave them
+    cdef readonly dict amounts  # by resource name, as the user gave them
     cdef Need* needs
     cdef Py_ssize_t count
-    cdef Py_ssize_t width  # its largest index, plus one
+    cdef Py_ssize_t width  # the largest index in `needs`, plus one
     cdef int64_t cpu
     cdef int64_t gpu
 
 
 @cython.final
 cdef class Resources:
-    cdef dict indexes  # by name; shared by all of one daemon's, so that a Shape fits any
+    # The index in the arrays of each resource name. All of a daemon's Resources share this dict, so
+    # that one Shape can be used with any of them.
+    cdef dict indexes
     cdef Py_ssize_t width
     cdef int64_t* totals
-    cdef int64_t* available  # the CPU's is negative while resumed tasks oversubscribe it
-    cdef dict gpu_shares  # what is left of each GPU; None for another node's resources
+    cdef int64_t* available  # negative for the CPU while resumed tasks oversubscribe it
+    cdef dict gpu_shares  # by GPU number: the free share; None for another node's resources
 
     cpdef Shape shape(self, dict amounts)
     cpdef bint fits(self, Shape shape) except -1

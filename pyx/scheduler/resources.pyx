@@ -1,6 +1,6 @@
 """The resources of a site: a node, or a bundle of a placement group.
 
-They are counted in ten-thousandths, so that fractions add up exactly.
+Amounts are counted in ten-thousandths, so that fractions add up exactly.
 """
 
 cimport cython
@@ -10,13 +10,13 @@ from libc.stdlib cimport calloc, free, realloc
 cdef enum:
     UNIT = 10_000
     CPU = 0
-    PLENTY = 1024  # the room for a shape that needs nothing
+    ROOM_LIMIT = 1024  # the most that room_for() returns, as for a shape that needs nothing
 
 cdef int64_t LARGEST_AMOUNT = 1LL << 62
 
 
 cdef int64_t to_units(amount) except -1:
-    """Rounds down, so that n times 1/n always fit in 1. The margin is for a float's own error."""
+    """Rounds down, so that n amounts of 1/n always fit in 1. The 0.01 absorbs float error."""
     return min(int(amount * UNIT + 0.01), LARGEST_AMOUNT)
 
 
@@ -32,7 +32,7 @@ cdef int64_t* widened(int64_t* amounts, Py_ssize_t old_width, Py_ssize_t width) 
 
 @cython.final
 cdef class Shape:
-    """What one task or actor needs."""
+    """The resources that one task or actor needs."""
 
     def __dealloc__(self):
         free(self.needs)
@@ -41,7 +41,7 @@ cdef class Shape:
 @cython.final
 cdef class Resources:
     def __cinit__(self, dict totals not None, gpus, Resources sibling=None):
-        """`gpus` are the numbers of the GPUs among the totals, or None if they are not ours."""
+        """`gpus` lists the numbers of the site's GPUs, or is None for a site on another node."""
         cdef Py_ssize_t index
         self.indexes = {"CPU": CPU} if sibling is None else sibling.indexes
         self._widen(1)
@@ -101,8 +101,8 @@ cdef class Resources:
         return shape.gpu == 0 or self.gpu_shares is None or self._choose_gpus(shape.gpu) is not None
 
     cpdef Py_ssize_t room_for(self, Shape shape, bint when_idle) except -1:
-        """How many of this shape fit now, or would if nothing ran."""
-        cdef int64_t count = PLENTY
+        """How many tasks of this shape fit now, or with `when_idle`, would fit if nothing ran."""
+        cdef int64_t count = ROOM_LIMIT
         cdef int64_t* amounts
         cdef Py_ssize_t i
         self._widen(shape.width)
@@ -112,7 +112,10 @@ cdef class Resources:
         return max(count, 0)
 
     cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept:
-        """Whether `shape`, just refused by fits(), would fit if `freed` came back so many times."""
+        """Whether `shape` would fit if `freed` were released `times` times.
+
+        The caller must have passed `shape` to fits(), which widens the arrays for it.
+        """
         cdef Py_ssize_t i, j
         cdef int64_t amount
         for i in range(shape.count):
@@ -125,13 +128,16 @@ cdef class Resources:
         return True
 
     cdef void add(self, Shape shape, Py_ssize_t times) noexcept:
-        """Changes what is available, by a shape that fits() or room_for() has seen."""
+        """Adds `times` times the shape to what is available.
+
+        The arrays must be wide enough for the shape, as they are after fits() or room_for().
+        """
         cdef Py_ssize_t i
         for i in range(shape.count):
             self.available[shape.needs[i].index] += shape.needs[i].amount * times
 
     cdef void refund(self, Shape shape) noexcept:
-        """In a view of another node: a task of this shape has ended there."""
+        """Updates the view of another node's site, where a task of this shape has ended."""
         cdef Py_ssize_t i, index
         for i in range(shape.count):
             index = shape.needs[i].index
@@ -140,7 +146,7 @@ cdef class Resources:
             )
 
     cpdef tuple acquire(self, Shape shape):
-        """Takes what fits, and returns the numbers of the GPUs that are part of it."""
+        """Takes the resources of a shape that fits, and returns the numbers of the GPUs chosen."""
         self._widen(shape.width)
         self.add(shape, -1)
         if shape.gpu == 0:
@@ -173,7 +179,7 @@ cdef class Resources:
         return 0
 
     cdef tuple _choose_gpus(self, int64_t amount):
-        """Whole GPUs, or for a fraction the fullest GPU that has room. None if there are none."""
+        """Chooses whole GPUs, or for a fraction the fullest GPU with room. None if too few fit."""
         cdef Py_ssize_t count = max(amount // UNIT, 1)
         cdef int64_t each = min(amount, UNIT)
         roomy = sorted([(share, gpu) for gpu, share in self.gpu_shares.items() if share >= each])

@@ -7,7 +7,7 @@ from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport ObjectTable
 from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
-    Actor, Definition, Process, Record, Task, SchedulingClass, Worker,
+    Actor, Definition, Process, Record, SchedulingClass, Task, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskManager
 from raylite._core.wire.layout cimport rl_id

@@ -1,7 +1,7 @@
-"""The scheduler's events. Each changes the records; settle() then acts on all that changed.
+"""The scheduler's events. Each event changes the records; settle() then acts on the changes.
 
-Nothing here does I/O or reads a clock (see effects.pyx), so the same code runs in the daemon and
-in a seeded simulation.
+Nothing here does I/O (see effects.pyx), and no decision reads a clock, so the same code runs in the
+daemon and in a seeded simulation.
 """
 
 cimport cython
@@ -10,11 +10,11 @@ from libc.stdint cimport uint32_t, uint64_t
 from raylite._core.scheduler.actors cimport ActorTable
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.objects cimport ObjectTable, error_value, add_reference_to_each
+from raylite._core.scheduler.objects cimport ObjectTable, add_reference_to_each, error_value
 from raylite._core.scheduler.placement cimport LocalScheduler
 from raylite._core.scheduler.records cimport (
     CONSTRUCTOR, DEAD, DYNAMIC, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, STREAM,
-    WAITING, Actor, Definition, Job, Member, Process, Queue, Record, Task, SchedulingClass, Worker,
+    WAITING, Actor, Definition, Job, Member, Process, Queue, Record, SchedulingClass, Task, Worker,
 )
 from raylite._core.scheduler.tasks cimport TaskManager, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
@@ -27,7 +27,7 @@ cdef double MEMORY_PAUSE_S = 1
 cdef dict KINDS = {"function": FUNCTION, "constructor": CONSTRUCTOR, "method": METHOD}
 cdef dict OUTPUTS = {"streaming": STREAM, "dynamic": DYNAMIC}
 cdef str JOB_ENDED = "its job ended"
-CODE = "code", -1, ""  # the maker of a pickled function or class
+CODE = "code", -1, ""  # the Record.maker of a pickled function or class
 
 
 cdef bytes cancellation(Task task, str reason):
@@ -58,7 +58,8 @@ cdef class Scheduler:
     def define(self, Job job not None, Record record not None, dict description, Member owner_node):
         """Makes `record` name a function, constructor or method, with its options.
 
-        `origin` is the node whose tasks will use it, if that is another.
+        `owner_node` is the node that sent the definition for its remote tasks, or None for a
+        definition that was made on this node.
         """
         cdef Definition definition = Definition()
         definition.record = record
@@ -100,20 +101,23 @@ cdef class Scheduler:
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
         list dependencies, list nested, bytes arguments, int flags,
     ):
-        cdef Task task = self.tasks.open(caller, id, definition, actor, parent, dependencies, nested)
+        cdef Task task = self.tasks.open(
+            caller, id, definition, actor, parent, dependencies, nested
+        )
         task.arguments = arguments
         task.flags = flags
         if parent is not None and task.scheduling_class is not None:
             self._capture(task, parent.scheduling_class or parent.worker.lease.scheduling_class)
         if definition.kind == CONSTRUCTOR and definition.description["is_detached"]:
-            self.tasks.move(task, PARKED)  # it only holds the arguments, until the head does
+            # This task never runs. It keeps the arguments alive until the head has references.
+            self.tasks.move(task, PARKED)
             self.neighbours.hand_over(task)
         else:
             self.admit(task)
         return task
 
     cdef int _capture(self, Task task, SchedulingClass outer) except -1:
-        """Puts a task in its parent's placement group, if that is asked for."""
+        """Puts a task in its parent's placement group, if the parent captures child tasks."""
         group = None if outer.constraint is None else outer.constraint[0]
         if group is not None and group[2] and task.definition.description["may_be_captured"]:
             task.scheduling_class = self.local.scheduling_class(
@@ -123,7 +127,7 @@ cdef class Scheduler:
         return 0
 
     cdef int admit(self, Task task) except -1:
-        """Sets an open task on its way."""
+        """Queues a newly opened task, or leaves it to wait for arguments, or cancels it."""
         cdef Definition definition = task.definition
         if definition.kind == METHOD:
             return self.actors.add_call(task)
@@ -150,7 +154,7 @@ cdef class Scheduler:
         )
 
     cpdef int yielded(self, Task task, uint64_t index, Record record) except -1:
-        """The item that Streams.item() gave has been completed."""
+        """Called once the record that Streams.item() returned has been completed."""
         if task.stream is None:
             return 0
         if task.owner_node is not None:
@@ -178,7 +182,8 @@ cdef class Scheduler:
             task.actor.record.nested = nested  # every later call fails with this error
             add_reference_to_each(nested)
             self.tasks.history.failed(task, error)
-            self.effects.report_unread(task.definition.label, error)  # it may never be called
+            # The actor may never be called, and then nobody would see the error.
+            self.effects.report_unread(task.definition.label, error)
             return self.actors.constructed(task.actor, error)
         if is_retryable and may_retry(task):
             self.tasks.retry(task, error)
@@ -197,7 +202,10 @@ cdef class Scheduler:
         return self.actors.list_for_sending(task.actor)
 
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1:
-        """A running task waits for an object. A plain task lends out its CPUs meanwhile."""
+        """Notes that a running task waits for an object.
+
+        A plain task lends out its CPUs meanwhile, and so does an actor with `lends_cpus`.
+        """
         if awaited is None or (awaited.is_ready and not is_fetching):
             return 0
         task.awaited = awaited
@@ -214,7 +222,7 @@ cdef class Scheduler:
         return self.local.set_blocked(task.worker, False)
 
     def time_out(self, Task task not None, bint force):
-        """Stops a running task that has passed its timeout, and its children."""
+        """Stops a running task that has passed its timeout, and without `force` its children."""
         task.has_overrun |= not task.is_cancelled
         self.cancel(task, force, not force, "its parent timed out")
 
@@ -249,7 +257,8 @@ cdef class Scheduler:
             self.tasks.streams.permit(task, -1)
         if not force or task.actor is not None:
             return self.effects.interrupt(worker, task)
-        # If the worker has claimed a later task, this one is over, and a kill would hit that.
+        # If the worker has claimed a later task, then this task has finished, and killing the
+        # worker would hit the later one.
         return self.local.dismiss(worker, True) if task is worker.sent.last() else 0
 
     def give_up(self, Task task not None, str kind, str message):
@@ -272,7 +281,7 @@ cdef class Scheduler:
             self.local.has_news = True
 
     def end_worker(self, Worker worker not None, bint at_once):
-        """What it runs is retried or restarted as after any other death."""
+        """Ends a worker. Its task is retried, or its actor restarted, as after any other death."""
         self.local.dismiss(worker, at_once)
 
     def worker_started(self, Worker worker not None):
@@ -282,10 +291,10 @@ cdef class Scheduler:
             worker.lease.scheduling_class.pool.failed_starts = 0
 
     def worker_lingers(self, Worker worker not None):
-        """A worker that was asked to leave is waiting for its threads, which may take any time.
+        """Handles a dismissed worker that waits for its threads, which may take any time.
 
-        Its calls fail and its resources are freed. Returns False if it has work that is to run
-        again, and so must end first.
+        The worker's calls fail and its resources are freed. Returns False, and does neither, if the
+        worker has work that is to run again: the worker must exit before that work restarts.
         """
         cdef Actor actor = worker.actor
         if not worker.is_leaving or (worker.sent.count if actor is None else actor.state != DEAD):
@@ -297,7 +306,7 @@ cdef class Scheduler:
         return True
 
     def worker_died(self, Worker worker not None, str report, bint lacked_memory):
-        """Every frame that it sent has been handled. `report` says how it died."""
+        """Called once all of a dead worker's frames are handled. `report` says how it died."""
         cdef Queue queue = worker.lease
         cdef bint failed_to_start = not (worker.has_started or worker.is_leaving)
         worker.is_alive = False
@@ -323,8 +332,9 @@ cdef class Scheduler:
             reason = "cancel() was called, and its worker has ended" if has_job else JOB_ENDED
             self.tasks.fail(task, cancellation(task, reason))
         elif may_retry(task):
-            # Beside others, it may just have been unlucky. Alone, it is the cause.
-            counts = not (lacked_memory and self._has_company(task.worker))
+            # A task that ran out of memory beside other tasks may not be the cause, so it uses up
+            # no retry. A task that ran alone is the cause.
+            counts = not (lacked_memory and self._others_are_running(task.worker))
             if lacked_memory:
                 queue.paused_until = self.local.now + MEMORY_PAUSE_S
             self.tasks.retry(task, error_value(kind, report), counts)
@@ -336,7 +346,7 @@ cdef class Scheduler:
             )
             self.tasks.fail(task, error_value(kind, message))
 
-    def _has_company(self, Worker worker):
+    def _others_are_running(self, Worker worker):
         return any(
             other is not worker and other.has_started and not other.is_blocked
             for queue in self.local.queues
@@ -349,7 +359,7 @@ cdef class Scheduler:
         self.process_gone(driver, JOB_ENDED)
 
     def end_job(self, Job job not None):
-        """Ends all its tasks and actors, but for detached actors and their offspring."""
+        """Ends the job's tasks and actors, except detached actors and what descends from them."""
         cdef Actor actor
         cdef Record record
         cdef Task task
@@ -371,7 +381,8 @@ cdef class Scheduler:
         cdef bint is_retiring = isinstance(process, Worker) and (<Worker>process).is_retiring
         for actor in list(process.actors):
             if is_retiring:
-                # That this worker is no longer needed says nothing about its actors.
+                # The worker is merely no longer needed, but the actors that it created may be. The
+                # job's driver becomes their owner.
                 del process.actors[actor]
                 actor.owner = None if actor.outlives_job else process.job.driver
                 if actor.owner is not None:
@@ -383,14 +394,14 @@ cdef class Scheduler:
         self.objects.give_up_all(process)
 
     cpdef int bury_orphans(self) except -1:
-        """Frees some of what nothing holds, and ends the actors and definitions among it."""
+        """Frees a batch of unreferenced records, and ends the actors and definitions they name."""
         self.objects.collect(FREES_PER_TURN)
         while self.objects.orphans:
             self._bury(self.objects.orphans.pop())
         return 0
 
     cpdef bint settle(self, double now) except -1:
-        """Frees, queues and sends what the events call for. Returns whether more is left."""
+        """Frees, queues and sends what the events call for. Returns whether work remains."""
         cdef ObjectTable objects = self.objects
         cdef list batch
         self.local.now = now
