@@ -5,15 +5,16 @@
 #include "raylite/trail.h"
 
 typedef struct {
-    const char *heading;     /* names the process */
-    const char *log_path;    /* opened at the crash, since a log is rotated */
-    const char *core_folder; /* becomes the working directory, where a plain core_pattern points */
-    int python_signal;       /* its handler writes the Python stacks to descriptor 2 */
+    const char *heading;     /* the report's start, which names the process */
+    const char *log_path;    /* opened only at the crash, since the log is rotated */
+    const char *core_folder; /* made the working directory, for a relative core_pattern */
+    int python_signal;       /* a signal whose handler writes the Python stacks to stderr */
     const rl_trail *trail;
 } rl_crash_settings;
 
-/* Call it once, on the main thread. What the settings point to must last. A forked child gets the
- * earlier handlers back. Returns 0 or a negated errno. */
+/* Installs the handlers of fatal signals. Call this once, on the main thread. The strings and the
+ * trail that `settings` points to must last as long as the process. A forked child gets the earlier
+ * handlers back. Returns 0 or a negated errno. */
 int rl_catch_crashes(rl_crash_settings settings);
 
 void rl_write_events(const rl_trail *trail, int fd);

@@ -12,16 +12,16 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raylite needs a little-endian CPU");
 
 #define RL_PROTOCOL_VERSION 2
-#define RL_HEAD_KEY 1 /* as an id's node: whichever node is the head. For detached actors. */
+#define RL_HEAD_KEY 1 /* the `node` in a detached actor's id: whichever node is the head */
 #define RL_INLINE_LIMIT_BYTES (100 * 1024)
 #define RL_FRAME_LIMIT_BYTES 0x7ffffff8u
-#define RL_GENERATOR_IDS 0xffffffffu /* the serials that a generator task sets aside */
+#define RL_GENERATOR_IDS 0xffffffffu /* how many serials a generator task reserves */
 
 /* Names an object. A task has the id of its first result; its other results follow by serial.
  * Definitions and actors are objects too, so one reference count serves all three. */
 typedef struct {
-    uint32_t node;   /* the first home; never 0 */
-    uint32_t client; /* the process that chose the id, numbered by that node */
+    uint32_t node;   /* the key of the first owner node; 0 only in the nil id */
+    uint32_t client; /* the number, on that node, of the process that chose the id */
     uint64_t serial;
 } rl_id;
 
@@ -30,16 +30,16 @@ enum {
     RL_SUBMIT = 1, /* rl_submit, the ids of the dependencies, the arguments as one value */
     RL_DONE,       /* rl_done, then a value for each result, or one error */
     RL_PUT,        /* rl_subject, a value */
-    RL_HOLD,       /* rl_subject */
-    RL_RELEASE,    /* rl_subject */
-    RL_PIN,        /* rl_subject: keep a located value where it is */
+    RL_HOLD,       /* rl_subject: add a reference from this client */
+    RL_RELEASE,    /* rl_subject: remove a reference from this client */
+    RL_PIN,        /* rl_subject: keep a stored value at the place that the client was given */
     RL_UNPIN,      /* rl_subject */
-    RL_WATCH,      /* rl_subject: send RL_OBJECT when it is ready */
+    RL_WATCH,      /* rl_subject: send RL_OBJECT when the object is ready */
     RL_BLOCKED,    /* rl_blocked */
     RL_RESUMED,    /* rl_subject (the task) */
     RL_FETCH,      /* rl_request: locate and pin a stored value */
     RL_ALLOCATE,   /* rl_request: make room for `size` bytes */
-    RL_ABANDON,    /* rl_request: give that room back unused */
+    RL_ABANDON,    /* rl_request: give back the room of an RL_ALLOCATE unused */
     RL_REQUEST,    /* rl_request, a plain value (name, arguments); number 0 wants no reply */
     RL_YIELD,      /* rl_request (`number` is the item's index, `id` its task), a value */
     /* From the daemon to a client. */
@@ -51,10 +51,10 @@ enum {
 };
 
 enum {
-    RL_PACKED_ARGUMENTS = 1, /* SUBMIT, EXECUTE: the last dependency holds the arguments */
+    RL_PACKED_ARGUMENTS = 1, /* SUBMIT, EXECUTE: the last dependency contains the arguments */
     RL_FAILED = 2,           /* DONE */
     RL_RETRYABLE = 4,        /* DONE: retry_exceptions covers the error */
-    RL_CERTAIN = 8,          /* BLOCKED: nothing but this object ends the wait */
+    RL_CERTAIN = 8,          /* BLOCKED: nothing but the awaited object ends the wait */
     RL_FETCHING = 16,        /* BLOCKED: the object is ready, but its value is slow to come */
 };
 

@@ -13,34 +13,36 @@
 #define RL_LABEL_BYTES 192
 #define RL_BOARD_SLOTS 32768
 
-/* A single-producer byte pipe. Positions count for ever and wrap at 2^32. */
+/* A single-producer byte pipe. The writer advances `tail`, and the reader `head`. Both count all
+ * the bytes so far, and wrap at 2^32. */
 typedef struct {
     uint32_t tail;
     uint32_t tail_padding[15];
     uint32_t head;
-    uint32_t writer_waiting; /* the writer has more than fits */
+    uint32_t writer_waiting; /* the writer has a backlog, and wants waking when there is room */
     uint32_t head_padding[14];
 } rl_ring;
 
 typedef struct {
     rl_ring up;   /* to the daemon */
     rl_ring down; /* to the client */
-    uint32_t bell;      /* the futex on which a waiting thread sleeps */
-    uint32_t sleeping;  /* it does so now */
-    uint32_t listening; /* the service thread wants to hear of the next frame */
+    uint32_t bell;      /* the futex on which the client's leading thread sleeps */
+    uint32_t sleeping;  /* a thread sleeps on `bell`, so the daemon must wake it */
+    uint32_t listening; /* the daemon must wake the service thread at the next frame */
     uint32_t bell_padding[13];
-    uint32_t ticket; /* the next task that the worker may claim */
+    uint32_t ticket; /* the ticket of the next task that the worker may claim */
     uint32_t ticket_padding[15];
     char label[RL_LABEL_BYTES]; /* what the worker runs, for the prefix of its output */
     char up_bytes[RL_RING_BYTES];
     char down_bytes[RL_RING_BYTES];
 } rl_channel;
 
-/* One for each daemon: which rings have news, and whether the daemon sleeps. */
+/* One for each daemon: which clients' rings need a visit, and whether the daemon sleeps. */
 typedef struct {
-    /* 0 while awake, else a number that differs for each sleep. A client rings once for each
-     * number and clears nothing, so one that stops half-way cannot silence the others. An odd
-     * number is a doze, which ends by itself within a millisecond. */
+    /* 0 while the daemon is awake, else a number that differs for each sleep. A client wakes the
+     * daemon once for each number and never writes this word, so a client that stops half-way
+     * cannot keep the others from waking it. An odd number marks a doze: a sleep that a timer ends
+     * within 1 ms. */
     uint32_t nap;
     uint32_t nap_padding[15];
     uint32_t flags[RL_BOARD_SLOTS / 32];

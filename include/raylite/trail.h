@@ -1,4 +1,4 @@
-/* The daemon's last events, in a ring that a signal handler or a debugger can read as it is. */
+/* The daemon's last events, in a ring that a signal handler or a debugger can read directly. */
 #ifndef RAYLITE_TRAIL_H
 #define RAYLITE_TRAIL_H
 
@@ -11,11 +11,11 @@
 #define RL_TRAIL_EVENTS 128
 #define RL_EVENT_TEXT_BYTES 32
 
-/* An event's kind is that of a frame, or one of these. */
+/* An event's kind is a frame's kind from frames.h, or one of these. */
 enum {
-    RL_MESSAGE = 64, /* from a node */
-    RL_STARTED,      /* a worker */
-    RL_EXITED,       /* likewise */
+    RL_MESSAGE = 64, /* a message came from a node */
+    RL_STARTED,      /* a worker started */
+    RL_EXITED,       /* a worker exited */
     RL_EVENT_KINDS,
 };
 
@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     uint64_t count;
-    uint64_t now_ns; /* set once a turn, so that a frame need not read the clock */
+    uint64_t now_ns; /* set once a turn, so that noting a frame need not read the clock */
     rl_event events[RL_TRAIL_EVENTS];
 } rl_trail;
 

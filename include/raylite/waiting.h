@@ -44,10 +44,11 @@ static inline void rl_event_clear(int fd) {
     }
 }
 
-/* Yielding for a moment is several times quicker than sleeping, unless the cores are taken:
- * then each yield gives away a whole time slice, where a sleeper would be woken at once. */
+/* Yielding for a moment is several times quicker than sleeping, unless all cores are busy: then
+ * each yield gives away a whole time slice, whereas a sleeping thread would be woken at once. */
 #define RL_SPIN_NS 50000u
-/* Under a CPU quota the tasks pay for spinning, so it covers only an answer that is at hand. */
+/* Under a CPU quota, spinning uses up the tasks' CPU time, so it lasts only long enough to catch an
+ * answer that is almost there. */
 #define RL_FRUGAL_SPIN_NS 15000u
 #define RL_OVERRUN_NS 1000000u
 #define RL_BACKOFF_LIMIT_NS 500000000u

@@ -2,8 +2,8 @@
 
 The header is: u8 order, u8 dimension count, a u64 for each dimension, and the dtype's string
 with its byte order (such as "<f8"; a long double's also gives its format, as in "<f16/64/128").
-The order is "C", "F", or "c" for an array that was not contiguous; its reader gets a private,
-writable copy, as in Ray.
+The order is "C", "F", or "c" for an array that was not contiguous. The reader of a "c" array gets
+a private, writable copy, as in Ray.
 
 numpy is imported only to read an array, and its C API is not used, so one build serves all of
 its versions.
@@ -22,14 +22,15 @@ from raylite._core.wire.cursor import MalformedError
 cdef enum:
     CACHE_LIMIT = 1024
 
-# numpy's own grammar is far wider, and has parts that warn, or that call Python's parser.
+# The dtype strings that a header may contain. numpy's own grammar is far wider, and has parts that
+# warn, or that call Python's parser.
 cdef bytes DTYPE_NAME = (
     br"[<>|]([biufcSU][1-9]\d{0,9}|[mM]8(\[([1-9]\d{0,9})?[A-Za-z]{1,2}\])?)(/\d{1,3}/\d{1,3})?"
 )
 
 cdef object ndarray = None
 cdef object numpy_versions = None
-cdef dict dtype_names = {}  # None for a dtype that its string does not describe
+cdef dict dtype_names = {}  # by dtype: its string, or None if no string describes it fully
 cdef dict parsed_headers = {}
 
 
@@ -116,7 +117,7 @@ cdef tuple parse_header(bytes header):
 
 
 cpdef object join_array(bytes header, object data):
-    """An array over `data`, which it keeps alive and does not copy."""
+    """An array that views `data` and keeps it alive, or a copy if the header's order is "c"."""
     cdef tuple parsed = parsed_headers.get(header)
     cdef Py_buffer view
     cdef Py_ssize_t given_size

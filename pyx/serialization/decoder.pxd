@@ -10,9 +10,9 @@ from raylite._core.wire.ids cimport Resolver
 cdef class Decoder:
     cdef const char* start
     cdef Cursor cursor
-    cdef object owner  # keeps the bytes alive; arrays keep it alive in turn
-    cdef bint copies_arrays  # since the bytes will be read again, or by others
-    cdef Resolver resolver  # None reads builtin types only, and so never unpickles
+    cdef object owner  # keeps the bytes alive; arrays that view the bytes keep `owner` alive
+    cdef bint copies_arrays  # arrays get copies, since other reads will see the same bytes
+    cdef Resolver resolver  # if None, only builtin types are read, and nothing is unpickled
     cdef list dependencies  # the values of a task's dependencies, or None
 
     cdef object read(self, int depth)

@@ -1,7 +1,7 @@
 """Reads values in the format of tags.pxd.
 
 Arrays are marked read-only, but PyTorch and ctypes write to them even so. An array therefore views
-its source only if no other read will see that source, and otherwise has a copy.
+the encoded bytes only if no other read will see those bytes, and otherwise gets a copy.
 """
 
 cimport cython
@@ -36,7 +36,7 @@ cdef bint has_raised_trim_threshold = False
 
 
 cdef size_t count_copied_bytes() noexcept:
-    """The size of the copies that living arrays have."""
+    """The total size of the copies made by copy_of() that are still alive."""
     return copied_bytes
 
 
@@ -63,7 +63,7 @@ cdef class View:
 cdef void raise_trim_threshold() noexcept:
     """Keeps glibc from giving back a batch of freed copies, and faulting the next batch in.
 
-    Freeing one large block raises its threshold to twice that size: see mallopt(3).
+    Freeing one large block raises glibc's trim threshold to twice the block's size: see mallopt(3).
     """
     global has_raised_trim_threshold
     has_raised_trim_threshold = True
@@ -208,7 +208,7 @@ cdef Decoder decoder_over(const char* data, size_t size, object owner, Resolver 
 cpdef object decode_plain(bytes data):
     cdef Decoder decoder = decoder_over(data, len(data), data, None)
     value = decoder.read(0)
-    if not decoder.at_end():  # a count that has shrunk would lose items unnoticed
+    if not decoder.at_end():  # or a corrupt, smaller count would drop items unnoticed
         raise MalformedError("Malformed value: bytes are left over after it.")
     return value
 

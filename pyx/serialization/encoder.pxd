@@ -10,12 +10,12 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class Encoder(Buffer):
-    cdef list refs  # nested in what was written, and kept alive until it is sent; or None
+    cdef list refs  # the refs nested in the written values, kept alive until they are sent; or None
     cdef list chunks  # large parts that are copied only once, by copy_to(); or None
     cdef uint64_t chunk_bytes
-    cdef bint plain  # builtin types only, so that a daemon can read it
+    cdef bint plain  # accept builtin types only, so that a daemon can decode the result
     cdef size_t value_start
-    cdef void* seen[SEEN_LIMIT]  # the mutable parts of the current value
+    cdef void* seen[SEEN_LIMIT]  # the current value's lists, dicts and arrays, to detect sharing
     cdef int seen_count
 
     cdef int write(self, object value) except -1

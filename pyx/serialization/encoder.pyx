@@ -28,8 +28,8 @@ cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size) except NULL
 
 cdef enum:
-    CHUNK_BYTES = 4096  # shorter parts are copied at once
-    # Past these, pickle is as quick, and it writes a repeated string only once.
+    CHUNK_BYTES = 4096  # a shorter part is copied into the buffer at once, and gets no Chunk
+    # Beyond these sizes pickle is as quick as the fast path, and writes a repeated string once.
     FAST_BYTES = 32 * 1024
     FAST_ITEMS = 2048
 
@@ -40,7 +40,7 @@ cdef object pickle_dumps = None
 @cython.no_gc
 cdef class Chunk:
     cdef Py_buffer view
-    cdef size_t position  # in the encoder's own bytes
+    cdef size_t position  # the offset in the encoder's buffer at which this chunk belongs
 
     def __cinit__(self, source):
         PyObject_GetBuffer(source, &self.view, PyBUF_ANY_CONTIGUOUS)
@@ -71,7 +71,7 @@ cdef class Encoder(Buffer):
         return self._pickle(value)
 
     cdef list write_arguments(self, tuple args, dict kwargs):
-        """Returns the refs that are whole arguments: the task depends on those."""
+        """Writes the arguments, and returns the dependencies: refs that are whole arguments."""
         cdef list dependencies = []
         self._tagged(TAG_TUPLE, len(args))
         for value in args:
@@ -90,7 +90,7 @@ cdef class Encoder(Buffer):
         return self._tagged(TAG_DEPENDENCY, len(dependencies) - 1)
 
     cdef int _fast(self, object value, int depth) except -1:
-        """Returns 0, having written some part, if the value needs pickle."""
+        """Writes a value without pickle. Returns 0, with part of it written, if it needs pickle."""
         cdef long long integer
         cdef double real
         cdef uint64_t word = 0
@@ -246,7 +246,7 @@ cdef class Encoder(Buffer):
         memcpy(target, self.data + copied, self.size - copied)
 
     cdef uint64_t framed_size(self, uint64_t allocation) noexcept:
-        """The size of this as a frame's value. `allocation` is 0 if it travels inline."""
+        """The bytes that frame_into() writes. `allocation` is 0 if the value travels inline."""
         cdef uint64_t size = sizeof(rl_value) + (0 if allocation else rl_padded(self.total_size()))
         return size if self.refs is None else size + len(self.refs) * sizeof(rl_id)
 
@@ -282,7 +282,7 @@ cpdef bytes encode_plain(object value):
 
 
 def encode(value):
-    """The bytes of any value that holds no refs."""
+    """The bytes of any value that contains no refs."""
     cdef Encoder encoder = Encoder.__new__(Encoder)
     encoder.write(value)
     return encoder.to_bytes()

@@ -43,7 +43,7 @@ class Pickler(cloudpickling.Pickler):
 
 
 cdef str module_in_numpy(object value):
-    """The name of the module, if this is one of numpy's modules, classes or functions."""
+    """The module's name if `value` is one of numpy's modules, classes or functions, else None."""
     if type(value) is ModuleType:
         name = getattr(value, "__name__", None)
     elif type(value) is FunctionType or isinstance(value, type):
@@ -56,7 +56,7 @@ cdef str module_in_numpy(object value):
 
 
 cdef tuple reduce_code(object code):
-    """cloudpickle 3.1.3 leaves the file's name out, and with it the source lines of tracebacks."""
+    """Reduces code with its file name, which cloudpickle 3.1.3 drops and tracebacks need."""
     rebuild, parts = cloudpickling.Pickler.dispatch_table[CodeType](code)
     return rebuild, tuple([
         code.co_filename if type(part) is str and part == "<dynamic-code>" else part

@@ -12,7 +12,7 @@ cdef enum:
     TAG_TRUE = 3
     TAG_INT = 4  # i64
     TAG_FLOAT = 5  # f64
-    TAG_STR = 6  # sized UTF-8, in which surrogates may stand
+    TAG_STR = 6  # sized UTF-8, which may contain surrogates
     TAG_BYTES = 7  # sized
     TAG_LIST = 8  # u64 count, the items
     TAG_TUPLE = 9  # u64 count, the items
@@ -20,4 +20,4 @@ cdef enum:
     TAG_ARRAY = 11  # sized array header, aligned data
     TAG_REF = 12  # rl_id
     TAG_PICKLE = 13  # sized pickle (see numpy_versions.py), u64 count, that many aligned buffers
-    TAG_DEPENDENCY = 14  # u64 index; stands only for a whole argument
+    TAG_DEPENDENCY = 14  # u64 index among the task's dependencies; only as a whole argument

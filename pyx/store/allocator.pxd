@@ -11,8 +11,9 @@ cdef class Block:
     cdef readonly uint64_t offset
     cdef readonly uint64_t size
     cdef bint is_free
-    cdef bint is_dirty  # it may have pages behind it
-    # Borrowed pointers: the allocator owns one reference to every block.
+    cdef bint is_dirty  # the block may have pages of memory behind it
+    # Borrowed pointers: the allocator owns one Python reference to every block. `before` and
+    # `after` are the neighbours in the arena, and the other two link the free blocks of one bin.
     cdef void* before
     cdef void* after
     cdef void* previous_free

@@ -1,7 +1,7 @@
-"""Hands out ranges of the arena. Its records live here, never in the shared memory itself.
+"""Hands out ranges of the arena. The blocks' records are in the heap, never in shared memory.
 
-The smallest free block that fits is preferred, so the untouched end of the arena is used last
-and pages that are already mapped are reused. Freed neighbours merge at once.
+A block comes from the smallest size bin that can serve it, so the untouched end of the arena is
+used last and pages that are already mapped are reused. Freed neighbours merge at once.
 """
 
 cimport cython
@@ -10,7 +10,7 @@ from libc.stdint cimport uint64_t
 
 cdef enum:
     GRAIN_BYTES = 64
-    SEARCH_LIMIT = 16  # blocks examined in one bin while larger bins remain
+    SEARCH_LIMIT = 16  # blocks examined in the request's own bin before larger bins are tried
 
 
 cdef inline int bin_of(uint64_t size) noexcept:
@@ -84,7 +84,10 @@ cdef class Allocator:
         return 0
 
     cpdef list take_dirty(self, uint64_t smallest_bytes):
-        """Allocates every sizeable free block that has pages, so that those can be given back."""
+        """Allocates the dirty free blocks from the bin of `smallest_bytes` up, and returns them.
+
+        The caller gives their pages back to the system, and then frees the blocks as clean.
+        """
         cdef list taken = []
         cdef Block block
         cdef void* next_block

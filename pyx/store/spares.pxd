@@ -7,11 +7,11 @@ from raylite._core.wire.mapping cimport Mapping
 @cython.final
 @cython.no_gc
 cdef class Spares:
-    cdef dict mappings  # by offset in the arena and size, oldest first
+    cdef dict mappings  # by (offset in the arena, size), oldest first
     cdef uint64_t total_bytes
     cdef uint64_t budget_bytes
     cdef bint has_probed
-    cdef bint may_keep
+    cdef bint may_keep  # probe() found that writes are detected, and that no memory limit applies
 
     cdef int probe(self, int arena_fd, uint64_t offset) except -1
     cdef Mapping take(self, tuple key)

@@ -1,8 +1,8 @@
-"""Private mappings of the arena that no array views now, kept for the next read of that place.
+"""Private mappings of the arena that no array views now, kept for the next read of their range.
 
 A new mapping takes a fault for every few pages, which doubles the time of a pass over an array. On
-Linux, a private mapping follows its file in every page that it has not written. So one that has
-written none is as good as new, whichever object lies there by then.
+Linux, a private mapping follows its file in every page that has not been written through it. So a
+mapping with no written page is as good as new, whichever object is in that range by then.
 """
 
 cimport cython
@@ -15,14 +15,14 @@ import resource
 
 cdef enum:
     SPARE_LIMIT = 64
-    # Looking for written pages takes time for each page. It is worth that if the mapping is small,
-    # or was in use for as long as reading it all would take.
+    # Checking a mapping for written pages takes time for each page. The check is worthwhile if the
+    # mapping is small, or was in use for as long as reading all of it would take.
     ALWAYS_CHECKED_BYTES = 2 << 20
     READ_BYTES_PER_NS = 64
 
 
 cdef bint is_writable_memory_limited() except -1:
-    """A private mapping counts in full against such a limit, even while it is idle."""
+    """Whether strict overcommit or `ulimit -d` is on: both count idle private mappings in full."""
     with open("/proc/sys/vm/overcommit_memory", "rb") as setting:
         is_strict = int(setting.read()) == 2
     return is_strict or resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
@@ -36,7 +36,7 @@ cdef class Spares:
         self.budget_bytes = budget_bytes
 
     cdef int probe(self, int arena_fd, uint64_t offset) except -1:
-        """Tries a write on one page, since an emulator or sandbox may not report it."""
+        """Sets `may_keep` by a trial write, since an emulator or sandbox may not report writes."""
         cdef Mapping page
         self.has_probed = True
         try:
@@ -75,7 +75,7 @@ cdef class Spares:
 @cython.final
 @cython.no_gc
 cdef class Loan:
-    """One read's use of a private mapping."""
+    """One read's use of a private mapping, which is offered to the Spares when the use ends."""
 
     def __cinit__(self, Spares spares not None, tuple key not None, Mapping mapping not None):
         self.spares = spares

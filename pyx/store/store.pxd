@@ -8,22 +8,22 @@ from raylite._core.store.allocator cimport Allocator, Block
 @cython.no_gc
 cdef class Blob:
     cdef readonly uint64_t size
-    cdef readonly Block block  # its copy in the arena, or None
-    cdef readonly uint64_t file  # the number of its copy on disk, or 0
+    cdef readonly Block block  # the blob's copy in the arena, or None
+    cdef readonly uint64_t file  # the number of the file with the blob's copy on disk, or 0
     cdef readonly uint32_t pins
-    cdef object checksum  # of the file; None if that could not be read when it was sealed
-    cdef bint is_mapped  # readers may map the file as it is
-    cdef bint is_busy  # a disk job is reading it
+    cdef object checksum  # of the file; None if the file could not be read when the blob was sealed
+    cdef bint is_mapped  # readers may map the file directly, with no restore into the arena
+    cdef bint is_busy  # a disk job is spilling the blob, or computing its checksum
     cdef bint is_discarded
-    cdef list restore_callbacks  # None unless it is being restored
+    cdef list restore_callbacks  # None unless the blob is being restored
 
 
 @cython.final
 cdef class Store:
     cdef Allocator allocator
-    cdef object disk
+    cdef object disk  # runs disk jobs on other threads: see raylite._daemon.store.disk
     cdef object evictable  # unpinned blobs in the arena, least recently used first
-    cdef object demands  # waiting for room, in order
+    cdef object demands  # the Demands that wait for room, oldest first
     cdef uint64_t last_file
     cdef uint64_t spilling_bytes
     cdef uint64_t trimming_bytes

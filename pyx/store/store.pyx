@@ -4,7 +4,7 @@ The last copy of a blob goes only when it is discarded, and a pinned blob never 
 arena is full, the store drops copies that are on disk already, then spills, then serves the
 object from a file mapped directly, and only then fails.
 
-It does no I/O itself. `disk` runs jobs elsewhere and calls back with `(result, error)`.
+The store does no I/O itself. `disk` runs jobs elsewhere and calls back with `(result, error)`.
 """
 
 cimport cython
@@ -17,7 +17,7 @@ from functools import partial
 
 cdef enum:
     TRIM_BYTES = 1 << 20
-    # A full disk is often only a moment ahead of a release, so a demand is tried again.
+    # A full disk often has room again a moment later, so creating a file is tried this many times.
     ATTEMPTS = 5
 
 cdef double RETRY_S = 0.25
@@ -53,7 +53,7 @@ cdef class Store:
         return self.allocator.used_bytes - self.trimming_bytes
 
     cpdef Blob allocate_now(self, uint64_t size):
-        """A blob that is pinned for its writer, or None if that would mean waiting."""
+        """A new blob, pinned for its writer, or None if the caller would have to wait for room."""
         cdef Block block = None if self.demands else self.allocator.allocate(size)
         cdef Blob blob
         if block is None:
@@ -70,7 +70,7 @@ cdef class Store:
         self._demand(demand)
 
     cpdef int seal(self, Blob blob) except -1:
-        """The writer has finished, and gives up its pin."""
+        """Ends the writing of a blob, and drops the writer's pin."""
         if blob.file:
             blob.is_busy = True
             self.disk.checksum(blob.file, blob.size, partial(self._summed, blob))
@@ -92,7 +92,7 @@ cdef class Store:
         return 0
 
     cpdef int discard(self, Blob blob) except -1:
-        """Nobody will ask for it again. It goes when its pins and disk jobs have ended."""
+        """Marks a blob as no longer needed. It is freed once its pins and disk jobs have ended."""
         blob.is_discarded = True
         return self._settle(blob)
 
@@ -112,7 +112,7 @@ cdef class Store:
             self._demand(demand)
 
     def trim(self):
-        """Gives the pages of free blocks back to the system. Returns whether that is under way."""
+        """Gives free blocks' pages back to the system. Returns whether a trim is under way."""
         cdef Block block
         for block in self.allocator.take_dirty(TRIM_BYTES):
             self.trimming_bytes += block.size
@@ -129,7 +129,7 @@ cdef class Store:
         return blob
 
     cdef int _settle(self, Blob blob) except -1:
-        """Puts a blob that has just lost a use where it now belongs."""
+        """Once a blob has no pin or disk job, frees it if discarded, or else makes it evictable."""
         if blob.pins or blob.is_busy:
             return 0
         blob.is_mapped = False
@@ -172,7 +172,7 @@ cdef class Store:
         return 0
 
     cdef bint _make_room(self, uint64_t size) except -1:
-        """Drops one spare copy and returns True, or else starts spilling."""
+        """Evicts one blob that is on disk already and returns True, or else starts spilling."""
         cdef Blob blob
         cdef list unspilled = []
         cdef uint64_t planned_bytes = self.spilling_bytes
@@ -255,7 +255,7 @@ cdef class Store:
             demand.callback(None, error)
 
     def _summed(self, Blob blob, checksum, error):
-        # The error may be a passing one, such as a lack of descriptors: the file stays unchecked.
+        # The error may be temporary, such as a lack of descriptors, so the file is kept unchecked.
         blob.checksum = None if error else checksum
         blob.is_busy = False
         self._settle(blob)

@@ -11,9 +11,9 @@ cdef class Windows:
     cdef int arena_fd  # borrowed
     cdef uint64_t arena_bytes
     cdef str spill_folder
-    cdef uint64_t grain_bytes
+    cdef uint64_t grain_bytes  # windows start at multiples of this
     cdef uint64_t budget_bytes
-    cdef dict cached  # oldest first
+    cdef dict cached  # the windows, as Mappings by (start, end), oldest first
     cdef uint64_t cached_bytes
     cdef Spares spares
 

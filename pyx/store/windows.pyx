@@ -1,12 +1,13 @@
 """A client's mappings of the store.
 
-The arena is mapped in aligned windows, which are kept, since copying into pages that are
-already mapped is several times faster. A budget bounds what is kept, so a 32-bit process never
-maps the whole store; once windows in use have spent it, each object gets a mapping of its own
+The arena is mapped in aligned, shared windows. These are cached, since copying into pages that are
+already mapped is several times faster. A budget bounds the cache, so a 32-bit process never maps
+the whole store. Once the windows in use fill the budget, each object gets a mapping of its own
 size.
 
 Only raylite's own code touches a window. Arrays view a private mapping, which serves one read at a
-time, and no later one if it was written to: those pages would hide what is stored.
+time. A private mapping that was written to is never reused, since its written pages would hide what
+the store contains.
 """
 
 cimport cython
@@ -49,15 +50,16 @@ cdef class Windows:
         self._clear()
 
     def _clear(self):
-        """Forgets all windows. Those that are in use stay mapped until they no longer are."""
+        """Empties the caches. A mapping that is in use stays mapped until its last user goes."""
         self.cached.clear()
         self.cached_bytes = 0
         self.spares.clear()
 
     cdef object open(self, const rl_value* value, bint is_shared, char** address):
-        """Sets `address` to a located value's bytes, valid while the result lives.
+        """Maps a value that is in the arena or a file, and sets `address` to its bytes.
 
-        With `is_shared`, the result is a `Mapping`.
+        The address is valid while the returned object lives. With `is_shared`, that object is a
+        `Mapping`.
         """
         cdef uint64_t start = value.place - value.place % self.grain_bytes
         cdef uint64_t end = value.place + value.size
@@ -67,7 +69,7 @@ cdef class Windows:
                 f"{self.spill_folder}/{value.place}", os.O_RDWR if is_shared else os.O_RDONLY
             )
             try:
-                if os.fstat(fd).st_size < value.size:  # reading past its end would be a SIGBUS
+                if os.fstat(fd).st_size < value.size:  # reading past the file's end is a SIGBUS
                     raise OSError(EIO, f"the spill file {value.place} has been cut short")
                 mapping = self._exactly(fd, 0, value.size, is_shared)
             finally:
@@ -109,7 +111,7 @@ cdef class Windows:
             return Mapping(fd, start, size, is_shared)
 
     cdef Mapping _window(self, uint64_t start, uint64_t end):
-        """None if the budget has no room for it."""
+        """The cached or new window from `start` to `end`, or None if the budget has no room."""
         key = (start, end)
         cdef Mapping mapping = self.cached.get(key)
         if mapping is not None or end - start > self.budget_bytes:

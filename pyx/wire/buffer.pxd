@@ -3,7 +3,7 @@ cimport cython
 
 @cython.no_gc
 cdef class Buffer:
-    cdef char* data  # `small`, until that is outgrown
+    cdef char* data  # points to `small` until the bytes outgrow it, and then to the heap
     cdef size_t size
     cdef size_t capacity
     cdef long long[32] small  # long long, for the alignment of frames

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memmove
 
 cdef enum:
-    KEPT_BYTES = 512 * 1024  # an emptied buffer gives anything larger back
+    KEPT_BYTES = 512 * 1024  # a buffer that empties frees its memory if its capacity is above this
 
 
 @cython.no_gc
@@ -19,7 +19,7 @@ cdef class Buffer:
             free(self.data)
 
     cdef char* extend(self, size_t count) except NULL:
-        """Adds `count` unset bytes and returns them. Earlier pointers become invalid."""
+        """Adds `count` unset bytes, and returns their address. Earlier pointers become invalid."""
         cdef size_t needed = self.size + count
         cdef bint was_small = self.data == <char*>self.small
         cdef size_t capacity

@@ -13,16 +13,16 @@ cdef class Channel:
 
     cdef rl_ring* outbound
     cdef char* outbound_bytes
-    cdef uint32_t write_at  # ahead of the shared tail until publish()
-    cdef uint32_t write_limit  # as of the last look at the reader's head
-    cdef Buffer backlog  # frames that did not fit, from backlog_at on
+    cdef uint32_t write_at  # the write position; ahead of the shared tail until publish()
+    cdef uint32_t write_limit  # how far write_at may go, as of the last load of the reader's head
+    cdef Buffer backlog  # frames that did not fit in the ring; unsent from backlog_at on
     cdef size_t backlog_at
 
     cdef rl_ring* inbound
     cdef char* inbound_bytes
-    cdef uint32_t read_at  # ahead of the shared head until finish_reading()
-    cdef uint32_t read_limit  # as of the last look at the writer's tail
-    cdef Buffer partial  # a frame that wraps or is arriving in pieces
+    cdef uint32_t read_at  # the read position; ahead of the shared head until finish_reading()
+    cdef uint32_t read_limit  # how far read_at may go: the writer's tail, as last loaded
+    cdef Buffer partial  # a copy of a frame that wraps around the ring, or arrives in pieces
 
     cdef char* begin(self, int kind, int flags, uint64_t size) except NULL
     cpdef bint publish(self) noexcept
@@ -37,8 +37,8 @@ cdef class Channel:
 cdef class Board:
     cdef Mapping mapping
     cdef rl_board* shared
-    cdef int doorbell_fd  # borrowed
-    cdef uint32_t last_nap  # the last that this process announced, or rang for
+    cdef int doorbell_fd  # borrowed; the eventfd that wakes the daemon
+    cdef uint32_t last_nap  # the last rl_board.nap that this process announced or rang for
 
     cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil
     cdef bint any_flag(self, uint32_t word_count) noexcept nogil

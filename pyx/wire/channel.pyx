@@ -1,8 +1,8 @@
-"""The two rings between a client and its daemon, and the board that says which rings have news.
+"""The two rings between a client and its daemon, and the board that flags rings for the daemon.
 
-A ring is a byte pipe, so a frame of any size can cross it. Writing never blocks: what does not
-fit waits in a backlog. Each end belongs to one process, and the GIL is its lock, so no Python
-code may run between begin() and the last byte of that frame.
+A ring is a byte pipe, so a frame of any size can cross it. Writing never blocks: what does not fit
+waits in a backlog. Each end belongs to one process, and the GIL is that end's only lock, so no
+Python code may run between begin() and the writing of the frame's last byte.
 """
 
 cimport cython
@@ -25,7 +25,7 @@ BOARD_BYTES = sizeof(rl_board)
 
 
 cdef inline uint32_t limit_for_writer(const rl_ring* ring) noexcept:
-    """Frames stay aligned, whatever has been written over the reader's head."""
+    """How far the writer may go. The mask keeps frames aligned even if `head` is corrupt."""
     return (rl_load(&ring.head) & ~<uint32_t>7) + RL_RING_BYTES
 
 
@@ -66,11 +66,11 @@ cdef class Channel:
         return frame
 
     cpdef bint publish(self) noexcept:
-        """Shows the reader all that fits. Returns whether a backlog remains."""
+        """Shows the reader as much as fits in the ring. Returns whether a backlog remains."""
         if self.backlog.size:
             self._drain_backlog()
         if self.backlog.size:
-            # The reader may have made room before it could see this word, so look again.
+            # The reader may have made room before it saw writer_waiting, so drain once more.
             rl_store(&self.outbound.writer_waiting, 1)
             rl_fence()
             self._drain_backlog()
@@ -97,7 +97,7 @@ cdef class Channel:
             self.backlog_at = 0
 
     cdef const rl_frame* next_frame(self) except? NULL:
-        """The next whole frame, or NULL. It is valid until the next call on this side."""
+        """The next whole frame, or NULL. It is valid until next_frame() or finish_reading()."""
         cdef const rl_frame* frame = <const rl_frame*>self.partial.data
         cdef uint32_t offset, available, missing
         if self.partial.size and self.partial.size == frame.size:
@@ -128,7 +128,7 @@ cdef class Channel:
                 return <const rl_frame*>self.partial.data
 
     cpdef bint finish_reading(self) noexcept:
-        """Frees the room of all frames read. Returns whether the writer was waiting for it."""
+        """Frees the room of all frames read. Returns whether the writer was waiting for room."""
         if self.inbound.head == self.read_at:
             return False
         rl_store(&self.inbound.head, self.read_at)
@@ -136,11 +136,11 @@ cdef class Channel:
         return rl_load(&self.inbound.writer_waiting) and rl_swap(&self.inbound.writer_waiting, 0)
 
     cpdef bint claim(self, uint32_t ticket) noexcept:
-        """The worker takes the task with this ticket, unless the daemon has taken it back."""
+        """In a worker: takes the task with this ticket. False if the daemon has revoked it."""
         return rl_compare_and_swap(&self.shared.ticket, ticket, ticket + 1)
 
     cpdef uint32_t revoke(self, uint32_t next_ticket) noexcept:
-        """The daemon voids every unclaimed ticket below `next_ticket`. Returns the first."""
+        """In the daemon: voids the unclaimed tickets below `next_ticket`. Returns the lowest."""
         return rl_swap(&self.shared.ticket, next_ticket)
 
     def send(self, int kind, bytes body not None):
@@ -176,9 +176,10 @@ cdef class Board:
         self.doorbell_fd = doorbell_fd
 
     cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil:
-        """Asks for a visit to a ring. The caller has just published, which ends in a fence.
+        """Asks the daemon to visit the client in `slot`, and wakes the daemon if it sleeps.
 
-        News that `can_wait` wakes the daemon from a nap, but not from a doze.
+        The caller has just called publish(), which ends in the fence that this relies on. With
+        `can_wait`, a dozing daemon is left asleep, since its timer wakes it within 1 ms.
         """
         cdef uint32_t* word = &self.shared.flags[slot // 32]
         cdef uint32_t bit = <uint32_t>1 << (slot % 32)
@@ -199,7 +200,11 @@ cdef class Board:
         return False
 
     cdef bint announce_nap(self, uint32_t word_count, bint is_doze) noexcept:
-        """Returns whether the daemon may sleep, in the knowledge that news will wake it."""
+        """Tells clients that the daemon is about to sleep. Returns whether it may do so.
+
+        The result is False if a ring is flagged already. A client that flags a ring later sees the
+        announcement.
+        """
         self.last_nap = max(<uint32_t>((self.last_nap | 1) + 1), <uint32_t>2) | is_doze
         rl_store(&self.shared.nap, self.last_nap)
         rl_fence()

@@ -45,7 +45,7 @@ cdef inline const char* value_bytes(const rl_value* value) noexcept:
 
 
 cdef inline bytes inline_copy(const rl_value* value):
-    """The bytes of a value that has been taken, and that has no other form where it stands."""
+    """Copies the bytes of a value from take_value(). A value that is not inline is malformed."""
     if value.form != RL_INLINE:
         misplaced(value.form)
     return value_bytes(value)[:value.size]

@@ -1,10 +1,10 @@
-"""How a reader refuses bytes. The reading itself is inline, in cursor.pxd."""
+"""The errors for malformed frames and values. The reading itself is inline, in cursor.pxd."""
 
 from libc.stdint cimport uint64_t
 
 
 class MalformedError(ValueError):
-    """A frame or a value is not what any raylite writes."""
+    """A frame or a value has a layout that raylite never writes."""
 
 
 cdef int overrun(uint64_t size, uint64_t left) except -1:

@@ -14,7 +14,7 @@ cdef extern from *:
 
 cdef enum:
     SMALLEST_CAPACITY = 16
-    KEPT_CAPACITY = 16384  # tables shrink only above this, so that bursts do not rebuild them
+    KEPT_CAPACITY = 16384  # only larger tables shrink, so that bursts do not keep resizing one
     HUGE_PAGE_BYTES = 2 << 20
     PREFETCH_DISTANCE = 4
 
@@ -49,16 +49,17 @@ cdef class Resolver:
         raise NotImplementedError
 
 
-cdef inline size_t home_slot(const rl_id* id, size_t capacity) noexcept:
-    # The multiplier was searched for: at each capacity up to 2**26, the part of it that counts is
-    # far from any simple fraction, so consecutive serials hardly ever collide. The top bits of the
-    # golden ratio's product would do that too, but a table emptied in order would then cluster.
+cdef inline size_t ideal_slot(const rl_id* id, size_t capacity) noexcept:
+    # The multiplier was found by search: at each capacity up to 2**26, the bits of it that reach
+    # the result are far from any simple fraction, so consecutive serials hardly ever collide.
+    # Fibonacci hashing (the top bits of a product with the golden ratio) would spread them too, but
+    # a table emptied in slot order would then cluster.
     cdef uint64_t mixed = id.serial + ((<uint64_t>id.client << 36) ^ (<uint64_t>id.node << 20))
     return <size_t>((mixed * 0x38DA1297DA185BF7ULL) >> 32) & (capacity - 1)
 
 
 cdef void prefer_huge_pages(void* address, size_t size) noexcept:
-    """With small pages, nearly each look-up in a large table would miss the TLB too."""
+    """Asks for huge pages: with small ones, nearly each look-up in a large table misses the TLB."""
     cdef size_t skipped = -<uintptr_t>address % HUGE_PAGE_BYTES
     if size >= skipped + HUGE_PAGE_BYTES:
         size -= skipped
@@ -98,7 +99,7 @@ cdef class IdTable:
         return self.set(id, self.get(id) + 1)
 
     cdef bint decrement(self, const rl_id* id) noexcept:
-        """Returns whether there was anything to take from."""
+        """Lowers the id's count, and removes the id at zero. Returns False if the id is absent."""
         cdef IdSlot* slot = self._find(id)
         if slot.value == 0:
             return False
@@ -117,27 +118,27 @@ cdef class IdTable:
         return found
 
     cdef IdSlot* _find(self, const rl_id* id) noexcept:
-        cdef size_t index = home_slot(id, self.capacity)
+        cdef size_t index = ideal_slot(id, self.capacity)
         cdef rl_id near
         if self.capacity > KEPT_CAPACITY:
             # Ids are mostly visited in order, up or down, and a large table is not in the cache.
             near = rl_id(id.node, id.client, id.serial + PREFETCH_DISTANCE)
-            prefetch(&self.slots[home_slot(&near, self.capacity)])
+            prefetch(&self.slots[ideal_slot(&near, self.capacity)])
             near.serial -= 2 * PREFETCH_DISTANCE
-            prefetch(&self.slots[home_slot(&near, self.capacity)])
+            prefetch(&self.slots[ideal_slot(&near, self.capacity)])
         while self.slots[index].value and not rl_same_id(&self.slots[index].id, id):
             index = (index + 1) & (self.capacity - 1)
         return &self.slots[index]
 
     cdef void _vacate(self, IdSlot* slot) noexcept:
-        """Closes the gap by moving later entries back, so that no tombstones pile up."""
+        """Empties a slot, and moves later entries back into the gap, so no tombstone is needed."""
         cdef size_t mask = self.capacity - 1
         cdef size_t gap = slot - self.slots
         cdef size_t index = (gap + 1) & mask
-        cdef size_t home
+        cdef size_t ideal
         while self.slots[index].value:
-            home = home_slot(&self.slots[index].id, self.capacity)
-            if ((index - home) & mask) >= ((index - gap) & mask):
+            ideal = ideal_slot(&self.slots[index].id, self.capacity)
+            if ((index - ideal) & mask) >= ((index - gap) & mask):
                 self.slots[gap] = self.slots[index]
                 gap = index
             index = (index + 1) & mask

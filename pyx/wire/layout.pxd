@@ -1,4 +1,4 @@
-# The C headers of include/raylite, declared once. They explain each field.
+# The declarations of frames.h, shared.h and waiting.h in include/raylite, which explain the fields.
 
 from libc.stdint cimport uint16_t, uint32_t, uint64_t
 

@@ -1,7 +1,7 @@
 """A mapping of part of a file. Unlike `mmap.mmap`, it keeps no descriptor open.
 
-What is written to a shared one reaches the file. A private one is copy-on-write: it shares the
-file's pages, and a page that is written becomes this process's own.
+Writes to a shared mapping reach the file. A private mapping is copy-on-write: it shares the file's
+pages, and a page that is written becomes this process's own.
 """
 
 cimport cython
@@ -52,10 +52,10 @@ cdef class Mapping:
         private_count += self.is_private
 
     cdef void prepare_to_write(self, size_t start, size_t size) noexcept nogil:
-        """Maps new pages in one call, which is faster than a fault for each.
+        """Maps the range's pages in one call if they are new, which beats a fault for each.
 
-        That is only a hint, and old kernels refuse it. Pages are taken to be new if they lie beyond
-        all that this has prepared, or if the last of them has been given back.
+        The call is only a hint, and old kernels refuse it. The pages count as new if the range ends
+        beyond every range prepared so far, or if its last page has been given back to the system.
         """
         cdef size_t page = sysconf(_SC_PAGESIZE)
         cdef size_t end = start + size

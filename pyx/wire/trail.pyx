@@ -1,4 +1,4 @@
-"""This process's trail of events: see include/raylite/trail.h. Only the daemon's loop writes it."""
+"""This process's ring of last events (include/raylite/trail.h). Only the daemon's loop writes."""
 
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint32_t
