@@ -7,7 +7,7 @@ from raylite._core.wire.layout cimport rl_frame, rl_id, rl_spinner
 
 @cython.no_gc
 cdef class Waiter:
-    cdef uint32_t bell  # the futex on which it sleeps as a follower
+    cdef uint32_t bell  # the futex on which the waiting thread sleeps while it is a follower
 
     cdef bint is_ready(self) noexcept
     cdef int has_idled_long(self) except -1
@@ -16,16 +16,16 @@ cdef class Waiter:
 cdef class Connection:
     cdef Channel channel
     cdef Board board
-    cdef uint32_t slot  # on the board
-    cdef int socket_fd  # borrowed; the daemon's end closes when it dies
+    cdef uint32_t slot  # this client's bit on the board
+    cdef int socket_fd  # borrowed; the other end closes when the daemon dies
     cdef int service_fd  # borrowed; wakes the service thread
     cdef rl_spinner spinner
-    cdef bint was_idle_long  # the last time
-    cdef bint has_leader
-    cdef list followers
+    cdef bint was_idle_long  # the last idle wait outlasted SHORT_IDLE_NS, so the next does not spin
+    cdef bint has_leader  # a thread is spinning or sleeping on the ring
+    cdef list followers  # the Waiters of the other waiting threads
     cdef readonly object host  # the Python side: see raylite._client.runtime.Runtime
     cdef readonly bint closed
-    cdef readonly object make_error  # once closed: what every later call raises; None after a fork
+    cdef readonly object make_error  # once closed, makes each call's error; None after a fork
 
     cdef int check_open(self) except -1
     cdef int commit(self, bint can_wait=*) except -1

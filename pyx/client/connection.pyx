@@ -1,8 +1,8 @@
-"""A client's end of its channel: sending, reading, and who sleeps on the ring.
+"""A client's end of its channel: sending, reading, and which thread sleeps on the ring.
 
-Any thread may read the ring, since handling a frame runs no Python code and the GIL makes it
-atomic. Of the threads that wait, one leads: it sleeps until the daemon writes. The others
-follow: each sleeps until its own condition holds or the lead is handed to it.
+Any thread may read the ring, since handling a frame runs no Python code and so is atomic under the
+GIL. Of the threads that wait, one is the leader, and sleeps until the daemon writes. The others are
+followers: each sleeps until its own condition is true or it is woken to become the leader.
 """
 
 cimport cython
@@ -33,8 +33,9 @@ cdef enum:
     LONG_IDLE_NS = 20_000_000
 
 
-# A forked child shares the rings, and must never touch them. Python frees the other threads'
-# objects, refs among them, before it runs its own fork hooks, so this one is in C.
+# A forked child shares the rings, and must never touch them, so a fork hook marks the connection
+# closed. The hook is in C because Python frees the other threads' objects, refs among them, before
+# it runs its own fork hooks.
 cdef Connection latest = None
 cdef bint* latest_closed = NULL
 
@@ -68,7 +69,9 @@ cdef class Connection:
         int service_fd, bint has_spare_cpu, host,
     ):
         global latest, latest_closed
-        if latest is None or latest.closed:  # any second one serves a visit, or local mode
+        # The fork hook closes the first open connection. A second one is a local-mode worker's,
+        # or a short-lived one to some node.
+        if latest is None or latest.closed:
             latest_closed = &self.closed
             latest = self
         self.channel = channel
@@ -96,7 +99,7 @@ cdef class Connection:
             rl_event_ring(self.service_fd)
 
     def rest(self, bint listen, int timeout_ms):
-        """The service thread's sleep. With `listen`, any frame ends it."""
+        """Puts the service thread to sleep. With `listen`, any frame from the daemon wakes it."""
         cdef rl_channel* shared = self.channel.shared
         cdef pollfd[2] fds
         if self.closed:
@@ -141,12 +144,12 @@ cdef class Connection:
         return 0
 
     cdef void commit_without_waiting(self) noexcept:
-        """If a backlog remains, the daemon wakes the service thread when there is room."""
+        """Sends what fits. For the rest, the daemon wakes the service thread once there is room."""
         self.channel.publish()
         self.board.flag(self.slot, False)
 
     cdef int send_id(self, int kind, const rl_id* id) except -1:
-        """Never waits and runs no Python code, so that destructors can use it."""
+        """Sends a one-id frame. Never waits or runs Python code, so destructors can call it."""
         if not self.closed:
             (<rl_subject*>self.channel.begin(kind, 0, sizeof(rl_subject))).id = id[0]
             self.commit_without_waiting()
@@ -169,12 +172,20 @@ cdef class Connection:
         return 0
 
     cdef int receive(self, const rl_frame* frame) except -1:
-        """Handles one frame. It must not run Python code, nor make an object that the
-        collector tracks, since a collection runs finalizers that may call back in."""
+        """Handles one frame from the daemon.
+
+        An override must neither run Python code nor make an object that the collector tracks, since
+        a collection runs finalizers, which may call back into this connection.
+        """
         raise NotImplementedError
 
     cdef bint wait(self, Waiter waiter, uint64_t deadline_ns, bint is_idle) except -1:
-        """Returns whether the waiter became ready in time. An idle wait has one time slice."""
+        """Returns whether the waiter became ready before the deadline.
+
+        An ordinary wait wakes every SLICE_NS to check for signals and a dead daemon. An idle wait,
+        which is a worker's wait for tasks, wakes once after LONG_IDLE_NS, calls the waiter's
+        has_idled_long(), and then sleeps without slices.
+        """
         cdef uint64_t slice_ns = LONG_IDLE_NS if is_idle else SLICE_NS
         cdef uint64_t timeout_ns, now_ns
         cdef int result
@@ -195,7 +206,7 @@ cdef class Connection:
                 else:
                     result = self._lead(timeout_ns, is_idle)
                 if result == -EINTR or result == -ETIMEDOUT:
-                    self._hand_over()  # a signal handler may run for long, or wait in turn
+                    self._hand_over()  # a signal handler may run for long, or itself wait
                     self._check_daemon()
                     self.host.still_waiting()
                 if is_idle and result == -ETIMEDOUT:
@@ -206,7 +217,8 @@ cdef class Connection:
             self._hand_over()
 
     cdef int _lead(self, uint64_t timeout_ns, bint is_idle) except? -1:
-        # Whoever reads them, frames after `seen` move the tail, so none can be slept through.
+        # Any frame after `seen` moves the tail, even if another thread reads that frame first. So
+        # comparing the tail with `seen` keeps this thread from sleeping through a frame.
         cdef rl_channel* shared = self.channel.shared
         cdef uint32_t seen = self.channel.read_at
         cdef uint32_t bell = rl_load(&shared.bell)

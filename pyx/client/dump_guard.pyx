@@ -1,8 +1,9 @@
 """Keeps a dump of the stacks from killing the process.
 
-faulthandler reads other threads' frames without a lock, and one that changes meanwhile can lead it
-to a bad address. So its handler runs inside ours, which abandons the dump at a fault. faulthandler
-then takes itself to be still dumping, and writes no more stacks in this process.
+faulthandler reads other threads' frames without a lock, and a frame that changes meanwhile can lead
+it to a bad address. So faulthandler's signal handler runs inside this module's, which abandons the
+dump at a fault. faulthandler then believes that it is still dumping, and writes no more stacks in
+this process.
 """
 
 from libc.errno cimport errno
@@ -27,7 +28,8 @@ cdef extern from *:
         (void)context;
         if (info->si_code > 0 && pthread_equal(pthread_self(), rl_dumper))
             siglongjmp(rl_dump_escape, 1);
-        /* It is not ours. The instruction will fault again, for the handler that was there. */
+        /* The dump did not cause this signal. Restore the earlier handler, which gets the signal
+         * when the instruction faults again or, if the signal was sent, from raise(). */
         sigaction(number, number == SIGSEGV ? &rl_segv_action : &rl_bus_action, NULL);
         if (info->si_code <= 0)
             raise(number);
@@ -62,6 +64,9 @@ cdef extern from *:
 
 
 def guard_dumps(int signal_number, int fd):
-    """Call it once, after `faulthandler.register`. Each dump then ends with a zero byte."""
+    """Guards the dumps on a signal, and has each dump end with a zero byte on `fd`.
+
+    Call this once, after `faulthandler.register` for the same signal.
+    """
     if rl_guard_dumps(signal_number, fd) < 0:
         raise OSError(errno, f"{strerror(errno)} in sigaction({signal_number})")

@@ -1,4 +1,4 @@
-"""A worker's side of a task: claim it, read its arguments, run it, and send what came of it.
+"""A worker's side of a task: claim it, read its arguments, run it, and send its results.
 
 Plain tasks and the calls of an ordinary actor run in `Executor.serve`. Threaded and async actors
 (raylite._worker.concurrency) take the same steps one by one.
@@ -24,11 +24,11 @@ from raylite._core.wire.layout cimport (
 )
 
 cdef enum:
-    PLENTY = 8  # tasks in the inbox
+    DEEP_INBOX = 8  # with this many frames in its inbox, a worker is not about to run out of tasks
 
 
 class DependencyFailed(Exception):
-    """An argument is an error. That error is `args[0]`."""
+    """A dependency of the task is an error, which is this exception's `args[0]`."""
 
 
 cdef Encoder encode_error(packed_error, list refs):
@@ -40,7 +40,7 @@ cdef Encoder encode_error(packed_error, list refs):
 
 
 cdef class Callee:
-    """What a definition means in this worker. raylite._worker.callees fills it in."""
+    """A definition's function and options in this worker. raylite._worker.callees subclasses it."""
 
     cdef public object function  # None until load() has set it
     cdef public uint32_t result_count
@@ -77,9 +77,11 @@ cdef class InboxWatch(Waiter):
 
 @cython.final
 cdef class Executor:
-    """`worker` is a raylite._worker.main.Worker: it obeys orders and words errors.
+    """Claims and runs a worker's tasks.
 
-    `holder` is the client of the refs and pins that tasks get. In local mode, that is the driver's.
+    `worker` is a raylite._worker.main.Worker, which handles ORDER frames and builds errors.
+    `holder` is the client that the tasks' refs and pins belong to: the driver's in local mode, and
+    otherwise `client` itself.
     """
 
     cdef Client client
@@ -89,9 +91,9 @@ cdef class Executor:
     cdef readonly dict callees  # by definition id
     cdef Callee last_callee
     cdef rl_id last_definition
-    cdef Callee shown  # in the process title
+    cdef Callee shown  # the callee that the process title names
     cdef bint is_serving
-    cdef set shared_calls  # those in progress, once several may be
+    cdef set shared_calls  # the calls in progress, once share_among() has been called; else None
 
     def __cinit__(self, Client client not None, worker, Client holder=None):
         self.client = client
@@ -121,7 +123,7 @@ cdef class Executor:
         self.is_serving = False
 
     def share_among(self, running_here):
-        """From now on several calls run at once, and this context variable names each."""
+        """Lets calls run at once. The context variable `running_here` gives each its Call."""
         self.client.running_here = running_here
         self.shared_calls = set()
         self._show(None)
@@ -140,19 +142,22 @@ cdef class Executor:
         self.callees.pop(definition, None)
 
     def drop_callees(self):
-        """Lets go of all user code, and so of an actor's instance."""
+        """Drops the references to all user code, and so to an actor's instance."""
         for callee in self.callees.values():
             callee.unload()
 
     cpdef Call claim_next(self):
-        """Obeys the orders that have come, and returns the next call that is still ours."""
+        """Handles pending ORDER frames, and claims the next call that has not been revoked.
+
+        Returns None if the inbox is empty.
+        """
         cdef Client client = self.client
         cdef const rl_execute* head
         cdef Cursor cursor
         cdef bytes frame
         cdef Call call
         while True:
-            if len(client.inbox) - client.inbox_at <= PLENTY:
+            if len(client.inbox) - client.inbox_at <= DEEP_INBOX:
                 del client.inbox[:client.inbox_at]
                 client.inbox_at = 0
                 client.pump()
@@ -202,7 +207,7 @@ cdef class Executor:
         return 0
 
     cpdef tuple prepare(self, Call call):
-        """Loads the function, and returns its positional and keyword (or None) arguments."""
+        """Loads the function, and returns (args, kwargs). `kwargs` is None if there are none."""
         cdef Cursor cursor = over_frame(<const rl_frame*><const char*>call.frame)
         cdef const rl_execute* head = <const rl_execute*>take(&cursor, sizeof(rl_execute))
         cdef const rl_value* given = take_value(&cursor)
@@ -287,7 +292,11 @@ cdef class Executor:
         return self._catch_up(self.client)
 
     cdef int _catch_up(self, Client client) except -1:
-        """Keeps holds and results in order when they travel on different rings."""
+        """In local mode, waits until the daemon has handled all that `client` has sent.
+
+        References travel on the driver's ring and results on the worker's, and this keeps the two
+        in order.
+        """
         if self.holder is not self.client:
             client.request("ping")
         return 0
@@ -329,9 +338,10 @@ cdef class Executor:
         return self._commit_done()
 
     cdef int _commit_done(self) except -1:
-        # With plenty still to do, waking the daemon for each result would cost more than many a
-        # task. It looks by itself within a millisecond, or else says that it will not.
-        self.client.commit(len(self.client.inbox) - self.client.inbox_at >= PLENTY)
+        # While the inbox is deep, waking the daemon for each result would cost more than many a
+        # task does. A dozing daemon polls this ring within 1 ms, so this commit leaves it asleep.
+        # If the daemon has said that it sleeps with no timer, this commit wakes it.
+        self.client.commit(len(self.client.inbox) - self.client.inbox_at >= DEEP_INBOX)
         return self._catch_up(self.client)
 
     cdef int _show(self, Callee callee) except -1:

@@ -1,4 +1,4 @@
-"""Interrupting a thread, and ending the process. A build of Python may lack `ctypes`."""
+"""Interrupting a thread, and ending the process: C calls, since a Python may lack `ctypes`."""
 
 from cpython.object cimport PyObject
 from libc.signal cimport SIGABRT, signal
@@ -16,9 +16,10 @@ cdef unsigned long finalising_thread = 0
 
 
 def raise_in_thread(unsigned long thread, exception):
-    """Has a thread raise `exception` at its next Python instruction. Returns whether it exists.
+    """Makes a thread raise `exception` at its next Python instruction.
 
-    None withdraws an exception that has yet to be raised.
+    Returns whether the thread exists. An `exception` of None withdraws one that has yet to be
+    raised.
     """
     return PyThreadState_SetAsyncExc(thread, NULL if exception is None else <PyObject*>exception)
 
@@ -45,8 +46,9 @@ cdef void stop_aborting_thread(int _number) noexcept nogil:
 def prepare_to_finalise():
     """Keeps the threads that still run from cutting Python's finalisation short.
 
-    Before 3.14, Python ends a thread that then asks for the GIL by unwinding it, and C++ code such
-    as PyTorch's answers that with abort(). Such a thread now just stops, as it does from 3.14.
+    Before 3.14, a thread that asks for the GIL during finalisation is ended by unwinding its stack,
+    and C++ code such as PyTorch's reacts to the unwinding with abort(). After this call such a
+    thread just stops, as it does from 3.14.
     """
     global finalising_thread
     finalising_thread = PyThread_get_thread_ident()

@@ -1,6 +1,7 @@
-"""A caller's place in a stream. pyx/scheduler/streams.pyx is the daemon's side.
+"""A caller's position in a generator's stream. pyx/scheduler/streams.pyx is the daemon's side.
 
-A step runs no Python code, so neither Ctrl-C nor another thread can come between its parts.
+Moving to the next item runs no Python code, so neither Ctrl-C nor another thread can leave the
+position half updated.
 """
 
 cimport cython
@@ -15,9 +16,9 @@ from raylite._core.wire.layout cimport rl_id
 @cython.final
 cdef class Reader:
     cdef Client client
-    cdef ObjectRef completed  # its value arrives before the mark of the end does
+    cdef ObjectRef completed  # the task's result, which is ready before the end marker is
     cdef readonly ObjectRef next
-    cdef uint64_t index  # of `next`
+    cdef uint64_t index  # the position of `next` in the stream
     cdef bint is_throttled
     cdef bint has_ended
 
@@ -36,7 +37,7 @@ cdef class Reader:
         return self.has_ended or (self._is_at_end() and not self.completed.is_error)
 
     def take(self, ObjectRef ref not None):
-        """Moves past `ref`, which is ready, and returns it. None if another thread was first."""
+        """Moves past `ref`, which is ready, and returns it, or None if another thread took it."""
         if ref is not self.next:
             return None
         if self._is_at_end():
@@ -55,7 +56,7 @@ cdef class Reader:
         )
 
     cdef int _take_over(self, uint64_t index) except -1:
-        """The daemon has taken a hold on this item for us."""
+        """Makes the item at `index` next, adopting the reference that the daemon added for it."""
         cdef rl_id id = self.completed.id
         id.serial += 1 + index
         self.next = self.client.refs.adopt(&id, UNWATCHED)

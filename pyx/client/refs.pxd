@@ -6,7 +6,7 @@ from raylite._core.wire.ids cimport Identified, IdTable, Resolver
 from raylite._core.wire.layout cimport rl_id, rl_value
 
 cdef enum State:
-    UNWATCHED  # the daemon has not been asked about it
+    UNWATCHED  # the daemon has not been asked to say when the object is ready
     AWAITED
     READY
 
@@ -14,10 +14,12 @@ cdef enum State:
 @cython.final
 cdef class RefTable(Resolver):
     cdef Connection connection
-    cdef IdTable refs  # borrowed pointers; a ref takes itself out when it dies
+    cdef IdTable refs  # borrowed pointers to ObjectRefs; each removes itself when it is freed
     cdef rl_id last_id
     cdef readonly size_t pin_count
-    cdef public object keeper  # dropped with the last pin: see raylite._client.runtime
+    # After shutdown, a descriptor that makes the daemon keep this process's pins for as long as it
+    # is open. It is dropped with the last Pin. See raylite._client.runtime.
+    cdef public object keeper
 
     cdef rl_id reserve(self, uint32_t count) noexcept
     cdef ObjectRef adopt(self, const rl_id* id, State state)
@@ -30,10 +32,10 @@ cdef class RefTable(Resolver):
 cdef class ObjectRef(Identified):
     cdef RefTable table
     cdef State state
-    cdef bint is_held  # the daemon counts this process as a holder
+    cdef bint is_held  # the daemon counts a reference from this process, to be released on dealloc
     cdef bint is_error
     cdef bint has_callbacks
-    cdef bytes data  # the inline value; None if it must be fetched
+    cdef bytes data  # the inline value; None until ready, or if the value must be fetched
     cdef uint64_t stamp  # lets wait() find duplicates without a set
     cdef object __weakref__
 

@@ -1,9 +1,9 @@
-"""Object refs and pins: what a process holds.
+"""Object refs and pins: a process's references to objects.
 
-A process has at most one ObjectRef for each id, so Python's own count does the local counting
-and the daemon sees one hold. Only the process itself takes and releases its holds, in order, on
-its ring. That is safe because it only learns of an id through something that holds it already:
-a value that it has a ref to, or the task that it is running.
+A process has at most one ObjectRef for each id, so Python's own count does the local counting and
+the daemon sees one reference. A process adds and releases its references itself, in order, on its
+ring. Adding one late is safe, because a process learns of an id only through something that has a
+reference to it already: a value that the process has a ref to, or the task that it is running.
 """
 
 cimport cython
@@ -32,14 +32,14 @@ cdef class RefTable(Resolver):
         return self.resolve(&id)
 
     def fresh(self, bytes binary=None):
-        """A ref to a new id, for a request that makes the daemon create and hold it."""
+        """A ref to a new id, for a request that makes the daemon add the record and reference."""
         cdef rl_id id = self.reserve(1) if binary is None else id_from_bytes(binary)
         cdef ObjectRef ref = self.adopt(&id, UNWATCHED)
         ref.is_held = True
         return ref
 
     cdef rl_id reserve(self, uint32_t count) noexcept:
-        """The first of `count` consecutive new ids."""
+        """Reserves `count` consecutive new ids, and returns the first."""
         cdef rl_id first = self.last_id
         first.serial += 1
         self.last_id.serial += count
@@ -67,7 +67,7 @@ cdef class RefTable(Resolver):
         return ref
 
     cdef Pin adopt_pin(self, const rl_id* id, const rl_value* value):
-        """Takes charge of a pin that the daemon counts, or is about to."""
+        """Wraps a pin that the daemon counts, or is about to. Freeing the Pin unpins the value."""
         cdef Pin pin = Pin.__new__(Pin)
         pin.table = self
         pin.id = id[0]
@@ -114,7 +114,8 @@ cdef class ObjectRef(Identified):
         return self
 
     def __reduce__(self):
-        # Nobody can tell when bytes pickled outside raylite are last loaded.
+        # Bytes pickled outside raylite may be loaded at any time, so the job keeps the object
+        # alive.
         return self.table.connection.host.keep_for_job(self)
 
     def _reduce_nested(self):
@@ -125,7 +126,7 @@ cdef class ObjectRef(Identified):
         return self.table.connection.host.future_for(self, False)
 
     def as_future(self):
-        """The same as an asyncio future, in the current event loop."""
+        """An asyncio future, in the current event loop, that gets this object's value or error."""
         from asyncio import wrap_future
         return wrap_future(self.table.connection.host.future_for(self, True))
 

@@ -14,8 +14,8 @@ from raylite._core.wire.layout cimport (
 )
 
 cdef enum:
-    # Asking the daemon about an object that exists is not waiting for it, so even a timeout of
-    # zero allows this long for the answer.
+    # Asking the daemon about an object that exists does not count as waiting for the object, so
+    # even a timeout of zero allows this long for the daemon's answer.
     ANSWER_NS = 2_000_000_000
     SLOW_FETCH_NS = 200_000_000
 
@@ -45,7 +45,7 @@ cdef class Watch(Waiter):
             task = self.blocked_task = self.client.current_task()
             if task is not None:
                 task.wait_count += 1
-        # The daemon ignores this if the object is ready, so it is repeated for each object.
+        # The daemon ignores a BLOCKED frame whose object is ready, so one is sent for each object.
         if task is not None:
             is_certain &= task.thread == <unsigned long>PyThread_get_thread_ident()
             self.client.tell_blocked(task, &ref.id, RL_CERTAIN if is_certain else 0)
@@ -70,8 +70,11 @@ cdef uint64_t time_to_answer(uint64_t deadline_ns) noexcept:
 
 
 cdef int catch_up(Client client, bint has_asked, uint64_t deadline_ns) except -1:
-    """Reads what the daemon has sent. Before a wait that may time out, that includes its
-    answers to the WATCH frames just sent."""
+    """Reads what the daemon has sent.
+
+    Before a wait that may time out, a ping first makes sure that the daemon has handled the WATCH
+    frames just sent, so that objects which are ready already count as ready.
+    """
     if has_asked and deadline_ns != RL_FOREVER:
         client.await_reply(
             client.ask(RL_REQUEST, NULL, 0, encode_plain(("ping", ()))),
@@ -97,12 +100,12 @@ cdef ObjectRef first_error(list refs):
 
 
 cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
-    """Returns when all are ready, and raises as soon as any is an error."""
+    """Returns when all the refs are ready, and raises as soon as any of them is an error."""
     cdef Watch watch = new_watch(client, &client.error_count)
     cdef Py_ssize_t index = len(refs) - 1
     cdef ObjectRef failed = first_error(refs)
     try:
-        # The last is likely to finish last, and waiting for it spares many wake-ups.
+        # The last ref is likely to be ready last, so waiting for it first spares many wake-ups.
         while failed is None and index >= 0:
             if (<ObjectRef>refs[index]).state == READY:
                 index -= 1
@@ -123,7 +126,7 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
 
 
 cdef Decoder open_reply(Client client, Reply reply, uint64_t deadline_ns):
-    """The value that a FETCH brings, or None if it comes too late."""
+    """A decoder over the value that a FETCH brings, or None if the deadline passes first."""
     cdef Running task = client.current_task()
     deadline_ns = time_to_answer(deadline_ns)
     if task is not None and not client.wait(reply, rl_now_ns() + SLOW_FETCH_NS, False):
@@ -184,7 +187,7 @@ cpdef object get(Client client, object wanted, object timeout_s):
     check_timeout(timeout_s, "get")
     client.check_open()
     deadline_ns = deadline_after(timeout_s)
-    refs = [wanted] if is_single else list(wanted)  # other threads may change the caller's
+    refs = [wanted] if is_single else list(wanted)  # another thread may change `wanted`
     for item in refs:
         if type(item) is not ObjectRef:
             raise TypeError(
@@ -244,7 +247,8 @@ cdef int await_some(Client client, list refs, Py_ssize_t count, uint64_t deadlin
     try:
         while True:
             watch.seen = client.arrival_count
-            # Counting costs a pass over the list, so wait until enough may have arrived.
+            # Counting the ready refs costs a pass over the list, so it is done again only when
+            # enough objects have arrived for the count to be reached.
             if watch.seen - counted_at >= missing or unready.state == READY:
                 missing = count
                 counted_at = watch.seen

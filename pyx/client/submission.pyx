@@ -19,7 +19,7 @@ cdef uint64_t generation = 0
 
 
 def expire_definitions():
-    """Has every target defined again at its next call."""
+    """Makes every Target send its definition again at its next call."""
     global generation
     generation += 1
 
@@ -28,18 +28,18 @@ def expire_definitions():
 cdef class Target:
     """A function, actor class or method with one set of options, analysed once.
 
-    `source` is a raylite._client.definitions.Source. The daemon learns of the target at its first call
-    in each session, and calls then name it by id.
+    `source` is a raylite._client.definitions.Source. The daemon learns of the target at the
+    target's first call in each session, and later calls name it by id.
     """
 
     cdef readonly object source
-    cdef public object before_call  # None, or a function of the actor's ref that may refuse
-    cdef public object after_call  # None, or a function that wraps the results
+    cdef public object before_call  # None, or called with the actor's ref; may raise to refuse
+    cdef public object after_call  # None, or called with (client, results) to wrap the results
     cdef uint32_t result_count
     cdef uint32_t id_count
-    cdef uint64_t inline_bytes  # larger arguments become an object
-    cdef uint64_t checked_counts  # bit n: n positional arguments alone fit the signature
-    cdef set checked_shapes  # (count, *keywords) that fit it
+    cdef uint64_t inline_bytes  # arguments that encode to more than this are put as one object
+    cdef uint64_t checked_counts  # bit n is set if n positional arguments alone fit the signature
+    cdef set checked_shapes  # the (positional count, *keywords) that are known to fit the signature
     cdef Client client
     cdef ObjectRef definition
     cdef uint64_t generation
@@ -62,7 +62,7 @@ cdef class Target:
         cdef uint64_t wanted = generation
         if self.client is None or self.client.closed or self.generation < wanted:
             client, definition = self.source.define()
-            # Unless another thread was quicker.
+            # Another thread may have defined the target meanwhile, and then its definition stays.
             if self.client is not client or self.generation < wanted:
                 self.generation = wanted
                 self.definition = definition
@@ -116,7 +116,7 @@ cdef object send(
     Client client, ObjectRef definition, ObjectRef actor, list dependencies, Encoder arguments,
     int flags, uint32_t result_count, uint32_t id_count,
 ):
-    # Whatever can run Python code comes first. From begin() to commit(), nothing does.
+    # Everything that can run Python code comes first, since none may run from begin() to commit().
     cdef Running parent = client.current_task()
     cdef rl_id first = client.refs.reserve(id_count)
     cdef rl_id id = first

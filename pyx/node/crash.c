@@ -2,8 +2,8 @@
  *
  * This runs in a signal handler, on a heap that may be ruined: it allocates nothing, and uses no
  * stdio. The unwinder and dl_iterate_phdr may take the loader's lock, and any part may follow a
- * wild pointer, so a part that faults or hangs is abandoned for the next. The unwinder is
- * libgcc's, which musl systems have too.
+ * wild pointer, so a part of the report that faults or hangs is abandoned for the next part. The
+ * unwinder is libgcc's, which musl systems have too.
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -36,7 +36,8 @@ static const struct {
     {SIGTRAP, "SIGTRAP"}, /* a breakpoint that a killed debugger has left */
 };
 
-/* The gdb script reads this too. The subject is 'i' for an id, 't' for text, or none. */
+/* How to print each kind of event. The gdb script reads this table too. `subject` is 'i' for an id,
+ * 't' for text, and 0 for none. */
 const struct {
     const char *name;
     char subject;
@@ -119,7 +120,7 @@ void rl_write_events(const rl_trail *trail, int fd) {
 }
 
 typedef struct {
-    uintptr_t address; /* in memory at first, and then in the file's own terms */
+    uintptr_t address; /* in memory, until find_file makes it relative to the file's base */
     const char *path;
     int skipped_count;
 } place;
@@ -143,7 +144,8 @@ static int find_file(struct dl_phdr_info *file, size_t size, void *data) {
     return 0;
 }
 
-/* dladdr knows only exported names, and none of Cython's functions has one. */
+/* Searches the file's own symbol tables, since dladdr knows only exported names, and Cython's
+ * functions are not exported. */
 static const char *function_at(const char *image, uintptr_t address) {
     const ElfW(Ehdr) *header = (const void *)image;
     const ElfW(Shdr) *sections = (const void *)(image + header->e_shoff);
@@ -163,7 +165,7 @@ static const char *function_at(const char *image, uintptr_t address) {
     return "??";
 }
 
-/* Returns whether the address is in any file. */
+/* Writes one line of the native stack. Returns whether the address is in any loaded file. */
 static int write_frame(int depth, uintptr_t address) {
     place found = {address, NULL, 0};
     dl_iterate_phdr(find_file, &found);
@@ -199,7 +201,8 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *da
     return state->depth < FRAME_LIMIT ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-/* Where the thread was, and where it would return to if it had only just been called. */
+/* ADDRESS is the instruction that the signal interrupted. CALLER is the return address, which is
+ * right only if the interrupted function has only just been called. */
 #if defined(__x86_64__)
 #define ADDRESS(machine) (machine).gregs[REG_RIP]
 #define CALLER(machine) *(uintptr_t *)(machine).gregs[REG_RSP]
@@ -231,7 +234,8 @@ static void write_python_stacks(const ucontext_t *context) {
     struct sigaction action;
     (void)context;
     sigaction(settings.python_signal, NULL, &action);
-    /* After a fatal error of its own, Python has written them, and removed that handler. */
+    /* After a fatal error of its own, Python has already written the stacks, and has removed the
+     * handler of python_signal. */
     if (action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) {
         end_line("Python stacks:");
         action.sa_handler(settings.python_signal);
@@ -281,7 +285,8 @@ static void write_heading(const siginfo_t *info) {
     end_line(".");
 }
 
-/* fstat would tell this too, but would tie a wheel to glibc 2.33. */
+/* Whether `fd` and stderr are the same file. fstat would tell this too, but would tie a wheel to
+ * glibc 2.33. */
 static int is_stderr(int fd) {
     static char ours[PATH_MAX], theirs[PATH_MAX];
     put("/proc/self/fd/");
@@ -293,7 +298,7 @@ static int is_stderr(int fd) {
            !memcmp(ours, theirs, size);
 }
 
-/* Writes to the log, and copies that to stderr if stderr is something else. */
+/* Writes the report to the log, and copies it to stderr if stderr is not the log. */
 static void report(const siginfo_t *info, const ucontext_t *context) {
     struct sigaction alarm_action = {.sa_handler = on_alarm};
     sigaction(SIGALRM, &alarm_action, NULL);
@@ -354,7 +359,8 @@ int rl_catch_crashes(rl_crash_settings given) {
     if (sigaltstack(&stack, NULL) < 0) return -errno;
     for (size_t index = 0; index < COUNT(fatal); index++) {
         if (sigaction(fatal[index].number, &action, &earlier[index]) < 0) return -errno;
-        /* A shell's background jobs inherit SIGQUIT as ignored, but a crash must be the end. */
+        /* A shell's background jobs inherit SIGQUIT as ignored, but a crash must end the
+         * process. */
         if (earlier[index].sa_handler == SIG_IGN) earlier[index].sa_handler = SIG_DFL;
     }
     return -pthread_atfork(NULL, NULL, restore_handlers);

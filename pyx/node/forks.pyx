@@ -1,7 +1,7 @@
-"""A template's loop: it forks workers, and tells the daemon their pids and exit codes.
+"""A fork server's loop: it forks workers, and tells the daemon their pids and exit codes.
 
-Each fork write-protects all of the template's pages, so each page that the loop touches is copied
-again for each worker. A loop in Python touches four times as many as this one.
+Each fork write-protects all of the fork server's pages, so each page that the loop touches is
+copied again for each worker. A loop in Python touches four times as many pages as this one.
 """
 
 cimport cython
@@ -52,7 +52,7 @@ cdef extern from "<sys/socket.h>":
 cdef enum:
     MESSAGE_BYTES = 256
     CONTROL_WORDS = 8  # room for a worker's socket, stdout and stderr
-    THREAD_COUNT_FIELD = 18  # of /proc/self/stat, after the name
+    THREAD_COUNT_FIELD = 18  # in /proc/self/stat, counting from the field after the name
 
 cdef int[2] exit_pipe
 
@@ -69,7 +69,7 @@ cdef object failure(int code, str call):
 
 
 cdef bint has_threads() noexcept:
-    # An emulator's own threads are in /proc/self/task, but not in the count that it gives here.
+    # An emulator's own threads are listed in /proc/self/task, but not counted in /proc/self/stat.
     cdef char[1024] text
     cdef int fd = open_file(b"/proc/self/stat", O_RDONLY | O_CLOEXEC)
     cdef const char* at
@@ -87,7 +87,7 @@ cdef bint has_threads() noexcept:
 cpdef list reap_children():
     """Collects the children that have exited, and returns their pids and exit codes.
 
-    What a child has left in its group is killed first, while the group's id cannot be reused.
+    A child's process group is killed before the child is reaped, while its id cannot be reused.
     """
     cdef list reaped = []
     cdef siginfo_t child
@@ -104,7 +104,7 @@ cpdef list reap_children():
 
 @cython.final
 cdef class Forker:
-    """One to a process, since it takes over SIGCHLD. The socket leads to the daemon."""
+    """The fork loop, on a socket to the daemon. One per process, as it takes over SIGCHLD."""
 
     cdef int socket_fd
 
@@ -119,11 +119,12 @@ cdef class Forker:
         sigaction(SIGCHLD, &action, NULL)
 
     def serve(self, fork_limit):
-        """Goes on until the caller has something to do, and returns that.
+        """Forks on request until the caller has something to do, and returns a tuple for that.
 
-        In a new child, that is ("child", descriptors, whether the template had threads). In the
-        template it is ("failed", error) for a fork, ("counted",) after `fork_limit` forks if that
-        is not None, the daemon's message if it asks for no fork, or () when the daemon has gone.
+        A new child gets ("child", descriptors, whether the fork server had threads). The fork
+        server gets ("failed", error) if a fork failed, ("counted",) after `fork_limit` forks if
+        that is not None, the daemon's message if it asks for no fork, or () when the daemon has
+        gone.
         """
         cdef long forks_left = -1 if fork_limit is None else fork_limit
         cdef bint had_threads
@@ -166,7 +167,10 @@ cdef class Forker:
                 return 0
 
     cdef tuple _receive(self, list fds):
-        """Adds the message's descriptors to `fds`, even if it fails."""
+        """Returns the daemon's next message: None for a fork request, () if the daemon has gone.
+
+        The descriptors that came with the message are added to `fds`, even if this then raises.
+        """
         cdef char[MESSAGE_BYTES] data
         cdef size_t[CONTROL_WORDS] control
         cdef iovec part

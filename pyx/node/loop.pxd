@@ -35,9 +35,9 @@ cdef class Loop:
     cdef evl_loop* loop
     cdef dict watchers  # callbacks, by descriptor
     cdef dict signal_handlers
-    cdef set timers  # those running: C holds pointers into them
+    cdef set timers  # keeps the running Timers alive, since the C loop points into them
     cdef Turn turn
-    cdef object failure  # raised by a callback, and then by run()
+    cdef object failure  # the exception that a callback raised, which run() raises again
 
     cdef void _call(self, object callback) noexcept
     cdef void _fail(self, object error) noexcept

@@ -1,4 +1,4 @@
-"""The C event loop, with Python callbacks. The GIL is free whenever none of them runs.
+"""The C event loop, with Python callbacks. The GIL is free whenever no callback runs.
 
 An exception in a callback is a broken invariant: it stops the loop, and run() raises it.
 """
@@ -68,7 +68,7 @@ cdef class Loop:
         self.watchers[fd] = callback
 
     def unwatch(self, int fd):
-        """Must come before the descriptor's number is used again."""
+        """Stops watching `fd`. Call this before the descriptor's number is used again."""
         if self.watchers.pop(fd, None) is not None:
             evl_unwatch(self.loop, fd)
 

@@ -1,7 +1,7 @@
-"""What a daemon leaves for those who come after its crash, or who stop it in a debugger.
+"""A daemon's crash reports, and the entry points for a debugger.
 
-This module alone has full debug information in a release build. Since it cimports the records,
-gdb learns their layouts from it, and raylite/_ops/debug/gdb_script.py starts from `raylite_roots`.
+This module alone has full debug information in a release build. Since it cimports the records, gdb
+learns their layouts from it, and raylite/_ops/debug/gdb_script.py starts from `raylite_roots`.
 """
 
 from raylite._core.scheduler.scheduler cimport Scheduler
@@ -52,16 +52,17 @@ cdef extern from *:
     Roots roots "raylite_roots"
 
 
-cdef list kept = []  # what C points to
+cdef list kept = []  # keeps alive the Python objects that C code points to
 
 
 def catch_crashes(str heading not None, log_path, core_folder):
-    """Has a fatal signal leave a report in the log, which begins with `heading` and its name."""
+    """Makes a fatal signal leave a report in the log, opened by `heading` and the signal's name."""
     cdef bytes text = heading.encode(), log = fsencode(log_path), folder = fsencode(core_folder)
     cdef int python_signal = SIGRTMIN + 7
     cdef int result
     kept.append((text, log, folder))
-    # The one public way to a function that writes Python's stacks from a signal handler.
+    # Registering a signal is the only public way to get a function that can write Python's stacks
+    # from a signal handler. crash.c calls that signal's handler directly.
     faulthandler.register(python_signal, 2)
     result = rl_catch_crashes(rl_crash_settings(text, log, folder, python_signal, &trail))
     if result < 0:
@@ -73,7 +74,7 @@ def write_events(int fd):
 
 
 def admit_debugger(unsigned long pid):
-    """Lets that process attach under Yama's ptrace_scope 1. Without Yama there is no need."""
+    """Lets the process `pid` attach under Yama's ptrace_scope 1. Without Yama this does nothing."""
     prctl(PR_SET_PTRACER, pid, 0UL, 0UL, 0UL)
 
 

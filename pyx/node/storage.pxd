@@ -15,7 +15,7 @@ cdef class Storage:
     cdef ObjectTable objects
     cdef Outbox outbox
     cdef int arena_fd  # borrowed
-    cdef object errors  # words them: raylite._daemon.store.errors.StoreErrors
+    cdef object errors  # builds the error values: raylite._daemon.store.errors.StoreErrors
 
     cdef int allocate(self, Peer peer, uint64_t number, uint64_t size) except -1
     cdef int abandon(self, Peer peer, uint64_t number) except -1

@@ -1,6 +1,7 @@
 """Clients' dealings with the store: room to write in, values written, and pins for reading.
 
-Each pin is also a hold, so an array view keeps its object alive after the last ref has gone.
+Each pin also counts as a reference, so an array view keeps its object alive after the last
+ObjectRef has gone.
 """
 
 cimport cython
@@ -66,7 +67,7 @@ cdef class Storage:
         return [self.objects.require(&ids[index]) for index in range(count)] if count else None
 
     cdef int accept(self, Peer peer, Record record, const rl_value* value) except -1:
-        """Makes a value that the peer has written the record's. With no record, drops it."""
+        """Completes `record` with a value that the peer wrote. With no record, drops the value."""
         cdef list nested
         cdef Blob blob
         if record is None:
@@ -87,7 +88,7 @@ cdef class Storage:
         return 0
 
     def _move_to_store(self, Record record, Blob blob, _error):
-        """If this cannot be done, the value just stays inline."""
+        """Moves an inline value into `blob`. If that cannot be done, the value stays inline."""
         cdef Py_ssize_t size = len(record.data)
         if blob is not None and blob.block is not None and (
             pwrite(self.arena_fd, <const char*>record.data, size, blob.block.offset) == size
@@ -137,7 +138,7 @@ cdef class Storage:
         return 0
 
     def copy_pins(self, Peer peer not None):
-        """Pins again all that the peer pins now, until the result is given to unpin_all()."""
+        """Adds a pin on each object that the peer pins. Pass the result to unpin_all() to undo."""
         cdef IdTable pins = IdTable()
         for object_id in peer.pins.keys():
             self.pin(pins, self.objects.lookup(object_id))

@@ -1,7 +1,7 @@
 """The system calls that Python's library lacks, or that some builds of it leave out.
 
-A Python that is built for old systems, as conda-forge's and uv's are, has only what glibc 2.17
-has. This module may be compiled against that glibc too, so it makes newer calls by their numbers.
+A Python that is built for old systems, as conda-forge's and uv's are, has only the calls of
+glibc 2.17. This module may be compiled against that glibc too, so it makes newer calls by number.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
@@ -115,7 +115,7 @@ def syncfs(int fd):
 
 
 def await_readable(int fd, double timeout_s):
-    """Returns whether `fd` became readable in time. eventlet takes `select.poll` away."""
+    """Returns whether `fd` became readable in time. Needed since eventlet removes `select.poll`."""
     cdef pollfd source = pollfd(fd, POLLIN, 0)
     cdef double deadline = monotonic() + timeout_s
     cdef int timeout_ms, count, code
@@ -134,8 +134,8 @@ def await_readable(int fd, double timeout_s):
 def spawn_in_new_session(command, environment, fds):
     """Starts a program that has no terminal, and returns its pid.
 
-    Its stdin is /dev/null, and its next descriptors are copies of `fds`. It inherits no blocked
-    signal, and none of the signals that end a node is ignored in it.
+    The program's stdin is /dev/null, and its descriptors from 1 on are copies of `fds`. It starts
+    with no signal blocked, and with the default actions for SIGCHLD, SIGHUP, SIGINT and SIGTERM.
     """
     cdef list arguments = [fsencode(word) for word in command]
     cdef list variables = [fsencode(f"{name}={value}") for name, value in environment.items()]
