@@ -19,7 +19,7 @@ cpdef enum TaskState:
     WAITING  # waits for its arguments, or for an earlier call by the same caller
     QUEUED  # waits for a worker
     SENT  # given to a worker, which may or may not have claimed it, or to another node
-    PARKED  # a constructor that has run, kept for a restart
+    PARKED  # a constructor that is kept: for a restart, or while the head takes a detached actor
     ENDED
 
 cpdef enum ActorState:
