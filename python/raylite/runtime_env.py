@@ -44,7 +44,7 @@ class RuntimeEnvConfig(dict[str, Any]):
 
 
 class RuntimeEnv(dict[str, Any]):
-    """What tasks and actors run in. It serves wherever a plain dict with the same keys does.
+    """What tasks and actors run in. A plain dict with the same keys works as well.
 
     The fields are `env_vars`, `working_dir`, `excludes`, `py_modules`, `pip`, `uv`,
     `py_executable`, `worker_process_setup_hook` and `config`; docs/runtime-environments.md
@@ -64,7 +64,7 @@ class RuntimeEnv(dict[str, Any]):
             super().__setitem__(key, RuntimeEnvConfig(**value) if key == "config" else value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), dict(self))  # Its paths need not exist where it is read.
+        return _restore, (type(self), dict(self))  # Unchecked: the reader may lack the paths.
 
     def set(self, name: str, value: Any) -> None:
         self[name] = value

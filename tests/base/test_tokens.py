@@ -44,10 +44,25 @@ def test_joining_makes_no_token_and_says_where_it_looked(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_what_editors_add_is_ignored(tmp_path, encoding):
     path = write(tmp_path / "token", f" {TOKEN}\r\n".encode(encoding))
     assert join_token("", path) == TOKEN.encode()
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (TOKEN.encode("utf-16"), "is not UTF-8.*Save it as UTF-8"),
+        (TOKEN.encode("utf-16-le"), "is not UTF-8"),
+        (f"{TOKEN}é".encode("latin-1"), "is not UTF-8"),
+        (f"{TOKEN}\u200b".encode(), "has .* ZERO WIDTH SPACE"),
+    ],
+)
+def test_a_token_that_is_not_what_it_seems_is_refused_and_not_shown(tmp_path, data, cause):
+    with pytest.raises(ConnectionError, match=f"{tmp_path}/token {cause}") as caught:
+        join_token("", write(tmp_path / "token", data))
+    assert TOKEN not in str(caught.value)
 
 
 @pytest.mark.parametrize("read", [head_token, join_token])

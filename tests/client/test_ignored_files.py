@@ -185,10 +185,10 @@ def test_rules_above_count_only_in_a_repository_and_not_for_installed_packages(t
     assert sent(top / installed) == ["core.so"] and sent(tmp_path / "plain") == ["a", "b"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_rules_count_without_git_and_however_they_were_saved(encoding, top, home, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+def test_rules_count_without_git_and_as_windows_saves_them(encoding, top, home, monkeypatch):
     def saved(pattern):
-        return f"{pattern}\r\n# more\r\n".encode(encoding)
+        return f"{pattern}\r\n# café\r\n".encode(encoding)
 
     write_tree(top, {**SECRETS, ".gitignore": saved(".env"), ".git/info/exclude": saved("*.pem")})
     write_tree(home, {".config/git/ignore": saved("token")})

@@ -18,8 +18,6 @@ from raylite._client.runtime_env.archives import PackageError
 from raylite._client.runtime_env.fields import normalize
 from support.projects import list_tree, write_tree
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
-
 
 def sent(folder):
     entries = archives.list_folder(str(folder), "", ignoring.parse([".git"]))
@@ -81,8 +79,10 @@ def test_normal_form_is_stable(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_typed_files_are_read_however_they_were_saved(tmp_path, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+def test_typed_files_are_read_with_any_line_ends_and_any_bytes_in_comments(
+    tmp_path, encoding, newline
+):
     def save(name, *lines):
         write_tree(tmp_path, {name: newline.join(lines).encode(encoding)})
 
@@ -93,9 +93,30 @@ def test_typed_files_are_read_however_they_were_saved(tmp_path, encoding, newlin
         ["a==1   --hash=x", "c ; python_version > '3'", "b @ file:///b#egg=b"],
         ["c<2"],
     )
-    save(".rayignore", "sub/", "café ", ".*")
-    save("café")
+    save(".rayignore", "sub/", "# café", "\t", "key ", ".*")
+    save("key")
     assert sent(tmp_path) == ["all.txt"]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("key\n".encode("utf-16"), "line 1 of .* is not UTF-8.*Save it as UTF-8"),
+        ("# a\nkey\n".encode("utf-16-le"), "line 2 of .* is not UTF-8"),
+        (b"a\n" + "key\r\n".encode("utf-16-le"), "line 2 of .* is not UTF-8"),
+        ("a\nclé\n".encode("cp1252"), "line 2 of .* is not UTF-8"),
+        ("a\nkey\xa0\n".encode(), "line 2 of .* NO-BREAK SPACE"),
+        ("a\n\ufeffkey\n".encode(), r"line 2 of .* U\+FEFF"),
+        (b"a\nkey\x1a", r"line 2 of .* U\+001A"),
+    ],
+    ids=["utf-16", "no-bom", "appended", "latin-1", "pasted", "joined", "ctrl-z"],
+)
+def test_typed_files_that_would_be_misread_are_refused_by_line(tmp_path, data, cause):
+    write_tree(tmp_path, {"all.txt": data, ".gitignore": data})
+    with pytest.raises(ValueError, match=cause):
+        requirements.flatten("pip", str(tmp_path / "all.txt"))
+    with pytest.raises(ValueError, match=cause):
+        sent(tmp_path)
 
 
 def test_requirements_files_that_cannot_be_followed_are_named(tmp_path):

@@ -40,7 +40,7 @@ def test_a_file_for_ray_is_read_with_one_warning_for_each_thing_unused(read):
     cluster = read(FOR_RAY)
     assert (cluster.head, cluster.head_outside) == ("192.0.2.5", "head.example")
     assert cluster.workers == ["192.0.2.6", "board-2", "2001:db8::7"]
-    signs = "13 .*upscaling_speed and idle", "25 .*installs Ray", "30 .*autoscaling", "30 .*-port"
+    signs = "13 .*upscaling_speed and idle", "30 .*autoscaling"
     assert len(cluster.warnings) == len(signs)
     assert all(map(re.search, signs, cluster.warnings)), cluster.warnings
 
@@ -50,11 +50,11 @@ def test_a_file_for_ray_is_read_with_one_warning_for_each_thing_unused(read):
     [
         FOR_RAY.replace("\n", "\r\n").encode("utf-8-sig"),
         FOR_RAY.encode("utf-16"),
-        FOR_RAY.replace(" ", "\xa0").replace("\n", "\t\n"),
+        FOR_RAY.replace("\n", "  \n"),
         f"---\n{FOR_RAY}---\n",
-        json.dumps(yaml.safe_load(FOR_RAY), indent="\t"),
+        json.dumps(yaml.safe_load(FOR_RAY), indent=2),
     ],
-    ids=["windows", "utf-16", "pasted", "markers", "json"],
+    ids=["windows", "utf-16", "trailing-spaces", "markers", "json"],
 )
 def test_a_file_reads_alike_however_it_was_saved(data, read):
     assert replace(read(data), warnings=[]) == replace(read(FOR_RAY), warnings=[])
@@ -97,15 +97,10 @@ MISTAKES = [
     ("- echo 'a", "bash cannot read"),
     ("- sudo -E ray stop", "could run Ray itself"),
     ("- cd && /opt/conda/bin/ray stop", "Write plain `ray stop`"),
-    ("- ray start --head", "Move that to the start commands"),
     ("head_start_ray_commands:", None),
-    ("- ray start --head --port 7000 --num-cpu 2", "Did you mean '--num-cpus'"),
-    ("- ray start --head --port 7000 --resources={a:1}", "is not JSON"),
-    ("- ray start --head --port 7000 --system-config=$X", "does not support it"),
-    ("worker_start_ray_commands:", None),
-    ("- ray start --address=$RAY_HEAD_IP:6379", "head starts with --port=7000"),
-    ("- ray start --address $RAY_HEAD_IP", "lacks the port"),
-    ("- ray start --head", "and no --head"),
+    ("- |", "backslash here is followed by spaces"),
+    ("  ray start \\ ", None),
+    ("    --head", None),
 ]
 
 
@@ -126,6 +121,9 @@ def test_all_mistakes_are_told_at_once_with_their_lines(tmp_path, capsys, monkey
     [
         ("# Nothing", "is empty"),
         ("- a", "Line 1: the file must be a mapping"),
+        (FOR_RAY.encode("utf-16-le"), "cluster.yaml is not UTF-8"),
+        (FOR_RAY.replace("user: ", "user:\xa0"), "Line 10 .* NO-BREAK SPACE"),
+        (f"{LEAST}auth: {{ssh_user: \u201cpi\u201d}}", "Line 2 .* QUOTATION MARK"),
         ("auth: {}", "There is no provider"),
         ("provider:\n\ttype: local", "Line 2 .* not tabs"),
         (f"{LEAST}setup_commands: ['a\n\nauth: {{}}", "from line 2 on"),
@@ -152,6 +150,12 @@ def test_sound_shell_is_let_through(command, read):
     assert cluster.head_role.start_commands == [command.strip()] and not cluster.warnings
 
 
+def test_flags_that_the_hosts_drop_are_warned_of_once(read):
+    start = "[ray stop, ray start --block]"
+    cluster = read(f"{LEAST}head_start_ray_commands: {start}\nworker_start_ray_commands: {start}")
+    assert len(cluster.warnings) == 1 and "ignores --block" in cluster.warnings[0]
+
+
 def test_down_does_not_need_the_files_that_up_sends(read):
     text = f"{LEAST}file_mounts: {{a: gone}}\nraylite: {{wheels: gone}}"
     assert read(text, is_for_up=False).head == "a"
@@ -162,7 +166,7 @@ def test_the_example_is_sound_and_the_manual_names_every_key(capsys):
     said = capsys.readouterr()
     assert "192.0.2.7" in said.out and not said.err
     manual = (ROOT / "docs/launcher.md").read_text()
-    assert [key for key in config._HOMES if f"`{key}`" not in manual] == []
+    assert [key for key in config._PLACES if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**{**settings, "allow_abbrev": False})
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        self.typed = args  # For a command that runs itself again.
+        self.typed = args  # The arguments, for a command that runs itself again.
         return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
@@ -45,7 +45,9 @@ class _Ignore(argparse.Action):
         super().__init__(option_strings, "ignored", nargs, default=(), help=argparse.SUPPRESS)
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        if str(values).lower() != "false":  # Whatever that turns off, raylite does not have.
+        if (
+            str(values).lower() != "false"
+        ):  # Turning off a feature that raylite lacks needs no warning.
             namespace.ignored = (*namespace.ignored, self.option_strings[0])
 
 

@@ -1,8 +1,8 @@
 """A machine's cache of packages and virtual environments, shared by one user's nodes.
 
-An entry is a folder with a lock file beside it. Whoever uses it holds a shared lock, and whoever
-builds or removes it an exclusive one, so the death of a process leaves no stale lock. It is built
-in place, since a virtual environment cannot be moved, and counts only once it has a manifest.
+An entry is a folder with a lock file beside it. A process that uses the entry holds a shared flock,
+and one that builds or removes it an exclusive flock, so a death leaves no stale lock. An entry is
+built in place, since a virtual environment cannot be moved, and counts only once it has a manifest.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _POLL_S = 0.05
 
 
 def package_keys(job_id: str, digest: str) -> tuple[str, str, str]:
-    """Return the cache's keys for a package, for it as py_modules, and as a job's working_dir."""
+    """Return the keys of a package's zip, of its copy for py_modules, and of a job's copy."""
     return f"package-{digest}", f"modules-{digest}", f"{JOB_PREFIX}{job_id}-{digest}"
 
 
@@ -123,7 +123,7 @@ class Cache:
             build(f"{entry}/content")
             paths = [f"{folder}/{each}" for folder, _, names in os.walk(entry) for each in names]
             sizes = {path[len(entry) :]: os.lstat(path).st_size for path in paths}
-            with open(f"{entry}/{_MANIFEST}", "w") as file:  # Half of it would not parse.
+            with open(f"{entry}/{_MANIFEST}", "w") as file:  # A torn manifest does not parse.
                 json.dump(sizes, file)
         except BaseException:
             self._remove(name)
@@ -134,7 +134,7 @@ class Cache:
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         with suppress(BlockingIOError, FileNotFoundError):
             fcntl.flock(fd, kind | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(fd), os.stat(path)):  # Or it was removed meanwhile.
+            if os.path.samestat(os.fstat(fd), os.stat(path)):  # The file may have been replaced.
                 return fd
         os.close(fd)
         return None
@@ -147,7 +147,7 @@ class Cache:
             return None
 
     def _is_whole(self, name: str, manifest: dict[str, int]) -> bool:
-        """A cleaner of old files may have been here, or a power cut, or a task."""
+        """Compare sizes, since a /tmp cleaner, a power cut or a task may damage an entry."""
         try:
             return all(
                 os.lstat(f"{self.folder}/{name}{path}").st_size == size

@@ -1,4 +1,4 @@
-"""Text for a terminal. Whatever comes from a cluster passes through `safe` on its way there."""
+"""Text for a terminal. Whatever comes from a cluster must pass through `safe` first."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def safe(text: str, allowed: str = "") -> str:
 
 
 def safe_in_colour(piece: str) -> str:
-    """Colours and progress bars work. No other control sequence gets through."""
+    """Like `safe`, but let colours and the carriage returns of progress bars through."""
     parts = _COLOUR.split(piece)
     parts[::2] = [safe(part, "\n\r\t") for part in parts[::2]]
     return "".join(parts) + "\x1b[0m" * (len(parts) > 1)
@@ -43,13 +43,13 @@ def wrapped(text: str, margin: int = 0) -> list[str]:
 
 
 def paragraph(text: str) -> list[str]:
-    """Only the first line is not indented, so that text cannot pose as the next entry."""
+    """Indent all lines but the first, so that a line cannot pose as the next entry of a list."""
     first, *rest = wrapped(text, 4)
     return [first, *indented(rest)]
 
 
 def headline(message: str) -> str:
-    """One line for a message. Of a traceback, the last says most."""
+    """Return one line for a message. For a traceback, that includes the traceback's last line."""
     first, *rest = message.strip().split("\n")
     return f"{first} {rest[-1]}" if rest and first.endswith(":") else first
 

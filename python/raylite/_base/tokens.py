@@ -1,12 +1,12 @@
-"""The cluster's token: where it is kept, and who may read it. No message ever shows it."""
+"""The cluster's token: where it is kept, and who may read it. No message shows the token."""
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Callable
 
 from raylite._base import state
+from raylite._base.text_files import hidden_problem, open_text
 
 _MIN_BYTES = 16
 _MAX_BYTES = 4096
@@ -21,7 +21,7 @@ class TokenError(ConnectionError):
 
 
 def head_token(root: str, token_file: str | None) -> tuple[bytes, str | None]:
-    """The token and its file, which is made if missing. $RAYLITE_TOKEN has no file."""
+    """Return the token and its file, which is made if missing. $RAYLITE_TOKEN has no file."""
     path = _choose_file(root, token_file, state.place_file)
     if path is None:
         return _from_environment(), None
@@ -29,7 +29,7 @@ def head_token(root: str, token_file: str | None) -> tuple[bytes, str | None]:
 
 
 def token_in(path: str, option: str = "--token-file") -> bytes:
-    """The token in a file, which is made if missing. `option` is how users name another."""
+    """Return the token in a file, which is made if missing. `option` names another file."""
     if not os.path.lexists(path):
         try:
             state.create_file(path, f"{os.urandom(32).hex()}\n".encode())
@@ -57,7 +57,7 @@ def join_token_file(root: str, token_file: str | None) -> str | None:
 
 
 def _is_missing(path: str) -> bool:
-    """A file in another user's closed folder is not missing: reading it says what is wrong."""
+    """A file in another user's closed folder counts as present, so the read names the cause."""
     try:
         os.lstat(path)
     except OSError as error:
@@ -74,14 +74,15 @@ def _choose_file(
 
 
 def _from_environment() -> bytes:
-    return _clean(os.environb[b"RAYLITE_TOKEN"], "RAYLITE_TOKEN", "unset it")
+    text = os.environb[b"RAYLITE_TOKEN"].decode("utf-8-sig", "surrogateescape")
+    return _check(text, "RAYLITE_TOKEN", "unset it")
 
 
 def _read(path: str, option: str = "--token-file") -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open_text(path) as file:
             info = os.fstat(file.fileno())
-            data = file.read(_MAX_BYTES + 1)
+            text = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise TokenError(
             f"Cannot read the token file {path}: {error.strerror}. Name a file of your own, of "
@@ -97,14 +98,14 @@ def _read(path: str, option: str = "--token-file") -> bytes:
             f"The token file {path} is open to other users (mode {info.st_mode & 0o777:04o}). "
             f"Run: chmod 600 {path}"
         )
-    return _clean(data, path, "remove the file")
+    return _check(text, path, "remove the file")
 
 
-def _clean(data: bytes, source: str, discard: str) -> bytes:
-    is_long = len(data) > _MAX_BYTES
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes.
-        data = data.decode("utf-16", "replace").encode()
-    token = data.strip().removeprefix(codecs.BOM_UTF8).strip()
+def _check(text: str, source: str, discard: str) -> bytes:
+    """Return the token in a text, without the white space around it."""
+    if problem := hidden_problem(text.strip(), "\n\t"):
+        raise TokenError(f"The token in {source} {problem}.")
+    token, is_long = text.strip().encode(), len(text.encode()) > _MAX_BYTES
     if is_long or len(token) < _MIN_BYTES:
         problem = "too long" if is_long else "too short" if token else "empty"
         raise TokenError(

@@ -11,7 +11,7 @@ from raylite._cli import run
 from raylite._cli.common import add_log_flags
 from raylite.exceptions import RayError
 
-# In the order of the help. They are imported late, since `raylite run` needs none of them.
+# The subcommands' modules, in the order of the help. `raylite run` imports none of them.
 _MODULES = """
     start stop drain job slurm
     status dashboard stack logs listing get summary memory timeline doctor debug

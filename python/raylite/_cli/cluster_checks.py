@@ -18,7 +18,7 @@ from raylite._client import state_queries
 from raylite._client.runtime import Runtime
 
 Node = dict[str, Any]
-Placed = tuple[Node | None, Finding]  # With no node, it is about the whole cluster.
+Placed = tuple[Node | None, Finding]  # A finding with no node is about the whole cluster.
 
 _PAYLOAD_BYTES = 256 << 10  # Too large for a message, so it goes from store to store.
 _SKEW_S = 2.0
@@ -33,6 +33,10 @@ _SKEW = {
 }
 
 
+class _Unusable(str):
+    """Stands for the version of a library that cannot be imported, and says why."""
+
+
 def versions() -> dict[str, str]:
     import platform
     from importlib import import_module
@@ -42,12 +46,12 @@ def versions() -> dict[str, str]:
         try:
             found[name] = import_module(name).__version__
         except Exception as error:
-            found[name] = f"unusable ({error})"
+            found[name] = _Unusable(f"unusable ({error})")
     return {**found, "word size": f"{word_bits()}-bit"}
 
 
 def check_libraries(found: dict[str, str]) -> Finding:
-    if broken := [name for name in _LIBRARIES if found[name].startswith("unusable")]:
+    if broken := [name for name in _LIBRARIES if isinstance(found[name], _Unusable)]:
         message = " ".join(f"{name} is {found[name]}." for name in broken)
         remedy = f"`pip install --force-reinstall {' '.join(broken)}`"
         return Finding("versions", "error", message, remedy)
@@ -156,7 +160,7 @@ def _run_tasks(nodes: list[Node], timeout_s: float) -> dict[str, tuple[Finding, 
     refs = {
         node["NodeID"]: task.options(
             name="raylite-doctor",
-            num_cpus=0,  # So it need not wait for the work that is there.
+            num_cpus=0,  # The task need not wait for the node's other work.
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         ).remote(argument)
@@ -177,8 +181,7 @@ def _judge(ref: Any, payload: bytes, deadline: float) -> tuple[Finding, Any]:
         checksum, data, found = raylite.get(ref, timeout=max(deadline - time.monotonic(), 1))
     except raylite.exceptions.GetTimeoutError as error:
         remedy = "If the node is only busy, raise --timeout. `raylite status` shows what waits."
-        cause = str(error).removeprefix("get() timed out: ")
-        return Finding("task", "error", f"A task did not end in time. {cause}", remedy), None
+        return Finding("task", "error", f"A task did not end in time. {error}", remedy), None
     except Exception as error:
         remedy = "Mend what this names. `raylite logs daemon.log --node NODE` may have more."
         return Finding("task", "error", f"A task failed. {error}", remedy), None

@@ -1,4 +1,4 @@
-"""Print the link that logs in to the dashboard, and start that if there is none.
+"""Print the link that logs in to the dashboard, and start the dashboard if there is none.
 
 On a machine with a node, or with a program that runs raylite, the dashboard lasts as long as that.
 Elsewhere, give --address: it is then served from this machine until Ctrl-C. With the file of
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="CLUSTER.yaml", nargs="?", help="make a tunnel to this cluster's head")
     add_name_flag(parser)
-    add_ignored(parser, "--remote-port")  # The head is asked.
+    add_ignored(parser, "--remote-port")  # The head reports its own port.
     add_ignored(parser, "--no-config-cache", has_value=False)
     add(
         "--host",
@@ -58,8 +58,8 @@ def run(options: dict[str, Any]) -> None:
 
         return run_dashboard(options)
     target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
-    is_guest = isinstance(target, tuple)
-    if is_guest and options["stop"]:
+    is_remote = isinstance(target, tuple)
+    if is_remote and options["stop"]:
         raise Failure("This machine has no node of that cluster. Run it where the dashboard is.")
     with lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
         if options["stop"]:
@@ -74,12 +74,12 @@ def run(options: dict[str, Any]) -> None:
         if options["json"]:
             print(json.dumps({name: facts[name] for name in _JSON_FIELDS}), flush=True)
         else:
-            end = "Ctrl-C" if is_guest else "its node, or `raylite dashboard --stop`"
-            # A guest is a server, whose output may be a log. Otherwise the link is what was asked.
-            link = _start.link_for(sys.stdout, facts) if is_guest else facts["link"]
+            end = "Ctrl-C" if is_remote else "its node, or `raylite dashboard --stop`"
+            # Served from here, the output may be a service's log, which must not get the token.
+            link = _start.link_for(sys.stdout, facts) if is_remote else facts["link"]
             print(f"The dashboard is at {link}")
             print(f"  Its token:    is in {facts['token_file']}, for Prometheus at /metrics")
             print(f"  It ends with: {end}", flush=True)
-        while is_guest:
+        while is_remote:
             time.sleep(1)
             runtime.client.request("ping")  # Raises if the daemon, and so the dashboard, has gone.

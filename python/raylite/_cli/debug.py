@@ -19,7 +19,7 @@ from raylite._cli.common import add_temp_dir
 from raylite._cli.stop import daemon_pid
 from raylite._client import launch
 
-_VOUCHER_S = 60.0
+_HEARTBEAT_PROXY_S = 60.0  # How long the daemon may take to start its heartbeat proxy.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +82,7 @@ def run(options: dict[str, Any]) -> None:
 def _announce(session: Session) -> None:
     try:
         with lifecycle.visit(session) as runtime:
-            problem = runtime.client.request("expect_debugger", timeout_s=_VOUCHER_S)
+            problem = runtime.client.request("expect_debugger", timeout_s=_HEARTBEAT_PROXY_S)
     except (TimeoutError, ConnectionError) as error:
         problem = str(error)
     if problem is not None:

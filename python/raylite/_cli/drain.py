@@ -12,7 +12,7 @@ from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.inspecting import TIMEOUT_S, find_node, node_address
 from raylite._client import launch
 
-ALIASES = ("drain-node",)  # Ray's name, and its flags are taken too.
+ALIASES = ("drain-node",)  # Ray's name for this command, whose flags are accepted too.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """`raylite start --block`: a process that stays for as long as its node does.
 
-It is fit to be a service's main process, or PID 1: it handles signals from its first moment, reaps
-every child, and copies the daemon's log to its own output.
+The process is fit to be a service's main process, or PID 1: it handles signals from its first
+moment, reaps every child, and copies the daemon's log to its own output.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _HEADLESS_S = 10.0  # How long a drain waits for a head that is silent.
 def start_node(
     options: dict[str, Any], cluster: dict[str, Any]
 ) -> tuple[int, Session, dict[str, Any]]:
-    """As `launch.start_node`, once the head is up. The node ends with this process: `stay` next."""
+    """Wait for the head, and start a node that ends with this process. Call `stay` next."""
     if cluster["redis"]:
         from setproctitle import setproctitle
 
@@ -57,7 +57,7 @@ def start_node(
             return started
 
 
-_signals: list[int] = []  # Those that have come since the node started, and await `stay`.
+_signals: list[int] = []  # Signals received since the node started, for `stay` to handle.
 
 
 def stay(pid: int, session: Session) -> None:
@@ -86,7 +86,7 @@ def stay(pid: int, session: Session) -> None:
         place = _copy_log(session, place)
     _copy_log(session, place)
     session.remove_spill()
-    # A daemon has no handler while it waits to join anew.
+    # A daemon has no signal handler while it waits to join anew.
     if code and not (was_stopped and code == -signal.SIGTERM):
         log, how = session.daemon_log, describe_daemon_exit(session, code)
         raise Failure(f"The daemon {how}. Its log is {log}.{log_tail(log)}")
@@ -111,7 +111,7 @@ def _await_head(cluster: dict[str, Any]) -> None:
 
 
 def _why_no_head(cluster: dict[str, Any]) -> str | None:
-    """Return None if it answers. Raise if waiting would not help, as with a wrong token."""
+    """Return None if the head answers. Raise if waiting would not help, as with a wrong token."""
     from raylite._protocol import handshake
 
     credentials = handshake.Credentials(cluster["token"], cluster["tls"])
@@ -139,7 +139,7 @@ def _drain(session: Session, give_up: Callable[[str], None]) -> None:
             threading.Thread(target=_watch_head, args=(runtime, give_up), daemon=True).start()
             request, node_id = runtime.client.request, runtime.node["node_id"]
             if request("drain", node_id, False) is not None:
-                # The node has to go all the same, and this saves the rest.
+                # The node has to go all the same, and a forced drain saves what can move.
                 _say(f"Forcing the drain. {request('drain_losses')}".rstrip())
                 if (refusal := request("drain", node_id, True)) is not None:
                     give_up(refusal)
@@ -150,7 +150,7 @@ def _drain(session: Session, give_up: Callable[[str], None]) -> None:
 
 
 def _watch_head(runtime: Runtime, give_up: Callable[[str], None]) -> None:
-    """Objects move to the head's node, so without it a drain would never end."""
+    """Objects move to the head's node, so a drain would never end without a head."""
     try:
         while True:
             runtime.client.request("kv_get", b"", b"", timeout_s=_HEADLESS_S)

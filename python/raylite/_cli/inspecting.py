@@ -65,18 +65,18 @@ def seconds(text: str) -> float:
 
 @contextmanager
 def attached(options: dict[str, Any]) -> Iterator[Runtime]:
-    """Make a visit this process's link, which `raylite.util.state` then uses."""
+    """Attach to a cluster, and make that link the one that `raylite.util.state` uses."""
     from raylite.util.state.exception import RayStateApiException
 
     target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
     _mention_other_sessions(target, options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    visit = lifecycle.visit(target, options["_temp_dir"], options["token_file"], options["timeout"])
-    with visit as runtime, warnings.catch_warnings():
+    link = lifecycle.visit(target, options["_temp_dir"], options["token_file"], options["timeout"])
+    with link as runtime, warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = partial(_warn_once, {})
-        runtime.service.handlers["report"] = lambda _: None  # They are for programs that run work.
+        runtime.service.handlers["report"] = lambda _: None  # Reports are for drivers.
         previous, _runtime.current = _runtime.current, runtime
         try:
             yield runtime
@@ -87,7 +87,7 @@ def attached(options: dict[str, Any]) -> Iterator[Runtime]:
 
 
 def _warn_once(seen: dict[str, object], message: object, *_: object, **__: object) -> None:
-    if seen.setdefault(str(message), message) is message:  # In one step, since threads call this.
+    if seen.setdefault(str(message), message) is message:  # Atomic, since threads call this.
         warn(str(message))
 
 
@@ -108,7 +108,7 @@ def together(*jobs: Callable[[], Any]) -> list[Any]:
     try:
         return [future.result() for future in [pool.submit(job) for job in jobs]]
     finally:
-        pool.shutdown(wait=False)  # Whatever still waits ends with the link.
+        pool.shutdown(wait=False)  # A query that still waits ends when the link closes.
 
 
 def listed(function: Any, options: dict[str, Any], **settings: Any) -> Any:

@@ -8,7 +8,7 @@ import json
 import shlex
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from raylite._base.commands import Failure, add_ignored
@@ -19,7 +19,7 @@ from raylite._protocol.jobs import OUTPUT_HEADING
 if TYPE_CHECKING:
     from raylite._client.jobs.link import JobLink, Record
 
-_QUIET_S = 2.0  # A job that starts within this time needs no word on why it has not.
+_QUIET_S = 2.0  # A job that starts within this time gets no message about its wait.
 _SHOWN_CHARACTERS = 60
 
 
@@ -184,7 +184,7 @@ def _show_output(link: JobLink, name: str, follows: bool) -> Record:
     except JobError as error:
         if not follows:
             raise
-        record = link.record(name)  # How it ended matters more than that its output is gone.
+        record = link.record(name)  # The output is gone, but the job's outcome is known.
         _say(str(error))
     if follows:
         _say(_describe(record).partition(f" {OUTPUT_HEADING}\n")[0])
@@ -209,17 +209,12 @@ def _command_line(words: list[str]) -> str:
 
 def _read_yaml(path: str) -> Any:
     from raylite._base import yaml_files
-    from raylite._base.extras import import_extra
 
     try:
-        text = yaml_files.read_text(path, "runtime_env file")
-        with suppress(ValueError):
-            return json.loads(text)
-        yaml = import_extra("yaml", "A runtime_env in YAML", "launcher")
+        documents = yaml_files.load(yaml_files.read(path, "runtime_env file"), path, "launcher")
     except (ValueError, ImportError) as error:
         hint = " For JSON itself, use --runtime-env-json." * path.lstrip().startswith("{")
         raise argparse.ArgumentTypeError(f"{error}{hint}") from None
-    try:
-        return yaml.load(yaml_files.tidy(text), yaml_files.loader_class())
-    except yaml.YAMLError as error:
-        raise argparse.ArgumentTypeError(yaml_files.describe_error(error, path)) from None
+    if len(documents) > 1:
+        raise argparse.ArgumentTypeError(f"{path} has several documents. Merge them into one.")
+    return documents[0] if documents else None

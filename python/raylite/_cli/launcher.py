@@ -31,7 +31,7 @@ NAMES = {name: name for name in SUMMARIES} | {
 
 
 def main(name: str, arguments: list[str]) -> int:
-    """argparse cannot tell what follows `--` from flags that follow a script, so this splits."""
+    """Split the arguments at `--` here, since argparse would mix the program's flags with ours."""
     name = NAMES[name]
     parser = Parser(prog=f"raylite {name}", description=SUMMARIES[name])
     parser.add_argument("file", metavar="CLUSTER.yaml")

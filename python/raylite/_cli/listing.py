@@ -34,7 +34,7 @@ _EXAMPLES = """
     raylite list objects --search load --json
 """
 _LIMIT = 100
-_MOST = 100_000  # That the state API gives. Below it, one more row shows that there are more.
+_MOST = 100_000  # The state API's limit. Below it, an extra row shows that there are more.
 _CELL_CHARACTERS = 120
 
 
@@ -125,7 +125,7 @@ def _filter(given: str) -> tuple[str, str, str]:
 
 
 def _with_whole_id(rule: tuple[str, str, str], options: dict[str, Any]) -> tuple[str, str, str]:
-    """Tables show only the start of a node's id, so that must do."""
+    """Tables show only the start of a node's id, so a filter may give only that start."""
     key, test, value = rule
     if key == "node_id":
         value = inspecting.find_node(value, inspecting.all_nodes(options), or_dead=True)["NodeID"]

@@ -1,6 +1,6 @@
 """List the logs of every node, or print one.
 
-A worker has a log for its stdout and one for its stderr. That of a task is the whole log of the
+A worker has a log for its stdout and one for its stderr. A task's log is the whole log of the
 worker that ran it. Rotated backups are read as part of their log.
 """
 
@@ -85,7 +85,7 @@ def run(options: dict[str, Any]) -> None:
 
 
 def _take_words(options: dict[str, Any]) -> str | None:
-    """Check what is named, and return the pattern of files if that is what it is."""
+    """Check what is named, and return the pattern of files if the user gave one."""
     words = list(options["words"])
     if words and words[0] in ("cluster", *_SUBJECTS[1:]):
         kind = words.pop(0)

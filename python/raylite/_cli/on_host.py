@@ -1,7 +1,7 @@
-"""Runs on a host: what `ray` means in a cluster's commands, and the launcher's look at its nodes.
+"""Runs on a host: what `ray` means in a cluster's commands, and the launcher's queries about nodes.
 
 Nodes that start here are marked with the cluster's folder, and only such nodes are stopped. The
-link `session` in that folder leads to the first of them.
+link `session` in that folder leads to the first such node.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ _USAGE_STATS = ("disable-usage-stats", "enable-usage-stats")
 
 def main(folder: str, action: str, arguments: list[str]) -> None:
     if action == "nodes":
-        reply(_survey(folder, float(arguments[0])))
+        reply(_await_nodes(folder, float(arguments[0])))
     elif action == "ids":
         reply([launch.node_record(session).get("node_id") for session in _sessions(folder)])
     elif arguments[:1] == ["start"]:
         sys.exit(_start(folder, arguments[1:]))
     elif arguments[:1] == ["stop"]:
         sys.exit(_stop(folder, arguments[1:]))
-    elif not arguments or arguments[0] not in _USAGE_STATS:  # raylite collects none.
+    elif not arguments or arguments[0] not in _USAGE_STATS:  # raylite collects no statistics.
         sys.exit(_cli.main(arguments))
 
 
@@ -52,7 +52,7 @@ def _start(folder: str, arguments: list[str]) -> int:
         )
     head_ip = os.environ.get("RAY_HEAD_IP", "")
     if "--head" in arguments and ":" in head_ip and not _value_of("--node-ip-address", arguments):
-        arguments.append(f"--node-ip-address={head_ip}")  # It might listen on IPv4 alone.
+        arguments.append(f"--node-ip-address={head_ip}")  # Or the head binds only IPv4.
     is_placed = any(_value_of(flag, arguments) for flag in ("--state-dir", "--redis"))
     if "--head" in arguments and not is_placed and _value_of("--port", arguments) != "0":
         arguments.append(f"--state-dir={folder}/journal")
@@ -130,8 +130,8 @@ def _link_session(folder: str) -> None:
             os.symlink(sessions[0].path, link)
 
 
-def _survey(folder: str, patience_s: float) -> list[dict[str, Any]]:
-    """Describe the nodes, after waiting so long for one to be there and for all to be members."""
+def _await_nodes(folder: str, patience_s: float) -> list[dict[str, Any]]:
+    """Describe the nodes, after waiting up to `patience_s` for them to start and join."""
     deadline = time.monotonic() + patience_s
     while True:
         nodes = [_describe(session) for session in _sessions(folder)]

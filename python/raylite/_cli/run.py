@@ -23,7 +23,7 @@ _USAGE = "raylite run (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]"
 
 
 def main(arguments: list[str]) -> int:
-    """argparse would take the program's own flags, and its `--`, so it only gives the help."""
+    """argparse gives only the help here, since it would take the program's own flags and `--`."""
     parser = Parser(prog="raylite run", usage=_USAGE, description=__doc__)
     first, *rest = arguments or [""]
     if first in ("-h", "--help"):
@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
 
 def _run(argv: list[str], folder: str, program: Callable[[], None]) -> None:
     sys.argv[:] = argv
-    # In the place of this command's own folder, if Python has put that first.
+    # The program's folder replaces this command's own, if Python has put that first.
     has_own_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     sys.path[: int(has_own_folder)] = [folder]
     compat.install()

@@ -1,7 +1,7 @@
 """Show the Python stack of every worker and driver, and the task or actor that each is.
 
-They go on undisturbed, even in native code that holds the GIL. Workers with the same stack are
-shown together.
+The processes go on undisturbed, even in native code that holds the GIL. Workers with the same stack
+are shown together.
 """
 
 from __future__ import annotations

@@ -106,7 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_ignored(parser, *_IGNORED_SWITCHES.split(), has_value=False)
     hidden = argparse.SUPPRESS
     add("--redis-username", "--redis-password", dest="redis_login", help=hidden)
-    # These ask for what raylite does anyway.
+    # These flags ask for what raylite does anyway.
     for flag in ("--disable-usage-stats", "--enable-object-reconstruction"):
         add(flag, dest="redundant", action="store_true", help=hidden)
     for flag in _REFUSED:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from raylite._base.commands import Parser, warn
 
 _PATH_FLAGS = "--token-file", "--state-dir", "--temp-dir", "--object-spilling-directory"
-# Those that shape a node, and hold no secret. Another terminal may not have them.
+# The variables that shape a node and hold no secret. The printed command sets them.
 _VARIABLES = (
     *("PYTHONPATH", "CUDA_VISIBLE_DEVICES", "RAYLITE_TMPDIR", "RAY_TMPDIR", "TMPDIR"),
     *("RAYLITE_TOKEN_FILE", "RAYLITE_TLS", "RAYLITE_INCLUDE_DASHBOARD"),
@@ -21,7 +21,7 @@ _VARIABLES = (
 )
 
 
-class Wish(NamedTuple):
+class ToolRequest(NamedTuple):
     gdb: str | None
     wrap: str | None
     print_command: bool
@@ -32,40 +32,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("debugging (see docs/debugging.md)").add_argument
     add(
         "--gdb",
-        action=_Wish,
+        action=_ToolFlag,
         nargs="?",
         const="",
         metavar="OPTIONS",
         help="""run the daemon under gdb; more options go as in --gdb="-ex 'break abort'\"""",
     )
-    add("--wrap", action=_Wish, metavar="COMMAND", help="run it under this, such as 'valgrind -q'")
+    add(
+        "--wrap",
+        action=_ToolFlag,
+        metavar="COMMAND",
+        help="run it under this, such as 'valgrind -q'",
+    )
     add(
         "--print-command",
-        action=_Wish,
+        action=_ToolFlag,
         nargs=0,
         help="start nothing, and print the command that runs the daemon",
     )
     add("--in-process", action="store_true", help="be the daemon, instead of starting one")
 
 
-class _Wish(argparse.Action):
+class _ToolFlag(argparse.Action):
     def __init__(self, option_strings: list[str], dest: str, **settings: Any) -> None:
         super().__init__(option_strings, "tool", **settings)
         self._field = dest
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        wish = namespace.tool or Wish(None, None, False, parser.typed)
+        request = namespace.tool or ToolRequest(None, None, False, parser.typed)
         value: Any = True if self.nargs == 0 else values
-        namespace.tool = wish._replace(**{self._field: value})
+        namespace.tool = request._replace(**{self._field: value})
 
 
-def run(wish: Wish) -> None:
-    """Print the daemon's command, or become it. The other flags have been checked."""
+def run(request: ToolRequest) -> None:
+    """Print the daemon's command, or exec that command. The other flags have been checked."""
     from raylite._base.tools import choice
 
-    tool = choice.choose(wish.gdb, wish.wrap, wish.print_command, ("--gdb", "--wrap"))
+    tool = choice.choose(request.gdb, request.wrap, request.print_command, ("--gdb", "--wrap"))
     assert tool is not None
-    arguments, password = _without_secrets(wish.typed)
+    arguments, password = _without_secrets(request.typed)
     command = [*tool.prefix, sys.executable, "-m", "raylite.start", *arguments, "--in-process"]
     if not tool.is_printed:
         if password is not None:
@@ -93,7 +98,7 @@ def _without_secrets(typed: list[str]) -> tuple[list[str], bytes | None]:
     parser = Parser(add_help=False)
     add_arguments(parser)
     parser.add_argument("--redis")
-    parser.add_argument("--redis-username", "--redis-password")  # Unused by now.
+    parser.add_argument("--redis-username", "--redis-password")  # Dropped: raylite ignores them.
     for flag in _PATH_FLAGS:
         parser.add_argument(flag, dest=flag, type=os.path.abspath)
     taken, arguments = parser.parse_known_args(typed)

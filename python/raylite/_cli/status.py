@@ -132,7 +132,7 @@ def _sample(states: Counter[str], timeout_s: float) -> list[Any]:
 
 
 def _waiting(queues: list[str], tasks: list[Any], tallies: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each still queue, and then one task for each name and state that those do not cover."""
+    """Return a row for each stalled queue, then an example task for each other name and state."""
     rows = [{"reason": reason, "task_id": None, "count": None} for reason in queues]
     examples = {(task.name, task.state): task for task in reversed(tasks)}
     for state, words in _WAITS.items():

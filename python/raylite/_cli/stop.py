@@ -1,6 +1,6 @@
 """Stop the nodes that you started on this machine.
 
-Only those recorded in the temp folder are touched. A node that a program's init() started ends
+Only the nodes recorded in the temp folder are touched. A node that a program's init() started ends
 with that program, and is left alone.
 """
 
@@ -59,7 +59,7 @@ def run(options: dict[str, Any]) -> None:
     left = daemons
     if not options["force"]:
         left = []
-        for is_head in (False, True):  # The head goes last, so that it hears the others leave.
+        for is_head in (False, True):  # The head goes last, to hear the other nodes leave.
             group = [daemon for daemon in daemons if daemon.is_head == is_head]
             left += _end(group, signal.SIGTERM, options["grace_period"])
         for daemon in left:
@@ -108,10 +108,10 @@ class _Daemon:
 
 
 def _end(daemons: list[_Daemon], number: int, patience_s: float) -> list[_Daemon]:
-    """Signal them, and return those that are still there after that time."""
+    """Signal the daemons, and return those that still run after `patience_s`."""
     for daemon in daemons:
         daemon.send(number)
-        daemon.send(signal.SIGCONT)  # A paused one could not act on it.
+        daemon.send(signal.SIGCONT)  # A paused daemon could not act on the first signal.
     deadline = time.monotonic() + patience_s
     while daemons := [daemon for daemon in daemons if not daemon.has_ended()]:
         if time.monotonic() > deadline:
@@ -132,7 +132,7 @@ def daemon_pid(session: Session) -> int | None:
             with session.connect() as sock:
                 pid, uid = control.peer_of(sock)
         except (FileNotFoundError, ConnectionError):
-            # One that waits to join its cluster again has no socket for as long as that takes.
+            # A daemon has no socket while it waits to join its cluster again.
             recorded = launch.node_record(session).get("pid")
             if recorded and session.is_held_by(recorded):
                 return int(recorded)

@@ -1,22 +1,22 @@
-"""Runtime environments, apart from plain `env_vars`. A program with none imports nothing here.
+"""What submitters, daemons and workers agree on about runtime environments.
 
 The submitter checks the fields (fields.py), turns local files into *packages* (archives.py), which
 the head keeps, and sends the result, a *spec*, as the value of one reserved environment variable
-(submission.py). So the scheduler pools workers by it, and children inherit it. On each node, a
-process (setup.py) fills the cache and answers with a *layout*: the folders and the interpreter
-that workers are to use (activation.py).
+(submission.py). So the scheduler pools workers by spec, and child tasks inherit the spec. On each
+node, a process (setup.py) fills the cache and answers with a *context*: the folders and the
+interpreter that workers are to use (activation.py).
 """
 
 import re
 from typing import Any
 
-# Among a definition's variables, this holds the rest of its runtime_env. No process is given it.
+# The variable that holds the spec among a definition's variables. It is never set in a process.
 SPEC_VARIABLE = "RAYLITE_RUNTIME_ENV"
-EMPTY_LAYOUT: dict[str, Any] = {
+EMPTY_CONTEXT: dict[str, Any] = {
     "folder": None,  # The copy of working_dir.
     "modules": [],  # The folders to import from: that copy, and those of py_modules.
     "packages": [],  # The virtual environment's site-packages, if there is one.
-    "command": None,  # What starts a template, unless that is in the node's own interpreter.
+    "command": None,  # What starts a fork server, or None for the node's own interpreter.
 }
 INSTALLERS = ("pip", "uv")
 DEFAULT_TIMEOUT_S = 600  # For a set-up on one node.

@@ -19,7 +19,6 @@ from raylite._base.memory import format_bytes, mebibytes_in
 from raylite._client.runtime_env import ignoring
 from raylite._client.runtime_env.ignoring import Pattern, as_utf8, ignoring_pattern
 from raylite._client.runtime_env.repositories import OuterRules, RuleFinder
-from raylite._client.runtime_env.text import read_lines
 
 LIMIT_VARIABLE = "RAYLITE_PACKAGE_LIMIT_MIB"
 _LIMIT_MIB = 512
@@ -27,7 +26,7 @@ _SHOWN = 5
 
 
 class Entry(NamedTuple):
-    name: str  # That of a folder ends in a slash.
+    name: str  # A folder's name ends in a slash.
     size: int = 0
     is_executable: bool = False
     open: Callable[[], IO[bytes]] = io.BytesIO
@@ -35,7 +34,7 @@ class Entry(NamedTuple):
 
 
 class PackageError(Exception):
-    """Its text is the rest of a sentence, followed by a remedy."""
+    """The message continues "Cannot send PATH: ", and ends with a remedy."""
 
 
 def list_file(path: str, name: str) -> Entry:
@@ -50,7 +49,7 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
     uses_git = os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") != "1"
     ignore_files = [".rayignore", ".gitignore"] if uses_git else [".rayignore"]
     git, real_root = RuleFinder(), os.path.realpath(root)
-    applied: dict[Pattern, None] = {}  # Those of git's patterns that have left something out.
+    applied: dict[Pattern, None] = {}  # The patterns of git's that have left something out.
 
     def walk(
         folder: str, rules: dict[str, list[Pattern]], outer: OuterRules | None, parents: set[str]
@@ -67,8 +66,7 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
         for name in ignore_files:
             if os.path.isfile(file := here + name):
                 any_case = bool(name == ".gitignore" and outer and outer.repository.ignores_case)
-                found = ignoring.parse(read_lines(file), as_utf8(folder), any_case, file)
-                rules[name] = rules.get(name, []) + found
+                rules[name] = rules.get(name, []) + ignoring.read(file, folder, any_case)
         for name in names:
             is_folder = os.path.isdir(here + name)
             path = as_utf8(folder + name)
@@ -87,7 +85,8 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
 
     outer = git.rules_for(real_root) if uses_git else None
     entries = list(walk("", {"excludes": excludes}, outer, set()))
-    # Who names `build/` wants what is in it. A bare `*` may be all that guards a key.
+    # A user who sends a folder that git ignores by name, such as `build/`, wants its files. A
+    # pattern with no name, such as `*`, still applies: it may be all that guards a private key.
     whole = outer and (outer.matched_by or (None if _has_content(entries) else outer.catch_all))
     if whole and whole.has_name:
         git.allowed[real_root] = whole
@@ -102,7 +101,7 @@ def list_folder(root: str, prefix: str, excludes: list[Pattern]) -> list[Entry]:
 
 
 def _has_content(entries: list[Entry]) -> bool:
-    """Folders do not count, nor do files such as .gitkeep."""
+    """Return whether any entry is a file, other than git's own such as .gitkeep."""
     names = (posixpath.basename(entry.name) for entry in entries)
     return any(name and not name.startswith(".git") for name in names)
 
@@ -128,7 +127,7 @@ def list_archive(path: str, excludes: list[Pattern], cleanup: ExitStack) -> list
             "with what it leads to, or name it in 'excludes'."
         )
 
-    return list(map(resolve, entries))  # In their order: a compressed tar is slow to seek in.
+    return list(map(resolve, entries))  # In archive order: a compressed tar is slow to seek in.
 
 
 def check_size(entries: list[Entry]) -> None:
@@ -151,7 +150,7 @@ def check_size(entries: list[Entry]) -> None:
 
 
 def pack(entries: list[Entry], target: IO[bytes]) -> None:
-    """Write a zip with no times in it. Compressing would take longer than sending."""
+    """Write a zip with no timestamps, uncompressed. Compressing would take longer than sending."""
     with zipfile.ZipFile(target, "w") as archive:
         for entry in entries:
             if (
@@ -177,7 +176,7 @@ def digest_of(file: IO[bytes]) -> str:
 
 
 def unpack(path: str, folder: str) -> None:
-    """Fill a new folder. Only files and folders are made, so no link can lead a name out of it."""
+    """Fill a new folder. Only files and folders are made, so no link can lead outside."""
     os.mkdir(folder)
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():

@@ -1,4 +1,4 @@
-"""Checks the fields of a `runtime_env`, and gives each in one form. That form passes unchanged."""
+"""Checks the fields of a `runtime_env`, and gives each a normal form, which is idempotent."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Patterns in the language of .gitignore."""
+"""Patterns in the language of .gitignore.
+
+pathspec is not used, because `working_dir` must work with only raylite's base dependencies.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,14 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from raylite._base.text_files import read_lines
+
 _TOKEN = re.compile(
     r"(?P<folders>(?<![^/])\*{2,}/)|(?P<rest>(?<![^/])\*{2,}$)|(?P<star>\*+)|(?P<one>\?)"
     r"|\[(?P<negated>[!^]?)(?P<members>(?:\[:\w+:\]|\\.|.)(?:\[:\w+:\]|\\.|[^\]])*)\]"
     r"|\\?(?P<literal>.)"
 )
+_COMMENT_OR_BLANK = re.compile(r"^\s*(#.*)?$")
 _MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?")
 _WILDCARDS = {"folders": "(?:[^/]+/)*", "rest": ".+", "star": "[^/]*", "one": "[^/]"}
 _CLASSES = {
@@ -37,8 +43,13 @@ class Pattern(NamedTuple):
 
     @property
     def has_name(self) -> bool:
-        """Whether it is more than wildcards, as `build/*` is and `/*` is not."""
+        """Whether the pattern is more than wildcards, as `build/*` is and `/*` is not."""
         return bool(self.line.strip("!*/"))
+
+
+def read(file: str, folder: str, ignores_case: bool) -> list[Pattern]:
+    """Read an ignore file. A pattern that could not match what it seems to name is an error."""
+    return parse(read_lines(file, _COMMENT_OR_BLANK), as_utf8(folder), ignores_case, file)
 
 
 def parse(
@@ -47,7 +58,7 @@ def parse(
     """`folder` is where the patterns apply: empty, or a relative path that ends in a slash."""
     patterns, flags = [], re.DOTALL | (re.IGNORECASE if ignores_case else 0)
     for line in lines:
-        line = re.sub(r"(?<!\\)[ \t\xa0]+$", "", _composed(line))
+        line = re.sub(r"(?<!\\) +$", "", _composed(line))
         text = line.removeprefix("!").removesuffix("/")
         if text and not line.startswith("#"):
             depth = "" if "/" in text else _WILDCARDS["folders"]
@@ -72,7 +83,7 @@ def last_match(patterns: list[Pattern], path: str, is_folder: bool) -> Pattern |
 
 
 def as_utf8(name: str) -> str:
-    """Names reach the nodes byte for byte, whatever the locale is at either end."""
+    """Decode a file's name as UTF-8 whatever the locale, so that nodes get the same bytes."""
     return os.fsencode(name).decode(errors="surrogateescape")
 
 

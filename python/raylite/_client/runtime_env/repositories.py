@@ -1,8 +1,8 @@
-"""What git ignores in a folder because of files outside it.
+"""What git ignores in a folder because of files outside that folder.
 
 These are the .gitignore files above it, the repository's info/exclude and the user's
-core.excludesFile. They are read here, so they count without git too, however they were saved. Git
-is asked only for its settings and for the files that it tracks, which it never ignores.
+core.excludesFile. This module reads those files itself, so they count without git too. Git is
+asked only for its settings and for its tracked files, which are never ignored.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ from typing import NamedTuple
 
 from raylite._client.runtime_env import ignoring
 from raylite._client.runtime_env.ignoring import Pattern, as_utf8, ignoring_pattern
-from raylite._client.runtime_env.text import read_lines
 
 _ANY_NAME = "\0" * 64  # No file has this name, so only a pattern for every name matches it.
 
 
 class GitError(Exception):
-    """Its text is the rest of a sentence, followed by a remedy."""
+    """The message continues "Cannot send PATH: ", and ends with a remedy."""
 
 
 class Repository:
@@ -33,7 +32,7 @@ class Repository:
         self.ignores_case = is_set not in ("no", "off", "false", "0", "")
 
     def patterns_above(self, parts: list[str]) -> list[Pattern]:
-        """Return those for a folder, given by its path from the top. The strongest come last."""
+        """Return the patterns for a folder, given by its path from the top, strongest last."""
         config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
         users = self._settings.get("core.excludesfile", f"{config}/git/ignore")
         # A linked worktree shares the info/exclude of the main one.
@@ -45,8 +44,7 @@ class Repository:
         patterns = []
         for name, folder in files:
             if os.path.isfile(path := os.path.join(self.top, name)):
-                lines = read_lines(path)
-                patterns += ignoring.parse(lines, as_utf8(folder), self.ignores_case, path)
+                patterns += ignoring.read(path, folder, self.ignores_case)
         return patterns
 
     @cached_property
@@ -89,7 +87,7 @@ class OuterRules(NamedTuple):
     repository: Repository
     path: str  # From the top: empty, or with a slash at its end.
     patterns: list[Pattern]
-    matched_by: Pattern | None = None  # What ignores it or a folder above it, unless it is tracked.
+    matched_by: Pattern | None = None  # The pattern that matches this path or a folder above.
 
     @property
     def ignored_by(self) -> Pattern | None:
@@ -103,14 +101,14 @@ class OuterRules(NamedTuple):
         return ignoring_pattern(self.patterns, self.path + _ANY_NAME, False)
 
     def inside(self, name: str, is_folder: bool, is_taken_back: bool = False) -> OuterRules:
-        """`is_taken_back` means that a nearer .gitignore names it with a `!`."""
+        """`is_taken_back` means that a nearer .gitignore has a `!` pattern for the name."""
         path, pattern = self.path + as_utf8(name), self.matched_by
         if not (pattern or is_taken_back):
             pattern = ignoring_pattern(self.patterns, path, is_folder)
         return OuterRules(self.repository, f"{path}/", self.patterns, pattern)
 
     def despite(self, pattern: Pattern) -> OuterRules:
-        """Let a folder be sent though `pattern` ignores it. That still holds for its dotfiles."""
+        """Return rules that send a folder although `pattern` ignores it, except its dotfiles."""
         probe = self.path + _ANY_NAME
         kept = [p for p in self.patterns if not (p.has_name and p.regex.fullmatch(probe))]
         dotfiles = pattern._replace(
@@ -127,11 +125,11 @@ class RuleFinder:
         self._repository = cache(Repository)
 
     def rules_for(self, path: str) -> OuterRules | None:
-        """Return None for a path in no repository. The folders above it must not be links."""
+        """Return None for a path in no repository. No folder above `path` may be a link."""
         top, parts = path, list[str]()
         while (git_folder := _git_folder_of(top)) is None:
             top, name = os.path.split(top)
-            # A project's patterns, such as `*.so`, are not meant for what is installed below it.
+            # A project's patterns, such as `*.so`, are not meant for installed packages.
             if name in ("", "site-packages", "dist-packages"):
                 return None
             parts.insert(0, name)
@@ -145,7 +143,7 @@ class RuleFinder:
         return rules
 
     def target_ignored_by(self, path: str) -> Pattern | None:
-        """Return the pattern that ignores a link's target, or a link on the way to that."""
+        """Return the pattern that ignores a link's target, or a link on the way to the target."""
         while os.path.islink(path) and os.path.exists(path):
             target = os.path.join(os.path.dirname(path), os.readlink(path))
             folder, name = os.path.split(target.rstrip("/") or "/")

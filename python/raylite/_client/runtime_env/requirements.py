@@ -1,4 +1,8 @@
-"""Requirements: reading them where they are submitted, and judging how long an install is good."""
+"""Reads requirements where they are submitted, and judges how widely an install can be reused.
+
+Lines are only classified here, and pip or uv parses them. packaging is not used, because `pip` must
+work with only raylite's base dependencies.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from raylite._client.runtime_env.text import read_lines
+from raylite._base.text_files import read_lines
 from raylite._protocol.runtime_env import VARIABLE_REFERENCE
 
 WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
@@ -42,7 +46,7 @@ def flatten(where: str, given: str | list[str]) -> tuple[list[str], list[str]]:
             name = include[3].strip("'\"")
             path = os.path.join(os.path.dirname(parents[-1]) if parents else "", name)
             if os.path.isabs(name) and not os.path.exists(name):
-                found[is_constraint][line] = None  # The nodes may have it.
+                found[is_constraint][line] = None  # The nodes may have that file.
             else:
                 read(path, (include[1] or include[2]).lstrip("-")[0] == "c", parents)
 
@@ -51,12 +55,14 @@ def flatten(where: str, given: str | list[str]) -> tuple[list[str], list[str]]:
         if path in parents:
             raise ValueError(f"{where}: {path} includes itself, through {parents[-1]}.")
         try:
-            lines = read_lines(path)
+            lines = read_lines(path, _COMMENT, allowed="\t")
         except OSError as error:
             remedy = f"{parents[-1]} names it." if parents else "Give a file, or a list of names."
             raise ValueError(
                 f"{where}: cannot read the requirements file {path} ({error.strerror}). {remedy}"
             ) from None
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}.") from None
         add(lines, is_constraint, [*parents, path])
 
     if isinstance(given, str):
@@ -69,7 +75,7 @@ def flatten(where: str, given: str | list[str]) -> tuple[list[str], list[str]]:
 def _statements(lines: list[str]) -> Iterator[str]:
     begun = ""
     for line in [*lines, ""]:
-        line = _COMMENT.sub("", line.replace("\xa0", " ")).rstrip()
+        line = _COMMENT.sub("", line).rstrip()
         if line.endswith("\\"):
             begun += line[:-1]
             continue

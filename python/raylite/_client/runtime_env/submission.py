@@ -18,7 +18,7 @@ from raylite._client import runtime as _runtime
 from raylite._client.runtime_env import archives, fields, ignoring
 from raylite._client.runtime_env.archives import Entry
 from raylite._client.runtime_env.fields import HOOK
-from raylite._protocol.runtime_env import EMPTY_LAYOUT, INSTALLERS, SPEC_VARIABLE
+from raylite._protocol.runtime_env import EMPTY_CONTEXT, INSTALLERS, SPEC_VARIABLE
 from raylite.exceptions import RuntimeEnvSetupError
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Submission(ExitStack):
         """The head keeps the files for `holder`, which is by default the runtime's job."""
         request, job_id = runtime.client.request, holder or runtime.job["job_id"]
         for digest in self._named:
-            request("keep_package", job_id, digest)  # If it has gone, the set-up says so.
+            request("keep_package", job_id, digest)  # The set-up reports a package that has gone.
         for fingerprint, (digest, file) in self._packed.items():
             if not request("keep_package", job_id, digest):
                 size = file.seek(0, os.SEEK_END)
@@ -96,7 +96,7 @@ class Submission(ExitStack):
             return path
         try:
             digest = self._pack(self._list(key, path, excludes))
-        except Exception as error:  # Each archive format has its own.
+        except Exception as error:  # Each archive format raises its own exceptions.
             hint = " Make it readable, or name it in 'excludes'." * (type(error) is PermissionError)
             cause = error if isinstance(error, archives.PackageError) else f"{error}.{hint}"
             raise RuntimeEnvSetupError(f"Cannot send {path}, of {key}: {cause}") from None
@@ -143,10 +143,10 @@ def describe(
 
 def _import_path(spec: dict[str, Any]) -> list[str]:
     if "working_dir" in spec:
-        # What was left out of it must be missing on this machine, as on any other.
+        # A module that was left out of working_dir must be missing on this machine too.
         return _folders_in_working_dir()
-    layout = (_runtime.current and _runtime.current.node["layout"]) or EMPTY_LAYOUT
-    own = layout["modules"] + layout["packages"]  # Of this worker's environment, on this node.
+    context = (_runtime.current and _runtime.current.node["layout"]) or EMPTY_CONTEXT
+    own = context["modules"] + context["packages"]  # Of this worker's environment, on this node.
     folders = [each for each in definitions.import_path() if each not in own]
     if "py_executable" in spec:
         return [each for each in folders if not _INTERPRETERS_OWN.search(each)]
@@ -154,7 +154,7 @@ def _import_path(spec: dict[str, Any]) -> list[str]:
 
 
 def _folders_in_working_dir() -> list[str]:
-    """A submitted script imports from its own folder. Each node has that in its own copy."""
+    """A submitted script imports from its own folder. Return such folders, relative to the copy."""
     runtime = _runtime.current
     if runtime is None or "submission" not in runtime.job:
         return []
@@ -184,7 +184,7 @@ def public_fields(runtime: Runtime) -> dict[str, Any]:
 
 
 def _relative(pattern: str, root: str) -> str:
-    """People write paths where patterns are meant. As patterns, those would match nothing."""
+    """Turn an absolute or `./` path among `excludes` into the pattern that matches that path."""
     sign, rest = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
     for start in (f"{root}/", "./"):
         if rest.startswith(start):

@@ -21,7 +21,7 @@ from raylite._protocol import control
 from raylite._protocol.jobs import submitted_id
 from raylite._protocol.runtime_env import (
     DEFAULT_TIMEOUT_S,
-    EMPTY_LAYOUT,
+    EMPTY_CONTEXT,
     INSTALLERS,
     SPEC_VARIABLE,
     digests_in,
@@ -71,7 +71,7 @@ class Setup:
     def start(self, variables: dict[str, str], install_variables: dict[str, str]) -> None:
         spec = json.loads(self._spec)
         if not any(key in spec for key in _NEEDS_PROCESS):
-            self.layout = EMPTY_LAYOUT
+            self.layout = EMPTY_CONTEXT
             return
         self._timeout_s = spec.get("config", {}).get("setup_timeout_seconds", DEFAULT_TIMEOUT_S)
         order = {

@@ -1,6 +1,6 @@
 """The `raylite` commands of gdb. It runs in gdb's own Python: `gdb -x THIS_FILE`.
 
-It only reads memory, so it works on a core dump and on a daemon that is stuck. The layouts come
+The script only reads memory, so it works on a core dump and on a stuck daemon. Struct layouts come
 from the debug information of raylite._core.node.postmortem, which release builds have too.
 """
 
@@ -85,7 +85,7 @@ class Memory:
         return Record(self, self.at(f"struct __pyx_obj_{prefix}_{name}", address))
 
     def decode(self, address: int) -> Any:
-        """Containers become iterators, and bytes their length. What is unknown is its type."""
+        """Containers become iterators, and bytes their length. Anything else becomes its type."""
         if address in (0, self.none):
             return None
         name = self.at("PyObject", address)["ob_type"]["tp_name"].string()
@@ -137,7 +137,7 @@ class Memory:
             address = task.next
 
     def records(self) -> Iterator[Record]:
-        """In the order of their ids, and so of their making by each process."""
+        """Return the object records by id, which is the order in which each process made them."""
         table = self.scheduler.objects.records
         slot = struct.Struct(f"<IIQ{self.word}")
         size = self.at("struct __pyx_t_7raylite_5_core_4wire_3ids_IdSlot", 0).type.sizeof
@@ -201,7 +201,7 @@ def workers(memory: Memory, limit: int | None) -> None:
 
 
 def objects(memory: Memory, limit: int | None) -> None:
-    """Print the store's totals, and each object with its holds, size and place."""
+    """Print the store's totals, and each object with its references, size and place."""
 
     def describe(record: Record) -> str:
         if record.task is not None and not record.is_ready:

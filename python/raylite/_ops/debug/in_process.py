@@ -33,7 +33,7 @@ def run(
     def greet() -> None:
         try:
             with ours:
-                ours.recv(1, socket.MSG_PEEK)  # A tool may take any time to get this far.
+                ours.recv(1, socket.MSG_PEEK)  # No timeout: a debugger may hold the daemon's start.
                 welcome, fds = launch.await_welcome(ours, session)
                 control.close_all(fds)
         except exceptions.RaySystemError as error:
@@ -46,5 +46,5 @@ def run(
     greeter.start()
     code = main.serve(session, config, theirs)
     theirs.close()
-    greeter.join(_LAST_WORDS_S)  # It may be waiting for the daemon to start a dashboard.
+    greeter.join(_LAST_WORDS_S)  # The thread may be waiting for a dashboard to start.
     os._exit(code if has_joined.is_set() else 1)

@@ -1,4 +1,4 @@
-"""Runs as a script in a host's folder, before raylite is there: it needs only Python's library."""
+"""Runs as a script in a host's folder, before raylite is installed, on the standard library."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_environment(prefix: str) -> bool:
 
 
 def _choose() -> None:
-    """Use this Python if it is of a venv or of conda, and else a venv that sees its packages."""
+    """Choose this Python if it belongs to a venv or to conda, and else make a venv over it."""
     if sys.version_info < _OLDEST:
         sys.exit(
             f"{sys.executable} is Python {sys.version.split()[0]}, and raylite needs 3.10 or "
@@ -63,7 +63,7 @@ def _venv() -> str:
 
 
 def _describe() -> None:
-    # A venv that was made anew has lost what the setup commands put there.
+    # A venv that was made anew has lost what the setup commands installed in the old one.
     config = f"{sys.prefix}/pyvenv.cfg"
     made_at = os.stat(config).st_mtime_ns if os.path.exists(config) else 0
     version = "{}.{}".format(*sys.version_info)
@@ -76,19 +76,19 @@ def _describe() -> None:
 
 
 def _tags() -> None:
-    """pip knows best: a 32-bit Python on a 64-bit kernel, the C library and its age."""
+    """Reply with the wheel tags that pip accepts, which depend on word size and the C library."""
     if importlib.util.find_spec("pip") is None:
         sys.exit(f"{sys.executable} has no pip. Run `python -m ensurepip` in that environment.")
     warnings.simplefilter("ignore")
     try:
         module = importlib.import_module("pip._vendor.packaging.tags")
-    except ImportError:  # Some distributions take pip's copy out.
+    except ImportError:  # Some distributions remove pip's vendored copy.
         module = importlib.import_module("packaging.tags")
     reply([str(tag) for tag in module.sys_tags()])
 
 
 def _pip(*arguments: str) -> None:
-    """Hosts that share a home may share an environment, so they take turns."""
+    """Hosts that share a home may share an environment, so installs hold a lock."""
     import fcntl
 
     with open(f"{sys.prefix}/.raylite-install.lock", "w") as lock:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raylite._base.commands import Failure, warn
-from raylite._ops.launcher import config, rsync, ssh, visits, wheels
+from raylite._ops.launcher import config, remote, rsync, ssh, wheels
 from raylite._ops.launcher.config import Cluster
 from raylite._ops.launcher.down import down
 from raylite._ops.launcher.host import Host
@@ -27,14 +27,17 @@ def read_cluster(options: Options, is_for_up: bool = False) -> Cluster:
         raise ValueError(f"{path} is a URL. Download the file, read it, and give its path.")
     if name is not None and not re.fullmatch(config.NAME, name, re.ASCII):
         raise ValueError(f"--cluster-name must be {config.NAME_RULE}, not {name!r}.")
-    if folder is not None and (problem := wheels.problem_with(folder)):
-        raise ValueError(problem)
-    cluster = config.read(path, name, is_for_up, folder)
+    try:
+        if folder is not None and (problem := wheels.problem_with(folder)):
+            raise ValueError(problem)
+        cluster = config.read(path, name, is_for_up, folder)
+    except ModuleNotFoundError as error:  # The `launcher` extra is missing.
+        raise ValueError(str(error)) from None
     for text in cluster.warnings if is_for_up else ():
         warn(text)
     if not options.get("check"):
         ssh.require_program("ssh", "openssh-client")
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Runs cleanups.
     return cluster
 
 
@@ -126,9 +129,9 @@ def run_attach(options: Options) -> None:
     if options["new"] and not program:
         raise ValueError("--new applies only with --tmux or --screen.")
     if program:
-        _run(options, lambda host: visits.attached(host, program, options["new"]))
+        _run(options, lambda host: remote.attached(host, program, options["new"]))
     else:
-        _run(options, visits.shell)
+        _run(options, remote.shell)
 
 
 def _run(options: Options, make_command: Callable[[Host], str]) -> None:
@@ -141,12 +144,12 @@ def _run(options: Options, make_command: Callable[[Host], str]) -> None:
     try:
         if options["start"]:
             print(up(cluster, Choices(no_restart=True)), file=sys.stderr)
-        with visits.visit(cluster, options["node_ip"]) as host:
-            visits.forward_ports(host, options["port_forward"] or ())
+        with remote.connected(cluster, options["node_ip"]) as host:
+            remote.forward_ports(host, options["port_forward"] or ())
             command = make_command(host)
             if program:
-                command = visits.detached(host, program, command, extra)
-            options["exit_code"] = visits.execute(host, command)
+                command = remote.detached(host, program, command, extra)
+            options["exit_code"] = remote.execute(host, command)
         if program and not options["exit_code"]:
             print(f"It runs in {program}. See it with: raylite attach {cluster.path} --{program}")
     finally:
@@ -187,7 +190,7 @@ def _rsync(options: Options, is_down: bool) -> None:
         host.progress.say(host.name, f"{verb} {count} file{'s' * (count != 1)}")
 
     is_for_all = options.get("all_nodes") or not (is_down or source or name)
-    visits.on_hosts(cluster, None if is_for_all else name or cluster.head, copy)
+    remote.on_hosts(cluster, None if is_for_all else name or cluster.head, copy)
 
 
 def run_dashboard(options: Options) -> None:
@@ -200,5 +203,5 @@ def run_dashboard(options: Options) -> None:
                 f"{flag} does not apply to a tunnel. Leave it out, or use it on the head: "
                 f"raylite exec {options['file']} 'raylite dashboard {flag} ...'."
             )
-    with visits.visit(read_cluster(options)) as host:
-        visits.tunnel(host, options["dashboard_port"])
+    with remote.connected(read_cluster(options)) as host:
+        remote.tunnel(host, options["dashboard_port"])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 
 from raylite._base.validators import show
-from raylite._ops.launcher import shell_checks, wheels
+from raylite._ops.launcher import wheels
 from raylite._ops.launcher.document import Document, Value
 from raylite._ops.launcher.ssh import Login
 
@@ -43,9 +45,20 @@ _TOP = """
     docker cluster_synced_files available_node_types head_node_type head_node worker_nodes
     no_restart
 """
-_HOMES = dict.fromkeys(_TOP.split(), "at the top level") | {
+_PLACES = dict.fromkeys(_TOP.split(), "at the top level") | {
     key: f"under {section}" for section, keys in _SECTIONS.items() for key in keys.split()
 }
+_DROPPED_FLAGS = {  # Of `ray start`. The hosts leave them out.
+    "--autoscaling-config": "There is no autoscaler: `raylite up` starts the workers itself.",
+    "--block": "A start command must return, and the node runs on without it.",
+}
+# `ray start` or `ray stop` by a path, or under a program that drops the variables by which `ray`
+# means raylite. Such a `ray stop` would end the user's Ray clusters.
+_REAL_RAY = re.compile(
+    r"(?m)^[^#\n]*?(?<![\w.-])("
+    r"(?:(?:sudo|doas|su|runuser|ssh|docker|podman|systemd-run|env +-i)\s[^#;&|\n]*?(?<![\w.-])"
+    r"|[^\s#]*/(?=ray ))(ray(?:lite)? +(?:start|stop))\b)"
+)
 _DEFAULT_WHEELS = ("wheelhouse", "dist")
 
 
@@ -59,11 +72,11 @@ class Role:
 class Cluster:
     path: str
     name: str
-    head: str  # As the workers reach it.
-    head_outside: str  # As this machine does.
+    head: str  # The head's address for the workers.
+    head_outside: str  # The head's address for the launching machine.
     workers: list[str]
     login: Login
-    mounts: dict[str, str]  # Paths here, by their paths on the hosts.
+    mounts: dict[str, str]  # Paths on the launching machine, by their paths on the hosts.
     rsync_options: list[str]
     initialization_commands: list[str]
     head_role: Role
@@ -72,12 +85,12 @@ class Cluster:
     python: str
     extras: list[str]
     uses_index: bool
-    uses_tls: bool | None  # None leaves it to the start commands.
+    uses_tls: bool | None  # None leaves the choice to the start commands.
     warnings: list[str]
 
 
 def read(path: str, name: str | None, is_for_up: bool, wheel_folder: str | None = None) -> Cluster:
-    """Only `up` needs the files that it sends, so their loss does not keep `down` from working."""
+    """Only `up` needs the mounts and wheels to exist, so `down` works after they have gone."""
     document = Document(path)
     top = _section(document.root, _TOP)
     provider, auth, own = (_section(top[key], keys) for key, keys in _SECTIONS.items())
@@ -106,12 +119,12 @@ def read(path: str, name: str | None, is_for_up: bool, wheel_folder: str | None 
         extras=[each.matching(NAME, "an extra, such as tune") for each in own["extras"].items()],
         uses_index=own["use_index"].flag(),
         uses_tls=None if own["tls"].is_empty else own["tls"].flag(),
-        warnings=document.finish(),  # Last, when all has been read.
+        warnings=document.finish(),  # Last, so that every mistake has been noted.
     )
 
 
 def _section(value: Value, keys: str) -> dict[str, Value]:
-    return value.section(keys.split(), _HOMES)
+    return value.section(keys.split(), _PLACES)
 
 
 def _note_unused(top: dict[str, Value], provider: dict[str, Value]) -> None:
@@ -192,13 +205,13 @@ def _host(value: Value) -> str:
 
 class _Files:
     def __init__(self, path: str) -> None:
-        self.home = os.path.dirname(os.path.abspath(path))
+        self.folder = os.path.dirname(os.path.abspath(path))
 
     def find(self, value: Value, must_exist: bool = True) -> str | None:
         """A relative path starts at the working directory, as in Ray, or else beside the file."""
         if not (text := os.path.expanduser(value.text("a path"))):
             return None
-        places = [os.path.abspath(text), os.path.normpath(os.path.join(self.home, text))]
+        places = [os.path.abspath(text), os.path.normpath(os.path.join(self.folder, text))]
         if found := next(filter(os.path.exists, places), None):
             return found
         if must_exist:
@@ -219,7 +232,7 @@ def _login(auth: dict[str, Value], files: _Files) -> Login:
     accepts_new = auth["ssh_accept_new_host_keys"].flag()
     known_hosts = files.find(auth["ssh_known_hosts"], must_exist=not accepts_new)
     if known_hosts is None and (text := auth["ssh_known_hosts"].text("a path")):
-        known_hosts = os.path.join(files.home, os.path.expanduser(text))  # ssh will make it.
+        known_hosts = os.path.join(files.folder, os.path.expanduser(text))  # ssh creates the file.
     return Login(
         user=user,
         port=port,
@@ -244,9 +257,11 @@ def _mounts(value: Value, files: _Files, must_exist: bool) -> dict[str, str]:
 
 
 def _roles(top: dict[str, Value]) -> tuple[Role, Role, list[str]]:
-    checker = shell_checks.Checker()
-    commands = {key: checker.read(top[key]) for key in top if key.endswith("_commands")}
-    checker.finish()
+    commands = {
+        key: [text for value in top[key].items() if (text := _command(value))]
+        for key in top
+        if key.endswith("_commands")
+    }
     head, worker = (
         Role(
             commands["setup_commands"] + commands[f"{role}_setup_commands"],
@@ -257,9 +272,34 @@ def _roles(top: dict[str, Value]) -> tuple[Role, Role, list[str]]:
     return head, worker, commands["initialization_commands"]
 
 
+def _command(value: Value) -> str:
+    """bash judges the syntax. What a command does, such as its flags, is judged on the host."""
+    text = value.text("a command")
+    if bash := shutil.which("bash"):
+        done = subprocess.run(
+            [bash, "-n", "-O", "extglob"], input=text, capture_output=True, errors="replace"
+        )
+        if done.returncode:
+            problem = re.sub(r"^.*?line \d+: ", "", done.stderr.partition("\n")[0])
+            value.mistake(
+                f"bash cannot read this command: {problem}. Check its quotes and brackets."
+            )
+    if re.search(r"\\[ \t]+\n", text):
+        value.mistake("A backslash here is followed by spaces, so it joins no lines. Remove them.")
+    if found := _REAL_RAY.search(text):
+        value.mistake(
+            f"`{found[1]}` could run Ray itself, or nodes that `raylite down` would not find. "
+            f"Write plain `{found[2]}`."
+        )
+    for flag, reason in _DROPPED_FLAGS.items():
+        if re.search(rf"\bray(lite)? start\b.*\s{flag}\b", text, re.DOTALL):
+            value.warn(f"raylite ignores {flag}. {reason}")
+    return text
+
+
 def _wheel_folder(value: Value, files: _Files) -> str | None:
     if value.is_empty:
-        folders = [os.path.join(files.home, name) for name in _DEFAULT_WHEELS]
+        folders = [os.path.join(files.folder, name) for name in _DEFAULT_WHEELS]
         return next((folder for folder in folders if not wheels.problem_with(folder)), None)
     if (folder := files.find(value)) and (problem := wheels.problem_with(folder)):
         value.mistake(problem)

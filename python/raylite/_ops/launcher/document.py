@@ -1,15 +1,13 @@
-"""A YAML file as values that know their lines. Reading on after a mistake finds all the others."""
+"""A YAML file as values that know their lines. Mistakes are collected and reported together."""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection
-from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from raylite._base import yaml_files
-from raylite._base.extras import import_extra
 from raylite._base.validators import show, suggest
 
 _MERGE = "tag:yaml.org,2002:merge"
@@ -22,33 +20,13 @@ class Document:
         self.path = path
         self._mistakes: dict[tuple[int, str], None] = {}
         self._warnings: dict[str, int] = {}
-        roots = [Value(self, "the file", node) for node in self._compose()]
+        nodes = yaml_files.compose(yaml_files.read(path, "cluster's file"), path, "launcher")
+        roots = [Value(self, "the file", node) for node in nodes]
         if not (roots := [root for root in roots if not root.is_empty]):
             raise ValueError(f"{path} is empty. It needs at least `provider`, with `head_ip`.")
         for other in roots[1:]:
             other.mistake("A second document starts here. Give each cluster a file of its own.")
         self.root = roots[0]
-
-    def _compose(self) -> list[Any]:
-        try:
-            yaml = import_extra("yaml", "Reading a cluster's file", "launcher")
-        except ModuleNotFoundError as error:
-            raise ValueError(str(error)) from None
-        text = yaml_files.tidy(yaml_files.read_text(self.path, "cluster's file"))
-        with suppress(ValueError):  # JSON may be indented with tabs, and YAML may not.
-            json.loads(text)
-            text = text.replace("\t", " ")
-        try:
-            return list(yaml.compose_all(text, yaml.SafeLoader))
-        except yaml.YAMLError as error:
-            message = yaml_files.describe_error(error, self.path)
-            if "'`'" in message:
-                message += " Remove the ``` lines, or quote a value that starts with one."
-            elif (start := getattr(error, "context_mark", None)) is not None:
-                message += f" Check the quotes, brackets and indents from line {start.line + 1} on."
-            elif "tabs" not in message:
-                message += " Check its indent, and quote a value that holds `: ` or starts with *."
-            raise ValueError(message) from None
 
     def mistake(self, line: int, text: str) -> None:
         self._mistakes[line, text] = None
@@ -68,7 +46,7 @@ class Document:
 
 
 class Value:
-    """A part of the file, which may be absent. If it is of the wrong kind, it reads as absent."""
+    """A part of the file, which may be absent. A part of the wrong kind reads as absent."""
 
     def __init__(self, document: Document, name: str, node: Any, line: int = 1) -> None:
         self.name = name
@@ -103,7 +81,7 @@ class Value:
         return bool(self._node.id == kind)
 
     def text(self, expected: str = "text") -> str:
-        """As it is written: YAML would make a number of 10.10, and False of a user named no."""
+        """Return the text as written: YAML would make a number of 10.10, and False of `no`."""
         if not self._is("scalar", expected):
             return ""
         if "\0" in self._node.value:
@@ -141,7 +119,7 @@ class Value:
         return [item for value in inner for item in value.items(depth + 1)]
 
     def pairs(self, depth: int = 0) -> dict[str, Value]:
-        """A value's line is then its key's."""
+        """Return a mapping's values by key. Each value takes the line number of its key."""
         if depth > _MAX_DEPTH:
             self.mistake(f"{self.name} holds itself. Remove the alias.")
             return {}
@@ -161,18 +139,18 @@ class Value:
                 own[name].line = key.line
         return merged | own
 
-    def section(self, known: Collection[str], homes: dict[str, str]) -> dict[str, Value]:
-        """Return a value for each known key. `homes` says where keys that are misplaced belong."""
+    def section(self, known: Collection[str], places: dict[str, str]) -> dict[str, Value]:
+        """Return a value for each known key. `places` says where keys that are misplaced belong."""
         found = self.pairs()
         for name, value in list(found.items()):
-            if name in known or name.startswith("x-"):  # A place for anchors.
+            if name in known or name.startswith("x-"):  # Keys with x- hold anchors.
                 continue
-            if name in homes:
-                hint = f"It belongs {homes[name]}: check its indent."
+            if name in places:
+                hint = f"It belongs {places[name]}: check its indent."
             else:
                 hint = suggest(name, known)
-                # Read as what was meant, it is checked too, and is not also reported as missing.
-                if meant := re.fullmatch(r"Did you mean '(.*)'\?", hint):
-                    found.setdefault(meant[1], value)
+                # The value is checked under the nearest key, which is then not reported as missing.
+                for meant in get_close_matches(name, sorted(known), n=1):
+                    found.setdefault(meant, value)
             value.mistake(f"{show(name)} is no key of {self.name}. {hint}")
         return {key: found.get(key) or Value(self._document, key, None, self.line) for key in known}

@@ -20,7 +20,7 @@ def down(cluster: Cluster, workers_only: bool) -> str:
 
         head = host(cluster.head)
         progress.each([head], lambda _: head.connect(to_change=True))
-        # The head also knows those that have left the file since the last `up`.
+        # The head also knows the workers that have left the file since the last `up`.
         names = dict.fromkeys([*cluster.workers, *head.record.get("workers", ())])
         progress.each([host(name) for name in names if name != cluster.head], _stop_worker)
         if not workers_only and head.name not in progress.failures:
@@ -45,6 +45,6 @@ def _stop_worker(host: Host) -> None:
 
 
 def _stop_head(host: Host) -> None:
-    """Without its journal, the next cluster begins empty."""
+    """Remove the journal too, so that the next cluster begins empty."""
     _stop(host)
     host.connection.run("remove the head's journal", f"rm -rf {host.path('journal')}")

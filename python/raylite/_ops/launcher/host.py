@@ -15,12 +15,14 @@ from typing import Any
 
 from raylite._ops.launcher.config import Cluster
 from raylite._ops.launcher.progress import Progress
-from raylite._ops.launcher.scripts import END, REPLY
 from raylite._ops.launcher.ssh import Connection, HostFailure
+
+END = "raylite-exit-code "  # Starts the last line of a step's output.
+REPLY = "raylite-reply "  # Starts a line of JSON, by which a step returns a value.
 
 _RECORD_VERSION = 1
 _SHOWN_LINES = 40
-_LOCK_S = 3  # A connection that has just ended may not have let go yet.
+_LOCK_S = 3  # A connection that has just ended may still hold the lock on its host.
 
 
 class Host:
@@ -32,10 +34,10 @@ class Host:
         self.connection = Connection(cluster.login, cluster.head_outside if self.is_head else name)
         self.home = self.folder = self.token = ""
         self.is_prepared = False
-        self.record: dict[str, Any] = {}  # What `up` has done here.
+        self.record: dict[str, Any] = {}  # What `up` has done on this host.
 
     def connect(self, to_change: bool = False) -> None:
-        """Of all who mean to change the host, one at a time is let in."""
+        """Open the connection and read the host's record. `to_change` takes the host's lock."""
         self.begin("Connecting", is_shown=False)
         # The colons of an IPv6 address would split the path in PATH.
         place = f".raylite/clusters/{self.cluster.name}/{self.name.replace(':', '_')}"
@@ -82,13 +84,13 @@ class Host:
         self.progress.begin(self.name, step, is_shown)
 
     def write(self, files: Mapping[str, str]) -> None:
-        """Each appears whole, private, and by way of no command line."""
+        """Write files atomically and privately, with their contents in no command line."""
         lines = ["umask 077", f"cd {self.path()}", "mkdir -p bin lib"]
         for name, text in files.items():
             lines.append(f"printf %s {shlex.quote(text)} >{name}.new")
             lines += [f"chmod 700 {name}.new"] if text.startswith("#!") else []
             move = f"mv -f {name}.new {name}"
-            # The others are written again by the next run, but a new token would lock nodes out.
+            # The next run rewrites other files, but a lost token would lock running nodes out.
             lines += ["sync token.new", move, "sync ."] if name == "token" else [move]
         self.connection.run(f"write to {self.folder}", "\n".join(lines))
 
@@ -109,10 +111,10 @@ class Host:
         return f"cd && exec {self.path('run')} {kind} {shlex.quote(command)} {self.connection.pid}"
 
     def step(self, title: str, command: str, is_bare: bool = False) -> Any:
-        """Run a command as the file's commands run, and return its reply if it makes one.
+        """Run a command as the file's commands run, and return the command's reply, if any.
 
         Args:
-            title: The subject of a sentence, in case it fails.
+            title: Names the command at the start of an error message.
             is_bare: Leaves the cluster's Python out of PATH.
         """
         script = self.wrap("bare" if is_bare else "step", command) + "\n"
@@ -153,13 +155,15 @@ class Host:
 
     def ask(self, title: str, *arguments: str) -> Any:
         """Run an action of `bootstrap` with the cluster's Python."""
-        python = f'"$(<{self.path("python")})"'
-        return self.step(title, f"{python} {self.path('bootstrap.py')} {shlex.join(arguments)}")
+        return self.step(title, self._action(*arguments))
 
     def stop_nodes(self) -> bool:
-        """Return whether any was running."""
+        """Stop the cluster's nodes on this host, and return whether any was running."""
         if not self.is_prepared:
             return False
         self.note(nodes=None)
-        script = f'said=$(ray stop) || exit; [[ $said != *Stopped* ]] || echo "{REPLY}true"'
-        return bool(self.step("`raylite stop`", script))
+        # With no raylite installed, the listing fails and `ray stop` has nothing to do.
+        return bool(self.step("`raylite stop`", f"{self._action('ids')} 2>/dev/null; ray stop"))
+
+    def _action(self, *arguments: str) -> str:
+        return f'"$(<{self.path("python")})" {self.path("bootstrap.py")} {shlex.join(arguments)}'

@@ -1,7 +1,7 @@
 """Brings a host's files, Python and packages to what the file asks, doing only what is not done.
 
-The host's record holds a digest of each step that has succeeded. That of a command covers all the
-commands before it, so after a change or a failure the work goes on from that point.
+The host's record holds a digest of each step that has succeeded. A command's digest covers all
+the earlier commands, so after a change or a failure the work goes on from that point.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from raylite._ops.launcher import rsync, wheels
 from raylite._ops.launcher.host import Host
 from raylite._ops.launcher.ssh import HostFailure
 
-_reading = threading.Lock()  # One host's thread reads the files, and the others use its result.
+_reading = (
+    threading.Lock()
+)  # One host's thread reads the files, and other threads reuse the digests.
 
 
 def digest(*parts: object) -> str:
@@ -28,7 +30,7 @@ def digest(*parts: object) -> str:
 
 
 def abridge(command: str) -> str:
-    """Its first line, without the passwords that URLs and variables may hold."""
+    """Return a command's first line, without the passwords that URLs and variables may hold."""
     first, newline, _ = command.partition("\n")
     first = re.sub(r"(?<=://)[^\s/]*@", "***@", first)
     first = re.sub(r"(?i)((?:password|token|secret|key)=)\S+", r"\1***", first)
@@ -117,7 +119,7 @@ def _install(host: Host, folder: str, facts: dict[str, Any], may_replace: bool) 
     with _reading:
         digests = {file: _file_digest(os.path.join(folder, file)) for file in files}
     sent = host.record.get("sent", {})
-    if sent != digests:  # Setup commands may want the others, whether or not raylite is new.
+    if sent != digests:  # Setup commands may need the other wheels, even if raylite's is old.
         new = [file for file in files if sent.get(file) != digests[file]]
         host.begin(f"Sending {len(new)} wheel{'s' * (len(new) != 1)}", is_shown=bool(new))
         old = [host.path(f"wheels/{file}") for file in sent if file not in digests]

@@ -9,18 +9,24 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 from raylite._base.commands import Failure
 from raylite._base.text import safe
-
-if TYPE_CHECKING:
-    from raylite._ops.launcher.host import Host
+from raylite._ops.launcher.ssh import Connection
 
 _AT_ONCE = 32
 _REMINDER_S = 15.0
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
-_LINK_TOKEN = re.compile(r"(?<=#token=)\w+")  # The dashboard's, which a command may print.
+_LINK_TOKEN = re.compile(r"(?<=#token=)\w+")  # The dashboard's token, in a printed link.
+
+
+class _Host(Protocol):
+    name: str
+    connection: Connection
+
+
+H = TypeVar("H", bound=_Host)
 
 
 class Progress:
@@ -51,7 +57,7 @@ class Progress:
         self._steps.pop(name, None)
 
     def output(self, name: str, line: str) -> str:
-        """Take a line that a host printed, and return it as it may be shown."""
+        """Note a line that a host printed, and return the line with its secrets masked."""
         for secret in self._secrets:
             line = line.replace(secret, "***")
         line = safe(_LINK_TOKEN.sub("***", _COLOURS.sub("", line)).expandtabs())
@@ -60,8 +66,8 @@ class Progress:
             self.say(name, f"| {line}")
         return line
 
-    def each(self, hosts: Iterable[Host], work: Callable[[Host], None]) -> None:
-        """Begin in this order. A host that fails is noted in `failures`, and the others go on."""
+    def each(self, hosts: Iterable[H], work: Callable[[H], None]) -> None:
+        """Run `work` for each host, in threads. Errors go in `failures`, and stop no other host."""
         hosts = list(hosts)
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
@@ -88,7 +94,7 @@ class Progress:
             parts = [f"{name}: {text}" for name, text in sorted(self.failures.items())]
             raise Failure("\n\n".join([title, *parts]))
 
-    def _attempt(self, host: Host, work: Callable[[Host], None]) -> None:
+    def _attempt(self, host: H, work: Callable[[H], None]) -> None:
         try:
             work(host)
         except (Failure, OSError) as error:

@@ -8,13 +8,8 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from raylite._ops.launcher.host import Host
-
-END = "raylite-exit-code "
-REPLY = "raylite-reply "
+from raylite._ops.launcher.host import END, Host
 
 _ENV = r"""
 if [[ -z $_raylite_is_bare && -s $_raylite/python ]]; then
@@ -41,7 +36,7 @@ export _raylite_command=$2 _raylite_is_bare= _raylite_end=
 if [[ $1 == user ]]; then
     export RAYLITE_ADDRESS=$_raylite/session
 else
-    # tee outlasts the connection, so that what a step leaves in the background can still write.
+    # tee outlasts the connection, so that a step's background processes can still write.
     _raylite_end=$'\n'{shlex.quote(END)}
     exec </dev/null > >(trap '' HUP PIPE; umask 077; exec tee "$_raylite/step.log" 2>/dev/null) 2>&1
 fi
@@ -92,7 +87,7 @@ def files(host: Host, head_ip: str, uses_login_shell: bool) -> dict[str, str]:
     variables = f"export RAY_HEAD_IP={shlex.quote(head_ip)} RAYLITE_HOST={shlex.quote(host.name)}"
     if host.cluster.uses_tls is not None:
         variables += f" RAYLITE_TLS={host.cluster.uses_tls:d}"
-    # As under Ray. Debian's .bashrc, where conda sets itself up, does nothing without -i.
+    # Ray uses these flags too. Debian's .bashrc, where conda sets itself up, needs -i.
     flags = "--login -i" if uses_login_shell else ""
     return {
         "env": f"{place}\n{variables}{_ENV}",

@@ -1,7 +1,7 @@
 """One connection to a host, through the system's `ssh`, which all commands for that host share.
 
-The connection's own command reads a pipe from this process. So it ends, and frees its lock on the
-host, however this process does.
+The connection's own command reads a pipe from this process. So the connection ends, and frees
+its lock on the host, even if this process is killed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from raylite._base.commands import Failure
 _CONNECT_S = 15
 _LOGIN_S = 60
 _CLOSE_S = 2
-_MAX_FOLDER_BYTES = 60  # ssh adds to it, and a socket's path is short.
+_MAX_FOLDER_BYTES = 60  # Of the control socket's folder. A socket's whole path has 108 bytes.
 _HELLO = "raylite-hello "
 _REMEDIES = {
     "HAS CHANGED": "Its host key is not the one on record. If you know why, remove the old one "
@@ -55,7 +55,7 @@ class Login:
     accepts_new_keys: bool
 
     def command(self) -> list[str]:
-        """These come before the user's own configuration of ssh, and so win over it."""
+        """Return ssh with its options, which win over the user's own configuration of ssh."""
         words = ["ssh"]
         settings: dict[str, object] = {
             "BatchMode": "yes",
@@ -94,7 +94,7 @@ class Connection:
     def open(self, script: str) -> str:
         """Connect, and run a line of `sh` that sets $hello, which is returned.
 
-        The descriptors that it opens stay open for as long as the connection does.
+        The descriptors that the line opens stay open for as long as the connection does.
         """
         script += f'; echo; echo "{_HELLO}$$ $hello"; exec cat >/dev/null'
         proxy = self._login.proxy_command
@@ -110,7 +110,7 @@ class Connection:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
-                    start_new_session=True,  # Ctrl-C is for the commands.
+                    start_new_session=True,  # Ctrl-C must end the commands, not the connection.
                 )
         assert master.stdout is not None
         timer = threading.Timer(_LOGIN_S, master.terminate)
@@ -138,7 +138,7 @@ class Connection:
 
     @property
     def client(self) -> list[str]:
-        """An `ssh` that uses this connection, and cannot make another if this one has ended."""
+        """An `ssh` command that uses this connection, and fails once the connection has ended."""
         self._check_is_open()
         settings = "ControlMaster=no", "ProxyCommand=false", "ClearAllForwardings=yes"
         options = [word for each in (*settings, "LogLevel=ERROR") for word in ("-o", each)]
@@ -149,7 +149,7 @@ class Connection:
         return subprocess.Popen(words, **popen)
 
     def run(self, purpose: str, script: str, source: IO[bytes] | None = None) -> str:
-        """Return what a script of `sh` prints. With no `source`, it is in no command line."""
+        """Return what a script of `sh` prints. With no `source`, the script goes by stdin."""
         script = f"echo {_HELLO}\nset -e\n{script}\n"
         command = "exec sh -s" if source is None else f"exec sh -c {shlex.quote(script)}"
         pipe = subprocess.PIPE
@@ -161,20 +161,20 @@ class Connection:
         return os.fsdecode(output).partition(f"{_HELLO.strip()}\n")[2]
 
     def check_is_alive(self, exit_code: int) -> None:
-        """A command's 255 may be its own, or ssh's."""
+        """Raise if the connection has ended. An exit code of 255 may be a command's, or ssh's."""
         self._check_is_open()
         if exit_code == 255 and self._control("check").returncode:
             raise HostFailure("The ssh connection was lost. Run the command again.", self._errors())
 
     def forward(self, port: int, host: str, host_port: int) -> bool:
-        """Make a port of this machine's loopback lead there. Return whether that port was free."""
+        """Forward a loopback port to `host`. Return whether the local port was free."""
         target = f"[{host}]" if ":" in host else host
         return not self._control(
             "forward", "-L", f"127.0.0.1:{port}:{target}:{host_port}"
         ).returncode
 
     def host_name(self) -> str:
-        """The name or address that ssh dials, which differs if it was given an alias."""
+        """Return the name or address that ssh dials, with any alias resolved."""
         done = subprocess.run(
             [*self._login.command(), "-G", "--", self.address], capture_output=True
         )
@@ -187,7 +187,7 @@ class Connection:
         return HostFailure("The ssh connection was lost.", self._errors())
 
     def close(self) -> None:
-        """Any thread may call this. The commands that are running end."""
+        """End the connection and the commands that use it. Any thread may call this."""
         with self._guard:
             master, self._master, self._is_closed = self._master, None, True
             if master is not None:

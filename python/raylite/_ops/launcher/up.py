@@ -20,7 +20,7 @@ from raylite._ops.launcher.ssh import HostFailure, require_program
 
 _JOIN_S = 20  # For a start command that returns before its node has joined.
 _REJOIN_S = 10
-_FORGET_S = 15  # A head counts a node that stopped while it was away, until that times out.
+_FORGET_S = 15  # A restarted head lists a node that has stopped, until the node times out.
 
 Nodes = list[dict[str, Any]]
 
@@ -35,7 +35,7 @@ class Choices:
 
 
 def up(cluster: Cluster, choices: Choices) -> str:
-    """Return a summary. If any host fails, raise that when the others are up."""
+    """Return a summary. A host's failure is raised once the other hosts are up."""
     if cluster.mounts:
         require_program("rsync", "rsync")
     with ExitStack() as cleanup:
@@ -50,7 +50,7 @@ class _Launch:
         self._progress = Progress(choices.show_output)
         self._head = self._host(cluster.head)
         self._head_ip = cluster.head
-        if cluster.head_outside == cluster.head:  # Only this machine knows its aliases for ssh.
+        if cluster.head_outside == cluster.head:  # Workers do not know this machine's ssh aliases.
             self._head_ip = self._head.connection.host_name()
         self._head_is_settled = threading.Event()
         self._head_address: str | None = None
@@ -113,7 +113,7 @@ class _Launch:
             files["token"] = f"{host.token}\n"
         host.write(files)
         host.is_prepared = True
-        if host.is_head:  # Before they start, so that `down` knows them even if this run is cut.
+        if host.is_head:  # Record the workers first, so that `down` finds them after a crash.
             host.note(workers=sorted({*host.record.get("workers", ()), *self._cluster.workers}))
         if choices.redo_setup:
             host.note(initialization=[], setup=[])
@@ -130,13 +130,13 @@ class _Launch:
         nodes: Nodes = []
         reason = self._change(host, wanted)
         if reason is None or self._choices.no_restart:
-            nodes = self._survey(host, 0)
+            nodes = self._check_nodes(host, 0)
             ids = [node["id"] for node in nodes]
-        else:  # They may be cut off from their head, and slow to answer.
+        else:  # Only list the nodes: they may be cut off from their head, and slow to answer.
             ids = host.ask("The check of its nodes", "ids")
         is_running = bool(ids)
         if reason is None and is_running:
-            nodes = self._survey(host, _REJOIN_S) if _problem(nodes) else nodes
+            nodes = self._check_nodes(host, _REJOIN_S) if _problem(nodes) else nodes
             reason = self._fault(host, nodes)
 
         if is_running and reason is None:
@@ -156,7 +156,7 @@ class _Launch:
         return nodes
 
     def _change(self, host: Host, wanted: str) -> str | None:
-        """Why nodes that are running there, however well, are not those that are wanted."""
+        """Return why the host's nodes must restart even if they are healthy, or None."""
         started = host.record.get("nodes")
         if self._choices.restart_only:
             return "of --restart-only"
@@ -170,7 +170,7 @@ class _Launch:
         if len(nodes) < host.record["nodes"]["count"]:
             return "a node of it has ended"
         if (problem := _problem(nodes)) and host.is_head:
-            # It may only be busy, and all work that it holds would be lost.
+            # The head may only be busy, and a restart would lose all its work.
             raise HostFailure(f"{problem} To restart the cluster, pass --restart-only.")
         return problem and "its node is out of touch with the head"
 
@@ -180,7 +180,7 @@ class _Launch:
             host.write({"token": f"{self._head.token}\n", "head_address": self._head_address})
         for command in commands:
             host.step(f"The start command `{abridge(command)}`", command)
-        if not (nodes := self._survey(host, _JOIN_S)):
+        if not (nodes := self._check_nodes(host, _JOIN_S)):
             raise HostFailure(
                 "The start commands left no node running. One of them must run `ray start` or "
                 "`raylite start`, and not through a service manager."
@@ -190,7 +190,7 @@ class _Launch:
             self._progress.say(host.name, "The head is up" if host.is_head else "Joined")
         return nodes
 
-    def _survey(self, host: Host, patience_s: float) -> Nodes:
+    def _check_nodes(self, host: Host, patience_s: float) -> Nodes:
         nodes: Nodes = host.ask("The check of its nodes", "nodes", str(patience_s))
         return nodes
 
@@ -207,18 +207,18 @@ class _Launch:
                 host.connect(to_change=True)
                 if host.stop_nodes():
                     self._progress.say(host.name, "Stopped, because it has left the file")
-            except HostFailure as error:  # Often that is why it was taken out.
+            except HostFailure as error:  # A host often leaves the file because it is dead.
                 self._progress.say(host.name, f"It has left the file, and was not stopped. {error}")
 
         self._progress.each(map(self._host, former), retire)
         self._progress.each([head], lambda _: head.note(workers=sorted(cluster.workers)))
 
     def _members(self) -> dict[str, dict[str, float]]:
-        """The head has the last word on who has joined."""
+        """Return the resources of each node that the head lists, and fail hosts that it lacks."""
         self._head.begin("Counting the nodes", is_shown=False)
         deadline = time.monotonic() + _FORGET_S
         while True:
-            nodes = self._survey(self._head, 0)
+            nodes = self._check_nodes(self._head, 0)
             if not nodes or _problem(nodes):
                 raise HostFailure(_problem(nodes) or "The head has ended since it started.")
             members: dict[str, dict[str, float]] = nodes[0]["members"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from itertools import product
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from raylite._base.extras import import_extra
 from raylite._base.version import __version__
 
 _VERSION = __version__.partition("+")[0]
@@ -14,19 +15,19 @@ _VERSION = __version__.partition("+")[0]
 class Wheel(NamedTuple):
     file: str
     project: str
-    version: str
+    version: Any  # A packaging.version.Version.
     tags: set[str]
 
 
 def problem_with(folder: str) -> str | None:
-    """Hosts get the launcher's own version, since the two must understand each other."""
+    """Say why a folder will not do. Hosts need the launcher's own version of raylite."""
     try:
         ours = [wheel for wheel in _wheels_in(folder) if wheel.project == "raylite"]
     except OSError as error:
         return f"Cannot list {folder}: {error.strerror}. Name a folder that holds wheels."
     if any(map(_is_ours, ours)):
         return None
-    versions = ", ".join(sorted({wheel.version for wheel in ours}))
+    versions = ", ".join(map(str, sorted({wheel.version for wheel in ours})))
     others = f", only of {versions}" if versions else ""
     return (
         f"{folder} has no wheel of raylite {_VERSION}{others}. Put one there for each kind of "
@@ -44,7 +45,10 @@ def choose(folder: str, tags: list[str]) -> list[str]:
     fitting = [wheel for wheel in _wheels_in(folder) if wheel.tags & ranks.keys()]
     best = min(
         filter(_is_ours, fitting),
-        key=lambda wheel: ("+" in wheel.version, min(ranks.get(t, len(tags)) for t in wheel.tags)),
+        key=lambda wheel: (
+            bool(wheel.version.local),
+            min(ranks.get(t, len(tags)) for t in wheel.tags),
+        ),
         default=None,
     )
     if best is None:
@@ -57,14 +61,14 @@ def describe(folder: str) -> str:
 
 
 def _is_ours(wheel: Wheel) -> bool:
-    return wheel.project == "raylite" and wheel.version.partition("+")[0] == _VERSION
+    return wheel.project == "raylite" and wheel.version.public == _VERSION
 
 
 def _wheels_in(folder: str) -> list[Wheel]:
     found = []
-    for file in sorted(os.listdir(folder)):
-        parts = file.removesuffix(".whl").split("-")
-        if file.endswith(".whl") and len(parts) in (5, 6):
-            tags = product(*(part.split(".") for part in parts[-3:]))
-            found.append(Wheel(file, parts[0].lower(), parts[1], set(map("-".join, tags))))
+    for file in sorted(name for name in os.listdir(folder) if name.endswith(".whl")):
+        utils = import_extra("packaging.utils", "Choosing wheels", "launcher")
+        with suppress(ValueError):  # pip would not install a file with such a name.
+            project, version, _, tags = utils.parse_wheel_filename(file)
+            found.append(Wheel(file, project, version, set(map(str, tags))))
     return found

@@ -1,6 +1,6 @@
-"""Every other rank reports to rank 0, proving the token, and stays until that hangs up.
+"""Every other rank reports to rank 0, proving the token, and stays until rank 0 hangs up.
 
-So the command starts only on a whole cluster, and however rank 0 ends, the others know at once.
+So the command starts only on a whole cluster, and the other ranks know at once when rank 0 ends.
 """
 
 from __future__ import annotations
@@ -15,32 +15,32 @@ from raylite._base.commands import Failure
 from raylite._base.notices import say
 from raylite._core.node.loop import Loop, Turn
 from raylite._daemon.net.listener import Listener
-from raylite._ops.slurm.rendezvous import Invitation
+from raylite._ops.slurm.rendezvous import Rendezvous
 from raylite._ops.slurm.step import Step
 from raylite._protocol import handshake
 
 _POLL_S = 0.1
 _NOTICE_S = 10.0
-_BROADCAST_S = 2.0  # Between tries.
+_BROADCAST_S = 2.0  # Between tries of sbcast.
 _DIAL_S = 10.0
-_FAREWELL_S = 20.0
+_RELEASE_S = 20.0
 _LISTED = 10
 
 
-class RollCall:
-    """Rank 0's side."""
+class Barrier:
+    """Rank 0's side of the barrier."""
 
-    def __init__(self, step: Step, invitation: Invitation, timeout_s: float, use_tls: bool) -> None:
+    def __init__(self, step: Step, rendezvous: Rendezvous, timeout_s: float, use_tls: bool) -> None:
         self._step = step
-        self._invitation = invitation
+        self._rendezvous = rendezvous
         self._timeout_s = timeout_s
         self._use_tls = use_tls
         self._sockets: list[socket.socket] = []
         self._missing = set(range(1, step.rank_count))
         self._problems: list[str] = []
 
-    def hold(self, ip: str, token: bytes, head: str | None) -> None:
-        """Return once all have joined that head. With none, they only learn that they can go."""
+    def wait(self, ip: str, token: bytes, head: str | None) -> None:
+        """Return once every rank has joined `head`. With no head, the ranks are only to exit."""
         self._loop = Loop()
         credentials = handshake.Credentials(token, self._use_tls, is_acceptor=True)
         port = addresses.listen(ip, 0)
@@ -48,20 +48,20 @@ class RollCall:
         try:
             where = ip, port.getsockname()[1]
             contents = {"rank_0": where, "head": head, "totals": self._step.totals}
-            is_shared = self._invitation.publish({**contents, "token": token.hex()})
+            is_shared = self._rendezvous.publish({**contents, "token": token.hex()})
             self._started_at, self._has_said = time.monotonic(), False
             self._broadcast_at = self._started_at + _NOTICE_S * is_shared
             self._tick()
             self._loop.run(Turn())
         finally:
             listener.close()
-            self._invitation.withdraw()
+            self._rendezvous.withdraw()
         if self._problems:
             raise Failure("\n".join(["The command was not run.", *self._problems[:_LISTED]]))
 
-    def dismiss(self) -> None:
-        """Wait until they have cleaned up, since Slurm may kill them when this rank exits."""
-        deadline = time.monotonic() + _FAREWELL_S
+    def release(self) -> None:
+        """Let the other ranks go and await their cleanup: Slurm may kill them when rank 0 exits."""
+        deadline = time.monotonic() + _RELEASE_S
         for sock in self._sockets:
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_WR)
@@ -85,7 +85,7 @@ class RollCall:
         ranks = ", ".join(map(str, sorted(self._missing)[:_LISTED]))
         who = f"{len(self._missing)} of the {self._step.rank_count} ranks ({ranks})"
         if waited_s > self._timeout_s:
-            advice = advice_on(self._invitation)
+            advice = advice_on(self._rendezvous)
             self._problems.insert(0, f"{who} did not report in {self._timeout_s:g} s. {advice}")
             self._loop.stop()
             return
@@ -94,17 +94,17 @@ class RollCall:
             say(f"Still waiting for {who}, for up to {self._timeout_s:g} s.")
         if now >= self._broadcast_at and not self._step.has_one_machine:
             self._broadcast_at = now + _BROADCAST_S
-            self._invitation.broadcast()
+            self._rendezvous.broadcast()
         self._loop.later(_POLL_S, self._tick)
 
 
-def await_invitation(step: Step, invitation: Invitation, timeout_s: float) -> dict[str, Any]:
+def await_rendezvous(step: Step, rendezvous: Rendezvous, timeout_s: float) -> dict[str, Any]:
     deadline = time.monotonic() + timeout_s
-    while (contents := invitation.read()) is None:
+    while (contents := rendezvous.read()) is None:
         if time.monotonic() > deadline:
             raise Failure(
                 f"Rank {step.rank}, on {step.machine}, had no word from rank 0 in {timeout_s:g} s. "
-                f"{advice_on(invitation)}"
+                f"{advice_on(rendezvous)}"
             )
         time.sleep(_POLL_S)
     return contents
@@ -113,7 +113,7 @@ def await_invitation(step: Step, invitation: Invitation, timeout_s: float) -> di
 def report(
     step: Step, contents: dict[str, Any], problem: str | None, timeout_s: float, use_tls: bool
 ) -> socket.socket:
-    """Return a socket that becomes readable when this rank is to go."""
+    """Report to rank 0, and return a socket that becomes readable when this rank is to exit."""
     credentials = handshake.Credentials(bytes.fromhex(contents["token"]), use_tls)
     hello = {"rank": step.rank, "machine": step.machine, "problem": problem and problem[:4000]}
     deadline = time.monotonic() + timeout_s
@@ -121,7 +121,7 @@ def report(
         try:
             return handshake.dial(tuple(contents["rank_0"]), credentials, hello, _DIAL_S)[0]
         except OSError as error:
-            # Among thousands, a handshake may be cut short or slow.
+            # Among thousands of ranks, a handshake may be cut short or slow.
             is_worth_retrying = isinstance(error, TimeoutError | handshake.HandshakeError)
             is_worth_retrying &= not getattr(error, "is_final", False)
             if not is_worth_retrying or time.monotonic() > deadline:
@@ -132,10 +132,10 @@ def report(
         time.sleep(_POLL_S)
 
 
-def advice_on(invitation: Invitation) -> str:
+def advice_on(rendezvous: Rendezvous) -> str:
     advice = (
         "Every task of the step must run this command, and see the file "
-        f"{invitation.shared_path} or get it from sbcast. Name a folder that they share with "
+        f"{rendezvous.shared_path} or get it from sbcast. Name a folder that they share with "
         "--shared-dir, or allow more time with --timeout."
     )
-    return " ".join([advice, *invitation.problems.values()])
+    return " ".join([advice, *rendezvous.problems.values()])

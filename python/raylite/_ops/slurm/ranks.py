@@ -1,4 +1,4 @@
-"""One task's life. Rank 0 is the head and runs the command, and the others join it meanwhile."""
+"""What one Slurm task does. Rank 0 starts the head and runs the command, and other ranks join."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from raylite._base.tokens import head_token
 from raylite._client import launch
 from raylite._client.jobs.inheritance import FILE_VARIABLE, lead_to, lifeline
 from raylite._ops.slurm import barrier
-from raylite._ops.slurm.rendezvous import Invitation
+from raylite._ops.slurm.rendezvous import Rendezvous
 from raylite._ops.slurm.step import Step
 
 _ANSWER_S = 30.0
@@ -43,14 +43,14 @@ class Rank:
         self._cleanup = ExitStack()
 
     def run(self, command: list[str]) -> int:
-        """Return the exit code. It is 0 in other ranks, so that srun's is the command's."""
+        """Return the command's exit code in rank 0, and 0 elsewhere, so that srun passes it on."""
         _handle(_ENDING, lambda number, _: sys.exit(128 + number))
-        _handle(_WARNING, signal.SIG_IGN)  # The node inherits that. Slurm may signal it too.
+        _handle(_WARNING, signal.SIG_IGN)  # Inherited by the daemon, which Slurm may signal too.
         base = temp_root(self._options["_temp_dir"])
-        self._invitation = Invitation(self._step, self._settings["shared_dir"], base)
+        self._rendezvous = Rendezvous(self._step, self._settings["shared_dir"], base)
         with self._cleanup:
             try:
-                self._cleanup.callback(self._invitation.withdraw)
+                self._cleanup.callback(self._rendezvous.withdraw)
                 self._root = self._cleanup.enter_context(_own_folder(base, self._step))
                 return self._follow() if self._step.rank else self._lead(command)
             finally:
@@ -61,7 +61,7 @@ class Rank:
         token, token_file = head_token(self._root, f"{self._root}/cluster_token")
         ip = self._ip() or addresses.default_ip()
         step.ask_for_totals()
-        call = barrier.RollCall(step, self._invitation, settings["timeout"], settings["tls"])
+        all_ranks = barrier.Barrier(step, self._rendezvous, settings["timeout"], settings["tls"])
         try:
             cluster, _ = launch.head_settings(
                 self._root,
@@ -73,26 +73,26 @@ class Rank:
             session, address = self._start_node(cluster, ip)
         except _CANNOT_START:
             if step.rank_count > 1:
-                self._cleanup.callback(call.dismiss)
+                self._cleanup.callback(all_ranks.release)
                 with suppress(Failure):
-                    call.hold(ip, token, None)
+                    all_ranks.wait(ip, token, None)
             raise
         if step.rank_count > 1:
-            self._cleanup.callback(call.dismiss)
-            call.hold(ip, token, address)
+            self._cleanup.callback(all_ranks.release)
+            all_ranks.wait(ip, token, address)
         say(_describe(session, address))
         return _run_command(command, session)
 
     def _follow(self) -> int:
         step, timeout_s = self._step, self._settings["timeout"]
-        contents = barrier.await_invitation(step, self._invitation, timeout_s)
+        contents = barrier.await_rendezvous(step, self._rendezvous, timeout_s)
         step.totals, problem = contents["totals"], None
         if step.has_node and contents["head"] is not None:
             try:
                 self._join(contents)
             except _CANNOT_START as error:
                 problem = str(error)
-        # The descriptor closes with this process, after all else.
+        # The socket closes only as this process exits, which tells rank 0 that cleanup is done.
         fd = barrier.report(step, contents, problem, timeout_s, self._settings["tls"]).detach()
         _handle(_ENDING, signal.SIG_IGN)  # The command may need this node to save its work.
         with suppress(OSError):
@@ -137,7 +137,7 @@ class Rank:
 def _own_folder(base: str, step: Step) -> Iterator[str]:
     """A temp folder that no other job's `init` or `raylite stop` looks in.
 
-    It is locked for as long as it has its name, so those of killed jobs can be told and removed.
+    The folder is locked while in use, so an unlocked one is a killed job's and is removed.
     """
     for old in glob.glob(f"{glob.escape(base)}/slurm-*-rank*"):
         with suppress(OSError), _locked(old) as fd:
@@ -187,7 +187,7 @@ def _run_command(command: list[str], session: Session) -> int:
     lead_to(session, variables)
     early: list[int] = []
     _handle(_ENDING + _WARNING, lambda number, _: early.append(number))
-    has_terminal = os.isatty(0)  # Under `srun --pty`, it must stay in the foreground.
+    has_terminal = os.isatty(0)  # Under `srun --pty`, the command must stay in the foreground.
     try:
         process = subprocess.Popen(
             command, env=variables, start_new_session=not has_terminal, preexec_fn=lifeline()

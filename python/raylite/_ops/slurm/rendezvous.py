@@ -1,6 +1,6 @@
 """Gets the head's address and the token from rank 0 to the other ranks, in a private file.
 
-The file goes in a folder that they share. Where that fails, `sbcast` copies it to each machine.
+The file goes in a folder that the ranks share. Failing that, `sbcast` copies it to each machine.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ _PREFIX = ".raylite-slurm-"
 _STALE_S = 24 * 3600
 
 
-class Invitation:
+class Rendezvous:
     def __init__(self, step: Step, shared_folder: str, own_folder: str) -> None:
         """`own_folder` is private, and has the same path on every machine."""
         self.shared_path = f"{shared_folder}/{_PREFIX}{step.name}"
-        self.problems: dict[str, str] = {}  # With each way of sending or reading it.
+        self.problems: dict[str, str] = {}  # By the way of sending or reading the file.
         self._step = step
         self._own_path = f"{own_folder}/{_PREFIX}{step.name}"
         self._source = f"{self._own_path}.source"
         self._broadcast: subprocess.Popen[str] | None = None
 
     def publish(self, contents: dict[str, Any]) -> bool:
-        """Return whether every rank should find it now."""
+        """Write the file, and return whether every rank should find it without sbcast."""
         _write(self._own_path if self._step.has_one_machine else self._source, contents)
         if self._step.has_one_machine:
             return True
@@ -65,11 +65,11 @@ class Invitation:
 
     def read(self) -> dict[str, Any] | None:
         for path in (self._own_path, self.shared_path):
-            with suppress(OSError):  # NFS remembers that a file was missing, until this.
+            with suppress(OSError):  # Opening the folder makes NFS forget that a file was missing.
                 os.close(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
             if os.path.exists(path):
                 try:
-                    return dict(json.loads(join_token("", path)))  # That checks owner and mode.
+                    return dict(json.loads(join_token("", path)))  # Checks the owner and mode.
                 except (TokenError, ValueError) as error:  # sbcast may be in mid-write.
                     self.problems[path] = str(error)
         return None
@@ -87,7 +87,7 @@ class Invitation:
 
 
 def _write(path: str, contents: dict[str, Any]) -> None:
-    """The file appears whole, and holds nothing until it is known to be closed to others."""
+    """Write atomically, and only once the file is known to be closed to other users."""
     for old in glob.glob(f"{glob.escape(os.path.dirname(path))}/{_PREFIX}*"):  # Of killed jobs.
         with suppress(OSError):
             info = os.lstat(old)

@@ -1,7 +1,7 @@
-"""What Slurm has told this task about its job step, and the node that follows from that.
+"""What Slurm has told this task about its job step, and the options of the node to start.
 
 A machine gets one node, from its first task, with the CPUs of all its tasks. But where GPUs are
-bound to tasks, no task can reach another's, so each starts a node of its own.
+bound to tasks, no task can reach another's GPUs, so each starts a node of its own.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Step:
         self.totals: list[int] | None = None  # CPUs, MiB and machines, from `ask_for_totals`.
 
     def ask_for_totals(self) -> None:
-        """No variable has the memory that srun itself was given. One rank asks for all."""
+        """Ask scontrol for the step's memory, which no variable holds. Only rank 0 asks."""
         command = "scontrol", "show", "step", self.id
         with suppress(OSError, subprocess.SubprocessError):
             done = subprocess.run(command, input=b"", capture_output=True, timeout=_SCONTROL_S)
@@ -57,7 +57,7 @@ class Step:
                 self.totals = [max(int(match[1]), 1), int(mib), max(int(match[4]), 1)]
 
     def take_all_cpus(self) -> None:
-        """Undo the binding of this task to its own CPUs, if its node stands for the others too."""
+        """Undo this task's binding to its own CPUs, if its node uses other tasks' CPUs too."""
         is_masked = self._variables.get("SLURM_CPU_BIND_TYPE", "").startswith("mask_cpu")
         if is_masked and self._tasks_here > self._sharers:
             cpus = set(os.sched_getaffinity(0))
@@ -97,7 +97,7 @@ class Step:
         if self.totals is not None:
             all_cpus, all_mib, machines = self.totals
             if all_mib not in (per_node * machines, per_cpu * all_cpus):
-                # It may be by machine or by CPU, which differ only if machines have unequal CPUs.
+                # The total may be per machine or per CPU, so take the smaller share.
                 limits_mib = [all_mib // machines // self._sharers, all_mib * cpus // all_cpus]
         free = MemoryGauge().available_bytes() // self._sharers
         return min([free, *(mib << 20 for mib in limits_mib if mib)])

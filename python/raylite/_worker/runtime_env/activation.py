@@ -1,4 +1,4 @@
-"""A worker's side: it enters the environment that its node has set up, before any task."""
+"""Makes a worker enter the environment that its node has set up, before any task."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from raylite._protocol.runtime_env import EMPTY_LAYOUT, SPEC_VARIABLE
+from raylite._protocol.runtime_env import EMPTY_CONTEXT, SPEC_VARIABLE
 
 if TYPE_CHECKING:
     from raylite._client.runtime import Runtime
@@ -17,14 +17,15 @@ _HOOK = "worker_process_setup_hook"
 def activate(runtime: Runtime, variables: dict[str, str]) -> list[str]:
     """Return the folders that must stay at the front of `sys.path`.
 
-    They get there only now, so that a user's queue.py cannot stand in for Python's in a template.
+    The folders are added only after the fork, so that a user's queue.py cannot stand in for
+    Python's in the fork server.
     """
-    layout: dict[str, Any] = runtime.node["layout"] or EMPTY_LAYOUT
-    step = f"a worker could not enter {layout['folder']}"
+    context: dict[str, Any] = runtime.node["layout"] or EMPTY_CONTEXT
+    step = f"a worker could not enter {context['folder']}"
     try:
-        if layout["folder"] is not None:
-            os.chdir(layout["folder"])
-        first = _arrange_imports(layout)
+        if context["folder"] is not None:
+            os.chdir(context["folder"])
+        first = _arrange_imports(context)
         step = f"its {_HOOK} failed"
         if _HOOK in variables.get(SPEC_VARIABLE, ""):
             _run_hook(variables[SPEC_VARIABLE], first)
@@ -37,14 +38,14 @@ def activate(runtime: Runtime, variables: dict[str, str]) -> list[str]:
     return first
 
 
-def _arrange_imports(layout: dict[str, Any]) -> list[str]:
+def _arrange_imports(context: dict[str, Any]) -> list[str]:
     given = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
-    if layout["modules"]:
-        os.environ["PYTHONPATH"] = os.pathsep.join(layout["modules"] + given)
-    first = [*layout["modules"], *map(os.path.abspath, given)]
-    if layout["command"]:
+    if context["modules"]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(context["modules"] + given)
+    first = [*context["modules"], *map(os.path.abspath, given)]
+    if context["command"]:
         # A py_executable need not be of the virtual environment.
-        first += [each for each in layout["packages"] if each not in sys.path] + sys.path
+        first += [each for each in context["packages"] if each not in sys.path] + sys.path
     sys.path[:] = dict.fromkeys(first + sys.path)
     return first
 

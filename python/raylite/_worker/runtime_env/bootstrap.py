@@ -1,13 +1,13 @@
-"""A script that makes a template or a worker of another interpreter, which need not have raylite.
+"""A script that runs a fork server or a worker in an interpreter that need not have raylite.
 
 Its arguments are the node's version of Python, the folders in which the node has each of `SHARED`,
-and "check", "template" or "worker". Any Python 3 must be able to get as far as the first check.
+and "check", "fork-server" or "worker". Any Python 3 must be able to get as far as the first check.
 """
 
 import os
 import sys
 
-# These must be the node's, whichever the interpreter has: pickles and shared memory depend on them.
+# These packages must be the node's own copies, since pickles and shared memory depend on them.
 SHARED = ("cloudpickle", "setproctitle", "raylite")
 
 
@@ -25,14 +25,14 @@ def main() -> None:
     from raylite._worker import fork_server
     from raylite._worker import main as worker
 
-    if role == "template":
+    if role == "fork-server":
         fork_server.main([sys.executable, "-u", *sys.orig_argv[1:-1], "worker"])
     elif role == "worker":
         worker.main()
 
 
 def _import_from(folder: str, name: str) -> None:
-    """Import a package without bringing the rest of its folder into sight."""
+    """Import a package without making the rest of its folder importable."""
     from importlib.machinery import PathFinder
     from importlib.util import module_from_spec
 

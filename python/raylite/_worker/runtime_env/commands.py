@@ -16,7 +16,7 @@ _LINE_LENGTH = 280  # All the shown lines must fit in a message to the daemon.
 
 
 class SetupError(Exception):
-    """Its text is the rest of a sentence, and says all."""
+    """The message continues "A runtime_env could not be set up on NODE: "."""
 
 
 class Commands:
@@ -53,5 +53,5 @@ class Commands:
 
 
 def _log(line: str) -> None:
-    with suppress(OSError, UnicodeError):  # The error that matters may be of the same full disk.
+    with suppress(OSError, UnicodeError):  # A full disk must not hide the installer's error.
         print(line)

@@ -1,4 +1,4 @@
-"""Virtual environments. Each lies over the node's own, whose packages it sees and never changes."""
+"""Builds virtual environments, which see the node's own packages and never change them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def site_folder(folder: str) -> str:
 
 
 def node_packages() -> list[str]:
-    """Identify what an install may have relied on, and so left out."""
+    """List the node's packages: an install skips those that it finds, so it depends on them."""
     found = [glob.glob(f"{glob.escape(folder)}/*.*-info") for folder in _node_folders()]
     return [sys.executable, sys.version, *sorted(each for paths in found for each in paths)]
 
@@ -66,7 +66,7 @@ class Installer:
         for wheel in wheels:
             name = "-".join(os.path.basename(wheel).split("-")[:2]).lower()
             if f"{name}.dist-info" not in map(str.lower, os.listdir(site_folder(folder))):
-                # pip took the node's copy of that version for the same, which it need not be.
+                # pip skipped the wheel because the node has that version, whose files may differ.
                 self._run(command, "install", "--force-reinstall", "--no-deps", "--no-index", wheel)
         if self._config.get(f"{self._tool}_check"):
             self._run(command, "check")
@@ -74,13 +74,13 @@ class Installer:
     def _create(self, folder: str) -> None:
         venv.EnvBuilder(symlinks=True).create(folder)
         self._python = f"{folder}/bin/python"
-        # addsitedir reads their .pth files too, on which editable installs depend.
+        # addsitedir reads the folders' .pth files too, on which editable installs depend.
         lines = [f"import site; site.addsitedir({each!a})\n" for each in _node_folders()]
         with open(f"{site_folder(folder)}/~raylite-node.pth", "w") as file:
             file.writelines(lines)
 
     def _write(self, path: str, lines: list[str]) -> str:
-        with open(path, "w", encoding="utf-8-sig") as file:  # Or pip decodes by the locale.
+        with open(path, "w", encoding="utf-8-sig") as file:  # With no BOM, pip uses the locale.
             file.writelines(f"{line}\n" for line in lines)
         return path
 

@@ -1,7 +1,7 @@
 """The process that sets up one environment on a node, for its daemon.
 
-It asks the daemon for packages, says what it is doing, and hands over the locks of the cache's
-entries, followed by the layout or by what went wrong.
+The process asks the daemon for packages, reports its progress, and hands over the locks of the
+cache's entries. Its last message is the environment's context, or what went wrong.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from raylite._client.runtime_env import archives, requirements
 from raylite._client.runtime_env.fields import NODE_FOLDER, PACKAGE_URI
 from raylite._client.runtime_env.submission import SPEC_VERSION
 from raylite._protocol import control
-from raylite._protocol.runtime_env import EMPTY_LAYOUT, INSTALLERS
+from raylite._protocol.runtime_env import EMPTY_CONTEXT, INSTALLERS
 from raylite._worker.runtime_env import bootstrap
 from raylite._worker.runtime_env.commands import Commands, SetupError
 
@@ -70,27 +70,27 @@ class _Setup:
         spec = self._spec
         if spec["version"] != SPEC_VERSION:
             raise SetupError("a later release of raylite has described it. Upgrade this node.")
-        layout = dict(EMPTY_LAYOUT)
+        context = dict(EMPTY_CONTEXT)
         folders = []
         if "working_dir" in spec:
             folders.append(self._folder(spec["working_dir"], is_working_dir=True))
-            layout["folder"] = self._commands.folder = folders[0]
+            context["folder"] = self._commands.folder = folders[0]
             self._commands.variables[requirements.WORKING_DIR_VARIABLE] = folders[0]
         wheels = [uri for uri in spec.get("py_modules", ()) if uri.endswith(".whl")]
         folders += [self._folder(uri) for uri in spec.get("py_modules", ()) if uri not in wheels]
-        layout["modules"] = folders
+        context["modules"] = folders
         python, venv = spec.get("py_executable"), None
         if wheels or any(name in spec for name in INSTALLERS):
             from raylite._worker.runtime_env.installers import site_folder
 
             venv = self._venv(wheels)
-            layout["packages"] = [site_folder(venv)]
+            context["packages"] = [site_folder(venv)]
             python = python or shlex.quote(f"{venv}/bin/python")
         if python is not None:
-            layout["command"] = self._template_command(python, venv, "template")
+            context["command"] = self._interpreter_command(python, venv, "fork-server")
         if "py_executable" in spec:
             self._commands.begin(f"trying its py_executable, {python}")
-            command = self._template_command(spec["py_executable"], venv, "check")
+            command = self._interpreter_command(spec["py_executable"], venv, "check")
             self._commands.run(f"its py_executable, {python},", command)
         self._commands.begin("making room in the cache")
         try:
@@ -99,7 +99,7 @@ class _Setup:
             raise SetupError(f"{error}.") from None
         for name, fd in self._cache.locks.items():
             control.send(self._socket, ("lock", name, name.startswith(JOB_PREFIX)), [fd])
-        return layout
+        return context
 
     def _tell(self, kind: str, text: str) -> None:
         control.send(self._socket, (kind, text))
@@ -122,7 +122,7 @@ class _Setup:
             self._commands.begin("unpacking its files")
             archives.unpack(package, folder)
 
-        if is_working_dir:  # Tasks write there, so each job gets a copy of its own.
+        if is_working_dir:  # Tasks write in working_dir, so each job gets a copy of its own.
             return self._cache.obtain(as_working_dir, unpack, may_change=True)
         return self._cache.obtain(as_modules, unpack)
 
@@ -166,8 +166,8 @@ class _Setup:
             self._tell("has_job_files", key)
         return self._cache.obtain(key, build)
 
-    def _template_command(self, python: str, venv: str | None, role: str) -> list[str]:
-        """`python` is for a shell to read, as in Ray. It starts where the workers will."""
+    def _interpreter_command(self, python: str, venv: str | None, role: str) -> list[str]:
+        """`python` is a line of shell, as in Ray, and runs in the workers' working directory."""
         folders = []
         for name in bootstrap.SHARED:
             found = find_spec(name)
@@ -175,7 +175,7 @@ class _Setup:
             folders.append(os.path.dirname(os.path.dirname(found.origin)))
         script = f"cd {shlex.quote(self._commands.folder)} || exit\n"
         if _is_bare_uv_run(python.split()):
-            python += " python"  # Given a script, uv would look for a project around that.
+            python += " python"  # Given a script, uv would look for a project beside the script.
         if venv is not None:
             script += f'export VIRTUAL_ENV={shlex.quote(venv)}; PATH="$VIRTUAL_ENV/bin:$PATH"\n'
         script += f'export PYTHONUNBUFFERED="${{PYTHONUNBUFFERED:-raylite}}"\nexec {python} "$@"'

@@ -12,16 +12,15 @@ from typing import NoReturn
 from raylite._base.commands import Failure
 from raylite._base.validators import suggest
 from raylite._ops.launcher.config import Cluster
-from raylite._ops.launcher.host import Host
+from raylite._ops.launcher.host import REPLY, Host
 from raylite._ops.launcher.progress import Progress
-from raylite._ops.launcher.scripts import REPLY
 from raylite._ops.launcher.ssh import HostFailure
 
 DASHBOARD_PORT = 8265
 
 
 @contextmanager
-def visit(cluster: Cluster, name: str | None = None) -> Iterator[Host]:
+def connected(cluster: Cluster, name: str | None = None) -> Iterator[Host]:
     """Connect to a host, by default the head."""
     (host,) = _hosts(cluster, name or cluster.head, Progress())
     try:
@@ -94,7 +93,7 @@ def _inside(host: Host, command: str) -> str:
 
 
 def _tmux(host: Host) -> str:
-    """A server for this cluster alone, since a window gets the variables of its server."""
+    """Each cluster has its own tmux server, since a window gets its server's variables."""
     return f"tmux -L raylite-{host.cluster.name}"
 
 
@@ -115,7 +114,7 @@ def on_hosts(cluster: Cluster, name: str | None, work: Callable[[Host], None]) -
 
 
 def tunnel(host: Host, port: int | None) -> NoReturn:
-    """Lead a port of this machine to the head's dashboard, until Ctrl-C."""
+    """Forward a port of this machine to the head's dashboard, until Ctrl-C."""
     _require_node(host)
     address = f"RAYLITE_ADDRESS={host.path('session')}"
     command = f'facts=$({address} raylite dashboard --json) && echo "{REPLY}$facts"'
@@ -144,7 +143,7 @@ def _require_node(host: Host) -> None:
 
 
 def _free_port(port: int) -> int:
-    """Return the port, or any for 0, if nothing listens there; and otherwise 0."""
+    """Return the port, or any for 0, if nothing listens on that port; and otherwise 0."""
     try:
         with socket.create_server(("127.0.0.1", port)) as probe:
             return int(probe.getsockname()[1])
