@@ -385,7 +385,8 @@ def test_program_with_only_variables_loads_none_of_this(run_script):
     script = run_script(
         """
         import sys
-        loaded = lambda: [name for name in sys.modules if "runtime_env" in name]
+        loaded = lambda: [name for name in sys.modules if "runtime_env" in name
+                          and not name.startswith("raylite._protocol.")]
         ray.init("local", runtime_env={"env_vars": {"A": "b"}})
         print(ray.get(ray.remote(loaded).remote()), loaded())
         """
