@@ -16,6 +16,7 @@ from raylite._api.objects import (
 )
 from raylite._api.remote import remote
 from raylite._base.version import __version__
+from raylite._client import ray_alias as _ray_alias
 from raylite._client.generators import DynamicObjectRefGenerator, ObjectRefGenerator
 from raylite._core.client.refs import ObjectRef
 from raylite.actor import get_actor, kill, method
@@ -65,9 +66,18 @@ _LAZY_NAMES = {
     "_by_stable_name": "raylite._core.serialization.stable_names",
     "Executor": "raylite._api.parallel.executor",
     "map": "raylite._api.parallel.mapping",
-    "profile": "raylite._api.timeline",
-    "timeline": "raylite._api.timeline",
+    "profile": "raylite._api.profiling",
+    "timeline": "raylite.util.state._timeline",
 }
+
+
+def _install_ray_alias() -> None:
+    from raylite.compat import install
+
+    install()
+
+
+_ray_alias.install = _install_ray_alias
 
 if _typing.TYPE_CHECKING:
     from raylite import cluster_utils as cluster_utils
@@ -81,8 +91,8 @@ if _typing.TYPE_CHECKING:
     from raylite import util as util
     from raylite._api.parallel.executor import Executor as Executor
     from raylite._api.parallel.mapping import map as map
-    from raylite._api.timeline import profile as profile
-    from raylite._api.timeline import timeline as timeline
+    from raylite._api.profiling import profile as profile
+    from raylite.util.state._timeline import timeline as timeline
 else:
 
     def __getattr__(name):

@@ -10,11 +10,10 @@ from typing import Any, NoReturn
 from raylite import exceptions
 from raylite._base.validators import nonempty_text, suggest
 from raylite._client import actor_interface, definitions
-from raylite._client import runtime as _runtime
 from raylite._client.actor_interface import Interface
 from raylite._client.definitions import setting
 from raylite._client.options import actor_resources, check_actor_options, check_method_options
-from raylite._client.runtime import Runtime
+from raylite._client.runtime import Runtime, current_runtime, require_runtime
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.submission import Invoker, Target
 from raylite.remote_function import _Configured
@@ -103,7 +102,7 @@ class ActorClass:
         interface = self._interfaces[settings]
 
         definition = target.defined()
-        runtime = _runtime.require()
+        runtime = require_runtime()
         name = options.get("name")
         full_name = None if name is None else _full_name(runtime, name, options.get("namespace"))
         refs = runtime.client.refs
@@ -196,7 +195,7 @@ class ActorHandle:
             raise AttributeError(name)
         interface = self.__interface
         if name.startswith("__ray_"):
-            from raylite.compat._actor_methods import with_ray_methods
+            from raylite._client.builtin_methods import with_ray_methods
 
             interface = with_ray_methods(interface.data)
         if name not in interface.methods:
@@ -270,7 +269,7 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     """Return a handle to the actor of this name, by default in this job's namespace."""
     if not name:
         raise ValueError(f"get_actor() needs an actor's name, but got {name!r}.")
-    runtime = _runtime.require()
+    runtime = require_runtime()
     full_name = _full_name(runtime, name, namespace)
     holder = runtime.client.refs.fresh()
     found = runtime.client.request("find_actor", holder.binary(), full_name)
@@ -291,12 +290,12 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
             "a task, use cancel()."
         )
     ref = vars(actor)["_ActorHandle__ref"]
-    _runtime.require().client.tell("kill_actor", ref.binary(), bool(no_restart))
+    require_runtime().client.tell("kill_actor", ref.binary(), bool(no_restart))
 
 
 def exit_actor() -> NoReturn:
     """End the actor that calls this, for good. Its exit handlers run."""
-    runtime = _runtime.current
+    runtime = current_runtime()
     if runtime is None or runtime.worker is None or runtime.worker.actor is None:
         raise TypeError("exit_actor() was called outside an actor. Call it from one's method.")
     runtime.worker.exit_actor("it called exit_actor().")

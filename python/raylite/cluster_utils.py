@@ -14,9 +14,9 @@ from raylite._base.addresses import parse_address
 from raylite._base.notices import say
 from raylite._base.sessions import Session, temp_root
 from raylite._base.validators import show
-from raylite._client import launch
-from raylite._client import runtime as _runtime
+from raylite._client import connecting, discovery, launch, node_settings
 from raylite._client.init_options import check_init_options, wants_dashboard
+from raylite._client.runtime import current_runtime
 
 __all__ = ["Cluster", "Node"]
 
@@ -53,7 +53,7 @@ class Node:
     @property
     def node_id(self) -> str:
         """A node that was declared dead and has joined again has a new id."""
-        return str(launch.node_record(self._session).get("node_id", self._first_id))
+        return str(discovery.node_record(self._session).get("node_id", self._first_id))
 
     @property
     def unique_id(self) -> str:
@@ -77,7 +77,7 @@ class Node:
             os.kill(self.pid, signal.SIGCONT)  # A test may have paused it.
 
     def _has_driver(self) -> bool:
-        runtime = _runtime.current
+        runtime = current_runtime()
         is_attached = runtime is not None and runtime.session.path == self._session.path
         return is_attached and self._is_running()
 
@@ -148,12 +148,12 @@ class Cluster:
         check_init_options(options)
         root = temp_root(options["_temp_dir"])
         if is_head:
-            cluster = launch.head_settings(root, port=port, **settings)[0]
+            cluster = node_settings.head_settings(root, port=port, **settings)[0]
         else:
             assert self._address is not None
             head = parse_address(self._address)
             cluster = {**self._head_settings, "role": "node", "head": head, "redis": None}
-            cluster.update(port=launch.check_port(port), state_folder=None)
+            cluster.update(port=node_settings.check_port(port), state_folder=None)
 
         node = Node(*launch.start_node(options, cluster, self._shutdown_at_exit))
         if self._shutdown_at_exit and not self.list_all_nodes():
@@ -164,7 +164,7 @@ class Cluster:
         else:
             self.worker_nodes.add(node)
         if wants_dashboard(options):
-            from raylite.dashboard._start import start_on_node
+            from raylite._client.dashboard import start_on_node
 
             say(f"Dashboard: {start_on_node(node._session, options, sys.stderr)}")
         return node
@@ -186,7 +186,7 @@ class Cluster:
         if self.head_node is None:
             raise RuntimeError("This cluster has no head. Call add_node() first.")
         deadline, expected = time.monotonic() + timeout, len(self.list_all_nodes())
-        with lifecycle.visit(self.head_node._session) as runtime:
+        with connecting.observe(self.head_node._session) as runtime:
             while True:
                 nodes = runtime.client.request("nodes", timeout_s=max(timeout, 1))
                 if (count := sum(node["Alive"] for node in nodes)) == expected:
@@ -211,7 +211,7 @@ class Cluster:
         if os.getpid() != self._pid:
             return  # A forked child inherits the exit handler, but not the nodes.
         nodes = self.list_all_nodes()[::-1]
-        runtime = _runtime.current
+        runtime = current_runtime()
         if runtime is not None and any(runtime.session.path == n._session.path for n in nodes):
             lifecycle.shutdown()
         for node in nodes:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from raylite._client import runtime as _runtime
+from raylite._client.runtime import require_runtime
 from raylite.actor import ActorHandle
 
 if TYPE_CHECKING:
-    from raylite._worker.callees import Routine
-    from raylite._worker.main import Identity, Worker
+    from raylite._client.worker_context import ActorIdentity, WorkerContext
+    from raylite._core.client.execution import LoadedCallee
     from raylite.runtime_env import RuntimeEnv
 
 __all__ = ["RuntimeContext", "get_runtime_context"]
@@ -48,17 +48,17 @@ class RuntimeContext:
     """Answers for whichever thread or coroutine asks. Ids are hex strings."""
 
     def get_job_id(self) -> str:
-        return str(_runtime.require().job["job_id"])
+        return str(require_runtime().job["job_id"])
 
     def get_node_id(self) -> str:
-        return str(_runtime.require().node["node_id"])
+        return str(require_runtime().node["node_id"])
 
     def get_worker_id(self) -> str:
-        node = _runtime.require().node
+        node = require_runtime().node
         return f"{node['node_id'][:48]}{node['number']:08x}"
 
     def get_task_id(self) -> str | None:
-        task = _runtime.require().client.current_task()
+        task = require_runtime().client.current_task()
         return None if task is None else task.hex()
 
     def get_task_name(self) -> str | None:
@@ -71,7 +71,7 @@ class RuntimeContext:
 
     def get_actor_id(self) -> str | None:
         actor = _actor()
-        return None if actor is None else actor.binary.hex()
+        return None if actor is None else actor.actor_id.hex()
 
     def get_actor_name(self) -> str | None:
         """Return None outside an actor, and "" in one that has no name."""
@@ -79,7 +79,7 @@ class RuntimeContext:
         return None if actor is None else actor.name[1] if actor.name else ""
 
     def get_assigned_resources(self) -> dict[str, float]:
-        worker = _runtime.require().worker
+        worker = require_runtime().worker
         if worker is None:
             raise AssertionError("A driver has no resources. Ask from a task or an actor.")
         routine = worker.constructor or _routine()
@@ -90,7 +90,7 @@ class RuntimeContext:
 
     def get_node_labels(self) -> dict[str, str]:
         """Return this node's labels. A driver on a machine with no node gets none."""
-        node_id, nodes = self.get_node_id(), _runtime.require().client.request("nodes")
+        node_id, nodes = self.get_node_id(), require_runtime().client.request("nodes")
         return next((dict(node["Labels"]) for node in nodes if node["NodeID"] == node_id), {})
 
     def get_placement_group_id(self) -> str | None:
@@ -101,14 +101,14 @@ class RuntimeContext:
         return self.runtime_env.serialize()
 
     def get_session_name(self) -> str:
-        return _runtime.require().session.name
+        return require_runtime().session.name
 
     def is_local_mode(self) -> bool:
         """Return whether tasks and actors share the driver's process. Ray has no such method."""
-        return bool(_runtime.require().job.get("local_mode"))
+        return bool(require_runtime().job.get("local_mode"))
 
     def get_temp_dir(self) -> str:
-        return os.path.dirname(_runtime.require().session.path)
+        return os.path.dirname(require_runtime().session.path)
 
     def is_canceled(self) -> bool:
         """Return whether `cancel` has been called on the task or actor call that asks."""
@@ -122,13 +122,13 @@ class RuntimeContext:
 
     @property
     def namespace(self) -> str:
-        return str(_runtime.require().job["namespace"])
+        return str(require_runtime().job["namespace"])
 
     @property
     def gcs_address(self) -> str:
         """The address that `init` takes to attach to this cluster."""
-        runtime = _runtime.require()
-        return str(runtime.node.get("address") or runtime.session.path)
+        runtime = require_runtime()
+        return runtime.address
 
     @property
     def current_placement_group_id(self) -> _Id:
@@ -146,7 +146,7 @@ class RuntimeContext:
         from raylite._client.runtime_env.submission import public_fields
         from raylite.runtime_env import RuntimeEnv
 
-        return RuntimeEnv(_validate=False, **public_fields(_runtime.require()))
+        return RuntimeEnv(_validate=False, **public_fields(require_runtime()))
 
     @property
     def current_actor(self) -> ActorHandle:
@@ -154,7 +154,7 @@ class RuntimeContext:
         if actor is None:
             raise RuntimeError("current_actor exists only in an actor. Ask from one's method.")
         return ActorHandle(
-            _runtime.require().client.refs.from_binary(actor.binary), actor.interface
+            require_runtime().client.refs.from_binary(actor.actor_id), actor.interface
         )
 
     @property
@@ -185,7 +185,7 @@ class RuntimeContext:
 
 def get_runtime_context() -> RuntimeContext:
     """Return the context of the calling driver, task or actor."""
-    _runtime.require()
+    require_runtime()
     return RuntimeContext()
 
 
@@ -194,28 +194,28 @@ def get_gpu_ids() -> list[int] | list[str]:
 
     They are numbers, or, if the node was started with CUDA_VISIBLE_DEVICES, entries of that.
     """
-    worker = _runtime.require().worker
+    worker = require_runtime().worker
     return [] if worker is None else list(worker.gpu_ids)
 
 
-def _worker(what: str) -> Worker:
-    worker = _runtime.require().worker
+def _worker(what: str) -> WorkerContext:
+    worker = require_runtime().worker
     if worker is None:
         raise RuntimeError(f"{what} has no meaning in a driver. Ask from a task or an actor.")
     return worker
 
 
-def _actor() -> Identity | None:
-    worker = _runtime.require().worker
+def _actor() -> ActorIdentity | None:
+    worker = require_runtime().worker
     return None if worker is None else worker.actor
 
 
 def _group() -> tuple[bytes, int, bool] | None:
-    worker = _runtime.require().worker
+    worker = require_runtime().worker
     return None if worker is None else worker.group
 
 
-def _routine() -> Routine | None:
-    worker = _runtime.require().worker
+def _routine() -> LoadedCallee | None:
+    worker = require_runtime().worker
     call = None if worker is None else worker.current_call()
     return None if call is None else call.callee

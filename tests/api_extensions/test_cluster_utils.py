@@ -8,7 +8,7 @@ import pytest
 
 import raylite as ray
 from api.support import echo
-from raylite._client import launch
+from raylite._client import discovery
 from raylite._protocol import handshake
 from raylite.cluster_utils import Cluster
 from support import has_exited, wait_until
@@ -18,7 +18,7 @@ from support import has_exited, wait_until
 def test_links_are_encrypted_unless_the_head_says_otherwise(cluster, choice):
     head = cluster.add_node(num_cpus=0, **choice)
     for node in (head, cluster.add_node(num_cpus=0)):
-        port = launch.node_record(node._session)["port"]
+        port = discovery.node_record(node._session)["port"]
         with socket.create_connection(("127.0.0.1", port)) as sock:
             preamble = sock.recv(handshake._PREAMBLE.size, socket.MSG_WAITALL)
         assert handshake._PREAMBLE.unpack(preamble)[2] == (not choice)

@@ -17,7 +17,7 @@ import raylite as ray
 from api.support import Counter, call, echo
 from raylite import _cli
 from raylite._base.sessions import Session
-from raylite._client import launch
+from raylite._client import discovery
 from raylite._core.serialization.encoder import encode_plain
 from support import PATIENCE_S, has_exited, wait_until
 from support.commands import SMALL, Started
@@ -159,7 +159,7 @@ def test_stop_ends_only_the_nodes_that_it_recorded(machine, command, start_scrip
     stale = shutil.copytree(
         node.session, here.root / "session_0", ignore=shutil.ignore_patterns("socket")
     )
-    record = launch.node_record(Session(str(stale)))
+    record = discovery.node_record(Session(str(stale)))
     (stale / "node").write_bytes(encode_plain({**record, "pid": program.pid}))
     os.kill(node.pid, signal.SIGSTOP)
 

@@ -6,9 +6,10 @@ import re
 import pytest
 
 from raylite._base import validators
+from raylite._client.environment import check_env_vars
 from raylite._client.init_options import check_attach_options as attach
 from raylite._client.init_options import check_init_options as init
-from raylite._client.options import actor_resources, check_env_vars, task_resources
+from raylite._client.options import actor_resources, task_resources
 from raylite._client.options import check_actor_options as actor
 from raylite._client.options import check_method_options as method
 from raylite._client.options import check_task_options as task

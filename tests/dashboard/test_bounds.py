@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from raylite._client import runtime as _runtime
-from raylite._client.metrics_buffer import MAX_SERIES, OVERFLOW
 from raylite._daemon.head.documents import Documents
 from raylite._daemon.observe.metric_totals import Totals
+from raylite._protocol.metrics import MAX_SERIES, OVERFLOW
 from raylite.dashboard._history import History
 from raylite.tune import _bulletin
 from raylite.tune.trial import Trial

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from raylite._client import launch
+from raylite._client import discovery
 from support.waiting import has_exited, wait_until
 
 SMALL = "--node-ip-address=127.0.0.1", "--num-cpus=1", f"--object-store-memory={2**25}"
@@ -59,12 +59,12 @@ class Machine:
         """Return the message. No daemon may be left."""
         command = self.run("start", "--address", address, *SMALL, *flags, code=1)
         assert command.stdout == "" and "Traceback" not in command.stderr
-        assert not launch.standalone_sessions(str(self.root))
+        assert not discovery.standalone_sessions(str(self.root))
         return command.stderr
 
     def close(self):
-        sessions = launch.standalone_sessions(str(self.root))
-        pids = [record["pid"] for record in map(launch.node_record, sessions) if record]
+        sessions = discovery.standalone_sessions(str(self.root))
+        pids = [record["pid"] for record in map(discovery.node_record, sessions) if record]
         for pid in reversed(pids):
             if not has_exited(pid):
                 os.kill(pid, signal.SIGTERM)

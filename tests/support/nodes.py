@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-from raylite._api import lifecycle as _lifecycle
 from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
-from raylite._client import launch
+from raylite._client import connecting, discovery
 from raylite.exceptions import RayError
 from support import leaks, wait_until
 
 
 def counts(session_path):
     """Return one node's answer to the "counts" request."""
-    with _lifecycle.visit(Session(str(session_path))) as runtime:
+    with connecting.observe(Session(str(session_path))) as runtime:
         return runtime.client.request("counts", timeout_s=leaks.PATIENCE_S)
 
 
@@ -33,7 +32,7 @@ def check_nodes_are_empty(folder):
     """Fail if a running node still has anything but idle workers."""
     leaks.forget_definitions()
     for session in [Session(str(path.parents[1])) for path in daemon_logs(folder)]:
-        if session.is_live() and launch.node_record(session):
+        if session.is_live() and discovery.node_record(session):
             try:
                 _check_is_empty(session)
             except (ConnectionError, RayError):  # It must be on its way out, as after a drain.
@@ -41,7 +40,7 @@ def check_nodes_are_empty(folder):
 
 
 def _check_is_empty(session):
-    with _lifecycle.visit(session) as runtime:
+    with connecting.observe(session) as runtime:
         leaks.expect_nothing(
             lambda: {
                 (runtime.node["node_id"][:12], name): count

@@ -1,39 +1,27 @@
-"""`init` and `shutdown`, and how an address leads to a daemon."""
+"""`init`, `is_initialized` and `shutdown`."""
 
 from __future__ import annotations
 
 import atexit
-import os
-import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raylite import exceptions
 from raylite._base.green_threads import refuse_green_threads
 from raylite._base.limits import describe_failure
 from raylite._base.notices import say
-from raylite._base.sessions import Session, live_sessions, temp_root
 from raylite._base.version import __version__
-from raylite._client import launch
-from raylite._client import runtime as _runtime
-from raylite._client.init_options import check_attach_options, check_init_options, wants_dashboard
-from raylite._client.options import check_env_vars, is_plain_env
-from raylite._client.own_daemon import OwnDaemon
-from raylite._client.runtime import Runtime
-from raylite._protocol import control
-from raylite._protocol.runtime_env import SPEC_VARIABLE
-
-if TYPE_CHECKING:
-    from raylite._client.tooled_daemon import TooledDaemon
-
-_TOOL_VARIABLES = "RAYLITE_DAEMON_GDB", "RAYLITE_DAEMON_WRAP", "RAYLITE_DAEMON_PRINT_COMMAND"
-
-# A node to attach to, the head of a cluster with no node here, or None for a new local session.
-_Target = Session | tuple[str, int] | None
-
-VISIT_S = 30.0
+from raylite._client.init_options import check_init_options, wants_dashboard
+from raylite._client.runtime import (
+    Runtime,
+    connected_runtime,
+    current_runtime,
+    require_runtime,
+    runtime_lock,
+    set_auto_init,
+    set_current_runtime,
+)
 
 
 class RayContext(Mapping[str, Any]):
@@ -43,7 +31,7 @@ class RayContext(Mapping[str, Any]):
         self.dashboard_url: str = runtime.node["dashboard_url"]
         self.python_version = "{}.{}.{}".format(*sys.version_info)
         self.ray_version = __version__
-        address = runtime.node.get("address") or runtime.session.path
+        address = runtime.address
         self.address_info: dict[str, Any] = {
             "address": address,
             "gcs_address": address,
@@ -140,7 +128,7 @@ def init(
     }
     check_init_options(options)
     refuse_green_threads()
-    with _runtime.lock:
+    with runtime_lock():
         if is_initialized():
             if not ignore_reinit_error:
                 raise RuntimeError(
@@ -148,233 +136,49 @@ def init(
                     "ignore_reinit_error=True."
                 )
         else:
-            shutdown()  # What a dead daemon or a fork has left.
+            shutdown()  # Clears away the runtime of a dead daemon, or of a parent process.
             try:
-                _runtime.current = _open(address, options)
+                runtime = _connect(address, options)
             except (OSError, RuntimeError) as error:
                 if isinstance(error, ConnectionError):
                     raise
                 raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
+            set_current_runtime(runtime)
             if wants_dashboard(options):
-                from raylite.dashboard._start import start_for_driver
+                from raylite._client.dashboard import start_for_driver
 
-                start_for_driver(_runtime.current, options)
-        return RayContext(_runtime.require())
+                start_for_driver(runtime, options)
+        return RayContext(require_runtime())
 
 
 def is_initialized() -> bool:
     """Return whether this process is connected to a living node."""
-    return _runtime.current is not None and not _runtime.current.client.closed
+    return connected_runtime() is not None
 
 
 def shutdown(*, wait_for_processes: bool = False) -> None:
-    """End this job, and its node if `init` started that. It always waits for the processes."""
-    with _runtime.lock:
-        runtime = _runtime.current
+    """End this job, and its node if `init` started the node. Always wait for the processes."""
+    with runtime_lock():
+        runtime = current_runtime()
         if runtime is None or runtime.worker is not None:
             return
+        from raylite._client import connecting
+
         try:
             runtime.leave()
         finally:
-            _runtime.current = None
-            _close(runtime)
+            set_current_runtime(None)
+            connecting.disconnect(runtime)
 
 
-def find_cluster(address: str | None, temp_dir: str | None) -> Session | tuple[str, int]:
-    """Return what `visit` needs to reach a running cluster."""
-    target = _find(address or "auto", temp_dir)
-    if target is None:
-        raise ValueError("The address 'local' names no running cluster. Give HOST:PORT or auto.")
-    return target
+def _connect(address: str | None, options: dict[str, Any]) -> Runtime:
+    from raylite._client import connecting  # Daemons and workers import raylite, but not this.
 
+    if not options["local_mode"]:
+        return connecting.connect_driver(address, options)
+    from raylite._worker.local.runtime import LocalRuntime, local_options
 
-@contextmanager
-def visit(
-    target: Session | tuple[str, int],
-    temp_dir: str | None = None,
-    token_file: str | None = None,
-    timeout_s: float = VISIT_S,
-) -> Iterator[Runtime]:
-    """Attach to a cluster in order to ask it things, leaving this program's own link alone."""
-    options: dict[str, Any] = {"log_to_driver": False, "is_onlooker": True, "timeout_s": timeout_s}
-    cluster = _driver_settings(target, temp_dir, token_file)
-    if cluster is not None:  # Apart, or polling would prune the logs of sessions that matter.
-        options["_temp_dir"] = f"{temp_root(temp_dir)}/visits"
-        cluster["is_onlooker"] = True
-    runtime = _connect(target, options, cluster)
-    try:
-        yield runtime
-    finally:
-        _close(runtime)
-
-
-def _close(runtime: Runtime) -> None:
-    if runtime.daemon_pid is not None:
-        OwnDaemon(runtime, runtime.daemon_pid).close()
-        return
-    runtime.close()
-    if runtime.tool is not None:
-        runtime.tool.await_exit()
-
-
-def _open(address: str | None, options: dict[str, Any]) -> Runtime:
-    if options.get("local_mode"):
-        from raylite._worker.local.runtime import LocalRuntime, local_options
-
-        return _connect(None, local_options(address, options), None, LocalRuntime)
-    target = _find(address, options.get("_temp_dir"))
-    if target is not None:
-        check_attach_options(options)
-    cluster = _driver_settings(target, options.get("_temp_dir"))
-    runtime_env = options["runtime_env"] or {}
-    if "RAYLITE_JOB_SETTINGS" in os.environ:
-        from raylite._client.jobs.inheritance import inherit
-
-        options = {**options, **inherit(target)}
-    inherited = options.get("inherited", {})
-    if is_plain_env(runtime_env) and SPEC_VARIABLE not in inherited:
-        env_vars = {**inherited, **check_env_vars(runtime_env.get("env_vars"))}
-        return _connect(target, {**options, "env_vars": env_vars}, cluster)
-    from raylite._client.runtime_env.submission import Submission, read_spec
-
-    with Submission() as submission, ExitStack() as undo:
-        env_vars = submission.merge(inherited, runtime_env)
-        runtime = _connect(target, {**options, "env_vars": env_vars}, cluster)
-        undo.callback(_close, runtime)
-        submission.upload(runtime)
-        if read_spec(env_vars).get("config", {}).get("eager_install") is not False:
-            runtime.client.tell("prepare_runtime_env")
-        undo.pop_all()
-    return runtime
-
-
-def _driver_settings(
-    target: _Target, temp_dir: str | None, token_file: str | None = None
-) -> dict[str, Any] | None:
-    """With no node here, a daemon with no resources joins the cluster for this program."""
-    if not isinstance(target, tuple):
-        return None
-    return launch.join_settings(temp_root(temp_dir), "driver", target, token_file=token_file)
-
-
-def _connect(
-    target: _Target,
-    options: dict[str, Any],
-    cluster: dict[str, Any] | None,
-    kind: type[Runtime] = Runtime,
-) -> Runtime:
-    tool = None
-    with ExitStack() as undo:
-        if isinstance(target, Session):
-            pid, sock, session = None, _dial(target), target
-        elif tool := _daemon_tool(options):
-            undo.callback(tool.await_exit)
-            pid, (sock, session) = None, tool.start(options, cluster)
-        else:
-            pid, sock, session = launch.start_daemon(options, is_standalone=False, cluster=cluster)
-            undo.callback(launch.await_exit, pid, session)
-        undo.enter_context(sock)
-        if "timeout_s" in options:
-            launch.expect_answer(sock, session, options["timeout_s"], pid)
-        welcome, fds = launch.await_welcome(sock, session, cluster is not None, pid)
-        with ExitStack() as undo_descriptors:
-            undo_descriptors.callback(control.close_all, fds)
-            _check_python(welcome)
-            runtime = kind(sock, welcome, fds)
-            undo_descriptors.pop_all()
-        runtime.daemon_pid, runtime.tool = pid, tool
-        undo.callback(runtime.close)
-        try:
-            runtime.service.start()
-        except (
-            RuntimeError
-        ) as error:  # Explained now, while the daemon still counts against limits.
-            raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
-        runtime.join(_job_settings(options), options.get("timeout_s"))
-        undo.pop_all()
-    return runtime
-
-
-def _daemon_tool(options: dict[str, Any]) -> TooledDaemon | None:
-    if "is_onlooker" in options or not any(map(os.environ.get, _TOOL_VARIABLES)):
-        return None
-    from raylite._client.tooled_daemon import from_environment
-
-    return from_environment()
-
-
-def address_from_environment() -> str | None:
-    return os.environ.get("RAYLITE_ADDRESS") or os.environ.get("RAY_ADDRESS") or None
-
-
-def _find(address: str | None, temp_dir: str | None) -> _Target:
-    if address is None or address == "auto":
-        address = address_from_environment() or address
-    if address == "local":
-        return None
-    if address is not None and address != "auto":
-        if not isinstance(address, str):
-            raise TypeError(f"address must be a string, not {address!r}.")
-        if os.path.isabs(address):
-            return Session(address)
-        from raylite._base.addresses import parse_address
-
-        head = parse_address(address)
-        return launch.local_node(temp_root(temp_dir), head) or head
-    root = temp_root(temp_dir)
-    standalone = launch.standalone_sessions(root)
-    if address is None:
-        return standalone[0] if standalone else None
-    sessions = standalone or live_sessions(root)
-    if not sessions:
-        raise ConnectionError(
-            f"No raylite node of this user is running in {root}. Start one with "
-            "`raylite start --head`, or give the address of a head."
-        )
-    return sessions[0]
-
-
-def _dial(session: Session) -> socket.socket:
-    try:
-        return session.connect()
-    except (FileNotFoundError, NotADirectoryError, ConnectionError, PermissionError) as error:
-        raise ConnectionError(
-            f"No raylite node of this user answers in {session.path} ({error.strerror}). Start "
-            "one with `raylite start --head`."
-        ) from None
-
-
-def _check_python(welcome: dict[str, Any]) -> None:
-    ours = "{}.{}".format(*sys.version_info)
-    if welcome["python"] != ours:
-        raise ConnectionError(
-            f"The node runs Python {welcome['python']} and this program {ours}, and functions "
-            "cannot pass between those. Use one version, or pass address='local'."
-        )
-
-
-def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
-    namespace, stall_timeout = options.get("namespace"), options.get("stall_timeout")
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:
-        folder = "/"
-    return {
-        "namespace": os.urandom(16).hex() if namespace is None else namespace,
-        "log_to_driver": options["log_to_driver"] is None or bool(options["log_to_driver"]),
-        "stall_timeout": None if stall_timeout is None else float(stall_timeout),
-        "env_vars": options.get("env_vars", {}),
-        "folder": folder,
-        "entrypoint": " ".join(sys.orig_argv)[:500].encode(errors="replace").decode(),
-        "submission_id": os.environ.get("RAYLITE_JOB_SUBMISSION_ID"),
-        "local_mode": bool(options.get("local_mode")),
-        "ignores_unhandled_errors": any(
-            os.environ.get(f"{prefix}_IGNORE_UNHANDLED_ERRORS", "0") not in ("", "0")
-            for prefix in ("RAYLITE", "RAY")
-        ),
-        "is_onlooker": "is_onlooker" in options,  # It only asks things, and so hinders no drain.
-        **({"submission": options["submission"]} if "submission" in options else {}),
-    }
+    return connecting.connect(None, local_options(address, options), None, LocalRuntime)
 
 
 def _shut_down_at_exit() -> None:
@@ -387,4 +191,5 @@ def _shut_down_at_exit() -> None:
         fail_at_exit()
 
 
+set_auto_init(init)
 atexit.register(_shut_down_at_exit)

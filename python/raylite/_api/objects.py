@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 from raylite import exceptions
 from raylite._client import generators, runtime
 from raylite._client.generators import ObjectRefGenerator
+from raylite._client.runtime import require_runtime
 from raylite._core.client import results
 from raylite._core.client.refs import ObjectRef
 
@@ -30,12 +31,12 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """
     if type(object_refs) is ObjectRefGenerator:
         return object_refs
-    return _get((runtime.current or runtime.require()).client, object_refs, timeout)
+    return _get((runtime.current or require_runtime()).client, object_refs, timeout)
 
 
 def put(value: _T) -> ObjectRef[_T]:
     """Store a copy of a value, and return a ref that any task or actor can read it through."""
-    return (runtime.current or runtime.require()).client.put(value)
+    return (runtime.current or require_runtime()).client.put(value)
 
 
 def wait(
@@ -51,7 +52,7 @@ def wait(
     is ready if `next()` would not wait. Values are copied between nodes only when they are read,
     whatever `fetch_local` says.
     """
-    client = (runtime.current or runtime.require()).client
+    client = (runtime.current or require_runtime()).client
     try:
         return results.wait(client, ray_waitables, num_returns, timeout)
     except TypeError:  # Looking for generators first would cost every call a pass over its list.
@@ -74,7 +75,7 @@ def cancel(
     `get_runtime_context().is_canceled()`. With `recursive`, what it submitted is cancelled too.
     """
     ref = _checked_ref(ray_waitable, "cancel")
-    client = runtime.require().client
+    client = require_runtime().client
     arguments = "cancel", ref.binary(), bool(force), bool(recursive)
     if not force:
         client.tell(*arguments)
@@ -88,7 +89,7 @@ def cancel(
 def explain(ref: ObjectRef[Any] | ObjectRefGenerator[Any]) -> str:
     """Say why an object is not ready, following what it waits for down to the root cause."""
     checked = _checked_ref(ref, "explain")
-    return runtime.require().explain(checked)
+    return require_runtime().explain(checked)
 
 
 def nodes() -> list[dict[str, Any]]:

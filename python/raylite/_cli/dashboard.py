@@ -13,10 +13,10 @@ import sys
 import time
 from typing import Any
 
-from raylite._api import lifecycle
 from raylite._base.commands import Failure, add_ignored
 from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.launcher import add_name_flag
+from raylite._client import connecting, discovery
 from raylite._client.init_options import check_init_options
 
 _JSON_FIELDS = "link", "host", "port", "token", "token_file", "pid"
@@ -50,33 +50,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: dict[str, Any]) -> None:
-    from raylite.dashboard import _start
+    from raylite._client import dashboard
 
     check_init_options({name: options[name] for name in ("dashboard_host", "dashboard_port")})
     if options["file"] or options["cluster_name"]:
         from raylite._ops.launcher.commands import run_dashboard
 
         return run_dashboard(options)
-    target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
+    target = discovery.find_cluster(options["address"], options["_temp_dir"])
     is_remote = isinstance(target, tuple)
     if is_remote and options["stop"]:
         raise Failure("This machine has no node of that cluster. Run it where the dashboard is.")
-    with lifecycle.visit(target, options["_temp_dir"], options["token_file"]) as runtime:
+    with connecting.observe(target, options["_temp_dir"], options["token_file"]) as runtime:
         if options["stop"]:
             had_one = runtime.client.request("stop_dashboard", timeout_s=ANSWER_S)
             text = "Stopped the dashboard." if had_one else "The node has no dashboard."
             print(json.dumps({"stopped": had_one}) if options["json"] else text)
             return
         try:
-            facts = _start.start(runtime, options)
-        except _start.Unavailable as error:
+            facts = dashboard.start(runtime, options)
+        except dashboard.Unavailable as error:
             raise Failure(error) from None
         if options["json"]:
             print(json.dumps({name: facts[name] for name in _JSON_FIELDS}), flush=True)
         else:
             end = "Ctrl-C" if is_remote else "its node, or `raylite dashboard --stop`"
             # Served from here, the output may be a service's log, which must not get the token.
-            link = _start.link_for(sys.stdout, facts) if is_remote else facts["link"]
+            link = dashboard.link_for(sys.stdout, facts) if is_remote else facts["link"]
             print(f"The dashboard is at {link}")
             print(f"  Its token:    is in {facts['token_file']}, for Prometheus at /metrics")
             print(f"  It ends with: {end}", flush=True)

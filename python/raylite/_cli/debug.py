@@ -12,12 +12,11 @@ import shlex
 import sys
 from typing import Any
 
-from raylite._api import lifecycle
 from raylite._base.commands import Failure, warn
 from raylite._base.sessions import Session, live_sessions, temp_root
 from raylite._cli.common import add_temp_dir
 from raylite._cli.stop import daemon_pid
-from raylite._client import launch
+from raylite._client import connecting, discovery
 
 _HEARTBEAT_PROXY_S = 60.0  # How long the daemon may take to start its heartbeat proxy.
 
@@ -81,12 +80,12 @@ def run(options: dict[str, Any]) -> None:
 
 def _announce(session: Session) -> None:
     try:
-        with lifecycle.visit(session) as runtime:
+        with connecting.observe(session) as runtime:
             problem = runtime.client.request("expect_debugger", timeout_s=_HEARTBEAT_PROXY_S)
     except (TimeoutError, ConnectionError) as error:
         problem = str(error)
     if problem is not None:
-        is_node = launch.node_record(session).get("role") == "node"
+        is_node = discovery.node_record(session).get("role") == "node"
         warn(f"{problem}{' Its head may declare it dead during the pause.' * is_node}")
 
 
@@ -96,7 +95,7 @@ def _find(text: str | None, root: str) -> tuple[int, Session]:
         sessions, text = [Session(text)], None
         root = sessions[0].path
     daemons = [
-        (pid, session, launch.node_record(session))
+        (pid, session, discovery.node_record(session))
         for session in sessions
         if (pid := daemon_pid(session)) is not None
     ]

@@ -14,11 +14,11 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from raylite import exceptions
-from raylite._api import lifecycle
 from raylite._base import text
 from raylite._base.commands import Failure
 from raylite._base.sessions import live_sessions, temp_root
 from raylite._cli import inspecting
+from raylite._client import discovery
 
 if TYPE_CHECKING:
     from raylite._cli.cluster_checks import Placed
@@ -57,7 +57,7 @@ def run(options: dict[str, Any]) -> None:
     found.append(cluster_checks.check_libraries(own))
     rows = [_row("machine", None, each) for each in found]
 
-    is_named = options["address"] or lifecycle.address_from_environment()
+    is_named = options["address"] or discovery.address_from_environment()
     if root is not None and (is_named or live_sessions(root)):
         for node, finding in _examine_cluster(own, options):
             rows.append(_row("cluster" if node is None else "node", node, finding))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from raylite._api import lifecycle
 from raylite._base.commands import Failure, add_ignored
 from raylite._base.sessions import temp_root
 from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.inspecting import TIMEOUT_S, find_node, node_address
-from raylite._client import launch
+from raylite._client import connecting, discovery
 
 ALIASES = ("drain-node",)  # Ray's name for this command, whose flags are accepted too.
 
@@ -34,8 +33,10 @@ def run(options: dict[str, Any]) -> None:
     if len(names) > 1:
         raise ValueError("Name one node, either as NODE or with --node-id.")
     name = names.pop() if names else _own_node_id(options["_temp_dir"])
-    target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
-    with lifecycle.visit(target, options["_temp_dir"], options["token_file"], TIMEOUT_S) as runtime:
+    target = discovery.find_cluster(options["address"], options["_temp_dir"])
+    with connecting.observe(
+        target, options["_temp_dir"], options["token_file"], TIMEOUT_S
+    ) as runtime:
         node = find_node(name, runtime.client.request("nodes", timeout_s=ANSWER_S))
         label = f"{node['NodeID'][:12]} ({node_address(node)})"
         print(
@@ -50,7 +51,7 @@ def run(options: dict[str, Any]) -> None:
 
 
 def _own_node_id(temp_dir: str | None) -> str:
-    records = map(launch.node_record, launch.standalone_sessions(temp_root(temp_dir)))
+    records = map(discovery.node_record, discovery.standalone_sessions(temp_root(temp_dir)))
     ids = [str(record["node_id"]) for record in records if record.get("role") == "node"]
     if len(ids) != 1:
         raise ValueError(

@@ -17,15 +17,14 @@ from contextlib import suppress
 from typing import Any
 
 from raylite import exceptions
-from raylite._api import lifecycle
 from raylite._base import log_reader
 from raylite._base.commands import Failure
-from raylite._base.daemon_exit import describe_daemon_exit
 from raylite._base.logfile import log_tail
 from raylite._base.sessions import Session
 from raylite._base.text import safe
-from raylite._client import launch
+from raylite._client import connecting, discovery, launch
 from raylite._client.runtime import Runtime
+from raylite._protocol.daemon_exit import describe_daemon_exit
 
 _RETRY_S = 0.5
 _REMIND_S = 60.0
@@ -65,7 +64,7 @@ def stay(pid: int, session: Session) -> None:
     wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    may_drain = launch.node_record(session).get("role") == "node"
+    may_drain = discovery.node_record(session).get("role") == "node"
     place, was_stopped = None, False
 
     def give_up(why: str) -> None:
@@ -135,7 +134,7 @@ def _reap() -> dict[int, int]:
 
 def _drain(session: Session, give_up: Callable[[str], None]) -> None:
     try:
-        with lifecycle.visit(session) as runtime:
+        with connecting.observe(session) as runtime:
             threading.Thread(target=_watch_head, args=(runtime, give_up), daemon=True).start()
             request, node_id = runtime.client.request, runtime.node["node_id"]
             if request("drain", node_id, False) is not None:

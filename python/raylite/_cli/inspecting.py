@@ -13,15 +13,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from raylite._api import lifecycle
 from raylite._base.addresses import format_address
 from raylite._base.commands import Failure, warn
 from raylite._base.sessions import Session, live_sessions, temp_root
 from raylite._base.text import indented, table
 from raylite._cli.common import add_cluster_flags
-from raylite._client import launch
-from raylite._client import runtime as _runtime
-from raylite._client.runtime import Runtime
+from raylite._client import connecting, discovery
+from raylite._client.runtime import Runtime, current_runtime, require_runtime, set_current_runtime
 
 TIMEOUT_S = 8.0
 
@@ -68,22 +66,25 @@ def attached(options: dict[str, Any]) -> Iterator[Runtime]:
     """Attach to a cluster, and make that link the one that `raylite.util.state` uses."""
     from raylite.util.state.exception import RayStateApiException
 
-    target = lifecycle.find_cluster(options["address"], options["_temp_dir"])
+    target = discovery.find_cluster(options["address"], options["_temp_dir"])
     _mention_other_sessions(target, options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    link = lifecycle.visit(target, options["_temp_dir"], options["token_file"], options["timeout"])
+    link = connecting.observe(
+        target, options["_temp_dir"], options["token_file"], options["timeout"]
+    )
     with link as runtime, warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = partial(_warn_once, {})
         runtime.service.handlers["report"] = lambda _: None  # Reports are for drivers.
-        previous, _runtime.current = _runtime.current, runtime
+        previous = current_runtime()
+        set_current_runtime(runtime)
         try:
             yield runtime
         except RayStateApiException as error:
             raise Failure(str(error)) from None
         finally:
-            _runtime.current = previous
+            set_current_runtime(previous)
 
 
 def _warn_once(seen: dict[str, object], message: object, *_: object, **__: object) -> None:
@@ -94,7 +95,7 @@ def _warn_once(seen: dict[str, object], message: object, *_: object, **__: objec
 def _mention_other_sessions(target: object, options: dict[str, Any]) -> None:
     if isinstance(target, Session) and options["address"] is None:
         sessions = live_sessions(temp_root(options["_temp_dir"]))
-        local = [each.path for each in sessions if not launch.node_record(each)]
+        local = [each.path for each in sessions if not discovery.node_record(each)]
         if others := [path for path in local if path != target.path]:
             shown = "\n".join(indented(others[:5]))
             warn(f"This is {target.path}. For another session, give --address one of:\n{shown}")
@@ -125,7 +126,7 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def all_nodes(options: dict[str, Any]) -> list[dict[str, Any]]:
-    return list(_runtime.require().client.request("nodes", timeout_s=options["timeout"]))
+    return list(require_runtime().client.request("nodes", timeout_s=options["timeout"]))
 
 
 def chosen_node_id(options: dict[str, Any]) -> str | None:

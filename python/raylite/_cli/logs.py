@@ -19,8 +19,8 @@ from raylite._base.commands import Failure, warn
 from raylite._base.log_reader import is_plain_name
 from raylite._base.memory import format_bytes
 from raylite._cli import inspecting
-from raylite._client import runtime as _runtime
 from raylite._client import state_queries
+from raylite._client.runtime import require_runtime
 
 _EXAMPLES = """
     raylite logs                          list every node's logs, and who wrote them
@@ -156,7 +156,7 @@ def _choose_file(
 def _list_files(node_id: str | None, options: dict[str, Any]) -> list[dict[str, Any]]:
     from raylite.util.state._logs import natural_order
 
-    runtime, timeout_s = _runtime.require(), options["timeout"]
+    runtime, timeout_s = require_runtime(), options["timeout"]
     answers, gaps = state_queries.ask(runtime, "logs", "list", node_id=node_id, timeout_s=timeout_s)
     if not answers:
         raise Failure(" ".join(gaps.values()))

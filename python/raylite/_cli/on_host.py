@@ -14,9 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from raylite import _cli, exceptions
-from raylite._api import lifecycle
 from raylite._base.sessions import Session, temp_root
-from raylite._client import launch
+from raylite._client import connecting, discovery
 from raylite._ops.launcher.bootstrap import is_environment, reply
 
 _ANSWER_S = 10.0
@@ -28,7 +27,7 @@ def main(folder: str, action: str, arguments: list[str]) -> None:
     if action == "nodes":
         reply(_await_nodes(folder, float(arguments[0])))
     elif action == "ids":
-        reply([launch.node_record(session).get("node_id") for session in _sessions(folder)])
+        reply([discovery.node_record(session).get("node_id") for session in _sessions(folder)])
     elif arguments[:1] == ["start"]:
         sys.exit(_start(folder, arguments[1:]))
     elif arguments[:1] == ["stop"]:
@@ -67,7 +66,7 @@ def _start(folder: str, arguments: list[str]) -> int:
     if paths:
         os.environ["PYTHONPATH"] = ":".join(paths)
     os.environ.pop("RAYLITE_ADDRESS", None)
-    os.environ[launch.OWNER_VARIABLE] = folder
+    os.environ[discovery.OWNER_VARIABLE] = folder
     try:
         return _cli.main(["start", *arguments])
     finally:
@@ -75,7 +74,7 @@ def _start(folder: str, arguments: list[str]) -> int:
 
 
 def _stop(folder: str, arguments: list[str]) -> int:
-    os.environ[launch.OWNER_VARIABLE] = folder
+    os.environ[discovery.OWNER_VARIABLE] = folder
     roots = [root for root in _roots(folder) if os.path.isdir(root)]
     codes = [_cli.main(["stop", f"--temp-dir={root}", *arguments]) for root in roots]
     _link_session(folder)
@@ -117,8 +116,8 @@ def _roots(folder: str) -> list[str]:
 
 
 def _sessions(folder: str) -> list[Session]:
-    found = [each for root in _roots(folder) for each in launch.standalone_sessions(root)]
-    return [session for session in found if launch.owner_of(session) == folder]
+    found = [each for root in _roots(folder) for each in discovery.standalone_sessions(root)]
+    return [session for session in found if discovery.owner_of(session) == folder]
 
 
 def _link_session(folder: str) -> None:
@@ -141,10 +140,10 @@ def _await_nodes(folder: str, patience_s: float) -> list[dict[str, Any]]:
 
 
 def _describe(session: Session) -> dict[str, Any]:
-    record = launch.node_record(session)
+    record = discovery.node_record(session)
     members, problem = {}, None
     try:
-        with lifecycle.visit(session, timeout_s=_ANSWER_S) as runtime:
+        with connecting.observe(session, timeout_s=_ANSWER_S) as runtime:
             rows = runtime.client.request("status", timeout_s=_ANSWER_S)["nodes"]  # From the head.
         members = {row["NodeID"]: row["Resources"] for row in rows if row["Alive"]}
         if record.get("node_id") not in members:

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: dict[str, Any]) -> None:
     from raylite._client.init_options import check_init_options
-    from raylite._client.launch import uses_tls
+    from raylite._client.node_settings import uses_tls
     from raylite._ops.slurm.ranks import Rank
     from raylite._ops.slurm.step import Step
 

@@ -18,7 +18,7 @@ from raylite._base.commands import add_ignored, warn
 from raylite._base.sessions import Session, temp_root
 from raylite._cli import foreground, start_tools
 from raylite._cli.common import add_temp_dir, add_tls_flags, json_value
-from raylite._client import launch
+from raylite._client import discovery, launch, node_settings
 from raylite._client.init_options import check_init_options, wants_dashboard
 
 DEFAULT_PORT = 6379
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--node-timeout",
         metavar="SECONDS",
         type=float,
-        help=f"how long a silent node counts as alive (default: {launch.NODE_TIMEOUT_S:g})",
+        help=f"how long a silent node counts as alive (default: {node_settings.NODE_TIMEOUT_S:g})",
     )
 
     add = parser.add_argument_group("this node").add_argument
@@ -162,7 +162,7 @@ def _announce(
     extra = "" if temp_dir is None else f", _temp_dir={temp_dir!r}"
     lines["Attach with"] = f"raylite.init(address={address!r}{extra})"
     if options["include_dashboard"]:
-        from raylite.dashboard._start import start_on_node
+        from raylite._client.dashboard import start_on_node
 
         lines["Dashboard"] = start_on_node(session, options, sys.stdout)
     lines["Its logs"] = session.logs
@@ -217,7 +217,7 @@ def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
             warn("raylite ignores --node-manager-port on the head, whose only port is --port.")
         if settings["port"] is None:
             settings["port"] = DEFAULT_PORT
-        return launch.head_settings(root, **settings)
+        return node_settings.head_settings(root, **settings)
     for name in _HEAD_ONLY:
         if settings.pop(name) is not None:
             hint = " A joining node's own port is --node-manager-port." if name == "port" else ""
@@ -225,10 +225,10 @@ def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     if settings.pop("node_timeout") is not None:
         warn("raylite ignores --node-timeout on a joining node: the head's applies to all.")
     if address == "auto":
-        head = launch.local_head(root)
+        head = discovery.local_head(root)
     else:
-        head = launch.known_head(root, parse_address(address))
-    return launch.join_settings(root, "node", head, port=own_port or 0, **settings), None
+        head = discovery.known_head(root, parse_address(address))
+    return node_settings.join_settings(root, "node", head, port=own_port or 0, **settings), None
 
 
 def _refusal(flag: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from raylite._base import text
 from raylite._base.commands import Failure
 from raylite._cli import inspecting
-from raylite._client.launch import describe_silence
+from raylite._client.connecting import describe_silence
 from raylite._client.runtime import Runtime
 
 _EXAMPLES = """

@@ -18,7 +18,7 @@ from raylite._base.commands import Failure, warn
 from raylite._base.exits import has_exited, open_pidfd
 from raylite._base.sessions import Session, temp_root
 from raylite._cli.common import add_temp_dir
-from raylite._client import launch
+from raylite._client import discovery
 from raylite._core.node.syscalls import pidfd_send_signal
 from raylite._protocol import control
 
@@ -46,9 +46,9 @@ def run(options: dict[str, Any]) -> None:
         raise ValueError(f"--grace-period must be 0 or more, not {options['grace_period']}.")
     root = temp_root(options["_temp_dir"])
     daemons, problems = [], []
-    owner = os.environ.get(launch.OWNER_VARIABLE)
-    for session in reversed(launch.standalone_sessions(root)):
-        if owner and launch.owner_of(session) != owner:
+    owner = os.environ.get(discovery.OWNER_VARIABLE)
+    for session in reversed(discovery.standalone_sessions(root)):
+        if owner and discovery.owner_of(session) != owner:
             continue
         try:
             if (pid := daemon_pid(session)) is not None:
@@ -82,7 +82,7 @@ class _Daemon:
     def __init__(self, pid: int, session: Session) -> None:
         self.pid = pid
         self.session = session
-        self.is_head = launch.node_record(session).get("role") == "head"
+        self.is_head = discovery.node_record(session).get("role") == "head"
         self._pidfd = open_pidfd(pid)
 
     def send(self, number: int) -> None:
@@ -133,7 +133,7 @@ def daemon_pid(session: Session) -> int | None:
                 pid, uid = control.peer_of(sock)
         except (FileNotFoundError, ConnectionError):
             # A daemon has no socket while it waits to join its cluster again.
-            recorded = launch.node_record(session).get("pid")
+            recorded = discovery.node_record(session).get("pid")
             if recorded and session.is_held_by(recorded):
                 return int(recorded)
             if time.monotonic() > deadline:

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from raylite._base import signatures
-from raylite._client import definitions, runtime
+from raylite._client import definitions, serialization
 from raylite._client.definitions import setting
 from raylite._client.options import check_method_options
 from raylite._core.client.submission import Target
@@ -85,7 +85,7 @@ def make_interface(cls: type, methods: dict[str, Method], settings: Settings) ->
     for name, method in methods.items():
         group = method.options.get("concurrency_group")
         check_group(f"{cls.__name__}.{name}", group, settings.groups)
-    return load_interface(runtime.dumps((cls.__name__, methods, settings)))
+    return load_interface(serialization.dumps((cls.__name__, methods, settings)))
 
 
 def find_methods(cls: type) -> dict[str, Method]:

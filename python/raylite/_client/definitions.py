@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -10,11 +9,17 @@ from typing import Any
 
 from raylite._base import signatures
 from raylite._base.validators import warn_ignored
-from raylite._client import runtime as _runtime
+from raylite._client import ray_alias, serialization
 from raylite._client.constraints import check_fits_group, constraint
+from raylite._client.environment import (
+    GENERATION_VARIABLE,
+    check_env_vars,
+    import_path,
+    is_plain_env,
+    own_variables,
+)
 from raylite._client.generators import ObjectRefGenerator
-from raylite._client.options import check_env_vars, is_plain_env
-from raylite._client.runtime import Runtime
+from raylite._client.runtime import Runtime, require_runtime
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
@@ -22,12 +27,10 @@ from raylite._core.client.submission import Target, expire_definitions
 from raylite._protocol.runtime_env import SPEC_VARIABLE
 
 _TARGET_CACHE_LIMIT = 64
-GENERATION_VARIABLE = "RAYLITE_CODE_GENERATION"
 _BACKPRESSURE = "_generator_backpressure_num_objects"
 
 _module_specs: dict[str, object] = {}
 _reload_count = 0
-stands_for_ray = False  # Set by compat.install(), which this process's workers then call too.
 
 
 class Code:
@@ -71,7 +74,7 @@ class Code:
             "env_vars": env_vars,
             "sys_path": sys_path,
             "uses_numpy": "numpy" in sys.modules,
-            "stands_for_ray": stands_for_ray,
+            "stands_for_ray": ray_alias.is_installed,
         }
 
     def _put(self, client: Client) -> tuple[ObjectRef[Any], bytes]:
@@ -79,10 +82,10 @@ class Code:
 
         refs: list[ObjectRef[Any]] = []
         try:
-            data = _runtime.dumps(self.value, refs)
+            data = serialization.dumps(self.value, refs)
         except Exception as error:
             kind = "class" if isinstance(self.value, type) else "function"
-            raise _runtime.unpicklable(self.value, f"the {kind} {self.name}", error) from error
+            raise serialization.unpicklable(self.value, f"the {kind} {self.name}", error) from error
         _count_reloads()
         return client.put((data, refs)), blake2b(data, digest_size=16).digest()
 
@@ -101,7 +104,7 @@ class Source:
         self._describe = describe
 
     def define(self) -> tuple[Client, ObjectRef[Any]]:
-        runtime = _runtime.require()
+        runtime = require_runtime()
         description = self._describe(runtime)
         definition = runtime.client.refs.fresh()
         runtime.client.tell("define", definition.binary(), description)
@@ -117,10 +120,12 @@ class Source:
         named = [(signatures.positional_name(parameters, i), arg) for i, arg in enumerate(args)]
         for name, value in named + [(repr(key), value) for key, value in kwargs.items()]:
             try:
-                _runtime.dumps(value)
+                serialization.dumps(value)
             except Exception as own_error:
-                return _runtime.unpicklable(value, f"argument {name} of {self._name}()", own_error)
-        return _runtime.unpicklable((args, kwargs), f"the arguments of {self._name}()", error)
+                return serialization.unpicklable(
+                    value, f"argument {name} of {self._name}()", own_error
+                )
+        return serialization.unpicklable((args, kwargs), f"the arguments of {self._name}()", error)
 
 
 class TargetCache:
@@ -159,16 +164,6 @@ def _copy(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def own_variables(runtime: Runtime) -> dict[str, str]:
-    """Return the variables that describe this process's `runtime_env`."""
-    variables = runtime.job["env_vars"] if runtime.worker is None else runtime.worker.env_vars
-    return dict(variables)
-
-
-def import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-
-
 def _environment(runtime: Runtime, runtime_env: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
     """Return the variables of a definition, and the folders that its workers import from."""
     inherited = own_variables(runtime)
@@ -181,7 +176,7 @@ def _environment(runtime: Runtime, runtime_env: dict[str, Any]) -> tuple[dict[st
 
 def describe_retries(retry_exceptions: Any) -> bool | bytes:
     if isinstance(retry_exceptions, (list, tuple)):
-        return _runtime.dumps(tuple(retry_exceptions))
+        return serialization.dumps(tuple(retry_exceptions))
     return bool(retry_exceptions)
 
 

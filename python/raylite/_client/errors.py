@@ -19,8 +19,8 @@ from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType, new_class
 
-from raylite import exceptions
-from raylite.exceptions import RayTaskError
+from raylite._client import exceptions
+from raylite._client.exceptions import RayTaskError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -226,7 +226,7 @@ def _has_own_reducer(cls: type) -> bool:
     return any(
         "__reduce__" in vars(base) or "__reduce_ex__" in vars(base)
         for base in cls.__mro__
-        if base.__module__ not in ("builtins", exceptions.__name__)
+        if base.__module__ not in ("builtins", exceptions.PUBLIC_MODULE)
     )
 
 
@@ -407,7 +407,7 @@ class _Combined:
 @lru_cache(maxsize=256)
 def _combined_class(cls: type[BaseException]) -> type[RayTaskError]:
     namespace = {
-        "__module__": exceptions.__name__,
+        "__module__": exceptions.PUBLIC_MODULE,
         "__slots__": ("_task_error",),
         "_cause_class": cls,
     }

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from raylite._client import runtime
+from raylite._client.runtime import require_runtime
 from raylite._core.client import results
 from raylite._core.client.reader import Reader
 from raylite._core.client.refs import ObjectRef
@@ -50,7 +50,7 @@ class ObjectRefGenerator(Generic[_T]):
 
         while True:
             ref = self._reader.next
-            await wrap_future(self._client.host.service.future_for(ref, None))
+            await wrap_future(self._client.host.future_for(ref, None))
             try:
                 if (taken := self._reader.take(ref)) is not None:
                     return taken
@@ -118,7 +118,7 @@ class DynamicItems:
 
 
 def _list_items(task_id: bytes, count: int) -> DynamicObjectRefGenerator:
-    resolve = runtime.require().client.refs.from_binary
+    resolve = require_runtime().client.refs.from_binary
     return DynamicObjectRefGenerator([resolve(item_id(task_id, index)) for index in range(count)])
 
 

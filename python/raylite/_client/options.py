@@ -20,7 +20,7 @@ from raylite._base.validators import (
     suggest,
     text,
 )
-from raylite._protocol.runtime_env import SPEC_VARIABLE
+from raylite._client.environment import check_env_vars, is_plain_env
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -151,29 +151,6 @@ def _bundle_index(name: str, value: Any) -> None:
     require(name, value, (int,), "an integer")
     if value < -1:
         raise ValueError(f"{name} must be 0 or more, or -1 for any bundle, not {show(value)}.")
-
-
-def is_plain_env(runtime_env: dict[str, Any] | None) -> bool:
-    """Return whether a `runtime_env` has only variables, and so needs no set-up."""
-    return not runtime_env or all(key == "env_vars" for key in runtime_env)
-
-
-def check_env_vars(variables: Any) -> dict[str, str]:
-    """Check the `env_vars` of a `runtime_env`, and return a copy."""
-    if variables is None:
-        return {}
-    where = "runtime_env['env_vars']"
-    require(where, variables, (dict,), "a dict from strings to strings")
-    for name, setting in variables.items():
-        nonempty_text(f"A name in {where}", name)
-        text(f"{where}[{name!r}]", setting)
-        if "=" in name or "\0" in name:
-            raise ValueError(f"A name in {where} cannot contain '=' or NUL, as {name!r} does.")
-        if name == SPEC_VARIABLE:
-            raise ValueError(f"{where} cannot contain {name!r}, a reserved name. Remove it.")
-        if "\0" in setting:  # The value is left out of the message, since it may be a secret.
-            raise ValueError(f"{where}[{name!r}] cannot contain NUL. Encode it, say as base64.")
-    return {str.__str__(name): str.__str__(setting) for name, setting in variables.items()}
 
 
 def runtime_env(name: str, value: Any) -> None:

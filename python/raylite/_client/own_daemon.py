@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from raylite import exceptions
-from raylite._client import launch
+from raylite._client import exceptions, launch
 from raylite._client.runtime import Runtime
 from raylite._core.node.syscalls import memfd_create
 from raylite._protocol import control

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from raylite import exceptions
-from raylite._client import runtime
+from raylite._client import exceptions
+from raylite._client.runtime import require_runtime
 
 if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
@@ -18,7 +18,7 @@ _counts: WeakKeyDictionary[ObjectRef[Any], int] = WeakKeyDictionary()
 def admit(name: str, limit: int, actor: ObjectRef[Any]) -> None:
     count = _counts.get(actor, limit)
     if count >= limit:
-        count = runtime.require().client.request("count_calls", actor.binary())
+        count = require_runtime().client.request("count_calls", actor.binary())
     if count >= limit:
         raise exceptions.PendingCallsLimitExceeded(
             f"{name}() was not called: this process has {count} calls under way on the actor, "

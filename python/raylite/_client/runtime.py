@@ -10,32 +10,34 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from raylite import exceptions
-from raylite._base.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._base.limits import describe_unmappable
 from raylite._base.locks import RLock
 from raylite._base.logfile import log_tail
 from raylite._base.sessions import Session
+from raylite._client import exceptions
+from raylite._client.serialization import unpicklable
 from raylite._client.service import Service
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.store.windows import Windows
 from raylite._core.wire.channel import PROTOCOL_VERSION, Board, Channel
 from raylite._protocol import control
+from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from raylite._client.metrics_buffer import MetricsBuffer
-    from raylite._client.tooled_daemon import TooledDaemon
-    from raylite._worker.main import Worker
+    from raylite._client.worker_context import WorkerContext
+    from raylite._client.wrapped_daemon import WrappedDaemon
 
 _ANSWER_S = 2.0
 _LEAVE_S = 10.0
 _KEEP_PINS_S = 30.0
 
 current: Runtime | None = None
-lock = RLock()  # Held to start or end a runtime.
+_lock = RLock()
+_auto_init: Callable[[], object]
 
 
 class Runtime:
@@ -47,12 +49,12 @@ class Runtime:
         self.node: dict[str, Any] = welcome
         self.session = Session(welcome["session"])
         self.job: dict[str, Any] = {}
-        self.worker: Worker | None = None
+        self.worker: WorkerContext | None = None
         self.daemon_pid: int | None = None  # Set if this process started the daemon.
-        self.tool: TooledDaemon | None = None  # Or this, if it did so under a tool.
+        self.tool: WrappedDaemon | None = None  # Set instead if it started one under a tool.
         self.metrics_buffer: MetricsBuffer | None = None
         self._fds = fds
-        self._fork_keeper: int | None = None
+        self._fork_pin_fd: int | None = None
         if welcome["protocol"] != PROTOCOL_VERSION:
             raise ConnectionError(
                 f"The node speaks protocol {welcome['protocol']}, and this raylite "
@@ -74,12 +76,17 @@ class Runtime:
         )
         self.service = Service(self.client)
 
+    @property
+    def address(self) -> str:
+        """What `init` takes to attach to this cluster: the head's address, or a session folder."""
+        return str(self.node["address"] or self.session.path)
+
     def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:
         """Begin a driver's job."""
         self.job = self.client.request("join", settings, timeout_s=timeout_s)
 
     def leave(self) -> None:
-        """A driver is about to close. Wait for what its workers have printed."""
+        """Wait for what this driver's workers have printed. `close` follows."""
         if not self.client.closed:
             with suppress(TimeoutError, exceptions.RayError):
                 self.client.tell("leave", _uncaught_error())
@@ -124,21 +131,21 @@ class Runtime:
 
     def before_fork(self) -> None:
         if not self.client.closed:
-            self._fork_keeper = self._keep_pins()
+            self._fork_pin_fd = self._keep_pins()
 
     def after_fork(self, in_child: bool) -> None:
         if in_child:
             self.daemon_pid = self.tool = self.worker = None
             self.service.forget_thread()
             self._close_descriptors()
-        elif self._fork_keeper is not None:
-            os.close(self._fork_keeper)
-        self._fork_keeper = None
+        elif self._fork_pin_fd is not None:
+            os.close(self._fork_pin_fd)
+        self._fork_pin_fd = None
 
-    # What follows is called by the core.
+    # The compiled client calls the methods below: see `Host` in its stub.
 
     def still_waiting(self) -> None:
-        """A Python frame, in which a thread can receive the exception that another has sent it."""
+        """Run a Python frame, so that a waiting thread receives any asynchronous exception."""
 
     def daemon_lost(self) -> None:
         if self.worker is not None:
@@ -169,7 +176,7 @@ class Runtime:
     def reduce_ref(self, ref: ObjectRef[Any]) -> tuple[Any, ...]:
         return _restore_ref, (ref.binary(),)
 
-    def future_for(self, ref: ObjectRef[Any], is_awaited: bool) -> Future[Any]:
+    def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> Future[Any]:
         return self.service.future_for(ref, is_awaited)
 
     def unpack_error(self, packed: tuple[str, dict[str, Any]]) -> BaseException:
@@ -206,34 +213,45 @@ class _Descriptor:
         close(self._fd)
 
 
-def require() -> Runtime:
-    """Return the runtime, starting a local node if there has been no `init`."""
-    if current is None:
-        from raylite._api.lifecycle import init
+def current_runtime() -> Runtime | None:
+    """Return this process's runtime, whose daemon may have died."""
+    return current
 
-        with lock:
+
+def connected_runtime() -> Runtime | None:
+    """Return this process's runtime, unless its link has closed."""
+    runtime = current
+    return None if runtime is None or runtime.client.closed else runtime
+
+
+def require_runtime() -> Runtime:
+    """Return this process's runtime, starting a local node if there has been no `init`."""
+    if current is None:
+        with _lock:
             if current is None:
-                init()
+                _auto_init()
     assert current is not None
     return current
 
 
-def dumps(value: Any, refs: list[ObjectRef[Any]] | None = None) -> bytes:
-    from raylite._core.serialization import pickling
+def set_current_runtime(runtime: Runtime | None) -> None:
+    global current
+    current = runtime
 
-    return pickling.dumps(value, [] if refs is None else refs)
+
+def set_auto_init(init: Callable[[], object]) -> None:
+    """The public API supplies its `init`, which `require_runtime` calls at first use."""
+    global _auto_init
+    _auto_init = init
 
 
-def unpicklable(value: Any, label: str, error: BaseException) -> BaseException:
-    from raylite._client.unpicklable import explain_unpicklable
-
-    if isinstance(error, MemoryError):
-        return error
-    return explain_unpicklable(value, label, error, dumps)
+def runtime_lock() -> RLock:
+    """Return the lock that is held to start or end a runtime. A forked child has a new one."""
+    return _lock
 
 
 def _uncaught_error() -> str | None:
-    """If an exception is ending this program, name it. A prompt survives its exceptions."""
+    """If an exception is ending this program, name it. At a prompt, none does."""
     error = getattr(sys, "last_value", None)
     if error is None or hasattr(sys, "ps1") or threading.main_thread().is_alive():
         return None
@@ -244,11 +262,11 @@ def _was_shut_down() -> Exception:
     return exceptions.RaySystemError("raylite was shut down. Call init() to start again.")
 
 
-def _restore_ref(binary: bytes) -> ObjectRef[Any]:
-    return require().client.refs.from_binary(binary)
+def _restore_ref(object_id: bytes) -> ObjectRef[Any]:
+    return require_runtime().client.refs.from_binary(object_id)
 
 
-# One fork at a time, so that each child inherits the descriptor that keeps its own pins.
+# One fork at a time, so that each child inherits the descriptor that keeps that child's pins.
 _fork_lock = RLock()
 
 
@@ -265,8 +283,8 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global lock, _fork_lock
-    lock, _fork_lock = RLock(), RLock()
+    global _lock, _fork_lock
+    _lock, _fork_lock = RLock(), RLock()
     if current is not None:
         current.after_fork(in_child=True)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import fcntl
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,9 +15,7 @@ from typing import Any
 
 from raylite._core.client.dump_guard import guard_dumps
 from raylite._core.node.syscalls import memfd_create
-
-DUMP_SIGNAL = signal.SIGRTMIN + 6
-DUMP_FILE = "raylite-stacks"
+from raylite._protocol.stacks import DUMP_FILE, DUMP_SIGNAL, describe_thread
 
 _FRAMES = 100
 _COROUTINES = 100
@@ -52,13 +49,6 @@ def describe_threads(loop: Any = None) -> list[dict[str, Any]]:
                     stack = _describe(reversed(list(_awaiters(task.get_coro()))))
                     threads.append(describe_thread(None, task.get_name(), False, stack))
     return threads
-
-
-def describe_thread(
-    ident: int | None, name: str | None, is_main: bool, frames: list[dict[str, Any]]
-) -> dict[str, Any]:
-    """`frames` has the innermost first. A coroutine has no `ident`."""
-    return {"thread_id": ident, "name": name, "is_main": is_main, "frames": frames[::-1]}
 
 
 def _describe(frames: Iterator[FrameType]) -> list[dict[str, Any]]:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from raylite._api import lifecycle
-from raylite._client import runtime as _runtime
-from raylite._client.launch import describe_silence
-from raylite._client.runtime import Runtime
+from raylite._client import connecting, discovery
+from raylite._client.connecting import describe_silence
+from raylite._client.runtime import Runtime, connected_runtime
 
 _MARGIN_S = 2.0
 
@@ -20,15 +19,17 @@ class Answers(NamedTuple):
 
 
 @contextmanager
-def reach(address: str | None = None, timeout_s: float = lifecycle.VISIT_S) -> Iterator[Runtime]:
+def reach(
+    address: str | None = None, timeout_s: float = connecting.OBSERVER_TIMEOUT_S
+) -> Iterator[Runtime]:
     """Yield this program's own link, or one to the cluster at `address`. Never start a session."""
-    current = _runtime.current
-    if current is not None and not current.client.closed:
+    current = connected_runtime()
+    if current is not None:
         names = None, "auto", current.node["address"], current.session.path
         if address in names:
             yield current
             return
-    with lifecycle.visit(lifecycle.find_cluster(address, None), timeout_s=timeout_s) as runtime:
+    with connecting.observe(discovery.find_cluster(address, None), timeout_s=timeout_s) as runtime:
         yield runtime
 
 

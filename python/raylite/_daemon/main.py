@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from raylite._base import limits
-from raylite._base.daemon_exit import forget_oom_kills
 from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
 from raylite._base.version import __version__
@@ -20,6 +19,7 @@ from raylite._daemon.exit_watch import ExitWatch
 from raylite._daemon.node import Node
 from raylite._daemon.session_files import Keeper
 from raylite._protocol import control
+from raylite._protocol.daemon_exit import forget_oom_kills
 
 
 def main() -> None:

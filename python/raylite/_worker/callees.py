@@ -10,13 +10,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from raylite import exceptions
+from raylite._client import exceptions, ray_alias
 from raylite._core.client.execution import Call, Callee
 from raylite._core.client.results import get
 from raylite._core.serialization.numpy_versions import loads
 
 if TYPE_CHECKING:
-    from raylite._worker.main import Worker
+    from raylite._worker.host import CallHost
 
 
 class _Loaded:
@@ -30,7 +30,7 @@ _loaded: WeakValueDictionary[bytes, _Loaded] = WeakValueDictionary()
 
 
 class Routine(Callee):
-    def __init__(self, worker: Worker, description: dict[str, Any]) -> None:
+    def __init__(self, worker: CallHost, description: dict[str, Any]) -> None:
         self._worker = worker
         self.description = description
         self.name: str = description["name"]
@@ -90,14 +90,12 @@ class Routine(Callee):
         if self.kind == "method":
             name = self.description["method"]
             if name.startswith("__ray_"):
-                from raylite.compat._actor_methods import bind
+                from raylite._client.builtin_methods import bind
 
                 return bind(self._worker.instance, name)
             return getattr(self._worker.instance, name)
         if self.description.get("stands_for_ray"):
-            from raylite import compat
-
-            compat.install()
+            ray_alias.install()
         self._code = _loaded.get(self.description["digest"]) or self._unpickle()
         if self.kind == "function":
             return self._code.value
@@ -116,7 +114,7 @@ class Routine(Callee):
     def _unpickle(self) -> _Loaded:
         wanted = list(dict.fromkeys(self._worker.first_folders + self.description["sys_path"]))
         sys.path[:] = wanted + [entry for entry in sys.path if entry not in wanted]
-        client = self._worker.holder
+        client = self._worker.ref_client
         data = self.description.get("code_data")
         if data is None:
             data, _refs = get(client, client.refs.from_binary(self.description["code"]), None)

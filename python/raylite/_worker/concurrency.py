@@ -5,20 +5,16 @@ A call is claimed only when it can start, so until then the daemon can still tak
 
 from __future__ import annotations
 
-import time
-from contextlib import suppress
 from contextvars import ContextVar
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     import asyncio
     from queue import SimpleQueue
 
     from raylite._core.client.execution import Call
-    from raylite._worker.main import Worker
-
-_LAST_STEPS_S = 1.0
+    from raylite._worker.worker import Worker
 
 running_call: ContextVar[Call | None] = ContextVar("raylite_running")
 
@@ -140,35 +136,3 @@ async def run_coroutine(worker: Worker, call: Call) -> None:
         worker.executor.succeed(call, result)
     finally:
         args, kwargs, result = (), None, None
-
-
-def construct_in_loop(
-    loop: asyncio.AbstractEventLoop, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Make an async actor's instance while its event loop is running."""
-    import asyncio
-    import inspect
-
-    async def construct() -> Any:
-        if not inspect.iscoroutinefunction(cls.__init__):
-            return cls(*args, **kwargs)
-        instance = cls.__new__(cls)
-        await instance.__init__(*args, **kwargs)
-        return instance
-
-    asyncio.set_event_loop(loop)
-    return loop.run_until_complete(construct())
-
-
-def close_loop(loop: asyncio.AbstractEventLoop) -> None:
-    """Cancel the coroutines of an actor that has ended, and give them a moment to unwind."""
-    import asyncio
-
-    for task in asyncio.all_tasks(loop):
-        task.cancel()
-    deadline = time.monotonic() + _LAST_STEPS_S
-    while asyncio.all_tasks(loop) and time.monotonic() < deadline:
-        with suppress(SystemExit):
-            loop.call_later(0.001, loop.stop)
-            loop.run_forever()
-    loop.close()

@@ -20,8 +20,8 @@ from raylite._core.node.forks import Forker
 from raylite._core.serialization import pickling
 from raylite._core.serialization.numpy_versions import loads
 from raylite._protocol import control
-from raylite._worker import main as worker
 from raylite._worker.ending import note_fork_server_modules
+from raylite._worker.main import run
 
 _WARM_AFTER_FORKS = 8  # Until then, preloading would cost more than it saves.
 _REHEARSALS = 10  # The interpreter specializes a function after a few calls.
@@ -89,7 +89,7 @@ def _become_worker(fds: list[int], must_exec: bool, exec_command: list[str] | No
             os.dup2(fd, target)
             os.close(fd)
         if _HAS_TOOL:
-            from raylite._worker.tooled_worker import stand_in
+            from raylite._worker.wrapped_worker import stand_in
 
             stand_in(is_other_interpreter=exec_command is not None)
         if must_exec:
@@ -98,7 +98,7 @@ def _become_worker(fds: list[int], must_exec: bool, exec_command: list[str] | No
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
         os.set_inheritable(control.CHILD_SOCKET_FD, False)
-        worker.run(socket.socket(fileno=control.CHILD_SOCKET_FD))
+        run(socket.socket(fileno=control.CHILD_SOCKET_FD))
     except SystemExit:
         raise  # The worker has ended in good order, and Python is to finalise.
     except BaseException:

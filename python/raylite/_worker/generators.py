@@ -10,12 +10,12 @@ from raylite._core.client.results import get
 
 if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
-    from raylite._worker.main import Worker
+    from raylite._worker.host import CallHost
 
 _MAX_ITEMS = 2**32 - 3  # RL_GENERATOR_IDS, less the task's own id and that of the mark of the end.
 
 
-def run(worker: Worker, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run(worker: CallHost, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Return the task's result, or for an async generator a coroutine that does."""
     sender, values = _Sender(worker), function(*args, **kwargs)
     del args, kwargs
@@ -53,10 +53,10 @@ async def _run_async(sender: _Sender, values: Any) -> Any:
 
 
 class _Sender:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: CallHost) -> None:
         call = worker.current_call()
         assert call is not None
-        self.client = worker.holder
+        self.client = worker.ref_client
         self._worker = worker
         self._call = call
         self._mode = call.callee.description["yields"]

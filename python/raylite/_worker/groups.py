@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from queue import SimpleQueue
 
     from raylite._core.client.execution import Call
-    from raylite._worker.main import Worker
+    from raylite._worker.worker import Worker
 
 
 def serve(worker: Worker, limits: dict[str, int]) -> NoReturn:

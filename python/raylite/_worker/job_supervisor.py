@@ -20,8 +20,8 @@ from raylite._base.exits import descendants, describe_exit
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
 from raylite._base.machine import THREAD_VARIABLES
-from raylite._client import runtime as _runtime
 from raylite._client.jobs import inheritance
+from raylite._client.runtime import require_runtime
 from raylite._core.node.syscalls import adopt_orphans
 from raylite._protocol.jobs import ID_VARIABLE, OUTPUT_HEADING, log_name
 
@@ -35,9 +35,9 @@ _NOT_STARTED = "JOB_ENTRYPOINT_COMMAND_START_ERROR"
 
 class JobSupervisor:
     def __init__(self) -> None:
-        self._runtime = runtime = _runtime.require()
+        self._runtime = runtime = require_runtime()
         assert runtime.worker is not None and runtime.worker.actor is not None
-        self._worker, self._binary = runtime.worker, runtime.worker.actor.binary
+        self._worker, self._actor_id = runtime.worker, runtime.worker.actor.actor_id
         self._log = f"{runtime.session.logs}/{log_name(runtime.job['supervises'])}"
         self._signal, self._grace_s = _stop_settings()
         self._code: int | None = None
@@ -48,11 +48,11 @@ class JobSupervisor:
     def _supervise(self) -> None:
         request = self._runtime.client.request
         logs = self._runtime.session.logs
-        command = request("begin_submission", self._binary, os.getpid(), logs, self._grace_s)
+        command = request("begin_submission", self._actor_id, os.getpid(), logs, self._grace_s)
         if command is not None:
             with ExitStack() as cleanup:
                 ending = self._run(command, cleanup)
-            request("end_submission", self._binary, *ending)
+            request("end_submission", self._actor_id, *ending)
 
     def _run(self, command: str, cleanup: ExitStack) -> _Ending:
         try:
@@ -129,7 +129,7 @@ class JobSupervisor:
         self._is_alone.set()
 
     def _await_stop(self) -> None:
-        self._runtime.client.request("await_stop", self._binary)
+        self._runtime.client.request("await_stop", self._actor_id)
         self._is_over.set()
 
     def _end_all(self, leader: int) -> bool:

@@ -3,51 +3,21 @@
 from __future__ import annotations
 
 import faulthandler
-import fcntl
 import os
 import signal
 import socket
 import sys
-import termios
-import threading
-import time
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
-from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
+from typing import NoReturn
 
-from setproctitle import setproctitle
-
-from raylite._base import preloading
-from raylite._base.green_threads import refuse_green_threads
-from raylite._base.limits import describe_failure, explain_refusal
-from raylite._client import runtime as _runtime
-from raylite._client.errors import pack_task_error
+from raylite._base.limits import describe_failure
+from raylite._client.runtime import Runtime, set_current_runtime
 from raylite._client.stack_capture import allow_dumps
-from raylite._core.client.execution import Call, DependencyFailed, Executor
 from raylite._protocol import control
-from raylite._worker.callees import Routine
-from raylite._worker.ending import Ending, WorkerEnded, inherited_modules
+from raylite._worker.ending import WorkerEnded
+from raylite._worker.worker import Worker
 
-if TYPE_CHECKING:
-    import asyncio
-    from queue import SimpleQueue
-
-    from raylite._core.client.client import Client
-    from raylite._core.client.refs import ObjectRef
-
-_INTERRUPT = signal.SIGRTMIN + 5
 _OOM_SCORE_ADJUSTMENT = b"1000"
-_OUTPUT_WAIT_S = 0.5
-
-
-class Identity(NamedTuple):
-    binary: bytes
-    name: tuple[str, str] | None
-    interface: bytes
-    restart_count: int
 
 
 def main() -> None:
@@ -65,7 +35,8 @@ def run(sock: socket.socket) -> NoReturn:
     _volunteer_for_oom_kills()
     sys.argv[:] = [""]
     try:
-        runtime = _runtime.current = _runtime.Runtime(sock, welcome, fds)
+        runtime = Runtime(sock, welcome, fds)
+        set_current_runtime(runtime)
         worker = runtime.worker = Worker(runtime)
         runtime.service.start()
         allow_dumps(runtime.service.thread_id())
@@ -73,7 +44,7 @@ def run(sock: socket.socket) -> NoReturn:
         print(describe_failure("start a worker", error), file=sys.stderr)
         os._exit(1)
     with suppress(WorkerEnded):
-        worker.serve()
+        serve(worker)
     worker.report_imports()
     worker.ending.finish(worker.release_user_code)
 
@@ -83,304 +54,20 @@ def _volunteer_for_oom_kills() -> None:
         file.write(_OOM_SCORE_ADJUSTMENT)
 
 
-class Worker:
-    def __init__(self, runtime: _runtime.Runtime, holder: Client | None = None) -> None:
-        """`holder` is the client that tasks use, if that is not this worker's own."""
-        self.client = runtime.client
-        self.holder = holder or runtime.client
-        self.executor = Executor(runtime.client, self, holder)
-        self.env_vars: dict[str, str] = {}
-        self.first_folders: list[str] = []  # Of sys.path: those of the runtime_env.
-        self.gpu_ids: list[Any] = []
-        self.group: tuple[bytes, int, bool] | None = None
-        self.actor: Identity | None = None
-        self.constructor: Routine | None = None
-        self.instance: Any = None
-        self.event_loop: asyncio.AbstractEventLoop | None = None
-        self.cancel_coroutine: Callable[[Call], None] | None = None
-        self.ending = Ending(runtime)
-        self._runtime = runtime
-        self._pid = os.getpid()
-        self._label = ""
-        self._reported_modules: set[str] = set()
-        self._is_exiting = False
-        self._to_interrupt: Call | None = None
-        runtime.service.handlers["cancel"] = self._cancel
-        runtime.service.handlers["stacks"] = lambda: runtime.service.send_stacks(self.event_loop)
-        self._catch_interrupts()
+def serve(worker: Worker) -> NoReturn:
+    """Run calls until the worker ends."""
+    worker.client.tell("started", os.getpid())
+    worker.show(None)
+    worker.executor.serve()
+    # Only an actor that runs several calls at once gets here.
+    from raylite._worker import concurrency
 
-    def serve(self) -> NoReturn:
-        self.client.tell("started", self._pid)
-        self.show(None)
-        self.executor.serve()
-        # Only an actor that runs several calls at once gets here.
-        from raylite._worker import concurrency
+    assert worker.constructor is not None
+    if limits := worker.constructor.description.get("groups"):
+        from raylite._worker import groups
 
-        assert self.constructor is not None
-        if limits := self.constructor.description.get("groups"):
-            from raylite._worker import groups
-
-            groups.serve(self, limits)
-        limit = self.constructor.description["concurrency"]
-        if self.event_loop is None:
-            concurrency.ThreadedCalls(self, limit).serve()
-        concurrency.AsyncCalls(self, self.event_loop, limit).serve()
-
-    def current_call(self) -> Call | None:
-        return cast("Call | None", self.client.current_task())
-
-    def constructing(self, cls: Callable[..., Any]) -> Callable[..., None]:
-        """Return a function that makes this actor's instance."""
-        assert self.constructor is not None
-        description = self.constructor.description
-
-        def construct(*args: Any, **kwargs: Any) -> None:
-            if description["is_async"]:
-                from raylite._worker import concurrency
-
-                loop = self.new_loop()
-                self.instance = concurrency.construct_in_loop(loop, cls, args, kwargs)
-                self.event_loop = loop
-            else:
-                self.instance = cls(*args, **kwargs)
-            if description["is_async"] or description["concurrency"] > 1:
-                self.executor.stop_serving()
-
-        return construct
-
-    def report_imports(self) -> None:
-        """Have the fork server preload the offered modules that this worker did not inherit."""
-        if names := preloading.offered - inherited_modules - self._reported_modules:
-            self._reported_modules |= names
-            self.client.tell("preload", sorted(names))
-
-    def exit_actor(self, reason: str) -> None:
-        if not self._is_exiting and self.ending.code is None:
-            self._is_exiting = True
-            call = self.current_call()
-            self.client.request("exit_actor", reason, call and call.binary())
-
-    # These end with the process, except in local mode, whose workers keep track of them.
-
-    def start_thread(self, target: Callable[[], object], name: str | None = None) -> None:
-        def run() -> None:
-            with suppress(WorkerEnded):
-                target()
-
-        refuse_green_threads()
-        threading.Thread(target=run, name=name, daemon=True).start()
-
-    def new_queue(self) -> SimpleQueue[Any]:
-        from queue import SimpleQueue
-
-        return SimpleQueue()
-
-    def new_loop(self) -> asyncio.AbstractEventLoop:
-        import asyncio
-
-        loop = asyncio.new_event_loop()
-        loop.set_exception_handler(self._report_loop_error)
-        return loop
-
-    def _report_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        if not isinstance(context.get("exception"), SystemExit):  # `exit_on` has had that.
-            loop.default_exception_handler(context)
-
-    # Orders from the daemon, and the executor's callbacks.
-
-    def obey(self, order: str, *arguments: Any) -> None:
-        loop = self.event_loop
-        if order == "exit" and loop and hasattr(type(self.instance), "__ray_shutdown__"):
-            from asyncio import run_coroutine_threadsafe
-
-            self._shutting_down = run_coroutine_threadsafe(self._shut_down_in_loop(loop), loop)
-        else:
-            getattr(self, f"_{order}")(*arguments)
-
-    def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
-        self._runtime.job = job
-        self.env_vars = env_vars
-        self.gpu_ids = gpu_ids
-        if gpu_ids:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_ids))
-        with suppress(OSError):
-            os.chdir(job["folder"])
-        if self._runtime.node["layout"] is not None or "PYTHONPATH" in env_vars:
-            from raylite._worker.runtime_env.activation import activate
-
-            self.first_folders = activate(self._runtime, env_vars)
-
-    def _define(self, binary: bytes, description: dict[str, Any]) -> None:
-        routine = self.executor.callees[binary] = Routine(self, description)
-        if routine.kind == "constructor":
-            self.constructor = routine
-
-    def _forget(self, binary: bytes) -> None:
-        self.executor.forget(binary)
-
-    def _constrain(self, constraint: tuple[Any, ...] | None) -> None:
-        self.group = None if constraint is None else constraint[0]
-
-    def _become(self, *identity: Any) -> None:
-        self.actor = Identity(*identity)
-
-    def _exit(self, code: int = 0) -> NoReturn:
-        if self._pid == os.getpid():
-            self.ending.begin(code)
-        try:  # A forked child has copies of the worker's buffers, and must not write them too.
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(code)
-
-    def release_user_code(self) -> None:
-        if self.event_loop is not None:
-            from raylite._worker import concurrency
-
-            concurrency.close_loop(self.event_loop)
-        self.shut_down_instance()
-
-    def shut_down_instance(self) -> None:
-        """Call the actor's `__ray_shutdown__`, and let go of it."""
-        self.executor.drop_callees()
-        instance, self.instance = self.instance, None
-        if hasattr(type(instance), "__ray_shutdown__") and self.event_loop is None:
-            try:
-                instance.__ray_shutdown__()
-            except Exception:
-                traceback.print_exc()
-
-    async def _shut_down_in_loop(self, loop: asyncio.AbstractEventLoop) -> None:
-        try:
-            if isinstance(result := self.instance.__ray_shutdown__(), CoroutineType):
-                await result
-        except BaseException:
-            traceback.print_exc()
-        loop.call_soon(self._exit)
-
-    def show(self, routine: Routine | None) -> None:
-        """Say what runs now: in the process title, and before each line of output."""
-        named = routine or self.constructor
-        setproctitle(f"raylite::{'IDLE' if named is None else named.name}")
-        labelled = self.constructor or routine
-        if labelled is not None and labelled.name != self._label:
-            if not _await_output_read():
-                self.client.request("drain_output")
-            self._label = self._runtime.channel.label = labelled.name
-
-    def split_result(self, call: Call, result: Any) -> list[Any]:
-        count, name = call.callee.result_count, call.callee.name
-        if count == 0:
-            return []
-        if not hasattr(result, "__iter__"):
-            raise TypeError(
-                f"{name}() has num_returns={count}, so it must return that many values, but it "
-                f"returned {result!r:.80}."
-            )
-        values = list(islice(result, count + 1))
-        if len(values) != count:
-            given = len(values) if len(values) < count else "more"
-            raise ValueError(f"{name}() has num_returns={count}, but it returned {given} values.")
-        return values
-
-    def unpicklable_result(self, call: Call, value: Any, error: Exception) -> BaseException:
-        return _runtime.unpicklable(value, f"the result of {call.callee.name}()", error)
-
-    def handle_failure(self, call: Call, error: BaseException) -> None:
-        if isinstance(error, SystemExit) or self._pid != os.getpid():
-            self.exit_on(error)
-            return
-        if self.ending.code is not None:
-            return  # The call fails with the worker's end, which is the likely cause of this error.
-        is_retryable = False
-        if isinstance(error, DependencyFailed):
-            error = error.args[0]
-        elif call.callee.was_interrupted(call, error):
-            error = call.callee.interruption(call).with_traceback(error.__traceback__)
-        elif isinstance(error, KeyboardInterrupt) and (limit := explain_refusal(error)):
-            # OpenBLAS would wait for its missing thread for ever, in whatever task came next.
-            print(f"A library could not start a thread. {limit}", file=sys.stderr, flush=True)
-            os._exit(1)
-        else:
-            is_retryable = call.callee.retries(error)
-        self.executor.fail(call, *self.pack_error(call, error), is_retryable)
-
-    def pack_error(self, call: Call, error: BaseException) -> tuple[Any, list[ObjectRef[Any]]]:
-        refs: list[ObjectRef[Any]] = []
-        packed = pack_task_error(
-            error,
-            call.callee.name,
-            self._runtime.node["ip"],
-            lambda value: _runtime.dumps(value, refs),
-            explain_refusal(error),
-            None if self.actor is None else self.actor.binary.hex(),
-        )
-        # The frames hold the arguments, and may be in a cycle with the error.
-        traceback.clear_frames(error.__traceback__)
-        return packed, refs
-
-    def exit_on(self, error: BaseException) -> None:
-        """User code has asked to exit, or a child that it forked has run past its end."""
-        if isinstance(error, WorkerEnded):
-            raise error
-        code = error.code if isinstance(error, SystemExit) else 1
-        if self._pid != os.getpid():
-            if not isinstance(error, SystemExit):
-                traceback.print_exception(error)
-        elif self.actor is not None and not code:
-            self.exit_actor("it called sys.exit(0).")
-            if self.event_loop is not None or threading.current_thread() is not _main_thread():
-                return  # Other calls may finish until the daemon's order to exit comes.
-        else:
-            traceback.print_exception(error)
-        self._exit(code if isinstance(code, int) else int(code is not None))
-
-    # Cancellation. The first two run on the service thread.
-
-    def _cancel(self, binary: bytes) -> None:
-        for call in self.executor.calls_in_progress():
-            if call.binary() == binary and not call.is_cancelled:
-                call.is_cancelled = True
-                if self.actor is None:
-                    self._to_interrupt = call
-                    self._runtime.service.repeat = self._interrupt
-                elif self.cancel_coroutine is not None:
-                    self.cancel_coroutine(call)
-
-    def _catch_interrupts(self) -> None:
-        signal.signal(_INTERRUPT, self._on_interrupt)
-        self.ending.catch_interrupts()
-
-    def _interrupt(self) -> bool:
-        # Repeated, because a signal that lands just before a sleep does not end that sleep.
-        if self._to_interrupt is None or self._to_interrupt is not self.current_call():
-            self._to_interrupt = None
-            return False
-        signal.pthread_kill(self.ending.main_thread, _INTERRUPT)
-        return True
-
-    def _on_interrupt(self, *_: object) -> None:
-        # The signal says nothing of which task it is for, and a later one may be running now.
-        call = self._to_interrupt
-        if call is not None and call.is_interruptible:
-            self._to_interrupt = None
-            self.client.tell("interrupted", call.binary())
-            raise KeyboardInterrupt
-
-
-_main_thread = threading.main_thread
-
-
-def _await_output_read() -> bool:
-    """Let the daemon read what was printed so far, so that it goes under the right label.
-
-    Return False if it has not, which it puts off while the driver or the disk is behind.
-    """
-    deadline = time.monotonic() + _OUTPUT_WAIT_S
-    for fd in (1, 2):
-        with suppress(OSError):
-            while any(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0")):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.0001)
-    return True
+        groups.serve(worker, limits)
+    limit = worker.constructor.description["concurrency"]
+    if worker.event_loop is None:
+        concurrency.ThreadedCalls(worker, limit).serve()
+    concurrency.AsyncCalls(worker, worker.event_loop, limit).serve()

@@ -18,6 +18,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from raylite._base import preloading
+from raylite._client import ray_alias
+from raylite._core.client.submission import expire_definitions
+
 RAY_VERSION = "2.61.0"
 
 # Other names of a module. What lies under the one on the right lies under the left one too.
@@ -48,7 +52,7 @@ ALIASES = {
 }
 
 _EXTRAS = "raylite.compat._ray"
-_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_INSTALL_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class RayModule(ModuleType):
@@ -105,13 +109,50 @@ class Importer:
             return []
         from raylite.compat._distribution import RayDistribution
 
-        return [RayDistribution()]
+        return [RayDistribution(RAY_VERSION)]
+
+
+def install() -> None:
+    """Make `import ray` mean raylite, even where Ray is installed. A second call does nothing.
+
+    The alias holds in this process, in its tasks and actors on every node, and in the Python
+    processes that any of them starts.
+
+    Raises:
+        RuntimeError: If this process has imported Ray already.
+    """
+    if is_installed():
+        return
+    if (other := sys.modules.get("ray")) is not None:
+        where = getattr(other, "__file__", None) or "an unknown place"
+        raise RuntimeError(
+            f"`ray` was imported already, from {where}. Call raylite.compat.install() before "
+            "anything imports it (in a notebook, restart the kernel), or use `raylite run`."
+        )
+    from raylite.compat import _members
+
+    sys.meta_path.insert(0, Importer())
+    _members.add()
+    preloading.offer(_members.__name__, _EXTRAS)
+    # A child of multiprocessing takes sys.path, and any other takes the variable.
+    if ray_alias.FOLDER not in sys.path:
+        sys.path.insert(1, ray_alias.FOLDER)
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if others[0] != ray_alias.FOLDER:
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            [ray_alias.FOLDER, *others] if any(others) else [ray_alias.FOLDER]
+        )
+    ray_alias.is_installed = True
+    expire_definitions()
+
+
+def is_installed() -> bool:
+    """Return whether `import ray` means raylite in this process."""
+    return ray_alias.is_installed
 
 
 def import_as_ray(name: str) -> ModuleType:
     """Import a module of Ray's as raylite's, in a process that may not have been told to."""
-    from raylite.compat import install
-
     install()
     return importlib.import_module(name)
 
@@ -132,7 +173,7 @@ def _find(name: str) -> str | None:
     # Not importlib.util.find_spec, which imports the parents. A finder holds the global import
     # lock, so it must not wait for a thread that is importing one of those.
     *packages, last = name.split(".")
-    spec = PathFinder.find_spec(last, [os.path.join(_HOME, *packages)])
+    spec = PathFinder.find_spec(last, [os.path.join(_INSTALL_FOLDER, *packages)])
     # A folder that holds only a __pycache__ passes for a namespace package, and has no origin.
     return None if spec is None else spec.origin
 

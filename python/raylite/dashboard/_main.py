@@ -13,11 +13,11 @@ from typing import Any
 from urllib.parse import quote
 
 from raylite import exceptions
-from raylite._api import lifecycle
 from raylite._base import tokens
 from raylite._base.addresses import format_address
 from raylite._base.sessions import Session
-from raylite._client import runtime as _runtime
+from raylite._client import connecting
+from raylite._client.runtime import set_current_runtime
 from raylite._protocol import control
 
 DEFAULT_PORT = 8265
@@ -35,13 +35,14 @@ def main() -> None:
 
             token = _token(settings["token_file"])
             listener = listen(settings["host"], settings["port"])
-            runtime = _runtime.current = stack.enter_context(lifecycle.visit(Session(path)))
+            runtime = stack.enter_context(connecting.observe(Session(path)))
         except ImportError as error:
             control.send(sock, (_describe_import(error),))
             return
         except (OSError, exceptions.RayError) as error:
             control.send(sock, (str(error),))
             return
+        set_current_runtime(runtime)
         runtime.service.handlers["report"] = lambda _: None  # The page shows them.
         warnings.simplefilter("ignore")  # Likewise the nodes that do not answer.
         _set_title()

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from raylite._client import state_queries
-from raylite._client.metrics_buffer import Family, Tags
+from raylite._protocol.metrics import Family, Tags
 from raylite.dashboard._queries import ANSWER_S, Query, Survey
 from raylite.util import state
 

@@ -63,7 +63,7 @@ class JobSubmissionClient:
 
     def get_address(self) -> str:
         runtime = self._link.runtime()
-        return str(runtime.node["address"] or runtime.session.path)
+        return runtime.address
 
     def get_version(self) -> str:
         return _API_VERSION

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from raylite._base import preloading
-from raylite._client import runtime as _runtime
+from raylite._client.runtime import current_runtime, require_runtime
 from raylite.util import scheduling_strategies
 from raylite.util.actor_pool import ActorPool
 from raylite.util.check_serialize import inspect_serializability
@@ -43,8 +43,8 @@ preloading.offer(__name__)
 
 def get_node_ip_address() -> str:
     """Return the address that this node is known by, or, before `init`, would be as a head."""
-    if _runtime.current is not None:
-        return str(_runtime.current.node["ip"])
+    if (runtime := current_runtime()) is not None:
+        return str(runtime.node["ip"])
     from raylite._base.addresses import default_ip
 
     return default_ip()
@@ -55,7 +55,7 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
 
     With `all_namespaces`, return a dict with the "namespace" and "name" of every one.
     """
-    runtime = _runtime.require()
+    runtime = require_runtime()
     found = runtime.client.request("named_actors")
     if all_namespaces:
         return [{"name": name, "namespace": namespace} for namespace, name in found]

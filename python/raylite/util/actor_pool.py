@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import raylite
 from raylite import exceptions
+from raylite._api.objects import get, wait
+from raylite._core.client.refs import ObjectRef
 from raylite.actor import ActorHandle
 
 __all__ = ["ActorPool"]
@@ -46,7 +47,7 @@ class ActorPool:
             self._pending_submits.append((fn, value))
             return
         future = fn(self._idle_actors[-1], value)
-        if not all(isinstance(ref, raylite.ObjectRef) for ref in _refs(future) or [None]):
+        if not all(isinstance(ref, ObjectRef) for ref in _refs(future) or [None]):
             raise TypeError(
                 f"An ActorPool's function must return a ref, but returned {future!r:.80}. Write "
                 "it like `lambda actor, value: actor.method.remote(value)`."
@@ -67,7 +68,7 @@ class ActorPool:
         """
         index = self._earliest()
         refs = _refs(self._index_to_future[index])
-        if refs and raylite.wait(refs, num_returns=len(refs), timeout=timeout)[1]:
+        if refs and wait(refs, num_returns=len(refs), timeout=timeout)[1]:
             raise self._timed_out(timeout, ignore_if_timedout)
         return self._take(index)
 
@@ -82,7 +83,7 @@ class ActorPool:
                 break
             indexes[_refs(future)[-1]] = index
         else:
-            ready, _ = raylite.wait(list(indexes), timeout=timeout)
+            ready, _ = wait(list(indexes), timeout=timeout)
             if not ready:
                 raise self._timed_out(timeout, ignore_if_timedout)
             index = indexes[ready[0]]
@@ -137,7 +138,7 @@ class ActorPool:
         try:
             if isinstance(future, Exception):
                 raise future
-            return raylite.get(future)
+            return get(future)
         except exceptions.ActorDiedError as error:
             # In a task's error, it is about some other actor that this one called.
             is_alive = isinstance(error, exceptions.RayTaskError)

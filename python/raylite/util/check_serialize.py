@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TextIO
 
+from raylite._client import serialization
+
 __all__ = ["FailureTuple", "inspect_serializability"]
 
 
@@ -27,12 +29,11 @@ def inspect_serializability(
     The search goes `depth` members deep: into attributes, items, and the variables that a function
     uses. `name` is what the report calls the value.
     """
-    from raylite._client import runtime
     from raylite._client.unpicklable import find_culprits
 
     root = name or getattr(base_obj, "__name__", "value")
     failures, lines = set(), []
-    for path, description in find_culprits(base_obj, root, depth, runtime.dumps):
+    for path, description in find_culprits(base_obj, root, depth, serialization.dumps):
         names = [step.strip(".") if key is None else str(key) for step, key, _ in path]
         *_, parent, culprit = None, base_obj, *(value for _, _, value in path)
         failures.add(FailureTuple(culprit, (*([name] if name else []), *names), parent))

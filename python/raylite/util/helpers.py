@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-import raylite
+from raylite._api.objects import get, wait
 from raylite._api.parallel.calls import positive
+from raylite._core.client.refs import ObjectRef
 
 __all__ = ["as_completed", "map_unordered"]
 
@@ -16,7 +17,7 @@ DEFAULT_BACKPRESSURE_SIZE = 100
 
 
 def as_completed(
-    refs: Iterable[raylite.ObjectRef[Any]],
+    refs: Iterable[ObjectRef[Any]],
     *,
     chunk_size: int = DEFAULT_CHUNK_SIZE,
     yield_obj_refs: bool = False,
@@ -54,7 +55,7 @@ def map_unordered(
             "Apply @remote to it, or use raylite.map()."
         )
     remaining = iter(items)
-    pending: list[raylite.ObjectRef[Any]] = []
+    pending: list[ObjectRef[Any]] = []
     while True:
         room = None if limit is None else limit - len(pending)
         pending += [fn.remote(item) for item in islice(remaining, room)]
@@ -70,8 +71,8 @@ def _check(chunk_size: int, wait_options: dict[str, Any]) -> None:
 
 
 def _next_chunk(
-    pending: list[raylite.ObjectRef[Any]], size: int, as_refs: bool, wait_options: dict[str, Any]
+    pending: list[ObjectRef[Any]], size: int, as_refs: bool, wait_options: dict[str, Any]
 ) -> Iterator[Any]:
-    ready, pending[:] = raylite.wait(pending, num_returns=min(size, len(pending)), **wait_options)
+    ready, pending[:] = wait(pending, num_returns=min(size, len(pending)), **wait_options)
     # One by one, so that an error does not take the values before it along.
-    return iter(ready) if as_refs else (raylite.get(ref) for ref in ready)
+    return iter(ready) if as_refs else (get(ref) for ref in ready)

@@ -7,22 +7,28 @@ passed to tasks and actors.
 from __future__ import annotations
 
 import math
+import os
 import re
+import threading
 import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
+from raylite import exceptions
 from raylite._base.validators import require, show
-from raylite._client import metrics_buffer
-from raylite._client.metrics_buffer import MAX_SERIES, Family, MetricsBuffer, Tags
+from raylite._client.metrics_buffer import MetricsBuffer, warn_unrecorded
+from raylite._client.runtime import connected_runtime
+from raylite._protocol.metrics import MAX_SERIES, Family, Tags
 
 __all__ = ["Counter", "Gauge", "Histogram", "Metric"]
 
 _Self = TypeVar("_Self", bound="Metric")
 _MAX_BOUNDARIES = 500
 _MAX_CHARACTERS = 256
+
+_opening = threading.RLock()  # Held while this process opens its metrics buffer.
 
 
 class Metric:
@@ -88,7 +94,7 @@ class Metric:
         except (KeyError, TypeError, AttributeError):
             pass
         labels = self._labels(tags or {})
-        found = metrics_buffer.place(self._family, labels) if self._is_valid else None
+        found = _find_slot(self._family, labels) if self._is_valid else None
         if found is not None:
             if len(self._places) > 2 * MAX_SERIES:
                 self._places = {}
@@ -183,6 +189,32 @@ class Histogram(Metric):
     @property
     def info(self) -> dict[str, Any]:
         return {**super().info, "boundaries": self.boundaries}
+
+
+def _find_slot(family: Family, tags: Tags) -> tuple[MetricsBuffer, int] | None:
+    """Return the buffer and first slot of a series, or else warn that it cannot be recorded."""
+    runtime = connected_runtime()
+    if runtime is None:
+        warn_unrecorded("this process is not connected. Call init() first", "No metric")
+        return None
+    try:
+        if runtime.metrics_buffer is None:
+            with _opening:
+                if runtime.metrics_buffer is None:
+                    runtime.metrics_buffer = MetricsBuffer(runtime.client, runtime.socket)
+        slot = runtime.metrics_buffer.slot_for(family, tags)
+    except (OSError, exceptions.RayError) as error:  # A metric must not fail the work it measures.
+        warn_unrecorded(f"of {error!r}", "No metric")
+        return None
+    return None if slot is None else (runtime.metrics_buffer, slot)
+
+
+def _renew_lock() -> None:
+    global _opening
+    _opening = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _number(value: Any, name: str = "A metric's value") -> float:

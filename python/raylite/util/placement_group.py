@@ -8,8 +8,8 @@ from typing import Any
 from raylite import exceptions
 from raylite._base import validators
 from raylite._base.validators import refused, require, show
-from raylite._client import runtime
 from raylite._client.constraints import Group, parse_selector
+from raylite._client.runtime import require_runtime
 from raylite._core.client.refs import ObjectRef
 from raylite.remote_function import RemoteFunction
 from raylite.runtime_context import _NO_GROUP, _Id
@@ -134,7 +134,7 @@ def placement_group(
         "name": str(name or ""),
         "is_detached": lifetime == "detached",
         "selectors": [parse_selector("bundle_label_selector", each) for each in selectors],
-        "namespace": runtime.require().job["namespace"],
+        "namespace": require_runtime().job["namespace"],
     }
     binary = os.urandom(len(_NO_GROUP))
     if not _ask("create_group", binary, description):
@@ -153,7 +153,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """Return the group of this name in this job's namespace."""
     validators.nonempty_text("placement_group_name", placement_group_name)
-    namespace = runtime.require().job["namespace"]
+    namespace = require_runtime().job["namespace"]
     binary = _ask("find_group", (namespace, str(placement_group_name)))
     if binary is None:
         raise ValueError(
@@ -172,12 +172,12 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
 
 def get_current_placement_group() -> PlacementGroup | None:
     """Return the group of the calling task or actor, if it is in one."""
-    worker = runtime.require().worker
+    worker = require_runtime().worker
     return None if worker is None or worker.group is None else _handle(worker.group[0])
 
 
 def _ask(name: str, *arguments: object, timeout_s: float | None = None) -> Any:
-    return runtime.require().client.request(name, *arguments, timeout_s=timeout_s)
+    return require_runtime().client.request(name, *arguments, timeout_s=timeout_s)
 
 
 def _handle(binary: bytes, bundles: list[dict[str, float]] | None = None) -> PlacementGroup:

@@ -13,7 +13,7 @@ import pytest
 import raylite as ray
 from api.support import call
 from raylite._base.sessions import Session
-from raylite._client import launch
+from raylite._client import discovery
 from support import PATIENCE_S, has_exited, wait_until
 from support.servers import steady_port
 
@@ -80,7 +80,7 @@ def test_a_node_whose_folder_is_removed_can_be_found_joined_and_stopped(machine,
     token = here.token_file.read_text()
     here.root.rename(folder / "removed")
     shutil.rmtree(folder / "removed")
-    wait_until(lambda: launch.standalone_sessions(str(here.root)))
+    wait_until(lambda: discovery.standalone_sessions(str(here.root)))
     assert here.token_file.read_text() == token
     assert [path.stat().st_mode & 0o777 for path in (here.root, head.session)] == [0o700] * 2
     assert Session(f"{here.root}/session_latest").path == str(head.session)

@@ -17,7 +17,7 @@ import pytest
 
 import raylite
 from raylite._base.sessions import Session
-from raylite._client import launch
+from raylite._client import discovery
 from raylite._daemon.head.journal import open_journal
 from raylite._protocol import handshake
 from raylite.cluster_utils import Cluster
@@ -285,14 +285,14 @@ def test_nodes_join_anew_if_the_journal_is_gone(set_up):
 def test_a_node_that_begins_anew_never_looks_ended(set_up):
     setup = set_up()
     session = Session(setup.a.get_session_dir_path())
-    first_id = launch.node_record(session)["node_id"]
+    first_id = discovery.node_record(session)["node_id"]
     raylite.shutdown()
     setup.kill_head()
     setup.journal.unlink()
 
     def watch():
         deadline = time.monotonic() + PATIENCE_S
-        while launch.node_record(session).get("node_id", first_id) == first_id:
+        while discovery.node_record(session).get("node_id", first_id) == first_id:
             assert session.is_live() and time.monotonic() < deadline
 
     with ThreadPoolExecutor() as threads:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-import raylite
+from raylite._api.objects import cluster_resources
 from raylite._base.validators import show
 from raylite._client.options import check_task_options, task_resources
+from raylite._client.runtime import require_runtime
 from raylite.remote_function import RemoteFunction
 
 _T = TypeVar("_T")
@@ -28,7 +29,7 @@ class Capacity:
     def __call__(self) -> int:
         now = time.monotonic()
         if now - self._counted_at > _RECOUNT_S:
-            totals = raylite.cluster_resources()
+            totals = cluster_resources()
             fits = min(totals.get(name, 0) / amount for name, amount in self._need.items())
             # If none fits, one is still sent, so that the node says what is missing.
             self._count, self._counted_at = max(round(fits), 1), now
@@ -37,7 +38,7 @@ class Capacity:
 
 def connect() -> None:
     """Start or attach to a node, as the first task would."""
-    raylite.get_runtime_context()
+    require_runtime()
 
 
 def check_options(options: dict[str, Any]) -> None:

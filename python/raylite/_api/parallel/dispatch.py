@@ -15,8 +15,8 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-import raylite
 from raylite import exceptions
+from raylite._api.lifecycle import is_initialized
 from raylite._base.locks import RLock
 from raylite._client.futures import Future
 from raylite._core.client.refs import ObjectRef
@@ -96,7 +96,7 @@ class Dispatcher:
         with self._lock:
             self._stop = stop
             refs = [ref for ref in self._started.values() if ref is not None]
-        if raylite.is_initialized():
+        if is_initialized():
             for ref in refs:
                 stop(ref)
 
@@ -122,7 +122,7 @@ class Dispatcher:
 
     def _start(self, future: Future, start: Start) -> None:
         try:
-            if not raylite.is_initialized():  # Or the call would start a new node.
+            if not is_initialized():  # Or the call would start a new node.
                 raise exceptions.RaySystemError(
                     "raylite was shut down, or its node died, before this call could start. "
                     "Wait for the results before shutdown()."

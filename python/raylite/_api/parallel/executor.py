@@ -11,7 +11,8 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
-import raylite
+from raylite._api.lifecycle import is_initialized
+from raylite._api.objects import cancel
 from raylite._api.parallel import calls
 from raylite._api.parallel.dispatch import Dispatcher
 from raylite._base.locks import RLock
@@ -89,7 +90,7 @@ class Executor(futures.Executor):
     def kill_workers(self) -> None:
         """Shut down at once. Calls that have started are killed, with `TaskCancelledError`."""
         self.shutdown(wait=False)
-        self._dispatcher.abort(partial(raylite.cancel, force=True))
+        self._dispatcher.abort(partial(cancel, force=True))
 
     def _start(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ObjectRef[Any]:
         if _is_constant(fn):
@@ -124,6 +125,6 @@ def _flatten(chunks: Any) -> Iterator[Any]:
 @atexit.register
 def _finish_pending_calls() -> None:
     """As with Python's executors, the program's end waits for them. This precedes `shutdown`."""
-    if raylite.is_initialized():
+    if is_initialized():
         for dispatcher in list(_dispatchers):
             dispatcher.join()

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
-import raylite
+from raylite._api.lifecycle import is_initialized
+from raylite._api.objects import cancel, get, wait
 from raylite._api.parallel import calls
 from raylite._base.extras import import_extra
 from raylite._base.validators import require, show
@@ -88,8 +89,8 @@ def _results(
                 input_error, arguments = error, iter(())
             if not in_flight:
                 break
-            ref = in_flight[0] if is_ordered else raylite.wait(list(in_flight))[0][0]
-            value = raylite.get(ref)
+            ref = in_flight[0] if is_ordered else wait(list(in_flight))[0][0]
+            value = get(ref)
             in_flight.remove(ref)
             del ref
             if is_chunked:
@@ -99,8 +100,8 @@ def _results(
         if input_error is not None:
             raise input_error
     finally:
-        while in_flight and raylite.is_initialized():
-            raylite.cancel(in_flight.pop())
+        while in_flight and is_initialized():
+            cancel(in_flight.pop())
 
 
 def _with_bar(

@@ -8,22 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 from raylite._base.sessions import Session
-from raylite._client.launch import node_record
+from raylite._client import ray_alias
+from raylite._client.discovery import node_record
 from raylite._protocol import control
 from raylite._protocol.jobs import settings_name
 
-FILE_VARIABLE = "RAYLITE_JOB_SETTINGS"  # `_lifecycle` looks for it by name.
+FILE_VARIABLE = "RAYLITE_JOB_SETTINGS"  # `connecting` repeats the name, to spare an import.
 
 
 def lead_to(session: Session, variables: dict[str, str]) -> None:
     """Have the programs that get these variables attach to this node, even as `ray`."""
-    from raylite import compat
-
     variables["RAYLITE_ADDRESS"] = session.path
     variables.pop("RAY_API_SERVER_ADDRESS", None)
     variables.setdefault("PYTHONUNBUFFERED", "1")
     if variables.get("RAYLITE_AS_RAY", "").lower() not in ("0", "false"):
-        put_first(variables, "PYTHONPATH", compat._PATH)
+        put_first(variables, "PYTHONPATH", ray_alias.FOLDER)
 
 
 def lifeline() -> Callable[[], None]:

@@ -12,14 +12,11 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from raylite import exceptions
-from raylite._api import lifecycle
-from raylite._base.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._base.notices import say
 from raylite._base.validators import require
-from raylite._client import runtime as _runtime
-from raylite._client import state_queries
-from raylite._client.runtime import Runtime
+from raylite._client import connecting, discovery, exceptions, state_queries
+from raylite._client.runtime import Runtime, current_runtime
+from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._protocol.jobs import log_name
 
 Record = dict[str, Any]
@@ -55,18 +52,18 @@ class JobLink:
             if self._runtime is None or self._runtime.client.closed or self._pid != os.getpid():
                 _leave(self._visit, self._pid)
                 self._visit, self._pid = ExitStack(), os.getpid()
-                target = lifecycle.find_cluster(self._next_address(), self._temp_dir)
-                visit = lifecycle.visit(target, self._temp_dir, self._token_file)
+                target = discovery.find_cluster(self._next_address(), self._temp_dir)
+                visit = connecting.observe(target, self._temp_dir, self._token_file)
                 self._runtime = self._visit.enter_context(visit)
                 weakref.finalize(self, _leave, self._visit, self._pid)
             return self._runtime
 
     def _next_address(self) -> str | None:
         """It must lead to the same cluster as before, which "auto" need not."""
-        own, last = _runtime.current, self._runtime
+        own, last = current_runtime(), self._runtime
         if last is not None:
             is_there = last.session.is_live() and last.daemon_pid is None
-            return last.session.path if is_there else last.node["address"] or last.session.path
+            return last.session.path if is_there else last.address
         if (
             own is not None
             and not own.client.closed
@@ -212,7 +209,7 @@ class JobLink:
             raise ConnectionError(
                 f"Lost the link to the cluster. {_IF_HEAD_DIED} {error}"
             ) from None
-        where = runtime.node["address"] or runtime.session.path
+        where = runtime.address
         try:
             yield runtime
         except exceptions.LocalRayletDiedError:

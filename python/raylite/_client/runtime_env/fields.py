@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from raylite._base.validators import flag, nonempty_text, require, show, suggest, text, warn_ignored
-from raylite._client.options import check_env_vars
+from raylite._client.environment import check_env_vars
 from raylite._client.runtime_env import requirements
 from raylite._protocol.runtime_env import DEFAULT_TIMEOUT_S, INSTALLERS
 

@@ -9,20 +9,17 @@ import os
 import re
 import tempfile
 from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 from weakref import WeakKeyDictionary
 
 from raylite._base.memory import format_bytes
-from raylite._client import definitions
-from raylite._client import runtime as _runtime
+from raylite._client import environment, ray_alias, serialization
+from raylite._client.exceptions import RuntimeEnvSetupError
+from raylite._client.runtime import Runtime, current_runtime
 from raylite._client.runtime_env import archives, fields, ignoring
 from raylite._client.runtime_env.archives import Entry
 from raylite._client.runtime_env.fields import HOOK
 from raylite._protocol.runtime_env import EMPTY_CONTEXT, INSTALLERS, SPEC_VARIABLE
-from raylite.exceptions import RuntimeEnvSetupError
-
-if TYPE_CHECKING:
-    from raylite._client.runtime import Runtime
 
 SPEC_VERSION = 1
 _CHUNK_BYTES = 1 << 20
@@ -59,7 +56,7 @@ class Submission(ExitStack):
             given[HOOK] = {
                 **_describe_hook(given[HOOK], spec.get(HOOK)),
                 "sys_path": _import_path({**spec, **given}),
-                "stands_for_ray": definitions.stands_for_ray,
+                "stands_for_ray": ray_alias.is_installed,
             }
         if any(name in given for name in INSTALLERS):
             spec = {key: value for key, value in spec.items() if key not in INSTALLERS}
@@ -145,9 +142,10 @@ def _import_path(spec: dict[str, Any]) -> list[str]:
     if "working_dir" in spec:
         # A module that was left out of working_dir must be missing on this machine too.
         return _folders_in_working_dir()
-    context = (_runtime.current and _runtime.current.node["layout"]) or EMPTY_CONTEXT
+    runtime = current_runtime()
+    context = (runtime and runtime.node["layout"]) or EMPTY_CONTEXT
     own = context["modules"] + context["packages"]  # Of this worker's environment, on this node.
-    folders = [each for each in definitions.import_path() if each not in own]
+    folders = [each for each in environment.import_path() if each not in own]
     if "py_executable" in spec:
         return [each for each in folders if not _INTERPRETERS_OWN.search(each)]
     return folders
@@ -155,12 +153,12 @@ def _import_path(spec: dict[str, Any]) -> list[str]:
 
 def _folders_in_working_dir() -> list[str]:
     """A submitted script imports from its own folder. Return such folders, relative to the copy."""
-    runtime = _runtime.current
+    runtime = current_runtime()
     if runtime is None or "submission" not in runtime.job:
         return []
     root = (runtime.node["layout"] or {}).get("folder") or runtime.job["submission"]["folder"]
     start = f"{os.path.realpath(root)}/"
-    folders = map(os.path.realpath, definitions.import_path())
+    folders = map(os.path.realpath, environment.import_path())
     return [each.removeprefix(start) for each in folders if each.startswith(start)]
 
 
@@ -171,10 +169,10 @@ def read_spec(variables: dict[str, str]) -> dict[str, Any]:
 
 def public_fields(runtime: Runtime) -> dict[str, Any]:
     """Return this process's `runtime_env`, as a user would write it."""
-    variables = definitions.own_variables(runtime)
+    variables = environment.own_variables(runtime)
     spec = read_spec(variables)
     spec.pop("version", None)
-    for name in (SPEC_VARIABLE, definitions.GENERATION_VARIABLE):
+    for name in (SPEC_VARIABLE, environment.GENERATION_VARIABLE):
         variables.pop(name, None)
     if variables:
         spec["env_vars"] = variables
@@ -196,9 +194,9 @@ def _describe_hook(hook: Any, inherited: dict[str, Any] | None) -> dict[str, Any
     if not isinstance(hook, str):
         name = str(getattr(hook, "__name__", type(hook).__name__))
         try:
-            return {"name": name, "pickle": base64.b64encode(_runtime.dumps(hook)).decode()}
+            return {"name": name, "pickle": base64.b64encode(serialization.dumps(hook)).decode()}
         except Exception as error:
-            raise _runtime.unpicklable(hook, f"the {HOOK} {name}", error) from error
+            raise serialization.unpicklable(hook, f"the {HOOK} {name}", error) from error
     if inherited is not None and hook == inherited["name"]:
         return inherited
     if not re.fullmatch(r"\w+(\.\w+)+", hook):

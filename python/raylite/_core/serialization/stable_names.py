@@ -27,7 +27,7 @@ _STABLE = {
     "ExpiredReference": "raylite.tune._pickles:Expired",
     "JobError": "raylite._client.jobs.link:JobError",
     "JobSupervisor": "raylite._worker.job_supervisor:JobSupervisor",
-    "MetricFamily": "raylite._client.metrics_buffer:Family",
+    "MetricFamily": "raylite._protocol.metrics:Family",
     "OptionTypeError": "raylite._base.validators:OptionTypeError",
     "OptionValueError": "raylite._client.init_options:OptionValueError",
     "PackageError": "raylite._client.runtime_env.archives:PackageError",
@@ -43,6 +43,7 @@ _STABLE = {
     "read_task_error": "raylite._client.errors:_read",
     "restore_ref": "raylite._client.runtime:_restore_ref",
     # These are public, but not in the package around their module.
+    "raylite:timeline": "raylite.util.state._timeline:timeline",
     "raylite.tune.utils:flatten_dict": "raylite.tune._values:flatten_dict",
     "raylite.tune.utils:merge_dicts": "raylite.tune._values:merge_dicts",
     "raylite.tune.utils:unflatten_dict": "raylite.tune._values:unflatten_dict",

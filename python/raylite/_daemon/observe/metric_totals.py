@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from raylite._client.metrics_buffer import MAX_SERIES, OVERFLOW, Family, Tags, too_many_series
+from raylite._protocol.metrics import MAX_SERIES, OVERFLOW, Family, Tags, too_many_series
 
 if TYPE_CHECKING:
     from raylite._core.scheduler.records import Member

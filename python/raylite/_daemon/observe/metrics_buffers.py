@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raylite._client.metrics_buffer import SLOT_BYTES, UNSET, Family, Tags
+from raylite._protocol.metrics import SLOT_BYTES, UNSET, Family, Tags
 
 if TYPE_CHECKING:
     from raylite._core.scheduler.records import Member, Process

@@ -20,7 +20,7 @@ from typing import Any
 
 from raylite._base.cgroups import list_folder, read_fields, read_text
 from raylite._base.exits import process_state
-from raylite._client.stack_capture import DUMP_FILE, DUMP_SIGNAL, describe_thread
+from raylite._protocol.stacks import DUMP_FILE, DUMP_SIGNAL, describe_thread
 
 Threads = list[dict[str, Any]]
 

@@ -6,7 +6,6 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from raylite._base.daemon_exit import record_oom_kills
 from raylite._base.memory import (
     MemoryGauge,
     Usage,
@@ -16,6 +15,7 @@ from raylite._base.memory import (
 )
 from raylite._daemon.observe.shortages import describe_worker
 from raylite._daemon.pacing import until_beat
+from raylite._protocol.daemon_exit import record_oom_kills
 
 if TYPE_CHECKING:
     from raylite._core.scheduler.records import Worker

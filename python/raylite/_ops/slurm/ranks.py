@@ -15,14 +15,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from raylite import exceptions
-from raylite._api import lifecycle
 from raylite._base import addresses
 from raylite._base.commands import Failure
 from raylite._base.memory import format_bytes
 from raylite._base.notices import say
 from raylite._base.sessions import Session, temp_root
 from raylite._base.tokens import head_token
-from raylite._client import launch
+from raylite._client import connecting, launch, node_settings
 from raylite._client.jobs.inheritance import FILE_VARIABLE, lead_to, lifeline
 from raylite._ops.slurm import barrier
 from raylite._ops.slurm.rendezvous import Rendezvous
@@ -63,7 +62,7 @@ class Rank:
         step.ask_for_totals()
         all_ranks = barrier.Barrier(step, self._rendezvous, settings["timeout"], settings["tls"])
         try:
-            cluster, _ = launch.head_settings(
+            cluster, _ = node_settings.head_settings(
                 self._root,
                 port=0,
                 tls=settings["tls"],
@@ -105,7 +104,9 @@ class Rank:
             file.write(bytes.fromhex(contents["token"]))
         head = addresses.parse_address(contents["head"])
         tls = self._settings["tls"]
-        cluster = launch.join_settings(self._root, "node", head, tls=tls, token_file=token_file)
+        cluster = node_settings.join_settings(
+            self._root, "node", head, tls=tls, token_file=token_file
+        )
         self._start_node(cluster, self._ip())
 
     def _ip(self) -> str | None:
@@ -169,7 +170,7 @@ def _remove(root: str) -> None:
 
 
 def _describe(session: Session, address: str) -> str:
-    with lifecycle.visit(session) as runtime:
+    with connecting.observe(session) as runtime:
         nodes = runtime.client.request("nodes", timeout_s=_ANSWER_S)
     cpus, gpus, memory, store = (
         sum(node["Resources"].get(name, 0) for node in nodes)

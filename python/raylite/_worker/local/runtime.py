@@ -12,13 +12,13 @@ from typing import Any
 
 from raylite._base.green_threads import refuse_green_sockets
 from raylite._base.validators import show, warn_ignored
-from raylite._client.options import check_env_vars
+from raylite._client.environment import check_env_vars
 from raylite._client.runtime import Runtime
+from raylite._client.worker_context import WorkerContext
 from raylite._core.client.execution import Call
 from raylite._protocol import control
 from raylite._worker.local import debugger
 from raylite._worker.local.worker import ThreadWorker, current_worker
-from raylite._worker.main import Worker
 
 _EXIT_S = 5.0  # For idle actors' exit handlers, unless the daemon gives up on them sooner.
 _UNWIND_S = 0.5  # For killed threads. One that is inside native code is left behind.
@@ -48,12 +48,12 @@ class LocalRuntime(Runtime):
         self._host: threading.Thread | None = None
 
     @property
-    def worker(self) -> Worker | None:
+    def worker(self) -> WorkerContext | None:
         """The worker on whose behalf the caller runs."""
         return current_worker.get(None)
 
     @worker.setter
-    def worker(self, _: Worker | None) -> None:
+    def worker(self, _: WorkerContext | None) -> None:
         pass
 
     def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:

@@ -21,20 +21,19 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from raylite._base.validators import warn_ignored
-from raylite._client.definitions import GENERATION_VARIABLE
+from raylite._client.environment import GENERATION_VARIABLE
 from raylite._client.runtime import Runtime
 from raylite._core.client.interpreter import raise_in_thread
 from raylite._protocol import control
-from raylite._worker.concurrency import close_loop
 from raylite._worker.ending import WorkerEnded
-from raylite._worker.main import Worker
+from raylite._worker.main import serve
+from raylite._worker.worker import Worker
 
 if TYPE_CHECKING:
     import asyncio
 
     from raylite._core.client.client import Client
-    from raylite._core.client.execution import Call
-    from raylite._worker.callees import Routine
+    from raylite._core.client.execution import Call, LoadedCallee
 
 _GRACE_S = 0.05  # Most threads end by themselves, which is tidier than being struck anywhere.
 _CLOSED: Any = object()
@@ -87,7 +86,7 @@ class ThreadWorker(Worker):
         try:
             with suppress(RuntimeError):  # A thread was refused, which the daemon will report.
                 self._runtime.service.start()
-                self.start_thread(self.serve, "raylite::IDLE")
+                self.start_thread(lambda: serve(self), "raylite::IDLE")
                 self.is_over.wait()
         finally:
             self.end()
@@ -103,6 +102,8 @@ class ThreadWorker(Worker):
         for thread in self._threads:
             thread.join()
         for loop in self._loops:
+            from raylite._worker.event_loops import close_loop
+
             with suppress(RuntimeError):  # Its thread was struck before it could mark it stopped.
                 close_loop(loop)
         self.executor.drop_callees()
@@ -139,7 +140,7 @@ class ThreadWorker(Worker):
     def report_imports(self) -> None:
         """Local mode has no fork server."""
 
-    def show(self, routine: Routine | None) -> None:
+    def show(self, routine: LoadedCallee | None) -> None:
         named = routine or self.constructor
         threading.current_thread().name = f"raylite::{'IDLE' if named is None else named.name}"
 
@@ -164,7 +165,7 @@ class ThreadWorker(Worker):
             finally:
                 self._shelter(ident)
         except BaseException:
-            if not (self.client.closed or self.holder.closed):
+            if not (self.client.closed or self.ref_client.closed):
                 traceback.print_exc()
         self.end()
 

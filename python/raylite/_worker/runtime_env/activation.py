@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from raylite._client import ray_alias
 from raylite._protocol.runtime_env import EMPTY_CONTEXT, SPEC_VARIABLE
 
 if TYPE_CHECKING:
@@ -61,9 +62,7 @@ def _run_hook(spec: str, first: list[str]) -> None:
     if hook is not None:
         sys.path[:] = dict.fromkeys(first + hook["sys_path"] + sys.path)
         if hook["stands_for_ray"]:
-            from raylite import compat
-
-            compat.install()
+            ray_alias.install()
         if "pickle" in hook:
             loads(base64.b64decode(hook["pickle"]))()
         else:

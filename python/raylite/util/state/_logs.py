@@ -15,8 +15,8 @@ from raylite._base.validators import require
 from raylite._client.runtime import Runtime
 from raylite._client.state_queries import ask, reach
 from raylite._protocol.jobs import log_name
-from raylite.util import state
 from raylite.util.state._asking import check_timeout
+from raylite.util.state._lists import list_actors, list_tasks, list_workers
 from raylite.util.state.exception import RayStateApiException
 
 _INTERVAL_S = 0.2
@@ -181,7 +181,7 @@ class _Reader(NamedTuple):
     def read_actor(self, actor_id: str, tail: int) -> Iterator[bytes]:
         done = None
         while True:
-            actor = self._rows(state.list_actors, "actor_id", actor_id)[0]
+            actor = self._rows(list_actors, "actor_id", actor_id)[0]
             if actor.worker_id not in (None, done):
                 try:
                     yield from self.read(self.of_worker(actor.worker_id), -1 if done else tail)
@@ -197,7 +197,7 @@ class _Reader(NamedTuple):
             time.sleep(self.interval_s)
 
     def of_task(self, task_id: str, attempt_number: int) -> _Log:
-        attempts = self._rows(state.list_tasks, "task_id", task_id)
+        attempts = self._rows(list_tasks, "task_id", task_id)
         task = next((each for each in attempts if each.attempt_number == attempt_number), None)
         if task is None:
             known = sorted(each.attempt_number for each in attempts)
@@ -209,7 +209,7 @@ class _Reader(NamedTuple):
         return self.of_worker(task.worker_id)
 
     def of_pid(self, pid: int, node_id: str | None) -> _Log:
-        workers = self._rows(state.list_workers, "pid", pid, node_id)
+        workers = self._rows(list_workers, "pid", pid, node_id)
         if len(nodes := sorted({each.node_id[:12] for each in workers})) > 1:
             raise ValueError(f"The nodes {', '.join(nodes)} each have a pid {pid}. Name the node.")
         worker = max(workers, key=lambda each: (each.is_alive, each.worker_id))

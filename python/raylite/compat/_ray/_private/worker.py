@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from raylite import is_initialized
-from raylite._client import runtime as _runtime
+from raylite._client.runtime import current_runtime
 from raylite.compat._ray import SCRIPT_MODE, WORKER_MODE
 from raylite.util import get_node_ip_address
 
@@ -17,7 +17,7 @@ class Worker:
 
     @property
     def mode(self) -> int | None:
-        runtime = _runtime.current
+        runtime = current_runtime()
         if runtime is None:
             return None
         return SCRIPT_MODE if runtime.worker is None else WORKER_MODE

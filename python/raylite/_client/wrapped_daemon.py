@@ -7,19 +7,18 @@ import socket
 import subprocess
 from typing import Any
 
-from raylite import exceptions
 from raylite._base.exits import has_exited
 from raylite._base.notices import say
 from raylite._base.sessions import Session
 from raylite._base.tools import choice
 from raylite._base.tools.handover import Handover
-from raylite._client import launch
+from raylite._client import exceptions, launch
 from raylite._protocol import control
 
 _PATIENCE_S = 10.0
 
 
-class TooledDaemon:
+class WrappedDaemon:
     def __init__(self, tool: choice.Tool) -> None:
         self._handover = Handover(tool, "the daemon")
         self._pid: int | None = None
@@ -64,6 +63,6 @@ class TooledDaemon:
             self._session.remove_spill()
 
 
-def from_environment() -> TooledDaemon | None:
+def from_environment() -> WrappedDaemon | None:
     tool = choice.from_environment("DAEMON")
-    return None if tool is None else TooledDaemon(tool)
+    return None if tool is None else WrappedDaemon(tool)

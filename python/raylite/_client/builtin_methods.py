@@ -7,9 +7,9 @@ from functools import lru_cache
 from types import MethodType
 from typing import Any
 
-from raylite._client import actor_interface, runtime
+from raylite._client import actor_interface, serialization
+from raylite._client.runtime import require_runtime
 from raylite._core.serialization.numpy_versions import loads
-from raylite.actor import exit_actor
 
 
 class _EveryActor:
@@ -20,15 +20,18 @@ class _EveryActor:
         return fn(self, *args, **kwargs)
 
     def __ray_terminate__(self) -> None:
-        exit_actor()
+        worker = require_runtime().worker
+        assert worker is not None
+        worker.exit_actor("it called exit_actor().")
+        raise SystemExit(0)
 
 
 @lru_cache(maxsize=256)
 def with_ray_methods(interface: bytes) -> actor_interface.Interface:
-    """Return this interface with those methods, except any that its class defines itself."""
+    """Return this interface with the built-in methods, except any that its class defines itself."""
     class_name, methods, *rest = loads(interface)
     methods = {**actor_interface.find_methods(_EveryActor), **methods}
-    return actor_interface.load_interface(runtime.dumps((class_name, methods, *rest)))
+    return actor_interface.load_interface(serialization.dumps((class_name, methods, *rest)))
 
 
 def bind(instance: object, name: str) -> Any:

@@ -1,23 +1,18 @@
-"""`timeline` and `profile`: what ran where and when, in the trace format that Perfetto opens."""
+"""`raylite.timeline`: what ran where and when, in the trace format that Perfetto opens."""
 
 from __future__ import annotations
 
 import json
 import os
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from raylite import exceptions
 from raylite._base.validators import require
-from raylite._client import runtime as _runtime
 from raylite._client import state_queries
+from raylite.util.state._asking import ask, check_limit, check_timeout
 
 Event = dict[str, Any]
 
-_NAME_CHARACTERS = 200
-_EXTRA_ITEMS = 16
 _LANES_PER_PROCESS = 100_000
 
 
@@ -26,29 +21,6 @@ class _Slice(NamedTuple):
     end_ns: int
     task: bytes | None
     event: Event
-
-
-@contextmanager
-def profile(name: str, extra_data: Mapping[str, Any] | None = None) -> Iterator[None]:
-    """Mark a span on the timeline: `with profile("load"):`, or as a function's decorator.
-
-    It works in drivers, tasks and actors, and does nothing before `init`. The values of
-    `extra_data` are shown as text.
-    """
-    require("A span's name", name, (str,), "a string")
-    require("extra_data", extra_data or {}, (Mapping,), "a dict")
-    started_ns = time.monotonic_ns()
-    try:
-        yield
-    finally:
-        ended_ns, runtime = time.monotonic_ns(), _runtime.current
-        if runtime is not None and not runtime.client.closed:
-            items = list((extra_data or {}).items())[:_EXTRA_ITEMS]
-            extra = {_clip(key): _clip(value) for key, value in items}
-            task = runtime.client.current_task()
-            span = _clip(name), task and task.binary(), started_ns, ended_ns, extra
-            with suppress(exceptions.RayError):  # The program will hear of that soon enough.
-                runtime.client.tell("span", *span)
 
 
 def timeline(
@@ -66,8 +38,6 @@ def timeline(
         limit: Only the latest so many tasks, and as many spans, of each node.
         timeout: Seconds that the nodes have to answer. A silent one gives a warning.
     """
-    from raylite.util.state._asking import ask, check_limit, check_timeout
-
     if filename is not None:
         require("filename", filename, (str, os.PathLike), "a path")
     with state_queries.reach(address, check_timeout(timeout)) as runtime:
@@ -157,7 +127,3 @@ def _in_lanes(slices: list[_Slice]) -> Iterator[tuple[int, _Slice]]:
 
 def _naming(kind: str, pid: int, tid: int, name: str) -> Event:
     return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}
-
-
-def _clip(value: Any) -> str:
-    return str(value)[:_NAME_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -7,13 +7,12 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
-from raylite import exceptions
-from raylite._api import lifecycle
 from raylite._base.cgroups import read_text
 from raylite._base.notices import say
 from raylite._base.sessions import Session, temp_root
 from raylite._base.state import place_file
 from raylite._base.validators import warn_ignored
+from raylite._client import connecting, exceptions
 
 if TYPE_CHECKING:
     from raylite._client.runtime import Runtime
@@ -83,7 +82,7 @@ def _is_users_terminal(stream: TextIO) -> bool:
 def start_on_node(session: Session, options: dict[str, Any], stream: TextIO) -> str:
     """Start the dashboard of a node that runs by itself. Return its link, or why there is none."""
     try:
-        with lifecycle.visit(session) as runtime:
+        with connecting.observe(session) as runtime:
             facts = start(runtime, options)
     except (Unavailable, OSError, exceptions.RayError) as error:
         return f"none. {error}"
