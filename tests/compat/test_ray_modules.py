@@ -60,7 +60,7 @@ def test_a_missing_part_says_so(run_unchanged):
             ("from ray.data.dataset import Dataset", "ray.data"),
             ("from ray.util.client import ray", "ray.util.client"),
             ("from ray.exceptions import Nothing", "ray.exceptions.Nothing"),
-            ("import ray._client.runtime", "ray._client.runtime"),
+            ("import ray._client", "ray._client"),
         ]:
             try:
                 exec(statement, {})
