@@ -52,14 +52,14 @@ class Telemetry:
         return True
 
     def process_gone(self, process: Process) -> None:
-        if "sheets" in vars(self):
+        if "buffers" in vars(self):
             self.buffers.close(process)
         if "dashboard" in vars(self) and self.dashboard.owner is process:
             self.dashboard.stop()
 
     def hand_over(self) -> None:
         """The node is about to leave the cluster."""
-        if "sheets" in vars(self):
+        if "buffers" in vars(self):
             self.buffers.send_at_once()
         if "dashboard" in vars(self):
             self.dashboard.stop()
