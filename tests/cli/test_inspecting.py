@@ -131,9 +131,9 @@ def test_stack_shows_native_code_and_coroutines_and_disturbs_nothing(command, fa
     text = command("stack")
     for part in ("holding the GIL", f"task {SPELT_OUT}\n", "actor Waiter\n", "in wait_long\n"):
         assert part in text, text
-    assert "driver\n" in text and "template.py" not in text
+    assert "driver\n" in text and "fork_server.py" not in text
     assert "Waiter" not in command("stack", "--task", holding.hex())
-    assert "template.py" in command("stack", "--actor", "Waiter", "--all")
+    assert "fork_server.py" in command("stack", "--actor", "Waiter", "--all")
     assert "Nothing with the pid 1 is running" in command("stack", "--pid", 1, code=1)
     with paused(holder["pid"]):
         assert f"kill -CONT {holder['pid']}" in command("stack", "--pid", holder["pid"])

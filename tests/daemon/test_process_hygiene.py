@@ -245,10 +245,10 @@ def test_titles_say_what_each_process_runs(start, gate):
         return lambda: psutil.Process(pid).cmdline()[0].strip() == f"raylite::{title}"
 
     actor = Counter.remote()
-    worker, template = ray.get(call.remote(lambda: (os.getpid(), os.getppid())))
+    worker, fork_server = ray.get(call.remote(lambda: (os.getpid(), os.getppid())))
     actor_pid = ray.get(actor.call.remote(os.getpid))
     wait_until(has_title(ray._client.runtime.current.daemon_pid, "daemon"))
-    wait_until(has_title(template, "template"))
+    wait_until(has_title(fork_server, "fork-server"))
     refs = [call.options(name="crunch").remote(gate.hold), actor.call.remote(gate.hold)]
     wait_until(has_title(worker, "crunch"))
     wait_until(has_title(actor_pid, "Counter.call"))

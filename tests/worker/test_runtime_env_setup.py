@@ -10,6 +10,7 @@ import venv
 from importlib.util import find_spec
 from pathlib import Path
 
+import cloudpickle
 import psutil
 import pytest
 
@@ -28,6 +29,14 @@ from support.projects import (
 
 UV = shutil.which("uv", path=os.path.dirname(sys.executable)) or shutil.which("uv")
 needs_uv = pytest.mark.skipif(UV is None, reason="needs uv")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def workers_do_not_import_this_module(request):
+    """A worker with a `working_dir` does not search the driver's own folder, which may be this."""
+    cloudpickle.register_pickle_by_value(request.module)
+    yield
+    cloudpickle.unregister_pickle_by_value(request.module)
 
 
 @ray.remote

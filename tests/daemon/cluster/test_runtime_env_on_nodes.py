@@ -4,12 +4,21 @@ import os
 import shutil
 from pathlib import Path
 
+import cloudpickle
 import pytest
 
 import raylite as ray
 from raylite.exceptions import RuntimeEnvSetupError
 from support import PATIENCE_S, wait_until
 from support.projects import build_wheel, read_text, value_of, write_tree
+
+
+@pytest.fixture(scope="module", autouse=True)
+def workers_do_not_import_this_module(request):
+    """A worker with a `working_dir` does not search the driver's own folder, which may be this."""
+    cloudpickle.register_pickle_by_value(request.module)
+    yield
+    cloudpickle.unregister_pickle_by_value(request.module)
 
 
 @ray.remote(num_cpus=0, resources={"far": 0.1})
