@@ -15,8 +15,7 @@ import psutil
 from workloads import check
 
 import raylite as ray
-from raylite._client import runtime as _runtime
-from raylite._client import state_queries as _inquiry
+from raylite._client import runtime, state_queries
 from raylite.cluster_utils import Cluster
 
 CPUS = 2
@@ -65,12 +64,12 @@ def node_and_last(data):
 
 
 def object_count():
-    (stats,) = _inquiry.ask(_runtime.current, "stats").values.values()
+    (stats,) = state_queries.ask(runtime.current, "stats").values.values()
     return stats["object_count"]
 
 
 def resident_bytes():
-    pids = os.getpid(), _runtime.current.node["pid"]
+    pids = os.getpid(), runtime.current.node["pid"]
     return sum(psutil.Process(pid).memory_info().rss for pid in pids)
 
 

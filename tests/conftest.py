@@ -38,7 +38,7 @@ def environment(tmp_path_factory):
         patch.setenv("RAY_DEDUP_LOGS", "0")
         for name in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "RAYLITE_ADDRESS", "RAYLITE_TLS"):
             patch.delenv(name, raising=False)
-        # A shell's background jobs and nohup ignore these, as would all that a test starts.
+        # Background jobs and nohup ignore these signals, and children would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         if ENGINE == "raylite":
@@ -60,7 +60,7 @@ def module_leaks_nothing(environment):
 
 @pytest.fixture(autouse=True)
 def leaks_nothing():
-    """Tests that share their module's session are checked together, when that has ended."""
+    """Tests that share their module's session are checked together, once it has ended."""
     with _leak_check():
         yield
 
@@ -69,7 +69,7 @@ def leaks_nothing():
 def start(request, tmp_path_factory):
     """`start(**init_options)` starts a private session, by default with two CPUs.
 
-    If it still runs at the end of the test, its daemon must hold nothing by then.
+    If the session still runs at the end of the test, its daemon must be empty by then.
     """
     import raylite
 

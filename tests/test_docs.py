@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from raylite._client import init_options as _init_options
-from raylite._client import options as _options
+from raylite._client import init_options, options
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -34,15 +33,15 @@ def test_the_chart_shows_the_published_figures():
 
 
 @pytest.mark.parametrize(
-    ("heading", "options"),
+    ("heading", "rules"),
     [
-        ("`init`", _init_options._RULES),
-        ("tasks and actors", _options._TASK_RULES | _options._ACTOR_RULES),
-        ("methods", _options._METHOD_RULES),
+        ("`init`", init_options._RULES),
+        ("tasks and actors", options._TASK_RULES | options._ACTOR_RULES),
+        ("methods", options._METHOD_RULES),
     ],
     ids=["init", "remote", "method"],
 )
-def test_reference_names_every_option(heading, options):
+def test_reference_names_every_option(heading, rules):
     page = (ROOT / "docs/api.md").read_text("utf-8")
     section = page.split(f"\n## Options of {heading}\n")[1].split("\n## ")[0]
-    assert [name for name in options if f"`{name}`" not in section] == []
+    assert [name for name in rules if f"`{name}`" not in section] == []

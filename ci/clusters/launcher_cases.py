@@ -236,7 +236,7 @@ def test_ipv6_another_port_an_index_and_a_home_that_keeps_its_mode(site):
         "worker_start_ray_commands": [],
         "raylite": {"use_index": True},
     }
-    # The user's own configuration does not turn the check off.
+    # The user's own configuration does not turn off the check of host keys.
     with (site.folder / "ssh_config").open("a") as file:
         file.write("StrictHostKeyChecking no\n")
     site.describe(*hosts, auth={"ssh_port": 2222}, **keys)
@@ -270,7 +270,7 @@ def test_no_program_is_given_the_token(site):
         finally:
             tracer.terminate()
     token = (hosts[1].cluster_folder() / "token").read_text().strip()
-    calls = trace.read_text(errors="replace")  # With their arguments and their variables.
+    calls = trace.read_text(errors="replace")  # Each exec, with its arguments and variables.
     assert calls.count("raylite._daemon.main") >= 2 and "ControlMaster=yes" in calls
     assert token not in calls + done.stdout + done.stderr
 

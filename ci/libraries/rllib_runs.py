@@ -1,4 +1,4 @@
-"""The runs with many workers that ci/libraries/rllib starts. It sets the paths that they need."""
+"""RLlib runs with many workers. ci/libraries/rllib starts them, with PYTHONPATH set."""
 
 import json
 import os

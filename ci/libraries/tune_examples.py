@@ -19,7 +19,7 @@ LEFT_OUT = {
     "ax_example": "Ax needs PyTorch",
     "pb2_ppo_example": "it trains RLlib's PPO on PyTorch",
 }
-# This one imports its neighbour from Ray's package, which `raylite run` hides.
+# One example imports another from Ray's package, which `raylite run` hides.
 WITH_NEIGHBOUR = """
 import runpy, sys, types
 folder = {folder!r}
@@ -31,7 +31,7 @@ runpy.run_path(folder + "/pb2_example.py", run_name="__main__")
 
 
 def run(path, libraries):
-    """Return what went wrong, or None. A script ends well even if its trials fail, so look."""
+    """Return what went wrong, or None. A script exits with 0 even if its trials fail."""
     with tempfile.TemporaryDirectory() as scratch:
         script = path
         if path.stem == "pb2_example":

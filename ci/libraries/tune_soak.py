@@ -45,7 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
     trials = parser.parse_args().trials
-    cloudpickle.register_pickle_by_value(example)  # As when it is the script.
+    cloudpickle.register_pickle_by_value(example)  # As if the example were __main__.
     cluster = Cluster()
     example.add_nodes(cluster)
     gauge = Gauge([psutil.Process().pid, *(node.pid for node in cluster.list_all_nodes())], trials)

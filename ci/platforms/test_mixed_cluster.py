@@ -85,7 +85,7 @@ def arrays():
 
 
 def exchange_with(arch):
-    """Everything, between the node that this runs on and that one."""
+    """Exchange every kind of value and call between this node and the one with `arch`."""
     for ours, theirs in zip(arrays(), ray.get(on(arch, arrays).remote()), strict=True):
         echo = ray.get(on(arch, lambda array: array.copy()).remote(ours))
         assert ours.dtype == theirs.dtype == echo.dtype

@@ -17,7 +17,8 @@ build_sanitized() {
 }
 
 # Takes more options for AddressSanitizer, and then Python's arguments.
-# Python's own allocator would hide its objects' ends, and it frees little before it exits.
+# Python's own allocator would hide where objects end. Leaks are ignored, since Python frees
+# little before it exits.
 sanitized() {
     env PYTHONPATH="$site:$root/tests" PYTHONMALLOC=malloc \
         LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \

@@ -82,7 +82,7 @@ def stacks_of_many_that_hold_the_gil(_):
 
 
 def a_dump_that_trips_does_not_kill(_):
-    """Signal a worker while Python runs in it, which the daemon avoids, until a dump faults."""
+    """Dump the stacks of a running worker, which the daemon never does, until a dump faults."""
     resident = Resident.remote()
     _, pid = ray.get(resident.place.remote())
     call = resident.churn_frames.remote()

@@ -122,7 +122,7 @@ def soak(faults, folder, options):
 
 
 def check_nothing_is_left(faults):
-    """The job is still running, since its end would free what had leaked."""
+    """Look for leaks while the job still runs, since its end would free what had leaked."""
 
     def find(node):
         counts = nodes.counts(node.get_session_dir_path())

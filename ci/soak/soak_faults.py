@@ -1,4 +1,8 @@
-"""The three nodes of the soak, and the kills. The head and one other node are never killed."""
+"""The three nodes of the soak, and the kills.
+
+The head and one other node last for the whole run. The third, the mortal node, is killed and
+replaced again and again.
+"""
 
 import time
 from collections import Counter
@@ -35,7 +39,7 @@ class Faults:
         self._next_kill_at = time.monotonic()
 
     def inject(self):
-        """Do whatever is due."""
+        """Kill a worker, or kill or replace the mortal node, if the time for that has come."""
         if time.monotonic() > self._next_kill_at:
             self._next_kill_at = time.monotonic() + self._random.expovariate(
                 1 / WORKER_KILL_EVERY_S
@@ -45,7 +49,7 @@ class Faults:
             self._replace_node() if self.mortal is None else self._kill_node()
 
     def stop(self):
-        """Work may be waiting for a mortal node."""
+        """Replace the mortal node if it is dead, since work may be waiting for it."""
         if self.mortal is None:
             self._replace_node()
 
@@ -56,7 +60,7 @@ class Faults:
                     self._kill(worker)
 
     def check_deaths(self):
-        """Retries would hide a process that died by itself."""
+        """Fail if a process has died without being killed, which retries would otherwise hide."""
         assert self.cluster.remaining_processes_alive(), "A daemon has died by itself."
         deaths = state.list_workers(filters=[("exit_type", "=", "SYSTEM_ERROR")], limit=10_000)
         for row in deaths:
@@ -96,10 +100,8 @@ class Faults:
                 self.tally["workers killed"] += 1
 
     def _workers(self, node):
-        """They are the children of the daemon's templates. Those that are starting count too."""
-        workers = [
-            w for template in psutil.Process(node.pid).children() for w in template.children()
-        ]
+        """Return the children of the node's fork servers, including workers that are starting."""
+        workers = [w for server in psutil.Process(node.pid).children() for w in server.children()]
         return [each for each in workers if each.pid not in self.spared_pids]
 
     def _kill(self, worker):

@@ -1,4 +1,4 @@
-"""What the soak measures, and how much of each may be added between an early and a late window."""
+"""What the soak measures, and how much each measure may grow between an early and a late window."""
 
 import ctypes
 import os
@@ -20,8 +20,8 @@ ALLOWED_GROWTH = {
     "processes": 5,
     "spill files": 20,
     "jobs": 2,
-    # Each set of options that is cached has some of both, and rare sets turn up late. The routes
-    # of a dropped set last until the daemon's next full collection.
+    # Each cached set of task options has records and routes, and rare sets turn up late. The
+    # routes of a dropped set last until the daemon's next full garbage collection.
     "records": 150,
     "routes": 150,
 }
@@ -30,8 +30,8 @@ _M_MMAP_THRESHOLD = -3
 
 class Gauges:
     def __init__(self, lasting_nodes, pids):
-        """Both are dicts by name, of what lives for the whole run."""
-        # Or malloc would keep some of the programs' freed arrays for each of the driver's threads.
+        """Each argument maps names to the nodes or processes that live for the whole run."""
+        # With the default threshold, malloc keeps freed arrays for each of the driver's threads.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
         self._nodes = lasting_nodes
         pids = pids | {name: node.pid for name, node in lasting_nodes.items()}

@@ -23,7 +23,7 @@ from support import wait_until
 
 PATIENCE_S = 120
 STORE_BYTES = 16 << 20
-# In the daemon's memory (two kinds), in the store, and on a connection of its own.
+# Array lengths: two for the daemon's memory, one for the store, and one for a bulk connection.
 TINY, SMALL, STORED, LARGE = 8, 5_000, 40_000, 200_000
 OVERSIZED = STORE_BYTES // 8 + 1
 HELD_COUNT = 32
@@ -85,7 +85,7 @@ class Round:
         raise AssertionError(f"{ref} is {value}, and not {kind.__name__}")
 
     def was_killed(self, *names):
-        """Whether one of these pids or nodes was, since the oldest round may have begun."""
+        """Whether one of these pids or nodes was killed recently enough to affect a round."""
         marks = (self.folder / "killed" / str(name)[:8] for name in names)
         return any(m.exists() and time.time() - m.stat().st_mtime < 2 * PATIENCE_S for m in marks)
 
@@ -105,7 +105,7 @@ class Round:
 
     @contextmanager
     def mark(self):
-        """Give a path for a task to make, which shows that it runs."""
+        """Yield the path of a file that a task creates, to show that the task is running."""
         path = self.folder / f"running-{self.key()}"
         yield path
         path.unlink(missing_ok=True)
@@ -150,13 +150,13 @@ def nested_tasks(run):
 
 def nested_refs(run):
     key, length = run.key(), run.length()
-    home, refs = ray.get(run.place(work.scatter).remote(key, length), timeout=PATIENCE_S)
+    owner_node, refs = ray.get(run.place(work.scatter).remote(key, length), timeout=PATIENCE_S)
     time.sleep(run.random.random())
     try:
         run.check(run.place(work.gather).remote(refs), length, key, key + 1)
         run.check(refs[0], length, key)
     except exceptions.OwnerDiedError:
-        if not run.was_killed(home):
+        if not run.was_killed(owner_node):
             raise
         run.tally["OwnerDiedError"] += 1
 
@@ -225,7 +225,7 @@ def nested_stream(run):
 
 
 def abandoned_stream(run):
-    """One that would end is dropped, and an endless one is cancelled."""
+    """Drop a finite generator task before its end, or cancel an endless one."""
     key, length, is_endless = run.key(), run.length(), run.random.random() < 0.5
     count_up = run.place(work.count_up, _generator_backpressure_num_objects=3)
     items = count_up.remote(key, length, 2**60 if is_endless else 12, 0.01)
@@ -277,7 +277,7 @@ def cancel_in_a_race(run):
 
 
 def overflow(run):
-    """More than one node's store can hold, made there before any of it is read."""
+    """Make more objects on one node than its store can hold, and only then read them."""
     length = OVERSIZED if run.random.random() < 0.1 else LARGE
     key, count = run.key(), STORE_BYTES // (8 * length) + 2
     make = work.make.options(label_selector={"role": run.random.choice(["lasting", "mortal"])})
@@ -304,7 +304,7 @@ class Keeper:
         for ref, keys in self._make(run):
             ray.wait([ref])
             self.held.append(Held(ref, keys, time.monotonic()))
-        # A reader there has it rebuilt without a lasting copy, so it can be lost again.
+        # A read on the mortal node rebuilds the object there alone, so it can be lost again.
         each = run.random.choice(self.held)
         run.check(work.add.options(**run.near_death()).remote(each.ref), STORED, *each.keys)
         while len(self.held) > HELD_COUNT:

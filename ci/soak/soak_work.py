@@ -72,7 +72,7 @@ def tree(key, length, depth):
 
 @task
 def scatter(key, length):
-    """Return this node's id, and two refs whose home it is."""
+    """Return this node's id, and two refs that this node owns."""
     value = fresh(key, length)
     return value.node_id, [ray.put(value), make.remote(key + 1, length)]
 
@@ -146,7 +146,7 @@ class Server:
 
 @ray.remote(max_concurrency=4)
 class Resident:
-    """Its worker is never killed, so its growth shows. It runs whole programs, as a driver does."""
+    """An actor that runs whole programs, as a driver does. It is never killed, so growth shows."""
 
     def pid(self):
         return os.getpid()

@@ -33,7 +33,7 @@ def on(node, remote=call, soft=False, **options):
     return remote.options(scheduling_strategy=strategy, **options)
 
 
-def homes(group):
+def bundle_nodes(group):
     by_index = util.placement_group_table(group)["bundles_to_node_id"]
     return [by_index[index] for index in range(group.bundle_count)]
 
@@ -209,13 +209,13 @@ def test_group_strategies(strategy, cpus, node_count):
     group = make_group({"CPU": cpus}, {"CPU": cpus}, strategy=strategy)
     bundles = [strategies.PlacementGroupSchedulingStrategy(group, index) for index in (0, 1)]
     found = ray.get([call.options(scheduling_strategy=each).remote(here) for each in bundles])
-    assert found == homes(group) and len(set(found)) == node_count
+    assert found == bundle_nodes(group) and len(set(found)) == node_count
 
 
 def test_bundles_are_placed_by_label(a, b):
     selectors = [{"zone": "b"}, {"zone": "a"}]
     group = make_group({"CPU": 1}, {"CPU": 1}, bundle_label_selector=selectors)
-    assert group.wait(PATIENCE_S) and homes(group) == [b.node_id, a.node_id]
+    assert group.wait(PATIENCE_S) and bundle_nodes(group) == [b.node_id, a.node_id]
 
 
 def test_waiting_work_starts_when_a_node_joins(cluster):
@@ -225,8 +225,8 @@ def test_waiting_work_starts_when_a_node_joins(cluster):
     assert is_pending(ref) and not spread.wait(GLANCE_S) and not packed.wait(GLANCE_S)
     node = cluster.add_node(num_cpus=4, resources={"late": 2})
     assert ray.get(ref) == node.node_id
-    assert spread.wait(PATIENCE_S) and len(set(homes(spread))) == 3
-    assert packed.wait(PATIENCE_S) and homes(packed) == [node.node_id] * 2
+    assert spread.wait(PATIENCE_S) and len(set(bundle_nodes(spread))) == 3
+    assert packed.wait(PATIENCE_S) and bundle_nodes(packed) == [node.node_id] * 2
 
 
 def test_a_lost_nodes_tasks_are_retried_and_its_actors_restart(cluster, gate):
@@ -285,4 +285,4 @@ def test_a_group_is_rescheduled_after_a_loss(cluster, a):
     wait_until(lambda: util.placement_group_table(group)["state"] == "RESCHEDULING")
     new = cluster.add_node(resources={"spare": 1})
     assert ray.get(actor.call.remote(here)) == new.node_id
-    assert homes(group) == [a.node_id, new.node_id]
+    assert bundle_nodes(group) == [a.node_id, new.node_id]

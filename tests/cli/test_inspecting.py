@@ -15,8 +15,7 @@ import raylite as ray
 from raylite._base.exits import process_state
 from raylite._base.logfile import RotatingLog
 from raylite._cli import main
-from raylite._client import runtime as _runtime
-from raylite._client import state_queries as _inquiry
+from raylite._client import runtime, state_queries
 from raylite.cluster_utils import Cluster
 from raylite.util import state
 from raylite.util.state.exception import RayStateApiException
@@ -64,7 +63,7 @@ def command(far, capfd):
 
     command.heard = []  # What this driver would have printed, kept apart from the commands' output.
     for kind in ("output", "report"):
-        _runtime.current.service.handlers[kind] = lambda *notice: command.heard.append(notice)
+        runtime.current.service.handlers[kind] = lambda *notice: command.heard.append(notice)
     return command
 
 
@@ -200,7 +199,9 @@ def test_the_node_itself_serves_nothing_outside_its_log_folder(command, far):
     secret.write_text("secret")
     (logs_of(far) / "link.log").symlink_to(secret)
     for name in ("../secret", str(secret), "link.log"):
-        answers, _ = _inquiry.ask(_runtime.current, "logs", "read", name, None, node_id=far.node_id)
+        answers, _ = state_queries.ask(
+            runtime.current, "logs", "read", name, None, node_id=far.node_id
+        )
         assert answers[far.node_id][0][0] == b""
         with pytest.raises((ValueError, RayStateApiException), match=re.escape(name)):
             next(state.get_log(node_id=far.node_id, filename=name))

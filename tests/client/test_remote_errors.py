@@ -17,7 +17,7 @@ import cloudpickle
 import pytest
 
 from raylite import exceptions
-from raylite._client import errors as _errors
+from raylite._client import errors
 from raylite._client.errors import pack_task_error, unpack_error
 from raylite.exceptions import RayTaskError
 
@@ -182,7 +182,7 @@ def test_each_unpacking_is_fresh():
 
 
 def test_only_bad_members_become_placeholders(monkeypatch):
-    monkeypatch.setattr(_errors, "MAX_MEMBER_BYTES", 10_000)
+    monkeypatch.setattr(errors, "MAX_MEMBER_BYTES", 10_000)
     original = ValueError("kept", threading.Lock())
     vars(original).update(good=[1], bad=Unloadable(), big=bytes(20_000), me=original)
     error = send(original)
@@ -282,7 +282,7 @@ def test_text_has_chain_and_note_but_no_leading_runtime_frames():
 
 
 def test_nesting_stays_bounded(monkeypatch):
-    monkeypatch.setattr(_errors, "MAX_TEXT_CHARS", 4000)
+    monkeypatch.setattr(errors, "MAX_TEXT_CHARS", 4000)
     error = KeyError("root")
     for depth in range(100):
         error = send(error, f"level{depth}")

@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from raylite._client import unpicklable as _unpicklable
+from raylite._client import unpicklable
 from raylite._client.unpicklable import explain_unpicklable
 
 LOCK = threading.Lock()
@@ -137,5 +137,5 @@ def test_search_is_bounded_in_time(monkeypatch):
         time.sleep(0.02)
         return cloudpickle.dumps(value)
 
-    monkeypatch.setattr(_unpicklable, "SEARCH_LIMIT_S", 0.1)
+    monkeypatch.setattr(unpicklable, "SEARCH_LIMIT_S", 0.1)
     assert "holds something" in explain([[]] * 200 + [LOCK], dumps=slow_dumps)

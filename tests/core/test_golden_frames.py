@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import raylite as ray
-from raylite._client import runtime as _runtime
+from raylite._client import runtime
 from raylite._core.serialization.decoder import decode
 from raylite._core.serialization.encoder import encode
 from raylite._core.wire.channel import PROTOCOL_VERSION
@@ -43,15 +43,15 @@ def golden(name):
 
 
 def own_frames():
-    runtime = _runtime.current
-    channel = os.pread(runtime._fds[0], RINGS_AT + 2 * RING_BYTES, 0)
+    current = runtime.current
+    channel = os.pread(current._fds[0], RINGS_AT + 2 * RING_BYTES, 0)
     for number in (0, 1):
         (tail,) = struct.unpack_from("<I", channel, 128 * number)
         assert tail < RING_BYTES
         ring = channel[RINGS_AT + RING_BYTES * number :][:tail]
         while ring:
             (size,) = struct.unpack_from("<I", ring)
-            yield without_accidents(ring[:size], runtime.node["key"])
+            yield without_accidents(ring[:size], current.node["key"])
             ring = ring[size:]
 
 
@@ -80,7 +80,7 @@ def act(action, *arguments):
 
 @ray.remote(label_selector={"arch": "!none"})
 def first(stored, inline, nested, keyword):
-    client = _runtime.current.client
+    client = runtime.current.client
     client.end_waiting(client.begin_waiting(nested[0]))
     return ray.get(nested[0]), nested
 
@@ -100,7 +100,7 @@ def converse(gate):
     gate.wait_for_arrivals()
     ray.cancel(held)
     ray.wait([held])
-    _runtime.current.client.request("ping")
+    runtime.current.client.request("ping")
     return [*own_frames(), *ray.get(act.remote(lambda: list(own_frames())))]
 
 

@@ -74,13 +74,13 @@ def test_each_kind_of_holder_keeps_an_object_and_then_lets_it_go(start, kind):
     wait_until(lambda: blob_count() == 0)
 
 
-def test_a_release_that_crosses_a_new_hold_frees_nothing_live(start):
+def test_a_release_that_crosses_a_new_reference_frees_nothing_live(start):
     start()
     actor = Counter.remote()
 
     def pass_around():
         for index in range(1000):
-            # The only hold goes from this process to a result and back, again and again.
+            # The only reference goes from this process to a result and back, again and again.
             outer = echo.remote([actor.call.remote(int, index)])
             inner = ray.get(outer)[0]
             del inner

@@ -152,8 +152,8 @@ def test_any_thread_may_call_anything(start, place):
     if place == "driver":
         run_threads()
     else:
-        host = call if place == "task" else Counter.remote().call
-        ray.get(host.remote(run_threads), timeout=PATIENCE_S)
+        runner = call if place == "task" else Counter.remote().call
+        ray.get(runner.remote(run_threads), timeout=PATIENCE_S)
     assert ray.get(shared.add.remote(0)) == 6 * 25
 
 

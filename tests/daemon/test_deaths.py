@@ -1,4 +1,4 @@
-"""A dead worker, actor or template makes `get` raise, and the error says why."""
+"""A dead worker, actor or fork server makes `get` raise, and the error says why."""
 
 import ctypes
 import os
@@ -43,12 +43,12 @@ def test_the_error_carries_all_that_is_known_of_the_death(start, tmp_path, how, 
 
     with pytest.raises(ActorDiedError if in_actor else WorkerCrashedError) as caught:
         if in_actor:
-            ray.get(ray.remote(type("Host", (), {"doomed": doomed})).remote().doomed.remote())
+            ray.get(ray.remote(type("Victim", (), {"doomed": doomed})).remote().doomed.remote())
         else:
             ray.get(ray.remote(max_retries=0)(doomed).remote())
 
     message = str(caught.value)
-    assert ("Host.doomed()" if in_actor else "doomed()") in message
+    assert ("Victim.doomed()" if in_actor else "doomed()") in message
     assert f"pid {(tmp_path / 'pid').read_text()}," in message
     assert context["node_id"][:8] in message
     assert cause in message
@@ -232,25 +232,25 @@ def test_actor_calls_keep_their_order_across_restarts(start, tmp_path):
     assert journal.read_text().split() == [str(index) for index in range(600)]
 
 
-def test_a_killed_template_is_replaced_and_its_workers_live_on(start):
+def test_a_killed_fork_server_is_replaced_and_its_workers_live_on(start):
     start()
     actor = Counter.remote()
-    template = ray.get(actor.call.remote(os.getppid))
-    os.kill(template, signal.SIGKILL)
-    assert ray.get(Counter.remote().call.remote(os.getppid)) != template
+    fork_server = ray.get(actor.call.remote(os.getppid))
+    os.kill(fork_server, signal.SIGKILL)
+    assert ray.get(Counter.remote().call.remote(os.getppid)) != fork_server
     assert ray.get(actor.add.remote()) == 1
     with pytest.raises(ActorDiedError, match="code 1"):
         ray.get(actor.call.remote(crash))
 
 
-def test_templates_killed_while_they_fork_lose_no_work(start):
+def test_fork_servers_killed_while_they_fork_lose_no_work(start):
     start()
     daemon = psutil.Process(ray._client.runtime.current.daemon_pid)
     for _ in range(3):
         actors = [Counter.remote(index) for index in range(8)]
-        template = ray.get(actors[0].call.remote(os.getppid))
-        if template != daemon.pid:
-            os.kill(template, signal.SIGKILL)
+        fork_server = ray.get(actors[0].call.remote(os.getppid))
+        if fork_server != daemon.pid:
+            os.kill(fork_server, signal.SIGKILL)
         assert ray.get([actor.add.remote(0) for actor in actors]) == list(range(8))
 
 

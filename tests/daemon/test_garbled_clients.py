@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 import raylite as ray
-from raylite._client import runtime as _runtime
+from raylite._client import runtime
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import WorkerCrashedError
 from support import wait_until
 
 GARBLING_DRIVER = """
     import sys
-    from raylite._client import runtime as _runtime
+    from raylite._client import runtime
 
     ray.init(sys.argv[1])
     actor = ray.remote(num_cpus=1)(type("Holder", (), {{"ping": lambda _: 1}})).remote()
@@ -29,7 +29,7 @@ GARBLING_DRIVER = """
 @ray.remote
 def garble(attempts, times):
     if attempts.add() <= times:
-        _runtime.current.channel.send(99, bytes(16))
+        runtime.current.channel.send(99, bytes(16))
     return os.getpid()
 
 
@@ -44,9 +44,9 @@ def test_a_worker_is_ended_and_its_task_is_retried(start, attempts):
 @pytest.mark.parametrize(
     ("garble", "problem"),
     [
-        ("_runtime.current.channel.send(1, bytes(8))", "80 bytes announced, 16 left"),
-        ("_runtime.current.client.tell('ping', 'one too many')", "Malformed request"),
-        ("_runtime.current.socket.send(b'a line for some log')", "Malformed value"),
+        ("runtime.current.channel.send(1, bytes(8))", "80 bytes announced, 16 left"),
+        ("runtime.current.client.tell('ping', 'one too many')", "Malformed request"),
+        ("runtime.current.socket.send(b'a line for some log')", "Malformed value"),
     ],
     ids=["frame", "request", "socket"],
 )

@@ -119,13 +119,13 @@ def test_deaths_and_idle_actors_are_problems_with_causes(start, gate):
 
 def test_an_actor_that_exits_on_purpose_is_no_problem(start):
     @ray.remote
-    class Guest:
+    class Quitter:
         def leave(self):
             ray.actor.exit_actor()
 
     start()
-    ray.wait([Guest.remote().leave.remote()])
-    assert counts("Guest.leave") == {"FINISHED": 1}
+    ray.wait([Quitter.remote().leave.remote()])
+    assert counts("Quitter.leave") == {"FINISHED": 1}
     assert state.list_tasks()[0].end_time_ms is not None
     assert state.list_problems() == []
 

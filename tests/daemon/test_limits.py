@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import raylite as ray
-from raylite._client import runtime as _runtime
+from raylite._client import runtime
 from raylite.exceptions import ObjectStoreFullError, RayError, RaySystemError
 from support import wait_until
 from support.cgroups import child_cgroup
@@ -80,7 +80,7 @@ def without_descriptors(pid):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
 
 
-# In turn these refuse the daemon, its log thread, the template, the disk threads, the driver's
+# In turn these refuse the daemon, its log thread, the fork server, the disk threads, the driver's
 # thread, a worker, that worker's thread, and an actor.
 @pytest.mark.parametrize("limit", [1, 2, 3, 5, 6, 7, 8, 12])
 def test_a_pids_limit_is_named_wherever_it_strikes(run, limit):
@@ -180,12 +180,12 @@ def test_a_low_soft_descriptor_limit_does_not_bound_the_node(run):
     assert run(source) == "20\n"
 
 
-def test_a_template_without_descriptors(start):
+def test_a_fork_server_without_descriptors(start):
     start()
     ray.get(ray.remote(max_calls=1)(lambda: None).remote())
-    (template,) = psutil.Process(_runtime.current.daemon_pid).children()
-    wait_until(lambda: not template.children())
-    with without_descriptors(template.pid), pytest.raises(RayError) as caught:
+    (fork_server,) = psutil.Process(runtime.current.daemon_pid).children()
+    wait_until(lambda: not fork_server.children())
+    with without_descriptors(fork_server.pid), pytest.raises(RayError) as caught:
         ray.get(ray.remote(lambda: 7).remote(), timeout=PROMISED_S)
     assert "its 3 file descriptors (RLIMIT_NOFILE)" in str(caught.value)
     assert ray.get(ray.remote(lambda: 7).remote()) == 7
@@ -215,7 +215,7 @@ def test_a_worker_without_descriptors(start):
 def test_a_daemon_without_descriptors_loses_no_object(start):
     start(object_store_memory=5 * MIB)
     spilled, resident = (ray.put(np.full(4 * MIB, n, np.uint8)) for n in (1, 2))
-    with without_descriptors(_runtime.current.daemon_pid):
+    with without_descriptors(runtime.current.daemon_pid):
         with pytest.raises(ObjectStoreFullError, match="RLIMIT_NOFILE"):
             ray.put(bytes(4 * MIB))
         with pytest.raises(RaySystemError, match=r"RLIMIT_NOFILE.* not lost"):

@@ -121,10 +121,10 @@ def test_no_nodes():
 @pytest.mark.parametrize(("strategy", "each"), [("STRICT_SPREAD", 1), ("PACK", 5), ("SPREAD", 5)])
 def test_large_group_with_overlapping_selectors(strategy, each):
     rng = random.Random(0)
-    homes = [*range(200)] * each
-    rng.shuffle(homes)
-    selectors = [zone(str(home), str(rng.randrange(200))) for home in homes]
-    assert plan_anew(cpus(*[1] * len(homes)), strategy, machines(*[each] * 200), selectors)
+    zones = [*range(200)] * each
+    rng.shuffle(zones)
+    selectors = [zone(str(number), str(rng.randrange(200))) for number in zones]
+    assert plan_anew(cpus(*[1] * len(zones)), strategy, machines(*[each] * 200), selectors)
 
 
 @pytest.mark.parametrize("strategy", ["PACK", "SPREAD"])

@@ -10,7 +10,7 @@ import pytest
 
 import raylite as ray
 from api.support import Counter, call
-from raylite._client import service as _service
+from raylite._client import service
 from support import wait_until
 
 
@@ -120,7 +120,7 @@ def test_a_reader_that_pauses_at_the_end_gets_every_line():
     with subprocess.Popen([sys.executable, "-c", source], **pipes) as program:
         assert program.stderr.readline() == "ending\n"
         with pytest.raises(subprocess.TimeoutExpired):
-            program.wait(_service._JOIN_S + 2)
+            program.wait(service._JOIN_S + 2)
         numbers = [int(line.split()[2]) for line in program.stdout]
         assert (program.wait(), program.stderr.read()) == (0, "")
     assert numbers == list(range(5000))

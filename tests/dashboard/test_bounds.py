@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from raylite._client import runtime as _runtime
+from raylite._client import runtime
 from raylite._daemon.head.documents import Documents
 from raylite._daemon.observe.metric_totals import Totals
 from raylite._protocol.metrics import MAX_SERIES, OVERFLOW
@@ -43,7 +43,7 @@ def test_a_metric_that_cannot_be_recorded_warns_and_starts_nothing():
         Counter("1st").inc()
     with pytest.warns(UserWarning, match="Call init"):
         Histogram("a", boundaries=np.array([1, 2])).observe(np.float32(1))
-    assert _runtime.current is None
+    assert runtime.current is None
 
 
 def test_the_head_bounds_series_and_frees_stale_ones():

@@ -46,8 +46,8 @@ def test_a_head_serves_it_until_it_is_stopped(machine):
     again = json.loads(here.run("dashboard", "--json", f"--port={dashboard.port}").stdout)
     assert again["link"] == dashboard.link and dashboard.get("list/jobs")["rows"]
 
-    guest = machine("b", RAYLITE_TOKEN_FILE=here.token_file)
-    command = guest.begin("dashboard", "--port=0", "--address", head.address)
+    laptop = machine("b", RAYLITE_TOKEN_FILE=here.token_file)
+    command = laptop.begin("dashboard", "--port=0", "--address", head.address)
     own = Dashboard.named_in(command.wait_for("The dashboard is at"))
     assert own.token != dashboard.token and len(own.get("overview")["nodes"]) == 1
     pid = own.find_pid()
@@ -97,8 +97,8 @@ def test_servers_keep_the_token_out_of_their_output_and_logs(machine, tmp_path):
     here = machine()
     service = here.begin(*HEAD, "--block")
     head = Started.by(service)
-    guest = machine("b", RAYLITE_TOKEN_FILE=here.token_file)
-    server = guest.begin("dashboard", "--port=0", "--address", head.address)
+    laptop = machine("b", RAYLITE_TOKEN_FILE=here.token_file)
+    server = laptop.begin("dashboard", "--port=0", "--address", head.address)
     server.wait_for("  It ends with")
     dashboards = [Dashboard.named_in(each.stdout) for each in (service, server)]
     assert all(each.get("overview")["nodes"] for each in dashboards)

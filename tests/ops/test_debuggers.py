@@ -36,7 +36,7 @@ def living():
     return sum(node["Alive"] for node in ray.nodes())
 
 
-def voucher_of(node):
+def heartbeat_proxy_of(node):
     for each in psutil.Process(node.pid).children():
         with suppress(psutil.NoSuchProcess):
             if "raylite::heartbeat-proxy" in each.cmdline():
@@ -97,10 +97,10 @@ def test_a_cluster_survives_pauses_but_only_while_the_debugger_lives(machine, ga
     waiting = tallier.add.remote()
     outlast_timeout()
     assert living() == 2
-    voucher = wait_until(lambda: voucher_of(node))
+    heartbeat_proxy = wait_until(lambda: heartbeat_proxy_of(node))
     gdb.process.kill()
     assert ray.get(waiting) == 3
-    wait_until(lambda: has_exited(voucher))
+    wait_until(lambda: has_exited(heartbeat_proxy))
     assert "cannot be reached" not in node.log
     os.kill(node.pid, signal.SIGSTOP)
     wait_until(lambda: living() == 1)
@@ -122,7 +122,7 @@ def test_a_node_started_under_gdb_survives_a_breakpoint(machine):
         node = Started.by(gdb)
         assert tracing.tracer_of(node.pid) == gdb.pid
         ray.init(head.address)
-        wait_until(lambda: voucher_of(node))
+        wait_until(lambda: heartbeat_proxy_of(node))
         count = Tällier.remote().add.remote()
         wait_until(lambda: re.search(r"Breakpoint 1[.\d]*, .*pyx/node/outbox.pyx:\d+", gdb.stdout))
         outlast_timeout()

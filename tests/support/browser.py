@@ -18,7 +18,7 @@ _FLAGS = """
     --disable-component-update --disable-sync --disable-breakpad --disable-dev-shm-usage
     --no-proxy-server --hide-scrollbars --remote-debugging-pipe
 """
-_REST_S = 0.04  # Reading the page costs CPU.
+_REST_S = 0.04  # Between two reads of the page, since each costs CPU.
 _ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
@@ -33,7 +33,7 @@ class Browser:
         self._count, self._unread, self._session = 0, b"", None
         flags = [*_FLAGS.split(), _ONLY_LOOPBACK, f"--user-data-dir={folder}"]
         self._process = subprocess.Popen(
-            # It reads commands from descriptor 3, and answers on 4.
+            # Chromium reads commands from descriptor 3, and answers on 4.
             ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null', "sh", program, *flags]
             + ["--no-sandbox"] * (os.geteuid() == 0),
             stdin=subprocess.PIPE,
@@ -82,7 +82,7 @@ class Browser:
         return self.run(f"document.querySelector({json.dumps(selector)})?.innerText ?? ''")
 
     def wait_for(self, *texts, selector="main:not([aria-busy])"):
-        """Return the element's text, once it has all of these."""
+        """Return the element's text, once that contains all of `texts`."""
 
         def find():
             shown = self.text(selector)
@@ -96,7 +96,7 @@ class Browser:
             ) from None
 
     def click(self, selector, text=""):
-        """Click the first such element that has the text, once there is one."""
+        """Wait for an element that matches `selector` and contains `text`, and click the first."""
         wait_until(
             lambda: self.run(
                 f"""[...document.querySelectorAll({json.dumps(selector)})]
@@ -105,7 +105,7 @@ class Browser:
                 .slice(0, 1).map((e) => e.click()).length"""
             )
         )
-        self.run("new Promise((resolve) => setTimeout(resolve))")  # A link acts a moment later.
+        self.run("new Promise((resolve) => setTimeout(resolve))")  # Links act asynchronously.
 
     def type(self, text):
         self.run("document.querySelector('main input').focus(); document.execCommand('selectAll')")

@@ -27,7 +27,7 @@ class Cgroup:
         self.limit_path = folder / limit_file
 
     def enter(self):
-        """Move the calling process in. It is meant as a `preexec_fn`."""
+        """Move the calling process into this cgroup. Pass this method as a `preexec_fn`."""
         (self.folder / "cgroup.procs").write_text("0")
 
     def set_limit(self, value):
@@ -45,7 +45,10 @@ class Cgroup:
 
 @contextmanager
 def child_cgroup(controller, limit=None, parent=None):
-    """Give a cgroup that ends with its processes. Skip the test if the machine allows none."""
+    """Yield a new cgroup, and afterwards kill its processes and remove it.
+
+    Skip the test if the machine allows no new cgroup.
+    """
     try:
         own = cgroups.ancestry(controller)[0]
         folder = Path(own.folder) if parent is None else parent.folder

@@ -17,7 +17,7 @@ from support.outcomes import HAS_FAILED
 
 @pytest.fixture
 def folder(tmp_path_factory, monkeypatch):
-    """Holds every session of the test, and the cluster's token."""
+    """The temp folder for every session of the test and for the cluster's token."""
     folder = tmp_path_factory.mktemp("nodes")
     monkeypatch.setenv("RAYLITE_TMPDIR", str(folder))
     for name in ("RAYLITE_TOKEN", "RAYLITE_TOKEN_FILE", "RAYLITE_TLS", "RAYLITE_REDIS_PASSWORD"):
@@ -58,7 +58,7 @@ def cluster(check_empty):
 
 @pytest.fixture
 def machine(folder, start_python):
-    """`machine(name, **variables)` makes a `Machine`. With no name it is the test's own."""
+    """`machine(name, **variables)` makes a `Machine`. The nameless one shares `folder`."""
     with ExitStack() as cleanup:
 
         def machine(name="", **variables):

@@ -1,4 +1,4 @@
-"""Stand-ins for separate machines on loopback: each has its own temp folder, and so no token."""
+"""Stand-ins for separate machines on loopback: each has its own temp folder and token file."""
 
 import os
 import re
@@ -13,7 +13,7 @@ SMALL = "--node-ip-address=127.0.0.1", "--num-cpus=1", f"--object-store-memory={
 
 
 class Started(NamedTuple):
-    address: str  # The head's.
+    address: str  # Of the head of this node's cluster.
     pid: int
     session: Path
     output: str
@@ -56,7 +56,7 @@ class Machine:
         return Started.by(self.run("start", "--address", address, *SMALL, *flags))
 
     def fail_to_join(self, address, *flags):
-        """Return the message. No daemon may be left."""
+        """Start a node that must fail to join and leave no daemon. Return its error message."""
         command = self.run("start", "--address", address, *SMALL, *flags, code=1)
         assert command.stdout == "" and "Traceback" not in command.stderr
         assert not discovery.standalone_sessions(str(self.root))

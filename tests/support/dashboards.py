@@ -19,7 +19,7 @@ class Dashboard(NamedTuple):
 
     @classmethod
     def named_in(cls, text):
-        """The text has the token, or names its file."""
+        """Return the dashboard whose link `text` prints, with the token or the token's file."""
         pattern = r"(http://127\.0\.0\.1:(\d+)/)(?:#token=(\w+)| \(log in with the token in (.*)\))"
         match = re.search(pattern, text)
         assert match, text
@@ -54,7 +54,7 @@ class Dashboard(NamedTuple):
         return found
 
     def find_pid(self):
-        """It is among this process's descendants."""
+        """Return the server's pid, which is looked for among this process's descendants."""
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 if any(each.laddr.port == self.port for each in process.net_connections()):

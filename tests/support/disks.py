@@ -1,7 +1,7 @@
 """A real file system in a file, and what a power cut would leave of it.
 
-The file has only what the kernel has sent to the loop device, so a copy of it lacks all that is
-not yet synced.
+The image file has only what the kernel has sent to the loop device, so a copy of the image lacks
+all that is not yet synced.
 """
 
 import os
@@ -23,7 +23,10 @@ def make_disk(image, folder):
 
 
 class PowerCuts:
-    """For the process that writes to the disk. Cut number N is left in the folder `image-N`."""
+    """Simulates power cuts, from within the process that writes to the disk.
+
+    The files that survive cut number N are put in the folder `image-N`.
+    """
 
     def __init__(self, image, folder):
         self._image, self._folder = image, folder
@@ -33,7 +36,7 @@ class PowerCuts:
         os.fsync = self._alone(os.fsync)
 
     def after_each_call(self, name, synced=()):
-        """Cut after each call of that function of `os`."""
+        """Simulate a power cut after each call of `os.<name>`."""
         call = getattr(os, name)
 
         def cutting(*arguments, **options):
@@ -43,9 +46,10 @@ class PowerCuts:
         setattr(os, name, cutting)
 
     def cut(self, synced=()):
-        """Return the folder with what is left. The kernel happens to have written out `synced`.
+        """Simulate a power cut now, and return the folder with the files that survive it.
 
-        It has also just committed its own journal, so new files may be there and empty.
+        The files in `synced` are flushed first, as the kernel may do by chance. ext4's own journal
+        is committed too, so new files may be there and empty.
         """
         with self._lock:
             with open(os.path.join(self._folder, "commit"), "a") as file:

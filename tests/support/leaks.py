@@ -1,4 +1,4 @@
-"""Finds what a test has left behind: in this process, below it, and in the daemon."""
+"""Finds what a test has left behind: in this process, its descendants and the daemon."""
 
 import ctypes
 import gc
@@ -16,7 +16,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans():
-    """Keep whatever this run starts among its descendants, even if the parent dies."""
+    """Become a subreaper, so that a leaked process stays a descendant after its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
@@ -43,9 +43,9 @@ NOT_LEAKS = ("workers", "sent_bytes", "known_nodes", "known_jobs", "routes")
 
 
 def daemon_counts():
-    from raylite._client import runtime as _runtime
+    from raylite._client import runtime
 
-    return _runtime.current.client.request("counts", timeout_s=PATIENCE_S)
+    return runtime.current.client.request("counts", timeout_s=PATIENCE_S)
 
 
 def check_daemon_is_empty(patience_s=PATIENCE_S):
@@ -76,7 +76,7 @@ def expect_nothing(find, patience_s):
         assert time.monotonic() < deadline, f"Leaked: {found}"
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, 0.2)
-        if pause_s > 0.02:  # Cycles are the rarer cause, and collecting them is slow.
+        if pause_s > 0.02:  # Collect only now: that is slow, and cycles are seldom the cause.
             gc.collect()
 
 

@@ -1,6 +1,7 @@
 """Machines on a network of their own: namespaces joined by a bridge, each with a firewall.
 
-No namespace has a name or a way out. Each ends with its descriptor and the processes in it.
+No namespace has a name or a route out. Each ends once its descriptor is closed and its
+processes have exited.
 """
 
 import ctypes
@@ -28,15 +29,15 @@ def _open_namespace():
 
 @contextmanager
 def _coming_back():
-    home = _open_namespace()
+    original = _open_namespace()
     try:
         yield
     finally:
         try:
-            if not os.path.samestat(os.fstat(home), os.stat("/proc/thread-self/ns/net")):
-                _call(_libc.setns, home, _CLONE_NEWNET)
+            if not os.path.samestat(os.fstat(original), os.stat("/proc/thread-self/ns/net")):
+                _call(_libc.setns, original, _CLONE_NEWNET)
         finally:
-            os.close(home)
+            os.close(original)
 
 
 class Machine:
@@ -48,7 +49,7 @@ class Machine:
 
     @contextmanager
     def entered(self):
-        """What this thread starts meanwhile runs on the machine."""
+        """Enter the machine's network: this thread's new sockets and children belong to it."""
         with _coming_back():
             _call(_libc.setns, self.fd, _CLONE_NEWNET)
             yield
@@ -84,7 +85,7 @@ class Machine:
 
 class Network:
     def __init__(self):
-        """Skips the test if this machine cannot make one."""
+        """Skips the test if the real machine allows no network namespaces."""
         if os.geteuid():
             pytest.skip("needs root, to make network namespaces")
         for program, package in (("ip", "iproute2"), ("nft", "nftables")):
@@ -125,7 +126,7 @@ class Network:
             machine.run("nft flush chain inet test input")
 
     def reset_connections(self, machine):
-        """As when a router that translates addresses forgets them."""
+        """Reset the machine's TCP connections, as a NAT router does when it forgets them."""
         if not machine.run("ss --kill --no-header --tcp state established"):
             pytest.skip("needs a kernel that can close other programs' sockets")
 

@@ -35,7 +35,7 @@ def check_nodes_are_empty(folder):
         if session.is_live() and discovery.node_record(session):
             try:
                 _check_is_empty(session)
-            except (ConnectionError, RayError):  # It must be on its way out, as after a drain.
+            except (ConnectionError, RayError):  # The node must be exiting, as after a drain.
                 wait_until(lambda session=session: not session.is_live(), leaks.PATIENCE_S)
 
 

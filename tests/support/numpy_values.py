@@ -8,7 +8,7 @@ PADDED = np.dtype({"names": ["a", "b"], "formats": ["u1", "<f8"], "offsets": [0,
 
 def make():
     generator, legacy = np.random.default_rng([1, 2]), np.random.RandomState(3)
-    generator.random(5), legacy.normal()  # The second leaves a spare Gaussian in the state.
+    generator.random(5), legacy.normal()  # normal() leaves a cached Gaussian in the state.
     records = np.array([(1, (1.5, 2.5), "abc", 2**40), (2, (0, -1), "é", -1)], RECORD)
     return {
         "plain": np.arange(6, dtype=np.int64).reshape(2, 3).T,
@@ -29,7 +29,7 @@ def make():
 
 
 def check(values):
-    """Compare with what this process makes."""
+    """Assert that `values` equal the same values as made by this process."""
     expected = make()
     assert values.keys() == expected.keys()
     for name, ours in expected.items():

@@ -6,7 +6,7 @@ from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from support.leaks import daemon_counts
 from support.waiting import wait_until
 
-LARGE = 1 << 18  # Items of an array that crosses on a connection of its own.
+LARGE = 1 << 18  # The length of an array that crosses between nodes on a bulk connection.
 
 
 def here():

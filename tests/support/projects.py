@@ -28,7 +28,7 @@ def write_text(path, text):
 
 
 def value_of(module, name="VALUE"):
-    """Return what a module holds, or None if it cannot be imported."""
+    """Return a module's attribute, or None if the module cannot be imported."""
     try:
         return getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError:
@@ -36,7 +36,10 @@ def value_of(module, name="VALUE"):
 
 
 def build_wheel(folder, name, version="1.0", requires=(), source=None):
-    """Its module has `VALUE = version`, and it has a program of its name, which prints that."""
+    """Build a wheel with a module that sets `VALUE = version`, and a program that prints it.
+
+    Both are called `name`.
+    """
     info = f"{name}-{version}.dist-info"
     metadata = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {x}" for x in requires)]
     files = {

@@ -9,12 +9,12 @@ from pathlib import Path
 _MARKS = ("PublicAPI", "DeveloperAPI")
 _PACKAGES = ("", "util", "experimental")  # Each of their public modules is a name too.
 _NOT_API = {"core", "includes", "jars", "scripts", "setup-dev", "thirdparty_files"}
-# Where Ray defines what it exports under another path.
-_HOMES = {
+# The files that define the names which a package of Ray only re-exports.
+_DEFINING_FILES = {
     "": ["_private/worker.py", "_private/state.py", "actor.py", "runtime_context.py"],
     "util": ["util/__init__.py"],
 }
-_CLASS_HOMES = {
+_CLASS_DEFINING_FILES = {
     "ObjectRef": "includes/object_ref.pyi",
     "ObjectRefGenerator": "_private/object_ref_generator.py",
     "runtime_env.RuntimeEnv": "runtime_env/runtime_env.py",
@@ -48,14 +48,14 @@ def public_names(root):
                 names.update(_marked(module, source))
         definitions = {
             node.name: node
-            for home in _HOMES.get(package, ())
-            for node in _definitions(_parse(root / home))
+            for file in _DEFINING_FILES.get(package, ())
+            for node in _definitions(_parse(root / file))
         }
         for name in _exports(root / package / "__init__.py"):
             names[_join(package, name)] = _parameters(definitions.get(name))
-    for name, home in _CLASS_HOMES.items():
+    for name, file in _CLASS_DEFINING_FILES.items():
         last = name.rpartition(".")[2]
-        (node,) = [each for each in _definitions(_parse(root / home)) if each.name == last]
+        (node,) = [each for each in _definitions(_parse(root / file)) if each.name == last]
         names.update(_with_members(name, node))
     return names
 

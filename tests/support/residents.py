@@ -1,4 +1,4 @@
-"""Work for the tests of faults. Nodes are told apart by a resource that each has alone."""
+"""Tasks and actors for the tests of faults. Each node is addressed by a resource of its own."""
 
 import os
 

@@ -23,7 +23,7 @@ def steady_port():
 
 
 class Redis:
-    """It wants a password, and saves nothing. Skips the test if Redis is not installed."""
+    """A Redis server with a password and no persistence. Skips the test if none is installed."""
 
     def __init__(self, folder, *options, use_tls=False, ip="127.0.0.1"):
         if not shutil.which("redis-server"):

@@ -23,7 +23,7 @@ from support.machines import Network
 from support.scripts import Script
 from support.waiting import has_exited, wait_until
 
-# As on a real host, the system's own if it can load this build.
+# Hosts use the system's Python, as real ones do, if that has the version of this build.
 PYTHON = shutil.which("python{}.{}".format(*sys.version_info), path="/usr/bin")
 PYTHON = PYTHON or os.path.realpath(sys.executable)
 SMALL = f"--num-cpus=1 --object-store-memory={2**25}"
@@ -96,7 +96,7 @@ class SshHost:
         )
 
     def provide(self, *projects):
-        """Put packages where Python finds them, as a distribution's are on a board."""
+        """Install packages on the host, as a distribution preinstalls them on a board."""
         site = self.home / _SITE
         site.mkdir(parents=True, exist_ok=True)
         for found in map(metadata.distribution, projects):
@@ -119,7 +119,7 @@ class SshHost:
         assert self._process.poll() is None, log.read_text()
 
     def processes(self):
-        """Their command lines, by their pids on this machine."""
+        """Map the pid of each of the host's processes, as the test sees it, to its command line."""
         found = {}
         for process in psutil.Process(self._process.pid).children(recursive=True):
             try:
@@ -151,7 +151,7 @@ class SshHost:
             self._process = None
 
             def have_ended():
-                for pid in pids[:1]:  # Its init, which is now this process's child.
+                for pid in pids[:1]:  # The host's init, which this process has adopted.
                     if has_exited(pid) and psutil.pid_exists(pid):
                         os.waitpid(pid, 0)
                 return all(map(has_exited, pids))
@@ -161,7 +161,7 @@ class SshHost:
 
 class Site:
     def __init__(self, folder):
-        """Skips the test if this machine cannot make one."""
+        """Skips the test if this machine lacks what the hosts need, such as sshd."""
         for program, package in ((_SSHD, "openssh-server"), (shutil.which("rsync"), "rsync")):
             if not program:
                 pytest.skip(f"needs {package}")

@@ -53,7 +53,7 @@ class Aim(gymnasium.Env):
 
 
 class Counter(gymnasium.Env):
-    """Shows and pays the number of the step. The third is the last, in the way that is asked."""
+    """Observation and reward are the step number. The third step terminates or truncates."""
 
     observation_space = Box(0, 3, (1,))
     action_space = Discrete(2)

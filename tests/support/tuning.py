@@ -9,7 +9,7 @@ from raylite import tune
 
 
 def tuner(trainable, space=None, **options):
-    """Takes the fields of `TuneConfig` and `RunConfig` together."""
+    """Return a `Tuner`. `options` are the fields of `TuneConfig` and `RunConfig`."""
     searching = {f.name: options.pop(f.name) for f in fields(tune.TuneConfig) if f.name in options}
     return tune.Tuner(
         trainable,
@@ -58,7 +58,7 @@ def climb(config):
 
 
 class Climber(tune.Trainable):
-    """The same as a class."""
+    """`climb` as a class trainable."""
 
     def setup(self, config):
         self.steps = self.score = 0

@@ -28,7 +28,7 @@ def has_exited(pid):
 
 
 class Tally:
-    """A count that any process can raise, and that survives the process."""
+    """A counter in a file: any process can increment it, and it survives their deaths."""
 
     def __init__(self, path):
         self.path = path
@@ -45,7 +45,7 @@ class Tally:
 
 
 class Gate:
-    """Holds tasks until the test opens it, and counts those that arrived."""
+    """Blocks tasks until the test opens the gate, and counts the tasks that have arrived."""
 
     def __init__(self, folder):
         self.arrivals = Tally(folder / "arrivals")

@@ -1,4 +1,4 @@
-"""Trials spread over nodes, send their files home, and survive the loss of their node."""
+"""Trials spread over nodes, send their files to the driver, and survive the loss of a node."""
 
 import os
 from pathlib import Path
@@ -32,7 +32,7 @@ def node_id():
     return raylite.get_runtime_context().get_node_id()
 
 
-def test_files_and_checkpoints_larger_than_a_store_come_home(add_nodes, storage):
+def test_files_and_checkpoints_larger_than_a_store_reach_the_driver(add_nodes, storage):
     def write(config):
         os.makedirs("state")
         Path("state/large").write_bytes(bytes(range(256)) * (3 << 15))

@@ -1,4 +1,4 @@
-"""`raylite slurm` under a real Slurm. Run it through ci/clusters/slurm."""
+"""`raylite slurm` under a real Slurm. Run these through ci/clusters/slurm."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def running_site(request, tmp_path_factory):
 
 @pytest.fixture
 def site(running_site):
-    """Whatever a check did, raylite must have left nothing."""
+    """The shared Slurm. After each check, raylite must have left no file or process."""
     yield running_site
     running_site.ask("scancel", "--user=root")
     running_site.await_idle()
@@ -139,7 +139,7 @@ def test_the_token_waits_in_a_private_file_and_late_ranks_are_named(site):
     script = f"[ $SLURM_PROCID = 1 ] || exec {shlex.join(map(str, command(flags=['--timeout=3'])))}"
     job = site.begin("srun", "-N2", "sh", "-c", script)
     (path,) = wait_until(lambda: list(site.home.glob(".raylite-slurm-*")))
-    with suppress(FileNotFoundError):  # That was the draft.
+    with suppress(FileNotFoundError):  # The temporary file, which has been renamed since.
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
     text = finish(job, 1)
     assert "1 of the 2 ranks (1) did not report in 3 s" in text and "NODES" not in text

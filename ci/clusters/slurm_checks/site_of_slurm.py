@@ -1,4 +1,4 @@
-"""A Slurm of its own: a login machine with the controller, and three compute machines.
+"""A private Slurm: a login machine with the controller, and three compute machines.
 
 Each machine has its own network, host name and `local` folder. All share `home`.
 """

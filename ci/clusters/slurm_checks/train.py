@@ -1,4 +1,4 @@
-"""The command of every check: it says what its cluster is, and does what its arguments ask."""
+"""The program that every check submits. It describes its cluster, and then obeys its arguments."""
 
 import json
 import os

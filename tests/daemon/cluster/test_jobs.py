@@ -58,7 +58,7 @@ def shared(tmp_path_factory):
 class TestOnOneCluster:
     @pytest.fixture(autouse=True)
     def leaks_nothing(self):
-        """The cluster keeps idle workers and templates. The module's check follows its end."""
+        """The cluster keeps idle workers and fork servers. The module's check follows its end."""
 
     @pytest.fixture
     def client(self, shared):

@@ -1,4 +1,4 @@
-"""Values that cross between nodes, and the holds that keep them alive."""
+"""Values that cross between nodes, and the references that keep them alive."""
 
 import numpy as np
 import pytest

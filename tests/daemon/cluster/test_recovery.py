@@ -76,13 +76,13 @@ def test_calls_are_replayed_in_order_on_another_node(cluster, gate):
 
 
 def test_a_detached_actor_outlives_its_creators_node_and_restarts(cluster):
-    creator, host, spare = start_nodes(cluster, {}, {}, {})
-    named = on(host, Counter, soft=True, name="kept", lifetime="detached", max_restarts=1)
+    creator, executing, spare = start_nodes(cluster, {}, {}, {})
+    named = on(executing, Counter, soft=True, name="kept", lifetime="detached", max_restarts=1)
     start = np.ones(LARGE)
     ray.get(on(creator).remote(lambda: ray.get(named.remote(start).call.remote(here))))
     kill_node(cluster, creator)
-    assert ray.get(ray.get_actor("kept").call.remote(here)) == host.node_id
-    kill_node(cluster, host)
+    assert ray.get(ray.get_actor("kept").call.remote(here)) == executing.node_id
+    kill_node(cluster, executing)
     actor = ray.get_actor("kept")
     assert ray.get(actor.call.remote(here)) == spare.node_id
     assert ray.get(actor.call.remote(lambda: ray.get_runtime_context().get_actor_name())) == "kept"
@@ -95,8 +95,8 @@ def test_a_bundle_moves_and_its_actor_follows(cluster):
     strategy = util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 1)
     options = {"num_cpus": 1, "max_restarts": 1, "max_task_retries": 1}
     actor = Counter.options(scheduling_strategy=strategy, **options).remote()
-    home = ray.get(actor.call.remote(here))
-    kill_node(cluster, next(node for node in nodes if node.node_id == home))
+    node_id = ray.get(actor.call.remote(here))
+    kill_node(cluster, next(node for node in nodes if node.node_id == node_id))
     assert util.placement_group_table(group)["state"] == "RESCHEDULING"
     spare = cluster.add_node()
     assert ray.get(actor.call.remote(here)) == spare.node_id

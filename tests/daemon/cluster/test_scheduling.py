@@ -56,7 +56,7 @@ def test_tasks_behind_a_slow_one_move_to_a_node_that_joins(cluster, gate):
     ray.get(slow)
 
 
-def test_a_node_that_is_always_busy_still_takes_a_guest(cluster, gate):
+def test_a_node_that_is_always_busy_still_takes_a_remote_task(cluster, gate):
     (node,) = start_nodes(cluster, {})
 
     def keep_busy():

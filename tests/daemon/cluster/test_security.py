@@ -93,7 +93,7 @@ def test_a_local_session_opens_no_tcp_port(start):
     actor = Counter.remote()
     ray.get([actor.add.remote(), echo.remote(ray.put(bytes(1 << 20)))])
     processes = family(os.getpid())
-    assert len(processes) >= 5  # Driver, daemon, template and two workers.
+    assert len(processes) >= 5  # Driver, daemon, fork server and two workers.
     assert [link for each in processes for link in each.net_connections("inet")] == []
 
 

@@ -21,7 +21,7 @@ def test_remote_work_is_listed_once_and_a_silent_or_dead_node_is_named(cluster, 
         return ray.get_runtime_context().get_node_id(), ray._client.runtime.current.node["pid"]
 
     @ray.remote(resources={"far": 1}, num_cpus=0)
-    class Post:
+    class Waiter:
         def hold(self):
             gate.hold()
 
@@ -30,14 +30,14 @@ def test_remote_work_is_listed_once_and_a_silent_or_dead_node_is_named(cluster, 
     (row,) = state.list_tasks(filters=[("name", "=", "there")])
     assert (row.node_id, row.parent_task_id) == (far_id, parent.hex())
 
-    post = Post.remote()
-    calls = [post.hold.remote() for _ in range(3)]
+    waiter = Waiter.remote()
+    calls = [waiter.hold.remote() for _ in range(3)]
     gate.wait_for_arrivals()
     wait_until(lambda: state.list_actors()[0].pending_calls == 2)
     (actor,) = state.list_actors()
     assert (actor.state, actor.node_id) == ("ALIVE", far_id)
     summary = state.summarize_tasks()["cluster"]["summary"]
-    assert summary["Post.hold"]["state_counts"] == {"RUNNING": 1, "SUBMITTED_TO_WORKER": 2}
+    assert summary["Waiter.hold"]["state_counts"] == {"RUNNING": 1, "SUBMITTED_TO_WORKER": 2}
     assert summary["there"]["state_counts"] == {"FINISHED": 1}
     assert len({event["pid"] for event in ray.timeline()}) == 2
 
@@ -63,4 +63,4 @@ def test_remote_work_is_listed_once_and_a_silent_or_dead_node_is_named(cluster, 
     assert state.get_task(calls[0]).error_type == "ACTOR_DIED"
     (problem,) = state.list_problems(filters=[("kind", "=", "node")])
     assert far_id[:8] in problem.message
-    del parent, post, calls
+    del parent, waiter, calls
