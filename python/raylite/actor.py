@@ -113,11 +113,11 @@ class ActorClass:
             if full_name is None and not is_detached:
                 runtime.client.tell(*arguments, None)
             else:
-                finder = refs.fresh()
-                existing = runtime.client.request(*arguments, finder.binary())
+                reply_ref = refs.fresh()
+                existing = runtime.client.request(*arguments, reply_ref.binary())
                 if existing is not None and options.get("get_if_exists"):
                     return _granted_handle(runtime, *existing)
-                del finder
+                del reply_ref
                 if existing is not None and full_name is not None:
                     raise exceptions.ActorAlreadyExistsError(
                         f"An actor named {name!r} exists already in the namespace "
@@ -127,7 +127,7 @@ class ActorClass:
             Invoker(target, ref)(*args, **kwargs)
         except BaseException:
             if not runtime.client.closed:
-                runtime.client.tell("kill_actor", ref.binary(), True)  # That frees its name.
+                runtime.client.tell("kill_actor", ref.binary(), True)  # Frees the name.
             raise
         return ActorHandle(ref, interface.data)
 
@@ -168,7 +168,7 @@ class ActorClass:
         def describe(runtime: Runtime) -> dict[str, Any]:
             description = {**code.describe(runtime, options, resources), **settings}
             if description["constraint"] is None and not resources:
-                # It fits anywhere, so without this all such actors would crowd onto one node.
+                # An actor with no resources fits anywhere, so all would crowd onto one node.
                 description["constraint"] = None, (), "spread"
             return description
 
@@ -271,8 +271,8 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
         raise ValueError(f"get_actor() needs an actor's name, but got {name!r}.")
     runtime = require_runtime()
     full_name = _full_name(runtime, name, namespace)
-    holder = runtime.client.refs.fresh()
-    found = runtime.client.request("find_actor", holder.binary(), full_name)
+    reply_ref = runtime.client.refs.fresh()
+    found = runtime.client.request("find_actor", reply_ref.binary(), full_name)
     if found is None:
         raise ValueError(
             f"There is no living actor named {name!r} in the namespace {full_name[0]!r}. If "
@@ -294,7 +294,7 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
 
 
 def exit_actor() -> NoReturn:
-    """End the actor that calls this, for good. Its exit handlers run."""
+    """End the actor that calls this, for good. The actor's exit handlers run."""
     runtime = current_runtime()
     if runtime is None or runtime.worker is None or runtime.worker.actor is None:
         raise TypeError("exit_actor() was called outside an actor. Call it from one's method.")
@@ -310,6 +310,6 @@ def _full_name(runtime: Runtime, name: str, namespace: str | None) -> tuple[str,
     return str(namespace), str(name)
 
 
-def _granted_handle(runtime: Runtime, binary: bytes, interface: bytes) -> ActorHandle:
-    """Make a handle to an actor that one of the caller's refs holds meanwhile."""
-    return ActorHandle(runtime.client.refs.from_binary(binary), interface)
+def _granted_handle(runtime: Runtime, actor_id: bytes, interface: bytes) -> ActorHandle:
+    """Make a handle to a found actor. Until then, the caller's `reply_ref` keeps it alive."""
+    return ActorHandle(runtime.client.refs.from_binary(actor_id), interface)

@@ -74,7 +74,7 @@ class Node:
     def _signal(self, number: int) -> None:
         if self._is_running():
             os.kill(self.pid, number)
-            os.kill(self.pid, signal.SIGCONT)  # A test may have paused it.
+            os.kill(self.pid, signal.SIGCONT)  # A test may have stopped the daemon.
 
     def _has_driver(self) -> bool:
         runtime = current_runtime()
@@ -131,7 +131,7 @@ class Cluster:
         lifecycle.init(self._address, namespace=namespace, ignore_reinit_error=True)
 
     def add_node(self, wait: bool = True, **node_args: Any) -> Node:
-        """Start a node, which is the head if there is none. It always waits until that has joined.
+        """Start a node, which is the head if there is none. Always wait until it has joined.
 
         `node_args` are the options of `init` that describe a node, by default one CPU and a store
         of 150 MiB, and `port`. The head also takes `tls`, `redis`, `state_dir`, `token_file` and
@@ -170,7 +170,7 @@ class Cluster:
         return node
 
     def remove_node(self, node: Node, allow_graceful: bool = True) -> None:
-        """End a node with SIGTERM, or else SIGKILL. Either way what it held is lost."""
+        """End a node with SIGTERM, or else SIGKILL. Either way its objects and actors are lost."""
         if node not in self.list_all_nodes():
             raise ValueError(f"{show(node)} is not in this cluster. Pass what add_node() returned.")
         if node._has_driver():

@@ -192,7 +192,7 @@ def get_runtime_context() -> RuntimeContext:
 def get_gpu_ids() -> list[int] | list[str]:
     """Return the GPUs of this task or actor.
 
-    They are numbers, or, if the node was started with CUDA_VISIBLE_DEVICES, entries of that.
+    The ids are numbers, or entries of CUDA_VISIBLE_DEVICES if the node was started with it set.
     """
     worker = require_runtime().worker
     return [] if worker is None else list(worker.gpu_ids)

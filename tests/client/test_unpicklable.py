@@ -16,10 +16,10 @@ from raylite._client.unpicklable import explain_unpicklable
 LOCK = threading.Lock()
 
 
-def explain(value, label="argument 'x' of f()", dumps=cloudpickle.dumps):
+def explain(value, label="argument 'x' of f()", dumps=cloudpickle.dumps, name="x"):
     with pytest.raises(Exception) as caught:
         dumps(value)
-    error = explain_unpicklable(value, label, caught.value, dumps)
+    error = explain_unpicklable(value, label, caught.value, dumps, name)
     assert type(error) is TypeError and error.__cause__ is caught.value
     return str(error)
 
@@ -110,7 +110,7 @@ def test_path(value, path):
 
 def test_whole_message():
     config = SimpleNamespace(pool={"a": Slotted()})
-    assert explain(config, "argument 'config' of train()").startswith(
+    assert explain(config, "argument 'config' of train()", name="config").startswith(
         "Cannot serialize argument 'config' of train(): config.pool['a'].lock is a _thread.lock "
         "(cannot pickle '_thread.lock' object). Create it inside"
     )

@@ -129,7 +129,7 @@ def _rows(path: str) -> list[list[str]]:
 
 
 def _interfaces() -> list[str]:
-    """Those that are up, without loopback."""
+    """Return the interfaces that are up, except loopback."""
     try:
         names = [name for _, name in socket.if_nameindex()]
     except OSError:  # Some sandboxes forbid netlink.

@@ -1,7 +1,7 @@
-"""Makes a failed system call say which it was, with what arguments, and what to do about it.
+"""Adds the name and arguments of a failed system call to its error, and offers a remedy.
 
 The call is added to the error's `strerror`, as the compiled core does: "Bad file descriptor in
-ftruncate(7, 4096)". `limits.describe_failure` then words the whole.
+ftruncate(7, 4096)". `limits.describe_failure` then writes the full message.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def failed_call(error: OSError) -> str | None:
 
 
 def remedy(error: OSError) -> str:
-    """For a failure that no limit explains."""
+    """Return advice for a failure that no limit explains."""
     return _REMEDIES.get(error.errno or 0, _OTHER_REMEDY)
 
 

@@ -30,7 +30,7 @@ class Finding(NamedTuple):
     check: str
     level: str  # "ok"; "note" for what seldom matters; "warning"; or "error" for what cannot work.
     message: str
-    remedy: str | None = None  # All but "ok" have one.
+    remedy: str | None = None  # Every level but "ok" has a remedy.
 
 
 class Machine(NamedTuple):
@@ -82,7 +82,7 @@ def _word_size(_: Machine) -> Found:
 
 def _limits(machine: Machine) -> Found:
     workers = _wanted_workers(machine)
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The daemon raises its own to this.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The daemon raises to this limit.
     if 0 <= (room := hard // _DESCRIPTORS_PER_WORKER) < workers + 16:
         yield (
             "warning",

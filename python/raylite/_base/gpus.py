@@ -21,8 +21,8 @@ def visible_gpu_ids() -> list[str] | None:
 
 def detect_gpu_count(root: str = "") -> int:
     """How many GPUs CUDA would offer this process."""
-    # In a container, the driver lists all of the machine's GPUs but only ours have a node. A
-    # machine can have spare nodes, and a sandbox may hide the driver's list.
+    # In a container, the driver lists all of the machine's GPUs but only ours have a device file.
+    # A machine can have spare files, and a sandbox may hide the driver's list.
     names = list_folder(f"{root}/dev")
     count = sum(name.startswith("nvidia") and name[6:].isdecimal() for name in names)
     if listed := list_folder(f"{root}/proc/driver/nvidia/gpus"):

@@ -16,7 +16,7 @@ from raylite._base.memory import format_bytes
 
 _MIB = 1 << 20
 
-# Who a limit on one process has struck. The daemon's errors are read in other processes.
+# How messages name the process that hit a limit. The daemon's errors are read in other processes.
 process_name = "This process"
 
 
@@ -25,7 +25,7 @@ class _Limit(NamedTuple):
     used: int
     fact: str
     remedy: str
-    is_chosen: bool = True  # Somebody has set it, so it is not just what the machine has.
+    is_chosen: bool = True  # The limit was configured, and is not the machine's capacity.
 
     def room(self) -> int:
         return self.value - self.used
@@ -35,7 +35,7 @@ class _Limit(NamedTuple):
         return f"{self.fact} {self.remedy}"
 
     def nearly_reached(self) -> bool:
-        # Some of what was counted at the refusal may have ended since.
+        # Allow a margin: some threads that were counted at the refusal may have ended since.
         return self.room() <= max(2, self.value // 20)
 
 
@@ -71,6 +71,7 @@ def explain_refusal(error: BaseException, root: str = "") -> str | None:
     try:
         if isinstance(error, MemoryError):
             return _explain_memory(root)
+        # CPython gives this error no errno and no class of its own, so only its text tells.
         if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
             return _explain_thread(root)
         if isinstance(error, KeyboardInterrupt):  # OpenBLAS raises SIGINT if it gets no thread.
@@ -107,7 +108,7 @@ def raise_descriptor_limit() -> None:
 
 def _explain_errno(error: OSError, root: str) -> str | None:
     match error.errno:
-        case errno.EAGAIN:  # A non-blocking socket says this too, so it needs evidence.
+        case errno.EAGAIN:  # A non-blocking socket also gives EAGAIN, so measure first.
             return process_limit_reached(root)
         case errno.EMFILE:
             return _explain_descriptors()
@@ -195,7 +196,7 @@ def _user_threads(root: str) -> int:
 
 
 def memory_limits(root: str) -> list[_Limit]:
-    """Limits that refuse a mapping. A cgroup's is not among them: it kills instead."""
+    """Limits that refuse a mapping. A cgroup's limit is not one: it kills instead."""
     limits = []
 
     def add(

@@ -8,7 +8,7 @@ import _thread
 class RLock(_thread.RLock):  # type: ignore[misc]
     """Python 3.14 may raise KeyboardInterrupt just after a `__enter__` in C, outside the block.
 
-    It does not after one in Python. `__exit__` stays in C, where nothing can come before it.
+    An `__enter__` in Python has no such gap. `__exit__` stays in C, so no signal can precede it.
     """
 
     def __enter__(self) -> bool:  # type: ignore[override]

@@ -4,7 +4,7 @@ import os
 
 from raylite._base.calls import call
 
-CRASH_MARK = "*** raylite"  # Begins a daemon's last words.
+CRASH_MARK = "*** raylite"  # Begins a daemon's crash report.
 _CRASH_BYTES = 1 << 15
 
 

@@ -29,14 +29,14 @@ class Usage(NamedTuple):
     used_bytes: int
     limit_bytes: int
     source: str
-    folder: str = ""  # The cgroup's, unless the limit is the machine's.
+    folder: str = ""  # The cgroup's folder, or empty if the limit is the machine's.
 
 
 class MemoryGauge:
     """Reads every limit on this process afresh at each call, since limits can change."""
 
     def __init__(self, root: str = "", groups: list[Cgroup] | None = None) -> None:
-        """With the `groups` of another process's gauge, it reads that one's limits."""
+        """Given the `groups` of another process's gauge, read that process's limits."""
         self._root = root
         groups = ancestry("memory", root) if groups is None else groups
         self.groups = groups[:1] + [
@@ -44,7 +44,7 @@ class MemoryGauge:
         ]
 
     def usage(self, share: float = 1.0) -> Usage:
-        """Of the machine and each limited cgroup, the one that is fewest bytes from this share."""
+        """Of the machine and each limited cgroup, the one nearest to using `share` of its limit."""
         return min(self._usages(), key=lambda usage: usage.limit_bytes * share - usage.used_bytes)
 
     def limit_bytes(self) -> int:
@@ -58,7 +58,7 @@ class MemoryGauge:
         return self.oom_counter()[1]
 
     def oom_counter(self) -> tuple[str, int]:
-        """The file that has that count, and the count."""
+        """Return the file that counts OOM kills, and the count."""
         paths = [f"{group.folder}/{_EVENTS_FILE[group.version]}" for group in self.groups]
         for path in [*paths, f"{self._root}/proc/vmstat"]:
             if (count := read_fields(path).get("oom_kill")) is not None:

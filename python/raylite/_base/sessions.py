@@ -41,7 +41,7 @@ def temp_root(temp_dir: str | None) -> str:
 
 
 def is_default_root(root: str) -> bool:
-    """Whether this is the folder in the system's temp folder, where nobody has put raylite."""
+    """Whether `root` is the default folder for sessions, as opposed to one that was chosen."""
     return not _chosen_base() and root == _root_in(_system_base())
 
 
@@ -58,7 +58,7 @@ def _root_in(base: str) -> str:
 
 
 def refuse_taken_path(path: str) -> None:
-    """For a path that was removed. In /tmp, another user may since have taken a name above it."""
+    """Raise if another user has re-created a folder above a removed path, as /tmp allows."""
     while path != (parent := os.path.dirname(path)):
         with suppress(FileNotFoundError):
             owner = os.lstat(path).st_uid
@@ -68,7 +68,7 @@ def refuse_taken_path(path: str) -> None:
 
 
 def private_folder(root: str) -> str:
-    """Create a folder that only this user can enter, or make sure that an existing one is such."""
+    """Create a folder that only this user can enter, or check that an existing one is private."""
     try:
         call(os.makedirs, root, 0o700)
     except FileExistsError:
@@ -118,8 +118,8 @@ class Session:
             while not _try_lock(fd, fcntl.LOCK_EX):
                 if self.is_live():
                     raise OSError(errno.EBUSY, "Another daemon runs this session", self.path)
-                time.sleep(0.001)  # Someone is only looking.
-            os.stat(self.lock_path)  # Raises if that someone was pruning.
+                time.sleep(0.001)  # Another process holds a shared lock for a moment.
+            os.stat(self.lock_path)  # Raises if that process has pruned the session.
             call(os.ftruncate, fd, 1)  # Unlike a write, this needs no free block on the disk.
         except BaseException:
             os.close(fd)

@@ -58,6 +58,6 @@ def check_call(name: str, parameters: Outline, count: int, keywords: tuple[str, 
         raise TypeError(f"Cannot call {name}{shown} remotely: {error}.") from None
 
 
-def positional_name(parameters: Outline, index: int) -> str:
+def positional_name(parameters: Outline, index: int) -> str | None:
     positional = [name for name, kind, _ in parameters or () if kind <= 1]
-    return repr(positional[index]) if index < len(positional) else str(index + 1)
+    return positional[index] if index < len(positional) else None

@@ -1,7 +1,7 @@
 """Files that outlive a reboot: the tokens and the head's journal.
 
 They go in the user's XDG state folder, unless the user has chosen raylite's temp folder: then they
-stay there. A file that is in the default temp folder wins, and whoever would have made it moves it.
+stay there. A file that is in the default temp folder wins, and `place_file` moves it.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def journal_folder(root: str, port: int) -> str:
             lock = cleanup.enter_context(open(f"{root}/{name}/journal.lock", "r+b"))
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:  # Opening the journal says that another head has it.
+            except BlockingIOError:  # Another head has the journal. Opening it will say so.
                 return f"{root}/{name}"
         path = place_file(root, f"{name}/{_JOURNAL}", f"{name}{_machine_suffix()}/{_JOURNAL}")
     return os.path.dirname(path)
@@ -104,7 +104,7 @@ def _state_folder() -> str:
 
 
 def _machine_suffix() -> str:
-    """Machines may share a home folder. A host name would not do: a container's changes."""
+    """Machines may share a home folder. Host names change in containers, so use an id."""
     if not (machine_id := read_text("/etc/machine-id").strip()):
         return ""
     # machine-id(5) asks that the id itself is never shown.
@@ -124,7 +124,7 @@ def _create_lasting(path: str, data: bytes) -> None:
 def _move(path: str, target: str) -> str:
     """Return where the file is afterwards. A move that was cut short is finished the next time."""
     try:
-        if os.stat(path).st_mode & 0o066:  # Whoever opens it says what is wrong.
+        if os.stat(path).st_mode & 0o066:  # The file's reader will report its bad mode.
             return path
         data = Path(path).read_bytes()
     except FileNotFoundError:  # Another process has just moved it.

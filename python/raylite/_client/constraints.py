@@ -41,12 +41,14 @@ class Strategy(ByValue):
 class Group:
     """What options need of `util.placement_group.PlacementGroup`."""
 
-    _binary: bytes
+    @property
+    def _group_id(self) -> bytes:
+        raise NotImplementedError
 
     @property
     def is_empty(self) -> bool:
-        """Whether this stands for no group at all."""
-        return not self._binary.strip(b"\xff")
+        """Whether this handle stands for no group at all."""
+        return not self._group_id.strip(b"\xff")
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
@@ -69,7 +71,7 @@ def constraint(options: dict[str, Any]) -> Constraint | None:
     )
     if not is_explicit and not selector:
         return None
-    return None if group is None else (group._binary, index, captures), selector, preference
+    return None if group is None else (group._group_id, index, captures), selector, preference
 
 
 def check_fits_group(options: dict[str, Any], resources: dict[str, float]) -> None:

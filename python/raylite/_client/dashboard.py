@@ -61,9 +61,9 @@ def start(
 
 
 def link_for(stream: TextIO | None, facts: dict[str, Any]) -> str:
-    """Return the link to print there. It logs in only on a terminal: the rest ends up in logs.
+    """Return the link to print on `stream`. It includes the token only for a user's terminal.
 
-    So does the terminal of PID 1, which is a container's log.
+    Any other stream may end up in a log, and so may the terminal of a container's PID 1.
     """
     if stream is not None and _is_users_terminal(stream):
         return str(facts["link"])
@@ -73,7 +73,7 @@ def link_for(stream: TextIO | None, facts: dict[str, Any]) -> str:
 def _is_users_terminal(stream: TextIO) -> bool:
     try:
         is_terminal, device = stream.isatty(), os.fstat(stream.fileno()).st_rdev
-    except (AttributeError, OSError, ValueError):  # It stands in for a file.
+    except (AttributeError, OSError, ValueError):  # The stream only imitates a file.
         return False
     of_pid_1 = read_text("/proc/1/stat").rpartition(")")[2].split()[4:5]  # tty_nr, in proc(5).
     return is_terminal and os.getpid() != 1 and of_pid_1 != [str(device)]
@@ -90,7 +90,7 @@ def start_on_node(session: Session, options: dict[str, Any], stream: TextIO) -> 
 
 
 def start_for_driver(runtime: Runtime, options: dict[str, Any]) -> None:
-    """Do what the options of `init` say. A failure is one line, and the program goes on."""
+    """Do what the options of `init` say. A failure prints one line, and is not raised."""
     if not options["include_dashboard"] and runtime.daemon_pid is None:
         name = "dashboard_host" if options.get("dashboard_port") is None else "dashboard_port"
         warn_ignored(name, "on a running node, only include_dashboard=True starts a dashboard")

@@ -34,7 +34,7 @@ _reload_count = 0
 
 
 class Code:
-    """A function or class. It is pickled at its first call, and is known by what that gave."""
+    """A function or class. It is pickled at its first call, and identified by the pickle's hash."""
 
     def __init__(self, value: Callable[..., Any]) -> None:
         self.value = value
@@ -61,7 +61,7 @@ class Code:
             code = {"code_data": data, "refs": [each.binary() for each in refs]}
         env_vars, sys_path = _environment(runtime, options.get("runtime_env") or {})
         if _reload_count and runtime.worker is None:
-            # Workers keep the modules that they have imported, so this needs new workers.
+            # Workers keep the modules that they have imported, so a reload needs new workers.
             env_vars[GENERATION_VARIABLE] = str(_reload_count)
         return {
             **code,
@@ -118,13 +118,12 @@ class Source:
     ) -> BaseException:
         parameters = self._parameters()
         named = [(signatures.positional_name(parameters, i), arg) for i, arg in enumerate(args)]
-        for name, value in named + [(repr(key), value) for key, value in kwargs.items()]:
+        for position, (name, value) in enumerate([*named, *kwargs.items()], 1):
             try:
                 serialization.dumps(value)
             except Exception as own_error:
-                return serialization.unpicklable(
-                    value, f"argument {name} of {self._name}()", own_error
-                )
+                label = f"argument {position if name is None else repr(name)} of {self._name}()"
+                return serialization.unpicklable(value, label, own_error, name)
         return serialization.unpicklable((args, kwargs), f"the arguments of {self._name}()", error)
 
 
@@ -149,7 +148,7 @@ class TargetCache:
 
 
 def snapshot(options: dict[str, Any]) -> dict[str, Any]:
-    """Copy options, which are read at the first call, out of reach of later changes."""
+    """Copy options, so that changing them before the first call has no effect."""
     runtime_env = options.get("runtime_env")
     if isinstance(runtime_env, dict) and not is_plain_env(runtime_env):
         from raylite._client.runtime_env.fields import normalize

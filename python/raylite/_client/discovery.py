@@ -62,7 +62,7 @@ def address_from_environment() -> str | None:
 def standalone_sessions(root: str) -> list[Session]:
     """Return this user's live nodes that run by themselves: heads first, then the newest."""
     found = [each for each in live_sessions(root) if os.path.exists(each.standalone_mark)]
-    ranks = {"head": 0, "node": 1, None: 2}  # One that is still joining may yet fail.
+    ranks = {"head": 0, "node": 1, None: 2}  # A node that is still joining may yet fail.
     return sorted(found, key=lambda session: ranks[node_record(session).get("role")])
 
 

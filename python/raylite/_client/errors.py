@@ -159,7 +159,7 @@ def _format(error: BaseException) -> str:
             if not (path.startswith(_PACKAGE_DIR) or path.endswith(".pyx")):
                 break
             entry = entry.tb_next
-        with suppress(BaseException):  # It runs the class's __getattr__, __bool__ and so on.
+        with suppress(BaseException):  # Formatting runs the class's __getattr__ and __bool__.
             return "".join(traceback.format_exception(type(error), error, entry)).rstrip("\n")
         frames = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(entry)])
     with suppress(BaseException):
@@ -277,7 +277,7 @@ class _Writer:
         if group := _group_arguments(error):
             part["group"] = add(group[0]), [add(member) for member in group[1]]
         if _has_own_reducer(cls) and not issubclass(cls, RayTaskError):
-            # It may know of state that is invisible from here, as extension types have.
+            # The class's reducer may save state that Python cannot see, as in extension types.
             part["whole"] = self._pickle(error)
         return part
 

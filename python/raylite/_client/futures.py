@@ -9,31 +9,31 @@ from typing import Any
 
 from raylite._base.locks import RLock
 
-__all__ = ["AwaitedFuture", "Future", "Readiness"]
+__all__ = ["AwaitedFuture", "Readiness", "RefFuture"]
 
 
 class _Condition(RLock, threading.Condition):  # type: ignore[misc]
     """A condition that is entered and left as its lock is.
 
-    Python's own stays locked if Ctrl-C strikes inside its `__enter__` or `__exit__`. The service
-    thread would then wait for it for good, and all futures and output with it.
+    `threading.Condition` stays locked if Ctrl-C arrives inside its `__enter__` or `__exit__`. The
+    service thread would then block for ever, which would stop all futures and all output.
     """
 
     def __init__(self) -> None:
         self._waiters: deque[object] = deque()
 
 
-class Future(futures.Future[Any]):
+class RefFuture(futures.Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._condition = _Condition()
 
 
-class Readiness(Future):
+class Readiness(RefFuture):
     reads_value = False
 
 
-class AwaitedFuture(Future):
+class AwaitedFuture(RefFuture):
     """A future for `await`, where a StopIteration would pass for a return value."""
 
     def set_exception(self, exception: BaseException | None) -> None:

@@ -26,7 +26,7 @@ class ObjectRefGenerator(Generic[_T]):
     """Gives a ref for each value that a generator task yields, as soon as it has.
 
     Use it with `for`, `async for`, `wait` or `cancel`. If the task fails, the last ref holds the
-    error. If this is dropped, the task runs to its end, and what it yields is freed.
+    error. If this object is dropped, the task runs to its end, and what it yields is freed.
     """
 
     def __init__(self, is_throttled: bool, client: Client, completed: ObjectRef[None]) -> None:
@@ -108,7 +108,7 @@ class DynamicObjectRefGenerator:
 
 
 class DynamicItems:
-    """What such a task returns. Its result holds the items, so their ids need not travel."""
+    """Unpickles as a `DynamicObjectRefGenerator`. The items' ids follow from the task's id."""
 
     def __init__(self, task_id: bytes, count: int) -> None:
         self._arguments = task_id, count
@@ -125,7 +125,7 @@ def _list_items(task_id: bytes, count: int) -> DynamicObjectRefGenerator:
 def wait(
     client: Client, waitables: list[Any], count: int, timeout_s: float | None
 ) -> tuple[list[Any], list[Any]]:
-    """As `raylite.wait`, for a list with generators. One is ready if `next()` would not wait."""
+    """As `raylite.wait`, with generators, which are ready if `next()` would not wait."""
     refs = [
         each._reader.next if isinstance(each, ObjectRefGenerator) else each for each in waitables
     ]

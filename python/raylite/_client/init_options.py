@@ -1,4 +1,4 @@
-"""Checks the options of `init`, with the same kinds of rule as `_options`."""
+"""Checks the options of `init`, with the same kinds of rule as `options`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from raylite._base.validators import (
     text,
     warn_ignored,
 )
-from raylite._client.options import runtime_env
+from raylite._client.options import check_runtime_env
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ _RULES: dict[str, Rule] = {
     "namespace": optional(nonempty_text),
     "log_to_driver": optional(_switch),
     "local_mode": optional(_switch),
-    "runtime_env": runtime_env,
+    "runtime_env": check_runtime_env,
     "stall_timeout": optional(_seconds),
     "object_spilling_directory": optional(_directory),
     "_memory": optional(quantity),
@@ -183,7 +183,7 @@ def check_init_options(options: dict[str, Any]) -> None:
 
 
 def wants_dashboard(options: dict[str, Any]) -> bool:
-    """Naming its host or port asks for one too."""
+    """`dashboard_host` or `dashboard_port` implies `include_dashboard`, unless that is given."""
     if options.get("include_dashboard") is not None:
         return bool(options["include_dashboard"])
     return options.get("dashboard_host") is not None or options.get("dashboard_port") is not None

@@ -53,7 +53,7 @@ def start_daemon(
     cluster: dict[str, Any] | None = None,
     ends_with_us: bool = False,
 ) -> tuple[int, socket.socket, Session]:
-    """Start a daemon for `init`'s checked options. The socket is its first client's.
+    """Start a daemon for `init`'s checked options. The returned socket is its first client.
 
     A standalone daemon outlives that client, and `init()` with no address attaches to it. With no
     `cluster`, it is a local session, which opens no TCP port.
@@ -79,7 +79,7 @@ def start_daemon(
 def prepare_daemon(
     options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None
 ) -> tuple[Session, dict[str, Any]]:
-    """Make a daemon's session, and return that and its settings."""
+    """Make a daemon's session, and return it with the daemon's settings."""
     config = daemon_config(options, is_standalone, cluster)
     config["parent_pid"] = None
     session = create_session(temp_root(options.get("_temp_dir")))
@@ -128,7 +128,7 @@ def await_welcome(
 def await_exit(pid: int, session: Session, is_at_work: Callable[[], bool] = bool) -> None:
     """Reap a daemon that we started and whose socket we have closed. Kill it if it lingers.
 
-    `is_at_work` says whether the daemon has shown a sign of life since it was last called.
+    `is_at_work` returns whether the daemon has made progress since the previous call.
     """
     deadline = time.monotonic() + _EXIT_S
     pidfd = open_pidfd(pid)

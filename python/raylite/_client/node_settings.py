@@ -96,7 +96,7 @@ def daemon_config(
             f"{visible}. Lower the one or extend the other."
         )
     ip = options.get("_node_ip_address")
-    if ip in (None, "0.0.0.0", "::"):  # Nobody can dial those; the daemon works its own out.
+    if ip in (None, "0.0.0.0", "::"):  # Wildcards cannot be dialled. The daemon finds an address.
         ip = "127.0.0.1" if cluster is None else None
     return {
         "cpu_count": count("num_cpus"),

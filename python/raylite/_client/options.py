@@ -153,7 +153,7 @@ def _bundle_index(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be 0 or more, or -1 for any bundle, not {show(value)}.")
 
 
-def runtime_env(name: str, value: Any) -> None:
+def check_runtime_env(name: str, value: Any) -> None:
     if value is None:
         return
     require(name, value, (dict,), "a dict such as {'env_vars': {'NAME': 'value'}}")
@@ -180,7 +180,7 @@ _PLACEMENT_RULES: dict[str, Rule] = {
     "resources": optional(_resources),
     "accelerator_type": optional(text),
     "priority": optional(_priority),
-    "runtime_env": runtime_env,
+    "runtime_env": check_runtime_env,
     "scheduling_strategy": optional(_scheduling_strategy),
     "label_selector": optional(_label_selector),
     "fallback_strategy": refused("Use NodeLabelSchedulingStrategy(hard, soft=...).", []),

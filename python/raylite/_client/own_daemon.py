@@ -1,4 +1,4 @@
-"""The end of a daemon that this program started: waiting for it, and passing on what it says."""
+"""Waits for the daemon that this program started to exit, and relays its last messages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class OwnDaemon:
         self._reason = "it was killed or crashed"
 
     def close(self) -> None:
-        """Close the runtime, and wait. Raise if the daemon ends with what others still need."""
+        """Close the runtime, and wait. Raise if the daemon ended before its drain was complete."""
         runtime = self._runtime
         with suppress(OSError):  # The daemon has gone, or this process is out of descriptors.
             self._log = ShutdownLog(memfd_create("raylite-shutdown"))

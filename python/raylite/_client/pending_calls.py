@@ -11,7 +11,7 @@ from raylite._client.runtime import require_runtime
 if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
 
-# At least as many as are pending. The daemon is asked only when this reaches the limit.
+# An upper bound on each actor's pending calls. The daemon is asked only when it reaches the limit.
 _counts: WeakKeyDictionary[ObjectRef[Any], int] = WeakKeyDictionary()
 
 

@@ -13,9 +13,11 @@ def dumps(value: Any, refs: list[ObjectRef[Any]] | None = None) -> bytes:
     return pickling.dumps(value, [] if refs is None else refs)
 
 
-def unpicklable(value: Any, label: str, error: BaseException) -> BaseException:
+def unpicklable(
+    value: Any, label: str, error: BaseException, name: str | None = None
+) -> BaseException:
     from raylite._client.unpicklable import explain_unpicklable
 
     if isinstance(error, MemoryError):
         return error
-    return explain_unpicklable(value, label, error, dumps)
+    return explain_unpicklable(value, label, error, dumps, name)

@@ -1,6 +1,7 @@
 """The service thread: it does what must happen while no other thread waits on the daemon.
 
-That is futures, workers' output, reports, cancellation and stacks. It sleeps when there are none.
+The thread resolves futures, prints workers' output and the daemon's reports, delivers cancellations
+and describes stacks. It sleeps when there is no such work.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Service:
         self._futures: dict[ObjectRef[Any], dict[Future[Any], Running | None]] = {}
         self._lock = RLock()
         self._thread: threading.Thread | None = None
-        self._printed_at = 0.0  # Infinite while it prints.
+        self._printed_at = 0.0  # Infinite while the service thread is printing.
         self.handlers: dict[str, Callable[..., None]] = {
             "output": self._print_output,
             "report": self._print_report,
@@ -63,7 +64,7 @@ class Service:
         return self._thread.native_id
 
     def send_stacks(self, loop: Any = None) -> None:
-        with suppress(Exception):  # Being looked at must not end this thread.
+        with suppress(Exception):  # A failed `raylite stack` must not end this thread.
             from raylite._client.stack_capture import describe_threads
 
             self._client.tell("stacks_taken", describe_threads(loop))
@@ -72,10 +73,10 @@ class Service:
         self._thread = None
 
     def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> Future[Any]:
-        """With None, the future only says that the object is ready, and does not read it."""
-        from raylite._client import futures as _futures
+        """If `is_awaited` is None, the future signals readiness and reads no value."""
+        from raylite._client.futures import AwaitedFuture, Readiness, RefFuture
 
-        kinds = {True: _futures.AwaitedFuture, False: _futures.Future, None: _futures.Readiness}
+        kinds = {True: AwaitedFuture, False: RefFuture, None: Readiness}
         future = kinds[is_awaited]()
         with self._lock:
             is_ready = self._client.subscribe(ref)
@@ -83,19 +84,19 @@ class Service:
                 was_listening = bool(self._futures)
                 try:
                     self._futures.setdefault(ref, {})[future] = self._client.begin_waiting(ref)
-                finally:  # Even after Ctrl-C, since later futures count on it.
+                finally:  # Even after Ctrl-C, since later futures assume a listening thread.
                     if not was_listening:
                         self._client.wake_service()
         if is_ready:
             self._resolve(future, ref)
         else:
-            # By id, so that a future that is kept does not keep its object.
+            # The callback gets the id and no ref, or a kept future would keep the object alive.
             future.add_done_callback(partial(self._on_done, ref.binary()))
         return future
 
-    def _on_done(self, binary: bytes, future: Future[Any]) -> None:
+    def _on_done(self, object_id: bytes, future: Future[Any]) -> None:
         if future.cancelled() and not self._client.closed:
-            ref = self._client.refs.from_binary(binary)
+            ref = self._client.refs.from_binary(object_id)
             with self._lock:
                 futures = self._futures.get(ref, {})
                 self._end_waiting(futures.pop(future, None))
@@ -138,7 +139,7 @@ class Service:
                 is_read = self._client.closed or getattr(future, "reads_value", True)
                 value = get(self._client, ref, None) if is_read else None
             except BaseException as error:
-                # Its traceback would keep this frame, and so the ref, until a collection.
+                # The traceback would keep this frame, and so the ref, until a collection.
                 future.set_exception(error.with_traceback(None))
             else:
                 future.set_result(value)

@@ -24,7 +24,7 @@ _COROUTINES = 100
 def allow_dumps(service_thread_id: int) -> None:
     """Let the daemon have the stacks written to a file in memory, which needs no GIL.
 
-    The file's name tells it which thread to signal, and which is the main one.
+    The file's name tells the daemon which thread to signal, and which is the main thread.
     """
     fd = memfd_create(f"{DUMP_FILE}-{service_thread_id}-{threading.get_ident()}")
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
@@ -36,7 +36,7 @@ def describe_threads(loop: Any = None) -> list[dict[str, Any]]:
     """Describe all threads but the calling one, and the waiting coroutines of an event loop."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
-    del frames[threading.get_ident()]  # It would be a cycle, which keeps the others' variables.
+    del frames[threading.get_ident()]  # Our own frame would form a cycle that keeps all frames.
     main = threading.main_thread().ident
     threads = [
         describe_thread(ident, names.get(ident), ident == main, _describe(_callers(frame)))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
-    # A step of the path, as a template and the key to fill in, and the value it leads to.
+    # A step of the path, as a format string and the key to fill in, and the value it leads to.
     Member = tuple[str, Any, Any]
 
 SEARCH_LIMIT_S = 2.0
@@ -32,19 +32,26 @@ _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.ite
 
 
 def explain_unpicklable(
-    value: Any, label: str, error: BaseException, dumps: Callable[[Any], bytes]
+    value: Any,
+    label: str,
+    error: BaseException,
+    dumps: Callable[[Any], bytes],
+    name: str | None = None,
 ) -> TypeError:
     """Return the error to raise now that `dumps(value)` has failed with `error`.
 
-    `label` says what the value is to the user, such as "argument 'config' of train()".
+    `label` says what the value is to the user, such as "argument 'config' of train()". `name`
+    is the value's variable, such as "config", with which the path to the culprit begins.
     """
+    if name is None:
+        name = value.__name__ if issubclass(type(value), type | types.FunctionType) else "value"
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         detail = (
             f"it is nested too deeply, or pickling it recurses forever ({_reason(error)}). "
             "Flatten it, or raise the limit with sys.setrecursionlimit()."
         )
     else:
-        detail = _describe(value, _root(value, label), *_Search(dumps).run(value, error))
+        detail = _describe(value, name, *_Search(dumps).run(value, error))
     explained = TypeError(f"Cannot serialize {label}: {detail}")
     explained.__cause__ = error
     return explained
@@ -226,10 +233,10 @@ def _reduced_members(value: Any) -> Iterator[Member]:
     yield _ATTRIBUTE, "__class__", type(value)
     if isinstance(value, tuple):
         yield from ((_ITEM, index, item) for index, item in enumerate(value))
-    for template, key, member in stored:
+    for step, key, member in stored:
         if id(member) in names:
-            template, key = _ATTRIBUTE, names[id(member)]
-        yield template, key, member
+            step, key = _ATTRIBUTE, names[id(member)]
+        yield step, key, member
     yield from ((_ITEM, index, item) for index, item in enumerate(items or ()))
     yield from _entries(entries or ())
     yield ".__reduce__()[0]", None, maker
@@ -245,13 +252,6 @@ def _instance_state(value: Any) -> dict[str, Any]:
                 with suppress(AttributeError):
                     state[name] = descriptor.__get__(value)
     return state
-
-
-def _root(value: Any, label: str) -> str:
-    quoted = label.split("'")[1:2]
-    if quoted and quoted[0].isidentifier():
-        return quoted[0]
-    return value.__name__ if issubclass(type(value), type | types.FunctionType) else "value"
 
 
 def _render(path: list[Member]) -> str:

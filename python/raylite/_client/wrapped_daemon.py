@@ -1,4 +1,4 @@
-"""The daemon that `init` starts, under a tool. Nothing here has a time limit: a person decides."""
+"""Runs `init`'s daemon under gdb or another tool. No wait has a limit: a person is debugging."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class WrappedDaemon:
     def start(
         self, options: dict[str, Any], cluster: dict[str, Any] | None
     ) -> tuple[socket.socket, Session]:
-        """As `launch.start_daemon`. It returns once the daemon has answered or ended."""
+        """As `launch.start_daemon`. Return once the daemon has answered or ended."""
         self._session, config = launch.prepare_daemon(options, False, cluster)
         arguments = control.python_command("raylite._daemon.main")[2:]
         ours, theirs = control.socket_pair()
@@ -51,7 +51,7 @@ class WrappedDaemon:
         return ours, self._session
 
     def await_exit(self) -> None:
-        """The daemon's socket is closed. Its tool may have a summary to write, or a user."""
+        """Wait for the tool, which may be writing a summary or sitting at a prompt."""
         process = self._handover.process
         if process is not None:
             try:

@@ -2,8 +2,8 @@
 
 A daemon that the kernel kills can say nothing, and most of its clients are neither its parent nor
 in its cgroup. So its session has a record of its cgroups, and of the kernel's OOM kills there that
-it has survived. A daemon that ends by itself removes the record. One that leaves it behind, with a
-count that has grown since, was the victim.
+it has survived. A daemon that ends by itself removes the record. If the record remains and the
+count has grown, the kernel killed the daemon.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from raylite._core.serialization.encoder import encode_plain
 
 
 def record_oom_kills(session: Session, gauge: MemoryGauge, count: int) -> None:
-    """If this fails, as on a full disk, nothing is put down to memory."""
+    """If this fails, as on a full disk, the daemon's death is never blamed on memory."""
     forget_oom_kills(session)
     with suppress(OSError), open(session.oom_record, "xb") as file:
         file.write(encode_plain((list(map(tuple, gauge.groups)), _identity(gauge), count)))
@@ -33,7 +33,7 @@ def forget_oom_kills(session: Session) -> None:
 
 
 def child_exit_code(pid: int | None) -> int | None:
-    """For a daemon whose socket has closed, so that it is as good as gone. It is not reaped."""
+    """Wait, without reaping it, for a child daemon that has closed its socket."""
     if pid is not None:
         with suppress(ChildProcessError):
             info = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)

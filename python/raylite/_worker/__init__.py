@@ -1,1 +1,1 @@
-"""Worker processes, and the templates that they are forked from."""
+"""Layer 4: worker processes, the fork servers that they come from, and local mode."""

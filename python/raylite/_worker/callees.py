@@ -64,12 +64,12 @@ class Routine(Callee):
         vars(self).pop("_code", None)
 
     def was_interrupted(self, call: Call, error: BaseException) -> bool:
-        if isinstance(error, exceptions.TaskCancelledError):  # A timeout cancels its children too.
+        if isinstance(error, exceptions.TaskCancelledError):  # A timeout also cancels child tasks.
             return time.monotonic() >= self._deadline
         return call.is_cancelled and not isinstance(error, Exception)
 
     def interruption(self, call: Call) -> Exception:
-        """Return the error for a call that was told to stop, and has."""
+        """Return the error for a call that has stopped on a cancellation or a timeout."""
         if time.monotonic() < self._deadline:
             message = f"The task {self.name}() was cancelled while it ran."
             return exceptions.TaskCancelledError(call.hex(), message)
@@ -79,7 +79,7 @@ class Routine(Callee):
         )
 
     def _run_timed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # The daemon keeps the time, since this process may hang with the GIL held.
+        # The daemon enforces the timeout, since this process may hang with the GIL held.
         call = self._worker.current_call()
         assert call is not None
         self._deadline = time.monotonic() + self.description["timeout"]

@@ -28,7 +28,7 @@ class ThreadedCalls:
         self._limit = limit
         self._thread_count = 0
         self._calls: SimpleQueue[Call] = worker.new_queue()
-        self._idle_threads: SimpleQueue[None] = worker.new_queue()  # One item for each.
+        self._idle_threads: SimpleQueue[None] = worker.new_queue()  # An item per idle thread.
 
     def serve(self) -> NoReturn:
         self._executor.share_among(running_call)
@@ -64,7 +64,7 @@ class ThreadedCalls:
 
 
 class AsyncCalls:
-    """The event loop claims calls. A second thread only wakes it when some have come."""
+    """The event loop claims calls. A second thread wakes the loop when calls arrive."""
 
     def __init__(self, worker: Worker, loop: asyncio.AbstractEventLoop, limit: int) -> None:
         self._worker = worker

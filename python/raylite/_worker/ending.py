@@ -2,7 +2,7 @@
 
 The main thread unwinds first, since its frames hold the actor. It then runs the actor's own
 clean-up, waits for threads, runs the exit handlers, and leaves the rest to Python's finalisation.
-`raylite._daemon.workers.exits` keeps the time.
+`raylite._daemon.workers.exits` enforces the timeouts.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Ending:
         signal.signal(_INTERRUPT, self._on_interrupt)
 
     def finish(self, release_user_code: Callable[[], None]) -> NoReturn:
-        """To be called on the main thread, once that has unwound."""
+        """To be called on the main thread, after its stack has unwound."""
         self._runtime.client.tell("exiting", [])
         # The collector finalises a cycle in the order of its list, where a new file comes before
         # the buffer that wraps it. Collecting while both are reachable puts the buffer first.
@@ -80,12 +80,12 @@ class Ending:
     def _await_threads(self) -> None:
         main = threading.main_thread()
         names = [each.name for each in threading.enumerate() if not each.daemon and each != main]
-        # This is Python's own wait, which also ends idle pools. Its finalisation would repeat it.
+        # `_shutdown` joins threads and ends idle pools. It is replaced so that it runs only once.
         wait, vars(threading)["_shutdown"] = vars(threading)["_shutdown"], lambda: None
         self._await(names, wait)
 
     def _run_exit_handlers(self) -> None:
-        """That of multiprocessing waits for child processes, and so gets the time of a thread."""
+        """multiprocessing's handler waits for children, so it gets the same timeout as threads."""
         wait = getattr(sys.modules.get("multiprocessing.util"), "_exit_function", None)
         if wait is not None:
             atexit.unregister(wait)
@@ -108,9 +108,9 @@ class Ending:
     def _needs_finalising(self) -> bool:
         """Whether Python's finalisation could run any code but its own.
 
-        It writes to every page that the worker shares with its template, which takes three times
-        as long as the rest of a short worker's life. The template's objects are frozen, so the
-        collector lists only the worker's. Those of an extension module may be hidden from it.
+        Finalisation writes to every page shared with the fork server, which takes three times as
+        long as the rest of a short worker's life. The fork server's objects are frozen, so the
+        collector lists only the worker's. An extension module may hide objects from the collector.
         """
         if any(map(_is_native, sys.modules.keys() - inherited_modules)):
             return True
@@ -135,7 +135,7 @@ class Ending:
 
 
 def note_fork_server_modules() -> None:
-    """These keep nothing that is lost without Python's finalisation."""
+    """Record the fork server's modules, none of which needs Python's finalisation."""
     inherited_modules.update(sys.modules)
 
 
@@ -160,6 +160,6 @@ def _flush_files() -> None:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 file.flush()
         except (AttributeError, ValueError):
-            pass  # It is closed, or is no file.
+            pass  # The stream is closed, or has no descriptor.
         except OSError as error:
             print(f"Could not flush {file!r}: {error}", file=sys.stderr)

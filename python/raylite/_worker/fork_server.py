@@ -1,4 +1,4 @@
-"""A template: a process that has imported raylite, and forks workers when the daemon asks.
+"""The fork server: a process that has imported raylite, and forks workers when the daemon asks.
 
 It has no threads, no user modules and no CUDA state. It reports each worker's pid and exit.
 """
@@ -24,7 +24,7 @@ from raylite._worker.ending import note_fork_server_modules
 from raylite._worker.main import run
 
 _WARM_AFTER_FORKS = 8  # Until then, preloading would cost more than it saves.
-_REHEARSALS = 10  # The interpreter specializes a function after a few calls.
+_WARM_UP_ROUNDS = 10  # The interpreter specializes a function after a few calls.
 _TOOL_VARIABLES = "RAYLITE_WORKER_GDB", "RAYLITE_WORKER_WRAP", "RAYLITE_WORKER_PRINT_COMMAND"
 _HAS_TOOL = any(os.environ.get(name) for name in _TOOL_VARIABLES)
 _MUST_EXEC = os.environ.get("RAYLITE_WORKER_START") == "exec"
@@ -34,7 +34,7 @@ def main(exec_command: list[str] | None = None) -> None:
     """`exec_command` starts a worker that cannot be a plain fork, in another interpreter."""
     sock = control.inherited_socket()
     setproctitle("raylite::fork-server")
-    pickling.dumps(lambda: None, [])  # What this loads and caches, every worker shares.
+    pickling.dumps(lambda: None, [])  # Loads the pickler once, for all workers to share.
     forker = Forker(sock.fileno())
     fork_limit: int | None = _WARM_AFTER_FORKS
     wanted_modules: list[str] = []
@@ -66,14 +66,16 @@ def _preload_numpy() -> None:
 
 
 def _warm_up() -> None:
-    """Go through a worker's first steps. One that finds the interpreter's caches filled writes to
-    fewer pages, and so has fewer to copy."""
+    """Run a worker's first steps here, to fill the interpreter's caches.
+
+    A worker that inherits full caches writes to fewer shared pages, and so copies fewer.
+    """
 
     class Sample:
         def method(self) -> None:
             pass
 
-    for _ in range(_REHEARSALS):
+    for _ in range(_WARM_UP_ROUNDS):
         if threading.active_count() == 1:
             getattr(threading, "_after_fork", int)()
         threading.Thread(daemon=True)
@@ -89,9 +91,9 @@ def _become_worker(fds: list[int], must_exec: bool, exec_command: list[str] | No
             os.dup2(fd, target)
             os.close(fd)
         if _HAS_TOOL:
-            from raylite._worker.wrapped_worker import stand_in
+            from raylite._worker.wrapped_worker import run_under_tool
 
-            stand_in(is_other_interpreter=exec_command is not None)
+            run_under_tool(is_other_interpreter=exec_command is not None)
         if must_exec:
             command = exec_command or control.python_command("raylite._worker.main")
             os.execv(command[0], command)

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
     from raylite._worker.host import CallHost
 
-_MAX_ITEMS = 2**32 - 3  # RL_GENERATOR_IDS, less the task's own id and that of the mark of the end.
+_MAX_ITEMS = 2**32 - 3  # RL_GENERATOR_IDS, less the ids of the task and of the end marker.
 
 
 def run(worker: CallHost, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Return the task's result, or for an async generator a coroutine that does."""
+    """Return the task's result, or a coroutine for it if the generator is async."""
     sender, values = _Sender(worker), function(*args, **kwargs)
     del args, kwargs
     if hasattr(values, "__anext__"):
@@ -79,7 +79,7 @@ class _Sender:
         return bool(self._mode == "results" and self._count == call.callee.result_count)
 
     def ask_permit(self) -> ObjectRef[int] | None:
-        """If the reader is too far behind, return a ref that is ready when it no longer is."""
+        """If the reader is too far behind, return a ref that is ready once it has caught up."""
         wanted = self._count - self._lead + 1
         if not self._lead or wanted <= self._read_count:
             return None

@@ -23,20 +23,20 @@ def serve(worker: Worker, limits: dict[str, int]) -> NoReturn:
     worker.executor.share_among(running_call)
     loop = worker.event_loop
     if loop is None:
-        _deal(worker, {name: _Threads(worker, limit) for name, limit in limits.items()})
+        _dispatch(worker, {name: _Threads(worker, limit) for name, limit in limits.items()})
     groups = {name: _Loop(worker, None if name else loop) for name in limits}
     worker.cancel_coroutine = lambda call: groups[call.callee.group].cancel(call)
-    worker.start_thread(lambda: _deal(worker, groups), "raylite-inbox")
+    worker.start_thread(lambda: _dispatch(worker, groups), "raylite-inbox")
     groups[""].run()
 
 
-def _deal(worker: Worker, groups: dict[str, _Threads] | dict[str, _Loop]) -> NoReturn:
+def _dispatch(worker: Worker, groups: dict[str, _Threads] | dict[str, _Loop]) -> NoReturn:
     while True:
         worker.executor.await_inbox()
         while (call := worker.executor.claim_next()) is not None:
             try:
                 groups[call.callee.group].add(call)
-            except RuntimeError as error:  # A thread was refused.
+            except RuntimeError as error:  # The system refused a new thread.
                 worker.handle_failure(call, error)
 
 

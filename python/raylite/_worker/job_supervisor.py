@@ -1,4 +1,4 @@
-"""The actor that runs one job's command, and ends all that this starts.
+"""The actor that runs one job's command, and ends every process that the command starts.
 
 Journals name the class, so it must stay here. It has no methods to call: it asks the head.
 """
@@ -84,12 +84,12 @@ class JobSupervisor:
         # The kernel should kill the job's tasks, which can be retried, before the job.
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
             file.write("0")
-        if os.getcwd() == "/" != self._runtime.job["folder"]:  # The node lacks the submitter's.
+        if os.getcwd() == "/" != self._runtime.job["folder"]:  # The job's folder is missing.
             with suppress(OSError):
                 os.chdir(os.path.expanduser("~"))
         variables = self._variables()
         cleanup.callback(_remove, variables[inheritance.FILE_VARIABLE])
-        _remove(self._log)  # That of a deleted job with the same id.
+        _remove(self._log)  # A deleted job with the same id may have left one.
         with open(self._log, "ab") as log:
             return subprocess.Popen(
                 command,
@@ -107,16 +107,18 @@ class JobSupervisor:
         given = self._worker.env_vars
         assert self._worker.constructor is not None
         if not self._worker.constructor.description["resources"].get("CPU"):
-            # A worker's libraries are held to its CPUs. An ordinary program's are not.
+            # A worker's thread pools are limited to its CPUs. A job that reserves none is not.
             chosen = {*runtime.client.request("has_variables", THREAD_VARIABLES), *given}
             for name in {*THREAD_VARIABLES} - chosen:
                 variables.pop(name, None)
-        if "PATH" not in given:  # A service's does not lead to the node's `python` and `raylite`.
+        if "PATH" not in given:  # A service's PATH may lack the node's `python` and `raylite`.
             variables.setdefault("PATH", os.defpath)
             inheritance.put_first(variables, "PATH", os.path.dirname(sys.executable))
         inheritance.lead_to(runtime.session, variables)
         variables[ID_VARIABLE] = runtime.job["supervises"]
-        variables[inheritance.FILE_VARIABLE] = inheritance.bequeath(runtime.session, runtime.job)
+        variables[inheritance.FILE_VARIABLE] = inheritance.write_settings(
+            runtime.session, runtime.job
+        )
         return variables
 
     def _reap(self, process: subprocess.Popen[bytes]) -> None:
@@ -135,7 +137,7 @@ class JobSupervisor:
     def _end_all(self, leader: int) -> bool:
         """Return whether all ended without SIGKILL."""
         _signal_all(leader, self._signal)
-        _signal_all(leader, signal.SIGCONT)  # A paused one could not act on it.
+        _signal_all(leader, signal.SIGCONT)  # A stopped process cannot handle the signal.
         if self._is_alone.wait(self._grace_s):
             return True
         deadline = time.monotonic() + _KILL_S
@@ -170,7 +172,7 @@ def _remove(path: str) -> None:
 
 
 def _start_thread(target: Callable[[], None]) -> None:
-    """If it fails, so does this process, and with that the job."""
+    """If the thread raises, this process exits, which fails the job."""
 
     def run() -> None:
         try:

@@ -43,12 +43,12 @@ _OUTPUT_WAIT_S = 0.5
 
 class Worker:
     def __init__(self, runtime: Runtime, ref_client: Client | None = None) -> None:
-        """`ref_client` is the client that tasks use, if that is not this worker's own."""
+        """`ref_client` owns the refs that tasks use. In local mode it is the driver's client."""
         self.client = runtime.client
         self.ref_client = ref_client or runtime.client
         self.executor = Executor(runtime.client, self, ref_client)
         self.env_vars: dict[str, str] = {}
-        self.first_folders: list[str] = []  # Of sys.path: those of the runtime_env.
+        self.first_folders: list[str] = []  # The runtime_env's folders, which lead sys.path.
         self.gpu_ids: list[Any] = []
         self.group: tuple[bytes, int, bool] | None = None
         self.actor: ActorIdentity | None = None
@@ -101,7 +101,7 @@ class Worker:
             call = self.current_call()
             self.client.request("exit_actor", reason, call and call.binary())
 
-    # These end with the process, except in local mode, whose workers keep track of them.
+    # Factories of threads, queues and loops. Local mode overrides them, to close what they made.
 
     def start_thread(self, target: Callable[[], object], name: str | None = None) -> None:
         def run() -> None:
@@ -124,7 +124,7 @@ class Worker:
         return loop
 
     def _report_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        if not isinstance(context.get("exception"), SystemExit):  # `exit_on` has had that.
+        if not isinstance(context.get("exception"), SystemExit):  # `exit_on` handles SystemExit.
             loop.default_exception_handler(context)
 
     # Orders from the daemon, and the executor's callbacks.
@@ -182,7 +182,7 @@ class Worker:
         self.shut_down_instance()
 
     def shut_down_instance(self) -> None:
-        """Call the actor's `__ray_shutdown__`, and let go of it."""
+        """Call the actor's `__ray_shutdown__`, and drop the instance."""
         self.executor.drop_callees()
         instance, self.instance = self.instance, None
         if hasattr(type(instance), "__ray_shutdown__") and self.event_loop is None:
@@ -232,7 +232,7 @@ class Worker:
             self.exit_on(error)
             return
         if self.ending.code is not None:
-            return  # The call fails with the worker's end, which is the likely cause of this error.
+            return  # The worker's exit probably caused this error, and will fail the call.
         is_retryable = False
         if isinstance(error, DependencyFailed):
             error = error.args[0]
@@ -276,7 +276,7 @@ class Worker:
             traceback.print_exception(error)
         self._exit(code if isinstance(code, int) else int(code is not None))
 
-    # Cancellation. The first two run on the service thread.
+    # Cancellation. `_cancel` and `_interrupt` run on the service thread.
 
     def _cancel(self, task_id: bytes) -> None:
         for call in self.executor.calls_in_progress():
@@ -301,7 +301,7 @@ class Worker:
         return True
 
     def _on_interrupt(self, *_: object) -> None:
-        # The signal says nothing of which task it is for, and a later one may be running now.
+        # The signal does not name its task, and a later task may be running by now.
         call = self._to_interrupt
         if call is not None and call.is_interruptible:
             self._to_interrupt = None
@@ -315,7 +315,7 @@ _main_thread = threading.main_thread
 def _await_output_read() -> bool:
     """Let the daemon read what was printed so far, so that it goes under the right label.
 
-    Return False if it has not, which it puts off while the driver or the disk is behind.
+    Return False on a timeout: the daemon stops reading while the driver or the disk is behind.
     """
     deadline = time.monotonic() + _OUTPUT_WAIT_S
     for fd in (1, 2):

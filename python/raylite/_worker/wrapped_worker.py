@@ -1,4 +1,7 @@
-"""A worker under a tool. The template's child stands in for it, and ends as it ends."""
+"""Runs a worker under gdb or another tool.
+
+The fork server's child waits for that worker, and then exits with the same status.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from raylite._protocol import control
 _POLL_S = 0.05
 
 
-def stand_in(is_other_interpreter: bool) -> None:
+def run_under_tool(is_other_interpreter: bool) -> None:
     """Return only if no tool is asked for after all."""
     try:
         tool = choice.from_environment("WORKER")
@@ -51,7 +54,7 @@ def stand_in(is_other_interpreter: bool) -> None:
 
 def _exit_with(code: int) -> NoReturn:
     if code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would overwrite the worker's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Spares the worker's own core dump.
         with suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)

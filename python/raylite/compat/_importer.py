@@ -4,8 +4,8 @@ The module `ray.a.b` has the names in `__all__` of `raylite.compat._ray.a.b`, th
 `raylite.a.b`, and exists if either does. So a public module of raylite needs no listing here, and
 one that only Ray has is a new file under `_ray/`, or a line in `ALIASES`.
 
-Each is a module of its own that forwards. Were it raylite's own module under a second name, an
-import would write Ray's extra names into raylite, and hide `util.placement_group` there.
+Each `ray` module is a separate object that forwards lookups. Were it raylite's module under a
+second name, an import would write Ray's extra names into raylite, and hide `util.placement_group`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from raylite._core.client.submission import expire_definitions
 
 RAY_VERSION = "2.61.0"
 
-# Other names of a module. What lies under the one on the right lies under the left one too.
+# Each key is another name for a module and all its submodules.
 ALIASES = {
     "ray.air.checkpoint": "ray.air",
     "ray.air.config": "ray.air",
@@ -56,7 +56,7 @@ _INSTALL_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 
 
 class RayModule(ModuleType):
-    """Its `__getattr__` is in its own dict, so a name that has been found costs nothing later."""
+    """`__getattr__` is in the module's dict, so a name that has been cached costs nothing."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing a submodule binds it here, which must not hide a function of the same name.
@@ -87,7 +87,7 @@ class Importer:
 
         if (placeholder := _placeholders.find_spec(name, _lacks(name))) is not None:
             return placeholder
-        # Without `name=`, with which `from ray import data` would put its own words instead.
+        # No `name=`: with it, `from ray import data` would replace this message by its own.
         raise ModuleNotFoundError(_lacks(name))
 
     def create_module(self, spec: ModuleSpec) -> RayModule:
@@ -152,7 +152,7 @@ def is_installed() -> bool:
 
 
 def import_as_ray(name: str) -> ModuleType:
-    """Import a module of Ray's as raylite's, in a process that may not have been told to."""
+    """Import a module of Ray's as raylite's, installing the alias first if need be."""
     install()
     return importlib.import_module(name)
 
@@ -171,7 +171,7 @@ def _sources(name: str) -> dict[str, str]:
 
 def _find(name: str) -> str | None:
     # Not importlib.util.find_spec, which imports the parents. A finder holds the global import
-    # lock, so it must not wait for a thread that is importing one of those.
+    # lock, so it must not wait for a thread that is importing one of the parents.
     *packages, last = name.split(".")
     spec = PathFinder.find_spec(last, [os.path.join(_INSTALL_FOLDER, *packages)])
     # A folder that holds only a __pycache__ passes for a namespace package, and has no origin.

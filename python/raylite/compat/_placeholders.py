@@ -1,7 +1,7 @@
 """For a library that imports a missing part of Ray as it loads, but seldom calls it.
 
-That one import succeeds, and the `ImportError` comes at the call instead. The module then takes
-itself away, so that a program which tries the import, to see what it can use, is not misled.
+The library's import succeeds, and the `ImportError` comes at the call. The placeholder then removes
+itself, so that a program which tries the import, to see what it can use, is not misled.
 """
 
 from __future__ import annotations

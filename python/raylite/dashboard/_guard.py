@@ -1,6 +1,6 @@
 """What every request must pass, and the headers of every response.
 
-The token comes in a header, never in a cookie: a browser would send that to every other server on
+The token comes in a header, never in a cookie: a browser sends cookies to every other server on
 the same host, whatever its port. Only the page's own files, which hold no data, need no token.
 """
 
@@ -75,7 +75,7 @@ class Guard:
         return None
 
     def _is_ours(self, name: str | None) -> bool:
-        """DNS rebinding needs a name, so any address will do. So will any port, for tunnels."""
+        """Accept any IP address, since DNS rebinding needs a name, and any port, for tunnels."""
         if name == "localhost" or name in self._names:
             return True
         try:

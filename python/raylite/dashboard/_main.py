@@ -1,4 +1,4 @@
-"""The dashboard's process. It tells the daemon where it serves, or else in one line why not."""
+"""The dashboard's process. It tells the daemon where it serves, or why it cannot."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ def main() -> None:
             control.send(sock, (str(error),))
             return
         set_current_runtime(runtime)
-        runtime.service.handlers["report"] = lambda _: None  # The page shows them.
-        warnings.simplefilter("ignore")  # Likewise the nodes that do not answer.
+        runtime.service.handlers["report"] = lambda _: None  # The page shows the reports.
+        warnings.simplefilter("ignore")  # The page also shows which nodes are silent.
         _set_title()
         facts = _facts(listener, node_ip, token, settings)
         names = [*settings["names"], settings["host"]]

@@ -13,7 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from raylite._client import state_queries
 from raylite._protocol.metrics import Family, Tags
-from raylite.dashboard._queries import ANSWER_S, Query, Survey
+from raylite.dashboard._queries import ANSWER_S, Query, StateReader
 from raylite.util import state
 
 Series = Iterable[tuple[dict[str, str], float]]
@@ -48,7 +48,7 @@ def render() -> tuple[bytes, int, None, str]:
 
 
 def users_rows(_: Query) -> dict[str, Any]:
-    survey = Survey()
+    reader = StateReader()
     rows = [
         {
             "name": family.name,
@@ -59,30 +59,30 @@ def users_rows(_: Query) -> dict[str, Any]:
             "value": str(sum(values[:-1]) if family.kind == "histogram" else values[0]),
             "sum": str(values[-1]),
         }
-        for family, series in _users_metrics(survey)
+        for family, series in _users_metrics(reader)
         for tags, values in sorted(series)
     ]
-    return survey.answer(rows=rows)
+    return reader.answer(rows=rows)
 
 
 class _Cluster(Collector):
     def collect(self) -> Iterator[Metric]:
-        survey = Survey()
-        yield from _of_nodes(survey)
-        yield from _of_work(survey)
-        yield from _of_users(survey)
-        silent: Series = [({}, len(survey.gaps))]
+        reader = StateReader()
+        yield from _of_nodes(reader)
+        yield from _of_work(reader)
+        yield from _of_users(reader)
+        silent: Series = [({}, len(reader.gaps))]
         yield _metric("silent_nodes", "gauge", "Nodes that are missing from this scrape.", silent)
 
 
-def _of_nodes(survey: Survey) -> Iterator[Metric]:
+def _of_nodes(reader: StateReader) -> Iterator[Metric]:
     def labels(row: dict[str, Any]) -> dict[str, str]:
         return {"node_id": row["node_id"], "node_name": row["node_name"]}
 
-    stats = survey.rows(state.list_node_stats, limit=_ALL)
+    stats = reader.rows(state.list_node_stats, limit=_ALL)
     for field, (name, kind, text) in _NODE_FIGURES.items():
         yield _metric(f"node_{name}", kind, text, [(labels(row), row[field]) for row in stats])
-    nodes = survey.rows(state.list_nodes, limit=_ALL)
+    nodes = reader.rows(state.list_nodes, limit=_ALL)
     counts = {"ALIVE": 0, "DEAD": 0, **Counter(node["state"] for node in nodes)}
     yield _metric("nodes", "gauge", "Nodes.", [({"state": s}, n) for s, n in counts.items()])
     for name, field in (("capacity", "resources_total"), ("available", "resources_available")):
@@ -95,15 +95,15 @@ def _of_nodes(survey: Survey) -> Iterator[Metric]:
         yield _metric(f"node_resource_{name}", "gauge", f"Resources: {name}.", amounts)
 
 
-def _of_work(survey: Survey) -> Iterator[Metric]:
+def _of_work(reader: StateReader) -> Iterator[Metric]:
     for noun, function in (("tasks", state.summarize_tasks), ("actors", state.summarize_actors)):
         series = [
             ({"name": name, "state": key}, count)
-            for name, counts in survey.summary(function).items()
+            for name, counts in reader.summary(function).items()
             for key, count in counts.items()
         ]
         yield _metric(noun, "gauge", f"The {noun} of each name and state.", series)
-    problems = survey.rows(state.list_problems, limit=_ALL)
+    problems = reader.rows(state.list_problems, limit=_ALL)
     counts = Counter(row["kind"] for row in problems if row["is_active"])
     active = [({"kind": kind}, counts[kind]) for kind in _PROBLEMS]
     yield _metric("problems", "gauge", "Problems that go on now, such as stalls.", active)
@@ -117,9 +117,9 @@ def _metric(name: str, kind: str, text: str, series: Series) -> Metric:
     return metric
 
 
-def _of_users(survey: Survey) -> Iterator[Metric]:
+def _of_users(reader: StateReader) -> Iterator[Metric]:
     taken: set[str] = set()
-    for family, series in _users_metrics(survey):
+    for family, series in _users_metrics(reader):
         name = f"ray_{family.name}"
         if family.kind == "counter":
             name = name.removesuffix("_total")
@@ -142,13 +142,13 @@ def _of_users(survey: Survey) -> Iterator[Metric]:
         yield metric
 
 
-def _users_metrics(survey: Survey) -> list[tuple[Family, list[tuple[Tags, list[float]]]]]:
+def _users_metrics(reader: StateReader) -> list[tuple[Family, list[tuple[Tags, list[float]]]]]:
     with state_queries.reach() as runtime:
-        sent = state_queries.ask(runtime, "metrics", "send", timeout_s=survey.timeout_s())
-        survey.note(sent.gaps.values())
+        sent = state_queries.ask(runtime, "metrics", "send", timeout_s=reader.timeout_s())
+        reader.note(sent.gaps)
         found = []
         for head in (node_id for node_id, is_head in sent.values.items() if is_head):
             read = state_queries.ask(runtime, "metrics", "read", node_id=head, timeout_s=ANSWER_S)
-            survey.note(read.gaps.values())
+            reader.note(read.gaps)
             found += read.values.get(head, [])
     return [(Family(*fields), series) for fields, series in found]

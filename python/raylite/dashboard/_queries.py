@@ -30,7 +30,7 @@ _MAX_EVENTS = 100_000
 
 
 class Missing(Exception):
-    """What was asked for is not there, or no longer."""
+    """The requested item does not exist, or has been forgotten."""
 
 
 class Query(dict[str, str]):
@@ -43,15 +43,19 @@ class Query(dict[str, str]):
         return int(text)
 
 
-class Survey:
-    """Lists things, and collects what is missing from the lists."""
+class StateReader:
+    """Runs the state queries for one response, and collects the nodes that did not answer."""
 
     def __init__(self) -> None:
-        self.gaps: list[str] = []
+        self._gaps: dict[str, str] = {}
+
+    @property
+    def gaps(self) -> list[str]:
+        return list(self._gaps.values())
 
     def rows(self, function: Callable[..., Any], **options: Any) -> list[dict[str, Any]]:
         found = function(timeout=self.timeout_s(), raise_on_missing_output=False, **options)
-        self.note(getattr(found, "gaps", ()))
+        self.note(found.gaps_by_node)
         return [row.asdict() for row in found]
 
     def summary(self, function: Callable[..., Any]) -> dict[str, dict[str, int]]:
@@ -66,10 +70,9 @@ class Survey:
         kept = {name: counts[name] for name in names[:_MAX_FUNCTIONS]}
         return {**kept, "(others)": rest} if rest else kept
 
-    def note(self, gaps: Any) -> None:
-        # One sentence for each node, however long it was waited for.
-        known = {gap.partition(" did not answer")[0] for gap in self.gaps}
-        self.gaps += [gap for gap in gaps if gap.partition(" did not answer")[0] not in known]
+    def note(self, gaps_by_node: dict[str, str]) -> None:
+        """Keep the first explanation for each silent node."""
+        self._gaps |= {node: gap for node, gap in gaps_by_node.items() if node not in self._gaps}
 
     def answer(self, **parts: Any) -> dict[str, Any]:
         return {**parts, "gaps": self.gaps, "now_ms": round(time.time() * 1000)}
@@ -80,37 +83,37 @@ class Survey:
 
 
 def overview(_: Query) -> dict[str, Any]:
-    survey = Survey()
-    return survey.answer(
-        nodes=survey.rows(state.list_nodes, limit=_MAX_ROWS),
-        problems=survey.rows(state.list_problems, limit=_MAX_PROBLEMS),
-        tasks=survey.summary(state.summarize_tasks),
-        actors=survey.summary(state.summarize_actors),
+    reader = StateReader()
+    return reader.answer(
+        nodes=reader.rows(state.list_nodes, limit=_MAX_ROWS),
+        problems=reader.rows(state.list_problems, limit=_MAX_PROBLEMS),
+        tasks=reader.summary(state.summarize_tasks),
+        actors=reader.summary(state.summarize_actors),
         version=raylite.__version__,
     )
 
 
 def rows(query: Query) -> dict[str, Any]:
-    survey, limit = Survey(), query.number("limit", 100, _MAX_ROWS)
-    found = survey.rows(
+    reader, limit = StateReader(), query.number("limit", 100, _MAX_ROWS)
+    found = reader.rows(
         _lister(query["kind"]),
         filters=[(name, "=", query[name]) for name in _FILTERS if query.get(name)],
         search=query.get("search") or None,
         limit=limit + 1,
     )
-    return survey.answer(rows=found[:limit], has_more=len(found) > limit)
+    return reader.answer(rows=found[:limit], has_more=len(found) > limit)
 
 
 def item(query: Query) -> dict[str, Any]:
-    """The others are a task's earlier attempts, or an object's rows on other nodes."""
-    survey, noun = Survey(), query["kind"].removesuffix("s")
+    """`others` has a task's earlier attempts, or an object's rows on other nodes."""
+    reader, noun = StateReader(), query["kind"].removesuffix("s")
     filters = [(f"{noun}_id", "=", query["id"])]
-    found = survey.rows(_lister(query["kind"]), filters=filters, detail=True)
+    found = reader.rows(_lister(query["kind"]), filters=filters, detail=True)
     if not found:
-        cause = " ".join(survey.gaps) or "Nodes remember only the most recent ones."
+        cause = " ".join(reader.gaps) or "Nodes remember only the most recent ones."
         raise Missing(f"No {noun} with the id {query['id']} is known. {cause}")
     found.sort(key=lambda row: -(row.get("attempt_number") or 0))
-    return survey.answer(row=found[0], others=found[1:])
+    return reader.answer(row=found[0], others=found[1:])
 
 
 def log_files(query: Query) -> dict[str, Any]:
@@ -133,10 +136,10 @@ def log(query: Query) -> dict[str, Any]:
 
 
 def timeline(query: Query) -> dict[str, Any]:
-    survey, limit = Survey(), query.number("limit", 2000, _MAX_EVENTS)
-    survey.rows(state.list_node_stats)  # A trace does not say which nodes it lacks.
-    timeout_s = survey.timeout_s() * (1 + limit / 10_000)
-    return survey.answer(events=raylite.timeline(limit=limit, timeout=timeout_s))
+    reader, limit = StateReader(), query.number("limit", 2000, _MAX_EVENTS)
+    reader.rows(state.list_node_stats)  # A trace does not say which nodes it lacks.
+    timeout_s = reader.timeout_s() * (1 + limit / 10_000)
+    return reader.answer(events=raylite.timeline(limit=limit, timeout=timeout_s))
 
 
 def _lister(kind: str) -> Callable[..., Any]:

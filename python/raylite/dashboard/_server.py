@@ -77,7 +77,7 @@ class _Server(uvicorn.Server):
         self._on_ready = on_ready
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, to see whether it should end."""
+        """Replace uvicorn's loop, which wakes ten times a second to see whether it should end."""
         self._on_ready()
         await asyncio.Event().wait()
 
@@ -86,7 +86,7 @@ class _Server(uvicorn.Server):
 
 
 def _files() -> dict[str, Callable[[Request], Any]]:
-    """They are read now, so no request ever leads to a path."""
+    """Read the static files up front, so that no request is ever turned into a path."""
 
     def endpoint(path: Path) -> Callable[[Request], Any]:
         content = path.read_bytes()
@@ -107,7 +107,7 @@ def _as_json(query: Callable[[_queries.Query], Any]) -> Callable[[Request], Resp
 
 
 def _explaining(endpoint: Callable[[Request], Response]) -> Callable[[Request], Response]:
-    """Starlette runs these on threads, so one that waits for a silent node holds up no other."""
+    """Starlette runs handlers on threads, so a wait for a silent node delays no other request."""
 
     def respond(request: Request) -> Response:
         try:

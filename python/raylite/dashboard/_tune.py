@@ -5,22 +5,22 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from raylite.dashboard._queries import ANSWER_S, Missing, Query, Survey
+from raylite.dashboard._queries import ANSWER_S, Missing, Query, StateReader
 from raylite.util import documents, state
 
 
 def experiments(_: Query) -> dict[str, Any]:
-    survey = Survey()
-    found = [summary for summary, _ in _read(survey, None)]
-    return survey.answer(rows=sorted(found, key=lambda each: -each["start_time_ms"]))
+    reader = StateReader()
+    found = [summary for summary, _ in _read(reader, None)]
+    return reader.answer(rows=sorted(found, key=lambda each: -each["start_time_ms"]))
 
 
 def experiment(query: Query) -> dict[str, Any]:
     """Each trial comes with the curve of one metric."""
-    survey = Survey()
-    found = _read(survey, query["id"])
+    reader = StateReader()
+    found = _read(reader, query["id"])
     if not found:
-        cause = " ".join(survey.gaps) or "The head keeps the latest ones, until it stops."
+        cause = " ".join(reader.gaps) or "The head keeps the latest ones, until it stops."
         raise Missing(f"No experiment with the id {query['id']} is known. {cause}")
     summary, texts = found[0]
     metrics = summary["metrics"]
@@ -31,21 +31,21 @@ def experiment(query: Query) -> dict[str, Any]:
             trial["status"] = "INTERRUPTED"
         curves = trial.pop("curves")
         trial["values"] = curves[index] if index < len(curves) else []
-    return survey.answer(row=summary, metric=metrics[index] if metrics else None, trials=trials)
+    return reader.answer(row=summary, metric=metrics[index] if metrics else None, trials=trials)
 
 
-def _read(survey: Survey, key: str | None) -> list[tuple[dict[str, Any], list[bytes]]]:
+def _read(reader: StateReader, key: str | None) -> list[tuple[dict[str, Any], list[bytes]]]:
     try:
         published = documents.read("tune", key, timeout=ANSWER_S)
     except TimeoutError as error:
         published = []
-        survey.note([str(error)])
+        reader.note({"head": str(error)})
     found = [({**json.loads(each.summary), "age_s": each.age_s}, each.parts) for each in published]
     if running := [summary for summary, _ in found if summary["state"] == "running"]:
-        jobs = survey.rows(state.list_jobs, filters=[("status", "=", "RUNNING")], limit=10_000)
+        jobs = reader.rows(state.list_jobs, filters=[("status", "=", "RUNNING")], limit=10_000)
         living = {job["job_id"] for job in jobs}
         for summary in running:
-            if summary["job_id"] not in living and not survey.gaps:
+            if summary["job_id"] not in living and not reader.gaps:
                 summary["state"] = "abandoned"
                 if count := summary["counts"].pop("RUNNING", 0):
                     summary["counts"]["INTERRUPTED"] = count

@@ -140,7 +140,7 @@ class ActorPool:
                 raise future
             return get(future)
         except exceptions.ActorDiedError as error:
-            # In a task's error, it is about some other actor that this one called.
+            # Inside a task's error, an actor error is about another actor that this one called.
             is_alive = isinstance(error, exceptions.RayTaskError)
             raise
         finally:
@@ -157,7 +157,7 @@ class ActorPool:
         while self._idle_actors and self._pending_submits:
             try:
                 self.submit(*self._pending_submits.pop(0))
-            except Exception as error:  # It belongs to that submission, not to the present one.
+            except Exception as error:  # Raised when that submission's result is taken.
                 self._record(error)
 
     def _timed_out(self, timeout: float | None, drops: bool) -> TimeoutError:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from raylite._base.validators import nonempty_text, require
 from raylite._client.runtime import require_runtime
 
+__all__ = ["Document", "publish", "read"]
+
 MAX_BYTES = 8 << 20
 
 

@@ -32,8 +32,11 @@ class PlacementGroup(Group):
 
     def __init__(self, id: _Id, bundle_cache: list[dict[str, float]] | None = None) -> None:
         self.id = id
-        self._binary = id.binary()
         self._bundles = bundle_cache
+
+    @property
+    def _group_id(self) -> bytes:
+        return self.id.binary()
 
     @staticmethod
     def empty() -> PlacementGroup:
@@ -64,11 +67,12 @@ class PlacementGroup(Group):
         require("timeout_seconds", timeout_seconds, (int, float), "a number of seconds")
         if not timeout_seconds >= 0:
             raise ValueError(f"timeout_seconds must be 0 or more, not {timeout_seconds}.")
-        # Asked first, so that the answer does not have to beat a short timeout.
+        # The state is read first, so that a ready group is found despite a short timeout.
         state = self._describe()["state"]
         try:
             if state == "CREATED" or (
-                state != "REMOVED" and _ask("await_group", self._binary, timeout_s=timeout_seconds)
+                state != "REMOVED"
+                and _ask("await_group", self._group_id, timeout_s=timeout_seconds)
             ):
                 return True
         except TimeoutError:
@@ -76,16 +80,16 @@ class PlacementGroup(Group):
         raise ValueError(f"The placement group {self.id.hex()} was removed. Create another.")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PlacementGroup) and self._binary == other._binary
+        return isinstance(other, PlacementGroup) and self._group_id == other._group_id
 
     def __hash__(self) -> int:
-        return hash(self._binary)
+        return hash(self._group_id)
 
     def __repr__(self) -> str:
         return f"PlacementGroup({self.id.hex()})"
 
     def _describe(self) -> dict[str, Any]:
-        described: dict[str, Any] | None = _ask("group", self._binary)
+        described: dict[str, Any] | None = _ask("group", self._group_id)
         if described is None:
             raise ValueError(
                 f"This cluster has no placement group {self.id.hex()}. A handle is good only in "
@@ -136,38 +140,38 @@ def placement_group(
         "selectors": [parse_selector("bundle_label_selector", each) for each in selectors],
         "namespace": require_runtime().job["namespace"],
     }
-    binary = os.urandom(len(_NO_GROUP))
-    if not _ask("create_group", binary, description):
+    group_id = os.urandom(len(_NO_GROUP))
+    if not _ask("create_group", group_id, description):
         raise exceptions.RaySystemError(
             f"A placement group named {name!r} already exists in the namespace "
             f"{description['namespace']!r}. Use get_placement_group(), or choose another name."
         )
-    return _handle(binary, checked)
+    return _handle(group_id, checked)
 
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Free a group's resources. Its actors die, and its unfinished tasks fail."""
-    _ask("remove_group", _binary_of(placement_group))
+    _ask("remove_group", _id_of(placement_group))
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """Return the group of this name in this job's namespace."""
     validators.nonempty_text("placement_group_name", placement_group_name)
     namespace = require_runtime().job["namespace"]
-    binary = _ask("find_group", (namespace, str(placement_group_name)))
-    if binary is None:
+    group_id = _ask("find_group", (namespace, str(placement_group_name)))
+    if group_id is None:
         raise ValueError(
             f"There is no placement group named {placement_group_name!r} in the namespace "
             f"{namespace!r}. If another job made it, pass its namespace to init()."
         )
-    return _handle(binary)
+    return _handle(group_id)
 
 
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
     """Describe one group, or all of them by their ids in hex. Removed groups are included."""
     if placement_group is None:
-        return {binary.hex(): _row(binary, group) for binary, group in _ask("groups").items()}
-    return _row(_binary_of(placement_group), placement_group._describe())
+        return {group_id.hex(): _row(group_id, group) for group_id, group in _ask("groups").items()}
+    return _row(_id_of(placement_group), placement_group._describe())
 
 
 def get_current_placement_group() -> PlacementGroup | None:
@@ -180,21 +184,21 @@ def _ask(name: str, *arguments: object, timeout_s: float | None = None) -> Any:
     return require_runtime().client.request(name, *arguments, timeout_s=timeout_s)
 
 
-def _handle(binary: bytes, bundles: list[dict[str, float]] | None = None) -> PlacementGroup:
-    return PlacementGroup(_Id("PlacementGroupID", binary.hex()), bundles)
+def _handle(group_id: bytes, bundles: list[dict[str, float]] | None = None) -> PlacementGroup:
+    return PlacementGroup(_Id("PlacementGroupID", group_id.hex()), bundles)
 
 
-def _binary_of(group: object) -> bytes:
+def _id_of(group: object) -> bytes:
     if not isinstance(group, PlacementGroup):
         raise validators.OptionTypeError(
             f"Expected a PlacementGroup, not {show(group)}. For a name, use get_placement_group()."
         )
-    return group._binary
+    return group._group_id
 
 
-def _row(binary: bytes, group: dict[str, Any]) -> dict[str, Any]:
+def _row(group_id: bytes, group: dict[str, Any]) -> dict[str, Any]:
     return {
-        "placement_group_id": binary.hex(),
+        "placement_group_id": group_id.hex(),
         "name": group["name"],
         "bundles": dict(enumerate(group["bundles"])),
         "bundles_to_node_id": {index: node or "" for index, node in enumerate(group["nodes"])},

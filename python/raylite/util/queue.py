@@ -17,7 +17,7 @@ from raylite.actor import ActorClass, ActorHandle, exit_actor
 
 __all__ = ["Empty", "Full", "Queue"]
 
-# Each waiting caller takes one. If they ran out, the call that would free them could not start.
+# Each waiting caller takes a concurrency slot. With none left, no call could start to release them.
 _CONCURRENCY = 1 << 30
 
 _Outcome = tuple[Any] | None  # The item, or None for a call that gave up.
@@ -54,7 +54,7 @@ class Queue:
         return self.qsize()
 
     def qsize(self) -> int:
-        return int(raylite.get(self._keeper.qsize.remote()))
+        return int(raylite.get(self._living_actor.qsize.remote()))
 
     def empty(self) -> bool:
         return self.qsize() == 0
@@ -94,7 +94,7 @@ class Queue:
         """Add all the items, or none of them and raise `Full`."""
         require("items", items, (Iterable,), "an iterable")
         batch = list(items)
-        if not raylite.get(self._keeper.put_batch.remote(batch)):
+        if not raylite.get(self._living_actor.put_batch.remote(batch)):
             raise Full(f"The queue has no room for {len(batch)} items (maxsize={self.maxsize}).")
 
     def get_nowait_batch(self, num_items: int) -> list[Any]:
@@ -102,7 +102,7 @@ class Queue:
         require("num_items", num_items, (int,), "an int")
         if num_items < 0:
             raise ValueError(f"num_items must be 0 or more, not {num_items}.")
-        batch: list[Any] | None = raylite.get(self._keeper.get_batch.remote(num_items))
+        batch: list[Any] | None = raylite.get(self._living_actor.get_batch.remote(num_items))
         if batch is None:
             raise Empty(f"The queue has fewer than {num_items} items.")
         return batch
@@ -116,7 +116,7 @@ class Queue:
             raylite.kill(actor)
 
     @property
-    def _keeper(self) -> ActorHandle:
+    def _living_actor(self) -> ActorHandle:
         if self.actor is None:
             raise exceptions.RayActorError(error_msg="This queue was shut down. Make a new one.")
         return self.actor
@@ -125,20 +125,20 @@ class Queue:
     def _calling(
         self, method: str, block: bool, timeout: float | None, *item: Any
     ) -> Iterator[Any]:
-        """Make a call that may wait. If its caller stops waiting, it must swallow no item."""
+        """Make a call that may wait. No item is lost if the caller stops waiting."""
         if block and timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be a non-negative number or None, not {timeout!r}.")
-        keeper, ticket = self._keeper, os.urandom(12)
-        ref = getattr(keeper, method).remote(ticket, timeout if block else 0, *item)
+        actor, ticket = self._living_actor, os.urandom(12)
+        ref = getattr(actor, method).remote(ticket, timeout if block else 0, *item)
         try:
             yield ref
         except (KeyboardInterrupt, asyncio.CancelledError):
             if raylite.is_initialized():
                 # Not cancel(), which would discard a result that is on its way.
                 with suppress(exceptions.RayError):
-                    keeper.withdraw.remote(ticket)
+                    actor.withdraw.remote(ticket)
                     if method == "get":
-                        keeper.restore.remote(ref)
+                        actor.restore.remote(ref)
             raise
 
     def _check_put(self, outcome: _Outcome) -> None:
@@ -153,7 +153,7 @@ def _item(outcome: _Outcome) -> Any:
 
 
 class _QueueActor:
-    """Waiting callers are served in order. An item moves in the same step that decides so."""
+    """Waiting callers are served in order. An item is handed over with no `await`."""
 
     def __init__(self, maxsize: float) -> None:
         self._limit = maxsize if maxsize > 0 else float("inf")

@@ -19,7 +19,7 @@ _RECOUNT_S = 5.0
 
 
 class Capacity:
-    """How many tasks with these options the cluster can run at once. It follows a growing one."""
+    """How many tasks with these options the cluster can run at once, recounted as it grows."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._need = task_resources(options) or {"CPU": 1.0}

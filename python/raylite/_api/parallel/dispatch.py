@@ -1,8 +1,8 @@
 """A queue of calls in this process, of which only so many are with the node at a time.
 
-That is what gives `Future.cancel` its usual meaning: it succeeds only while the call is still
-here, and the call then never runs. There is no thread. Whoever submits a call, or hears that one
-has ended, starts the next.
+The queue gives `Future.cancel` its usual meaning: cancelling succeeds only while the call is still
+queued, and the call then never runs. The dispatcher has no thread of its own. The thread that
+submits a call, or that completes one, starts the next.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 from raylite import exceptions
 from raylite._api.lifecycle import is_initialized
 from raylite._base.locks import RLock
-from raylite._client.futures import Future
+from raylite._client.futures import RefFuture
 from raylite._core.client.refs import ObjectRef
 
 Start = Callable[[], "ObjectRef[Any]"]
@@ -34,15 +34,15 @@ class Dispatcher:
         limit: Callable[[], int],
         on_end: Callable[[ObjectRef[Any], BaseException | None], None] | None = None,
     ) -> None:
-        """`on_end` hears of each started call before its place goes to the next."""
+        """`on_end` is called for each finished call, before the next call starts."""
         self._limit = limit
         self._on_end = on_end
         self._lock = RLock()
-        self._queued: deque[tuple[Future, Start, Context]] = deque()
-        self._started: dict[Future, ObjectRef[Any] | None] = {}
-        # Calls whose callbacks have yet to return, and the thread that is running those.
-        self._unsettled: dict[Future, int | None] = {}
-        self._joiners: list[Future] = []
+        self._queued: deque[tuple[RefFuture, Start, Context]] = deque()
+        self._started: dict[RefFuture, ObjectRef[Any] | None] = {}
+        # Calls whose callbacks have yet to return, and the thread that is running the callbacks.
+        self._unsettled: dict[RefFuture, int | None] = {}
+        self._joiners: list[RefFuture] = []
         self._is_starting = False
         self._stop: Callable[[ObjectRef[Any]], None] | None = None
 
@@ -50,9 +50,9 @@ class Dispatcher:
     def is_idle(self) -> bool:
         return not (self._queued or self._started)
 
-    def add(self, start: Start) -> Future:
+    def add(self, start: Start) -> RefFuture:
         """Queue a call. `advance` must follow."""
-        future = Future()
+        future = RefFuture()
         # The context says which task is the parent, whichever thread starts the call.
         with self._lock:
             self._unsettled[future] = None
@@ -102,7 +102,7 @@ class Dispatcher:
 
     def join(self) -> None:
         """Wait for every call, and for its callbacks."""
-        self.advance()  # Ctrl-C may have struck the thread whose turn it was.
+        self.advance()  # Ctrl-C may have interrupted the thread that was starting calls.
         with self._lock:
             if not self._unsettled:
                 return
@@ -111,7 +111,7 @@ class Dispatcher:
                     "A callback cannot wait for its own executor or pool, since it holds up the "
                     "other results. Use shutdown(wait=False) or close() there."
                 )
-            self._joiners.append(all_settled := Future())
+            self._joiners.append(all_settled := RefFuture())
         all_settled.result()
 
     def _has_room(self) -> bool:
@@ -120,9 +120,9 @@ class Dispatcher:
         except exceptions.RayError:
             return True  # The node has gone, and `_start` will say so.
 
-    def _start(self, future: Future, start: Start) -> None:
+    def _start(self, future: RefFuture, start: Start) -> None:
         try:
-            if not is_initialized():  # Or the call would start a new node.
+            if not is_initialized():  # Otherwise the call would start a new node.
                 raise exceptions.RaySystemError(
                     "raylite was shut down, or its node died, before this call could start. "
                     "Wait for the results before shutdown()."
@@ -140,13 +140,13 @@ class Dispatcher:
         else:
             outcome.add_done_callback(partial(self._finish, future))
 
-    def _finish(self, future: Future, outcome: futures.Future[Any]) -> None:
+    def _finish(self, future: RefFuture, outcome: futures.Future[Any]) -> None:
         error = outcome.exception()
         # The result first: a callback that cancels the rest must be in time to do so.
         self._end(future, outcome.result() if error is None else None, error)
         self.advance()
 
-    def _end(self, future: Future, value: Any, error: BaseException | None) -> None:
+    def _end(self, future: RefFuture, value: Any, error: BaseException | None) -> None:
         ref = self._started[future]
         if ref is not None and self._on_end is not None:
             self._on_end(ref, error)
@@ -161,7 +161,7 @@ class Dispatcher:
         finally:
             self._settled(future)
 
-    def _settled(self, future: Future) -> None:
+    def _settled(self, future: RefFuture) -> None:
         with self._lock:
             del self._unsettled[future]
             while self._joiners and not self._unsettled:

@@ -20,7 +20,7 @@ from raylite._core.client.refs import ObjectRef
 from raylite.remote_function import RemoteFunction
 
 _T = TypeVar("_T")
-_CALLS_PER_WORKER = 2  # One runs, and one is at hand for when that ends.
+_CALLS_PER_WORKER = 2  # One running, and one queued behind it.
 _KEPT_FUNCTIONS = 64
 
 _dispatchers: WeakSet[Dispatcher] = WeakSet()
@@ -103,7 +103,7 @@ def call(fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
 
 
 def _is_constant(fn: Any) -> bool:
-    """Return whether it is enough to send this once. Anything that carries state goes each time."""
+    """Return whether it is enough to send `fn` once. A callable with state goes each time."""
     if isinstance(fn, FunctionType):
         return fn.__closure__ is None and "<" not in fn.__qualname__
     if isinstance(fn, BuiltinFunctionType):
@@ -117,14 +117,14 @@ def _task_for(options: dict[str, Any], fn: Any) -> RemoteFunction:
 
 
 def _flatten(chunks: Any) -> Iterator[Any]:
-    with closing(chunks):  # That cancels the rest.
+    with closing(chunks):  # Closing cancels the remaining calls.
         for chunk in chunks:
             yield from chunk
 
 
 @atexit.register
 def _finish_pending_calls() -> None:
-    """As with Python's executors, the program's end waits for them. This precedes `shutdown`."""
+    """Wait for pending calls at exit, as Python's executors do. This runs before `shutdown`."""
     if is_initialized():
         for dispatcher in list(_dispatchers):
             dispatcher.join()

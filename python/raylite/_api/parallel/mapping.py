@@ -30,7 +30,7 @@ def map(
 ) -> Generator[Any, None, None]:
     """Like the built-in `map`, in parallel. It reads its input only as its results are taken.
 
-    An error ends it, and so does closing or dropping it. Its other tasks are then cancelled.
+    An error ends the generator, as does closing or dropping it. Unfinished tasks are cancelled.
 
     Args:
         fn: Any callable, or a remote function.
@@ -85,7 +85,7 @@ def _results(
             try:
                 while len(in_flight) < limit() and (args := next(arguments, None)) is not None:
                     in_flight.append(task.remote(*args))
-            except Exception as error:  # The results that precede it are still due.
+            except Exception as error:  # Raised after the earlier results have been yielded.
                 input_error, arguments = error, iter(())
             if not in_flight:
                 break

@@ -22,7 +22,7 @@ class Tool(NamedTuple):
 def choose(
     gdb: str | None, wrap: str | None, is_printed: bool, names: tuple[str, ...]
 ) -> Tool | None:
-    """`gdb` holds more options for gdb, if it is wanted. `names` are the user's for those two."""
+    """`gdb` is None, or more options for gdb. `names` are what the user calls `gdb` and `wrap`."""
     if gdb is not None and wrap is not None:
         raise ValueError(f"{names[0]} and {names[1]} both name a tool. Keep one.")
     prefix = []

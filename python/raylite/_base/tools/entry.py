@@ -1,4 +1,4 @@
-"""The script that a tool runs: it becomes the daemon or worker that handover.py has on offer.
+"""The script that a tool runs: it becomes the daemon or worker whose command handover.py sends.
 
 Descriptors, variables and the true command come over a socket, so that this works under any tool
 and in any terminal, and its command line holds no secret. It cannot import raylite, whose place

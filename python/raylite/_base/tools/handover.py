@@ -29,7 +29,7 @@ class Handover:
     def run(self, arguments: list[str], fds: Mapping[int, int], is_worker: bool) -> int | None:
         """Return the pid of the process that has taken over, or None if it is no longer needed.
 
-        `arguments` are Python's own, and `fds` are by the numbers that they are to have there.
+        `arguments` are Python's own, and `fds` are keyed by their numbers in the new process.
         """
         name = f"raylite-{os.urandom(8).hex()}"  # Abstract, so that a kill leaves no file behind.
         command = [*self._tool.prefix, sys.executable, "-u", entry.__file__, name]
@@ -86,6 +86,6 @@ class Handover:
 
 
 def _variables() -> dict[str, str]:
-    """What a task's own subprocess starts is not what the user meant to debug."""
+    """Drop the tool's variables, or a daemon that a task starts would get the tool too."""
     dropped = [f"RAYLITE_DAEMON_{suffix}" for suffix in SUFFIXES]
     return {name: value for name, value in os.environ.items() if name not in dropped}

@@ -28,7 +28,7 @@ def lead_to(session: Session, variables: dict[str, str]) -> None:
 def lifeline() -> Callable[[], None]:
     """Return a `preexec_fn` by which the group that a child leads is killed when this process ends.
 
-    Only this process keeps the pipe, and whichever end closes first sets off the other.
+    Only this process keeps the pipe open. When one end closes, the other end sends the signal.
     """
     ends = os.pipe()
 
@@ -44,7 +44,7 @@ def put_first(variables: dict[str, str], name: str, folder: str) -> None:
     variables[name] = os.pathsep.join(dict.fromkeys([folder, *others]))
 
 
-def bequeath(session: Session, job: dict[str, Any]) -> str:
+def write_settings(session: Session, job: dict[str, Any]) -> str:
     """Write what the drivers of a supervisor's job take over, and return the file's path."""
     submission = {"id": job["supervises"], "job_id": job["job_id"], "folder": os.getcwd()}
     path = f"{session.path}/{settings_name(job['job_id'])}"
@@ -54,7 +54,7 @@ def bequeath(session: Session, job: dict[str, Any]) -> str:
 
 
 def inherit(target: object) -> dict[str, Any]:
-    """Return more options for an `init` that attaches to `target`, if that is the job's cluster."""
+    """Return more options for an `init` that attaches to `target`, on the job's cluster."""
     path = os.environ[FILE_VARIABLE]
     own = Session(os.path.dirname(path))
     if not isinstance(target, Session):

@@ -1,4 +1,4 @@
-"""A client's link to a cluster's jobs. It is made again when it has been lost."""
+"""A client's link to a cluster's jobs. It reconnects after a lost connection."""
 
 from __future__ import annotations
 
@@ -43,23 +43,23 @@ class JobLink:
         self._token_file, self._temp_dir = token_file, temp_dir
         self._lock = threading.Lock()
         self._runtime: Runtime | None = None
-        self._visit = ExitStack()
+        self._connection = ExitStack()
         self._pid = os.getpid()
         self.runtime()
 
     def runtime(self) -> Runtime:
         with self._lock:
             if self._runtime is None or self._runtime.client.closed or self._pid != os.getpid():
-                _leave(self._visit, self._pid)
-                self._visit, self._pid = ExitStack(), os.getpid()
+                _leave(self._connection, self._pid)
+                self._connection, self._pid = ExitStack(), os.getpid()
                 target = discovery.find_cluster(self._next_address(), self._temp_dir)
-                visit = connecting.observe(target, self._temp_dir, self._token_file)
-                self._runtime = self._visit.enter_context(visit)
-                weakref.finalize(self, _leave, self._visit, self._pid)
+                connection = connecting.observe(target, self._temp_dir, self._token_file)
+                self._runtime = self._connection.enter_context(connection)
+                weakref.finalize(self, _leave, self._connection, self._pid)
             return self._runtime
 
     def _next_address(self) -> str | None:
-        """It must lead to the same cluster as before, which "auto" need not."""
+        """Return an address of the same cluster as before. "auto" might find another."""
         own, last = current_runtime(), self._runtime
         if last is not None:
             is_there = last.session.is_live() and last.daemon_pid is None
@@ -74,7 +74,7 @@ class JobLink:
 
     def close(self) -> None:
         with self._lock:
-            _leave(self._visit, self._pid)
+            _leave(self._connection, self._pid)
 
     def ask(self, name: str, *arguments: Any) -> Any:
         with self._asking() as runtime:
@@ -104,7 +104,7 @@ class JobLink:
         with Submission() as files:
             order = make_order(files, entrypoint, submission_id, *rest, **needs)
             with self._asking() as runtime:
-                # For this order alone, or the files would stay for as long as this client does.
+                # The head keeps the files for this order, and not for this client's whole life.
                 order["uploader"] = f"{runtime.job['job_id']}/{order['supervisor_job_id']}"
                 files.upload(runtime, order["uploader"])
         name = str(order["submission_id"])
@@ -149,7 +149,7 @@ class JobLink:
             for gap in state_queries.ask(runtime, "job_erased", record).gaps.values():
                 say(f"{gap} Any files of the job {name} go when that machine's node is back.")
         said = None
-        while problem := self._change("await_purge"):  # Last, since erasing may make room for it.
+        while problem := self._change("await_purge"):  # Last: erasing may free the disk for it.
             if problem != said:
                 say(
                     f"The job {name} is deleted, but its old entries are still on the head's disk. "
@@ -163,7 +163,7 @@ class JobLink:
         """Yield the job's record and more of its output, which is empty in a pause."""
         place = None
         while True:
-            # In this order, so that all that a job has printed is read once it has ended.
+            # The record is read before the log, so that an ended job's output is complete.
             record = self.record(name)
             name = record["submission_id"]
             while True:
@@ -172,7 +172,7 @@ class JobLink:
                 except JobError:
                     if not follows or record["end_time"] is not None:
                         raise
-                    data = b""  # Its node is silent. The head will say if it is dead.
+                    data = b""  # The job's node is silent. If it is dead, the record will end.
                 yield record, data
                 if not data:
                     break
@@ -194,7 +194,7 @@ class JobLink:
                 raise JobError(problem)
             if new_place is not None:
                 return data, new_place
-        if not gaps:  # Its supervisor has yet to make the file, or could not.
+        if not gaps:  # The job's supervisor has yet to make the file, or could not.
             return b"", place
         raise JobError(
             f"Cannot read the output of the job {record['submission_id']}. {gaps[node_id]} The "
@@ -223,9 +223,9 @@ class JobLink:
             raise ConnectionError(f"The cluster at {where} is silent. {_IF_HEAD_DIED}") from None
 
 
-def _leave(visit: ExitStack, pid: int) -> None:
+def _leave(connection: ExitStack, pid: int) -> None:
     if pid == os.getpid():  # In a forked child, the link is still the parent's.
-        visit.close()
+        connection.close()
 
 
 def _choose_address(address: str | None) -> str | None:

@@ -8,15 +8,15 @@ import re
 from typing import Any
 
 from raylite._base.validators import RESOURCE_STEP, require, show
-from raylite._client import options as _options
 from raylite._client.constraints import parse_selector
+from raylite._client.options import actor_resources, check_actor_options, check_runtime_env
 from raylite._client.runtime_env.fields import HOOK
 from raylite._client.runtime_env.submission import Submission, read_spec
 from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._protocol.jobs import REDACTED
 from raylite._protocol.runtime_env import SPEC_VARIABLE, digests_in
 
-_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,199}")  # It becomes part of a file's name.
+_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,199}")  # The id is part of a file's name.
 _LONGEST_COMMAND_BYTES = (128 << 10) - 1  # Linux's limit on one argument.
 _ON_THE_HEAD = {"node:__internal_head__": RESOURCE_STEP}
 
@@ -39,7 +39,7 @@ def make_order(
         )
     _check_command(entrypoint)
     resources, selector = _demand(needs)
-    _options.runtime_env("runtime_env", runtime_env)
+    check_runtime_env("runtime_env", runtime_env)
     variables = files.merge({}, runtime_env or {})
     for variable, value in variables.items():
         if value == REDACTED:
@@ -95,10 +95,10 @@ def _demand(needs: dict[str, Any]) -> tuple[dict[str, float], tuple[Any, ...]]:
     selector = parse_selector("entrypoint_label_selector", options.pop("label_selector", {}))
     for name, value in options.items():
         try:
-            _options.check_actor_options({name: value})
+            check_actor_options({name: value})
         except (TypeError, ValueError) as error:
             raise type(error)(str(error).replace(name, f"entrypoint_{name}", 1)) from None
-    return _options.actor_resources({"num_cpus": 0, **options}), selector
+    return actor_resources({"num_cpus": 0, **options}), selector
 
 
 def _public(variables: dict[str, str]) -> dict[str, Any]:

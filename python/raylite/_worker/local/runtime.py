@@ -21,7 +21,7 @@ from raylite._worker.local import debugger
 from raylite._worker.local.worker import ThreadWorker, current_worker
 
 _EXIT_S = 5.0  # For idle actors' exit handlers, unless the daemon gives up on them sooner.
-_UNWIND_S = 0.5  # For killed threads. One that is inside native code is left behind.
+_UNWIND_S = 0.5  # For killed threads. A thread inside native code is left behind.
 
 
 def local_options(address: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class LocalRuntime(Runtime):
         self.client.running_here = _RunningHere()
         self._workers: dict[ThreadWorker, threading.Thread] = {}
         self._old_variables: dict[str, str | None] = {}
-        self._host: threading.Thread | None = None
+        self._spawner: threading.Thread | None = None
 
     @property
     def worker(self) -> WorkerContext | None:
@@ -62,9 +62,9 @@ class LocalRuntime(Runtime):
         self._old_variables = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         debugger.install()
-        host = threading.Thread(target=self._host_workers, name="raylite-host", daemon=True)
-        host.start()
-        self._host = host
+        spawner = threading.Thread(target=self._spawn_workers, name="raylite-spawner", daemon=True)
+        spawner.start()
+        self._spawner = spawner
 
     def leave(self) -> None:
         debugger.await_prompt()
@@ -87,12 +87,12 @@ class LocalRuntime(Runtime):
             debugger.forget()
             for worker in list(self._workers):
                 worker.forked()
-            self._workers, self._old_variables, self._host = {}, {}, None
+            self._workers, self._old_variables, self._spawner = {}, {}, None
 
     def daemon_lost(self) -> None:
         Context().run(super().daemon_lost)  # As the driver, whichever thread has noticed.
 
-    def _host_workers(self) -> None:
+    def _spawn_workers(self) -> None:
         while True:
             try:
                 message, fds = control.receive(self.socket)
@@ -102,7 +102,7 @@ class LocalRuntime(Runtime):
                 continue  # Out of descriptors. The daemon sees the worker's socket close.
             if not message:
                 return
-            with suppress(OSError, RuntimeError):  # Likewise, and it reports the limit.
+            with suppress(OSError, RuntimeError):  # The daemon then reports the limit.
                 self._start_worker(socket.socket(fileno=fds[0]))
 
     def _start_worker(self, sock: socket.socket) -> None:
@@ -123,8 +123,8 @@ class LocalRuntime(Runtime):
             raise
 
     def _await_workers(self) -> None:
-        if self._host is not None:
-            self._host.join()
+        if self._spawner is not None:
+            self._spawner.join()
         workers = dict(self._workers)
         deadline = time.monotonic() + _EXIT_S
         for worker in workers:

@@ -2,7 +2,7 @@
 
 Threads cannot be killed. So a worker's end is the closing of its channel: the daemon then treats it
 as dead, and nothing that it still does counts as a result. Threads that go on get an exception,
-which strikes at their next Python instruction.
+which is raised at their next Python instruction.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ if TYPE_CHECKING:
     from raylite._core.client.client import Client
     from raylite._core.client.execution import Call, LoadedCallee
 
-_GRACE_S = 0.05  # Most threads end by themselves, which is tidier than being struck anywhere.
+_GRACE_S = 0.05  # Most threads end by themselves, which is tidier than being interrupted.
 _CLOSED: Any = object()
 
 current_worker: ContextVar[ThreadWorker | None] = ContextVar("raylite_worker")
 
 
 def _raise_in(threads: Iterable[int], error: Any) -> bool:
-    """No Python instruction runs in here, so no thread moves between its choice and its hit."""
+    """This runs wholly in C, so no thread advances between being chosen and being signalled."""
     return sum(map(raise_in_thread, threads, repeat(error))) > 0
 
 
@@ -77,7 +77,7 @@ class ThreadWorker(Worker):
         link.on_loss = self.end
         self.is_over = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._exposed: set[int] = set()  # The threads that are ready for `WorkerEnded`.
+        self._interruptible: set[int] = set()  # Threads in which `WorkerEnded` may be raised now.
         self._queues: list[_Queue] = []
         self._loops: list[asyncio.AbstractEventLoop] = []
 
@@ -90,7 +90,7 @@ class ThreadWorker(Worker):
                 self.is_over.wait()
         finally:
             self.end()
-            for queue in self._queues * (len(self._threads) + 1):  # One may be starting.
+            for queue in self._queues * (len(self._threads) + 1):  # +1: a thread may be starting.
                 queue.put(_CLOSED)
             for loop in self._loops:
                 loop.call_soon_threadsafe(_unwind)
@@ -98,13 +98,15 @@ class ThreadWorker(Worker):
         deadline = time.monotonic() + _GRACE_S
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
-        _raise_in(self._exposed, WorkerEnded)
+        _raise_in(self._interruptible, WorkerEnded)
         for thread in self._threads:
             thread.join()
         for loop in self._loops:
             from raylite._worker.event_loops import close_loop
 
-            with suppress(RuntimeError):  # Its thread was struck before it could mark it stopped.
+            with suppress(
+                RuntimeError
+            ):  # An interrupted thread has left the loop marked as running.
                 close_loop(loop)
         self.executor.drop_callees()
         self.executor.callees.clear()
@@ -124,7 +126,7 @@ class ThreadWorker(Worker):
 
     def start_thread(self, target: Callable[[], object], name: str | None = None) -> None:
         thread = threading.Thread(target=self._run_thread, args=[target], name=name, daemon=True)
-        with self._sheltered():
+        with self._uninterrupted():
             thread.start()
             self._threads.append(thread)
 
@@ -133,7 +135,7 @@ class ThreadWorker(Worker):
         return queue
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
-        with self._sheltered():
+        with self._uninterrupted():
             self._loops.append(loop := super().new_loop())
         return loop
 
@@ -159,11 +161,11 @@ class ThreadWorker(Worker):
         ident = threading.get_ident()
         try:
             try:
-                self._exposed.add(ident)
+                self._interruptible.add(ident)
                 if not self.client.closed:
                     target()
             finally:
-                self._shelter(ident)
+                self._forbid_interrupts(ident)
         except BaseException:
             if not (self.client.closed or self.ref_client.closed):
                 traceback.print_exc()
@@ -173,22 +175,22 @@ class ThreadWorker(Worker):
         if not self.client.closed:  # A killed process would not have complained either.
             super()._report_loop_error(loop, context)
 
-    def _shelter(self, ident: int) -> None:
-        self._exposed.discard(ident)
-        raise_in_thread(ident, None)  # Withdraws one that has yet to strike.
+    def _forbid_interrupts(self, ident: int) -> None:
+        self._interruptible.discard(ident)
+        raise_in_thread(ident, None)  # Withdraws any pending exception.
 
     @contextmanager
-    def _sheltered(self) -> Iterator[None]:
+    def _uninterrupted(self) -> Iterator[None]:
         """Put off the worker's end. A thread or event loop that is half made cannot be undone."""
         ident = threading.get_ident()
-        was_exposed = ident in self._exposed
-        self._shelter(ident)
+        was_interruptible = ident in self._interruptible
+        self._forbid_interrupts(ident)
         try:
             yield
         finally:
-            if was_exposed:
-                self._exposed.add(ident)
-        if was_exposed and self.client.closed:
+            if was_interruptible:
+                self._interruptible.add(ident)
+        if was_interruptible and self.client.closed:
             raise WorkerEnded
 
     def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
@@ -220,9 +222,9 @@ class ThreadWorker(Worker):
         if not call.is_interruptible:
             return True
         with suppress(WorkerEnded):
-            # First, so that what the task submits as it unwinds is not cancelled too.
+            # Sent before the exception, so tasks submitted while unwinding are not cancelled.
             self.client.request("interrupted", call.binary())
-        if_running = compress(self._exposed, map(attrgetter("is_interruptible"), [call]))
+        if_running = compress(self._interruptible, map(attrgetter("is_interruptible"), [call]))
         return not _raise_in(if_running, KeyboardInterrupt)
 
 

@@ -74,7 +74,7 @@ class RayBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             future.add_done_callback(callback)
         return future
 
-    apply_async = submit  # Its name before joblib 1.5.
+    apply_async = submit  # The name before joblib 1.5.
 
     def retrieve_result_callback(self, out: Future[Any]) -> Any:
         return out.result()
@@ -115,7 +115,7 @@ class RayBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             if not isinstance(size, int) or size < _SHARED_BYTES:
                 return value
             entry = weakref.ref(value, lambda _: shared.pop(key, None)), _Shared(raylite.put(value))
-        except TypeError:  # It has no weak references, or cannot be pickled, which the task says.
+        except TypeError:  # No weak references, or unpicklable, which the task will report.
             return value
         shared[key] = entry
         return entry[1]

@@ -13,7 +13,7 @@ from typing import Any
 
 from raylite import exceptions
 from raylite._base.locks import RLock
-from raylite._client.futures import Future
+from raylite._client.futures import RefFuture
 
 Chunk = futures.Future[list[Any]]
 
@@ -35,7 +35,7 @@ class AsyncResult:
         self._callback = callback
         self._error_callback = error_callback
         self._is_single = single_result
-        self._outcome = Future()
+        self._outcome = RefFuture()
         self._countdown = list(range(len(chunks) + 1))  # `pop` is atomic.
         for chunk in chunks:
             chunk.add_done_callback(self._count)
@@ -75,16 +75,16 @@ class AsyncResult:
 
 
 class IMapIterator:
-    """The results of `imap` or `imap_unordered`. Taking them is what reads more of the input."""
+    """The results of `imap` or `imap_unordered`. The input is read as results are taken."""
 
     def __init__(self, chunks: Iterator[Chunk], window: int, is_ordered: bool) -> None:
-        """Each step of `chunks` submits one."""
+        """Advancing `chunks` submits a chunk."""
         self._chunks = chunks
         self._window = window
         self._is_ordered = is_ordered
         self._lock = RLock()
         self._untaken_count = 0
-        self._waiting: deque[Chunk] = deque()  # If ordered: ended or not, behind an unended one.
+        self._waiting: deque[Chunk] = deque()  # If ordered: chunks behind an unfinished one.
         self._ended: SimpleQueue[Chunk] = SimpleQueue()
         self._order_lock = RLock()
         self._values: deque[Any] = deque()
@@ -119,8 +119,10 @@ class IMapIterator:
                     chunk = next(self._chunks)
                 except StopIteration:
                     return
-                except Exception as error:  # From the input. It takes its turn among the results.
-                    chunk = Future()
+                except (
+                    Exception
+                ) as error:  # The input raised. Deliver that in order, like a result.
+                    chunk = RefFuture()
                     chunk.set_exception(error)
                 self._untaken_count += 1
                 if self._is_ordered:

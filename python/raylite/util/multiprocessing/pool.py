@@ -42,13 +42,15 @@ class PoolActor:
 _actor_class = ActorClass(PoolActor, {"num_cpus": 0})
 
 
-class _Crew:
+class _Actors:
     """The actors. One that dies, or has run its share of chunks, is replaced when next needed."""
 
-    def __init__(self, hire: Callable[[], ActorHandle], count: int, share: float) -> None:
-        self._hire = hire
+    def __init__(self, create: Callable[[], ActorHandle], count: int, share: float) -> None:
+        self._create = create
         self._share = share
-        self._idle = deque((hire(), 0) for _ in range(count))  # With how many chunks each has run.
+        self._idle = deque(
+            (create(), 0) for _ in range(count)
+        )  # With how many chunks each has run.
         self._busy: dict[raylite.ObjectRef[Any], tuple[ActorHandle, int]] = {}
         try:
             raylite.get([actor.ping.remote() for actor, _ in self._idle])
@@ -57,7 +59,7 @@ class _Crew:
             raise
 
     def start(self, function: _Function, chunk: list[tuple[Any, ...]]) -> raylite.ObjectRef[Any]:
-        actor, count = self._idle.popleft() if self._idle else (self._hire(), 0)
+        actor, count = self._idle.popleft() if self._idle else (self._create(), 0)
         try:
             ref: raylite.ObjectRef[Any] = actor.run.remote(function, chunk)
         except BaseException:
@@ -71,7 +73,7 @@ class _Crew:
         has_died = isinstance(error, exceptions.RayError) and not isinstance(
             error, exceptions.RayTaskError
         )
-        if count < self._share and not has_died:  # Otherwise it ends with this handle.
+        if count < self._share and not has_died:  # Otherwise the actor ends with its handle.
             self._idle.append((actor, count))
 
     def stop(self, ref: raylite.ObjectRef[Any]) -> None:
@@ -82,7 +84,7 @@ class _Crew:
         for actor in self._take_idle():
             raylite.kill(actor)
 
-    def dismiss(self) -> list[raylite.ObjectRef[Any]]:
+    def exit_idle(self) -> list[raylite.ObjectRef[Any]]:
         return [actor.exit.remote() for actor in self._take_idle()]
 
     def _take_idle(self) -> list[ActorHandle]:
@@ -121,10 +123,10 @@ class Pool:
             warn_ignored("a Pool's context", "it starts the processes itself")
         self._processes = count = _connect(processes, ray_address)
         configured = _actor_class.options(**ray_remote_args or {})
-        hire = partial(configured.remote, initializer, tuple(initargs or ()))
-        self._crew = _Crew(hire, count, share)
-        self._dispatcher = Dispatcher(lambda: count, self._crew.ended)
-        self._unfed: dict[object, IMapIterator] = {}  # Those with input left.
+        create = partial(configured.remote, initializer, tuple(initargs or ()))
+        self._actors = _Actors(create, count, share)
+        self._dispatcher = Dispatcher(lambda: count, self._actors.ended)
+        self._unfed: dict[object, IMapIterator] = {}  # Iterators with input left.
         self._exits: list[raylite.ObjectRef[Any]] = []
         self._exits_lock = RLock()
         self._is_closed = self._is_terminated = False
@@ -209,14 +211,14 @@ class Pool:
     def close(self) -> None:
         """Take no more work. The actors end when they have done what was submitted."""
         self._is_closed = True
-        self._dismiss_if_done()
+        self._exit_idle_if_done()
 
     def terminate(self) -> None:
         """Kill the actors. Results that were not ready raise `RayActorError`."""
         self._is_closed = self._is_terminated = True
         self._unfed.clear()
-        self._dispatcher.abort(self._crew.stop)
-        self._crew.kill()
+        self._dispatcher.abort(self._actors.stop)
+        self._actors.kill()
 
     def join(self) -> None:
         """Wait for the work and the actors of a closed or terminated pool to end."""
@@ -225,7 +227,7 @@ class Pool:
         for iterator in list(self._unfed.values()):
             iterator._feed(float("inf"))
         self._dispatcher.join()
-        self._dismiss_if_done()
+        self._exit_idle_if_done()
         exits, self._exits = self._exits, []
         if exits and raylite.is_initialized():
             raylite.wait(exits, num_returns=len(exits))
@@ -247,15 +249,15 @@ class Pool:
     def _submit(self, function: _Function, chunk: list[tuple[Any, ...]]) -> Chunk:
         if self._is_terminated:
             raise terminated()
-        future = self._dispatcher.add(partial(self._crew.start, function, chunk))
-        future.add_done_callback(self._dismiss_if_done)
+        future = self._dispatcher.add(partial(self._actors.start, function, chunk))
+        future.add_done_callback(self._exit_idle_if_done)
         self._dispatcher.advance()
         return future
 
-    def _dismiss_if_done(self, _: object = None) -> None:
+    def _exit_idle_if_done(self, _: object = None) -> None:
         if self._is_closed and not self._unfed and self._dispatcher.is_idle:
             with self._exits_lock:
-                self._exits += self._crew.dismiss()
+                self._exits += self._actors.exit_idle()
 
     def _chunk_size(self, given: int | None, count: int) -> int:
         if given is not None:
@@ -289,7 +291,7 @@ class Pool:
                     yield self._submit(function, chunk)
             finally:
                 self._unfed.pop(key, None)
-            self._dismiss_if_done()
+            self._exit_idle_if_done()
 
         window = 2 * self._processes
         iterator = self._unfed[key] = IMapIterator(submit_each(), window, is_ordered)
@@ -298,7 +300,7 @@ class Pool:
 
 
 def _connect(processes: int | None, address: str | None) -> int:
-    """Return how many processes the pool has. A node that is started for it has that many CPUs."""
+    """Return how many processes the pool has. A node that starts now gets as many CPUs."""
     if processes is not None:
         processes = positive("processes", processes)
     if not raylite.is_initialized():

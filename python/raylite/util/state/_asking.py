@@ -21,16 +21,17 @@ _LARGEST_LIMIT = 100_000
 
 
 class Rows(list[T]):
-    """`gaps` has a sentence for each node whose rows are missing."""
+    """`gaps` has a sentence for each node whose rows are missing; `gaps_by_node` has ids."""
 
-    def __init__(self, rows: Iterable[T], gaps: list[str]) -> None:
+    def __init__(self, rows: Iterable[T], gaps_by_node: dict[str, str]) -> None:
         super().__init__(rows)
-        self.gaps = gaps
+        self.gaps = list(gaps_by_node.values())
+        self.gaps_by_node = gaps_by_node
 
 
 def ask(
     runtime: Runtime, topic: str, *arguments: Any, timeout: float, is_strict: bool
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, Any], dict[str, str]]:
     try:
         values, gaps = state_queries.ask(
             runtime, topic, *arguments, timeout_s=check_timeout(timeout)
@@ -44,7 +45,7 @@ def ask(
         )
     if gaps:
         warnings.warn(f"The answer is incomplete. {text}", stacklevel=4)
-    return values, list(gaps.values())
+    return values, gaps
 
 
 def check_timeout(timeout: float) -> float:

@@ -59,7 +59,7 @@ def _lister(schema: type[R], gather: _sources.Gatherer, summary: str) -> _Lister
         query = make_query(schema.columns(), filters, search, limit, detail)
         with _sources.reach(address, timeout, raise_on_missing_output) as source:
             rows = gather(source, query)
-        if gather not in (_sources.tasks, _sources.objects):  # The nodes have filtered those.
+        if gather not in (_sources.tasks, _sources.objects):  # The nodes have filtered these rows.
             rows = list(filter(query.matches, rows))
         return Rows((schema(**row) for row in islice(rows, limit)), source.gaps)
 
@@ -121,5 +121,5 @@ def get_job(
 def get_objects(
     id: Any, address: str | None = None, timeout: float = 30, _explain: bool = False
 ) -> list[common.ObjectState]:
-    """Return a row for each node that has or holds this object."""
+    """Return a row for each node that has a copy of this object or a reference to it."""
     return list_objects(address, [("object_id", "=", _hex(id))], 100_000, timeout)

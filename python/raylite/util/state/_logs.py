@@ -34,7 +34,7 @@ _UNFINISHED_CODE = re.compile(rb"\x1b(\[[0-?]{0,40})?\Z")
 class _Log(NamedTuple):
     node_id: str
     name: str
-    is_workers: bool = False  # Then it has no file until something is printed, and has an end.
+    is_workers: bool = False  # A worker's log appears at its first output, and ends with it.
 
 
 def list_logs(
@@ -85,8 +85,8 @@ def get_log(
         actor_id, task_id, pid, worker_id: The whole log of that worker, which for a task includes
             the other tasks that it ran. `suffix` is "out" or "err".
         submission_id: The output of a submitted job.
-        follow: Goes on as the log grows. A worker's ends with the worker, and an actor's goes on
-            after a restart.
+        follow: Goes on as the log grows. A worker's log ends with the worker, and an actor's log
+            goes on after a restart.
         tail: How many lines from the end to begin with, or -1 for all.
         timeout: Seconds to wait for each answer of a node.
     """
@@ -154,7 +154,7 @@ class _Reader(NamedTuple):
     runtime: Runtime
     suffix: str
     timeout_s: float
-    interval_s: float  # 0 unless it follows.
+    interval_s: float  # 0 unless the reader follows the log.
 
     def read(self, log: _Log, tail: int) -> Iterator[bytes]:
         def question(action: str, argument: Any) -> tuple[Any, bool]:
@@ -188,7 +188,9 @@ class _Reader(NamedTuple):
                 except RayStateApiException as error:
                     if not (self.interval_s and self._is_dead(actor.node_id)):
                         raise
-                    warnings.warn(str(error), stacklevel=3)  # It may restart on another node.
+                    warnings.warn(
+                        str(error), stacklevel=3
+                    )  # The actor may restart on another node.
                 done = actor.worker_id
             elif done is None and (actor.state == "DEAD" or not self.interval_s):
                 raise RayStateApiException(_not_begun(f"actor {actor_id}", actor.state))

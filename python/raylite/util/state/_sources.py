@@ -21,13 +21,13 @@ class Source(NamedTuple):
     runtime: Runtime
     timeout: float
     is_strict: bool
-    gaps: list[str]
+    gaps: dict[str, str]
 
     def ask(self, topic: str, *arguments: Any) -> list[Any]:
         values, gaps = _asking.ask(
             self.runtime, topic, *arguments, timeout=self.timeout, is_strict=self.is_strict
         )
-        self.gaps.extend(gaps)
+        self.gaps.update(gaps)
         return list(values.values())
 
     def rows(self, topic: str, *arguments: Any) -> list[Row]:
@@ -49,7 +49,7 @@ Gatherer = Callable[[Source, Query], list[Row]]
 @contextmanager
 def reach(address: str | None, timeout: float, is_strict: bool) -> Iterator[Source]:
     with state_queries.reach(address, _asking.check_timeout(timeout)) as runtime:
-        yield Source(runtime, timeout, is_strict, [])
+        yield Source(runtime, timeout, is_strict, {})
 
 
 def nodes(source: Source, _: Query) -> list[Row]:
@@ -81,7 +81,7 @@ def tasks(source: Source, query: Query) -> list[Row]:
 
 
 def actors(source: Source, query: Query) -> list[Row]:
-    """An actor's supervisor knows its state, and its latest host where it runs."""
+    """Merge each actor's rows: its supervisor knows its state, and its node knows its process."""
     merged: dict[str, Row] = {}
     rows = source.rows("actors", query.detail)
     for row in sorted(rows, key=lambda row: (not row["is_supervised"], -row["num_restarts"])):
@@ -107,7 +107,7 @@ def workers(source: Source, _: Query) -> list[Row]:
 
 def jobs(source: Source, _: Query) -> list[Row]:
     rows = sorted(source.rows("jobs"), key=lambda row: row["status"] != "RUNNING")
-    # A submitted job's record stands for its drivers. Of those, the head may have missed an end.
+    # A submitted job's record replaces its drivers' rows, whose ends the head may have missed.
     records = {row["submission_id"]: row for row in rows if row.pop("is_record", False)}
     latest = {row["job_id"]: row for row in rows if row["submission_id"] not in records}
     rows = [*records.values(), *latest.values()]
@@ -117,7 +117,7 @@ def jobs(source: Source, _: Query) -> list[Row]:
 def placement_groups(source: Source, _: Query) -> list[Row]:
     rows = [
         {
-            "placement_group_id": binary.hex(),
+            "placement_group_id": group_id.hex(),
             "name": group["name"],
             "creator_job_id": group["job_id"],
             "state": group["state"],
@@ -128,7 +128,7 @@ def placement_groups(source: Source, _: Query) -> list[Row]:
             ],
             "is_detached": group["is_detached"],
         }
-        for binary, group in source.request("groups").items()
+        for group_id, group in source.request("groups").items()
     ]
     return rows[::-1]
 
@@ -136,7 +136,7 @@ def placement_groups(source: Source, _: Query) -> list[Row]:
 def problems(source: Source, _: Query) -> list[Row]:
     rows = sorted(source.rows("problems"), key=lambda row: (not row["is_active"], -row["time_ms"]))
     distinct: dict[tuple[str, str | None], Row] = {}
-    for row in rows:  # Every node tells of another's death.
+    for row in rows:  # Every node reports the death of another node.
         distinct.setdefault((row["message"], row["job_id"]), row)
     return list(distinct.values())
 

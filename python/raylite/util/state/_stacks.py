@@ -8,7 +8,7 @@ from raylite._base.validators import require
 from raylite._client.state_queries import ask, reach
 from raylite.util.state._asking import Rows, check_timeout
 
-_NODES_SHARE = 0.8  # Of the timeout. Then a node gives up on a worker, and sends what it has.
+_NODES_SHARE = 0.8  # After this share of the timeout, a node stops waiting for its workers.
 
 
 def get_stacks(
@@ -33,4 +33,4 @@ def get_stacks(
     with reach(address, check_timeout(timeout)) as runtime:
         question = "stacks", wanted, timeout * _NODES_SHARE
         answers, gaps = ask(runtime, *question, node_id=node_id, timeout_s=timeout)
-    return Rows((row for key in sorted(answers) for row in answers[key]), list(gaps.values()))
+    return Rows((row for key in sorted(answers) for row in answers[key]), gaps)

@@ -98,7 +98,7 @@ class ActorState(StateSchema):
 
 @dataclass
 class ObjectState(StateSchema):
-    """An object, as one node that has it or holds it sees it."""
+    """An object, as seen by one node that has a copy of it or a reference to it."""
 
     object_id: str
     object_size: int
