@@ -2,7 +2,7 @@
 #
 #   make demo [FOLDER=path]     count words in parallel
 #   make test [TESTS=arguments] the C tests, then pytest in JOBS processes (0 for a debugger)
-#   make lint                   linters, types, and the stubs against the build
+#   make lint                   linters, the layers, types, and the stubs against the build
 #   make bench [BENCH=flags]    compare with Ray, multiprocessing and Dask
 #
 # RAYLITE_DEBUG=1 selects the debug build. PYTHON= chooses the interpreter of a new .venv.
@@ -33,6 +33,7 @@ lint: build .venv/has-lint
 	$(BIN)/ruff format --check
 	@# It runs pycodestyle by name.
 	PATH="$(BIN):$$PATH" cython-lint $$(find pyx python tests -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/python ci/layers.py
 	$(BIN)/mypy
 	$(BIN)/stubtest raylite._core raylite.rllib._sum_tree --mypy-config-file pyproject.toml \
 		--allowlist ci/stubtest-allowlist.txt
