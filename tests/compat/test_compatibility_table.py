@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from raylite.compat._importer import RAY_VERSION
+from raylite.compat._version import RAY_VERSION
 from support import ray_source
 
 PAGE = Path(__file__).parents[2] / "docs/ray-compatibility.md"

@@ -39,7 +39,7 @@ def connect_driver(address: str | None, options: dict[str, Any]) -> Runtime:
     cluster = _driver_settings(destination, options.get("_temp_dir"))
     runtime_env = options["runtime_env"] or {}
     if "RAYLITE_JOB_SETTINGS" in os.environ:
-        from raylite._client.jobs.inheritance import inherit
+        from raylite._client.job_inheritance import inherit
 
         options = {**options, **inherit(destination)}
     inherited = options.get("inherited", {})

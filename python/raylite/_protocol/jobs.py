@@ -3,7 +3,7 @@
 A client checks a job (orders.py) and sends it to the head (link.py). The head records it, and
 declares a detached actor for it in the same write (_daemon/head/submissions.py). So the scheduler
 reserves its resources and sets up its runtime_env, and the head hears of its death. That actor runs
-the command (supervisor.py), whose calls of `init` take the job's environment (inheritance.py).
+the command (job_supervisor.py), whose `init` takes the job's environment (job_inheritance.py).
 When the job is deleted, each node removes what it left there (_daemon/workers/erasure.py).
 """
 

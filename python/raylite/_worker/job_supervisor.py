@@ -20,7 +20,7 @@ from raylite._base.exits import descendants, describe_exit
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
 from raylite._base.machine import THREAD_VARIABLES
-from raylite._client.jobs import inheritance
+from raylite._client import job_inheritance
 from raylite._client.runtime import require_runtime
 from raylite._core.node.syscalls import adopt_orphans
 from raylite._protocol.jobs import ID_VARIABLE, OUTPUT_HEADING, log_name
@@ -88,7 +88,7 @@ class JobSupervisor:
             with suppress(OSError):
                 os.chdir(os.path.expanduser("~"))
         variables = self._variables()
-        cleanup.callback(_remove, variables[inheritance.FILE_VARIABLE])
+        cleanup.callback(_remove, variables[job_inheritance.FILE_VARIABLE])
         _remove(self._log)  # A deleted job with the same id may have left one.
         with open(self._log, "ab") as log:
             return subprocess.Popen(
@@ -99,7 +99,7 @@ class JobSupervisor:
                 stderr=log,
                 env=variables,
                 start_new_session=True,
-                preexec_fn=inheritance.lifeline(),
+                preexec_fn=job_inheritance.lifeline(),
             )
 
     def _variables(self) -> dict[str, str]:
@@ -113,10 +113,10 @@ class JobSupervisor:
                 variables.pop(name, None)
         if "PATH" not in given:  # A service's PATH may lack the node's `python` and `raylite`.
             variables.setdefault("PATH", os.defpath)
-            inheritance.put_first(variables, "PATH", os.path.dirname(sys.executable))
-        inheritance.lead_to(runtime.session, variables)
+            job_inheritance.put_first(variables, "PATH", os.path.dirname(sys.executable))
+        job_inheritance.lead_to(runtime.session, variables)
         variables[ID_VARIABLE] = runtime.job["supervises"]
-        variables[inheritance.FILE_VARIABLE] = inheritance.write_settings(
+        variables[job_inheritance.FILE_VARIABLE] = job_inheritance.write_settings(
             runtime.session, runtime.job
         )
         return variables

@@ -147,7 +147,7 @@ class Worker:
         with suppress(OSError):
             os.chdir(job["folder"])
         if self._runtime.node["layout"] is not None or "PYTHONPATH" in env_vars:
-            from raylite._worker.runtime_env.activation import activate
+            from raylite._worker.activation import activate
 
             self.first_folders = activate(self._runtime, env_vars)
 

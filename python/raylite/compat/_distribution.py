@@ -6,15 +6,14 @@ from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
+from raylite.compat._version import RAY_VERSION
+
 
 class RayDistribution(Distribution):
-    def __init__(self, version: str) -> None:
-        self._version = version
-
     def read_text(self, filename: str) -> str | None:
         if filename != "METADATA":
             return None
-        return f"Metadata-Version: 2.1\nName: ray\nVersion: {self._version}\nSummary: raylite\n"
+        return f"Metadata-Version: 2.1\nName: ray\nVersion: {RAY_VERSION}\nSummary: raylite\n"
 
     def locate_file(self, path: Any) -> Any:
         return Path(__file__).parent / "_path" / path

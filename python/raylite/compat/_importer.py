@@ -22,8 +22,6 @@ from raylite._base import preloading
 from raylite._client import ray_alias
 from raylite._core.client.submission import expire_definitions
 
-RAY_VERSION = "2.61.0"
-
 # Each key is another name for a module and all its submodules.
 ALIASES = {
     "ray.air.checkpoint": "ray.air",
@@ -109,7 +107,7 @@ class Importer:
             return []
         from raylite.compat._distribution import RayDistribution
 
-        return [RayDistribution(RAY_VERSION)]
+        return [RayDistribution()]
 
 
 def install() -> None:

@@ -22,7 +22,7 @@ from raylite._base.notices import say
 from raylite._base.sessions import Session, temp_root
 from raylite._base.tokens import head_token
 from raylite._client import connecting, launch, node_settings
-from raylite._client.jobs.inheritance import FILE_VARIABLE, lead_to, lifeline
+from raylite._client.job_inheritance import FILE_VARIABLE, lead_to, lifeline
 from raylite._ops.slurm import barrier
 from raylite._ops.slurm.rendezvous import Rendezvous
 from raylite._ops.slurm.step import Step

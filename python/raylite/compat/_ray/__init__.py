@@ -3,7 +3,6 @@
 A module here adds the names in its `__all__` to the `ray` module of the same name.
 """
 
-from raylite.compat._importer import RAY_VERSION as __version__
 from raylite.compat._ray._raylet import (
     ActorID,
     JobID,
@@ -13,6 +12,7 @@ from raylite.compat._ray._raylet import (
     TaskID,
     WorkerID,
 )
+from raylite.compat._version import RAY_VERSION as __version__
 
 SCRIPT_MODE, WORKER_MODE = 0, 1
 

@@ -1,0 +1,3 @@
+"""The version of Ray that raylite claims to be."""
+
+RAY_VERSION = "2.61.0"
