@@ -117,7 +117,7 @@ def test_whole_message():
 
 
 def test_object_that_refuses_is_the_culprit():
-    message = explain([Refuses()], "the result of f()")
+    message = explain([Refuses()], "the result of f()", name=None)
     assert "value[0] is a " in message and "Refuses (not today)" in message
 
 
