@@ -11,7 +11,7 @@ from raylite._daemon.head.documents import Documents
 from raylite._daemon.observe.metric_totals import Totals
 from raylite._protocol.metrics import MAX_SERIES, OVERFLOW
 from raylite.dashboard._history import History
-from raylite.tune import _bulletin
+from raylite.tune import _dashboard_exporter
 from raylite.tune.trial import Trial
 from raylite.util.metrics import Counter, Gauge, Histogram
 
@@ -77,30 +77,32 @@ def test_a_large_experiment_keeps_its_best_trials_with_thinned_curves(monkeypatc
     monkeypatch.setattr("raylite.util.documents.publish", publish)
     monkeypatch.setattr("raylite.is_initialized", lambda: True)
     monkeypatch.setattr("raylite.get_runtime_context", lambda: SimpleNamespace(get_job_id=str))
-    monkeypatch.setattr(_bulletin, "time", SimpleNamespace(time=lambda: 0, monotonic=lambda: 0))
-    plan = SimpleNamespace(
+    monkeypatch.setattr(
+        _dashboard_exporter, "time", SimpleNamespace(time=lambda: 0, monotonic=lambda: 0)
+    )
+    experiment = SimpleNamespace(
         name="", folder="", trainable_name="", trials=[], suggestions=SimpleNamespace(total=None)
     )
-    bulletin = _bulletin.Bulletin(plan, "loss", "min")
+    exporter = _dashboard_exporter.DashboardExporter(experiment, "loss", "min")
 
     def run(number, steps, status):
         trial = Trial("t", trial_id=str(number))
-        plan.trials.append(trial)
+        experiment.trials.append(trial)
         trial.status = Trial.RUNNING
-        bulletin.note_status(trial, Trial.PENDING)
+        exporter.note_status(trial, Trial.PENDING)
         for step in range(1, steps + 1):
             others = dict.fromkeys(range(30), step)
             trial.last_result = {**others, "training_iteration": step, "loss": number + 1 / step}
-            bulletin.note_result(trial, trial.last_result)
+            exporter.note_result(trial, trial.last_result)
         trial.status = status
-        bulletin.note_status(trial, Trial.RUNNING)
+        exporter.note_status(trial, Trial.RUNNING)
 
     for number in range(1, 500):
         run(number, 1, Trial.ERROR if number == 300 else Trial.TERMINATED)
-    bulletin.tick(0)
+    exporter.tick(0)
     run(0, 5001, Trial.PAUSED)
     for now in (0.5, 1, 2, 60):
-        bulletin.tick(now)
+        exporter.tick(now)
     assert sizes == [200, 1, 200]
 
     ((_, summary, _, texts),) = head.read(None, "tune", head.read(None, "tune", None)[0][0])

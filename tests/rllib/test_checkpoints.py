@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from raylite._training.storage import STAGING_FOLDER
 from raylite.rllib import register_env
 from raylite.rllib._checkpoints import locate
 from raylite.rllib.algorithms import Algorithm
-from raylite.tune._parcels import STAGING_FOLDER
 from support.toy_envs import Aim, Corridor, Nested
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/rllib-checkpoint-v1"

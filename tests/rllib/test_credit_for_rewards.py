@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from raylite.rllib._apex import noise_levels
-from raylite.rllib._networks import Moments
+from raylite.rllib._networks import RunningMeanStd
 from raylite.rllib._replay import Buffer
 from raylite.rllib._returns import Transitions, advantages, n_step
+from raylite.rllib.algorithms._apex import noise_levels
 from raylite.rllib.algorithms.dqn import ApexDQNConfig
 from support.toy_envs import Counter
 
@@ -20,7 +20,7 @@ def fragment(build):
         algorithm = build(
             "PPO", Counter, env_config={"end": end}, num_envs_per_worker=2, **settings
         )
-        return algorithm._crew._runner.sample(5)
+        return algorithm._env_runners._runner.sample(5)
 
     return fragment
 
@@ -96,7 +96,7 @@ def test_each_environment_explores_by_its_own_amount():
 
 def test_moments_of_parts_merge_into_those_of_the_whole():
     data = np.random.default_rng(0).normal(1000, [1, 50], (300, 2))
-    moments = Moments((2,))
+    moments = RunningMeanStd((2,))
     for part in np.split(data, [1, 40]):
-        moments.merge(Moments.of(part))
+        moments.merge(RunningMeanStd.of(part))
     assert_allclose([moments.mean, moments.deviation], [data.mean(0), data.std(0)], rtol=1e-6)

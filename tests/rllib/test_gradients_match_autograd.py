@@ -11,7 +11,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from numpy.testing import assert_allclose
 
-from raylite.rllib._actor_critic import Judged
+from raylite.rllib._actor_critic import SampleBatch
 from raylite.rllib._networks import Adam, Constant
 from raylite.rllib._returns import Transitions
 from raylite.rllib.algorithms import a3c, ddpg, ppo
@@ -79,7 +79,7 @@ def test_policy_gradients(name, kind, is_shared, policy_of, draw):
         chances = torch.distributions.Independent(normal, 1)
     logs = chances.log_prob(torch.tensor(actions))
     older = logs.detach().numpy() + 0.3 * draw(COUNT)
-    batch = Judged(seen, actions, older, draw(COUNT), draw(COUNT))
+    batch = SampleBatch(seen, actions, older, draw(COUNT), draw(COUNT))
     gains, statistics = torch.tensor(batch.advantages), {}
     if name == "PPO":
         ratio = (logs - torch.tensor(older)).exp()

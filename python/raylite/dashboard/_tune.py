@@ -1,4 +1,4 @@
-"""Tune's experiments, as `raylite.tune._bulletin` has published them."""
+"""Tune's experiments, as `raylite.tune._dashboard_exporter` has published them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def experiments(_: Query) -> dict[str, Any]:
 
 
 def experiment(query: Query) -> dict[str, Any]:
-    """Each trial comes with the curve of one metric."""
+    """Return one experiment. Each of its trials comes with the curve of one metric."""
     reader = StateReader()
     found = _read(reader, query["id"])
     if not found:

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raylite.rllib._networks import Array, Constant, Joined, Model, Moments, side_by_side
+from raylite.rllib._env_runner import Fragment
+from raylite.rllib._networks import Array, Constant, Joined, Model, RunningMeanStd, side_by_side
 from raylite.rllib._policy import Policy, State
 from raylite.rllib._returns import advantages
-from raylite.rllib._runner import Fragment
 
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 _CHUNK = 1024  # Bounds the memory that a batch of images takes.
 
 
 class Categorical:
-    """Distributions over actions, by their logits, and the log-probabilities of those taken."""
+    """Distributions over actions, by their logits, and the taken actions' log-probabilities."""
 
     def __init__(self, logits: Array, actions: Array) -> None:
         shifted = logits.T - logits.T.max(0)  # One column for each sample.
@@ -28,7 +28,7 @@ class Categorical:
         self.entropy: Array = -(self._chances * self._logs).sum(0)
 
     def gradient(self, of_log_probability: Array, of_entropy: float) -> Array:
-        """Return the loss's gradient by the parameters, given those by the two attributes."""
+        """Return the loss's gradient by the logits, given its gradients by the two attributes."""
         gradient: Array = (self._taken - self._chances) * of_log_probability
         if of_entropy:
             gradient -= of_entropy * self._chances * (self._logs + self.entropy)
@@ -36,7 +36,7 @@ class Categorical:
 
 
 class Gaussian:
-    """The same for vectors, by their means and then the logarithms of their deviations."""
+    """Like `Categorical`, for continuous actions. The parameters are means, then log deviations."""
 
     def __init__(self, parameters: Array, actions: Array) -> None:
         size = actions.shape[1]
@@ -52,8 +52,8 @@ class Gaussian:
         return np.concatenate([of_means, of_logs]).T
 
 
-class Judged(NamedTuple):
-    """A fragment's steps in one row, with what the value function makes of them."""
+class SampleBatch(NamedTuple):
+    """A fragment's steps, flattened, with their advantages and returns."""
 
     observations: Array
     actions: Array
@@ -67,7 +67,7 @@ class ActorCritic(Policy):
 
     def build(self) -> dict[str, Model]:
         size = self.spaces.action_size
-        self.returns = Moments(())
+        self.returns = RunningMeanStd(())
         self._spread = None if self.spaces.is_discrete else Constant(size)
         is_shared = self.config.model["vf_share_layers"]
         if self.spaces.has_images if is_shared is None else is_shared:
@@ -100,7 +100,7 @@ class ActorCritic(Policy):
         blocks = [of_parameters[:, :size], of_values[:, None], of_parameters[:, size:]]
         return self.model.backward(side_by_side(blocks))
 
-    def judge(self, fragment: Fragment) -> Judged:
+    def postprocess(self, fragment: Fragment) -> SampleBatch:
         seen, count = fragment.observations, fragment.rewards.size
         chunks = (self.preprocess(seen[at : at + _CHUNK]) for at in range(0, len(seen), _CHUNK))
         outputs = np.concatenate([self.model.predict(chunk) for chunk in chunks])
@@ -108,7 +108,7 @@ class ActorCritic(Policy):
         gains = advantages(fragment, values, self.config.gamma, self.config.lambda_).ravel()
         distribution, _ = self.read(outputs[:count], fragment.actions)
         logs = distribution.log_probability
-        return Judged(seen[:count], fragment.actions, logs, gains, gains + values[:count])
+        return SampleBatch(seen[:count], fragment.actions, logs, gains, gains + values[:count])
 
     def standardized(self, returns: Array) -> Array:
         return np.asarray((returns - self.returns.mean) / self.returns.deviation)

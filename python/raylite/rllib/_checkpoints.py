@@ -1,13 +1,12 @@
 """The files that an algorithm writes: checkpoints and exported policies.
 
-Each is one .npz file, which records byte order and loads without pickle. Its array `about` is JSON
+Each is one .npz file, which records byte order and loads without pickle. The array `about` is JSON
 with a version. Only a setting that JSON cannot hold, such as a class, is pickled.
 """
 
 from __future__ import annotations
 
 import json
-import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from raylite._base import durable
+from raylite._training import storage
+from raylite._training.storage import STAGING_FOLDER
 from raylite.rllib import _standalone
 from raylite.rllib._networks import MLP, Array
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
-from raylite.tune import _disk
-from raylite.tune._parcels import STAGING_FOLDER
+from raylite.util import pickling
 
 VERSION = 1
 FILE = "algorithm.npz"
@@ -28,7 +28,7 @@ FILE = "algorithm.npz"
 
 def _write(path: Path, about: dict[str, Any], arrays: State) -> None:
     text = json.dumps(about, default=lambda scalar: scalar.item()).encode()
-    with _disk.writing(path.parent), _disk.replacing(str(path)) as file:
+    with storage.writing(path.parent), storage.replacing(str(path)) as file:
         np.savez(file, **{"about": np.frombuffer(text, np.uint8), **arrays})  # type: ignore[arg-type]
 
 
@@ -38,10 +38,8 @@ def save(folder: str, about: dict[str, Any], settings: dict[str, Any], arrays: S
         if _is_plain(value):
             plain[name] = value
             continue
-        from raylite._core.serialization import cloudpickling
-
         try:
-            pickled[f"pickled/{name}"] = np.frombuffer(cloudpickling.dumps(value), np.uint8)
+            pickled[f"pickled/{name}"] = np.frombuffer(pickling.dumps(value), np.uint8)
         except Exception as error:  # The weights are worth saving all the same.
             notice(f"Checkpoints lack {name}, so give it to from_checkpoint(). The cause: {error}")
     about = {"version": VERSION, **about, "settings": plain}
@@ -95,7 +93,7 @@ def settings_in(about: dict[str, Any], arrays: State, replaced: set[str]) -> dic
     for name, array in part_of(arrays, "pickled").items():
         if name not in replaced:
             try:
-                settings[name] = pickle.loads(array.tobytes())
+                settings[name] = pickling.loads(array.tobytes())
             except Exception as error:
                 raise ValueError(
                     f"The checkpoint's {name} is code that does not load here ({error!r}). Give "
@@ -131,9 +129,9 @@ def export(policy: Policy, folder: Path) -> None:
         "outputs": spaces.action_size,
         "squash": policy.squashes,
     }
-    with _disk.writing(folder):
+    with storage.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         _write(folder / "policy.npz", about, arrays)
-        with _disk.replacing(str(folder / "policy.py")) as file:
+        with storage.replacing(str(folder / "policy.py")) as file:
             file.write(Path(_standalone.__file__).read_bytes())
         durable.sync(durable.parents(str(folder)))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import shlex
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("--storage-path", "--local-dir", metavar="FOLDER", help="default: ~/ray_results")
     add("--num-samples", type=int, metavar="N", help="how often to run each variant")
     add("--checkpoint-freq", type=int, metavar="N", help="default: every 10, keeping the last 3")
-    add("--checkpoint-at-end", action="store_true", help=argparse.SUPPRESS)  # It always does.
+    add("--checkpoint-at-end", action="store_true", help=argparse.SUPPRESS)  # Always on.
     add("--max-failures", type=int, metavar="N", help="restarts from the latest checkpoint")
     add(
         "-v",
@@ -86,8 +86,8 @@ def main(arguments: list[str] | None = None) -> int:
         raylite.shutdown()
 
 
-class _Narrator(tune.Callback):
-    """Prints a line for each iteration. Tune's own has every key, and most are there twice."""
+class _IterationPrinter(tune.Callback):
+    """Prints a line for each iteration. Tune's verbose line would repeat most values."""
 
     def __init__(self, has_losses: bool) -> None:
         self._has_losses = has_losses
@@ -110,7 +110,7 @@ def _train(options: dict[str, Any]) -> None:
     raylite.init(options["address"], num_cpus=options["num_cpus"])
     trials = tune.run(
         experiments,
-        callbacks=[_Narrator(options["verbose"] > 1)] if options["verbose"] else None,
+        callbacks=[_IterationPrinter(options["verbose"] > 1)] if options["verbose"] else None,
         progress_reporter=tune.CLIReporter(metric_columns=_COLUMNS),
         raise_on_failed_trial=False,
     ).trials
@@ -181,16 +181,20 @@ def _completed(spec: dict[str, Any]) -> dict[str, Any]:
         _check_stop(spec["stop"])
     else:
         goals = {env: source.reward_threshold for env, source in sources.items()}
-        spec["stop"] = lambda _, result: (
-            result["episode_reward_mean"]
-            >= (math.inf if (goal := goals[result["config"]["env"]]) is None else goal)
-        )
+        spec["stop"] = partial(_has_reached_goal, goals)
         for env, goal in goals.items():
             end = "Ctrl-C, since it has no reward threshold" if goal is None else f"{goal:g}"
             notice(f"With no --stop, training on {env} goes on until {end}.")
     if not spec.keys() & _CHECKPOINT_KEYS:
         spec.update(checkpoint_freq=10, keep_checkpoints_num=3)
     return {"checkpoint_at_end": True, **spec}
+
+
+def _has_reached_goal(
+    goals: dict[str, float | None], trial_id: str, result: dict[str, Any]
+) -> bool:
+    goal = goals[result["config"]["env"]]
+    return goal is not None and bool(result["episode_reward_mean"] >= goal)
 
 
 def _check_stop(stop: Any) -> None:

@@ -6,6 +6,7 @@ import importlib
 import re
 import warnings
 from collections.abc import Callable
+from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ _ATARI_ID = re.compile(r"(ALE/)?([A-Za-z0-9]+?)(-ram)?(Deterministic|NoFrameskip
 
 
 class EnvSource(NamedTuple):
-    """Makes copies in any process: from a function of a context, or else from gymnasium's spec."""
+    """Makes the environment in any process: from a function of a context, or from its spec."""
 
     creator: Callable[[EnvContext], Any] | None = None
     spec: Any = None
@@ -36,7 +37,7 @@ class EnvSource(NamedTuple):
         return bool({**self.spec.kwargs, **self.options, **env_config}.get("obs_type") != "ram")
 
     def make(self, context: EnvContext, frame_size: int) -> tuple[Any, bool]:
-        """Return a copy, and whether it is an Atari game."""
+        """Return a new environment, and whether it is an Atari game."""
         if self.creator is not None:
             env = self.creator(context) if _takes_argument(self.creator) else self.creator()  # type: ignore[call-arg]
         else:
@@ -94,7 +95,7 @@ def _find_unlisted(name: str, registry: dict[str, Any]) -> EnvSource:
             current = f"{namespace}{game}{variant.replace('Deterministic', '')}-v{version}"
             if current in registry:
                 options: dict[str, Any] = {"obs_type": "ram"} if ram else {}
-                if variant == "Deterministic":  # At 4, the lasers of that game are invisible.
+                if variant == "Deterministic":  # Skipping 4 frames hides SpaceInvaders' lasers.
                     options["frameskip"] = 3 if game == "SpaceInvaders" else 4
                 shown = ", ".join(f"{key}={value!r}" for key, value in options.items())
                 notice = f"{name} is retired, so this uses {current} with {shown}."
@@ -103,10 +104,11 @@ def _find_unlisted(name: str, registry: dict[str, Any]) -> EnvSource:
             raise missing(f"The Atari game {name}", "atari", "torch")
         else:
             hint = f" {missing('An Atari game', 'atari', 'torch')}"
-    nearest = suggest(name, registry)
+    # With no near name, `suggest` would list all of gymnasium's environments.
+    nearest = f" {suggest(name, near)}" if (near := get_close_matches(name, registry, 1)) else ""
     raise ValueError(
-        f"No environment is named {name!r}. {nearest if nearest.endswith('?') else ''} For your "
-        f"own, call register_env(), or write 'module:Class'.{hint}".replace("  ", " ")
+        f"No environment is named {name!r}.{nearest} For your own, call register_env(), or write "
+        f"'module:Class'.{hint}"
     )
 
 

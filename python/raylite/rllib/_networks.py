@@ -213,8 +213,8 @@ class Adam:
         return norm
 
 
-class Moments:
-    """The running mean and variance of vectors. Those of two streams merge exactly."""
+class RunningMeanStd:
+    """The running mean and variance of vectors. The states of two streams merge exactly."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.set_state(np.zeros((3, *shape)))

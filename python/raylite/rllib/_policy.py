@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from raylite.rllib._networks import MLP, Array, Model, Moments
+from raylite.rllib._networks import MLP, Array, Model, RunningMeanStd
+from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces
 from raylite.rllib._standalone import CLIP
-
-if TYPE_CHECKING:
-    from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 State = dict[str, Array]
 
 
 class Policy:
-    """Its actions are indexes, or vectors on a scale of -1 to 1. `Spaces.for_env` converts them."""
+    """Actions are indexes, or vectors on a scale of -1 to 1, until `Spaces.for_env`."""
 
     actor: Model  # Its first outputs decide the greedy action.
-    squashes = False  # Whether they pass through tanh.
+    squashes = False  # Whether the actor's outputs pass through tanh.
 
     def __init__(
-        self, spaces: Spaces, config: AlgorithmConfig, rng: np.random.Generator, on_gpu: bool
+        self, spaces: Spaces, config: Settings, rng: np.random.Generator, on_gpu: bool
     ) -> None:
         self.spaces = spaces
         self.config = config
@@ -35,14 +33,14 @@ class Policy:
         if wanted == "auto":
             wanted = "NoFilter" if spaces.has_images or spaces.has_bytes else "MeanStdFilter"
             wanted = wanted if spaces.observations["kind"] == "box" else "NoFilter"
-        self.filter = Moments(spaces.shape) if wanted == "MeanStdFilter" else None
+        self.filter = RunningMeanStd(spaces.shape) if wanted == "MeanStdFilter" else None
         self.models = self.build()
 
     def build(self) -> dict[str, Model]:
         raise NotImplementedError
 
     def explore(self, inputs: Array, rng: np.random.Generator, noise: Array) -> Array:
-        """Choose actions for training. Those that do not draw from a distribution use `noise`."""
+        """Choose actions for training. Only a deterministic policy uses `noise`."""
         raise NotImplementedError
 
     def exploit(self, inputs: Array) -> Array:

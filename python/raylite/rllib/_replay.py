@@ -11,7 +11,7 @@ import numpy as np
 
 import raylite
 from raylite import exceptions
-from raylite.rllib._crew import LOSSES
+from raylite.rllib._env_runner_group import WORKER_LOST_ERRORS
 from raylite.rllib._networks import Array
 from raylite.rllib._returns import Transitions
 from raylite.rllib._sum_tree import SumTree
@@ -19,9 +19,9 @@ from raylite.rllib._sum_tree import SumTree
 _AHEAD = 2  # Draws that each shard has under way, so that the learner need not wait for one.
 
 
-class Draw(NamedTuple):
+class ReplaySample(NamedTuple):
     transitions: Transitions
-    weights: Array  # They undo the bias of drawing by priority.
+    weights: Array  # Importance weights, which undo the bias of drawing by priority.
     serials: Array  # A transition's serial is how many were added before it.
 
 
@@ -46,13 +46,13 @@ class Buffer:
         self.update(serials, errors[-capacity:])
 
     def update(self, serials: Array, errors: Array) -> None:
-        """Set the priorities of those transitions that have not been overwritten meanwhile."""
+        """Set the priorities of these transitions, except any that were overwritten meanwhile."""
         capacity = self._tree.capacity
         is_kept = (serials >= self._added - capacity) & (serials < self._added)
         priorities = (np.abs(errors[is_kept], dtype=np.float64) + self._epsilon) ** self._alpha
         self._tree.update(serials[is_kept] % capacity, priorities)
 
-    def draw(self, count: int, beta: float) -> Draw | None:
+    def draw(self, count: int, beta: float) -> ReplaySample | None:
         if not self._tree.total:
             return None
         slots, priorities = np.empty(count, np.int64), np.empty(count)
@@ -60,18 +60,18 @@ class Buffer:
         weights = (priorities.min() / priorities) ** beta
         serials = self._added - 1 - (self._added - 1 - slots) % self._tree.capacity
         drawn = Transitions(*[column.take(slots, 0) for column in self._columns])
-        return Draw(drawn, weights.astype(np.float32), serials)
+        return ReplaySample(drawn, weights.astype(np.float32), serials)
 
 
 class _ReplayShard(Buffer):
-    def exchange(self, feedback: tuple[Array, Array] | None, *request: Any) -> Draw | None:
+    def exchange(self, feedback: tuple[Array, Array] | None, *request: Any) -> ReplaySample | None:
         if feedback is not None:
             self.update(*feedback)
         return self.draw(*request)
 
 
 class Shards:
-    """Draws from each shard in turn. One that dies comes back empty, and is filled again."""
+    """Draws from each shard in turn. A shard that dies restarts empty, and is filled again."""
 
     def __init__(
         self, count: int, capacity: int, alpha: float, epsilon: float, seed: list[int]
@@ -84,28 +84,30 @@ class Shards:
         self._feedback: tuple[Any, tuple[Array, Array]] | None = None
         self._latest: Any = None
 
-    def draw(self, count: int, beta: float) -> Draw | None:
+    def draw(self, count: int, beta: float) -> ReplaySample | None:
         """Return None if the shard whose turn it is has nothing."""
         while len(self._draws) < _AHEAD * len(self.actors):
-            actor = next(self._turns)  # Once the queue is full, that is the latest one.
+            actor = next(self._turns)  # With a full queue, this is the shard of the latest draw.
             feedback, self._feedback = self._feedback, None
-            is_its = feedback is not None and feedback[0] is actor
-            call = actor.exchange.remote(feedback[1] if feedback and is_its else None, count, beta)
+            is_same_shard = feedback is not None and feedback[0] is actor
+            call = actor.exchange.remote(
+                feedback[1] if feedback and is_same_shard else None, count, beta
+            )
             self._draws.append((actor, call))
         self._latest, call = self._draws.popleft()
         try:
             return raylite.get(call)  # type: ignore[no-any-return]
-        except LOSSES:
+        except WORKER_LOST_ERRORS:
             return None
 
     def update(self, serials: Array, errors: Array) -> None:
-        """Set the priorities of the latest draw. They travel with the next request."""
+        """Set the priorities of the latest draw. The errors travel with the next request."""
         self._feedback = self._latest, (serials, errors)
 
     def close(self) -> None:
         actors, self.actors = self.actors, []
         self._draws.clear()
         self._turns, self._feedback, self._latest = cycle(()), None, None
-        with suppress(exceptions.RayError, ValueError):  # Their session may have ended.
+        with suppress(exceptions.RayError, ValueError):  # The session may have ended.
             for actor in actors if raylite.is_initialized() else ():
                 raylite.kill(actor)

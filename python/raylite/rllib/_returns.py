@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raylite.rllib._env_runner import Fragment
 from raylite.rllib._networks import Array
-from raylite.rllib._runner import Fragment
 
 
 class Transitions(NamedTuple):

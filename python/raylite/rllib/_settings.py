@@ -5,13 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from raylite._base.validators import flag, ignored, optional, quantity, refused, require, show
 
 Rule = Callable[[str, Any], object]
+
+
+class Settings(Protocol):
+    """An `AlgorithmConfig` as policies and env runners see it: an attribute for each of `RULES`."""
+
+    def __getattr__(self, name: str) -> Any: ...
 
 
 def _count(least: int) -> Rule:
@@ -165,7 +171,7 @@ MODEL_RULES: dict[str, Rule] = {
 }
 
 _NO_KL = "clipping alone bounds the update"
-# These are checked, and not kept.
+# RLlib's settings that have no effect here. Their values are checked and dropped.
 UNUSED: dict[str, Rule] = {
     "framework": ignored("it uses NumPy, or PyTorch where the model needs it", "torch"),
     "log_level": ignored("it has no log; use verbose in Tune", "WARN", "ERROR"),

@@ -18,7 +18,7 @@ class Spaces(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of an encoded observation."""
+        """The shape of an encoded observation."""
         return tuple(self.observations.get("shape") or [_size(self.observations)])
 
     @property

@@ -6,32 +6,38 @@ Every trial's process imports this package, so each name is loaded only when it 
 import typing as _typing
 
 _NAMES_BY_MODULE = {
-    "_checkpoint": "Checkpoint",
-    "_config": "CheckpointConfig FailureConfig ResumeConfig RunConfig SyncConfig TuneConfig",
-    "_run": "run run_experiments",
-    "_session": "TuneContext get_checkpoint get_context report",
-    "_wrappers": "with_parameters with_resources",
-    "analysis": "ExperimentAnalysis",
-    "callback": "Callback",
-    "error": "TuneError",
-    "experiment": "Experiment",
-    "progress_reporter": "CLIReporter JupyterNotebookReporter ProgressReporter",
-    "registry": "register_env register_trainable",
-    "resources": "PlacementGroupFactory",
-    "result_grid": "Result ResultGrid",
-    "schedulers": "create_scheduler",
-    "search": "create_searcher",
-    "search.sample": "choice grid_search lograndint loguniform qlograndint qloguniform qrandint "
+    ".._training.checkpoint": "Checkpoint",
+    ".._training.config": "CheckpointConfig FailureConfig RunConfig SyncConfig",
+    "._config": "ResumeConfig TuneConfig",
+    "._run": "run run_experiments",
+    "._session": "TuneContext get_checkpoint get_context report",
+    "._wrappers": "with_parameters with_resources",
+    ".analysis": "ExperimentAnalysis",
+    ".callback": "Callback",
+    ".error": "TuneError",
+    ".experiment": "Experiment",
+    ".progress_reporter": "CLIReporter JupyterNotebookReporter ProgressReporter",
+    ".registry": "register_env register_trainable",
+    ".resources": "PlacementGroupFactory",
+    ".result_grid": "Result ResultGrid",
+    ".schedulers": "create_scheduler",
+    ".search": "create_searcher",
+    ".search.sample": "choice grid_search lograndint loguniform qlograndint qloguniform qrandint "
     "qrandn quniform randint randn sample_from uniform",
-    "stopper": "Stopper",
-    "trainable": "Trainable",
-    "tuner": "Tuner",
+    ".stopper": "Stopper",
+    ".trainable": "Trainable",
+    ".tuner": "Tuner",
 }
-_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-_MODULES = {name for name in _NAMES_BY_MODULE if name.isidentifier() and name[0] != "_"}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+_MODULES = {name[1:] for name in _NAMES_BY_MODULE if name[1:].isidentifier() and name[1] != "_"}
 _MODULES |= {"integration", "logger", "result", "trial", "utils"}
 
 if _typing.TYPE_CHECKING:
+    from raylite._training.checkpoint import Checkpoint as Checkpoint
+    from raylite._training.config import CheckpointConfig as CheckpointConfig
+    from raylite._training.config import FailureConfig as FailureConfig
+    from raylite._training.config import RunConfig as RunConfig
+    from raylite._training.config import SyncConfig as SyncConfig
     from raylite.tune import analysis as analysis
     from raylite.tune import callback as callback
     from raylite.tune import error as error
@@ -49,12 +55,7 @@ if _typing.TYPE_CHECKING:
     from raylite.tune import trial as trial
     from raylite.tune import tuner as tuner
     from raylite.tune import utils as utils
-    from raylite.tune._checkpoint import Checkpoint as Checkpoint
-    from raylite.tune._config import CheckpointConfig as CheckpointConfig
-    from raylite.tune._config import FailureConfig as FailureConfig
     from raylite.tune._config import ResumeConfig as ResumeConfig
-    from raylite.tune._config import RunConfig as RunConfig
-    from raylite.tune._config import SyncConfig as SyncConfig
     from raylite.tune._config import TuneConfig as TuneConfig
     from raylite.tune._run import run as run
     from raylite.tune._run import run_experiments as run_experiments
@@ -95,17 +96,17 @@ if _typing.TYPE_CHECKING:
     from raylite.tune.trainable import Trainable as Trainable
     from raylite.tune.tuner import Tuner as Tuner
 else:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name):
         from importlib import import_module
 
         if name in _MODULES:
             return import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = value = getattr(import_module(_MODULE_OF[name], __name__), name)
         return value
 
     def __dir__():
-        return sorted({*globals(), *_HOMES, *_MODULES})
+        return sorted({*globals(), *_MODULE_OF, *_MODULES})

@@ -1,6 +1,6 @@
 """The driver's loop: start trials while there is room, and take their replies one at a time.
 
-No step of it looks at finished trials, so a trial costs the same however many came before it.
+No step of the loop looks at finished trials, so a trial costs the same however many came before it.
 """
 
 from __future__ import annotations
@@ -13,60 +13,64 @@ from typing import Any
 
 import raylite
 from raylite._base.validators import require, suggest
-from raylite.tune import _disk, _session, _wrappers
+from raylite._training import storage
+from raylite._training.storage import publish_checkpoint, stage_checkpoint
+from raylite._training.values import flatten_dict
+from raylite.tune import _session, _wrappers
 from raylite.tune import result as keys
+from raylite.tune._actor_manager import ActorManager
 from raylite.tune._attempt import Attempt
-from raylite.tune._audience import Audience, Interrupts
-from raylite.tune._bulletin import Bulletin
+from raylite.tune._callback_list import CallbackList, Interrupts
+from raylite.tune._dashboard_exporter import DashboardExporter
+from raylite.tune._experiment_state import ExperimentSpec, ExperimentState
 from raylite.tune._journal import Event
-from raylite.tune._ledger import Ledger
-from raylite.tune._logs import Logs
-from raylite.tune._plan import Plan, Request
-from raylite.tune._pool import Pool
-from raylite.tune._record import publish_checkpoint, stage_checkpoint
+from raylite.tune._logs import TrialLogs
+from raylite.tune._resource_manager import ResourceManager
 from raylite.tune._restoring import restore
-from raylite.tune._values import flatten_dict
+from raylite.tune._trial_folder import TO_RESTORE
 from raylite.tune.error import TuneError
 from raylite.tune.resources import PlacementGroupFactory
 from raylite.tune.schedulers import FIFOScheduler, TrialScheduler, create_scheduler
 from raylite.tune.search import BasicVariantGenerator
-from raylite.tune.trial import Trial, _Roster
+from raylite.tune.trial import Trial, _TrialList
 
 _TICK_S = 0.1
 _SYNC_POLL_S = 0.0005
 _MISPLACED_AFTER_S = 1.0
 _IDLE_WARNING_S = 10.0
-_NODE_WAIT_S = 300.0  # For a node to replace the only one that could hold a trial.
+_NODE_WAIT_S = 300.0  # How long to wait for a new node, after losing the only one that fits.
 _ENDLESS_LOOKAHEAD = 128
 
 
 class Controller:
-    """Schedulers get this as `tune_controller`. Its first five methods are for them."""
+    """Schedulers see this as a `TuneController`, and attempts as an `AttemptLoop`."""
 
-    pool: Pool
+    actors: ActorManager
 
-    def __init__(self, requests: list[Request]) -> None:
-        self.plans = [Plan(request) for request in requests]
-        self.roster = _Roster()
-        tune = requests[0].tune
+    def __init__(self, specs: list[ExperimentSpec]) -> None:
+        self.experiments = [ExperimentState(spec) for spec in specs]
+        self.trials = _TrialList()
+        tune = specs[0].tune
         self.scheduler = _scheduler(tune.scheduler, tune.metric, tune.mode)
-        self.audience = Audience(requests[0], self.roster)
-        self.call, self.warn = self.audience.call, self.audience.warn
-        self.warn_once = self.audience.warn_once
+        self.callbacks = CallbackList(specs[0], self.trials)
         self.replies: dict[raylite.ObjectRef[Any], Attempt] = {}
         self.is_replaying = False
-        self.expects_more = True  # False while no new trial can be had, for now or for good.
+        self.expects_more = True
         self.was_interrupted = False
         self._metric = tune.metric or self.scheduler.metric
         mode = tune.mode or getattr(self.scheduler, "_mode", None)
-        self._bulletins = {plan: Bulletin(plan, self._metric, mode) for plan in self.plans}
+        self._exporters = {
+            experiment: DashboardExporter(experiment, self._metric, mode)
+            for experiment in self.experiments
+        }
         self._limit = tune.max_concurrent_trials or math.inf
-        if isinstance(search := self.plans[0].search, BasicVariantGenerator):
+        if isinstance(search := self.experiments[0].search, BasicVariantGenerator):
             self._limit = min(self._limit, search.max_concurrent or math.inf)
+        self._experiment_of: dict[Trial, ExperimentState] = {}
         self._attempts: dict[Trial, Attempt] = {}
         self._syncs: dict[futures.Future[None], Attempt] = {}
         self._sync_began = 0.0
-        self._has_news = True
+        self._has_changes = True
         self._is_ending = False
         self._error_to_raise: BaseException | None = None
         self._last_needs: PlacementGroupFactory | None = None
@@ -74,13 +78,13 @@ class Controller:
         self._ticked_at = self._busy_at = time.monotonic()
 
     def get_trials(self) -> list[Trial]:
-        return self.roster
+        return self.trials
 
     def get_live_trials(self) -> list[Trial]:
-        return self.roster.live()
+        return self.trials.live()
 
     def get_trial(self, trial_id: str) -> Trial | None:
-        return self.roster.by_id.get(trial_id)
+        return self.trials.by_id.get(trial_id)
 
     def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None:
         if trial.status == Trial.RUNNING and not self.is_replaying:
@@ -95,34 +99,44 @@ class Controller:
         else:
             self.set_status(trial, Trial.TERMINATED)
             self.commit()
-            self.call("on_trial_complete", trial=trial)
+            self.callbacks.call("on_trial_complete", trial=trial)
 
     @property
-    def _resource_updater(self) -> Ledger:
-        """Ray's name, which its example of a resource allocation function uses."""
-        return self.pool.ledger
-
-    # For the built-in schedulers.
+    def _resource_updater(self) -> ResourceManager:
+        return self.actors.resources
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether every trial has been made."""
-        return all(plan.is_exhausted for plan in self.plans)
+        return all(experiment.is_exhausted for experiment in self.experiments)
+
+    def needs_of(self, trial: Trial) -> PlacementGroupFactory:
+        return self._experiment_of[trial].needs_of(trial)
+
+    def can_save(self, trial: Trial) -> bool:
+        return self._experiment_of[trial].can_save
+
+    def set_config(self, trial: Trial, config: dict[str, Any]) -> None:
+        self._experiment_of[trial].recorder.set_config(trial, config)
+
+    def warn_once(self, text: str) -> None:
+        self.callbacks.warn_once(text)
 
     def request_checkpoint(self, trial: Trial) -> None:
         if trial in self._attempts:
             self._attempts[trial].must_save = True
 
     def clone(self, trial: Trial, source: Trial, config: dict[str, Any]) -> None:
-        """Make a trial go on from another's latest checkpoint, with a new config."""
-        record, saved = trial._plan.record, source._saved[-1]
-        path = record.next_checkpoint(trial)
-        with _disk.writing(trial.path, _disk.TO_RESTORE):
-            _disk.copy_tree(saved.checkpoint.path, staged := stage_checkpoint(trial), may_link=True)
+        experiment, saved = self._experiment_of[trial], source._saved[-1]
+        recorder = experiment.recorder
+        path = recorder.next_checkpoint(trial)
+        with storage.writing(trial.path, TO_RESTORE):
+            storage.copy_tree(
+                saved.checkpoint.path, staged := stage_checkpoint(trial.path), may_link=True
+            )
             publish_checkpoint(staged, path)
-        record.set_config(trial, config)
+        recorder.set_config(trial, config)
         metrics = {**saved.metrics, keys.CONFIG_PREFIX: config}
-        record.add_checkpoint(trial, path, metrics, trial._plan.checkpoints)
+        recorder.add_checkpoint(trial, path, metrics, experiment.checkpoints)
         self.pause_trial(trial, should_checkpoint=False)
 
     # The loop.
@@ -130,106 +144,108 @@ class Controller:
     def run(self) -> None:
         if not raylite.is_initialized():
             raylite.init()
-        self.pool = Pool()
+        self.actors = ActorManager()
         how = "failed"
         with ExitStack() as cleanup:
             if raylite.get_runtime_context().is_local_mode():
                 self._limit = 1  # A process can be only one trial at a time.
                 cleanup.callback(setattr, _session, "current", None)
             interrupts = cleanup.enter_context(Interrupts())
-            for plan in self.plans:
-                cleanup.callback(lambda plan=plan: plan.close(how))  # type: ignore[misc]
-                self._open(plan)
+            for experiment in self.experiments:
+                cleanup.callback(lambda experiment=experiment: experiment.close(how))  # type: ignore[misc]
+                self._open(experiment)
             cleanup.callback(lambda: self._publish_end(how))
             cleanup.callback(self._release_actors)
-            cleanup.callback(self.audience.close)
-            self.audience.begin(self.plans)
-            while self._turn(interrupts):
+            cleanup.callback(self.callbacks.close)
+            self.callbacks.begin(self.experiments)
+            while self._step(interrupts):
                 pass
-            self.pool.close()
-            self.audience.end(self._describe, self.plans, self.was_interrupted)
+            self.actors.close()
+            self.callbacks.end(self._describe, self.experiments, self.was_interrupted)
             how = "interrupted" if self._is_ending else "finished"
         if self._error_to_raise is not None:
             raise self._error_to_raise
 
-    def _open(self, plan: Plan) -> None:
-        needs = _wrappers.fixed_needs(plan.trainable)
-        if needs is not None and not self.pool.ledger.can_ever_hold(needs):
-            misfit = self.pool.ledger.describe_misfit(needs)
-            raise TuneError(f"Each trial of {plan.trainable_name} {misfit}")
-        plan.open(self.roster)
-        if plan.request.resume is not None:
-            restore(self, plan, plan.request.resume)
-        elif earlier := plan.begin_anew():
-            self.audience.say(f"The journal of an earlier experiment there is now {earlier}")
-        plan.announce()
+    def _open(self, experiment: ExperimentState) -> None:
+        needs = _wrappers.fixed_needs(experiment.trainable)
+        if needs is not None and not self.actors.resources.can_ever_hold(needs):
+            misfit = self.actors.resources.describe_misfit(needs)
+            raise TuneError(f"Each trial of {experiment.trainable_name} {misfit}")
+        experiment.open(self.trials)
+        if experiment.spec.resume is not None:
+            restore(self, experiment, experiment.spec.resume)
+        elif earlier := experiment.start_journal():
+            self.callbacks.say(f"The journal of an earlier experiment there is now {earlier}")
+        experiment.announce()
 
     def _publish_end(self, how: str) -> None:
-        for bulletin in self._bulletins.values():
-            bulletin.publish(how)
+        for exporter in self._exporters.values():
+            exporter.publish(how)
 
-    def _turn(self, interrupts: Interrupts) -> bool:
-        self.audience.iteration += 1
-        self.call("on_step_begin")
+    def _step(self, interrupts: Interrupts) -> bool:
+        self.callbacks.iteration += 1
+        self.callbacks.call("on_step_begin")
         if interrupts.has_come and not self.was_interrupted:
             self.was_interrupted = True
-            self.warn("Stopping the trials. Press Ctrl-C again to stop at once.")
+            self.callbacks.warn("Stopping the trials. Press Ctrl-C again to stop at once.")
             self._suspend_all()
-        for plan in self.plans:
-            if not plan.is_stopped and (reason := plan.must_stop()):
-                self._stop_all(plan, reason)
-        if self._has_news and not self._is_ending:
-            self._fill()
+        for experiment in self.experiments:
+            if not experiment.is_stopped and (reason := experiment.must_stop()):
+                self._stop_all(experiment, reason)
+        if self._has_changes and not self._is_ending:
+            self._start_trials()
         self.commit()
         goes_on = bool(self._attempts) or not (self._is_ending or self._is_finished())
         if self.replies:
-            for ref in raylite.wait(list(self.replies), timeout=self._patience_s())[0]:
+            for ref in raylite.wait(list(self.replies), timeout=self._wait_timeout_s())[0]:
                 self.replies.pop(ref).take_reply()
         elif self._syncs:
             futures.wait(self._syncs, _TICK_S, futures.FIRST_COMPLETED)
-        elif goes_on and not self._has_news:
+        elif goes_on and not self._has_changes:
             time.sleep(_TICK_S)
         for sync in [each for each in self._syncs if each.done()]:
             self._syncs.pop(sync).take_synced(sync)
         if (now := time.monotonic()) - self._ticked_at >= _TICK_S:
             self._tick(now)
-        self.call("on_step_end")
+        self.callbacks.call("on_step_end")
         return goes_on
 
-    def _patience_s(self) -> float:
+    def _wait_timeout_s(self) -> float:
         """The end of a sync cannot wake `wait`, so the loop polls, less often as a sync lasts."""
         if not self._syncs:
             return _TICK_S
         return min(max((time.monotonic() - self._sync_began) / 4, _SYNC_POLL_S), _TICK_S)
 
     def _is_finished(self) -> bool:
-        return not self.roster.count_of(Trial.PENDING, Trial.PAUSED) and self.is_exhausted
+        return not self.trials.count_of(Trial.PENDING, Trial.PAUSED) and self.is_exhausted
 
     def _tick(self, now: float) -> None:
-        self._ticked_at, self._has_news = now, True
-        self.pool.refresh()
+        self._ticked_at, self._has_changes = now, True
+        self.actors.refresh()
         for attempt in list(self._attempts.values()):
-            if now - attempt.started > _MISPLACED_AFTER_S and self.pool.is_misplaced(attempt.seat):
+            if now - attempt.started > _MISPLACED_AFTER_S and self.actors.is_misplaced(
+                attempt.tracked
+            ):
                 attempt.abandon(Trial.PENDING)
             else:
                 attempt.check_deadline(now)
         if self._attempts:
             self._busy_at = now
-        elif now - self._busy_at > _IDLE_WARNING_S and not self.roster.count_of(Trial.PENDING):
-            paused = self.roster.count_of(Trial.PAUSED)
+        elif now - self._busy_at > _IDLE_WARNING_S and not self.trials.count_of(Trial.PENDING):
+            paused = self.trials.count_of(Trial.PAUSED)
             self.warn_once(
                 f"No trial has run for {_IDLE_WARNING_S:g} s, because the searcher's suggest() "
                 f"gives None, and the scheduler resumes none of {paused} paused trials. A searcher "
                 "that has no more must return Searcher.FINISHED."
             )
-        self.audience.tick(self._describe, now)
-        for bulletin in self._bulletins.values():
-            bulletin.tick(now)
+        self.callbacks.tick(self._describe, now)
+        for exporter in self._exporters.values():
+            exporter.tick(now)
 
     def _describe(self) -> list[str]:
-        return [self.pool.ledger.describe_use(), self.scheduler.debug_string()]
+        return [self.actors.resources.describe_use(), self.scheduler.debug_string()]
 
-    def _fill(self) -> None:
+    def _start_trials(self) -> None:
         self.expects_more = True
         deadline = time.monotonic() + _TICK_S
         while len(self._attempts) < self._limit and not self._is_ending:
@@ -246,26 +262,28 @@ class Controller:
             else:
                 self._check_progress()
                 break
-        self._has_news = False
-        self.pool.close_idle()
+        self._has_changes = False
+        self.actors.close_idle()
 
     def _wants_lookahead(self) -> bool:
         lookahead = self.scheduler._lookahead
-        if lookahead and any(plan.suggestions.total is None for plan in self.plans):
+        if lookahead and any(
+            experiment.suggestions.total is None for experiment in self.experiments
+        ):
             lookahead = min(lookahead, _ENDLESS_LOOKAHEAD)
-        return self.roster.count_of(Trial.PENDING, Trial.PAUSED) < lookahead
+        return self.trials.count_of(Trial.PENDING, Trial.PAUSED) < lookahead
 
     def _may_have_room(self) -> bool:
-        """A searcher is asked as late as can be, so that it knows the most."""
-        if self.roster.count_of(Trial.PENDING) > self.scheduler._lookahead:
+        """Return whether to make a new trial. Asking the searcher late gives it more results."""
+        if self.trials.count_of(Trial.PENDING) > self.scheduler._lookahead:
             self.expects_more = False
             return False
         needs = self._last_needs
-        return needs is None or not self._attempts or self.pool.has_room(needs)
+        return needs is None or not self._attempts or self.actors.has_room(needs)
 
     def _check_progress(self) -> None:
-        waiting = self.roster.count_of(Trial.PENDING, Trial.PAUSED)
-        has_enough = self.roster.count_of(Trial.PENDING) > self.scheduler._lookahead
+        waiting = self.trials.count_of(Trial.PENDING, Trial.PAUSED)
+        has_enough = self.trials.count_of(Trial.PENDING) > self.scheduler._lookahead
         if waiting and not self._attempts and (has_enough or self.is_exhausted):
             raise TuneError(
                 f"Nothing runs, and {type(self.scheduler).__name__}.choose_trial_to_run() picks "
@@ -273,11 +291,10 @@ class Controller:
             )
 
     def _add_trial(self) -> None:
-        for plan in sorted(self.plans, key=lambda plan: len(plan.trials)):
-            if (trial := plan.new_trial()) is not None:
+        for experiment in sorted(self.experiments, key=lambda experiment: len(experiment.trials)):
+            if (trial := experiment.new_trial()) is not None:
                 self.commit()
-                plan.adopt(trial)
-                self.scheduler.on_trial_add(self, trial)
+                self.adopt(experiment, trial)
                 return
         self.expects_more = False
 
@@ -285,21 +302,26 @@ class Controller:
         """Return False if the trial has to wait."""
         if trial.status not in (Trial.PENDING, Trial.PAUSED):
             raise TuneError(f"The scheduler chose to run {trial}, which is {trial.status}.")
-        if trial in self._attempts:  # Its last actor is still cleaning up.
+        if trial in self._attempts:  # The trial's previous actor is still cleaning up.
             return False
-        needs = self._last_needs = trial._plan.needs_of(trial)
-        seat = self.pool.take(trial._plan, needs)
-        if seat is None:
-            return not self.pool.ledger.can_ever_hold(needs) and self._refuse(trial, needs)
+        needs = self._last_needs = self.needs_of(trial)
+        tracked = self.actors.take(self._experiment_of[trial], needs)
+        if tracked is None:
+            return not self.actors.resources.can_ever_hold(needs) and self._fail_misfit(
+                trial, needs
+            )
         self._have_fitted.add(needs)
         self.set_status(trial, Trial.RUNNING)
-        self._attempts[trial] = Attempt(self, trial, seat)
+        self._attempts[trial] = Attempt(trial, tracked, self, self.actors, self.callbacks)
         self._attempts[trial].begin()
         return True
 
-    def _refuse(self, trial: Trial, needs: PlacementGroupFactory) -> bool:
-        """Fail a trial that cannot fit, unless a node that held its like may yet be replaced."""
-        misfit = self.pool.ledger.describe_misfit(needs)
+    def _fail_misfit(self, trial: Trial, needs: PlacementGroupFactory) -> bool:
+        """Fail a trial that no node can hold, and return True.
+
+        If the same request has fitted before, a node was lost: return False, to wait for another.
+        """
+        misfit = self.actors.resources.describe_misfit(needs)
         if needs in self._have_fitted:
             if time.monotonic() - self._busy_at > _NODE_WAIT_S:
                 raise TuneError(f"The trial {trial} {misfit} Then call Tuner.restore().")
@@ -307,14 +329,14 @@ class Controller:
                 f"A node is gone, and a trial {misfit} Tune waits {_NODE_WAIT_S:g} s for that."
             )
             return False
-        plan = trial._plan
-        advice = plan.trainable.resource_help(trial.config) if plan.is_class else ""
+        experiment = self._experiment_of[trial]
+        advice = experiment.trainable.resource_help(trial.config) if experiment.is_class else ""
         error = TuneError(f"The trial {trial} {misfit} {advice}".rstrip())
         trial.num_failures += 1
-        self.report_failure(trial, error, str(error), Logs(trial).add_error(str(error)))
+        self.report_failure(trial, error, str(error), TrialLogs(trial).add_error(str(error)))
         self.set_status(trial, Trial.ERROR, error)
         self.commit()
-        self.call("on_trial_error", trial=trial)
+        self.callbacks.call("on_trial_error", trial=trial)
         return True
 
     def _suspend_all(self) -> None:
@@ -322,11 +344,11 @@ class Controller:
         for attempt in self._attempts.values():
             attempt.end(Trial.PENDING)
 
-    def _stop_all(self, plan: Plan, reason: str) -> None:
-        plan.is_stopped = True
-        self.audience.say(f"The experiment {plan.name} stops, since {reason}.")
-        for trial in self.roster.live():
-            if trial._plan is plan:
+    def _stop_all(self, experiment: ExperimentState, reason: str) -> None:
+        experiment.is_stopped = True
+        self.callbacks.say(f"The experiment {experiment.name} stops, since {reason}.")
+        for trial in self.trials.live():
+            if self._experiment_of[trial] is experiment:
                 self.stop_trial(trial)
 
     def _release_actors(self) -> None:
@@ -334,36 +356,44 @@ class Controller:
         self._syncs.clear()
         with suppress(raylite.exceptions.RayError):
             while self._attempts:
-                self.pool.kill(self._attempts.popitem()[1].seat)
-            self.pool.close()
+                self.actors.kill(self._attempts.popitem()[1].tracked)
+            self.actors.close()
 
     # For attempts, and for the replay of a journal.
 
     def commit(self) -> None:
-        for plan in self.plans:
-            if hasattr(plan, "record"):
-                plan.record.commit()
+        for experiment in self.experiments:
+            if hasattr(experiment, "recorder"):
+                experiment.recorder.commit()
+
+    def adopt(
+        self, experiment: ExperimentState, trial: Trial, replayed: Event | None = None
+    ) -> None:
+        """Tell the searcher and the scheduler of a trial that is in the journal."""
+        self._experiment_of[trial] = experiment
+        experiment.adopt(trial, replayed)
+        self.scheduler.on_trial_add(self, trial)
 
     def await_sync(self, sync: futures.Future[None], attempt: Attempt) -> None:
         self._syncs[sync], self._sync_began = attempt, time.monotonic()
 
-    def judge(self, trial: Trial, result: dict[str, Any], event: Event) -> None:
-        """Show a result to the stopper, the searcher and the scheduler, and do as they say."""
-        plan = trial._plan
-        self._bulletins[plan].note_result(trial, result)
-        is_last = plan.stopper(trial.trial_id, result) or result[keys.DONE]
+    def process_result(self, trial: Trial, result: dict[str, Any], event: Event) -> None:
+        """Show a result to the stopper, the searcher and the scheduler, and apply the decision."""
+        experiment = self._experiment_of[trial]
+        self._exporters[experiment].note_result(trial, result)
+        is_last = experiment.stopper(trial.trial_id, result) or result[keys.DONE]
         if event.get("is_last") if self.is_replaying else is_last:
             event["is_last"] = True
             self.stop_trial(trial)
             return
         flat = flatten_dict(result)
         if self._metric is not None and self._metric not in flat and not self.is_replaying:
-            metric, self._metric = self._metric, None  # Once is enough.
-            self.warn(
+            metric, self._metric = self._metric, None  # Warn only once.
+            self.callbacks.warn(
                 f"A result of {trial} lacks the metric {metric!r}, so it ranks last. "
                 f"{suggest(metric, flat.keys() - keys.AUTO_RESULT_KEYS)}"
             )
-        plan.suggestions.on_result(trial, flat)
+        experiment.suggestions.on_result(trial, flat)
         decision = self.scheduler.on_trial_result(self, trial, flat)
         if decision == TrialScheduler.STOP:
             self.stop_trial(trial)
@@ -377,14 +407,15 @@ class Controller:
 
     def set_status(self, trial: Trial, status: str, error: BaseException | None = None) -> None:
         previous = trial.status
-        trial._plan.record.set_status(trial, status, error)
-        self.spread_status(trial, previous)
+        self._experiment_of[trial].recorder.set_status(trial, status, error)
+        self.notify_status(trial, previous)
 
-    def spread_status(self, trial: Trial, previous: str) -> None:
-        self._has_news = True
-        self._bulletins[trial._plan].note_status(trial, previous)
+    def notify_status(self, trial: Trial, previous: str) -> None:
+        self._has_changes = True
+        experiment = self._experiment_of[trial]
+        self._exporters[experiment].note_status(trial, previous)
         if trial.is_finished():
-            trial._plan.suggestions.on_end(trial)
+            experiment.suggestions.on_end(trial)
         if trial.status == Trial.ERROR:
             self.scheduler.on_trial_error(self, trial)
         elif trial.status == Trial.TERMINATED and previous == Trial.RUNNING:
@@ -403,15 +434,15 @@ class Controller:
         is_lost: bool = False,
         will_retry: bool = False,
     ) -> None:
-        self.audience.show_failure(trial, text, path, is_lost, will_retry)
-        fail_fast = trial._plan.failures.fail_fast
+        self.callbacks.show_failure(trial, text, path, is_lost, will_retry)
+        fail_fast = self._experiment_of[trial].failures.fail_fast
         if fail_fast and not will_retry and not self._is_ending:
             self._suspend_all()
             self._error_to_raise = None if fail_fast is True else error
 
     def forget(self, attempt: Attempt) -> None:
         del self._attempts[attempt.trial]
-        self._has_news, self._busy_at = True, time.monotonic()
+        self._has_changes, self._busy_at = True, time.monotonic()
 
 
 def _scheduler(given: Any, metric: str | None, mode: str | None) -> TrialScheduler:

@@ -2,7 +2,7 @@
 
 After the header, each line is a JSON list of events that took effect together. A line counts only
 once its newline is written, so a driver that is killed at any moment leaves a consistent prefix.
-A power cut may also leave zeros for blocks that were not synced. The journal ends before the first.
+A power cut may also leave zeros for unsynced blocks. The journal ends before a line with a zero.
 """
 
 from __future__ import annotations
@@ -19,15 +19,16 @@ from itertools import takewhile
 from typing import Any
 
 from raylite._base import durable
-from raylite.tune import _disk
-from raylite.tune._values import to_json
+from raylite._training import storage
+from raylite._training.values import to_json
+from raylite.tune._trial_folder import TO_RESTORE
 from raylite.tune.error import TuneError
 
 FILE_NAME = "journal.jsonl"
 VERSION = 1
 _FORMAT = "raylite-tune"
 _STATUSES = "PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"
-# What readers rely on, by kind of event.
+# The fields that readers rely on, and their types, by kind of event.
 _FIELDS: dict[str, dict[str, Any]] = {
     "start": {"trainable": str, "metric": object, "mode": object, "seed": object, "prefix": str},
     "trial": {
@@ -87,7 +88,7 @@ class Journal:
         self.path = os.path.join(folder, FILE_NAME)
         self._file = self._lock = -1
         try:
-            with _disk.writing(folder):
+            with storage.writing(folder):
                 os.makedirs(folder, exist_ok=True)
             self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
@@ -111,22 +112,22 @@ class Journal:
         if not os.path.exists(self.path):
             return None
         path = self._spare_path()
-        with _disk.writing(self._folder):
+        with storage.writing(self._folder):
             os.rename(self.path, path)
-            durable.sync([self._folder])  # Before its settings are replaced.
+            durable.sync([self._folder])  # Before the earlier settings.pkl is replaced.
         return path
 
     def create(self, first: Event) -> None:
         header = {"format": _FORMAT, "version": VERSION}
-        with _disk.writing(self._folder):
-            with _disk.replacing(self.path) as file:
+        with storage.writing(self._folder):
+            with storage.replacing(self.path) as file:
                 file.write(f"{to_json(header)}\n{to_json([first])}\n".encode())
             durable.sync(durable.parents(self._folder))
         self._file = os.open(self.path, os.O_RDWR | os.O_APPEND)
 
     def reopen(self) -> None:
         """Cut off what `read` leaves out, and append from there."""
-        with _disk.writing(self._folder, _disk.TO_RESTORE), open(self.path, "r+b") as file:
+        with storage.writing(self._folder, TO_RESTORE), open(self.path, "r+b") as file:
             end = sum(map(len, takewhile(_is_whole, file)))
             if file.readline():  # Zeros in the middle may also be a fault of the disk.
                 copy = shutil.copyfile(self.path, self._spare_path())
@@ -136,13 +137,14 @@ class Journal:
                     stacklevel=1,
                 )
             file.truncate(end)
-            durable.sync([self.path])  # Or else what is cut off could return between new lines.
+            # Without this sync, a power cut could bring the old tail back between new lines.
+            durable.sync([self.path])
         self._file = os.open(self.path, os.O_RDWR | os.O_APPEND)
 
     def append(self, events: list[Event]) -> None:
         data = memoryview(f"{to_json(events)}\n".encode())
         try:
-            with _disk.writing(self._folder, _disk.TO_RESTORE):
+            with storage.writing(self._folder, TO_RESTORE):
                 while data:
                     data = data[os.write(self._file, data) :]
         except BaseException:

@@ -1,7 +1,7 @@
 """The files that the driver keeps in a trial's folder.
 
-None stays open, so a thousand trials at once need no thousand descriptors. They are written before
-the journal, and synced in groups. A restore makes those that may be incomplete again from it.
+No file stays open, so a thousand running trials need no descriptors. The files are written before
+the journal, and synced in groups. A restore rebuilds any that may be incomplete from the journal.
 """
 
 from __future__ import annotations
@@ -14,22 +14,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from raylite.tune import _disk, _tensorboard
+from raylite._training import storage
+from raylite._training.values import flatten_dict, to_json
+from raylite.tune import _tensorboard
 from raylite.tune import result as keys
-from raylite.tune._parcels import EVENTS_FILE_SUFFIX
-from raylite.tune._values import flatten_dict, to_json
+from raylite.tune._trial_folder import EVENTS_FILE_SUFFIX, TO_RESTORE
 from raylite.tune.trial import Trial, _read_results
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _EVENTS_FILE = f"events.out.tfevents.0{EVENTS_FILE_SUFFIX}"
 
 
-class Logs:
+class TrialLogs:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._prefix = os.path.join(trial.path, "")
-        self._batches = trial._plan.syncer.logs
-        self._folders = trial.path, trial._plan.folder
         self._columns: dict[str, None] | None = None
         if not trial.last_result:
             self._columns = {}
@@ -59,7 +58,7 @@ class Logs:
         return self._prefix + keys.EXPR_ERROR_FILE
 
     def repair_error(self) -> None:
-        """Write a failed trial's error again, if a power cut has left none."""
+        """Write a failed trial's error.txt again, if a power cut has left that incomplete."""
         with suppress(FileNotFoundError), open(self._prefix + keys.EXPR_ERROR_FILE, "rb") as file:
             if (text := file.read()).endswith(b"\n\n") and not text.startswith(b"\0"):
                 return
@@ -80,7 +79,7 @@ class Logs:
             self._write(_EVENTS_FILE, b"".join(events))
 
     def _make_folder(self) -> None:
-        with _disk.writing(self._trial.path, _disk.TO_RESTORE):
+        with storage.writing(self._trial.path, TO_RESTORE):
             os.makedirs(self._trial.path, exist_ok=True)
 
     def _read_columns(self) -> dict[str, None]:
@@ -93,12 +92,11 @@ class Logs:
 
     def _write(self, name: str, content: str | bytes, mode: int = os.O_APPEND) -> None:
         data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-        write(self._prefix + name, data, mode)
-        self._batches.add(self._prefix + name, *self._folders)
+        write(self._trial, self._prefix + name, data, mode)
 
 
-def write(path: str, data: bytes, mode: int = os.O_APPEND) -> None:
-    """Write a log in an experiment's folder."""
+def write(trial: Trial, path: str, data: bytes, mode: int = os.O_APPEND) -> None:
+    """Write a log in a trial's folder or its experiment's, and queue the log for syncing."""
     try:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
         try:
@@ -107,8 +105,10 @@ def write(path: str, data: bytes, mode: int = os.O_APPEND) -> None:
         finally:
             os.close(fd)
     except OSError:
-        with _disk.writing(os.path.dirname(path), _disk.TO_RESTORE):  # Only now, to save time.
+        # Entering this context only after an error keeps its cost off every write.
+        with storage.writing(os.path.dirname(path), TO_RESTORE):
             raise
+    trial._log_sync.add(path, trial.path, os.path.dirname(trial.path))
 
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:

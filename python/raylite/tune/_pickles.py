@@ -1,4 +1,4 @@
-"""What JSON cannot hold: settings, unusual values and errors."""
+"""Pickles what the journal's JSON cannot hold: settings, unusual values and errors."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import warnings
 from typing import Any
 
 from raylite import ObjectRef
-from raylite._core.serialization import cloudpickling, stable_names
+from raylite._training import storage
+from raylite._training.values import is_plain
 from raylite.actor import ActorHandle
-from raylite.tune import _disk
-from raylite.tune._values import is_plain
 from raylite.tune.error import TuneError
 from raylite.tune.search import _space
+from raylite.util import pickling
 
 _SETTINGS_FILE = "settings.pkl"
 
@@ -25,8 +25,11 @@ class Expired:
 
 
 class Codec:
-    """Pickles values as text. An object of the search space is named, not copied: it may be large,
-    and `Tuner.restore` may be given a new one."""
+    """Pickles values as text.
+
+    An object of the search space is stored by its path in the space, because the object may be
+    large, and `Tuner.restore` may be given a new one.
+    """
 
     def __init__(self, space: dict[str, Any]) -> None:
         found = [(path, value) for path, value in _space.constants(space) if not is_plain(value)]
@@ -34,7 +37,7 @@ class Codec:
         self._names = {id(value): name for name, value in self._constants.items()}
 
     def encode(self, value: Any) -> str | None:
-        """Return None if it cannot be pickled."""
+        """Return None if the value cannot be pickled."""
         try:
             return base64.b64encode(_dumps(value, self._names)).decode()
         except Exception:
@@ -45,7 +48,7 @@ class Codec:
 
 
 def save_settings(folder: str, settings: dict[str, Any]) -> None:
-    """Each is pickled by itself, so that one that fails costs only itself."""
+    """Pickle each setting by itself, so that one that cannot be pickled loses no others."""
     pickled: dict[str, bytes | str] = {}
     for name, value in settings.items():
         try:
@@ -57,7 +60,7 @@ def save_settings(folder: str, settings: dict[str, Any]) -> None:
                 f"have to be given {name} again.",
                 stacklevel=1,
             )
-    with _disk.writing(folder), _disk.replacing(os.path.join(folder, _SETTINGS_FILE)) as file:
+    with storage.writing(folder), storage.replacing(os.path.join(folder, _SETTINGS_FILE)) as file:
         pickle.dump(pickled, file, 5)
 
 
@@ -75,7 +78,7 @@ def load_setting(folder: str, name: str) -> Any:
         ) from error
 
 
-class _Pickler(cloudpickling.Pickler):
+class _Pickler(pickling.Pickler):
     names: dict[int, str]
 
     def persistent_id(self, value: Any) -> str | None:
@@ -83,7 +86,7 @@ class _Pickler(cloudpickling.Pickler):
         return "" if name is None and isinstance(value, (ObjectRef, ActorHandle)) else name
 
 
-class _Unpickler(stable_names.Unpickler):
+class _Unpickler(pickling.Unpickler):
     constants: dict[str, Any]
 
     def persistent_load(self, name: str) -> Any:

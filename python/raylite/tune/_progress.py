@@ -17,7 +17,7 @@ _COUNTERS = keys.TRAINING_ITERATION, keys.TIME_TOTAL_S, keys.TIMESTEPS_TOTAL, ke
 
 
 def counters_in(result: dict[str, Any]) -> dict[str, Any]:
-    """Return what a trial needs of a result to count on from there."""
+    """Return the counters in a result, from which a resumed trial continues."""
     return {name: result[name] for name in _COUNTERS if type(result.get(name)) in (int, float)}
 
 

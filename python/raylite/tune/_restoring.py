@@ -1,7 +1,7 @@
 """Brings a run back to where its journal ends.
 
-The scheduler and the stopper are shown the same events again, with their decisions ignored: what
-they decided is in the journal too. So they need no saved state of their own.
+The scheduler and the stopper are shown the same events again, so they need no saved state of their
+own. Their decisions are ignored then, since the journal has the original ones.
 """
 
 from __future__ import annotations
@@ -10,90 +10,112 @@ import math
 import os
 import shutil
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from raylite._base import durable
-from raylite.tune import _disk, _journal
+from raylite._training import storage
+from raylite.tune import _journal
 from raylite.tune import result as keys
 from raylite.tune._config import ResumeConfig
-from raylite.tune._logs import Logs
-from raylite.tune._plan import Plan
-from raylite.tune._record import replay
+from raylite.tune._experiment_state import ExperimentState
+from raylite.tune._journal import Event
+from raylite.tune._logs import TrialLogs
+from raylite.tune._recorder import replay
+from raylite.tune._trial_folder import TO_RESTORE
 from raylite.tune.error import TuneError
-from raylite.tune.trial import Trial
+from raylite.tune.trial import Trial, _TrialList
 
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
-
-_Way = ResumeConfig.ResumeType
+_ResumeType = ResumeConfig.ResumeType
 _History = dict[Trial, list[tuple[float, dict[str, Any]]]]
 
 
-def restore(controller: Controller, plan: Plan, resume: ResumeConfig) -> None:
-    plan.check_space_is_usable()
-    with _disk.writing(plan.folder, _disk.TO_RESTORE):
+class ReplayTarget(Protocol):
+    """What a restore needs of the driver's loop."""
+
+    trials: _TrialList
+    is_replaying: bool
+
+    def adopt(self, experiment: ExperimentState, trial: Trial, replayed: Event) -> None: ...
+
+    def process_result(self, trial: Trial, result: dict[str, Any], event: Event) -> None: ...
+
+    def set_status(self, trial: Trial, status: str) -> None: ...
+
+    def notify_status(self, trial: Trial, previous: str) -> None: ...
+
+
+def restore(controller: ReplayTarget, experiment: ExperimentState, resume: ResumeConfig) -> None:
+    experiment.check_space_is_usable()
+    with storage.writing(experiment.folder, TO_RESTORE):
         # The replay deletes checkpoints, and a killed driver may have left their events unsynced.
-        durable.sync([os.path.join(plan.folder, _journal.FILE_NAME)])
+        durable.sync([os.path.join(experiment.folder, _journal.FILE_NAME)])
     controller.is_replaying = True
-    histories, inexact = _replay(controller, plan)
+    histories, inexact = _replay(controller, experiment)
     controller.is_replaying = False
-    plan.suggestions.end_replay(len(plan.trials))
+    experiment.suggestions.end_replay(len(experiment.trials))
 
     ways = {Trial.TERMINATED: resume.finished, Trial.ERROR: resume.errored}
-    chosen = {trial: _Way(ways.get(trial.status, resume.unfinished)) for trial in plan.trials}
+    chosen = {
+        trial: _ResumeType(ways.get(trial.status, resume.unfinished)) for trial in experiment.trials
+    }
     for trial in inexact:
-        if chosen[trial] != _Way.SKIP:
+        if chosen[trial] != _ResumeType.SKIP:
             raise TuneError(
                 f"The config of {trial} cannot be unpickled, since it has an object whose class "
                 "or place in param_space has changed. Restore with the same code and param_space."
             )
     for trial, history in histories.items():
-        Logs(trial).rewrite(history)
+        TrialLogs(trial).rewrite(history)
         if trial.status == Trial.ERROR:
-            Logs(trial).repair_error()
-    plan.syncer.logs.flush()  # The next restore trusts the logs from before a `resume`.
-    plan.continue_journal()
+            TrialLogs(trial).repair_error()
+    experiment.syncer.logs.flush()  # The next restore trusts the logs from before a `resume`.
+    experiment.continue_journal()
     for trial, way in chosen.items():
-        if way == _Way.SKIP:
+        if way == _ResumeType.SKIP:
             if not trial.is_finished():
                 controller.set_status(trial, Trial.TERMINATED)
             continue
-        if way == _Way.RESTART:
-            plan.record.restart(trial)
+        if way == _ResumeType.RESTART:
+            experiment.recorder.restart(trial)
         if trial.is_finished():
             trial.num_failures = 0
-        if trial.status != Trial.PENDING and (trial.status != Trial.PAUSED or way == _Way.RESTART):
+        if trial.status != Trial.PENDING and (
+            trial.status != Trial.PAUSED or way == _ResumeType.RESTART
+        ):
             controller.set_status(trial, Trial.PENDING)
-    plan.record.commit()
+    experiment.recorder.commit()
     for trial, way in chosen.items():
-        if way == _Way.RESTART:
-            Logs(trial).rewrite([])
+        if way == _ResumeType.RESTART:
+            TrialLogs(trial).rewrite([])
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(trial.path, keys.EXPR_ERROR_FILE))
-    if resume.unfinished == _Way.SKIP:
-        plan.is_stopped = True
+    if resume.unfinished == _ResumeType.SKIP:
+        experiment.is_stopped = True
 
 
-def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
+def _replay(controller: ReplayTarget, experiment: ExperimentState) -> tuple[_History, set[Trial]]:
     """Return the results of each trial whose logs may be incomplete, and the trials whose configs
     are not exact."""
     histories: _History = {}
-    unsynced: dict[Trial, float] = {}  # When each finished, if its logs may not be on the disk.
+    unsynced: dict[Trial, float] = {}  # End times of the trials whose logs may be unsynced.
     inexact = set()
     previous_time = 0.0
-    for event, trial in replay(plan.folder, controller.roster, plan.codec):
+    for event, trial in replay(experiment.folder, controller.trials, experiment.codec):
         kind = event["event"]
         if kind not in ("start", "resume"):
-            plan.started -= max(event["time"] - previous_time, 0)  # The time budget goes on.
+            experiment.started -= max(
+                event["time"] - previous_time, 0
+            )  # Earlier runs count against the budget.
         previous_time = event["time"]
         if kind == "start":
-            if event["trainable"] != plan.trainable_name:
+            if event["trainable"] != experiment.trainable_name:
                 raise ValueError(
-                    f"The experiment in {plan.folder} ran {event['trainable']}, not "
-                    f"{plan.trainable_name}. Pass the same trainable, or start a new experiment."
+                    f"The experiment in {experiment.folder} ran {event['trainable']}, not "
+                    f"{experiment.trainable_name}. Pass the same trainable, or start a new "
+                    "experiment."
                 )
-            plan.take_start(event)
-            plan.suggestions.begin_replay()
+            experiment.apply_start_event(event)
+            experiment.suggestions.begin_replay()
         elif kind in ("synced", "resume", "end"):
             before = event["before"] if kind == "synced" else math.inf
             for each in [each for each, ended in unsynced.items() if ended < before]:
@@ -105,11 +127,10 @@ def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
         if kind in ("trial", "config") and event.get("is_inexact"):
             inexact.add(trial)
         if kind == "trial":
-            plan.adopt(trial, event)
-            controller.scheduler.on_trial_add(controller, trial)
+            controller.adopt(experiment, trial, event)
             histories[trial] = []
         elif kind == "checkpoint":
-            for name in event["dropped"]:  # The driver may have been killed before it deleted them.
+            for name in event["dropped"]:  # A killed driver may have left these folders.
                 shutil.rmtree(os.path.join(trial.path, name), ignore_errors=True)
         elif kind == "restart":
             histories[trial] = []
@@ -117,9 +138,11 @@ def _replay(controller: Controller, plan: Plan) -> tuple[_History, set[Trial]]:
             result = dict(trial.last_result)
             if trial in histories:
                 histories[trial].append((event["time"], result))
-            controller.judge(trial, {**result, keys.DONE: event.get("is_last", False)}, event)
+            controller.process_result(
+                trial, {**result, keys.DONE: event.get("is_last", False)}, event
+            )
         elif kind == "status":
-            controller.spread_status(trial, event["previous"])
+            controller.notify_status(trial, event["previous"])
             if trial.is_finished():
                 unsynced[trial] = event["time"]
     suspects = [trial for trial in histories if trial in unsynced or not trial.is_finished()]

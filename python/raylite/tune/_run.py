@@ -13,13 +13,13 @@ from raylite.tune.experiment import Experiment
 from raylite.tune.trial import Trial
 from raylite.tune.tuner import _run_all
 
-_Way = ResumeConfig.ResumeType
+_ResumeType = ResumeConfig.ResumeType
 _RESUME_SUFFIXES = {
     "": ResumeConfig(),
-    "ERRORED": ResumeConfig(errored=_Way.RESUME),
-    "RESTART_ERRORED": ResumeConfig(errored=_Way.RESTART),
-    "ERRORED_ONLY": ResumeConfig(unfinished=_Way.SKIP, errored=_Way.RESUME),
-    "RESTART_ERRORED_ONLY": ResumeConfig(unfinished=_Way.SKIP, errored=_Way.RESTART),
+    "ERRORED": ResumeConfig(errored=_ResumeType.RESUME),
+    "RESTART_ERRORED": ResumeConfig(errored=_ResumeType.RESTART),
+    "ERRORED_ONLY": ResumeConfig(unfinished=_ResumeType.SKIP, errored=_ResumeType.RESUME),
+    "RESTART_ERRORED_ONLY": ResumeConfig(unfinished=_ResumeType.SKIP, errored=_ResumeType.RESTART),
 }
 
 
@@ -80,7 +80,7 @@ def run(
         "max_concurrent_trials": max_concurrent_trials,
     }
     shown = {"verbose": verbose, "progress_reporter": progress_reporter, "callbacks": callbacks}
-    analysis = _run_all([each._request(tune, shown, fail_fast, how) for each in experiments])
+    analysis = _run_all([each._spec(tune, shown, fail_fast, how) for each in experiments])
     failed = [trial for trial in analysis.trials if trial.status == Trial.ERROR]
     if failed and raise_on_failed_trial:
         raise TuneError(
@@ -130,7 +130,7 @@ def run_experiments(
 
 
 def _how_to_resume(resume: Any, config: ResumeConfig | None) -> tuple[ResumeConfig | None, bool]:
-    """Return also whether the experiment may be a new one."""
+    """Return how to resume, if at all, and whether the experiment may be a new one."""
     if config is not None or not resume:
         return config, True
     when, _, suffix = ("LOCAL" if resume is True else str(resume)).partition("+")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._base.validators import require
-from raylite.tune._checkpoint import Checkpoint
+from raylite._training.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from raylite.tune.resources import PlacementGroupFactory
@@ -29,13 +29,15 @@ class Session:
     def __init__(self, info: TrialInfo, node_ip: str, driver_folder: str | None) -> None:
         self.info = info
         self.node_ip = node_ip
-        self.driver_folder = driver_folder  # The driver's working directory, if it is on this node.
+        self.driver_folder = driver_folder  # The driver's working directory, if on this node.
         self.checkpoint: Checkpoint | None = None
-        self.outgoing: str | None = None  # A folder whose copy, in the driver, is the checkpoint.
+        # The folder that `Trainable.save` need not sync, because the driver syncs a copy.
+        self.outgoing: str | None = None
         self.report: Callable[[dict[str, Any], Checkpoint | None], None] | None = None
-        # For adapters whose library does not tell them of its end. Both serve functions only.
+        # Two hooks for the LightGBM and MLflow adapters, which get no call when training ends.
+        # Only function trainables run them.
         self.before_report: Callable[[], None] = lambda: None  # Also called after the function.
-        self.at_end = ExitStack()  # Left in the function's thread, with its exception.
+        self.at_end = ExitStack()  # Exits in the function's thread, and sees its exception.
 
 
 current: Session | None = None
@@ -46,7 +48,7 @@ def report(
 ) -> None:
     """End an iteration of a function trainable. This returns once the result is in the journal.
 
-    If the trial is to stop or pause, it raises `SystemExit` instead. The checkpoint's folder may
+    If the trial is to stop or pause, the call raises `SystemExit`. The checkpoint's folder may
     be deleted afterwards. Metrics can also be given by name: `report(loss=0.1)`.
     """
     if metrics is not None:

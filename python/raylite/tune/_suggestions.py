@@ -1,4 +1,4 @@
-"""Where an experiment's configs come from, and how that goes on after a restore."""
+"""Gets an experiment's configs from its search algorithm, and resumes the search in a restore."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from typing import Any
 
 from raylite._base import durable
 from raylite._base.validators import require, show
-from raylite.tune import _disk
+from raylite._training import storage
+from raylite._training.values import as_plain, flatten_dict, merge_dicts, to_json
 from raylite.tune._config import TuneConfig
 from raylite.tune._journal import Event
-from raylite.tune._syncer import Batches
-from raylite.tune._values import as_plain, flatten_dict, merge_dicts, to_json
+from raylite.tune._syncer import SyncThread
+from raylite.tune._trial_folder import TO_RESTORE
 from raylite.tune.error import TuneError
 from raylite.tune.search import BasicVariantGenerator, Searcher, _space, create_searcher
 from raylite.tune.search.basic_variant import _Variants
@@ -52,7 +53,7 @@ class Suggestions:
         return config, {_space.name_of(path): _at(config, path) for path in self._paths}
 
     def on_added(self, number: int, trial: Trial, replayed: Event | None) -> None:
-        """The trial is in the journal."""
+        """Called once the trial is in the journal. In a restore, `replayed` is its event."""
 
     def on_result(self, trial: Trial, flat: dict[str, Any]) -> None:
         pass
@@ -70,10 +71,10 @@ class Suggestions:
 class SearcherSuggestions(Suggestions):
     """A `Searcher` cannot be made to repeat itself, so its state is saved after each suggestion.
 
-    The file is named by the count of trials, and written before the trial is journalled, with its
-    checksum. It is synced along with the journal, and only then are the earlier ones deleted. A
-    restore loads the latest that is whole, and tells it what came after. If a power cut has taken
-    the last ones, that includes asking again for their trials.
+    The state file is named by the count of trials, and is written before the trial's event, which
+    has the file's checksum. The file is synced along with the journal, and only then are earlier
+    files deleted. A restore loads the latest whole file, and gives the searcher the later results.
+    If a power cut took the newest files, the searcher is also asked again for their trials.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class SearcherSuggestions(Suggestions):
         config: TuneConfig,
         folder: str,
         seed: int,
-        batches: Batches,
+        sync_thread: SyncThread,
     ) -> None:
         self.total = None if config.num_samples < 0 else config.num_samples
         self._searcher = searcher
@@ -91,9 +92,10 @@ class SearcherSuggestions(Suggestions):
         self._seed = seed
         self._folder = folder
         self._awaited: set[str] = set()
-        self._batches = batches
-        self._outdated: list[str] = []  # The files that the next one replaces.
-        self._deferred: list[tuple[str, Callable[[], object]]] | None = None  # With trials' ids.
+        self._sync_thread = sync_thread
+        self._outdated: list[str] = []  # The state files that the next save replaces.
+        # During a replay: trial ids, each with a call to make once the searcher's state is loaded.
+        self._deferred: list[tuple[str, Callable[[], object]]] | None = None
         self._counts_on_disk: set[int] = set()
         self._whole_count = 0
         self._unknown: set[str] = set()  # Trials that the searcher did not suggest again.
@@ -123,7 +125,7 @@ class SearcherSuggestions(Suggestions):
             return None
         self._save(number + 1)
         flat = flatten_dict(suggestion)
-        # Paths that lead through lists are beyond a merge.
+        # `merge_dicts` does not enter lists, so the space's variables are set by their paths.
         paths = {_space.name_of(path): path for path, _ in _space.variables(self._space)}
         placed = {path: flat[name] for name, path in paths.items() if name in flat}
         config = _space.replaced(self._space, placed)
@@ -134,8 +136,8 @@ class SearcherSuggestions(Suggestions):
         self._awaited.add(trial.trial_id)
         count, path = number + 1, self._path(number + 1)
         if replayed is None:
-            self._batches.add(path, self._folder)
-            self._batches.remove_after_sync(self._outdated)
+            self._sync_thread.add(path, self._folder)
+            self._sync_thread.remove_after_sync(self._outdated)
             self._outdated = [path]
             return
         assert self._deferred is not None
@@ -146,7 +148,7 @@ class SearcherSuggestions(Suggestions):
             if replayed.get("searcher_crc32") in (None, _checksum(path)):
                 self._whole_count = count
                 self._deferred.clear()
-        elif not self._whole_count:  # Only what follows a whole file is ever told.
+        elif not self._whole_count:  # With no whole file yet, no call will be replayed.
             self._deferred.clear()
 
     def on_result(self, trial: Trial, flat: dict[str, Any]) -> None:
@@ -168,7 +170,7 @@ class SearcherSuggestions(Suggestions):
 
     def end_replay(self, count: int) -> None:
         deferred, self._deferred = self._deferred or [], None
-        for ahead in self._counts_on_disk:  # Their trials never reached the journal.
+        for ahead in self._counts_on_disk:  # State files of trials that never reached the journal.
             with suppress(OSError):
                 os.unlink(self._path(ahead))
         if not count:
@@ -221,9 +223,9 @@ class SearcherSuggestions(Suggestions):
             return
         path = self._path(count)
         try:
-            with _disk.writing(self._folder, _disk.TO_RESTORE):
+            with storage.writing(self._folder, TO_RESTORE):
                 self._searcher.save(path)
-                if not self._has_whole_file:  # From here on, the disk always has one.
+                if not self._has_whole_file:  # From here on, the disk always has a whole file.
                     durable.sync([path, self._folder])
         except OSError:
             raise

@@ -1,6 +1,6 @@
 """Syncs an experiment's folder in threads, so that the driver's loop does not wait for the disk.
 
-The journal has a thread to itself, so that no large file delays it. The trials' logs share another.
+The journal has its own thread, so that no large file delays its sync. Trials' logs share another.
 Checkpoints are synced as they arrive, side by side.
 """
 
@@ -17,8 +17,8 @@ from itertools import chain
 from typing import Any
 
 from raylite._base import durable
-from raylite.tune import _disk
-from raylite.tune._parcels import is_written_by_tune
+from raylite._training import storage
+from raylite.tune._trial_folder import TO_RESTORE, is_written_by_tune
 
 _EVERY_S = 0.5
 _POOL_THREADS = 16
@@ -28,12 +28,12 @@ class Syncer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._pool = ThreadPoolExecutor(_POOL_THREADS, "tune-sync")
-        self.journal = Batches(folder, lambda path: self._pool.submit(_remove, path))
-        self.logs = Batches(folder, _remove)
+        self.journal = SyncThread(folder, lambda path: self._pool.submit(_remove, path))
+        self.logs = SyncThread(folder, _remove)
 
     def submit(self, write: Callable[..., None], *arguments: Any) -> Future[None]:
-        """Run something that waits for the disk."""
-        return self._pool.submit(_disk.writing(self._folder, _disk.TO_RESTORE)(write), *arguments)
+        """Run `write(*arguments)`, which waits for the disk, in the thread pool."""
+        return self._pool.submit(storage.writing(self._folder, TO_RESTORE)(write), *arguments)
 
     def check(self) -> None:
         """Raise the error of a sync that has failed."""
@@ -48,10 +48,10 @@ class Syncer:
             self.journal.close()
 
 
-class Batches:
+class SyncThread:
     """A thread that syncs the paths that have changed, twice a second.
 
-    After a failed sync it does nothing more, since a second one could succeed with the data lost.
+    The thread ends at a failed sync, since a second sync could succeed with the data lost.
     """
 
     def __init__(self, folder: str, remove: Callable[[str], object]) -> None:
@@ -79,7 +79,7 @@ class Batches:
             self._trial_folders.add(trial_folder)
 
     def remove_after_sync(self, paths: list[str]) -> None:
-        """Delete these once all that has been added so far is on the disk."""
+        """Delete these paths once every path that was added so far is on the disk."""
         with self._adding:
             self._outdated.update(paths)
 
@@ -94,9 +94,11 @@ class Batches:
                 started = time.time()
                 paths, folders, outdated = self._paths, self._trial_folders, self._outdated
                 self._paths, self._trial_folders, self._outdated = set(), set(), set()
-            own_files = (path for each in folders for path in _disk.tree(each, is_written_by_tune))
+            own_files = (
+                path for each in folders for path in storage.tree(each, is_written_by_tune)
+            )
             try:
-                with _disk.writing(self._folder, _disk.TO_RESTORE):
+                with storage.writing(self._folder, TO_RESTORE):
                     durable.sync(chain(paths - outdated, own_files))
             except BaseException as error:
                 self.error = error
@@ -112,7 +114,7 @@ class Batches:
         self.flush()
 
     def _run(self) -> None:
-        with suppress(BaseException):  # `flush` keeps it in `error`.
+        with suppress(BaseException):  # `flush` keeps the exception in `self.error`.
             while not self._is_closed:
                 self._is_due.wait(_EVERY_S)
                 self._is_due.clear()

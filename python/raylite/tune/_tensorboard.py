@@ -1,7 +1,8 @@
 """Scalars in TensorBoard's file format: `Event` protocol buffers, in checksummed records.
 
-tensorboardX starts a thread and a queue for each file, which costs as much as all the rest of a
-short trial. `TBXLoggerCallback` uses it to encode what this leaves out.
+Every trial gets this file, also on the base install, which lacks tensorboardX and protobuf. And
+tensorboardX imports PyTorch where that is installed, and starts a thread for each file. The costs
+are in docs/tune.md. `TBXLoggerCallback` uses tensorboardX for histograms and hyperparameters.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Trainables with something attached. The one that is given is left as it was."""
+"""Copies of a trainable with parameters or resources attached. The original is not changed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ONE_CPU = PlacementGroupFactory([{"CPU": 1}])
 def with_parameters(trainable: Any, **kwargs: Any) -> Any:
     """Pass more arguments to a function, or to a class's `setup`.
 
-    They are stored once for the experiment, and trials on a node share large arrays, read-only.
+    The arguments are stored once for the experiment. A node's trials share large arrays, read-only.
     """
     if is_class(trainable):
 
@@ -52,7 +52,7 @@ def with_resources(trainable: Any, resources: Any) -> Any:
 
 
 def fixed_needs(trainable: Any) -> PlacementGroupFactory | None:
-    """Return what every trial needs, unless that depends on its config."""
+    """Return the resources of every trial, or None if they depend on the trial's config."""
     given = getattr(trainable, _RESOURCES, None)
     if given is None and not is_class(trainable):
         return _ONE_CPU

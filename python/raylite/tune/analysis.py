@@ -8,14 +8,16 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from raylite._base.validators import suggest
+from raylite._training.checkpoint import Checkpoint
+from raylite._training.checks import check_mode
+from raylite._training.result import best_checkpoint
+from raylite._training.storage import local_path, refuse_filesystem
+from raylite._training.values import flatten_dict, number, score
 from raylite.tune import _journal, _pickles
 from raylite.tune import result as keys
-from raylite.tune._checkpoint import Checkpoint, local_path, refuse_filesystem
-from raylite.tune._config import check_mode
-from raylite.tune._record import replay
-from raylite.tune._values import flatten_dict, number, score
+from raylite.tune._recorder import replay
 from raylite.tune.error import TuneError
-from raylite.tune.trial import Trial, _read_results, _Roster, _Saved
+from raylite.tune.trial import Trial, _read_results, _TrialList
 from raylite.tune.utils import _optional
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ class ExperimentAnalysis:
         self, trial: Trial, metric: str | None = None, mode: str | None = None
     ) -> Checkpoint | None:
         metric, mode = self._goal(metric or self.default_metric or keys.TRAINING_ITERATION, mode)
-        return _best_checkpoint(trial._saved, metric, mode)
+        return best_checkpoint(trial._saved, metric, mode)
 
     def get_last_checkpoint(
         self, trial: Trial | None = None, metric: str = keys.TRAINING_ITERATION, mode: str = "max"
@@ -179,9 +181,9 @@ def _load(folder: str) -> tuple[list[Trial], dict[str, Any]]:
     space = {}
     with suppress(TuneError):  # Then the configs come from their JSON.
         space = _pickles.load_setting(folder, "param_space")
-    roster = _Roster()
-    events = replay(folder, roster, _pickles.Codec(space))
-    return roster, next(iter([event for event, _ in events if event["event"] == "start"]))
+    trials = _TrialList()
+    events = replay(folder, trials, _pickles.Codec(space))
+    return trials, next(iter([event for event, _ in events if event["event"] == "start"]))
 
 
 def _require_journal(folder: str) -> None:
@@ -193,12 +195,6 @@ def _require_journal(folder: str) -> None:
             f"{folder} has no {_journal.FILE_NAME}. Pass an experiment's own folder, which is "
             f"storage_path/name.{hint}"
         )
-
-
-def _best_checkpoint(saved: list[_Saved], metric: str, mode: str) -> Checkpoint | None:
-    scored = [each for each in saved if not math.isnan(number(each.metrics, metric))]
-    best = max(scored, key=lambda each: score(each.metrics, metric, mode), default=None)
-    return None if best is None else best.checkpoint
 
 
 def _frame(rows: list[dict[str, Any]]) -> DataFrame:

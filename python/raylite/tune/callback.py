@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raylite.tune._checkpoint import Checkpoint
+    from raylite._training.checkpoint import Checkpoint
     from raylite.tune.trial import Trial
 
 __all__ = ["Callback"]
@@ -48,7 +48,7 @@ class Callback:
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Checkpoint, **info: Any
     ) -> None:
-        """The same, with the checkpoint."""
+        """A checkpoint has arrived. Unlike `on_trial_save`, this hook is given the checkpoint."""
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
@@ -69,7 +69,7 @@ class Callback:
         """Called last."""
 
     def get_state(self) -> dict[str, Any] | None:
-        """Return what `set_state` is to get on a restore. It is saved about once a second."""
+        """Return what `set_state` is to get on a restore. Tune calls this about once a second."""
         return None
 
     def set_state(self, state: dict[str, Any]) -> None:

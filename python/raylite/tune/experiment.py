@@ -9,17 +9,11 @@ from typing import Any
 
 from raylite._base.signatures import signature
 from raylite._base.validators import refused, require, suggest
+from raylite._training.checkpoint import Checkpoint
+from raylite._training.config import CheckpointConfig, FailureConfig, RunConfig, SyncConfig
 from raylite.tune import _journal, registry
-from raylite.tune._checkpoint import Checkpoint
-from raylite.tune._config import (
-    CheckpointConfig,
-    FailureConfig,
-    ResumeConfig,
-    RunConfig,
-    SyncConfig,
-    TuneConfig,
-)
-from raylite.tune._plan import Request, folder_for
+from raylite.tune._config import ResumeConfig, TuneConfig
+from raylite.tune._experiment_state import ExperimentSpec, folder_for
 from raylite.tune._wrappers import with_resources
 from raylite.tune.trial import Trial
 from raylite.tune.tuner import _as_space
@@ -115,16 +109,16 @@ class Experiment:
             raise ValueError(f"The experiment {name!r} needs 'run': a trainable, or its name.")
         return cls(name, **options)
 
-    def _request(
+    def _spec(
         self,
         tune: dict[str, Any],
         run: dict[str, Any],
         fail_fast: bool | str,
         resume: ResumeConfig | None,
-    ) -> Request:
+    ) -> ExperimentSpec:
         """`tune` and `run` are the settings that all experiments of a run share."""
         failures = replace(self._run.failure_config or FailureConfig(), fail_fast=fail_fast)
-        return Request(
+        return ExperimentSpec(
             self._trainable,
             self._space,
             replace(self._tune, **tune),

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from raylite._training.values import as_plain, flatten_dict
 from raylite.tune import _logs
 from raylite.tune import result as keys
-from raylite.tune._parcels import EVENTS_FILE_SUFFIX
 from raylite.tune._tensorboard import TAG_PREFIX, step_of, summary_records
-from raylite.tune._values import as_plain, flatten_dict
+from raylite.tune._trial_folder import EVENTS_FILE_SUFFIX
 from raylite.tune.callback import Callback
 from raylite.tune.trial import Trial
 from raylite.tune.utils import _optional
@@ -118,7 +118,7 @@ def pretty_print(result: dict[str, Any], exclude: Iterable[str] | None = None) -
 
 @cache
 def _bins() -> Any:
-    """As in TensorFlow, each is a tenth wider than the last, on both sides of zero."""
+    """As in TensorFlow, each bin is a tenth wider than the last, on both sides of zero."""
     import numpy as np
 
     edges = np.geomspace(1e-12, 1e20, 774)
@@ -129,8 +129,8 @@ def _append(trial: Trial, summary: Any, step: int) -> None:
     """tensorboardX's own writer has a thread, which a full disk would end unnoticed."""
     path = os.path.join(trial.path, _EXTRAS_FILE)
     is_first = not os.path.exists(path)
-    _logs.write(path, summary_records(summary.SerializeToString(), step, time.time(), is_first))
-    trial._plan.syncer.logs.add(path, trial.path)
+    data = summary_records(summary.SerializeToString(), step, time.time(), is_first)
+    _logs.write(trial, path, data)
 
 
 def _own(result: dict[str, Any]) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from typing import Any
 
+from raylite._training.checks import check_count, check_mode, check_number
+from raylite._training.values import brief, flatten_dict, look_up, score
 from raylite.tune import result as keys
-from raylite.tune._config import check_count, check_mode, check_number
-from raylite.tune._values import brief, flatten_dict, look_up, score
-from raylite.tune.trial import Trial, _Roster
+from raylite.tune.trial import Trial, _TrialList
 
 __all__ = ["CLIReporter", "JupyterNotebookReporter", "ProgressReporter"]
 
@@ -55,7 +55,7 @@ class CLIReporter(ProgressReporter):
         metric_columns: Keys of results, or a dict of keys and headings. The default is the
             experiment's metric and `infer_limit` others.
         parameter_columns: The same for the config. The default is what varies.
-        max_report_frequency: The least seconds between plain reports. They thin out, to one a
+        max_report_frequency: The least seconds between plain reports. Reports thin out, to one a
             minute, as a run goes on.
         print_intermediate_tables: Whether plain reports before the last have the table.
         sort_by_metric: Whether the finished trials that are shown are the best, or the latest.
@@ -124,18 +124,18 @@ class CLIReporter(ProgressReporter):
         return True
 
     def report(self, trials: list[Trial], done: bool, *sys_info: str) -> None:
-        roster = trials if isinstance(trials, _Roster) else _Roster(trials)
-        best = self._rank(roster)
-        above = [self._headline(roster, done), *"\n".join(sys_info).splitlines()]
+        trial_list = trials if isinstance(trials, _TrialList) else _TrialList(trials)
+        best = self._rank(trial_list)
+        above = [self._headline(trial_list, done), *"\n".join(sys_info).splitlines()]
         below = [f"Best: {best} with {self._describe_best(best)}"] if best else []
-        failed = roster.by_status[Trial.ERROR]
+        failed = trial_list.by_status[Trial.ERROR]
         below += [f"Error in {t}: {t.error_file}" for t in islice(failed, self._max_errors)]
         if len(failed) > self._max_errors:
             below.append(f"{len(failed) - self._max_errors} more trials have an error.txt.")
         if self._is_live:
-            self._show_live(roster, above, below, done)
+            self._show_live(trial_list, above, below, done)
             return
-        rows = self._rows(roster, self._max_rows) if done or self._has_tables else []
+        rows = self._rows(trial_list, self._max_rows) if done or self._has_tables else []
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         print("\n".join(map(_printable, [*above, *table, *below])), flush=True)
@@ -145,7 +145,9 @@ class CLIReporter(ProgressReporter):
         if live is not None:
             live.stop()
 
-    def _show_live(self, roster: _Roster, above: list[str], below: list[str], done: bool) -> None:
+    def _show_live(
+        self, trial_list: _TrialList, above: list[str], below: list[str], done: bool
+    ) -> None:
         from rich import box
         from rich.console import Group
         from rich.live import Live
@@ -157,7 +159,7 @@ class CLIReporter(ProgressReporter):
             self._live.start()
         free_rows = self._live.console.height - len(above) - len(below) - 6
         rows = self._rows(
-            roster, self._max_rows if done else min(self._max_rows, max(free_rows, 3))
+            trial_list, self._max_rows if done else min(self._max_rows, max(free_rows, 3))
         )
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for place, heading in enumerate(rows[0] if rows else ()):
@@ -171,27 +173,27 @@ class CLIReporter(ProgressReporter):
         if done:
             self._close()
 
-    def _headline(self, roster: _Roster, done: bool) -> str:
+    def _headline(self, trial_list: _TrialList, done: bool) -> str:
         elapsed = timedelta(seconds=int(time.monotonic() - self._started))
-        counts = {status: len(trials) for status, trials in roster.by_status.items()}
+        counts = {status: len(trials) for status, trials in trial_list.by_status.items()}
         if not done:
-            counts[Trial.PENDING] += max((self._total or 0) - len(roster), 0)
+            counts[Trial.PENDING] += max((self._total or 0) - len(trial_list), 0)
         listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
         return f"Trials after {elapsed}: {listed or 'none'}"
 
     def _score(self, trial: Trial) -> float:
         return score(trial.last_result, str(self._metric), str(self._mode))
 
-    def _rank(self, roster: _Roster) -> Trial | None:
+    def _rank(self, trial_list: _TrialList) -> Trial | None:
         """Return the best trial, looking at each finished one only once."""
         if not (self._metric and self._mode):
             return None
-        finished = roster.by_status[Trial.TERMINATED]
+        finished = trial_list.by_status[Trial.TERMINATED]
         new = islice(reversed(finished), max(len(finished) - self._ranked_count, 0))
         self._best = sorted([*self._best, *new], key=self._score, reverse=True)
         del self._best[self._max_rows + 1 :]
         self._ranked_count = len(finished)
-        running = roster.by_status[Trial.RUNNING]
+        running = trial_list.by_status[Trial.RUNNING]
         best = max(chain(self._best[:1], running), key=self._score, default=None)
         return best if best is not None and self._score(best) > -math.inf else None
 
@@ -200,8 +202,8 @@ class CLIReporter(ProgressReporter):
         values.update({name: look_up(best.config, name) for name in best.evaluated_params})
         return ", ".join(f"{name}={brief(value):.40}" for name, value in values.items())
 
-    def _rows(self, roster: _Roster, limit: int) -> list[list[str]]:
-        by_status = roster.by_status
+    def _rows(self, trial_list: _TrialList, limit: int) -> list[list[str]]:
+        by_status = trial_list.by_status
         finished: Iterable[Trial] = reversed(by_status[Trial.TERMINATED])
         groups = (
             by_status[Trial.RUNNING],
@@ -223,8 +225,8 @@ class CLIReporter(ProgressReporter):
             values = [look_up(trial.config, name) for name in parameters]
             values += [look_up(trial.last_result, name) for name in metrics]
             rows.append([_printable(str(trial)), trial.status, *map(self._cell, values)])
-        if len(roster) > len(shown):
-            rows.append([f"({len(roster) - len(shown)} more)", *[""] * (len(rows[0]) - 1)])
+        if len(trial_list) > len(shown):
+            rows.append([f"({len(trial_list) - len(shown)} more)", *[""] * (len(rows[0]) - 1)])
         return rows
 
     def _infer_metrics(self, trials: list[Trial]) -> dict[str, str]:

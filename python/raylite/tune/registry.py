@@ -7,6 +7,7 @@ from typing import Any
 
 from raylite._base.signatures import signature
 from raylite._base.validators import nonempty_text, show, suggest
+from raylite._training.algorithms import ALGORITHMS, import_algorithm
 from raylite.tune.error import TuneError
 from raylite.tune.trainable import is_class
 
@@ -25,10 +26,8 @@ def register_trainable(name: str, trainable: Any, warn: bool = True) -> None:
 def get_trainable_cls(trainable_name: str) -> Any:
     """Return what was registered under this name, or else the algorithm of raylite.rllib."""
     if trainable_name not in _trainables:
-        from raylite.rllib.algorithms.registry import ALGORITHMS, get_algorithm_class
-
         if trainable_name in ALGORITHMS:
-            return get_algorithm_class(trainable_name)
+            return import_algorithm(trainable_name)
         hint = f" {suggest(trainable_name, [*_trainables, *ALGORITHMS])}"
         raise TuneError(
             f"No trainable is named {trainable_name!r}. Call register_trainable() first, or pass "
@@ -90,6 +89,6 @@ def _checked(trainable: Any) -> Any:
 
 
 def _takes_reporter(function: Any) -> bool:
-    """Return whether it has the older form, `function(config, reporter)`."""
+    """Return whether the function has Ray's older form, `function(config, reporter)`."""
     second = list(signature(function).parameters.values())[1:2]
     return any(each.name == "reporter" and each.default is each.empty for each in second)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from raylite._training import result as training
+from raylite._training.storage import local_path, refuse_filesystem
 from raylite.tune import result as keys
-from raylite.tune._checkpoint import Checkpoint, local_path, refuse_filesystem
-from raylite.tune._config import check_mode
-from raylite.tune.analysis import ExperimentAnalysis, _best_checkpoint, _history
-from raylite.tune.trial import Trial, _Saved
+from raylite.tune.analysis import ExperimentAnalysis, _history
+from raylite.tune.trial import Trial
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -20,15 +19,8 @@ if TYPE_CHECKING:
 __all__ = ["Result", "ResultGrid"]
 
 
-@dataclass
-class Result:
+class Result(training.Result):
     """How one trial ended: its last metrics, its latest checkpoint, and its error, if any."""
-
-    metrics: dict[str, Any]
-    checkpoint: Checkpoint | None
-    error: BaseException | None
-    path: str
-    best_checkpoints: list[_Saved] = field(default_factory=list, repr=False)
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], storage_filesystem: None = None) -> Result:
@@ -48,14 +40,6 @@ class Result:
     def metrics_dataframe(self) -> DataFrame:
         """A row for each result."""
         return _history(self.path)
-
-    def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
-        check_mode(mode)
-        best = _best_checkpoint(self.best_checkpoints, metric, mode)
-        if best is None:
-            count = len(self.best_checkpoints)
-            raise RuntimeError(f"None of this trial's {count} checkpoints came with {metric!r}.")
-        return best
 
 
 class ResultGrid:
@@ -91,7 +75,7 @@ class ResultGrid:
         scope: str = "last",
         filter_nan_and_inf: bool = True,
     ) -> Result:
-        """See `ExperimentAnalysis.get_best_trial`. It raises if no trial has the metric."""
+        """See `ExperimentAnalysis.get_best_trial`. This raises if no trial has the metric."""
         analysis = self._experiment_analysis
         return _result_of(analysis._require_best(metric, mode, scope, filter_nan_and_inf))
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from raylite._base.signatures import signature
 from raylite._base.validators import require, show, suggest
-from raylite.tune._config import check_count, check_mode, check_number, seconds
-from raylite.tune._values import flatten_dict, look_up, number, score
+from raylite._training.checks import check_count, check_mode, check_number, seconds
+from raylite._training.values import flatten_dict, look_up, number, score
 
 __all__ = [
     "CombinedStopper",
@@ -30,7 +30,7 @@ __all__ = [
 
 
 class Stopper:
-    """Sees every result. When an experiment is restored, it is shown the earlier ones again."""
+    """Sees every result. In a restore, the stopper is shown the earlier results again."""
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         """Return whether this trial is to stop."""
@@ -46,13 +46,14 @@ class NoopStopper(Stopper):
 
 
 class CombinedStopper(Stopper):
-    """Stops when any of the others would."""
+    """Stops when any of the given stoppers would."""
 
     def __init__(self, *stoppers: Stopper) -> None:
         self._stoppers = [_as_stopper(each) for each in stoppers]
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        verdicts = [stopper(trial_id, result) for stopper in self._stoppers]  # All must see it.
+        # Every stopper must see every result, so `any` may not stop early.
+        verdicts = [stopper(trial_id, result) for stopper in self._stoppers]
         return any(verdicts)
 
     def stop_all(self) -> bool:
@@ -102,7 +103,7 @@ class TimeoutStopper(Stopper):
 class TrialPlateauStopper(Stopper):
     """Stops a trial when its last `num_results` values deviate by less than `std`.
 
-    That needs `grace_period` results, and a value as good as `metric_threshold`, if that is given.
+    The trial must have `grace_period` results, and a value as good as any `metric_threshold`.
     """
 
     def __init__(

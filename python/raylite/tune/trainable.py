@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._base import durable
 from raylite._base.validators import show
-from raylite.tune import _disk, _session
+from raylite._training import storage
+from raylite._training.checkpoint import Checkpoint
+from raylite.tune import _session
 from raylite.tune import result as keys
-from raylite.tune._checkpoint import Checkpoint
 from raylite.tune._progress import Progress
 
 if TYPE_CHECKING:
@@ -114,17 +115,17 @@ class Trainable:
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> SaveResult:
         """Write a checkpoint into that folder, or into a new one under `logdir`.
 
-        It is on the disk when this returns.
+        The checkpoint is on the disk when this returns.
         """
         if checkpoint_dir is None:
             checkpoint_dir = os.path.join(self.logdir, f"checkpoint_at_{self.iteration:06d}")
         checkpoint = Checkpoint(checkpoint_dir)
         folder = checkpoint.path
         is_kept = _session.current is None or folder != _session.current.outgoing
-        with _disk.writing(folder):
+        with storage.writing(folder):
             self._tune_write(folder, is_kept)
             if is_kept:
-                durable.sync(chain(_disk.tree(folder), durable.parents(folder)))
+                durable.sync(chain(storage.tree(folder), durable.parents(folder)))
         return SaveResult(checkpoint, self._tune_last_result)
 
     def _tune_write(self, folder: str, is_kept: bool) -> None:
@@ -139,10 +140,10 @@ class Trainable:
             "path": ".",
         }
         if isinstance(saved, dict):
-            from raylite._core.serialization import cloudpickling
+            from raylite.util import pickling
 
-            with _disk.replacing(os.path.join(folder, _DICT_FILE), is_kept) as file:
-                cloudpickling.Pickler(file).dump(saved)
+            with storage.replacing(os.path.join(folder, _DICT_FILE), is_kept) as file:
+                pickling.Pickler(file).dump(saved)
         elif saved is not None:
             is_path = isinstance(saved, (str, os.PathLike))
             state["path"] = (
@@ -153,32 +154,33 @@ class Trainable:
                     f"{type(self).__name__}.save_checkpoint() returned {show(saved)}. Return a "
                     f"dict, None, or a path inside the folder that it was given, {folder}."
                 )
-        with _disk.replacing(os.path.join(folder, _STATE_FILE), is_kept) as file:
+        with storage.replacing(os.path.join(folder, _STATE_FILE), is_kept) as file:
             file.write(json.dumps(state).encode())
 
     def restore(self, checkpoint_path: str | os.PathLike[str] | Checkpoint) -> None:
         """Go on from what `save` wrote, with its counts of iterations and time."""
         import json
-        import pickle
 
         given = checkpoint_path
         with (given if isinstance(given, Checkpoint) else Checkpoint(given)).as_directory() as path:
             try:
                 with open(os.path.join(path, _STATE_FILE), encoding="utf-8") as text_file:
                     state = json.load(text_file)
-            except FileNotFoundError:  # It was made by hand.
+            except FileNotFoundError:  # The user made this checkpoint without `save`.
                 state = {"version": _STATE_VERSION, "counters": None, "is_dict": False, "path": "."}
             if state["version"] > _STATE_VERSION:
                 raise ValueError(f"A later raylite wrote the checkpoint {path}. Upgrade this one.")
             self._tune_progress = Progress(state["counters"])
             if state["is_dict"]:
+                from raylite.util import pickling
+
                 with open(os.path.join(path, _DICT_FILE), "rb") as file:
-                    self.load_checkpoint(pickle.load(file))
+                    self.load_checkpoint(pickling.Unpickler(file).load())
             else:
                 self.load_checkpoint(os.path.normpath(os.path.join(path, state["path"])))
 
     def reset(self, new_config: dict[str, Any]) -> bool:
-        """Become a new trial through `reset_config`. Return whether that could be done."""
+        """Become a new trial through `reset_config`, and return whether that succeeded."""
         previous, self.config = self.config, new_config
         if not self.reset_config(new_config):
             self.config = previous
@@ -209,7 +211,7 @@ class Trainable:
         if self._tune_logdir is None:
             import tempfile
 
-            with _disk.writing(tempfile.gettempdir(), _disk.TO_MOVE_TEMP):
+            with storage.writing(tempfile.gettempdir(), storage.TO_MOVE_TEMP):
                 self._tune_logdir = tempfile.mkdtemp(prefix=f"{type(self).__name__}_")
         return self._tune_logdir
 

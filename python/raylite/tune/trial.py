@@ -1,4 +1,4 @@
-"""What is known about a trial. Schedulers, callbacks and analyses are given these."""
+"""What is known about a trial. Schedulers, callbacks and analyses are given `Trial`s."""
 
 from __future__ import annotations
 
@@ -8,22 +8,18 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from raylite._training.checkpoint import Checkpoint
+from raylite._training.result import SavedCheckpoint
+from raylite._training.values import flatten_dict
 from raylite.tune import result as keys
-from raylite.tune._checkpoint import Checkpoint
-from raylite.tune._values import flatten_dict
 from raylite.tune.resources import PlacementGroupFactory, Resources, _as_factory
 
 if TYPE_CHECKING:
-    from raylite.tune._plan import Plan
+    from raylite.tune._syncer import SyncThread
 
 __all__ = ["Resources", "Trial"]
-
-
-class _Saved(NamedTuple):
-    checkpoint: Checkpoint
-    metrics: dict[str, Any]
 
 
 class Trial:
@@ -44,7 +40,7 @@ class Trial:
     TERMINATED = "TERMINATED"
     ERROR = "ERROR"
 
-    _plan: Plan  # Only while its experiment runs.
+    _log_sync: SyncThread  # Syncs the files in `path`. It is set only while the experiment runs.
 
     def __init__(
         self, trainable_name: str, *, config: dict[str, Any] | None = None, trial_id: str = ""
@@ -61,7 +57,7 @@ class Trial:
         self.placement_group_factory: PlacementGroupFactory | None = None
         self._name = f"{trainable_name}_{self.trial_id}"
         self._error: BaseException | None = None
-        self._saved: list[_Saved] = []
+        self._saved: list[SavedCheckpoint] = []
         self._checkpoint_count = 0
 
     @property
@@ -109,13 +105,13 @@ class Trial:
         return self._name
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_plan"}
+        return {name: value for name, value in vars(self).items() if name != "_log_sync"}
 
     def _results(self) -> list[dict[str, Any]]:
         return _read_results(self.path)
 
 
-class _Roster(list[Trial]):
+class _TrialList(list[Trial]):
     """All trials in order, with indexes that spare a search through them."""
 
     def __init__(self, trials: Iterable[Trial] = ()) -> None:

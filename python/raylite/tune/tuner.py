@@ -6,17 +6,18 @@ import os
 from typing import Any
 
 from raylite._base.validators import require
+from raylite._training.config import RunConfig
+from raylite._training.storage import local_path, refuse_filesystem
 from raylite.tune import _journal, _pickles, registry
-from raylite.tune._checkpoint import local_path, refuse_filesystem
-from raylite.tune._config import ResumeConfig, RunConfig, TuneConfig
+from raylite.tune._config import ResumeConfig, TuneConfig
 from raylite.tune._controller import Controller
-from raylite.tune._plan import Request, folder_for
+from raylite.tune._experiment_state import ExperimentSpec, folder_for
 from raylite.tune.analysis import ExperimentAnalysis, _require_journal
 from raylite.tune.result_grid import ResultGrid
 
 __all__ = ["Tuner"]
 
-_Way = ResumeConfig.ResumeType
+_ResumeType = ResumeConfig.ResumeType
 
 
 class Tuner:
@@ -72,7 +73,7 @@ class Tuner:
             resume_errored: Whether failed trials go on from their checkpoints.
             restart_errored: Whether failed trials start over.
             param_space: Replaces the saved one, as do `tune_config` and `run_config`. It is
-                needed if that had refs in it.
+                needed if the saved space had refs in it.
         """
         refuse_filesystem("storage_filesystem", storage_filesystem)
         if resume_errored and restart_errored:
@@ -85,8 +86,14 @@ class Tuner:
             for name, value in given.items()
         }
         tuner = cls(trainable, **settings)
-        errored = _Way.RESUME if resume_errored else _Way.RESTART if restart_errored else _Way.SKIP
-        unfinished = _Way.RESUME if resume_unfinished else _Way.SKIP
+        errored = (
+            _ResumeType.RESUME
+            if resume_errored
+            else _ResumeType.RESTART
+            if restart_errored
+            else _ResumeType.SKIP
+        )
+        unfinished = _ResumeType.RESUME if resume_unfinished else _ResumeType.SKIP
         tuner._folder = folder
         tuner._resume = _resume_config or ResumeConfig(unfinished=unfinished, errored=errored)
         return tuner
@@ -97,12 +104,12 @@ class Tuner:
         return _journal.exists(local_path("path", path))
 
     def fit(self) -> ResultGrid:
-        """Run the trials. Those that fail do not make this raise: see `ResultGrid.errors`.
+        """Run the trials. A failed trial does not make this raise: see `ResultGrid.errors`.
 
         After Ctrl-C, it returns the results so far.
         """
         folder = self._folder or folder_for(self._trainable, self._run_config)
-        request = Request(
+        spec = ExperimentSpec(
             self._trainable,
             self._space,
             self._tune_config,
@@ -111,7 +118,7 @@ class Tuner:
             self._resume,
             saves_at_end_by_default=True,
         )
-        self._results = ResultGrid(_run_all([request]))
+        self._results = ResultGrid(_run_all([spec]))
         return self._results
 
     def get_results(self) -> ResultGrid:
@@ -129,13 +136,13 @@ def _as_space(given: Any) -> dict[str, Any]:
     return space
 
 
-def _run_all(requests: list[Request]) -> ExperimentAnalysis:
-    controller = Controller(requests)
+def _run_all(specs: list[ExperimentSpec]) -> ExperimentAnalysis:
+    controller = Controller(specs)
     controller.run()
-    first, scheduler = requests[0], controller.scheduler
+    first, scheduler = specs[0], controller.scheduler
     return ExperimentAnalysis(
         first.folder,
-        trials=controller.roster,
+        trials=controller.trials,
         default_metric=first.tune.metric or scheduler.metric,
         default_mode=first.tune.mode or getattr(scheduler, "_mode", None),
     )

@@ -20,11 +20,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_POOL_RESULTS = "raylite.util.multiprocessing._results"
+
 # A stable name, and where its object is defined now. After a move, change the right-hand side only.
 _STABLE = {
     "ActorMethodInterface": "raylite._client.actor_interface:Method",
     "ActorSettings": "raylite._client.actor_interface:Settings",
+    "ConfigView": "raylite.tune.search._space:_View",
     "ExpiredReference": "raylite.tune._pickles:Expired",
+    "IterationPrinter": "raylite.rllib._cli:_IterationPrinter",
     "JobError": "raylite._client.jobs.link:JobError",
     "JobSupervisor": "raylite._worker.job_supervisor:JobSupervisor",
     "MetricFamily": "raylite._protocol.metrics:Family",
@@ -33,6 +37,10 @@ _STABLE = {
     "PackageError": "raylite._client.runtime_env.archives:PackageError",
     "RayContext": "raylite._api.lifecycle:RayContext",
     "RemoteTraceback": "raylite._api.parallel.dispatch:RemoteTraceback",
+    "SavedCheckpoint": "raylite._training.result:SavedCheckpoint",
+    "TrainableProgress": "raylite.tune._progress:Progress",
+    "WriteError": "raylite._training.storage:WriteError",
+    "has_reached_goal": "raylite.rllib._cli:_has_reached_goal",
     "import_as_ray": "raylite.compat._importer:import_as_ray",
     "join_array": "raylite._core.serialization.arrays:join_array",
     "list_generator_items": "raylite._client.generators:_list_items",
@@ -44,9 +52,16 @@ _STABLE = {
     "restore_ref": "raylite._client.runtime:_restore_ref",
     # These are public, but not in the package around their module.
     "raylite:timeline": "raylite.util.state._timeline:timeline",
-    "raylite.tune.utils:flatten_dict": "raylite.tune._values:flatten_dict",
-    "raylite.tune.utils:merge_dicts": "raylite.tune._values:merge_dicts",
-    "raylite.tune.utils:unflatten_dict": "raylite.tune._values:unflatten_dict",
+    "raylite.tune:Checkpoint": "raylite._training.checkpoint:Checkpoint",
+    "raylite.tune:CheckpointConfig": "raylite._training.config:CheckpointConfig",
+    "raylite.tune:FailureConfig": "raylite._training.config:FailureConfig",
+    "raylite.tune:RunConfig": "raylite._training.config:RunConfig",
+    "raylite.tune:SyncConfig": "raylite._training.config:SyncConfig",
+    "raylite.tune.utils:flatten_dict": "raylite._training.values:flatten_dict",
+    "raylite.tune.utils:merge_dicts": "raylite._training.values:merge_dicts",
+    "raylite.tune.utils:unflatten_dict": "raylite._training.values:unflatten_dict",
+    "raylite.util.multiprocessing.pool:AsyncResult": f"{_POOL_RESULTS}:AsyncResult",
+    "raylite.util.multiprocessing.pool:IMapIterator": f"{_POOL_RESULTS}:IMapIterator",
 }
 
 # A name in version 1 of the stored formats that no longer exists, and its stable name.
@@ -71,6 +86,12 @@ _MOVED = {
     "raylite._runtime:_restore_ref": "restore_ref",
     "raylite._runtime_env.archives:PackageError": "PackageError",
     "raylite._timeline": "raylite",
+    "raylite.rllib._cli:_Narrator": "IterationPrinter",
+    "raylite.tune._checkpoint": "raylite.tune",
+    "raylite.tune._config": "raylite.tune",
+    "raylite.tune._values": "raylite.tune.utils",
+    "raylite.tune.trial:_Roster": "raylite.tune.trial:_TrialList",
+    "raylite.tune.trial:_Saved": "SavedCheckpoint",
 }
 
 _STABLE_BY_DEFINITION = {definition: name for name, definition in _STABLE.items()}

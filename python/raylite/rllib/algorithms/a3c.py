@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from raylite.rllib._actor_critic import ActorCritic, Judged
-from raylite.rllib._networks import Adam, Array, Moments
+from raylite.rllib._actor_critic import ActorCritic, SampleBatch
+from raylite.rllib._env_runner import EnvRunner
+from raylite.rllib._networks import Adam, Array, RunningMeanStd
 from raylite.rllib._policy import State
-from raylite.rllib._runner import Runner
 from raylite.rllib.algorithms.algorithm import Algorithm
 from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 
@@ -35,7 +35,7 @@ class A3CConfig(AlgorithmConfig):
 class _Update(NamedTuple):
     gradient: Array
     version: int  # How many updates the weights had had when the worker got them.
-    returns: Array  # Their moments.
+    returns: Array  # The count, mean and variance of the fragment's returns.
     statistics: dict[str, float]
 
 
@@ -51,27 +51,27 @@ class A3C(Algorithm):
 
     def _learn(self) -> dict[str, float]:
         entropy_weight = self._now(self.config.entropy_coeff)
-        self._crew.assign(_work, self._policy.get_state(), self._version, entropy_weight)
-        report = self._crew.next_report()
-        if report is None:
+        self._env_runners.assign(_work, self._policy.get_state(), self._version, entropy_weight)
+        rollout = self._env_runners.next_rollout()
+        if rollout is None:
             return {}
-        update: _Update = report.product
-        # With many workers, each gradient describes weights of long ago. Shorter steps keep the
-        # weights near enough to those.
+        update: _Update = rollout.output
+        # With many workers, a gradient was computed at old weights. Shorter steps keep the current
+        # weights near the old ones, so that the gradient still holds.
         staleness = self._version - update.version
         rate = self._now(self.config.lr) / math.sqrt(max(1, staleness))
         norm = self._optimizer.apply(update.gradient, rate, self.config.grad_clip)
         self._version += 1
         self._policy.returns.merge(update.returns)
-        self._steps_trained += report.steps
-        self._count(report)
+        self._steps_trained += rollout.steps
+        self._count(rollout)
         return {**update.statistics, "grad_gnorm": norm, "staleness": staleness, "cur_lr": rate}
 
 
-def _work(runner: Runner, version: int, entropy_weight: float) -> _Update:
+def _work(runner: EnvRunner, version: int, entropy_weight: float) -> _Update:
     policy, config = runner.policy, runner.config
-    batch = policy.judge(runner.sample(config._fragment_length(20)))
-    moments = Moments.of(batch.returns)
+    batch = policy.postprocess(runner.sample(config._fragment_length(20)))
+    moments = RunningMeanStd.of(batch.returns)
     policy.returns.merge(moments)
     batch = batch._replace(
         observations=policy.preprocess(batch.observations),
@@ -83,7 +83,7 @@ def _work(runner: Runner, version: int, entropy_weight: float) -> _Update:
 
 
 def _gradient(
-    policy: ActorCritic, batch: Judged, value_weight: float, entropy_weight: float
+    policy: ActorCritic, batch: SampleBatch, value_weight: float, entropy_weight: float
 ) -> tuple[Array, dict[str, float]]:
     """Differentiate the mean of -A log p + value_weight (V - R)^2 - entropy_weight entropy."""
     distribution, values = policy.read(policy.model.forward(batch.observations), batch.actions)

@@ -15,11 +15,12 @@ import numpy as np
 import raylite
 from raylite._base.extras import import_extra
 from raylite._base.validators import show
+from raylite._training.algorithms import import_algorithm
 from raylite.rllib import _checkpoints, _envs, _results, _settings, models
-from raylite.rllib._crew import Crew, LocalCrew
+from raylite.rllib._env_runner import EnvRunner, EnvRunnerSpec, Episode, RolloutResult
+from raylite.rllib._env_runner_group import EnvRunnerGroup, LocalEnvRunnerGroup
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
-from raylite.rllib._runner import Blueprint, Episode, Report, Runner
 from raylite.rllib._spaces import Spaces
 from raylite.rllib._standalone import encode
 from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -103,8 +104,8 @@ class Algorithm(Trainable):
         self._recent: deque[tuple[float, int]] = deque(
             maxlen=config.metrics_num_episodes_for_smoothing
         )
-        self._team: Crew | LocalCrew | None = None
-        self._evaluator: Runner | None = None
+        self._started_env_runners: EnvRunnerGroup | LocalEnvRunnerGroup | None = None
+        self._evaluator: EnvRunner | None = None
         self._source: _envs.EnvSource | None = None
         self._rng = np.random.default_rng([self._seed, _LEARNING])
         self._acting_rng = np.random.default_rng([self._seed, _ACTING])
@@ -124,12 +125,12 @@ class Algorithm(Trainable):
         rng = np.random.default_rng([self._seed, _WEIGHTS])
         return self._policy_class(self._spaces, self._resolved, rng, self.config.num_gpus > 0)
 
-    def _blueprint(self) -> Blueprint:
+    def _env_runner_spec(self) -> EnvRunnerSpec:
         if self._source is None:
             self._source = _envs.find(self._known_creator or self.config.env)
             if self._source.notice:
                 notice(self._source.notice)
-        return Blueprint(self._resolved, self._source, self._policy_class)
+        return EnvRunnerSpec(self._resolved, self._source, self._policy_class)
 
     @property
     def _is_pinned(self) -> bool:
@@ -138,30 +139,34 @@ class Algorithm(Trainable):
 
     def _find_spaces(self) -> Spaces:
         if self._is_pinned or not self.config.num_env_runners:
-            return self._crew.spaces()
-        probe = Runner(self._blueprint(), 0, 1, [0])
+            return self._env_runners.spaces()
+        probe = EnvRunner(self._env_runner_spec(), 0, 1, [0])
         probe.close()
         return probe.spaces()
 
     @property
-    def _crew(self) -> Crew | LocalCrew:
-        if self._team is None:
-            kind = Crew if self.config.num_env_runners else LocalCrew
-            self._team = kind(self._blueprint(), [self._seed, _ROLLOUTS, self._steps_sampled])
-        return self._team
+    def _env_runners(self) -> EnvRunnerGroup | LocalEnvRunnerGroup:
+        if self._started_env_runners is None:
+            kind = EnvRunnerGroup if self.config.num_env_runners else LocalEnvRunnerGroup
+            self._started_env_runners = kind(
+                self._env_runner_spec(), [self._seed, _ROLLOUTS, self._steps_sampled]
+            )
+        return self._started_env_runners
 
     def _now(self, schedule: Any) -> float:
         return _settings.value_at(schedule, self._steps_sampled)
 
-    def _count(self, report: Report) -> None:
+    def _count(self, rollout: RolloutResult) -> None:
         """Add a worker's steps, episodes and observations to the totals."""
-        self._steps_sampled += report.steps
-        self._episode_count += len(report.episodes)
+        self._steps_sampled += rollout.steps
+        self._episode_count += len(rollout.episodes)
         self._recent.extend(
-            each[:2] for each in report.episodes if self._counts_episode(report.worker_index, each)
+            each[:2]
+            for each in rollout.episodes
+            if self._counts_episode(rollout.worker_index, each)
         )
-        if report.moments is not None:
-            self._policy.filter.merge(report.moments)
+        if rollout.moments is not None:
+            self._policy.filter.merge(rollout.moments)
 
     def step(self) -> dict[str, Any]:
         config, started = self.config, time.monotonic()
@@ -182,8 +187,8 @@ class Algorithm(Trainable):
             steps_trained=self._steps_trained,
             episodes=self._episode_count - episodes,
             episodes_total=self._episode_count,
-            workers=self._crew.size,
-            restarts=self._crew.restarts,
+            workers=self._env_runners.size,
+            restarts=self._env_runners.restarts,
             seconds=time.monotonic() - started,
         )
         result = _results.of_training(self._recent, counts, learner)
@@ -192,7 +197,11 @@ class Algorithm(Trainable):
         return result
 
     def cleanup(self) -> None:
-        parts, self._team, self._evaluator = (self._team, self._evaluator), None, None
+        parts, self._started_env_runners, self._evaluator = (
+            (self._started_env_runners, self._evaluator),
+            None,
+            None,
+        )
         for part in filter(None, parts):
             part.close()
 
@@ -208,14 +217,14 @@ class Algorithm(Trainable):
         _settings.RULES["seed"]("seed", seed)
         self._evaluations += 1
         key = [self._seed, _EVALUATION, self._evaluations] if seed is None else [seed, _EVALUATION]
-        job = (Runner.play, self._policy.get_state(), episodes, key)
-        if self._is_pinned and isinstance(self._crew, Crew):
-            played = self._crew.ask("run", *job).product
+        job = (EnvRunner.play, self._policy.get_state(), episodes, key)
+        if self._is_pinned and isinstance(self._env_runners, EnvRunnerGroup):
+            played = self._env_runners.ask("run", *job).output
         else:
             if self._evaluator is None:
                 count = min(self.config._env_count, _EVALUATION_ENVS)
-                self._evaluator = Runner(self._blueprint(), 0, count, [0])
-            played = self._evaluator.run(*job).product
+                self._evaluator = EnvRunner(self._env_runner_spec(), 0, count, [0])
+            played = self._evaluator.run(*job).output
         return _results.of_evaluation([each[:2] for each in played])
 
     def compute_single_action(self, observation: Any, *, explore: bool | None = None) -> Any:
@@ -241,7 +250,7 @@ class Algorithm(Trainable):
     def make_env(self, **env_config: Any) -> Any:
         """Make a copy of the environment as training sees it, with any changes to its config."""
         context = EnvContext({**self.config.env_config, **env_config})
-        return self._blueprint().source.make(context, self.config.model["dim"])[0]
+        return self._env_runner_spec().source.make(context, self.config.model["dim"])[0]
 
     def get_weights(self) -> State:
         """Return the policy's arrays by name, with the statistics of its preprocessing."""
@@ -292,7 +301,7 @@ class Algorithm(Trainable):
         self._recent.clear()
         self._recent.extend(map(tuple, about["recent"]))
         self._rng.bit_generator.state = about["random"]
-        self.cleanup()  # What the workers have under way came from other weights.
+        self.cleanup()  # The workers' rollouts in progress use the old weights.
 
     def restore(self, checkpoint_path: Any) -> None:
         progress = self._tune_progress
@@ -310,11 +319,9 @@ class Algorithm(Trainable):
     @classmethod
     def from_checkpoint(cls, path: Any, **settings: Any) -> Algorithm:
         """Rebuild the algorithm that was saved, with any changes to its settings."""
-        from raylite.rllib.algorithms.registry import get_algorithm_class
-
         folder = _checkpoints.locate(path)
         about, arrays = _checkpoints.load(folder)
-        kind = get_algorithm_class(about["algorithm"])
+        kind: type[Algorithm] = import_algorithm(about["algorithm"])
         kind = cls if issubclass(cls, kind) else kind
         name = about["settings"].get("env")
         has_env = "env" in settings or (name is not None and get_env_creator(name) is not None)

@@ -181,7 +181,7 @@ class AlgorithmConfig:
     def _envs_per_runner(self) -> int:
         if self.num_envs_per_env_runner != "auto":
             return int(self.num_envs_per_env_runner)
-        if self.custom_resources_per_env_runner:  # What it is pinned to may serve only one.
+        if self.custom_resources_per_env_runner:  # A device, such as a robot, may serve one env.
             return 1
         return max(1, _ENVS_IN_ALL // max(1, int(self.num_env_runners)))
 
@@ -194,7 +194,7 @@ class AlgorithmConfig:
 
 
 def _is_searched(value: Any) -> bool:
-    """Return whether it is for Tune to choose, and to be checked when Tune has."""
+    """Return whether the value is a search space. Such a setting is checked in each trial."""
     sample = sys.modules.get("raylite.tune.search.sample")
     is_domain = sample is not None and isinstance(value, sample.Domain)
     return is_domain or (isinstance(value, dict) and "grid_search" in value)

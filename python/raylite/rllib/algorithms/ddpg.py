@@ -1,7 +1,7 @@
 """Deep deterministic policy gradients (Lillicrap and others, 2016).
 
 A critic learns the value of an action, and an actor climbs the critic's slope. `ApexDDPG` is the
-same learner, fed by workers. raylite.rllib._apex has the loop of both.
+same learner, fed by workers. _apex.py has the loop of both.
 """
 
 from __future__ import annotations
@@ -11,7 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raylite.rllib._apex import (
+from raylite.rllib._networks import Adam, Array, Model, side_by_side
+from raylite.rllib._policy import State
+from raylite.rllib._returns import Transitions
+from raylite.rllib.algorithms._apex import (
     APEX_DEFAULTS,
     RANDOM,
     ReplayAlgorithm,
@@ -19,13 +22,10 @@ from raylite.rllib._apex import (
     ValuePolicy,
     huber,
 )
-from raylite.rllib._networks import Adam, Array, Model, side_by_side
-from raylite.rllib._policy import State
-from raylite.rllib._returns import Transitions
 
 __all__ = ["DDPG", "ApexDDPG", "ApexDDPGConfig", "DDPGConfig"]
 
-# Far out on tanh there is no slope to come back by. This weighs the square of what goes into it.
+# A saturated tanh has no gradient, so the actor's loss penalises the square of its input by this.
 _SATURATION_WEIGHT = 1e-3
 
 

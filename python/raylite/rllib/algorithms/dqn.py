@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih and others, 2015), with double Q-learning and a dueling head.
 
-`ApexDQN` is the same learner, fed by workers. raylite.rllib._apex has the loop of both.
+`ApexDQN` is the same learner, fed by workers. _apex.py has the loop of both.
 """
 
 from __future__ import annotations
@@ -9,10 +9,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raylite.rllib._apex import APEX_DEFAULTS, ReplayAlgorithm, ReplayConfig, ValuePolicy, huber
 from raylite.rllib._networks import Adam, Array, Model, side_by_side
 from raylite.rllib._policy import State
 from raylite.rllib._returns import Transitions
+from raylite.rllib.algorithms._apex import (
+    APEX_DEFAULTS,
+    ReplayAlgorithm,
+    ReplayConfig,
+    ValuePolicy,
+    huber,
+)
 
 __all__ = ["DQN", "ApexDQN", "ApexDQNConfig", "DQNConfig"]
 
@@ -53,7 +59,8 @@ class _QPolicy(ValuePolicy):
 
     def targets(self, batch: Transitions, target: _QPolicy) -> Array:
         outputs = target.actor.predict(batch.successors)
-        if self.config.double_q and target is not self:  # This one chooses, and that one values.
+        if self.config.double_q and target is not self:
+            # This policy chooses the action, and the target policy gives its value.
             best = self.exploit(batch.successors)
         else:
             best = outputs[:, : self.spaces.action_size].argmax(1)

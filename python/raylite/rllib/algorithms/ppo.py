@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raylite.rllib._actor_critic import ActorCritic, Judged
-from raylite.rllib._networks import Adam, Array, Moments
+from raylite.rllib._actor_critic import ActorCritic, SampleBatch
+from raylite.rllib._env_runner import EnvRunner
+from raylite.rllib._networks import Adam, Array, RunningMeanStd
 from raylite.rllib._policy import State
-from raylite.rllib._runner import Runner
 from raylite.rllib.algorithms.algorithm import Algorithm
 from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 
@@ -46,27 +46,27 @@ class PPO(Algorithm):
     def _learn(self) -> dict[str, float]:
         config, wanted = self.config, self.config.train_batch_size
         length = config._fragment_length(math.ceil(wanted / config._env_count))
-        state, reports = self._policy.get_state(), list[Any]()
-        while sum(report.steps for report in reports) < wanted:
-            self._crew.assign(_sample, state, length)
-            reports += self._crew.all_reports()
-        judged = zip(*(report.product for report in reports), strict=True)
-        statistics = self._optimize(Judged(*map(np.concatenate, judged)))
-        for report in reports:  # Only now, since this changes how observations are normalised.
-            self._count(report)
+        state, rollouts = self._policy.get_state(), list[Any]()
+        while sum(rollout.steps for rollout in rollouts) < wanted:
+            self._env_runners.assign(_sample, state, length)
+            rollouts += self._env_runners.all_rollouts()
+        columns = zip(*(rollout.output for rollout in rollouts), strict=True)
+        statistics = self._optimize(SampleBatch(*map(np.concatenate, columns)))
+        for rollout in rollouts:  # After the update, since counting changes the observation filter.
+            self._count(rollout)
         return statistics
 
-    def _optimize(self, batch: Judged) -> dict[str, float]:
+    def _optimize(self, batch: SampleBatch) -> dict[str, float]:
         config, policy, count = self.config, self._policy, len(batch.actions)
         rate, clip = self._now(config.lr), self._now(config.clip_param)
         weights = config.vf_loss_coeff, self._now(config.entropy_coeff)
-        policy.returns.merge(Moments.of(batch.returns))
+        policy.returns.merge(RunningMeanStd.of(batch.returns))
         batch = batch._replace(
             advantages=(batch.advantages - batch.advantages.mean())
             / (batch.advantages.std() + 1e-8),
             returns=policy.standardized(batch.returns),
         )
-        is_large = policy.spaces.has_images  # As floats they would take four times the memory.
+        is_large = policy.spaces.has_images  # Preprocessed, images take four times the memory.
         if not is_large:
             batch = batch._replace(observations=policy.preprocess(batch.observations))
         parts = max(1, count // (config.minibatch_size or count))
@@ -84,17 +84,17 @@ class PPO(Algorithm):
         return {**statistics, "grad_gnorm": norm, "cur_lr": rate}
 
 
-def _sample(runner: Runner, length: int) -> Judged:
-    return runner.policy.judge(runner.sample(length))  # type: ignore[no-any-return]
+def _sample(runner: EnvRunner, length: int) -> SampleBatch:
+    return runner.policy.postprocess(runner.sample(length))  # type: ignore[no-any-return]
 
 
-def _rows(batch: Judged, rows: Array) -> Judged:
-    return Judged(*[column.take(rows, 0) for column in batch])
+def _rows(batch: SampleBatch, rows: Array) -> SampleBatch:
+    return SampleBatch(*[column.take(rows, 0) for column in batch])
 
 
 def _gradient(
     policy: ActorCritic,
-    batch: Judged,
+    batch: SampleBatch,
     clip: float,
     value_weight: float,
     entropy_weight: float,

@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from raylite._base.validators import suggest
-from raylite.tune import _disk, _session
-from raylite.tune._checkpoint import Checkpoint
+from raylite._training import storage
+from raylite._training.checkpoint import Checkpoint
+from raylite.tune import _session
 
 
 class BoostingReporter:
@@ -53,7 +54,7 @@ class BoostingReporter:
             return
         data = self._serialize(model)
         with ExitStack() as cleanup:
-            with _disk.writing(tempfile.gettempdir(), _disk.TO_MOVE_TEMP):
+            with storage.writing(tempfile.gettempdir(), storage.TO_MOVE_TEMP):
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory())
                 with open(os.path.join(folder, self._filename), "wb") as file:
                     file.write(data)

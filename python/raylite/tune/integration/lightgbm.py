@@ -8,8 +8,8 @@ from typing import Any
 
 from lightgbm import Booster, CVBooster
 
+from raylite._training.checkpoint import Checkpoint
 from raylite.tune import _session
-from raylite.tune._checkpoint import Checkpoint
 from raylite.tune.integration._boosting import BoostingReporter
 
 __all__ = ["TuneReportCheckpointCallback"]

@@ -14,10 +14,10 @@ from itertools import chain, count
 from numbers import Real
 from typing import Any
 
+from raylite._training.values import flatten_dict
 from raylite.tune import _session
 from raylite.tune import result as keys
 from raylite.tune._tensorboard import step_of
-from raylite.tune._values import flatten_dict
 from raylite.tune.error import TuneError
 from raylite.tune.logger import LoggerCallback, _own
 from raylite.tune.trial import Trial
@@ -116,7 +116,7 @@ def setup_mlflow(
                     "working directory is out of its reach. Give setup_mlflow the tracking_uri of "
                     "a server, or use MLflowLoggerCallback, which runs in the driver."
                 )
-            # The folder for artifacts, too, is fixed from there when the experiment is made.
+            # MLflow also derives a new experiment's artifact folder from the working directory.
             cleanup.callback(os.chdir, os.getcwd())
             os.chdir(session.driver_folder)
             prefix, path = _split_local(mlflow.get_tracking_uri())
@@ -124,7 +124,7 @@ def setup_mlflow(
         cleanup.enter_context(_creating_alone(mlflow.get_tracking_uri()))
         if name := experiment_name or given.get("experiment_name") or context.get_experiment_name():
             mlflow.set_experiment(name)
-    mlflow.end_run()  # That of an earlier trial in this process.
+    mlflow.end_run()  # Ends the run of an earlier trial in this process.
     mlflow.start_run(run_name=run_name or context.get_trial_name(), tags=tags)
     if session is not None:
         session.at_end.push(partial(_end_run, mlflow))
@@ -141,7 +141,7 @@ def _creating_alone(uri: str) -> Iterator[None]:
             if path := _sqlite_file(uri):
                 os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
                 fcntl.flock(cleanup.enter_context(open(f"{path}.lock", "ab")), fcntl.LOCK_EX)
-                if os.path.getsize(path):  # It is complete, so other trials need not wait.
+                if os.path.getsize(path):  # The tables exist, so other trials need not wait.
                     cleanup.close()
         yield
 
@@ -154,7 +154,7 @@ def _sqlite_file(uri: str) -> str | None:
 
 
 def _end_run(mlflow: Any, kind: Any, error: BaseException | None, traceback: Any) -> None:
-    """MLflow would end it at exit, but sees only the runs of the main thread then."""
+    """End the trial's run. MLflow's own exit handler sees only the main thread's runs."""
     has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
     mlflow.end_run("FAILED" if has_failed else "FINISHED")
 
@@ -176,7 +176,7 @@ def _split_local(uri: str) -> tuple[str, str]:
 
 
 def _renamed(values: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    """Give the values names that MLflow accepts. `names` keeps those given, so that none clash."""
+    """Give the values names that MLflow accepts. `names` remembers each, so that none clash."""
     new = [name for name in values if name not in names]
     taken = set(names.values()) if new else set()
     for name in sorted(new, key=lambda name: _valid(name) != name):  # Valid ones choose first.

@@ -8,7 +8,7 @@ from typing import Any
 from xgboost import Booster
 from xgboost.callback import TrainingCallback
 
-from raylite.tune._checkpoint import Checkpoint
+from raylite._training.checkpoint import Checkpoint
 from raylite.tune.integration._boosting import BoostingReporter
 
 __all__ = ["TuneReportCheckpointCallback"]
@@ -30,7 +30,7 @@ class TuneReportCheckpointCallback(BoostingReporter, TrainingCallback):  # type:
         return model
 
     def after_iteration(self, model: Any, epoch: int, evals_log: dict[str, Any]) -> bool:
-        self._history = evals_log  # XGBoost adds to it even if a callback before this one stops.
+        self._history = evals_log  # XGBoost extends this log even if an earlier callback stops.
         saves = self._is_due(epoch) and isinstance(model, Booster)
         self._saved_rounds = model.num_boosted_rounds() if saves else None
         self._report(self._evaluations(-1), model if saves else None)

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 from bisect import insort
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raylite.tune._config import check_count, check_number
-from raylite.tune.schedulers.trial_scheduler import _quantile, _RankingScheduler
+from raylite._training.checks import check_count, check_number
+from raylite.tune.schedulers.trial_scheduler import TuneController, _quantile, _RankingScheduler
 from raylite.tune.trial import Trial
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler"]
 
@@ -31,8 +28,8 @@ class _Bracket:
 
 
 class AsyncHyperBandScheduler(_RankingScheduler):
-    """At each rung, stops a trial unless it is in the best `1 / reduction_factor` of those that
-    came by before it. It never waits, and needs no checkpoints.
+    """At each rung, stops a trial unless it is in the best `1 / reduction_factor` of the trials
+    that reached the rung before. No trial waits, and none needs checkpoints.
 
     Args:
         max_t: The value of `time_attr` at which every trial stops, if `stop_last_trials`.
@@ -68,14 +65,14 @@ class AsyncHyperBandScheduler(_RankingScheduler):
         self._ahead: dict[str, list[_Rung]] = {}  # The rungs that each live trial has yet to pass.
         self._stopped_count = 0
 
-    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TuneController, trial: Trial) -> None:
         # Not at random, so that a restored experiment has the same brackets.
         bracket = min(self._brackets, key=lambda each: (each.trial_count + 0.5) / each.weight)
         bracket.trial_count += 1
         self._ahead[trial.trial_id] = list(bracket.rungs)
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         time = self._time(result)
         if time >= self._max_t:
@@ -86,16 +83,16 @@ class AsyncHyperBandScheduler(_RankingScheduler):
         return self.STOP
 
     def on_trial_complete(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
         if result:
             self._passes(trial, self._time(result), self._score(result))
         self.on_trial_remove(tune_controller, trial)
 
-    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
         self._ahead.pop(trial.trial_id, None)
 
-    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
         self.on_trial_remove(tune_controller, trial)
 
     def debug_string(self) -> str:

@@ -4,5 +4,5 @@ from raylite.tune.schedulers.hyperband import HyperBandScheduler
 
 __all__ = ["HyperBandForBOHB"]
 
-# It needs nothing more: it already makes trials one at a time, and the searcher sees every result.
+# BOHB needs no variant: HyperBand makes trials one at a time, and the searcher sees every result.
 HyperBandForBOHB = HyperBandScheduler

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raylite.tune._config import check_number
-from raylite.tune.schedulers.trial_scheduler import _RankingScheduler
+from raylite._training.checks import check_number
+from raylite.tune.schedulers.trial_scheduler import TuneController, _RankingScheduler
 from raylite.tune.trial import Trial
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
 
 __all__ = ["HyperBandScheduler"]
 
@@ -21,7 +18,7 @@ class _Bracket:
     capacity: int
     milestones: list[float]
     scores: list[dict[Trial, float]]  # At each milestone.
-    passed: dict[Trial, int] = field(default_factory=dict)  # Milestones, by each live trial.
+    passed: dict[Trial, int] = field(default_factory=dict)  # Milestones passed, by live trial.
     size: int = 0
     halvings: int = 0
 
@@ -54,10 +51,10 @@ class HyperBandScheduler(_RankingScheduler):
         self._kinds = int(math.log(max_t, reduction_factor) + 1e-9) + 1
         self._bracket_count = 0
         self._open: _Bracket | None = None
-        self._live: dict[_Bracket, int] = {}  # With their numbers.
+        self._live: dict[_Bracket, int] = {}  # The unfinished brackets, and their numbers.
         self._homes: dict[Trial, _Bracket] = {}
 
-    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TuneController, trial: Trial) -> None:
         bracket = self._open
         if bracket is None:
             rounds = self._kinds - 1 - self._bracket_count % self._kinds
@@ -73,7 +70,7 @@ class HyperBandScheduler(_RankingScheduler):
         self._open = bracket if bracket.size < bracket.capacity else None
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         bracket, time, score = self._homes[trial], self._time(result), self._score(result)
         if time >= self._max_t and self._stops_last:
@@ -86,27 +83,27 @@ class HyperBandScheduler(_RankingScheduler):
         return self.STOP if score == -math.inf else self.PAUSE
 
     def on_trial_complete(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
         self._forget(trial)
 
-    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
         self._forget(trial)
 
-    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
-        if self._homes.get(trial) is self._open:  # It was halved before it was full.
+    def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
+        if self._homes.get(trial) is self._open:  # The bracket was halved before it was full.
             self._open = None
         self._forget(trial)
 
-    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
-        # Halving follows from the scores alone, so after a restore it is simply done again.
+    def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:
+        # Halving follows from the scores alone, so a restore simply repeats it.
         for bracket in list(self._live):
             if bracket is not self._open or not tune_controller.expects_more:
                 self._halve(tune_controller, bracket)
             for trial, passed in bracket.passed.items():
                 if trial.status == Trial.PAUSED and passed <= bracket.halvings:
                     return trial
-        return tune_controller.roster.first(Trial.PENDING)
+        return tune_controller.trials.first(Trial.PENDING)
 
     def debug_string(self) -> str:
         lines = [f"HyperBand has finished {self._bracket_count - len(self._live)} brackets"]
@@ -118,11 +115,11 @@ class HyperBandScheduler(_RankingScheduler):
             )
         return "\n".join(lines)
 
-    def _halve(self, controller: Controller, bracket: _Bracket) -> None:
+    def _halve(self, controller: TuneController, bracket: _Bracket) -> None:
         while bracket.passed and min(bracket.passed.values()) > bracket.halvings:
             scores = bracket.scores[bracket.halvings]
             if any(trial.status == Trial.RUNNING for trial in bracket.passed):
-                return  # It is still saving.
+                return  # A trial is still saving its checkpoint.
             bracket.halvings += 1
             if bracket is self._open:
                 self._open = None

@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raylite.tune._config import check_count, check_number
-from raylite.tune.schedulers.trial_scheduler import _quantile, _RankingScheduler
+from raylite._training.checks import check_count, check_number
+from raylite.tune.schedulers.trial_scheduler import TuneController, _quantile, _RankingScheduler
 from raylite.tune.trial import Trial
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
 
 __all__ = ["MedianStoppingRule"]
 
-_COMPARED_TRIALS = 1000  # The latest, so that a result's cost has a bound.
+_COMPARED_TRIALS = 1000  # Only the latest trials are compared, to bound a result's cost.
 
 
 @dataclass
@@ -28,7 +25,7 @@ class _Curve:
     has_lost: bool = False
 
     def mean_until(self, time: float) -> float | None:
-        """It is None unless the trial has got that far."""
+        """Return the mean score up to `time`, or None if the trial has not got that far."""
         count = bisect_right(self.times, time)
         return self.sums[count - 1] / count if count and self.times[-1] >= time else None
 
@@ -68,7 +65,7 @@ class MedianStoppingRule(_RankingScheduler):
         self._stopped_count = 0
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         time, score = self._time(result), self._score(result)
         curve = self._add(trial, time, score)
@@ -78,7 +75,7 @@ class MedianStoppingRule(_RankingScheduler):
         means = sorted(mean for mean in others if mean is not None)
         if score > -math.inf and len(means) < self._min_samples:
             is_due = 0 < self._min_time_slice <= time - curve.slice_start
-            if is_due and tune_controller.roster.count_of(Trial.PENDING, Trial.PAUSED):
+            if is_due and tune_controller.trials.count_of(Trial.PENDING, Trial.PAUSED):
                 curve.slice_start = time
                 return self.PAUSE
         elif score == -math.inf or curve.best < _quantile(means, 0.5):
@@ -88,16 +85,16 @@ class MedianStoppingRule(_RankingScheduler):
         return self.CONTINUE
 
     def on_trial_complete(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
         if result:
             self._add(trial, self._time(result), self._score(result))
         self.on_trial_remove(tune_controller, trial)
 
-    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
         self._curves.pop(trial.trial_id, None)
 
-    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
         self.on_trial_remove(tune_controller, trial)
 
     def debug_string(self) -> str:

@@ -6,16 +6,14 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raylite.tune._values import flatten_dict, look_up, merge_dicts, unflatten_dict
+from raylite._training.values import flatten_dict, look_up, merge_dicts, unflatten_dict
 from raylite.tune.schedulers.pbt import PopulationBasedTraining
+from raylite.tune.schedulers.trial_scheduler import TuneController
 from raylite.tune.search.sample import Float
 from raylite.tune.trial import Trial
 from raylite.tune.utils import _optional
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
 
 __all__ = ["PB2"]
 
@@ -63,11 +61,11 @@ class PB2(PopulationBasedTraining):
             require_attrs=require_attrs,
             synch=synch,
         )
-        # Each is a time, a score and a config's values, and then the rate at which the score rose.
+        # A row has the time, score and config values at an interval's start, and the score's slope.
         self._intervals: deque[list[float]] = deque(maxlen=_MODELLED_INTERVALS)
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         member, time = self._members[trial], self._time(result)
         if member.score is not None and time >= member.ranked_at + self._interval:
@@ -90,7 +88,7 @@ class PB2(PopulationBasedTraining):
             inputs = (inputs - inputs.min(0)) / (np.ptp(inputs, axis=0) + 1e-12)
             kernel = kernels.RBF(0.5, (0.05, 10)) + kernels.WhiteKernel(0.1, (1e-4, 1))
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # That a fit ended at a bound.
+                warnings.simplefilter("ignore")  # scikit-learn warns when a fit ends at a bound.
                 model = GaussianProcessRegressor(kernel, normalize_y=True)
                 model.fit(inputs[: len(seen)], seen[:, -1])
             mean, deviation = model.predict(inputs[len(seen) :], return_std=True)

@@ -8,27 +8,24 @@ import os
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raylite._base.validators import require, show
+from raylite._training.checks import check_function, check_number
+from raylite._training.values import as_plain, copy_containers, flatten_dict
 from raylite.tune import _logs
-from raylite.tune._config import check_function, check_number
-from raylite.tune._values import as_plain, copy_containers, flatten_dict
 from raylite.tune.result import TRAINING_ITERATION
-from raylite.tune.schedulers.trial_scheduler import _RankingScheduler
+from raylite.tune.schedulers.trial_scheduler import TuneController, _RankingScheduler
 from raylite.tune.search.sample import Categorical, Domain, Float, Function, Integer
 from raylite.tune.trial import Trial
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
 
 __all__ = ["PopulationBasedTraining"]
 
 
 @dataclass
 class _Member:
-    score: float | None = None  # At the end of its latest interval.
-    ranked_at: float = 0.0  # Its time then.
+    score: float | None = None  # At the end of the trial's latest interval.
+    ranked_at: float = 0.0  # The trial's `time_attr` when it got that score.
     rounds: int = 0
 
 
@@ -82,15 +79,15 @@ class PopulationBasedTraining(_RankingScheduler):
         self._settled_rounds = 0
         self._num_perturbations = 0
 
-    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TuneController, trial: Trial) -> None:
         self._members[trial] = _Member()
         config = copy_containers(trial.config)
         if not tune_controller.is_replaying and (drawn := _fill(config, self._mutations)):
             trial.evaluated_params.update(flatten_dict(drawn))
-            trial._plan.record.set_config(trial, config)
+            tune_controller.set_config(trial, config)
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         if self._requires_time and self._time_attr not in result:
             raise RuntimeError(
@@ -111,21 +108,21 @@ class PopulationBasedTraining(_RankingScheduler):
             return self.NOOP
         elif member.score == -math.inf:
             return self.STOP
-        others_wait = tune_controller.roster.count_of(Trial.PENDING, Trial.PAUSED)
+        others_wait = tune_controller.trials.count_of(Trial.PENDING, Trial.PAUSED)
         return self.PAUSE if others_wait else self.CONTINUE
 
     def on_trial_complete(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
         del self._members[trial]
 
-    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
         del self._members[trial]
 
-    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
         del self._members[trial]
 
-    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:
         members = self._members
         if self._is_synch and members:
             self._end_round(tune_controller)
@@ -140,9 +137,9 @@ class PopulationBasedTraining(_RankingScheduler):
     def debug_string(self) -> str:
         return f"{type(self).__name__} has replaced {self._num_perturbations} trials"
 
-    def _end_round(self, controller: Controller) -> None:
+    def _end_round(self, controller: TuneController) -> None:
         rounds = min(member.rounds for member in self._members.values())
-        if rounds <= self._settled_rounds or controller.roster.count_of(Trial.RUNNING):
+        if rounds <= self._settled_rounds or controller.trials.count_of(Trial.RUNNING):
             return
         self._settled_rounds = rounds
         worst, best = self._extremes()
@@ -155,7 +152,7 @@ class PopulationBasedTraining(_RankingScheduler):
         controller.commit()
 
     def _extremes(self) -> tuple[list[Trial], list[Trial]]:
-        """Return the worst and the best. Those with no number for a score are among the worst."""
+        """Return the worst trials and the best. A trial with a NaN metric is among the worst."""
         scores = {
             t: member.score for t, member in self._members.items() if member.score is not None
         }
@@ -164,10 +161,10 @@ class PopulationBasedTraining(_RankingScheduler):
         worst = ranked[: max(count, sum(score == -math.inf for score in scores.values()))]
         return worst, ranked[max(len(ranked) - count, len(worst)) :]
 
-    def _replace(self, controller: Controller, trial: Trial, best: list[Trial]) -> bool:
+    def _replace(self, controller: TuneController, trial: Trial, best: list[Trial]) -> bool:
         sources = [each for each in best if each.has_checkpoint()]
         if controller.is_replaying or not sources:
-            if best and not trial._plan.can_save and not controller.is_replaying:
+            if best and not controller.can_save(trial) and not controller.is_replaying:
                 controller.warn_once(
                     f"{type(self).__name__} cannot copy the best trials, since they have no "
                     "checkpoints. Report checkpoints, or in a class, define save_checkpoint()."
@@ -228,7 +225,7 @@ def _domains(given: Any, name: str) -> dict[str, Any]:
 
 
 def _fill(config: dict[str, Any], domains: dict[str, Any]) -> dict[str, Any]:
-    """Draw the values that the config lacks, and return those."""
+    """Draw the values that the config lacks, add them to it, and return them."""
     drawn = {}
     for key, domain in domains.items():
         if isinstance(domain, dict):
@@ -243,5 +240,4 @@ def _log(trial: Trial, source: Trial, config: dict[str, Any]) -> None:
     steps = [each.last_result.get(TRAINING_ITERATION, 0) for each in (source, trial)]
     change = [source.experiment_tag, trial.experiment_tag, *steps, source.config, config]
     path = os.path.join(os.path.dirname(trial.path), f"pbt_policy_{trial.trial_id}.txt")
-    _logs.write(path, f"{json.dumps(as_plain(change))}\n".encode())
-    trial._plan.syncer.logs.add(path, trial._plan.folder)
+    _logs.write(trial, path, f"{json.dumps(as_plain(change))}\n".encode())

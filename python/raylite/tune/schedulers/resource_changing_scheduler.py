@@ -1,30 +1,27 @@
-"""Changes what trials have while they run."""
+"""Changes the resources of trials while they run."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raylite.tune.resources import PlacementGroupFactory, _as_factory
-from raylite.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
+from raylite.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler, TuneController
 from raylite.tune.trial import Trial
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
 
 __all__ = ["ResourceChangingScheduler"]
 
 
 def _share_cpus(
-    controller: Controller, trial: Trial, result: dict[str, Any], scheduler: Any
+    controller: TuneController, trial: Trial, result: dict[str, Any], scheduler: Any
 ) -> PlacementGroupFactory | None:
     """Once no trial waits, give each an even share of the CPUs, as far as one node has them."""
-    roster, base = controller.roster, scheduler.base_trial_resources
-    if roster.count_of(Trial.PENDING) or not controller.is_exhausted:
+    trials, base = controller.trials, scheduler.base_trial_resources
+    if trials.count_of(Trial.PENDING) or not controller.is_exhausted:
         return None
-    ledger, (head, *others) = controller.pool.ledger, base._bundles
-    share = ledger.get_num_cpus() // len(roster.live()) - sum(b.get("CPU", 0) for b in others)
-    largest = max(total.get("CPU", 0) for total in ledger.totals.values())
+    resources, (head, *others) = controller._resource_updater, base._bundles
+    share = resources.get_num_cpus() // len(trials.live()) - sum(b.get("CPU", 0) for b in others)
+    largest = max(total.get("CPU", 0) for total in resources.totals.values())
     cpus = max(min(share, largest), base.head_cpus)
     return PlacementGroupFactory([{**head, "CPU": cpus}, *others], base.strategy)
 
@@ -50,7 +47,7 @@ class ResourceChangingScheduler(TrialScheduler):
 
     @property
     def base_trial_resources(self) -> PlacementGroupFactory | None:
-        """What the first trial had at its start."""
+        """The resources with which the first trial started."""
         return self._base_trial_resources
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
@@ -58,12 +55,13 @@ class ResourceChangingScheduler(TrialScheduler):
         self._metric, self._mode = self._base.metric, getattr(self._base, "_mode", None)
         return agrees
 
-    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
-        self._base_trial_resources = self._base_trial_resources or trial._plan.needs_of(trial)
+    def on_trial_add(self, tune_controller: TuneController, trial: Trial) -> None:
+        if self._base_trial_resources is None:
+            self._base_trial_resources = tune_controller.needs_of(trial)
         self._base.on_trial_add(tune_controller, trial)
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         self._resized.discard(trial)
         decision = self._base.on_trial_result(tune_controller, trial, result)
@@ -78,17 +76,17 @@ class ResourceChangingScheduler(TrialScheduler):
         return self.PAUSE
 
     def on_trial_complete(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
         self._base.on_trial_complete(tune_controller, trial, result)
 
-    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
         self._base.on_trial_error(tune_controller, trial)
 
-    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
         self._base.on_trial_remove(tune_controller, trial)
 
-    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:
         self._resized = {trial for trial in self._resized if not trial.is_finished()}
         paused = next((trial for trial in self._resized if trial.status == Trial.PAUSED), None)
         return paused or self._base.choose_trial_to_run(tune_controller)

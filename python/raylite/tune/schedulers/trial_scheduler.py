@@ -4,18 +4,62 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from raylite._base.validators import nonempty_text, optional
-from raylite.tune._config import check_mode
-from raylite.tune._values import number, score
+from raylite._training.checks import check_mode
+from raylite._training.values import number, score
+from raylite.tune._resource_manager import ResourceManager
+from raylite.tune.resources import PlacementGroupFactory
 from raylite.tune.result import DEFAULT_METRIC
-from raylite.tune.trial import Trial
-
-if TYPE_CHECKING:
-    from raylite.tune._controller import Controller
+from raylite.tune.trial import Trial, _TrialList
 
 __all__ = ["FIFOScheduler", "TrialScheduler"]
+
+
+class TuneController(Protocol):
+    """What a scheduler may ask of the driver's loop. The first five methods are public."""
+
+    def get_trials(self) -> list[Trial]: ...
+
+    def get_live_trials(self) -> list[Trial]: ...
+
+    def get_trial(self, trial_id: str) -> Trial | None: ...
+
+    def pause_trial(self, trial: Trial, should_checkpoint: bool = True) -> None: ...
+
+    def stop_trial(self, trial: Trial) -> None: ...
+
+    # The rest is for the built-in schedulers.
+
+    trials: _TrialList
+    is_replaying: bool  # Whether a restore is showing the scheduler the journal's events again.
+    expects_more: bool  # False while the search can give no new trial, for now or for good.
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether every trial has been made."""
+
+    @property
+    def _resource_updater(self) -> ResourceManager:
+        """The nodes' resources. Ray's example of an allocation function uses this name."""
+
+    def needs_of(self, trial: Trial) -> PlacementGroupFactory: ...
+
+    def can_save(self, trial: Trial) -> bool:
+        """Return whether the trial's trainable is a class that saves a checkpoint on request."""
+
+    def request_checkpoint(self, trial: Trial) -> None: ...
+
+    def set_config(self, trial: Trial, config: dict[str, Any]) -> None: ...
+
+    def clone(self, trial: Trial, source: Trial, config: dict[str, Any]) -> None:
+        """Make a trial go on from the latest checkpoint of `source`, with a new config."""
+
+    def commit(self) -> None:
+        """Write the changes since the last commit to the journal."""
+
+    def warn_once(self, text: str) -> None: ...
 
 
 class TrialScheduler:
@@ -32,50 +76,50 @@ class TrialScheduler:
     NOOP = "NOOP"
 
     _metric: str | None = None
-    _lookahead: float = 16  # How many waiting trials it has to choose from.
+    _lookahead: float = 16  # How many waiting trials the controller makes ahead, to choose from.
 
     @property
     def metric(self) -> str | None:
         return self._metric
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
-        """Take the experiment's metric and mode. Return False if they conflict with its own."""
+        """Take the experiment's metric and mode. Return False if the scheduler has others."""
         self._metric = self._metric or metric
         return metric in (None, self._metric)
 
-    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TuneController, trial: Trial) -> None:
         """A trial has been made."""
 
     def on_trial_result(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> str:
         """Return `CONTINUE`, `PAUSE` or `STOP`. Nested keys are flattened to "a/b"."""
         return TrialScheduler.CONTINUE
 
     def on_trial_complete(
-        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+        self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
         """A running trial has ended or was stopped. The result is its last, or is empty."""
 
-    def on_trial_error(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
         """A trial has failed for good."""
 
-    def on_trial_remove(self, tune_controller: Controller, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
         """A pending or paused trial was stopped."""
 
-    def choose_trial_to_run(self, tune_controller: Controller) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:
         """Return a pending or paused trial, or None. Paused ones wait until no new ones come."""
-        roster = tune_controller.roster
-        if (pending := roster.first(Trial.PENDING)) or tune_controller.expects_more:
+        trials = tune_controller.trials
+        if (pending := trials.first(Trial.PENDING)) or tune_controller.expects_more:
             return pending
-        return roster.first(Trial.PAUSED)
+        return trials.first(Trial.PAUSED)
 
     def debug_string(self) -> str:
         """Return lines for the status."""
         return ""
 
     def _check(self) -> None:
-        """Raise if it cannot work, now that it has the experiment's metric and mode."""
+        """Raise if the scheduler cannot work. This is called after `set_search_properties`."""
 
 
 class FIFOScheduler(TrialScheduler):
@@ -111,11 +155,11 @@ class _RankingScheduler(FIFOScheduler):
             )
 
     def _score(self, result: dict[str, Any]) -> float:
-        """Greater is better. It is minus infinity if the metric is NaN or missing."""
+        """Return a score where greater is better: minus infinity for a NaN or missing metric."""
         return score(result, str(self._metric), str(self._mode))
 
     def _time(self, result: dict[str, Any]) -> float:
-        """It is NaN, and so reaches no milestone, if `time_attr` is missing."""
+        """Return the result's `time_attr`, or else NaN, which reaches no milestone."""
         time = number(result, self._time_attr)
         if math.isnan(time) and not self._has_warned:
             self._has_warned = True

@@ -16,7 +16,7 @@ _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 
 
 def digest(value: Any) -> str:
-    seen: dict[int, tuple[Any, str]] = {}  # It keeps each value, so that no id is used twice.
+    seen: dict[int, tuple[Any, str]] = {}  # Keeps each value alive, so that no id is reused.
 
     def visit(value: Any) -> str:
         kind = type(value)
@@ -26,7 +26,7 @@ def digest(value: Any) -> str:
             seen[id(value)] = value, "cycle"
             try:
                 parts = [visit(part) for part in _parts(value)]
-            except Exception:  # It cannot be pickled, as a lock cannot.
+            except Exception:  # The value cannot be pickled: a lock, for example.
                 parts = [re.sub(r" at 0x[0-9a-f]+", "", repr(value))]
             if kind is dict or isinstance(value, (set, frozenset)):
                 parts.sort()
@@ -46,12 +46,13 @@ def _parts(value: Any) -> Any:
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names
     if isinstance(value, FunctionType) and "<" in value.__code__.co_name + value.__qualname__:
-        cells = [
-            cell.cell_contents for cell in value.__closure__ or ()
-        ]  # Its name says too little.
+        # The name of a lambda or a local function does not identify it.
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return value.__code__, value.__defaults__, value.__kwdefaults__, cells
     if isinstance(value, (type, FunctionType)):
-        return value.__module__, value.__qualname__
+        # Digests are stored in Optuna's studies, and raylite's private modules may move.
+        is_own = f"{value.__module__}".startswith("raylite.")
+        return "raylite" if is_own else value.__module__, value.__qualname__
     if hasattr(type(value), "data_ptr"):  # The pickle of a PyTorch tensor has its address.
         return str(value.dtype), value.tolist()
     reducer = copyreg.dispatch_table.get(type(value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from raylite.tune._values import number, unflatten_dict
+from raylite._training.values import number, unflatten_dict
 from raylite.tune.search import _space
 from raylite.tune.search.sample import Domain, Float, Integer
 from raylite.tune.search.searcher import Searcher
@@ -53,7 +53,7 @@ class LibrarySearcher(Searcher):
         self._space = {name: self._convert(name, each) for name, each in self._domains.items()}
 
     def _bounds(self, name: str, domain: Domain) -> tuple[float, float]:
-        """The library sees a range as plain numbers: the logarithms, if it is logarithmic."""
+        """Return the bounds that the library sees. For a logarithmic range, they are logarithms."""
         if not isinstance(domain, (Float, Integer)):
             raise ValueError(
                 f"{type(self).__name__} cannot search {name}, which is {domain}. Use a range with "

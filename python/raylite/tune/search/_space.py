@@ -1,6 +1,6 @@
 """Turns a search space into configs.
 
-The points of a grid are numbered, so that any one can be made without those before it.
+The points of a grid are numbered, so that any point can be made without the earlier ones.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ class Grid:
 def draw(space: Any, seed: str) -> Any:
     """Return the space with a value in the place of each domain.
 
-    Each has its own stream of numbers, so a new setting does not change the others' values.
+    Each domain has its own random stream, so a new setting does not change the others' values.
     """
     found = list(variables(space))
     while found:

@@ -7,14 +7,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 _DEFAULT_NAME = "optuna"
-_ATTRIBUTE = "raylite.tune"  # Among the study's user_attrs. It has what Optuna does not record.
+_ATTRIBUTE = "raylite.tune"  # The key in a study's user_attrs for its metrics and digests.
 
 
 class Search(NamedTuple):
     metrics: list[Any]
     modes: list[Any]
     distributions: dict[str, Any]  # Empty if a function defines the space.
-    digests: dict[str, list[str]]  # Of the choices that Optuna knows only by their places.
+    digests: dict[str, list[str]]  # Of the choices that Optuna knows only by their indexes.
 
     @property
     def directions(self) -> list[Any]:
@@ -65,7 +65,7 @@ def _ranges_in(study: Any) -> dict[str, Any]:
 
 
 def _conflict(search: Search, study: Any, about: dict[str, Any], ranges: dict[str, Any]) -> str:
-    """Say why the study's trials would mislead this search. Other bounds do not."""
+    """Return why the study's trials would mislead this search, or "". Bounds may differ."""
     directions = [each.name.lower() for each in study.directions]
     if directions != search.directions:
         return f"has the directions {directions}, not {search.directions}"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from raylite._base.validators import require, show
-from raylite.tune._config import check_count
-from raylite.tune._values import flatten_dict
+from raylite._training.checks import check_count
+from raylite._training.values import flatten_dict
 from raylite.tune.search import _space
 from raylite.tune.search.sample import _seed_from
 

@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from raylite._base.validators import refused
-from raylite.tune._values import score
+from raylite._training.values import score
 from raylite.tune.result import TRAINING_ITERATION
 from raylite.tune.search.optuna import OptunaSearch
 
@@ -46,7 +46,7 @@ class TuneBOHB(OptunaSearch):
         seed = self._random.getrandbits(31)
         sampler = optuna.samplers.TPESampler(n_startup_trials=least, multivariate=True, seed=seed)
         verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)  # It announces each study.
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # Optuna logs each new study at INFO.
         self._study = optuna.create_study(sampler=sampler, direction="maximize")
         optuna.logging.set_verbosity(verbosity)
         if budget is not None and self._random.random() > _RANDOM_SHARE:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from raylite._base.validators import require, show
-from raylite.tune._values import flatten_dict, merge_dicts, number, unflatten_dict
+from raylite._training.values import flatten_dict, merge_dicts, number, unflatten_dict
 from raylite.tune.result import TRAINING_ITERATION
 from raylite.tune.search import _space, _studies
 from raylite.tune.search._digests import digest
@@ -201,7 +201,7 @@ class OptunaSearch(Searcher):
 
 
 def _is_indexed(domain: Categorical) -> bool:
-    """Optuna can store only plain choices, so it is given the others by their places."""
+    """Return whether Optuna is given these choices as indexes. It stores only plain values."""
     return not all(isinstance(value, _PLAIN) for value in domain.categories)
 
 

@@ -1,19 +1,18 @@
-"""The interface of search algorithms, and those that wrap another."""
+"""The interface of search algorithms, and the searchers that wrap another."""
 
 from __future__ import annotations
 
 import math
 import os
-import pickle
 from typing import Any
 
 from raylite._base.signatures import signature
 from raylite._base.validators import require
-from raylite._core.serialization import cloudpickling
-from raylite.tune import _disk
-from raylite.tune._config import check_count, check_mode
-from raylite.tune._values import copy_containers, number
+from raylite._training import storage
+from raylite._training.checks import check_count, check_mode
+from raylite._training.values import copy_containers, number
 from raylite.tune.result import DEFAULT_METRIC
+from raylite.util import pickling
 
 __all__ = ["ConcurrencyLimiter", "Repeater", "Searcher"]
 
@@ -100,7 +99,7 @@ class Searcher:
 
     def restore(self, checkpoint_path: str) -> None:
         with open(checkpoint_path, "rb") as file:
-            self.set_state(pickle.load(file))
+            self.set_state(pickling.loads(file.read()))
 
 
 class _Wrapper(Searcher):
@@ -125,7 +124,7 @@ class _Wrapper(Searcher):
         self.searcher.add_evaluated_point(*args, **kwargs)
 
     def save(self, checkpoint_path: str) -> None:
-        # The inner one may have a format of its own, so it writes the file first.
+        # The inner searcher may have its own format, so it writes first, and its file is embedded.
         self.searcher.save(checkpoint_path)
         with open(checkpoint_path, "rb") as reader:
             state = {**vars(self), "searcher": reader.read()}
@@ -135,8 +134,8 @@ class _Wrapper(Searcher):
         import tempfile
 
         with open(checkpoint_path, "rb") as file:
-            state = pickle.load(file)
-        temporary = _disk.writing(tempfile.gettempdir(), _disk.TO_MOVE_TEMP)
+            state = pickling.loads(file.read())
+        temporary = storage.writing(tempfile.gettempdir(), storage.TO_MOVE_TEMP)
         with temporary, tempfile.NamedTemporaryFile() as inner:
             inner.write(state.pop("searcher"))
             inner.flush()
@@ -222,8 +221,8 @@ class Repeater(_Wrapper):
 
 
 def _dump(state: dict[str, Any], path: str) -> None:
-    with _disk.writing(os.path.dirname(path)), open(path, "wb") as file:
-        cloudpickling.Pickler(file).dump(state)
+    with storage.writing(os.path.dirname(path)), open(path, "wb") as file:
+        pickling.Pickler(file).dump(state)
 
 
 def _set_properties(

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from raylite._base.signatures import signature
-from raylite.tune._values import flatten_dict, merge_dicts, unflatten_dict
+from raylite._training.values import flatten_dict, merge_dicts, unflatten_dict
 
 __all__ = ["flatten_dict", "merge_dicts", "unflatten_dict", "validate_save_restore"]
 

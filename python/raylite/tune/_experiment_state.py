@@ -11,37 +11,33 @@ from dataclasses import dataclass
 from typing import Any
 
 import raylite
+from raylite._training.checks import seconds
+from raylite._training.config import CheckpointConfig, FailureConfig, RunConfig
+from raylite._training.storage import local_path
+from raylite._training.values import brief
 from raylite.experimental import internal_kv
 from raylite.tune import _pickles, _wrappers, registry
-from raylite.tune._checkpoint import local_path
-from raylite.tune._config import (
-    CheckpointConfig,
-    FailureConfig,
-    ResumeConfig,
-    RunConfig,
-    TuneConfig,
-    seconds,
-)
-from raylite.tune._host import Host, Program
+from raylite.tune._config import ResumeConfig, TuneConfig
 from raylite.tune._journal import Event, Journal
-from raylite.tune._record import Record, _inside
+from raylite.tune._recorder import Recorder, _inside
 from raylite.tune._suggestions import SearcherSuggestions, Suggestions, search_algorithm
 from raylite.tune._syncer import Syncer
-from raylite.tune._values import brief
+from raylite.tune._trial_actor import TrainableSpec, TrialActor
+from raylite.tune.resources import PlacementGroupFactory
 from raylite.tune.search import BasicVariantGenerator, _space
 from raylite.tune.search.basic_variant import _Variants
 from raylite.tune.search.sample import _seed_from
 from raylite.tune.stopper import _as_stopper
 from raylite.tune.trainable import can_save, is_class
-from raylite.tune.trial import Trial, _Roster
+from raylite.tune.trial import Trial, _TrialList
 
 KV_NAMESPACE = "tune"
 _TAG_CHARACTERS = 100
 
 
 @dataclass
-class Request:
-    """What `Tuner` or `run` was asked for."""
+class ExperimentSpec:
+    """The arguments of `Tuner` or `run`, in one form."""
 
     trainable: Any
     space: dict[str, Any]
@@ -54,8 +50,8 @@ class Request:
 
 
 def folder_for(trainable: Any, run: RunConfig) -> str:
-    storage = run.storage_path or os.environ.get("RAYLITE_STORAGE_PATH") or "~/ray_results"
-    storage = local_path("storage_path", storage)
+    given = run.storage_path or os.environ.get("RAYLITE_STORAGE_PATH") or "~/ray_results"
+    storage = local_path("storage_path", given)
     if run.name is not None:
         return os.path.normpath(os.path.join(storage, run.name))
     name = f"{_safe(registry._name_of(trainable))}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
@@ -63,23 +59,23 @@ def folder_for(trainable: Any, run: RunConfig) -> str:
     return f"{path}_{os.urandom(2).hex()}" if os.path.exists(path) else path
 
 
-class Plan:
-    record: Record
+class ExperimentState:
+    recorder: Recorder
     syncer: Syncer
     suggestions: Suggestions
     actor_class: Any
 
-    def __init__(self, request: Request) -> None:
-        """Check the request. Nothing is written or started yet."""
-        self.request = request
-        self.folder = request.folder
+    def __init__(self, spec: ExperimentSpec) -> None:
+        """Check the spec. Nothing is written or started yet."""
+        self.spec = spec
+        self.folder = spec.folder
         self.name = os.path.basename(self.folder)
-        self.trainable_name = registry._name_of(request.trainable)
-        self.trainable = registry._resolve(request.trainable)
-        self.stopper = _as_stopper(request.run.stop)
-        self.search = search_algorithm(request.tune)
-        self.failures = request.run.failure_config or FailureConfig()
-        self.checkpoints = request.run.checkpoint_config or CheckpointConfig()
+        self.trainable_name = registry._name_of(spec.trainable)
+        self.trainable = registry._resolve(spec.trainable)
+        self.stopper = _as_stopper(spec.run.stop)
+        self.search = search_algorithm(spec.tune)
+        self.failures = spec.run.failure_config or FailureConfig()
+        self.checkpoints = spec.run.checkpoint_config or CheckpointConfig()
         self.is_class = is_class(self.trainable)
         self.can_save = self.is_class and can_save(self.trainable)
         self.saves_at_end = self.checkpoints.checkpoint_at_end
@@ -90,70 +86,70 @@ class Plan:
                 f"save. {remedy if self.is_class else 'Call tune.report(metrics, checkpoint=...).'}"
             )
         if self.saves_at_end is None:
-            self.saves_at_end = request.saves_at_end_by_default
-        budget = request.tune.time_budget_s
+            self.saves_at_end = spec.saves_at_end_by_default
+        budget = spec.tune.time_budget_s
         self.budget_s = None if budget is None else seconds("time_budget_s", budget)
-        self.codec = _pickles.Codec(request.space)
+        self.codec = _pickles.Codec(spec.space)
         self.trials: list[Trial] = []
         self.is_stopped = False
-        self.program: raylite.ObjectRef[Program] | None = None
+        self.trainable_spec: raylite.ObjectRef[TrainableSpec] | None = None
         self.started = time.monotonic()
         self._journal: Journal | None = None
         self._folders: set[str] = set()
 
-    def open(self, roster: _Roster) -> None:
-        """Store the trainable, and take the folder."""
-        request, context = self.request, raylite.get_runtime_context()
-        self.program = raylite.put(
-            Program(
+    def open(self, trials: _TrialList) -> None:
+        """Put the trainable in the object store, and lock the experiment's folder."""
+        spec, context = self.spec, raylite.get_runtime_context()
+        self.trainable_spec = raylite.put(
+            TrainableSpec(
                 self.trainable,
                 not self.is_class and registry._takes_reporter(self.trainable),
                 registry._env_creators,
-                request.run._log_files(),
+                spec.run._log_files(),
                 os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0" and not context.is_local_mode(),
                 context.get_node_id(),
                 _working_directory() or self.folder,
             )
         )
         # The class's name labels the trials' processes and output.
-        host = type(_safe(self.trainable_name), (Host,), {})
-        self.actor_class = raylite.remote(lends_cpus=True)(host)
+        named = type(_safe(self.trainable_name), (TrialActor,), {})
+        self.actor_class = raylite.remote(lends_cpus=True)(named)
         self._journal = Journal(self.folder)
         self.syncer = Syncer(self.folder)
-        self.record = Record(self._journal, self.syncer, roster, self.codec)
+        self.recorder = Recorder(self._journal, self.syncer, trials, self.codec)
 
-    def begin_anew(self) -> str | None:
-        """Start the journal. Return the path of an earlier one, if that had to be set aside."""
+    def start_journal(self) -> str | None:
+        """Start the journal. If the folder had a journal, return that one's new path."""
         assert self._journal is not None
-        request = self.request
+        spec = self.spec
         seed = self.search._seed if isinstance(self.search, BasicVariantGenerator) else None
         start = {"seed": _seed_from(seed), "prefix": os.urandom(3).hex()[:5]}
         earlier = self._journal.set_aside()
         settings = {
-            "param_space": request.space,
-            "tune_config": request.tune,
-            "run_config": request.run,
+            "param_space": spec.space,
+            "tune_config": spec.tune,
+            "run_config": spec.run,
         }
         _pickles.save_settings(self.folder, settings)  # Before the searcher has any state.
-        self.take_start(start)
+        self.apply_start_event(start)
         self._journal.create({"event": "start", "time": time.time(), **self._summary(), **start})
         return earlier
 
-    def take_start(self, event: Event) -> None:
-        request, seed = self.request, event["seed"]
+    def apply_start_event(self, event: Event) -> None:
+        spec, seed = self.spec, event["seed"]
         self._prefix = event["prefix"]
         if isinstance(self.search, BasicVariantGenerator):
-            variants = _Variants(self.search, request.space, request.tune.num_samples, seed)
-            self.suggestions = Suggestions(variants, request.space)
+            variants = _Variants(self.search, spec.space, spec.tune.num_samples, seed)
+            self.suggestions = Suggestions(variants, spec.space)
         else:
             self.suggestions = SearcherSuggestions(
-                self.search, request.space, request.tune, self.folder, seed, self.syncer.journal
+                self.search, spec.space, spec.tune, self.folder, seed, self.syncer.journal
             )
 
     def continue_journal(self) -> None:
         assert self._journal is not None
         self._journal.reopen()
-        self.record.note("resume", **self._summary())
+        self.recorder.note("resume", **self._summary())
 
     def announce(self) -> None:
         """Say where the journal is, for tools that show the cluster's experiments."""
@@ -185,7 +181,7 @@ class Plan:
             for name, value in suggested[1].items()
         )
         trial.experiment_tag = f"{number}_{values}" if values else str(number)
-        tune = self.request.tune
+        tune = self.spec.tune
         if tune.trial_name_creator is not None:
             trial._name = str(tune.trial_name_creator(trial))
         name = f"{_safe(str(trial))[:_TAG_CHARACTERS]}_{trial.experiment_tag[:_TAG_CHARACTERS]}"
@@ -194,60 +190,60 @@ class Plan:
         trial.path = _inside(self.folder, name)
         if trial.path in self._folders or (tune.trial_dirname_creator and _has_files(trial.path)):
             trial.path += f"_{trial_id}"
-        self.record.add_trial(trial).update(self.suggestions.details)
+        self.recorder.add_trial(trial).update(self.suggestions.details)
         return trial
 
     def adopt(self, trial: Trial, replayed: Event | None = None) -> None:
-        """Count a trial that is in the journal."""
-        trial._plan = self
+        """Add a trial once it is in the journal. In a restore, `replayed` is its event."""
+        trial._log_sync = self.syncer.logs
         self.suggestions.on_added(len(self.trials), trial, replayed)
         self.trials.append(trial)
         self._folders.add(trial.path)
 
     def check_space_is_usable(self) -> None:
-        for path, value in _space.constants(self.request.space):
+        for path, value in _space.constants(self.spec.space):
             if isinstance(value, _pickles.Expired):
                 raise ValueError(
                     f"param_space has a ref or an actor of an earlier session at "
                     f"{_space.name_of(path)}. Pass param_space to Tuner.restore(), with new ones."
                 )
 
-    def needs_of(self, trial: Trial) -> Any:
+    def needs_of(self, trial: Trial) -> PlacementGroupFactory:
         if trial.placement_group_factory is None:
             trial.placement_group_factory = _wrappers.needs(self.trainable, trial.config)
         return trial.placement_group_factory
 
     def close(self, how: str) -> None:
         with ExitStack() as cleanup:
-            cleanup.callback(self._let_go)
+            cleanup.callback(self._release_references)
             if self._journal is None:
                 return
             cleanup.callback(self._journal.close)
-            if hasattr(self, "syncer"):  # Its threads may have been refused.
+            if hasattr(self, "syncer"):  # The system may have refused to start its threads.
                 cleanup.callback(self.syncer.close)
             if self._journal.is_open:
-                self.record.roll_back()
+                self.recorder.roll_back()
                 self.syncer.logs.flush()  # A restore trusts the logs from before an `end`.
-                self.record.note("end", how=how)
-                self.record.commit()
+                self.recorder.note("end", how=how)
+                self.recorder.commit()
 
-    def _let_go(self) -> None:
-        self.program = self.actor_class = None
+    def _release_references(self) -> None:
+        self.trainable_spec = self.actor_class = None
         for trial in self.trials:
-            vars(trial).pop("_plan", None)
+            vars(trial).pop("_log_sync", None)
 
     def _summary(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "trainable": self.trainable_name,
-            "metric": self.request.tune.metric,
-            "mode": self.request.tune.mode,
+            "metric": self.spec.tune.metric,
+            "mode": self.spec.tune.mode,
             "total": self.suggestions.total,
         }
 
 
 def _working_directory() -> str | None:
-    with suppress(FileNotFoundError):  # It has been deleted.
+    with suppress(FileNotFoundError):  # The working directory has been deleted.
         return os.getcwd()
     return None
 

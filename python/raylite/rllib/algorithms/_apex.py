@@ -4,7 +4,7 @@ Workers explore, each environment with its own amount of noise. They work out n-
 and first priorities, and send them straight to a replay shard. The learner draws from the shards.
 With no workers, the same loop over one local buffer is the plain algorithm.
 
-The learner takes a worker's report only when it has done the updates that the last one earned. So
+The learner takes a worker's rollout only after the updates that the previous rollout earned. So
 `training_intensity` holds whatever the number of workers and the speed of the machines.
 """
 
@@ -15,12 +15,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 import raylite
-from raylite.rllib._crew import LOSSES, LocalCrew
+from raylite.rllib._env_runner import EnvRunner, Episode
+from raylite.rllib._env_runner_group import WORKER_LOST_ERRORS, LocalEnvRunnerGroup
 from raylite.rllib._networks import Array
 from raylite.rllib._policy import Policy, State
 from raylite.rllib._replay import Buffer, Shards
 from raylite.rllib._returns import Transitions, n_step
-from raylite.rllib._runner import Episode, Runner
+from raylite.rllib._settings import Settings
 from raylite.rllib.algorithms.algorithm import Algorithm
 from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 
@@ -77,7 +78,9 @@ class ReplayAlgorithm(Algorithm):
         self._owed = 0.0
         self._is_fresh = self._steps_trained == 0
         self._load_target()
-        if isinstance(self._crew, LocalCrew):  # Making the crew starts raylite, if that is needed.
+        if isinstance(
+            self._env_runners, LocalEnvRunnerGroup
+        ):  # Making the group starts raylite if needed.
             return Buffer(config.buffer_size, *settings)
         return Shards(config.num_replay_buffer_shards, config.buffer_size, *settings)
 
@@ -85,18 +88,18 @@ class ReplayAlgorithm(Algorithm):
         config = self.config
         replay = self._replay = self._replay or self._open_replay()
         self._assign(replay)
-        report = self._crew.next_report()
-        if report is None:
+        rollout = self._env_runners.next_rollout()
+        if rollout is None:
             return {}
         if isinstance(replay, Buffer):
-            replay.add(*report.product)
-        self._count(report)
-        self._stored += report.steps
+            replay.add(*rollout.output)
+        self._count(rollout)
+        self._stored += rollout.steps
         if self._stored < config.num_steps_sampled_before_learning_starts:
             return {}
         if isinstance(replay, Shards):
-            self._assign(replay)  # That worker samples while the learner learns.
-        self._owed += report.steps * config.training_intensity
+            self._assign(replay)  # The idle worker samples while the learner learns.
+        self._owed += rollout.steps * config.training_intensity
         statistics: dict[str, float] = {}
         beta, size = self._now(config.prioritized_replay_beta), config.train_batch_size
         for _ in range(int(self._owed // size)):
@@ -117,7 +120,7 @@ class ReplayAlgorithm(Algorithm):
         is_early = self._is_fresh and self._stored < config.num_steps_sampled_before_learning_starts
         noise = RANDOM if is_early else self._noise_for_acting()
         shards = replay.actors if isinstance(replay, Shards) else []
-        self._crew.assign(_collect, self._policy.get_state(), noise, shards)
+        self._env_runners.assign(_collect, self._policy.get_state(), noise, shards)
 
     def _move_target(self) -> None:
         self._trained_since_sync = 0
@@ -133,7 +136,7 @@ class ReplayAlgorithm(Algorithm):
         return self._now(self.config[self._noise_setting])
 
     def _counts_episode(self, worker_index: int, episode: Episode) -> bool:
-        """Those that explore most say little of the policy, so only the calmer half counts."""
+        """With `per_worker_exploration`, count only the half of the envs with the least noise."""
         rank = _ranks(self.config, worker_index)[episode.env_index]
         return not self.config.per_worker_exploration or bool(rank >= self.config._env_count // 2)
 
@@ -144,21 +147,23 @@ class ReplayAlgorithm(Algorithm):
             replay.close()
 
 
-def _ranks(config: AlgorithmConfig, worker_index: int) -> Array:
+def _ranks(config: Settings, worker_index: int) -> Array:
     """Number a worker's environments among those of all workers."""
     count = config._envs_per_runner
-    return np.arange(count) + max(0, worker_index - 1) * count
+    return np.asarray(np.arange(count) + max(0, worker_index - 1) * count)
 
 
-def noise_levels(config: AlgorithmConfig, worker_index: int, noise: float) -> Array:
-    """Return each environment's noise. With `per_worker_exploration`, it falls from the first."""
+def noise_levels(config: Settings, worker_index: int, noise: float) -> Array:
+    """Return each environment's noise. With `per_worker_exploration`, it falls with the rank."""
     ranks = _ranks(config, worker_index)
     if not config.per_worker_exploration or noise == RANDOM:
         return np.full(len(ranks), noise)
     return np.asarray(noise * 0.4 ** (7 * ranks / max(1, config._env_count - 1)))
 
 
-def _collect(runner: Runner, noise: float, shards: list[Any]) -> tuple[Transitions, Array] | None:
+def _collect(
+    runner: EnvRunner, noise: float, shards: list[Any]
+) -> tuple[Transitions, Array] | None:
     config, policy = runner.config, runner.policy
     levels = noise_levels(config, runner.index, noise)
     fragment = runner.sample(config._fragment_length(32), levels)
@@ -168,7 +173,7 @@ def _collect(runner: Runner, noise: float, shards: list[Any]) -> tuple[Transitio
         return transitions, errors
     try:
         raylite.get(shards[runner.rng.integers(len(shards))].add.remote(transitions, errors))
-    except LOSSES:  # The shard is restarting, and has lost far more than these.
+    except WORKER_LOST_ERRORS:  # The shard is restarting, and has lost its buffer anyway.
         return None
     return None
 

@@ -1,7 +1,7 @@
 """Counts what this run's trials need on each node, and so decides when and where one starts.
 
-The cluster's own count cannot do that: it does not know the room that trials keep for their
-actors, and it shows the CPUs that a waiting trial has lent to its tasks as free.
+The cluster's count of available resources would not do. It does not know the room that trials keep
+for their actors, and it counts as free the CPUs that a waiting trial has lent to its tasks.
 """
 
 from __future__ import annotations
@@ -12,13 +12,15 @@ from typing import Any
 from raylite.tune.resources import PlacementGroupFactory
 
 Amounts = dict[str, float]
-Shares = list[tuple[str, Amounts]]  # Node ids and amounts. The trial's own process comes first.
+Reservation = list[
+    tuple[str, Amounts]
+]  # Node ids and amounts. The trial's own process comes first.
 
 _SLACK = 1e-6
 _SHOWN_NODES = 5
 
 
-class Ledger:
+class ResourceManager:
     def __init__(self) -> None:
         self.totals: dict[str, Amounts] = {}
         self._available: dict[str, Amounts] = {}
@@ -31,8 +33,8 @@ class Ledger:
         for node_id in self.totals:
             self._taken.setdefault(node_id, Counter())
 
-    def find(self, needs: PlacementGroupFactory) -> Shares | None:
-        """Return where there is room beside the trials that run."""
+    def find(self, needs: PlacementGroupFactory) -> Reservation | None:
+        """Return the nodes that have room for `needs` beside the running trials, or None."""
         free = {
             node: {name: amount - self._taken[node][name] for name, amount in total.items()}
             for node, total in self.totals.items()
@@ -44,18 +46,18 @@ class Ledger:
         return self._arrange(needs, free) is not None
 
     def is_available(self, node: str, amounts: Amounts) -> bool:
-        """Return whether this much was free at the last look, counting other programs' work too."""
+        """Return whether this much was free at the last `update`, counting other jobs' work too."""
         return _fits(amounts, self._available.get(node, {}))
 
     def get_num_cpus(self) -> float:
         return sum(total.get("CPU", 0) for total in self.totals.values())
 
-    def take(self, shares: Shares) -> None:
-        for node, amounts in shares:
+    def take(self, reservation: Reservation) -> None:
+        for node, amounts in reservation:
             self._taken[node].update(amounts)
 
-    def give_back(self, shares: Shares) -> None:
-        for node, amounts in shares:
+    def give_back(self, reservation: Reservation) -> None:
+        for node, amounts in reservation:
             self._taken[node].subtract(amounts)
 
     def describe_use(self) -> str:
@@ -88,30 +90,34 @@ class Ledger:
             "with tune.with_resources(), give init() more, or add a node."
         )
 
-    def _arrange(self, needs: PlacementGroupFactory, free: dict[str, Amounts]) -> Shares | None:
+    def _arrange(
+        self, needs: PlacementGroupFactory, free: dict[str, Amounts]
+    ) -> Reservation | None:
         head, *others = needs._bundles
         if needs._is_group and needs.strategy == "STRICT_PACK":
             return self._place([needs.required_resources], needs.strategy, free)
         if needs._is_group:
-            # The largest go first, so that small ones do not take the only nodes that hold them.
+            # Large bundles go first, or small ones might fill the only nodes that fit the large.
             bundles = sorted(
                 needs.bundles, key=lambda b: (b.get("GPU", 0), len(b), sum(b.values()))
             )
             return self._place(bundles[::-1], needs.strategy, free)
-        shares = self._place([head], "PACK", free)
-        if shares is None:
+        reservation = self._place([head], "PACK", free)
+        if reservation is None:
             return None
         for name, amount in (pair for bundle in others for pair in bundle.items()):
-            for node in sorted(free, key=lambda node: node != shares[0][0]):
+            for node in sorted(free, key=lambda node: node != reservation[0][0]):
                 if (part := min(amount, free[node].get(name, 0))) > _SLACK:
-                    shares.append((node, {name: part}))
+                    reservation.append((node, {name: part}))
                     amount -= part
             if amount > _SLACK:
                 return None
-        return shares
+        return reservation
 
-    def _place(self, bundles: list[Amounts], way: str, free: dict[str, Amounts]) -> Shares | None:
-        shares: Shares = []
+    def _place(
+        self, bundles: list[Amounts], way: str, free: dict[str, Amounts]
+    ) -> Reservation | None:
+        reservation: Reservation = []
         used: set[str] = set()
         for bundle in bundles:
             ranked = [
@@ -130,9 +136,9 @@ class Ledger:
             node = max(ranked)[-1]
             for name, amount in bundle.items():
                 free[node][name] -= amount
-            shares.append((node, bundle))
+            reservation.append((node, bundle))
             used.add(node)
-        return shares
+        return reservation
 
 
 def _fits(amounts: Amounts, free: Amounts) -> bool:

@@ -1,7 +1,7 @@
 """Publishes an experiment to the head, for the dashboard: a summary, and thinned learning curves.
 
-It is bounded in trials, metrics and points, and sent as JSON, at most once a second. Only the
-trials that have changed are sent, except now and then, for a head that has been restarted.
+The document is JSON, is bounded in trials, metrics and points, and is sent at most once a second.
+Only changed trials are sent, except once a minute, when all are, in case the head has restarted.
 """
 
 from __future__ import annotations
@@ -14,22 +14,20 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import raylite
 from raylite import exceptions
+from raylite._training.values import brief, flatten_dict, number, score
 from raylite.tune import result as keys
-from raylite.tune._values import brief, flatten_dict, number, score
+from raylite.tune._experiment_state import ExperimentState
 from raylite.tune.trial import Trial
 from raylite.util import documents
-
-if TYPE_CHECKING:
-    from raylite.tune._plan import Plan
 
 MAX_TRIALS = 200
 MAX_METRICS = 12
 MAX_POINTS = 100
-_MAX_FAILURES = 20  # Of those shown, when others have to make room.
+_MAX_FAILURES = 20  # This many failed trials stay on the dashboard when it is full.
 _MAX_PARAMETERS = 20
 _NAME_CHARACTERS = 100
 _ERROR_CHARACTERS = 2000
@@ -39,38 +37,38 @@ _TIME_SHARE = 0.01
 
 
 class _Curves:
-    """Every `stride`th result of a trial. When they are too many, every other one goes."""
+    """Every `stride`th result of a trial. At `MAX_POINTS`, every other point is dropped."""
 
     def __init__(self) -> None:
         self.points: list[tuple[float, list[float]]] = []
         self.count = 0
         self.stride = 1
-        self.is_news = True
+        self.has_changed = True
 
     def add(self, result: dict[str, Any], metrics: list[str]) -> None:
         step = number(result, keys.TRAINING_ITERATION)
-        while self.points and self.points[-1][0] >= step:  # It went back to a checkpoint.
+        while self.points and self.points[-1][0] >= step:  # The trial resumed from a checkpoint.
             self.points.pop()
         if self.count % self.stride == 0 or not self.points:
             self.points.append((step, _numbers(result, metrics)))
             if len(self.points) >= MAX_POINTS:
                 self.points, self.stride = self.points[::2], 2 * self.stride
         self.count += 1
-        self.is_news = True
+        self.has_changed = True
 
 
-class Bulletin:
-    def __init__(self, plan: Plan, metric: str | None, mode: str | None) -> None:
-        self._plan = plan
+class DashboardExporter:
+    def __init__(self, experiment: ExperimentState, metric: str | None, mode: str | None) -> None:
+        self._experiment = experiment
         self._metric, self._mode = metric, mode
         self._key = os.urandom(6).hex()
         self._started_at = time.time()
         self._metrics = [metric] if metric else []
         self._seen: set[Any] = set(keys.AUTO_RESULT_KEYS)
         self._shown: dict[Trial, _Curves] = {}
-        self._scores: dict[Trial, float] = {}  # Of those shown that have finished.
-        self._counts: Counter[str] = Counter()  # Without the pending.
-        self._has_news = True
+        self._scores: dict[Trial, float] = {}  # Of the finished trials in `_shown`.
+        self._counts: Counter[str] = Counter()  # Trials by status. `_summary` works out PENDING.
+        self._has_changes = True
         self._due_at = self._all_due_at = 0.0
 
     def note_result(self, trial: Trial, result: dict[str, Any]) -> None:
@@ -84,14 +82,14 @@ class Bulletin:
         self._counts[previous] -= 1
         self._counts[trial.status] += 1
         if (curves := self._curves_of(trial)) is not None:
-            curves.is_news = True
+            curves.has_changed = True
             self._scores.pop(trial, None)
             if trial.is_finished():
                 self._scores[trial] = self._score(trial)
 
     def tick(self, now: float) -> None:
         is_all_due = now >= self._all_due_at
-        if now >= self._due_at and (self._has_news or is_all_due):
+        if now >= self._due_at and (self._has_changes or is_all_due):
             if is_all_due:
                 self._all_due_at = now + _ALL_EVERY_S
             self.publish("running", is_all_due)
@@ -102,25 +100,25 @@ class Bulletin:
             return
         trials = {
             trial.trial_id: _encode(self._describe(trial, each))
-            if is_whole or each.is_news
+            if is_whole or each.has_changed
             else None
             for trial, each in self._shown.items()
         }
         for curves in self._shown.values():
-            curves.is_news = False
-        self._has_news = False
+            curves.has_changed = False
+        self._has_changes = False
         summary = _encode(self._summary(state, raylite.get_runtime_context().get_job_id()))
         with suppress(exceptions.RayError):
             documents.publish("tune", self._key, summary, trials)
 
     def _curves_of(self, trial: Trial) -> _Curves | None:
-        self._has_news = True
+        self._has_changes = True
         if trial not in self._shown and (len(self._shown) < MAX_TRIALS or self._make_room()):
             self._shown[trial] = _Curves()
         return self._shown.get(trial)
 
     def _make_room(self) -> bool:
-        """Drop the worst finished trial, or the oldest of those that are as bad."""
+        """Drop the worst finished trial, or the oldest in a tie. Return whether there was one."""
         if not self._scores:
             return False
         worst = min(self._scores, key=self._scores.__getitem__)
@@ -136,7 +134,7 @@ class Bulletin:
 
     def _adopt_metrics(self, result: dict[str, Any]) -> None:
         fresh = {key: value for key, value in result.items() if key not in self._seen}
-        # What has no value yet, such as the reward before the first episode ends, may get one.
+        # A key whose value is None or a dict is looked at again, since it may get a number later.
         self._seen.update(k for k, v in fresh.items() if not (v is None or isinstance(v, dict)))
         for name, value in flatten_dict(fresh).items():
             is_number = isinstance(value, Real) and not isinstance(value, bool)
@@ -145,20 +143,20 @@ class Bulletin:
         del self._metrics[MAX_METRICS:]
 
     def _summary(self, state: str, job_id: str | None) -> dict[str, Any]:
-        plan = self._plan
+        experiment = self._experiment
         counts = {name: n for name, n in self._counts.items() if name != Trial.PENDING}
-        counts[Trial.PENDING] = len(plan.trials) - sum(counts.values())
+        counts[Trial.PENDING] = len(experiment.trials) - sum(counts.values())
         return {
             "id": self._key,
-            "name": plan.name,
-            "folder": plan.folder,
-            "trainable": plan.trainable_name,
+            "name": experiment.name,
+            "folder": experiment.folder,
+            "trainable": experiment.trainable_name,
             "job_id": job_id,
             "state": state,
             "metric": self._metric,
             "mode": self._mode,
             "metrics": self._metrics,
-            "total": plan.suggestions.total,
+            "total": experiment.suggestions.total,
             "counts": {name: n for name, n in counts.items() if n},
             "start_time_ms": round(self._started_at * 1000),
         }

@@ -1,38 +1,37 @@
 """Changes to trials, as events of the journal.
 
-`Record` makes each change and notes it, and `replay` makes the same changes from the notes. Files
-are written before the event that names them. A checkpoint is on the disk before that event is
-written, and is deleted only once the event that drops it is on the disk.
+`Recorder` makes each change and writes an event, and `replay` makes the same changes from the
+events. Files are written before the event that names them. A checkpoint is on the disk before its
+event is written, and is deleted only once the event that drops it is on the disk.
 """
 
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from raylite._base import durable
-from raylite.tune import _disk, _journal
+from raylite._training.checkpoint import Checkpoint
+from raylite._training.config import CheckpointConfig
+from raylite._training.result import SavedCheckpoint, checkpoints_to_drop
+from raylite._training.values import as_plain, is_plain
+from raylite.tune import _journal
 from raylite.tune import result as keys
-from raylite.tune._checkpoint import Checkpoint
-from raylite.tune._config import CheckpointConfig
 from raylite.tune._journal import Event, Journal
-from raylite.tune._parcels import CHECKPOINT_PREFIX, STAGING_FOLDER
 from raylite.tune._pickles import Codec
 from raylite.tune._syncer import Syncer
-from raylite.tune._values import as_plain, is_plain, score
+from raylite.tune._trial_folder import CHECKPOINT_PREFIX
 from raylite.tune.error import TuneError
-from raylite.tune.trial import Trial, _Roster, _Saved
+from raylite.tune.trial import Trial, _TrialList
 
 
-class Record:
-    def __init__(self, journal: Journal, syncer: Syncer, roster: _Roster, codec: Codec) -> None:
+class Recorder:
+    def __init__(self, journal: Journal, syncer: Syncer, trials: _TrialList, codec: Codec) -> None:
         self._journal = journal
         self._syncer = syncer
-        self._roster = roster
+        self._trials = trials
         self._codec = codec
         self._events: list[Event] = []
         self._dropped: list[str] = []
@@ -40,7 +39,7 @@ class Record:
         self._noted_sync = 0.0
 
     def add_trial(self, trial: Trial) -> Event:
-        self._roster.add(trial)
+        self._trials.add(trial)
         return self._note(
             "trial",
             trial,
@@ -60,7 +59,7 @@ class Record:
             {} if error is None else {"error": str(error), "pickle": self._codec.encode(error)}
         )
         event = self._note("status", trial, status=status, failures=trial.num_failures, **details)
-        _apply_status(self._roster, trial, status, error)
+        _apply_status(self._trials, trial, status, error)
         if trial.is_finished():
             self._last_end = event["time"]
 
@@ -76,8 +75,10 @@ class Record:
     def add_checkpoint(
         self, trial: Trial, path: str, metrics: dict[str, Any], keep: CheckpointConfig
     ) -> None:
-        saved = _Saved(Checkpoint(path), metrics)
-        dropped = [each.checkpoint.path for each in _surplus([*trial._saved, saved], keep)]
+        saved = SavedCheckpoint(Checkpoint(path), metrics)
+        dropped = [
+            each.checkpoint.path for each in checkpoints_to_drop([*trial._saved, saved], keep)
+        ]
         details = {} if metrics is trial.last_result else {"result": metrics}
         names = [os.path.basename(each) for each in dropped]
         self._note("checkpoint", trial, folder=os.path.basename(path), dropped=names, **details)
@@ -111,7 +112,7 @@ class Record:
         self._events, self._dropped = [], []
 
     def _note_synced_logs(self) -> None:
-        """Tell a restore which finished trials have logs that it need not make again."""
+        """Add a `synced` event, which spares a restore from rebuilding finished trials' logs."""
         before = round(self._syncer.logs.synced_before - 0.002, 3)  # Events' times are rounded.
         if self._noted_sync <= self._last_end and self._noted_sync < before and self._last_end:
             self._noted_sync = before
@@ -131,32 +132,14 @@ class Record:
         return event
 
 
-def stage_checkpoint(trial: Trial) -> str:
-    """Return where to write a checkpoint for `publish_checkpoint`."""
-    staged = os.path.join(trial.path, STAGING_FOLDER)
-    if os.path.exists(staged):  # A write failed, or a driver was killed.
-        shutil.rmtree(staged)
-    return staged
-
-
-def publish_checkpoint(staged: str, path: str) -> None:
-    """Sync a checkpoint and then rename it, so that a folder of such a name is always whole."""
-    durable.sync(_disk.tree(staged))
-    if os.path.exists(path):  # The driver ended before the journal named it.
-        shutil.rmtree(path)
-    os.rename(staged, path)
-    trial_folder = os.path.dirname(path)
-    durable.sync([trial_folder, os.path.dirname(trial_folder)])
-
-
-def replay(folder: str, roster: _Roster, codec: Codec) -> Iterator[tuple[Event, Trial | None]]:
-    """Apply each event to the roster, and then yield it. Events of unknown kinds change nothing.
+def replay(folder: str, trials: _TrialList, codec: Codec) -> Iterator[tuple[Event, Trial | None]]:
+    """Apply each event to `trials`, and then yield it. Events of unknown kinds change nothing.
 
     A value whose pickle no longer loads is taken from its JSON, and its event gets "is_inexact".
     """
     trainable_name = ""
     for event in _journal.read(folder):
-        kind, trial = event["event"], roster.by_id.get(event.get("id", ""))
+        kind, trial = event["event"], trials.by_id.get(event.get("id", ""))
         if kind == "start":
             trainable_name = event["trainable"]
         elif kind == "trial":
@@ -165,13 +148,13 @@ def replay(folder: str, roster: _Roster, codec: Codec) -> Iterator[tuple[Event, 
             trial._name, trial.experiment_tag = event["name"], event["tag"]
             trial.path = _inside(folder, event["folder"])
             trial.evaluated_params = event["variables"]
-            roster.add(trial)
+            trials.add(trial)
         elif trial is not None:
-            _apply(event, trial, roster, codec)
+            _apply(event, trial, trials, codec)
         yield event, trial
 
 
-def _apply(event: Event, trial: Trial, roster: _Roster, codec: Codec) -> None:
+def _apply(event: Event, trial: Trial, trials: _TrialList, codec: Codec) -> None:
     kind, result = event["event"], trial.last_result
     if kind in ("result", "checkpoint") and "result" in event:
         result = {**_decoded(event, "result", codec), keys.CONFIG_PREFIX: trial.config}
@@ -180,7 +163,7 @@ def _apply(event: Event, trial: Trial, roster: _Roster, codec: Codec) -> None:
     elif kind == "config":
         trial.config = _decoded(event, "config", codec)
     elif kind == "checkpoint":
-        saved = _Saved(Checkpoint(_inside(trial.path, event["folder"])), result)
+        saved = SavedCheckpoint(Checkpoint(_inside(trial.path, event["folder"])), result)
         _apply_checkpoint(trial, saved, [_inside(trial.path, each) for each in event["dropped"]])
     elif kind == "restart":
         trial._saved, trial.last_result = [], {}
@@ -189,31 +172,23 @@ def _apply(event: Event, trial: Trial, roster: _Roster, codec: Codec) -> None:
         trial.num_failures = event["failures"]
         event["previous"] = trial.status
         error = TuneError(error) if isinstance(error, str) else error
-        _apply_status(roster, trial, event["status"], error)
+        _apply_status(trials, trial, event["status"], error)
 
 
-def _apply_status(roster: _Roster, trial: Trial, status: str, error: BaseException | None) -> None:
-    roster.move(trial, status)
+def _apply_status(
+    trials: _TrialList, trial: Trial, status: str, error: BaseException | None
+) -> None:
+    trials.move(trial, status)
     trial._error = error if status == Trial.ERROR else None
     if status == Trial.TERMINATED and trial.last_result:
         trial.last_result[keys.DONE] = True
 
 
-def _apply_checkpoint(trial: Trial, saved: _Saved, dropped: list[str]) -> None:
+def _apply_checkpoint(trial: Trial, saved: SavedCheckpoint, dropped: list[str]) -> None:
     if dropped:
         trial._saved = [each for each in trial._saved if each.checkpoint.path not in dropped]
     trial._saved.append(saved)
     trial._checkpoint_count += 1
-
-
-def _surplus(saved: list[_Saved], keep: CheckpointConfig) -> list[_Saved]:
-    """The latest is never among them, since the trial goes on from there."""
-    if keep.num_to_keep is None:
-        return []
-    ranked = saved
-    if metric := keep.checkpoint_score_attribute:
-        ranked = sorted(saved, key=lambda s: score(s.metrics, metric, keep.checkpoint_score_order))
-    return [each for each in ranked[: -keep.num_to_keep] if each is not saved[-1]]
 
 
 def _decoded(event: Event, field: str, codec: Codec) -> Any:

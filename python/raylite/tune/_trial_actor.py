@@ -1,8 +1,8 @@
 """The actor in which a trial runs.
 
-Every trial's process needs this module, so it and what it imports must stay light. The driver makes
-one call at a time: `begin`, then any of `step` and `save`, then `finish`. A function trainable runs
-in a thread, and only while a `step` waits for it.
+Every trial's process needs this module, so its imports must stay light. The driver makes one call
+at a time: `begin`, then any of `step` and `save`, then `finish`. A function trainable runs in a
+thread, and only while a `step` waits for its next report.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ import raylite
 import raylite.util
 from raylite._base import preloading
 from raylite._base.validators import show
-from raylite.tune import _disk, _parcels, _session, registry
+from raylite._training import checkpoint_transfer, storage
+from raylite._training.checkpoint import Checkpoint
+from raylite._training.checkpoint_transfer import PackedFolder
+from raylite.tune import _session, registry
 from raylite.tune import result as keys
-from raylite.tune._checkpoint import Checkpoint
-from raylite.tune._parcels import Parcel
 from raylite.tune._progress import Progress
+from raylite.tune._trial_folder import TO_MOVE_SESSION, is_written_by_tune
 from raylite.tune.trainable import Trainable, is_class
 
 _UNWIND_S = 10.0  # For the `finally` blocks of a function that is stopped.
@@ -34,8 +36,8 @@ _UNWIND_S = 10.0  # For the `finally` blocks of a function that is stopped.
 preloading.offer(__name__)
 
 
-class Program(NamedTuple):
-    """What all trials of an experiment share."""
+class TrainableSpec(NamedTuple):
+    """The trainable and its settings, which all trials of an experiment share as one object."""
 
     trainable: Any
     takes_reporter: bool
@@ -48,12 +50,14 @@ class Program(NamedTuple):
 
 class Reply(NamedTuple):
     result: dict[str, Any] | None = None  # None from `step` means that the function has returned.
-    checkpoint: Parcel | None = None
-    files: Parcel | None = None  # What has changed in the trial's folder, if that is elsewhere.
+    checkpoint: PackedFolder | None = None
+    files: PackedFolder | None = (
+        None  # The trial's changed files, if it is not on the driver's node.
+    )
     is_reusable: bool = False
 
 
-class Host:
+class TrialActor:
     def __init__(self) -> None:
         self._instance: Trainable | None = None
         self._function: _FunctionThread | None = None
@@ -61,7 +65,7 @@ class Host:
         self._undo = ExitStack()
         self._scratch: str | None = None
         self._folder: str | None = None
-        self._is_away = False
+        self._is_remote = False
         self._sent: dict[str, tuple[int, int]] = {}
 
     def locate(self) -> str:
@@ -69,47 +73,49 @@ class Host:
 
     def begin(
         self,
-        program: Program,
+        trainable_spec: TrainableSpec,
         info: _session.TrialInfo,
         config: dict[str, Any],
-        checkpoint: Parcel | None,
+        checkpoint: PackedFolder | None,
         counters: dict[str, Any] | None,
     ) -> None:
-        self._is_away = self.locate() != program.driver_node_id
-        if self._is_away:
+        self._is_remote = self.locate() != trainable_spec.driver_node_id
+        if self._is_remote:
             info = info._replace(folder=self._new_folder("trial"))
         self._folder, self._sent = info.folder, {}
-        driver_folder = None if self._is_away else program.driver_folder
+        driver_folder = None if self._is_remote else trainable_spec.driver_folder
         session = _session.Session(info, raylite.util.get_node_ip_address(), driver_folder)
         _session.current = session
-        registry._env_creators.update(program.env_creators)
+        registry._env_creators.update(trainable_spec.env_creators)
         os.environ["TUNE_ORIG_WORKING_DIR"] = self._first_folder
-        if program.changes_folder:
+        if trainable_spec.changes_folder:
             os.chdir(info.folder)
             self._undo.callback(os.chdir, self._first_folder)
-        if program.log_files is not None:
-            self._copy_output([os.path.join(info.folder, name) for name in program.log_files])
+        if trainable_spec.log_files is not None:
+            self._copy_output(
+                [os.path.join(info.folder, name) for name in trainable_spec.log_files]
+            )
         if checkpoint is not None:
             session.checkpoint = Checkpoint(self._new_folder("restored"))
-            with _disk.writing(session.checkpoint.path, _disk.TO_MOVE_SESSION):
-                _parcels.unpack(checkpoint, session.checkpoint.path)
+            with storage.writing(session.checkpoint.path, TO_MOVE_SESSION):
+                checkpoint_transfer.unpack(checkpoint, session.checkpoint.path)
 
-        if not is_class(program.trainable):
-            arguments = (config, _session.report) if program.takes_reporter else (config,)
-            run = partial(program.trainable, *arguments)
+        if not is_class(trainable_spec.trainable):
+            arguments = (config, _session.report) if trainable_spec.takes_reporter else (config,)
+            run = partial(trainable_spec.trainable, *arguments)
             self._function = _FunctionThread(run, session, Progress(counters), self._pack)
             session.report = self._function.report
             return
         if self._instance is None or not self._instance.reset(config):
             self._clean_up()
-            self._instance = program.trainable(config)
+            self._instance = trainable_spec.trainable(config)
         if session.checkpoint is not None:
             self._instance.restore(session.checkpoint)
 
     def step(self, will_reuse: bool) -> Reply:
         if self._instance is not None:
             result = dict(self._instance.train())
-            result.pop(keys.CONFIG_PREFIX, None)  # The driver has it.
+            result.pop(keys.CONFIG_PREFIX, None)  # The driver has the config already.
             return Reply(result)
         assert self._function is not None
         reply = self._function.advance()
@@ -121,9 +127,9 @@ class Host:
         assert self._instance is not None and _session.current is not None
         folder = _session.current.outgoing = self._new_folder("saved")
         try:
-            with _disk.writing(folder, _disk.TO_MOVE_SESSION):
+            with storage.writing(folder, TO_MOVE_SESSION):
                 self._instance.save(folder)
-            return Reply(None, _parcels.pack(folder), self._changed_files())
+            return Reply(None, checkpoint_transfer.pack(folder), self._changed_files())
         finally:
             _remove(folder)
 
@@ -143,7 +149,7 @@ class Host:
 
     def exit(self) -> None:
         try:
-            self._clean_up()  # Of an instance that was kept for reuse.
+            self._clean_up()  # Stops an instance that was kept for reuse.
         except Exception:
             sys.excepthook(*sys.exc_info())
         raylite.actor.exit_actor()
@@ -154,24 +160,24 @@ class Host:
             instance.stop()
 
     def _new_folder(self, name: str) -> str:
-        """Make a folder in the node's session, which goes with that even if this is killed."""
+        """Make a folder inside the node's session folder, so that a killed actor leaks none."""
         if self._scratch is None:
             context = raylite.get_runtime_context()
             session = os.path.join(context.get_temp_dir(), context.get_session_name())
             self._scratch = os.path.join(session, "tune", str(context.get_actor_id()))
         folder = os.path.join(self._scratch, name)
-        with _disk.writing(folder, _disk.TO_MOVE_SESSION):
+        with storage.writing(folder, TO_MOVE_SESSION):
             os.makedirs(folder)
         return folder
 
-    def _pack(self, checkpoint: Checkpoint) -> Parcel:
+    def _pack(self, checkpoint: Checkpoint) -> PackedFolder:
         with checkpoint.as_directory() as folder:
             if self._folder is not None and os.path.samefile(folder, self._folder):
-                return _parcels.pack(folder, lambda path, _: not _is_tunes(path))
-            return _parcels.pack(folder)
+                return checkpoint_transfer.pack(folder, lambda path, _: not _is_reserved(path))
+            return checkpoint_transfer.pack(folder)
 
-    def _changed_files(self) -> Parcel | None:
-        if not self._is_away or self._folder is None:
+    def _changed_files(self) -> PackedFolder | None:
+        if not self._is_remote or self._folder is None:
             return None
 
         def has_changed(path: str, status: os.stat_result) -> bool:
@@ -181,13 +187,13 @@ class Host:
             return is_folder or stamp != before
 
         return [
-            entry._replace(path=f"own_{entry.path}") if _is_tunes(entry.path) else entry
-            for entry in _parcels.pack(self._folder, has_changed)
+            entry._replace(path=f"own_{entry.path}") if _is_reserved(entry.path) else entry
+            for entry in checkpoint_transfer.pack(self._folder, has_changed)
         ]
 
     def _copy_output(self, paths: list[str]) -> None:
         for name, path in zip(("stdout", "stderr"), paths, strict=True):
-            with _disk.writing(os.path.dirname(path)):
+            with storage.writing(os.path.dirname(path)):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 file = self._undo.enter_context(open(path, "ab", 0))  # noqa: SIM115
             self._undo.callback(setattr, sys, name, getattr(sys, name))
@@ -202,14 +208,14 @@ class _FunctionThread:
         run: Callable[[], Any],
         session: _session.Session,
         progress: Progress,
-        pack: Callable[[Checkpoint], Parcel],
+        pack: Callable[[Checkpoint], PackedFolder],
     ) -> None:
         self._run = run
         self._session = session
         self._progress = progress
         self._pack = pack
         self._replies: SimpleQueue[Reply | BaseException] = SimpleQueue()
-        self._orders: SimpleQueue[bool] = SimpleQueue()
+        self._resumes: SimpleQueue[bool] = SimpleQueue()
         self._reporting = threading.Lock()
         self._thread = threading.Thread(target=self._main, name="trial", daemon=True)
         self._pid = os.getpid()
@@ -221,7 +227,7 @@ class _FunctionThread:
         if self._thread.ident is None:
             self._thread.start()
         else:
-            self._orders.put(True)
+            self._resumes.put(True)
         reply = self._replies.get()
         if isinstance(reply, BaseException):
             raise reply
@@ -230,7 +236,7 @@ class _FunctionThread:
     def stop(self) -> bool:
         """Make `report` raise. Return whether the function has ended."""
         self._is_stopped = True
-        self._orders.put(False)
+        self._resumes.put(False)
         if self._thread.ident is not None:
             self._thread.join(_UNWIND_S)
         return not self._thread.is_alive()
@@ -244,10 +250,10 @@ class _FunctionThread:
         self._session.before_report()
         with self._reporting:
             if not self._is_stopped:
-                parcel = None if checkpoint is None else self._pack(checkpoint)
+                packed = None if checkpoint is None else self._pack(checkpoint)
                 result = self._progress.complete(metrics, time.perf_counter() - self._resumed_at)
-                self._replies.put(Reply(result, parcel))
-                if self._orders.get():
+                self._replies.put(Reply(result, packed))
+                if self._resumes.get():
                     return
         raise SystemExit(0)
 
@@ -282,7 +288,7 @@ class _Tee:
     def write(self, text: str) -> int:
         if not self._file.closed:  # A logging handler may outlive its trial.
             data = text.encode(errors="backslashreplace")
-            with _disk.writing(os.path.dirname(self._file.name)):
+            with storage.writing(os.path.dirname(self._file.name)):
                 while data:
                     data = data[self._file.write(data) :]
         return self._stream.write(text)
@@ -302,8 +308,8 @@ def _as_metrics(value: Any) -> dict[str, Any]:
     )
 
 
-def _is_tunes(path: str) -> bool:
-    return _parcels.is_written_by_tune(path.partition(os.sep)[0])
+def _is_reserved(path: str) -> bool:
+    return is_written_by_tune(path.partition(os.sep)[0])
 
 
 def _remove(folder: str) -> None:

@@ -1,9 +1,8 @@
-"""Those who watch a run: the person at the terminal, the reporter and the callbacks."""
+"""Runs the user's callbacks and the progress reporter, prints messages, and catches Ctrl-C."""
 
 from __future__ import annotations
 
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -14,12 +13,12 @@ from contextlib import suppress
 from typing import Any
 
 from raylite._base.validators import require
-from raylite._core.serialization import cloudpickling
-from raylite.tune import _disk
-from raylite.tune._plan import Plan, Request
+from raylite._training import storage
+from raylite.tune._experiment_state import ExperimentSpec, ExperimentState
 from raylite.tune.callback import Callback
 from raylite.tune.progress_reporter import CLIReporter, ProgressReporter, _describe, _printable
-from raylite.tune.trial import Trial, _Roster
+from raylite.tune.trial import Trial, _TrialList
+from raylite.util import pickling
 
 _STATE_FILE = "callbacks.pkl"
 _SAVE_EVERY_S = 1.0
@@ -49,30 +48,34 @@ class Interrupts:
         self.has_come = True
 
 
-class Audience:
-    def __init__(self, request: Request, roster: _Roster) -> None:
+class CallbackList:
+    """Also saves the callbacks' states about once a second, for a restore."""
+
+    def __init__(self, spec: ExperimentSpec, trials: _TrialList) -> None:
         self.iteration = 0
-        self._request = request
-        self._roster = roster
-        self._verbosity = 1 if request.run.verbose is None else int(request.run.verbose)
-        self._callbacks: list[Callback] = list(request.run.callbacks or ())
+        self._spec = spec
+        self._trials = trials
+        self._verbosity = 1 if spec.run.verbose is None else int(spec.run.verbose)
+        self._callbacks: list[Callback] = list(spec.run.callbacks or ())
         for callback in self._callbacks:
             require("Each of callbacks", callback, (Callback,), "an instance of tune.Callback")
-        self._reporter: ProgressReporter | None = request.run.progress_reporter
+        self._reporter: ProgressReporter | None = spec.run.progress_reporter
         if self._reporter is not None:
             require("progress_reporter", self._reporter, (ProgressReporter,), "a ProgressReporter")
         elif self._verbosity:
             self._reporter = CLIReporter()
-        self._listeners = self._callbacks + [_Narrator(self._verbosity)] * (self._verbosity > 1)
+        self._listeners = self._callbacks + [_VerbosePrinter(self._verbosity)] * (
+            self._verbosity > 1
+        )
         self._warned: set[str] = set()
         self._has_shown_traceback = False
         self._saved_at = time.monotonic()
         self._saving: Future[None] | None = None
-        self._saved_states = cloudpickling.dumps([None] * len(self._callbacks))
+        self._saved_states = pickling.dumps([None] * len(self._callbacks))
 
     def call(self, hook: str, **arguments: Any) -> None:
         for callback in self._listeners:
-            getattr(callback, hook)(iteration=self.iteration, trials=self._roster, **arguments)
+            getattr(callback, hook)(iteration=self.iteration, trials=self._trials, **arguments)
 
     def say(self, text: str) -> None:
         if self._verbosity:
@@ -86,23 +89,25 @@ class Audience:
             self._warned.add(text)
             self.warn(text)
 
-    def begin(self, plans: list[Plan]) -> None:
-        self._syncer = plans[0].syncer
-        totals = [plan.suggestions.total for plan in plans]
+    def begin(self, experiments: list[ExperimentState]) -> None:
+        self._syncer = experiments[0].syncer
+        totals = [experiment.suggestions.total for experiment in experiments]
         total = None if None in totals else sum(each or 0 for each in totals)
-        tune, run = self._request.tune, self._request.run
-        for plan in plans:
-            verb = "starts" if plan.request.resume is None else "goes on"
-            self.say(f"The experiment {plan.name} {verb} in {plan.folder}")
+        tune, run = self._spec.tune, self._spec.run
+        for experiment in experiments:
+            verb = "starts" if experiment.spec.resume is None else "goes on"
+            self.say(f"The experiment {experiment.name} {verb} in {experiment.folder}")
         for callback in self._callbacks:
             callback.setup(stop=run.stop, num_samples=tune.num_samples, total_num_samples=total)
-        path = os.path.join(self._request.folder, _STATE_FILE)
-        if self._request.resume is None:
+        path = os.path.join(self._spec.folder, _STATE_FILE)
+        if self._spec.resume is None:
             with suppress(FileNotFoundError):
                 os.unlink(path)
         elif os.path.exists(path):
             with open(path, "rb") as file:
-                for callback, state in zip(self._callbacks, pickle.load(file), strict=False):
+                for callback, state in zip(
+                    self._callbacks, pickling.loads(file.read()), strict=False
+                ):
                     if state is not None:
                         callback.set_state(state)
         if self._reporter is not None:
@@ -116,15 +121,20 @@ class Audience:
             self._saved_at = now
             self._save_states()
 
-    def end(self, describe: Callable[[], list[str]], plans: list[Plan], is_cut_short: bool) -> None:
+    def end(
+        self,
+        describe: Callable[[], list[str]],
+        experiments: list[ExperimentState],
+        is_cut_short: bool,
+    ) -> None:
         self._report(describe, True)
         self.close()
         self._save_states()
         self._finish_saving()
         for callback in self._callbacks:
-            callback.on_experiment_end(trials=self._roster)
-        for plan in plans if is_cut_short else ():
-            self.warn(f"To go on, call Tuner.restore({plan.folder!r}, trainable).fit().")
+            callback.on_experiment_end(trials=self._trials)
+        for experiment in experiments if is_cut_short else ():
+            self.warn(f"To go on, call Tuner.restore({experiment.folder!r}, trainable).fit().")
 
     def close(self) -> None:
         if isinstance(self._reporter, CLIReporter):
@@ -143,19 +153,19 @@ class Audience:
         self.warn(f"The trial {trial} {what}{retry}: {text}\n  See {path}")
 
     def _report(self, describe: Callable[[], list[str]], is_done: bool) -> None:
-        if self._reporter is not None and self._reporter.should_report(self._roster, is_done):
-            self._reporter.report(self._roster, is_done, *filter(None, describe()))
+        if self._reporter is not None and self._reporter.should_report(self._trials, is_done):
+            self._reporter.report(self._trials, is_done, *filter(None, describe()))
 
     def _save_states(self) -> None:
         self._finish_saving()
         if self._callbacks:
-            states = cloudpickling.dumps([callback.get_state() for callback in self._callbacks])
+            states = pickling.dumps([callback.get_state() for callback in self._callbacks])
             if states != self._saved_states:
                 self._saved_states = states
                 self._saving = self._syncer.submit(self._write_states, states)
 
     def _write_states(self, states: bytes) -> None:
-        with _disk.replacing(os.path.join(self._request.folder, _STATE_FILE)) as file:
+        with storage.replacing(os.path.join(self._spec.folder, _STATE_FILE)) as file:
             file.write(states)
 
     def _finish_saving(self) -> None:
@@ -163,7 +173,7 @@ class Audience:
             self._saving.result()
 
 
-class _Narrator(Callback):
+class _VerbosePrinter(Callback):
     def __init__(self, verbosity: int) -> None:
         self._verbosity = verbosity
 

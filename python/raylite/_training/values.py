@@ -64,7 +64,7 @@ def look_up(nested: Mapping[str, Any], key: str) -> Any:
 
 
 def number(result: Mapping[str, Any], metric: str) -> float:
-    """Return a metric as a float. It is NaN if it is missing, or is no number."""
+    """Return a metric as a float, or NaN if the metric is missing or is no number."""
     value = look_up(result, metric)
     return float(value) if type(value) is float or isinstance(value, Real) else math.nan
 

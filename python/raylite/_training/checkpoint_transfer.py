@@ -11,20 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import raylite
-from raylite.tune import result
 
-STAGING_FOLDER = ".unsynced_checkpoint"  # In a trial's folder. It is renamed once it is synced.
 _PIECE_BYTES = 4 << 20
 _INLINE_BYTES = 64 << 10
-_OWN_FILES = (
-    result.EXPR_ERROR_FILE,
-    result.EXPR_PARAM_FILE,
-    result.EXPR_PROGRESS_FILE,
-    result.EXPR_RESULT_FILE,
-    STAGING_FOLDER,
-)
-EVENTS_FILE_SUFFIX = ".raylite"
-CHECKPOINT_PREFIX = "checkpoint_"
 
 
 class Entry(NamedTuple):
@@ -33,24 +22,19 @@ class Entry(NamedTuple):
     pieces: list[Any] | None  # Bytes, or refs to them. None for a folder.
 
 
-Parcel = list[Entry]
+PackedFolder = list[Entry]
 
 
-def is_written_by_tune(name: str) -> bool:
-    """Return whether the driver keeps this name in a trial's folder for itself."""
-    number = name.removeprefix(CHECKPOINT_PREFIX)
-    is_checkpoint = number != name and len(number) >= 6 and number.isdigit()
-    return is_checkpoint or name in _OWN_FILES or name.endswith(EVENTS_FILE_SUFFIX)
-
-
-def pack(folder: str, is_wanted: Callable[[str, os.stat_result], bool] | None = None) -> Parcel:
+def pack(
+    folder: str, is_wanted: Callable[[str, os.stat_result], bool] | None = None
+) -> PackedFolder:
     """Read a folder, following links. `is_wanted` chooses among its files and folders."""
     return list(_entries(folder, "", is_wanted, (os.path.realpath(folder),)))
 
 
-def unpack(parcel: Parcel, folder: str) -> None:
+def unpack(packed: PackedFolder, folder: str) -> None:
     os.makedirs(folder, exist_ok=True)
-    for relative, mode, pieces in parcel:
+    for relative, mode, pieces in packed:
         path = os.path.join(folder, relative)
         if pieces is None:
             os.makedirs(path, exist_ok=True)

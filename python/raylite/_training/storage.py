@@ -1,6 +1,6 @@
-"""Writes that survive a power cut, and that name their folder when they fail.
+"""Local paths, and writes that survive a power cut and name their folder when they fail.
 
-Every trial's process imports this module, so it stays light.
+Every trial's process imports this module, so its imports must stay light.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from raylite._base.durable import sync
+from raylite._base.validators import refused, require
 
-TO_RESTORE = "Then Tuner.restore() goes on with the experiment, whose folder may be moved first."
+STAGING_FOLDER = ".unsynced_checkpoint"  # Holds a checkpoint until that has been synced.
 TO_MOVE_TEMP = "TMPDIR chooses the folder for temporary files."
-TO_MOVE_SESSION = "RAYLITE_TMPDIR, on that node, chooses where trials keep their working copies."
 
 # The other errors of a write, such as a lack of permission, name their path by themselves.
 _DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
@@ -23,9 +23,20 @@ _CHECK_DISK = (
     "Check its file system with `df -h`, `df -i` and `dmesg`, or use a folder on another one."
 )
 
+refuse_filesystem = refused("Use a local or mounted folder. Nodes need not share it.")
+
+
+def local_path(name: str, path: Any) -> str:
+    """Return a path that stays right when the working directory changes."""
+    require(name, path, (str, os.PathLike), "a path")
+    text = str(os.fspath(path)).removeprefix("file://")
+    if "://" in text:
+        refuse_filesystem(name, text)
+    return os.path.abspath(os.path.expanduser(text))
+
 
 class WriteError(OSError):
-    """Has the errno of the failed write, and says where that was and what to do."""
+    """Has the errno of a failed write, and a message with the folder and the remedy."""
 
     then = ""
 
@@ -101,3 +112,26 @@ def copy_tree(source: str, target: str, may_link: bool = False) -> None:
                 os.link(old, new)
                 continue
         shutil.copy2(old, new)
+
+
+def stage_checkpoint(run_folder: str) -> str:
+    """Return where to write a checkpoint for `publish_checkpoint`."""
+    staged = os.path.join(run_folder, STAGING_FOLDER)
+    _remove_leftover(staged)  # A write may have failed, or a driver may have been killed.
+    return staged
+
+
+def publish_checkpoint(staged: str, path: str) -> None:
+    """Sync a checkpoint and then rename it, so that a folder at `path` is always whole."""
+    sync(tree(staged))
+    _remove_leftover(path)  # A driver may have ended before its journal named the checkpoint.
+    os.rename(staged, path)
+    run_folder = os.path.dirname(path)
+    sync([run_folder, os.path.dirname(run_folder)])
+
+
+def _remove_leftover(folder: str) -> None:
+    if os.path.exists(folder):
+        import shutil
+
+        shutil.rmtree(folder)

@@ -7,20 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raylite._base.validators import refused, require
-from raylite.tune import _disk
+from raylite._training import storage
+from raylite._training.storage import local_path, refuse_filesystem
 
 _METADATA_FILE = ".metadata.json"
-refuse_filesystem = refused("Use a local or mounted folder. Nodes need not share it.")
-
-
-def local_path(name: str, path: Any) -> str:
-    """Return a path that stays right when the working directory changes."""
-    require(name, path, (str, os.PathLike), "a path")
-    text = str(os.fspath(path)).removeprefix("file://")
-    if "://" in text:
-        refuse_filesystem(name, text)
-    return os.path.abspath(os.path.expanduser(text))
 
 
 class Checkpoint:
@@ -39,10 +29,10 @@ class Checkpoint:
         import tempfile
 
         source = self._existing()
-        with _disk.writing(tempfile.gettempdir() if path is None else path):
+        with storage.writing(tempfile.gettempdir() if path is None else path):
             target = tempfile.mkdtemp(prefix="checkpoint_") if path is None else os.fspath(path)
             if os.path.realpath(target) != os.path.realpath(source):
-                _disk.copy_tree(source, target)
+                storage.copy_tree(source, target)
         return target
 
     @contextmanager
@@ -65,7 +55,7 @@ class Checkpoint:
 
         text = json.dumps(metadata)
         path = os.path.join(self._existing(), _METADATA_FILE)
-        with _disk.writing(self.path), _disk.replacing(path) as file:
+        with storage.writing(self.path), storage.replacing(path) as file:
             file.write(text.encode())
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:

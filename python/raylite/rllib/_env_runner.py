@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raylite._base.validators import show
 from raylite.rllib._envs import EnvSource
-from raylite.rllib._networks import Array, Moments
+from raylite.rllib._networks import Array, RunningMeanStd
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
+from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces, describe
 from raylite.rllib._standalone import encode
 from raylite.rllib.env import EnvContext
-
-if TYPE_CHECKING:
-    from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 _LONG_EPISODE = 100_000
 
@@ -26,9 +24,9 @@ _LONG_EPISODE = 100_000
 class Fragment(NamedTuple):
     """Some steps of each environment. The last four fields have the shape (steps, environments).
 
-    `observations` has those that were acted on, in the order of `actions` and of `rewards.ravel()`,
-    then those that were only reached: where the fragment or an episode ended. `successors` indexes
-    it, so no observation is stored twice.
+    `observations` begins with the observations that were acted on, in the order of `actions` and of
+    `rewards.ravel()`. The final observations of the fragment and of its episodes follow.
+    `successors` indexes `observations`, so no observation is stored twice.
     """
 
     observations: Array
@@ -45,32 +43,32 @@ class Episode(NamedTuple):
     env_index: int
 
 
-class Report(NamedTuple):
+class RolloutResult(NamedTuple):
     worker_index: int
     steps: int
     episodes: list[Episode]
     moments: Array | None  # Of the observations, if the policy normalises them.
-    product: Any
+    output: Any
 
 
-class Blueprint(NamedTuple):
-    config: AlgorithmConfig
+class EnvRunnerSpec(NamedTuple):
+    config: Settings
     source: EnvSource
     policy_class: type[Policy]
 
 
-class Runner:
-    def __init__(self, blueprint: Blueprint, index: int, count: int, seed: list[int]) -> None:
-        self.config = config = blueprint.config
+class EnvRunner:
+    def __init__(self, spec: EnvRunnerSpec, index: int, count: int, seed: list[int]) -> None:
+        self.config = config = spec.config
         self.index = index
         self.rng = np.random.default_rng(seed)
-        self._blueprint = blueprint
+        self._spec = spec
         self._policy: Policy | None = None
         self._envs: list[Any] = []
         try:
             for number in range(count):
                 context = EnvContext(config.env_config, index, number, config.num_env_runners)
-                env, is_atari = blueprint.source.make(context, config.model["dim"])
+                env, is_atari = spec.source.make(context, config.model["dim"])
                 self._envs.append(env)
             self._spaces = spaces = describe(env, is_atari)
         except BaseException:
@@ -91,15 +89,15 @@ class Runner:
     def policy(self) -> Any:
         if self._policy is None:
             rng = np.random.default_rng(0)  # These weights are replaced before they are used.
-            self._policy = self._blueprint.policy_class(self._spaces, self.config, rng, False)
+            self._policy = self._spec.policy_class(self._spaces, self.config, rng, False)
         return self._policy
 
-    def run(self, job: Callable[..., Any], state: State, *arguments: Any) -> Report:
+    def run(self, job: Callable[..., Any], state: State, *arguments: Any) -> RolloutResult:
         """Call `job(self, *arguments)` with these weights."""
         self.policy.set_state(state)
         self._steps, self._episodes, self._moments = 0, [], None
-        product = job(self, *arguments)
-        return Report(self.index, self._steps, self._episodes, self._moments, product)
+        output = job(self, *arguments)
+        return RolloutResult(self.index, self._steps, self._episodes, self._moments, output)
 
     def sample(self, steps: int, noise: Array | None = None) -> Fragment:
         """Take that many steps in each environment, exploring."""
@@ -134,12 +132,12 @@ class Runner:
                     "which would ruin the policy. Keep its values within bounds."
                 )
         if policy.filter is not None:
-            self._moments = Moments.of(flat[: steps * count])
+            self._moments = RunningMeanStd.of(flat[: steps * count])
         earned = self._clipped(earned)
         return Fragment(flat, np.concatenate(actions), earned, successors, terminated, ended)
 
     def play(self, episodes: int, seed: list[int]) -> list[Episode]:
-        """Play whole episodes greedily. Each copy has a quota, or short ones would count more."""
+        """Play whole episodes greedily. Each env has a quota, or short episodes would dominate."""
         self._now, policy, count = None, self.policy, len(self._envs)
         quotas = [len(range(number, episodes, count)) for number in range(count)]
         now = self._begin(np.random.default_rng(seed))

@@ -1,7 +1,7 @@
-"""The rollout workers of one algorithm: placing them, giving them jobs, and replacing the dead.
+"""The env runners (rollout workers) of one algorithm: placing, calling and replacing them.
 
-Workers reserve no CPUs, so any number of them can start, whatever else is running. They are dealt
-to the nodes in proportion to their CPUs instead. Each has at most one call under way.
+Workers reserve no CPUs, so any number can start, whatever else is running. They are spread over
+the nodes in proportion to the nodes' CPUs instead. Each worker has at most one call under way.
 """
 
 from __future__ import annotations
@@ -15,41 +15,45 @@ from typing import Any
 
 import raylite
 from raylite import exceptions
+from raylite.rllib._env_runner import EnvRunner, EnvRunnerSpec, RolloutResult
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import State
-from raylite.rllib._runner import Blueprint, Report, Runner
 from raylite.rllib._spaces import Spaces
 from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-LOSSES = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.NodeDiedError)
-_PATIENCE_S = 60.0
+WORKER_LOST_ERRORS = (
+    exceptions.RayActorError,
+    exceptions.ObjectLostError,
+    exceptions.NodeDiedError,
+)
+_SILENCE_NOTICE_S = 60.0
 _CLOSE_S = 2.0
 _DEATHS_IN_A_ROW = 5
 
 
-class LocalCrew:
+class LocalEnvRunnerGroup:
     """With no workers, jobs run in the learner's process, and raylite is not started."""
 
     restarts = 0
     size = 0
 
-    def __init__(self, blueprint: Blueprint, seed: list[int]) -> None:
-        self._runner = Runner(blueprint, 0, blueprint.config._envs_per_runner, seed)
-        self._reports: deque[Report] = deque()
+    def __init__(self, spec: EnvRunnerSpec, seed: list[int]) -> None:
+        self._runner = EnvRunner(spec, 0, spec.config._envs_per_runner, seed)
+        self._rollouts: deque[RolloutResult] = deque()
 
     def spaces(self) -> Spaces:
         return self._runner.spaces()
 
     def assign(self, job: Callable[..., Any], state: State, *arguments: Any) -> None:
         """Give a job to each worker that has none."""
-        if not self._reports:
-            self._reports.append(self._runner.run(job, state, *arguments))
+        if not self._rollouts:
+            self._rollouts.append(self._runner.run(job, state, *arguments))
 
-    def next_report(self) -> Report | None:
-        return self._reports.popleft()
+    def next_rollout(self) -> RolloutResult | None:
+        return self._rollouts.popleft()
 
-    def all_reports(self) -> list[Report]:
-        return [self._reports.popleft()]
+    def all_rollouts(self) -> list[RolloutResult]:
+        return [self._rollouts.popleft()]
 
     def close(self) -> None:
         self._runner.close()
@@ -61,18 +65,18 @@ class _Worker:
     actor: Any
     node_id: str | None
     deaths: int  # Since the last finished job.
-    is_starting: bool = False  # A replacement holds nobody up: its node may be gone for good.
+    is_starting: bool = False  # A replacement. Nothing waits for it, since its node may be gone.
 
 
-class Crew:
-    def __init__(self, blueprint: Blueprint, seed: list[int]) -> None:
+class EnvRunnerGroup:
+    def __init__(self, spec: EnvRunnerSpec, seed: list[int]) -> None:
         if not raylite.is_initialized():
             raylite.init()
         self.restarts = 0
-        self._config = config = blueprint.config
-        self._blueprint = raylite.put(blueprint)
+        self._config = config = spec.config
+        self._spec = raylite.put(spec)
         self._seed = seed
-        self._class: Any = raylite.remote(type("RolloutWorker", (Runner,), {}))
+        self._class: Any = raylite.remote(type("RolloutWorker", (EnvRunner,), {}))
         self._workers: dict[int, _Worker] = {}
         self._calls: dict[Any, _Worker] = {}  # Oldest first, so that none is starved.
         cpus, count = raylite.cluster_resources().get("CPU", 0), config.num_env_runners
@@ -96,7 +100,7 @@ class Crew:
         )
         seed = [*self._seed, index, self.restarts]
         actor = self._class.options(**options).remote(
-            self._blueprint, index, config._envs_per_runner, seed
+            self._spec, index, config._envs_per_runner, seed
         )
         self._workers[index] = _Worker(index, actor, node_id, deaths)
         return self._workers[index]
@@ -119,7 +123,7 @@ class Crew:
             self._wait({call: worker})
             try:
                 return raylite.get(call)
-            except LOSSES as error:
+            except WORKER_LOST_ERRORS as error:
                 self._replace(worker, error)
 
     def assign(self, job: Callable[..., Any], state: State, *arguments: Any) -> None:
@@ -128,43 +132,43 @@ class Crew:
             call = self._idle[0].actor.run.remote(job, shared, *arguments)
             self._calls[call] = self._idle.pop(0)
 
-    def next_report(self) -> Report | None:
+    def next_rollout(self) -> RolloutResult | None:
         """Wait for any worker. None means that one has died, or has become ready for a job."""
         return self._take(self._wait(self._calls))
 
-    def all_reports(self) -> list[Report]:
+    def all_rollouts(self) -> list[RolloutResult]:
         """Wait for every job. The order is that of the workers, so that a seed repeats."""
-        reports = []
+        rollouts = []
         while jobs := {call: w for call, w in self._calls.items() if not w.is_starting}:
-            reports.append(self._take(self._wait(jobs)))
+            rollouts.append(self._take(self._wait(jobs)))
         if self._calls:
             ready = raylite.wait(list(self._calls), num_returns=len(self._calls), timeout=0)[0]
             for call in ready or ([] if self._idle else [self._wait(self._calls)]):
                 self._take(call)
-        return sorted(filter(None, reports), key=lambda report: report.worker_index)
+        return sorted(filter(None, rollouts), key=lambda rollout: rollout.worker_index)
 
     def _wait(self, calls: dict[Any, _Worker]) -> Any:
-        while not (ready := raylite.wait(list(calls), timeout=_PATIENCE_S)[0]):
+        while not (ready := raylite.wait(list(calls), timeout=_SILENCE_NOTICE_S)[0]):
             call, worker = next(iter(calls.items()))
             notice(
-                f"No rollout worker has answered for {_PATIENCE_S:g} s. Worker {worker.index} "
-                f"has been silent longest: {raylite.explain(call)}"
+                f"No rollout worker has answered for {_SILENCE_NOTICE_S:g} s. Worker "
+                f"{worker.index} has been silent longest: {raylite.explain(call)}"
             )
         return ready[0]
 
-    def _take(self, call: Any) -> Report | None:
+    def _take(self, call: Any) -> RolloutResult | None:
         worker = self._calls.pop(call)
-        self._idle.append(worker)  # Also if its environment has raised.
+        self._idle.append(worker)  # The worker is idle even if its environment has raised.
         try:
-            report = raylite.get(call)
-        except LOSSES as error:
+            rollout = raylite.get(call)
+        except WORKER_LOST_ERRORS as error:
             self._replace(worker, error)
             return None
         if worker.is_starting:
             worker.is_starting = False
             return None
         worker.deaths = 0
-        return report  # type: ignore[no-any-return]
+        return rollout  # type: ignore[no-any-return]
 
     def _replace(self, worker: _Worker, error: Exception) -> None:
         self._idle = [each for each in self._idle if each is not worker]
@@ -186,9 +190,9 @@ class Crew:
     def close(self) -> None:
         workers, self._workers, self._calls, self._idle = self._workers, {}, {}, []
         if workers and raylite.is_initialized():
-            with suppress(exceptions.RayError, ValueError):  # Their session may have ended.
+            with suppress(exceptions.RayError, ValueError):  # The session may have ended.
                 closing = [worker.actor.close.remote() for worker in workers.values()]
                 raylite.wait(closing, num_returns=len(closing), timeout=_CLOSE_S)
                 for worker in workers.values():
                     raylite.kill(worker.actor)
-        vars(self).pop("_blueprint", None)
+        vars(self).pop("_spec", None)

@@ -1,0 +1,1 @@
+"""What the training libraries share: checkpoints, their storage, run settings and results."""

@@ -1,0 +1,135 @@
+"""The settings of a training run. Each is checked where it is given."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from raylite._base.validators import flag, ignored, nonempty_text, optional, require, show
+from raylite._training.checks import check_count, check_mode
+from raylite._training.storage import local_path, refuse_filesystem
+
+
+@dataclass
+class FailureConfig:
+    """What happens when a trial fails. The loss of a node is not counted as a failure.
+
+    Args:
+        max_failures: How often a trial goes on from its latest checkpoint. -1 means no limit.
+        fail_fast: True ends the experiment at the first error, and "raise" also raises the error.
+    """
+
+    max_failures: int = 0
+    fail_fast: bool | str = False
+
+    def __post_init__(self) -> None:
+        check_count("max_failures", self.max_failures, -1)
+        if self.fail_fast not in (True, False, "raise", "RAISE"):
+            raise ValueError(
+                f"fail_fast must be True, False or 'raise', not {show(self.fail_fast)}."
+            )
+        if self.fail_fast and self.max_failures:
+            raise ValueError(
+                "fail_fast ends the run at the first error, so max_failures must be 0."
+            )
+
+
+@dataclass
+class CheckpointConfig:
+    """Which checkpoints are taken and kept.
+
+    Args:
+        num_to_keep: How many of the best to keep for each trial. The latest is kept as well.
+        checkpoint_score_attribute: The metric that says which are best. The default is the newest.
+        checkpoint_frequency: For a class, the iterations from one checkpoint to the next.
+        checkpoint_at_end: Whether a class saves at its end. With a `Tuner`, the default is True.
+    """
+
+    num_to_keep: int | None = None
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: str = "max"
+    checkpoint_frequency: int = 0
+    checkpoint_at_end: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_to_keep is not None:
+            check_count("num_to_keep", self.num_to_keep, 1)
+        optional(nonempty_text)("checkpoint_score_attribute", self.checkpoint_score_attribute)
+        check_mode(self.checkpoint_score_order, "checkpoint_score_order")
+        check_count("checkpoint_frequency", self.checkpoint_frequency or 0, 0)
+        optional(flag)("checkpoint_at_end", self.checkpoint_at_end)
+
+
+@dataclass
+class SyncConfig:
+    """Has no effect: a trial's files always arrive with each checkpoint, and at its end."""
+
+    sync_period: int = 300
+    sync_timeout: int = 1800
+    sync_artifacts: bool = False
+    sync_artifacts_on_checkpoint: bool = True
+
+    def __post_init__(self) -> None:
+        reason = "a trial's files arrive with each checkpoint, and at its end"
+        ignored(reason, 300)("sync_period", self.sync_period)
+        ignored(reason, 1800)("sync_timeout", self.sync_timeout)
+        ignored(reason, True)("sync_artifacts_on_checkpoint", self.sync_artifacts_on_checkpoint)
+
+
+@dataclass
+class RunConfig:
+    """Where an experiment is kept, when its trials stop, and what it shows.
+
+    Args:
+        name: The name of the experiment's folder. The default is the trainable's, with the time.
+        storage_path: The parent of that folder, on the driver's machine. Formerly `local_dir`.
+        stop: A dict of metrics and the values at which a trial stops, a function of a trial's id
+            and result, a `Stopper`, or a list of any of these.
+        verbose: 0 shows only errors, 1 the status, 2 each trial's end, and 3 each result.
+        log_to_file: Copies a trial's output into its folder: True, a file's name, or two names.
+    """
+
+    name: str | None = None
+    storage_path: str | os.PathLike[str] | None = None
+    storage_filesystem: None = None
+    failure_config: FailureConfig | None = None
+    checkpoint_config: CheckpointConfig | None = None
+    sync_config: SyncConfig | None = None
+    verbose: int | None = None
+    stop: Any = None
+    callbacks: list[Any] | None = None
+    progress_reporter: Any = None
+    log_to_file: bool | str | tuple[str, str] = False
+    local_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        optional(nonempty_text)("name", self.name)
+        refuse_filesystem("storage_filesystem", self.storage_filesystem)
+        if self.storage_path is not None and self.local_dir is not None:
+            raise ValueError("local_dir is the older name of storage_path. Give only one of them.")
+        if self.local_dir is not None:
+            self.storage_path, self.local_dir = self.local_dir, None
+        if self.storage_path is not None:
+            self.storage_path = local_path("storage_path", self.storage_path)
+        self.failure_config = self.failure_config or FailureConfig()
+        self.checkpoint_config = self.checkpoint_config or CheckpointConfig()
+        require("failure_config", self.failure_config, (FailureConfig,), "a FailureConfig")
+        require(
+            "checkpoint_config", self.checkpoint_config, (CheckpointConfig,), "a CheckpointConfig"
+        )
+        require("sync_config", self.sync_config, (SyncConfig, type(None)), "a SyncConfig")
+        if self.verbose not in (None, 0, 1, 2, 3):
+            raise ValueError(f"verbose must be 0, 1, 2 or 3, not {show(self.verbose)}.")
+        require("callbacks", self.callbacks, (list, tuple, type(None)), "a list of Callbacks")
+        self._log_files()
+
+    def _log_files(self) -> tuple[str, str] | None:
+        given: Any = self.log_to_file
+        if not given:
+            return None
+        names = ("stdout", "stderr") if given is True else given
+        names = (names, names) if isinstance(names, str) else names
+        if not isinstance(names, (list, tuple)) or [*map(type, names)] != [str, str]:
+            raise ValueError(f"log_to_file must be a bool, a name or two names, not {show(given)}.")
+        return names[0], names[1]
