@@ -11,9 +11,9 @@ from raylite._core.wire.channel cimport Board, Channel
 from raylite._core.wire.layout cimport RL_RING_BYTES, rl_event_clear, rl_fence, rl_frame, rl_swap
 
 import os
+import tempfile
 from threading import Thread
 
-from raylite._core.node.syscalls import memfd_create
 from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES
 
 
@@ -115,7 +115,9 @@ def play(bint is_daemon, first, second, board, uint64_t slot):
 
 
 cdef int shared_file(size_t size) except -1:
-    fd = memfd_create("race")
+    # Not a memfd: some Pythons lack the call, and only raylite._core.wire is built for this check.
+    fd, path = tempfile.mkstemp()
+    os.unlink(path)
     os.ftruncate(fd, size)
     return fd
 
