@@ -19,7 +19,7 @@ State = dict[str, Array]
 class Policy:
     """Actions are indexes, or vectors on a scale of -1 to 1, until `Spaces.for_env`."""
 
-    actor: Model  # Its first outputs decide the greedy action.
+    actor: Model  # The first outputs of this model decide the greedy action.
     squashes = False  # Whether the actor's outputs pass through tanh.
 
     def __init__(

@@ -303,9 +303,7 @@ class Attempt:
 
     def _is_lost(self, error: BaseException) -> bool:
         """Return whether `error` comes from the loss of a node, which is not the trial's fault."""
-        if not isinstance(error, _LOST_ERRORS) and not isinstance(
-            getattr(error, "cause", 0), _LOST_ERRORS
-        ):
+        if not any(isinstance(each, _LOST_ERRORS) for each in (error, getattr(error, "cause", 0))):
             return False
         with suppress(exceptions.RaySystemError):
             self._actors.refresh()

@@ -64,9 +64,8 @@ class CallbackList:
             require("progress_reporter", self._reporter, (ProgressReporter,), "a ProgressReporter")
         elif self._verbosity:
             self._reporter = CLIReporter()
-        self._listeners = self._callbacks + [_VerbosePrinter(self._verbosity)] * (
-            self._verbosity > 1
-        )
+        printers = [_VerbosePrinter(self._verbosity)] if self._verbosity > 1 else []
+        self._listeners = self._callbacks + printers
         self._warned: set[str] = set()
         self._has_shown_traceback = False
         self._saved_at = time.monotonic()
@@ -105,11 +104,10 @@ class CallbackList:
                 os.unlink(path)
         elif os.path.exists(path):
             with open(path, "rb") as file:
-                for callback, state in zip(
-                    self._callbacks, pickling.loads(file.read()), strict=False
-                ):
-                    if state is not None:
-                        callback.set_state(state)
+                states = pickling.loads(file.read())
+            for callback, state in zip(self._callbacks, states, strict=False):
+                if state is not None:
+                    callback.set_state(state)
         if self._reporter is not None:
             self._reporter.setup(
                 start_time=time.time(), total_samples=total, metric=tune.metric, mode=tune.mode

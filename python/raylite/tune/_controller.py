@@ -130,9 +130,8 @@ class Controller:
         recorder = experiment.recorder
         path = recorder.next_checkpoint(trial)
         with storage.writing(trial.path, TO_RESTORE):
-            storage.copy_tree(
-                saved.checkpoint.path, staged := stage_checkpoint(trial.path), may_link=True
-            )
+            staged = stage_checkpoint(trial.path)
+            storage.copy_tree(saved.checkpoint.path, staged, may_link=True)
             publish_checkpoint(staged, path)
         recorder.set_config(trial, config)
         metrics = {**saved.metrics, keys.CONFIG_PREFIX: config}
@@ -223,9 +222,8 @@ class Controller:
         self._ticked_at, self._has_changes = now, True
         self.actors.refresh()
         for attempt in list(self._attempts.values()):
-            if now - attempt.started > _MISPLACED_AFTER_S and self.actors.is_misplaced(
-                attempt.tracked
-            ):
+            is_overdue = now - attempt.started > _MISPLACED_AFTER_S
+            if is_overdue and self.actors.is_misplaced(attempt.tracked):
                 attempt.abandon(Trial.PENDING)
             else:
                 attempt.check_deadline(now)
@@ -267,9 +265,7 @@ class Controller:
 
     def _wants_lookahead(self) -> bool:
         lookahead = self.scheduler._lookahead
-        if lookahead and any(
-            experiment.suggestions.total is None for experiment in self.experiments
-        ):
+        if lookahead and any(each.suggestions.total is None for each in self.experiments):
             lookahead = min(lookahead, _ENDLESS_LOOKAHEAD)
         return self.trials.count_of(Trial.PENDING, Trial.PAUSED) < lookahead
 
@@ -307,9 +303,8 @@ class Controller:
         needs = self._last_needs = self.needs_of(trial)
         tracked = self.actors.take(self._experiment_of[trial], needs)
         if tracked is None:
-            return not self.actors.resources.can_ever_hold(needs) and self._fail_misfit(
-                trial, needs
-            )
+            can_fit = self.actors.resources.can_ever_hold(needs)
+            return not can_fit and self._fail_misfit(trial, needs)
         self._have_fitted.add(needs)
         self.set_status(trial, Trial.RUNNING)
         self._attempts[trial] = Attempt(trial, tracked, self, self.actors, self.callbacks)

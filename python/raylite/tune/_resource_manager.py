@@ -12,9 +12,8 @@ from typing import Any
 from raylite.tune.resources import PlacementGroupFactory
 
 Amounts = dict[str, float]
-Reservation = list[
-    tuple[str, Amounts]
-]  # Node ids and amounts. The trial's own process comes first.
+# Node ids and amounts. The trial's own process comes first.
+Reservation = list[tuple[str, Amounts]]
 
 _SLACK = 1e-6
 _SHOWN_NODES = 5

@@ -25,7 +25,7 @@ from raylite.tune._trial_folder import TO_RESTORE
 from raylite.tune.error import TuneError
 from raylite.tune.trial import Trial, _TrialList
 
-_ResumeType = ResumeConfig.ResumeType
+_Resume = ResumeConfig.ResumeType
 _History = dict[Trial, list[tuple[float, dict[str, Any]]]]
 
 
@@ -56,10 +56,10 @@ def restore(controller: ReplayTarget, experiment: ExperimentState, resume: Resum
 
     ways = {Trial.TERMINATED: resume.finished, Trial.ERROR: resume.errored}
     chosen = {
-        trial: _ResumeType(ways.get(trial.status, resume.unfinished)) for trial in experiment.trials
+        trial: _Resume(ways.get(trial.status, resume.unfinished)) for trial in experiment.trials
     }
     for trial in inexact:
-        if chosen[trial] != _ResumeType.SKIP:
+        if chosen[trial] != _Resume.SKIP:
             raise TuneError(
                 f"The config of {trial} cannot be unpickled, since it has an object whose class "
                 "or place in param_space has changed. Restore with the same code and param_space."
@@ -71,25 +71,25 @@ def restore(controller: ReplayTarget, experiment: ExperimentState, resume: Resum
     experiment.syncer.logs.flush()  # The next restore trusts the logs from before a `resume`.
     experiment.continue_journal()
     for trial, way in chosen.items():
-        if way == _ResumeType.SKIP:
+        if way == _Resume.SKIP:
             if not trial.is_finished():
                 controller.set_status(trial, Trial.TERMINATED)
             continue
-        if way == _ResumeType.RESTART:
+        if way == _Resume.RESTART:
             experiment.recorder.restart(trial)
         if trial.is_finished():
             trial.num_failures = 0
         if trial.status != Trial.PENDING and (
-            trial.status != Trial.PAUSED or way == _ResumeType.RESTART
+            trial.status != Trial.PAUSED or way == _Resume.RESTART
         ):
             controller.set_status(trial, Trial.PENDING)
     experiment.recorder.commit()
     for trial, way in chosen.items():
-        if way == _ResumeType.RESTART:
+        if way == _Resume.RESTART:
             TrialLogs(trial).rewrite([])
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(trial.path, keys.EXPR_ERROR_FILE))
-    if resume.unfinished == _ResumeType.SKIP:
+    if resume.unfinished == _Resume.SKIP:
         experiment.is_stopped = True
 
 
@@ -103,9 +103,8 @@ def _replay(controller: ReplayTarget, experiment: ExperimentState) -> tuple[_His
     for event, trial in replay(experiment.folder, controller.trials, experiment.codec):
         kind = event["event"]
         if kind not in ("start", "resume"):
-            experiment.started -= max(
-                event["time"] - previous_time, 0
-            )  # Earlier runs count against the budget.
+            # The time of earlier runs counts against the time budget.
+            experiment.started -= max(event["time"] - previous_time, 0)
         previous_time = event["time"]
         if kind == "start":
             if event["trainable"] != experiment.trainable_name:

@@ -13,13 +13,13 @@ from raylite.tune.experiment import Experiment
 from raylite.tune.trial import Trial
 from raylite.tune.tuner import _run_all
 
-_ResumeType = ResumeConfig.ResumeType
+_Resume = ResumeConfig.ResumeType
 _RESUME_SUFFIXES = {
     "": ResumeConfig(),
-    "ERRORED": ResumeConfig(errored=_ResumeType.RESUME),
-    "RESTART_ERRORED": ResumeConfig(errored=_ResumeType.RESTART),
-    "ERRORED_ONLY": ResumeConfig(unfinished=_ResumeType.SKIP, errored=_ResumeType.RESUME),
-    "RESTART_ERRORED_ONLY": ResumeConfig(unfinished=_ResumeType.SKIP, errored=_ResumeType.RESTART),
+    "ERRORED": ResumeConfig(errored=_Resume.RESUME),
+    "RESTART_ERRORED": ResumeConfig(errored=_Resume.RESTART),
+    "ERRORED_ONLY": ResumeConfig(unfinished=_Resume.SKIP, errored=_Resume.RESUME),
+    "RESTART_ERRORED_ONLY": ResumeConfig(unfinished=_Resume.SKIP, errored=_Resume.RESTART),
 }
 
 

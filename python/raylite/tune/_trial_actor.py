@@ -51,9 +51,7 @@ class TrainableSpec(NamedTuple):
 class Reply(NamedTuple):
     result: dict[str, Any] | None = None  # None from `step` means that the function has returned.
     checkpoint: PackedFolder | None = None
-    files: PackedFolder | None = (
-        None  # The trial's changed files, if it is not on the driver's node.
-    )
+    files: PackedFolder | None = None  # The changed files of a trial on another node.
     is_reusable: bool = False
 
 
@@ -73,42 +71,40 @@ class TrialActor:
 
     def begin(
         self,
-        trainable_spec: TrainableSpec,
+        spec: TrainableSpec,
         info: _session.TrialInfo,
         config: dict[str, Any],
         checkpoint: PackedFolder | None,
         counters: dict[str, Any] | None,
     ) -> None:
-        self._is_remote = self.locate() != trainable_spec.driver_node_id
+        self._is_remote = self.locate() != spec.driver_node_id
         if self._is_remote:
             info = info._replace(folder=self._new_folder("trial"))
         self._folder, self._sent = info.folder, {}
-        driver_folder = None if self._is_remote else trainable_spec.driver_folder
+        driver_folder = None if self._is_remote else spec.driver_folder
         session = _session.Session(info, raylite.util.get_node_ip_address(), driver_folder)
         _session.current = session
-        registry._env_creators.update(trainable_spec.env_creators)
+        registry._env_creators.update(spec.env_creators)
         os.environ["TUNE_ORIG_WORKING_DIR"] = self._first_folder
-        if trainable_spec.changes_folder:
+        if spec.changes_folder:
             os.chdir(info.folder)
             self._undo.callback(os.chdir, self._first_folder)
-        if trainable_spec.log_files is not None:
-            self._copy_output(
-                [os.path.join(info.folder, name) for name in trainable_spec.log_files]
-            )
+        if spec.log_files is not None:
+            self._copy_output([os.path.join(info.folder, name) for name in spec.log_files])
         if checkpoint is not None:
             session.checkpoint = Checkpoint(self._new_folder("restored"))
             with storage.writing(session.checkpoint.path, TO_MOVE_SESSION):
                 checkpoint_transfer.unpack(checkpoint, session.checkpoint.path)
 
-        if not is_class(trainable_spec.trainable):
-            arguments = (config, _session.report) if trainable_spec.takes_reporter else (config,)
-            run = partial(trainable_spec.trainable, *arguments)
+        if not is_class(spec.trainable):
+            arguments = (config, _session.report) if spec.takes_reporter else (config,)
+            run = partial(spec.trainable, *arguments)
             self._function = _FunctionThread(run, session, Progress(counters), self._pack)
             session.report = self._function.report
             return
         if self._instance is None or not self._instance.reset(config):
             self._clean_up()
-            self._instance = trainable_spec.trainable(config)
+            self._instance = spec.trainable(config)
         if session.checkpoint is not None:
             self._instance.restore(session.checkpoint)
 

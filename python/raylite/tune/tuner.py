@@ -17,7 +17,7 @@ from raylite.tune.result_grid import ResultGrid
 
 __all__ = ["Tuner"]
 
-_ResumeType = ResumeConfig.ResumeType
+_Resume = ResumeConfig.ResumeType
 
 
 class Tuner:
@@ -87,13 +87,13 @@ class Tuner:
         }
         tuner = cls(trainable, **settings)
         errored = (
-            _ResumeType.RESUME
+            _Resume.RESUME
             if resume_errored
-            else _ResumeType.RESTART
+            else _Resume.RESTART
             if restart_errored
-            else _ResumeType.SKIP
+            else _Resume.SKIP
         )
-        unfinished = _ResumeType.RESUME if resume_unfinished else _ResumeType.SKIP
+        unfinished = _Resume.RESUME if resume_unfinished else _Resume.SKIP
         tuner._folder = folder
         tuner._resume = _resume_config or ResumeConfig(unfinished=unfinished, errored=errored)
         return tuner

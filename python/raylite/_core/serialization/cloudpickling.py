@@ -23,11 +23,18 @@ _FUNCTION_TYPES = FunctionType, type(arrays.join_array)  # Python's and Cython's
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, type) or isinstance(value, _FUNCTION_TYPES):
+        if not callable(value):  # Most values are not, and this is the quickest test.
+            if kind.__name__ == "ForwardRef" and kind.__module__ == "annotationlib":
+                return kind, (value.__forward_arg__,)  # Without the namespaces that it refers to.
+            return NotImplemented
+        if not (issubclass(kind, type) or isinstance(value, _FUNCTION_TYPES)):
+            return NotImplemented
+        if value is stable_names._by_stable_name:
+            return NotImplemented  # Spares cloudpickle's search for its module.
+        module = getattr(value, "__module__", None)
+        if type(module) is str and module.startswith("raylite."):
             return stable_names.reduce(value) or self._reduce_function_or_class(value)
-        if kind.__name__ == "ForwardRef" and kind.__module__ == "annotationlib":
-            return kind, (value.__forward_arg__,)  # Without the namespaces that it refers to.
-        return NotImplemented
+        return self._reduce_function_or_class(value)
 
     if sys.version_info < (3, 14):
         _reduce_function_or_class = cloudpickle.Pickler.reducer_override

@@ -97,26 +97,17 @@ _MOVED = {
 _STABLE_BY_DEFINITION = {definition: name for name, definition in _STABLE.items()}
 
 
-@cache
 def _by_stable_name(name: str) -> Any:
-    module, _, qualname = (_translate(name, _STABLE) or name).partition(":")
-    __import__(module)
-    found = sys.modules[module]
-    for part in qualname.split("."):
-        found = getattr(found, part)
-    return found
+    return _find(name)  # A plain function, which pickle writes faster than a cached one.
 
 
 _by_stable_name.__module__ = "raylite"  # Stored pickles name this function there.
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
-    """Return how to pickle a function or class of a private module, if it has a stable name."""
-    module = getattr(value, "__module__", None)
-    if type(module) is not str or not module.startswith("raylite."):
-        return None
-    name = _stable_name(module, value.__qualname__)
-    if name is None or _by_stable_name(name) is not value:
+    """Return how to pickle a function or class of raylite's, or None to leave that to pickle."""
+    name = _stable_name(value.__module__, value.__qualname__)
+    if name is None or _find(name) is not value:
         return None
     return _by_stable_name, (name,)
 
@@ -132,7 +123,7 @@ class Unpickler(pickle.Unpickler):
         except (AttributeError, ImportError):
             if (stable := _translate(f"{module}:{name}", _MOVED)) is None:
                 raise
-        return _by_stable_name(stable)
+        return _find(stable)
 
     def _import(self, module: str) -> ModuleType:
         """Import a module, or return an empty one for a private module of raylite that is gone.
@@ -157,13 +148,23 @@ def may_have_moved(error: AttributeError | ImportError, data: memoryview) -> boo
 
 
 @cache
+def _find(name: str) -> Any:
+    module, _, qualname = (_translate(name, _STABLE) or name).partition(":")
+    __import__(module)
+    found = sys.modules[module]
+    for part in qualname.split("."):
+        found = getattr(found, part)
+    return found
+
+
+@cache
 def _stable_name(module: str, qualname: str) -> str | None:
     package, is_private, _ = module.partition("._")
     if not is_private:
         return None
     name = _translate(f"{module}:{qualname}", _STABLE_BY_DEFINITION) or f"{package}:{qualname}"
     with suppress(AttributeError):
-        _by_stable_name(name)
+        _find(name)
         return name
     return None
 

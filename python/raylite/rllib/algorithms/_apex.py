@@ -78,9 +78,8 @@ class ReplayAlgorithm(Algorithm):
         self._owed = 0.0
         self._is_fresh = self._steps_trained == 0
         self._load_target()
-        if isinstance(
-            self._env_runners, LocalEnvRunnerGroup
-        ):  # Making the group starts raylite if needed.
+        # Making the group starts raylite, which the shards need too.
+        if isinstance(self._env_runners, LocalEnvRunnerGroup):
             return Buffer(config.buffer_size, *settings)
         return Shards(config.num_replay_buffer_shards, config.buffer_size, *settings)
 

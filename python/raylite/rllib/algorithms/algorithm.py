@@ -104,7 +104,7 @@ class Algorithm(Trainable):
         self._recent: deque[tuple[float, int]] = deque(
             maxlen=config.metrics_num_episodes_for_smoothing
         )
-        self._started_env_runners: EnvRunnerGroup | LocalEnvRunnerGroup | None = None
+        self._group: EnvRunnerGroup | LocalEnvRunnerGroup | None = None
         self._evaluator: EnvRunner | None = None
         self._source: _envs.EnvSource | None = None
         self._rng = np.random.default_rng([self._seed, _LEARNING])
@@ -146,12 +146,12 @@ class Algorithm(Trainable):
 
     @property
     def _env_runners(self) -> EnvRunnerGroup | LocalEnvRunnerGroup:
-        if self._started_env_runners is None:
+        if self._group is None:
             kind = EnvRunnerGroup if self.config.num_env_runners else LocalEnvRunnerGroup
-            self._started_env_runners = kind(
+            self._group = kind(
                 self._env_runner_spec(), [self._seed, _ROLLOUTS, self._steps_sampled]
             )
-        return self._started_env_runners
+        return self._group
 
     def _now(self, schedule: Any) -> float:
         return _settings.value_at(schedule, self._steps_sampled)
@@ -197,11 +197,7 @@ class Algorithm(Trainable):
         return result
 
     def cleanup(self) -> None:
-        parts, self._started_env_runners, self._evaluator = (
-            (self._started_env_runners, self._evaluator),
-            None,
-            None,
-        )
+        parts, self._group, self._evaluator = (self._group, self._evaluator), None, None
         for part in filter(None, parts):
             part.close()
 
