@@ -39,9 +39,11 @@ def test_the_journal_names_no_private_module(cluster, tmp_path):
     keeper = Keeper.options(name="kept", lifetime="detached", max_restarts=1).remote(*arguments)
     assert get(keeper.first.remote()) == arguments[0]
     with JobSubmissionClient(cluster.address) as client:
-        job = client.submit_job(entrypoint="true")
-        wait_until(lambda: client.get_job_status(job) == "SUCCEEDED")
-    journal = (tmp_path / "journal.aof").read_bytes()
+        job = client.submit_job(entrypoint="sleep 600")
+        wait_until(lambda: client.get_job_status(job) == "RUNNING")
+        journal = (tmp_path / "journal.aof").read_bytes()  # A job's end purges its supervisor.
+        client.stop_job(job)
+        wait_until(lambda: client.get_job_status(job) == "STOPPED")
     assert b"raylite.tune:Checkpoint" in journal and b"JobSupervisor" in journal
     assert not private_modules_in(journal)
     raylite.kill(keeper)
