@@ -16,6 +16,7 @@ from workloads import check
 
 import raylite as ray
 from raylite._client import runtime, state_queries
+from raylite._protocol import queries
 from raylite.cluster_utils import Cluster
 
 CPUS = 2
@@ -64,7 +65,7 @@ def node_and_last(data):
 
 
 def object_count():
-    (stats,) = state_queries.ask(runtime.current, "stats").values.values()
+    (stats,) = state_queries.ask(runtime.current, queries.GetStats()).values.values()
     return stats["object_count"]
 
 

@@ -31,8 +31,9 @@ from raylite._daemon.head.head import Head
 from raylite._daemon.head.journal import Journal
 from raylite._daemon.member.agent import Agent
 from raylite._daemon.net.network import Network
-from raylite._protocol.constraints import NODE_ID_LABEL
-from simulation.node import FakeEffects, Transfers
+from raylite._protocol.messages import DeclareDetached
+from simulation.node import FakeEffects
+from support.specs import description, job_settings, node_facts
 
 SAMPLES = 7
 CPUS = 4  # Of each node in a cluster.
@@ -111,19 +112,12 @@ class Daemon:
         self.key = HEAD + len(cluster.daemons)
         self.spent_s = 0.0
         self.frame_count = self.sent_bytes = 0
-        node_id = f"{self.key:056x}"
-        facts = {
-            "node_id": node_id,
-            "name": f"node{self.key}",
-            "role": role,
-            "ip": "192.0.2.1",
-            "port": 6379,
-            "labels": {NODE_ID_LABEL: node_id},
-            "resources": {"CPU": cpu_count, "memory": 1 << 34, "object_store_memory": 1 << 32},
-        }
+        resources = {"CPU": cpu_count, "memory": 1 << 34, "object_store_memory": 1 << 32}
+        facts = node_facts(f"{self.key:056x}", role, resources)
         self.workers = Workers(self)
-        self.agent = Agent(self.key, facts, 1 << 28, self.workers, Transfers(self), self)
-        self.scheduler = self.agent.scheduler
+        self.agent = Agent(self.key, facts, 1 << 28, self.workers)
+        self.agent.bus.transport = self.send
+        self.scheduler = self.agent.cluster.scheduler
         self.objects = self.scheduler.objects
         self.head = Head(self.agent, Journal(), 8.0) if role == "head" else None
         self.driver = Process(self.scheduler.local.next_number())
@@ -160,11 +154,11 @@ class Daemon:
         self.agent.bus.receive(key, messages)
 
     def start_job(self):
-        self.turn(self.agent.start_job, self.driver, {"job_id": str(self.key)})
+        self.turn(self.agent.jobs.start, self.driver, job_settings(str(self.key), self.key))
 
     def define(self, options):
         record = self.objects.add(self.driver, self._fresh_id(self.key))
-        return self.scheduler.define(self.driver.job, record, options, None)
+        return self.scheduler.define(self.driver.job, record, description(options), None)
 
     def submit(self, definition, actor=None):
         object_id = self._fresh_id(self.key)
@@ -179,7 +173,7 @@ class Daemon:
         )
         if is_detached:
             details = record.binary(), None, b"", definition.description, definition.job.settings
-            self.agent.ask_head(None, "declare_detached", *details)
+            self.agent.head.ask(DeclareDetached(*details))
         else:
             self.scheduler.actors.declare(self.driver, record, definition, None, b"")
         actor = self.scheduler.actors.at(record)
@@ -198,19 +192,11 @@ class Daemon:
     def _fresh_id(self, key):
         return struct.pack("<IIQ", key, self.driver.number, next(self._serials))
 
-    # The agent's surroundings.
-
     def send(self, key, messages):
         payload = encode_plain(messages)
         self.frame_count += 1
         self.sent_bytes += len(payload)
         self.cluster.frames.append((self.key, key, messages, payload if key <= MEMBER else None))
-
-    def joined(self):
-        pass
-
-    def member_died(self, member):
-        pass
 
 
 class Cluster:
@@ -228,7 +214,7 @@ class Cluster:
             self.join()
         self.member.start_job()
         self.deliver()
-        assert len(self.member.agent.living()) == node_count
+        assert len(self.member.agent.bus.living()) == node_count
 
     def deliver(self):
         while self.frames:
@@ -251,7 +237,7 @@ class Cluster:
         self.daemons[victim.key] = None
         self.head.turn(self.head.head.declare_dead, victim.key, "it was simulated")
         self.deliver()
-        assert self.head.head.nodes[victim.key]["is_forgotten"]
+        assert self.head.head.roster.rows[victim.key]["is_forgotten"]
 
     def hear_from_all(self):
         for daemon in self.others:
@@ -269,8 +255,8 @@ class Cluster:
 
     def change_views(self, daemons):
         for daemon in daemons:
-            daemon.agent.me.store_bytes += 1
-            daemon.turn(daemon.agent.publish_view)
+            daemon.agent.bus.me.store_bytes += 1
+            daemon.turn(daemon.agent.views.publish)
         self.deliver()
         self.head.turn(self.head.tick)
         self.deliver()
@@ -281,9 +267,9 @@ class Cluster:
 
     def replace_task(self, definition):
         """One task ends on some node, and the member submits another."""
-        host = self.others[0]
+        executor = self.others[0]
         self.others.rotate(-1)
-        host.turn(host.finish_task)
+        executor.turn(executor.finish_task)
         self.deliver()
         self.member.turn(self.member.submit, definition)
         self.deliver()
@@ -309,10 +295,9 @@ class Cluster:
 
 def _narrowed(message):
     kind = message[0]
-    if kind == "welcome":
-        nodes = {key: message[1]["nodes"][key] for key in (HEAD, MEMBER)}
-        return kind, {**message[1], "nodes": nodes, "views": {}}
-    is_news_of_others = kind == "views" or (kind == "node" and message[2]["reason"] is None)
+    if kind == "Registered":
+        return kind, {key: message[1][key] for key in (HEAD, MEMBER)}, {}, *message[3:]
+    is_news_of_others = kind == "Views" or (kind == "NodeChanged" and message[2]["reason"] is None)
     return None if is_news_of_others else message
 
 
@@ -370,20 +355,17 @@ def measure_frame(repeats=2000):
         ends = socket.create_connection(server.getsockname()), server.accept()[0]
     readers, networks = [], []
     for key, end in enumerate(ends):
-        membership = SimpleNamespace(
-            key=key,
-            loop=SimpleNamespace(watch=lambda _, read: readers.append(read), unwatch=lambda _: 0),
-            is_dead=lambda _: False,
-            check=lambda _: None,
-            receive=lambda *_: None,
+        loop = SimpleNamespace(watch=lambda _, read: readers.append(read), unwatch=lambda _: 0)
+        peers = SimpleNamespace(
+            is_dead=lambda _: False, check=lambda _: None, receive=lambda *_: None
         )
-        networks.append(Network(membership))
+        networks.append(Network(loop, key, peers))
         networks[key].adopt(1 - key, end)
     samples = []
     for _ in range(SAMPLES):
         started_s = time.thread_time()
         for key in (0, 1) * repeats:
-            networks[key].send(1 - key, [("echo",)])
+            networks[key].send(1 - key, [("Echo",)])
             readers[1 - key]()
         samples.append((time.thread_time() - started_s) / (4 * repeats))
     for network in networks:

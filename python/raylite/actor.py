@@ -16,6 +16,8 @@ from raylite._client.options import actor_resources, check_actor_options, check_
 from raylite._client.runtime import Runtime, current_runtime, require_runtime
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.submission import Invoker, Target
+from raylite._protocol import requests
+from raylite._protocol.specs import Description
 from raylite.remote_function import _Configured
 
 __all__ = [
@@ -108,13 +110,15 @@ class ActorClass:
         refs = runtime.client.refs
         is_detached = options.get("lifetime") == "detached"
         ref = refs.fresh(_HEAD_PREFIX + os.urandom(12) if is_detached else None)
-        arguments = "declare_actor", ref.binary(), definition.binary(), full_name, interface.data
+        fields = ref.binary(), definition.binary(), full_name, interface.data
         try:
             if full_name is None and not is_detached:
-                runtime.client.tell(*arguments, None)
+                runtime.client.tell(requests.DeclareActor(*fields, None))
             else:
                 reply_ref = refs.fresh()
-                existing = runtime.client.request(*arguments, reply_ref.binary())
+                existing = runtime.client.request(
+                    requests.DeclareActor(*fields, reply_ref.binary())
+                )
                 if existing is not None and options.get("get_if_exists"):
                     return _granted_handle(runtime, *existing)
                 del reply_ref
@@ -127,7 +131,7 @@ class ActorClass:
             Invoker(target, ref)(*args, **kwargs)
         except BaseException:
             if not runtime.client.closed:
-                runtime.client.tell("kill_actor", ref.binary(), True)  # Frees the name.
+                runtime.client.tell(requests.KillActor(ref.binary(), True))  # Frees the name.
             raise
         return ActorHandle(ref, interface.data)
 
@@ -147,7 +151,7 @@ class ActorClass:
                 f"{self._code.name} runs several calls at once, so it cannot have lends_cpus=True: "
                 "one call that waits does not leave its CPUs idle. Leave that out."
             )
-        settings = {
+        settings: Description = {
             "kind": "constructor",
             "lends_cpus": bool(options.get("lends_cpus")),
             "name": self._code.name,
@@ -162,11 +166,12 @@ class ActorClass:
             "concurrency": min(concurrency, _UNLIMITED),
         }
         if groups := options.get("concurrency_groups"):
-            settings.update(groups={"": settings["concurrency"], **groups}, concurrency=_UNLIMITED)
+            settings["groups"] = {"": settings["concurrency"], **groups}
+            settings["concurrency"] = _UNLIMITED
         code, resources = self._code, actor_resources(options)
 
-        def describe(runtime: Runtime) -> dict[str, Any]:
-            description = {**code.describe(runtime, options, resources), **settings}
+        def describe(runtime: Runtime) -> Description:
+            description: Description = {**code.describe(runtime, options, resources), **settings}
             if description["constraint"] is None and not resources:
                 # An actor with no resources fits anywhere, so all would crowd onto one node.
                 description["constraint"] = None, (), "spread"
@@ -272,7 +277,7 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     runtime = require_runtime()
     full_name = _full_name(runtime, name, namespace)
     reply_ref = runtime.client.refs.fresh()
-    found = runtime.client.request("find_actor", reply_ref.binary(), full_name)
+    found = runtime.client.request(requests.FindActor(reply_ref.binary(), full_name))
     if found is None:
         raise ValueError(
             f"There is no living actor named {name!r} in the namespace {full_name[0]!r}. If "
@@ -290,7 +295,7 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
             "a task, use cancel()."
         )
     ref = vars(actor)["_ActorHandle__ref"]
-    require_runtime().client.tell("kill_actor", ref.binary(), bool(no_restart))
+    require_runtime().client.tell(requests.KillActor(ref.binary(), bool(no_restart)))
 
 
 def exit_actor() -> NoReturn:

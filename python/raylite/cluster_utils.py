@@ -17,6 +17,8 @@ from raylite._base.validators import show
 from raylite._client import connecting, discovery, launch, node_settings
 from raylite._client.init_options import check_init_options, wants_dashboard
 from raylite._client.runtime import current_runtime
+from raylite._protocol import requests
+from raylite._protocol.settings import ClusterSettings, Welcome
 
 __all__ = ["Cluster", "Node"]
 
@@ -43,10 +45,10 @@ _POLL_S = 0.02
 class Node:
     """One node of a `Cluster`. `pid` is its daemon's."""
 
-    def __init__(self, pid: int, session: Session, welcome: dict[str, Any]) -> None:
+    def __init__(self, pid: int, session: Session, welcome: Welcome) -> None:
         self.pid = pid
         self.node_ip_address: str = welcome["ip"]
-        self.address: str = welcome["address"]  # The head's, as in Ray.
+        self.address = str(welcome["address"])  # The head's, as in Ray.
         self._session = session
         self._first_id: str = welcome["node_id"]
 
@@ -108,7 +110,7 @@ class Cluster:
         self._shutdown_at_exit = shutdown_at_exit
         self._pid = os.getpid()
         self._address: str | None = None
-        self._head_settings: dict[str, Any] = {}
+        self._head_settings: ClusterSettings | None = None
         self._temp_dir: str | None = None
         if initialize_head:
             self.add_node(**(head_node_args or {}))
@@ -152,8 +154,9 @@ class Cluster:
         else:
             assert self._address is not None
             head = parse_address(self._address)
+            assert self._head_settings is not None
             cluster = {**self._head_settings, "role": "node", "head": head, "redis": None}
-            cluster.update(port=node_settings.check_port(port), state_folder=None)
+            cluster["port"], cluster["state_folder"] = node_settings.check_port(port), None
 
         node = Node(*launch.start_node(options, cluster, self._shutdown_at_exit))
         if self._shutdown_at_exit and not self.list_all_nodes():
@@ -188,7 +191,7 @@ class Cluster:
         deadline, expected = time.monotonic() + timeout, len(self.list_all_nodes())
         with connecting.observe(self.head_node._session) as runtime:
             while True:
-                nodes = runtime.client.request("nodes", timeout_s=max(timeout, 1))
+                nodes = runtime.client.request(requests.ListNodes(), timeout_s=max(timeout, 1))
                 if (count := sum(node["Alive"] for node in nodes)) == expected:
                     return
                 if time.monotonic() > deadline:

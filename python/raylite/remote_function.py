@@ -12,6 +12,7 @@ from raylite._client.definitions import setting
 from raylite._client.options import check_task_options, task_resources
 from raylite._client.runtime import Runtime
 from raylite._core.client.submission import Invoker, Target
+from raylite._protocol.specs import Description
 
 __all__ = ["RemoteFunction"]
 
@@ -100,8 +101,8 @@ def _target(code: definitions.Code, options: dict[str, Any]) -> Target:
 
 
 def _describe(
-    code: definitions.Code, options: dict[str, Any], results: dict[str, Any], runtime: Runtime
-) -> dict[str, Any]:
+    code: definitions.Code, options: dict[str, Any], results: Description, runtime: Runtime
+) -> Description:
     resources = task_resources(options)
     return {
         **code.describe(runtime, options, resources),

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from raylite._client.runtime import require_runtime
+from raylite._protocol import requests
 from raylite.actor import ActorHandle
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class RuntimeContext:
 
     def get_node_labels(self) -> dict[str, str]:
         """Return this node's labels. A driver on a machine with no node gets none."""
-        node_id, nodes = self.get_node_id(), require_runtime().client.request("nodes")
+        node_id, nodes = self.get_node_id(), require_runtime().client.request(requests.ListNodes())
         return next((dict(node["Labels"]) for node in nodes if node["NodeID"] == node_id), {})
 
     def get_placement_group_id(self) -> str | None:

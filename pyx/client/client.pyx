@@ -20,6 +20,7 @@ from raylite._core.wire.layout cimport (
     RL_WATCH, rl_blocked, rl_event_ring, rl_execute, rl_frame, rl_id, rl_request, rl_subject,
     rl_value,
 )
+from raylite._core.wire.messages cimport Message
 from raylite._core.wire.mapping cimport Mapping, count_private_mappings
 
 from raylite._core.wire.cursor import MalformedError
@@ -54,16 +55,16 @@ cdef class Client(Connection):
         self.inbox = []
         self.notices = []
 
-    def request(self, str name, *arguments, timeout_s=None):
-        """Calls one of the daemon's handlers (raylite._daemon.requests) and returns its answer."""
-        cdef Reply reply = self.ask(RL_REQUEST, NULL, 0, encode_plain((name, arguments)))
+    def request(self, Message request not None, timeout_s=None):
+        """Sends a request of raylite._protocol.requests to the daemon, and returns the answer."""
+        cdef Reply reply = self.ask(RL_REQUEST, NULL, 0, encode_plain(request.wire))
         if not self.await_reply(reply, deadline_after(timeout_s)):
-            raise TimeoutError(f"The daemon did not answer '{name}' within {timeout_s} s.")
+            raise TimeoutError(f"The daemon did not answer {request.wire[0]} within {timeout_s} s.")
         return decode_plain(reply.data)
 
-    def tell(self, str name, *arguments):
-        """The same, without waiting for an answer."""
-        cdef bytes payload = encode_plain((name, arguments))
+    def tell(self, Message request not None):
+        """Sends a request, and does not wait for the answer."""
+        cdef bytes payload = encode_plain(request.wire)
         cdef char* frame
         self.check_open()
         frame = self.channel.begin(RL_REQUEST, 0, sizeof(rl_request) + inline_size(payload))

@@ -298,7 +298,7 @@ cdef class Executor:
         in order.
         """
         if self.holder is not self.client:
-            client.request("ping")
+            client.request(client.host.requests.Ping())
         return 0
 
     cdef Encoder _encode(self, Call call, object value):

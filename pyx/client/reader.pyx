@@ -30,7 +30,8 @@ cdef class Reader:
 
     def __del__(self):
         if self.next is not None and not (self.has_ended or self.client.closed):
-            self.client.tell("drop_stream", self.completed.binary(), self.index + 1)
+            requests = self.client.host.requests
+            self.client.tell(requests.DropGenerator(self.completed.binary(), self.index + 1))
 
     def is_spent(self):
         """Whether take() has nothing more to give."""
@@ -47,7 +48,8 @@ cdef class Reader:
             return self.completed
         self._take_over(self.index + 1)
         if self.is_throttled:
-            self.client.tell("has_read", self.completed.binary(), self.index)
+            requests = self.client.host.requests
+            self.client.tell(requests.MarkItemsRead(self.completed.binary(), self.index))
         return ref
 
     cdef bint _is_at_end(self) except -1:

@@ -120,7 +120,8 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
         watch.finish()
     if failed is not None:
         if not client.closed:
-            client.tell("errors_read", [ref.binary() for ref in refs if (<ObjectRef>ref).is_error])
+            errors = [ref.binary() for ref in refs if (<ObjectRef>ref).is_error]
+            client.tell(client.host.requests.MarkErrorsRead(errors))
         raise client.open_error(failed.data)
     return 0
 

@@ -11,6 +11,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.records cimport Member
 from raylite._core.wire.layout cimport rl_id
+from raylite._core.wire.messages cimport Dispatcher, Message
 from raylite._core.wire.trail cimport RL_MESSAGE, note
 
 from collections import deque
@@ -20,33 +21,39 @@ from raylite._core.wire.cursor import MalformedError
 
 @cython.final
 cdef class MessageBus:
-    def __cinit__(self, uint32_t key, agent, network):
+    def __cinit__(self, uint32_t key, agent, messages):
         self.agent = agent
-        self.network = network
+        self.messages = messages
         self.me = Member(key)
         self.members = {key: self.me}
-        self.handlers = {"held": self._held}
+        self.dispatcher = Dispatcher()
         self.listed = []
         self.confirming = {}
         self.barrier = deque()
+        self.on(messages.ReferenceAdded, self._reference_added)
 
-    def check(self, messages):
-        """Refuses what is not a batch of messages that this node has handlers for."""
-        if type(messages) is not list:
+    def on(self, kind, handler):
+        self.dispatcher.on(kind, handler)
+
+    def check(self, batch):
+        """Raises MalformedError unless this is a list of messages that this node can handle."""
+        if type(batch) is not list:
             raise MalformedError("Malformed batch: it is not a list.")
-        for message in <list>messages:
-            name = (<tuple>message)[0] if type(message) is tuple and message else None
-            if type(name) is not str or name not in self.handlers:
-                raise MalformedError(f"Malformed batch: no message is named {name!r:.80}.")
+        for wire in <list>batch:
+            self.dispatcher.check(wire)
 
-    def receive(self, uint32_t key, list messages not None):
+    def receive(self, uint32_t key, list batch not None):
         cdef Member sender = self.member(key)
-        cdef tuple message
-        for message in messages:
+        cdef tuple wire
+        for wire in batch:
             if not sender.is_alive:
                 return
-            note(RL_MESSAGE, key, message[0])
-            self.handlers[message[0]](sender, *message[1:])
+            note(RL_MESSAGE, key, wire[0])
+            self.dispatcher.dispatch(sender, wire)
+
+    def living(self):
+        """The living nodes that the head has announced."""
+        return [member for member in self.members.values() if member.is_alive and member.facts]
 
     def after_barrier(self, callback):
         self.barrier.append((self.reference_count, None, callback))
@@ -60,7 +67,7 @@ cdef class MessageBus:
         cdef Member member = self.members.get(key)
         if member is None:
             member = self.members[key] = Member(key)
-            self.agent.inquire(member)
+            self.agent.describe_unknown(member)
         return member
 
     cdef Member owner_of(self, const rl_id* id):
@@ -69,27 +76,27 @@ cdef class MessageBus:
             owner = owner.successor
         return owner
 
-    cpdef int send(self, Member member, tuple message) except -1:
+    cpdef int send(self, Member member, Message message) except -1:
         if member.is_alive:
             if not member.outbox:
                 self.listed.append(member)
-            member.outbox.append(message)
+            member.outbox.append(message.wire)
         return 0
 
     cdef int send_add_reference(self, Member owner, bytes object_id) except -1:
         self.reference_count += 1
         owner.unconfirmed.append(self.reference_count)
         self.confirming[owner] = None
-        return self.send(owner, ("hold", object_id))
+        return self.send(owner, self.messages.AddReference(object_id))
 
-    cpdef int send_after_barrier(self, Member member, tuple message) except -1:
+    cpdef int send_after_barrier(self, Member member, Message message) except -1:
         # Holds for the same node are ahead of the message anyway.
         if not self.barrier and len(self.confirming) == (member in self.confirming):
             return self.send(member, message)
         self.barrier.append((self.reference_count, member, message))
         return 0
 
-    def _held(self, Member owner):
+    def _reference_added(self, Member owner):
         owner.unconfirmed.popleft()
         if not owner.unconfirmed:
             del self.confirming[owner]
@@ -126,10 +133,10 @@ cdef class MessageBus:
             return False
         listed, self.listed = self.listed, []
         for member in listed:
-            messages, member.outbox = member.outbox, []
+            batch, member.outbox = member.outbox, []
             if member is self.me:
                 was_for_me = True
-                self.receive(member.key, messages)
-            elif messages:
-                self.network.send(member.key, messages)
+                self.receive(member.key, batch)
+            elif batch and self.transport is not None:
+                self.transport(member.key, batch)
         return was_for_me

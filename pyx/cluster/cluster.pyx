@@ -28,16 +28,16 @@ HEAD_KEY = RL_HEAD_KEY
 @cython.final
 cdef class Cluster(Neighbours):
     def __cinit__(
-        self, uint32_t key, dict resources, uint64_t lineage_bytes, Effects effects, agent, network,
-        transfers,
+        self, uint32_t key, dict resources, uint64_t lineage_bytes, Effects effects, agent,
+        messages,
     ):
-        cdef MessageBus bus = MessageBus(key, agent, network)
+        cdef MessageBus bus = MessageBus(key, agent, messages)
         cdef Scheduler scheduler = Scheduler(effects, self, key, resources)
         self.bus = bus
         self.scheduler = scheduler
         self.references = References(bus, scheduler.objects)
         self.lineages = Lineages(bus, scheduler, lineage_bytes)
-        self.pull_manager = PullManager(bus, scheduler, self.references, self.lineages, transfers)
+        self.pull_manager = PullManager(bus, scheduler, self.references, self.lineages)
         self.exports = Exports(bus, scheduler, self.references, self.pull_manager, self.lineages)
         self.remote_tasks = RemoteTasks(bus, scheduler, self.references)
         self.router = Router(bus, scheduler, self.exports, agent.find_feasible_nodes)
@@ -132,7 +132,7 @@ cdef class Cluster(Neighbours):
         return self.references.watch(record)
 
     cdef int deliver(self, Member member, Record record) except -1:
-        return self.bus.send(member, ("ready", *self.references.describe(record, <size_t>-1)))
+        return self.references.send_ready(member, record)
 
     cdef int pull(self, Record record, object callback) except -1:
         return self.pull_manager.pull(record, callback)
@@ -155,13 +155,14 @@ cdef class Cluster(Neighbours):
     def cancel(self, Record record not None, bint force, bint recursive, str reason):
         """Cancels the task that is to produce an object, wherever its home is."""
         if record.is_foreign:
-            message = "cancel", record.binary(), force, recursive, reason
+            message = self.bus.messages.CancelTask(record.binary(), force, recursive, reason)
             self.bus.send(self.bus.owner_of(&record.id), message)
         elif record.task is not None and not record.task.is_rebuild:
             self.scheduler.cancel(record.task, force, recursive, reason)
 
     cdef int cancel_remote(self, Task task, bint force, bint recursive, str reason) except -1:
-        return self.bus.send(task.executing_node, ("cancel", task.result.binary(), force, recursive, reason))
+        message = self.bus.messages.CancelTask(task.result.binary(), force, recursive, reason)
+        return self.bus.send(task.executing_node, message)
 
     cdef int report(self, Task task) except -1:
         return self.remote_tasks.report(task)
@@ -169,8 +170,16 @@ cdef class Cluster(Neighbours):
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1:
         return self.remote_tasks.report_item(task, index, record)
 
-    cdef int tell(self, Member member, tuple message) except -1:
-        return self.bus.send(member, message)
+    cdef int report_delay(self, Task task) except -1:
+        return self.bus.send(task.owner_node, self.bus.messages.TaskDelayed(task.result.binary()))
+
+    cdef int report_pause(self, Task task, uint64_t count) except -1:
+        message = self.bus.messages.AwaitReader(task.result.binary(), count)
+        return self.bus.send(task.owner_node, message)
+
+    cdef int report_items_read(self, Task task, uint64_t count) except -1:
+        message = self.bus.messages.ItemsRead(task.result.binary(), count)
+        return self.bus.send(task.executing_node, message)
 
     cdef int bounce(self, Task task) except -1:
         return self.remote_tasks.bounce(task)

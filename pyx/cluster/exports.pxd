@@ -20,8 +20,8 @@ cdef class Exports:
     cdef int send_calls(self, Actor actor) except -1
     cdef int recall(self, Route route) except -1
     cdef int member_died(self, Member member) except -1
-    cdef int _send(self, Task task, Member executor, tuple extras) except -1
-    cdef Task _task_at(self, Member executor, bytes object_id)
+    cdef tuple _hand_out(self, Task task, Member executor)
+    cdef Task _task_at(self, Member executor, bytes task_id)
     cdef int _leave_lease(self, Task task) except -1
     cdef int _accept(self, Member executor, Record record, tuple value) except -1
 

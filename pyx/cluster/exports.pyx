@@ -19,6 +19,7 @@ from raylite._core.scheduler.resources cimport Resources
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport may_retry, result_at
 from raylite._core.wire.ids cimport id_to_bytes
+from raylite._core.wire.messages cimport Message
 
 cdef enum:
     INLINE_ARGUMENT_BYTES = 16384  # larger ones are pulled, and so cross once for many tasks
@@ -37,20 +38,27 @@ cdef class Exports:
         self.references = references
         self.pull_manager = pull_manager
         self.lineages = lineages
-        bus.handlers.update(
-            done=self._done, returned=self._returned, backlog=self._backlog, item=self._item,
-            await_reader=self._await_reader, delayed=self._delayed,
-        )
+        bus.on(bus.messages.TaskDone, self._done)
+        bus.on(bus.messages.TaskReturned, self._returned)
+        bus.on(bus.messages.TaskBacklogged, self._backlogged)
+        bus.on(bus.messages.TaskDelayed, self._delayed)
+        bus.on(bus.messages.ItemYielded, self._item_yielded)
+        bus.on(bus.messages.AwaitReader, self._await_reader)
 
     cdef int send(self, Task task, Route route) except -1:
         cdef Actor actor = task.actor
-        extras = (task.scheduling_class.constraint,)
-        if actor is not None:
-            extras += (actor.record.binary(), actor.restart_count, actor.name, actor.interface)
+        spec, constraint = self._hand_out(task, route.member), task.scheduling_class.constraint
+        if actor is None:
+            message = self.bus.messages.RunTask(spec, constraint)
+        else:
+            message = self.bus.messages.ConstructActor(
+                spec, constraint, actor.record.binary(), actor.restart_count, actor.name,
+                actor.interface,
+            )
             if actor.subscribers is None:
                 actor.subscribers = {}
             actor.subscribers[route.member] = None
-        self._send(task, route.member, extras)
+        self.bus.send(route.member, message)
         route.sent.push(task)
         route.queue.away_count += 1
         return 0
@@ -61,21 +69,26 @@ cdef class Exports:
         if actor.executing_node is None or (actor.away.count and awaits_old_host):
             return 0
         actor.away_incarnation = actor.restart_count
-        object_id = id_to_bytes(&actor.record.id)
+        actor_id = id_to_bytes(&actor.record.id)
         while task is not None and actor.away.count < actor.concurrency + CALLS_AWAY:
             caller = None if task.is_rebuild else (<Process>task.caller_key).number
-            self._send(task, actor.executing_node, (object_id, actor.restart_count, caller))
+            spec = self._hand_out(task, actor.executing_node)
+            message = self.bus.messages.CallActor(spec, actor_id, actor.restart_count, caller)
+            self.bus.send(actor.executing_node, message)
             actor.away.push(task)
             task = actor.ready.first()
         return 0
 
-    cdef int _send(self, Task task, Member executor, tuple extras) except -1:
+    cdef tuple _hand_out(self, Task task, Member executor):
+        """Marks the task as sent, and returns the wire form of its TaskSpec."""
         cdef Definition definition = task.definition
         cdef Record record = definition.record
-        object_id = id_to_bytes(&record.id)
+        definition_id = id_to_bytes(&record.id)
         if record.locations is None or executor not in record.locations:
             self.pull_manager.add_location(record, executor)
-            message = "define", object_id, definition.description, definition.job.settings
+            message = self.bus.messages.ShareDefinition(
+                definition_id, definition.description, definition.job.settings
+            )
             self.bus.send(executor, message)
         dependencies = None
         if task.dependencies is not None:
@@ -85,29 +98,26 @@ cdef class Exports:
         self.scheduler.tasks.move(task, SENT)
         task.executing_node = executor
         definition.tally.away_count += 1
-        return self.bus.send(
-            executor,
-            (
-                "run", id_to_bytes(&task.result.id), object_id, task.arguments, task.flags,
-                dependencies, task.depth, task.priority, task.retries_used, task.outlives_job,
-                id_to_bytes(&task.parent_id) if task.parent_id.node else None,
-                self.scheduler.tasks.history.now_ns() - task.submitted_ns, extras,
-            ),
-        )
+        return (<Message?>self.bus.messages.TaskSpec(
+            id_to_bytes(&task.result.id), definition_id, task.arguments, task.flags, dependencies,
+            task.depth, task.priority, task.retries_used, task.outlives_job,
+            id_to_bytes(&task.parent_id) if task.parent_id.node else None,
+            self.scheduler.tasks.history.now_ns() - task.submitted_ns,
+        )).wire
 
     cdef int recall(self, Route route) except -1:
         route.has_backlog = False
-        object_ids = [task.result.binary() for task in route.sent.tasks()]
-        return self.bus.send(route.member, ("recall", object_ids))
+        task_ids = [task.result.binary() for task in route.sent.tasks()]
+        return self.bus.send(route.member, self.bus.messages.RecallTasks(task_ids))
 
-    cdef Task _task_at(self, Member executor, bytes object_id):
-        cdef Record record = self.scheduler.objects.lookup(object_id)
+    cdef Task _task_at(self, Member executor, bytes task_id):
+        cdef Record record = self.scheduler.objects.lookup(task_id)
         if record is None or record.task is None or record.task.executing_node is not executor:
             return None
         return record.task
 
-    def _done(self, Member executor, bytes object_id, retries_used, list values):
-        cdef Task task = self._task_at(executor, object_id)
+    def _done(self, Member executor, bytes task_id, retries_used, list values):
+        cdef Task task = self._task_at(executor, task_id)
         cdef list elsewhere = None
         cdef Py_ssize_t index
         cdef Record record
@@ -140,8 +150,8 @@ cdef class Exports:
             self.scheduler.actors.list_for_sending(task.actor)
         self.scheduler.tasks.close(task)
 
-    def _item(self, Member executor, bytes object_id, index, tuple value):
-        cdef Task task = self._task_at(executor, object_id)
+    def _item_yielded(self, Member executor, bytes task_id, index, tuple value):
+        cdef Task task = self._task_at(executor, task_id)
         cdef Record record = self.scheduler.tasks.streams.item(task, index)
         if record.locations and value[0] is None and value[2] == record.size:
             # A retry's copy is kept too. This attempt will not come back to the item if the
@@ -156,8 +166,8 @@ cdef class Exports:
             self.lineages.remember(task, [record])
         self.scheduler.yielded(task, index, record)
 
-    def _delayed(self, Member executor, bytes object_id):
-        cdef Task task = self._task_at(executor, object_id)
+    def _delayed(self, Member executor, bytes task_id):
+        cdef Task task = self._task_at(executor, task_id)
         task.is_delayed = True
         (<Route>task.line.owner).delayed_count += 1
         self._leave_lease(task)
@@ -172,8 +182,8 @@ cdef class Exports:
                     (<Resources>sites[0]).refund(task.scheduling_class.shape)
         return 0
 
-    def _await_reader(self, Member executor, bytes object_id, count):
-        self.scheduler.tasks.streams.await_reader(self._task_at(executor, object_id), count, None)
+    def _await_reader(self, Member executor, bytes task_id, count):
+        self.scheduler.tasks.streams.await_reader(self._task_at(executor, task_id), count, None)
 
     cdef int _accept(self, Member executor, Record record, tuple value) except -1:
         """The host keeps a result that is stored or holds refs, until it is told to free it."""
@@ -187,11 +197,11 @@ cdef class Exports:
         if data is None and is_wanted:
             self.pull_manager.add_location(record, executor)
         elif (data is None or object_ids) and not (record.locations and executor in record.locations):
-            self.bus.send_after_barrier(executor, ("free", id_to_bytes(&record.id)))
+            self.bus.send_after_barrier(executor, self.bus.messages.FreeCopy(record.binary()))
         return 0
 
-    def _returned(self, Member executor, bytes object_id, retries_used):
-        cdef Task task = self._task_at(executor, object_id)
+    def _returned(self, Member executor, bytes task_id, retries_used):
+        cdef Task task = self._task_at(executor, task_id)
         cdef Actor actor
         cdef Route route
         assert task is not None, "a node gave back a task that it did not have"
@@ -221,8 +231,8 @@ cdef class Exports:
         if task.is_cancelled:
             self.scheduler.cancel(task, False, False, "cancel() was called")
 
-    def _backlog(self, Member executor, bytes object_id):
-        cdef Task task = self._task_at(executor, object_id)
+    def _backlogged(self, Member executor, bytes task_id):
+        cdef Task task = self._task_at(executor, task_id)
         if task is not None:
             (<Route>task.line.owner).has_backlog = True
             self.scheduler.local.has_news = True

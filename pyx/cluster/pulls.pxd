@@ -13,7 +13,7 @@ cdef class PullManager:
     cdef Scheduler scheduler
     cdef References references
     cdef Lineages lineages
-    cdef object transfers  # moves the bytes: raylite._daemon.store.transfers.Transfers
+    cdef public object transfers  # moves the bytes: raylite._daemon.store.transfers.Transfers
     cdef readonly dict pulls  # by record: what to call when its value is here
     cdef dict needers  # by record in `pulls`: the tasks that wait for it, or None in a rebuild
     cdef dict copying  # as a set: the records whose bytes are on their way here

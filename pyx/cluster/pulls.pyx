@@ -22,20 +22,20 @@ cdef enum:
 
 @cython.final
 cdef class PullManager:
-    def __cinit__(self, MessageBus bus, Scheduler scheduler, References references, Lineages lineages, transfers):
+    def __cinit__(self, MessageBus bus, Scheduler scheduler, References references, Lineages lineages):
         self.bus = bus
         self.scheduler = scheduler
         self.references = references
         self.lineages = lineages
-        self.transfers = transfers
         self.pulls = {}
         self.copying = {}
         self.demands = {}
         self.changed = {}
         self.needers = {}
-        bus.handlers.update(
-            locate=self._locate, source=self._source, copied=self._copied, unmade=self._unmade
-        )
+        bus.on(bus.messages.LocateObject, self._locate)
+        bus.on(bus.messages.ObjectSource, self._source)
+        bus.on(bus.messages.PullFinished, self._pull_finished)
+        bus.on(bus.messages.ObjectPending, self._pending)
 
     # A reader's side.
 
@@ -50,7 +50,7 @@ cdef class PullManager:
 
     cdef int owner_changed(self, Record record) except -1:
         if record in self.pulls and record not in self.copying:
-            self.bus.send(self._owner(record), ("locate", record.binary()))
+            self.bus.send(self._owner(record), self.bus.messages.LocateObject(record.binary()))
         return 0
 
     cdef bint localize(self, Task task) except -1:
@@ -73,7 +73,7 @@ cdef class PullManager:
         else:
             self.needers[record].append(task)
 
-    def _unmade(self, Member _owner, bytes object_id):
+    def _pending(self, Member _owner, bytes object_id):
         cdef Record record = self.scheduler.objects.lookup(object_id)
         cdef Task task
         if record in self.pulls:
@@ -115,7 +115,7 @@ cdef class PullManager:
         cdef Record record = self.scheduler.objects.lookup(object_id)
         cdef Member source = self.bus.member(key)
         if record not in self.pulls:
-            self.bus.send(owner, ("copied", object_id, False, 0))
+            self.bus.send(owner, self.bus.messages.PullFinished(object_id, False, 0))
         elif record not in self.copying:
             self.copying[record] = None
             record.ref_count += 1
@@ -130,7 +130,8 @@ cdef class PullManager:
         cdef bint has_come = blob is not None and not is_here(record)
         cdef bint has_failed = blob is None and error is None
         del self.copying[record]
-        self.bus.send(owner, ("copied", record.binary(), has_come, source.key if has_failed else 0))
+        failed_key = source.key if has_failed else 0
+        self.bus.send(owner, self.bus.messages.PullFinished(record.binary(), has_come, failed_key))
         if has_come:
             record.is_kept |= record.is_registered
             if record.is_ready:
@@ -159,14 +160,15 @@ cdef class PullManager:
         self.demands[record].setdefault(reader, None)
         self.changed[record] = None
 
-    def _copied(self, Member reader, bytes object_id, bint has_copy, failed_key):
+    def _pull_finished(self, Member reader, bytes object_id, bint has_copy, failed_key):
         cdef Record record = self.scheduler.objects.lookup(object_id)
         if record is None:
             return
         if has_copy and reader is not self.bus.me:
             self.add_location(record, reader)
         if failed_key == self.bus.me.key and not record.locations:
-            self.bus.send(reader, ("ready", object_id, self.transfers.unreadable(record), True, 0, 0))
+            error = self.transfers.unreadable(record)
+            self.bus.send(reader, self.bus.messages.ObjectReady(object_id, error, True, 0, 0))
         self._remove_location(record, self.bus.members.get(failed_key))
         if record in self.demands:
             self.demands[record].pop(reader, None)
@@ -183,7 +185,7 @@ cdef class PullManager:
         if record.locations is not None and member in record.locations:
             record.locations.remove(member)
             record.place = (<Member>record.locations[0]).key if record.locations else member.key
-            self.bus.send_after_barrier(member, ("free", record.binary()))
+            self.bus.send_after_barrier(member, self.bus.messages.FreeCopy(record.binary()))
 
     cdef int member_died(self, Member member) except -1:
         cdef Record record
@@ -206,7 +208,7 @@ cdef class PullManager:
         cdef Member reader
         if record.data is not None:
             for reader in readers:
-                self.bus.send(reader, ("ready", *self.references.describe(record, <size_t>-1)))
+                self.references.send_ready(reader, record)
             readers.clear()
         elif record.blob is not None and readers.get(self.bus.me, True) is None:
             del readers[self.bus.me]
@@ -227,7 +229,7 @@ cdef class PullManager:
             if record.task is None and record.is_ready and not any(readers.values()):
                 self.lineages.rebuild(record)
             for reader in readers:
-                self.bus.send(reader, ("unmade", record.binary()))
+                self.bus.send(reader, self.bus.messages.ObjectPending(record.binary()))
             return
         size = record.size if record.blob is None else record.blob.size
         for reader in readers:
@@ -236,4 +238,5 @@ cdef class PullManager:
             if readers[reader] is None and (source is reader or loads[source] < READERS_PER_COPY):
                 loads[source] += 1
                 readers[reader] = source
-                self.bus.send(reader, ("source", record.binary(), source.key, size))
+                message = self.bus.messages.ObjectSource(record.binary(), source.key, size)
+                self.bus.send(reader, message)

@@ -13,6 +13,7 @@ cdef class References:
     cdef int register(self, Record record) except -1
     cdef int let_go(self, Record record) except -1
     cdef int watch(self, Record record) except -1
+    cdef int send_ready(self, Member member, Record record) except -1
     cdef tuple describe(self, Record record, size_t limit)
     cdef Record learn(self, Record record, bytes data, bint is_error, size, place)
     cdef int owner_gone(self, Record record, Member owner) except -1

@@ -18,10 +18,11 @@ cdef class References:
     def __cinit__(self, MessageBus bus not None, ObjectTable objects not None):
         self.bus = bus
         self.objects = objects
-        bus.handlers.update(
-            hold=self._hold, release=self._release, watch=self._watch, ready=self._ready,
-            free=self._free,
-        )
+        bus.on(bus.messages.AddReference, self._add_reference)
+        bus.on(bus.messages.RemoveReference, self._remove_reference)
+        bus.on(bus.messages.WatchObject, self._watch)
+        bus.on(bus.messages.ObjectReady, self._ready)
+        bus.on(bus.messages.FreeCopy, self._free)
 
     cdef int register(self, Record record) except -1:
         cdef Member owner
@@ -39,19 +40,25 @@ cdef class References:
         object_id = id_to_bytes(&record.id)
         if record.is_registered:
             record.is_registered = record.is_watched = False
-            self.bus.send_after_barrier(self.bus.owner_of(&record.id), ("release", object_id))
+            message = self.bus.messages.RemoveReference(object_id)
+            self.bus.send_after_barrier(self.bus.owner_of(&record.id), message)
         if record.locations is not None:
             for member in record.locations:
-                self.bus.send_after_barrier(member, ("free", object_id))
+                self.bus.send_after_barrier(member, self.bus.messages.FreeCopy(object_id))
             record.locations = None
         return 0
 
     cdef int watch(self, Record record) except -1:
         record.is_watched = True
-        return self.bus.send(self.bus.owner_of(&record.id), ("watch", id_to_bytes(&record.id)))
+        message = self.bus.messages.WatchObject(id_to_bytes(&record.id))
+        return self.bus.send(self.bus.owner_of(&record.id), message)
+
+    cdef int send_ready(self, Member member, Record record) except -1:
+        message = self.bus.messages.ObjectReady(*self.describe(record, <size_t>-1))
+        return self.bus.send(member, message)
 
     cdef tuple describe(self, Record record, size_t limit):
-        """A ready object, as the arguments of _ready(). A value over `limit` is left out."""
+        """A ready object, as the fields of ObjectReady. A value over `limit` is left out."""
         object_id = id_to_bytes(&record.id)
         if record.is_error or (record.data is not None and <size_t>len(record.data) <= limit):
             return object_id, record.data, record.is_error, 0, 0
@@ -82,11 +89,11 @@ cdef class References:
         cdef rl_id id = id_from_bytes(object_id)
         return self.objects.require_own(&id)
 
-    def _hold(self, Member holder, bytes object_id):
+    def _add_reference(self, Member holder, bytes object_id):
         self.objects.take(holder, self.own(object_id))
-        self.bus.send(holder, ("held",))
+        self.bus.send(holder, self.bus.messages.ReferenceAdded())
 
-    def _release(self, Member holder, bytes object_id):
+    def _remove_reference(self, Member holder, bytes object_id):
         self.objects.give_up(holder, self.objects.lookup(object_id))
 
     def _watch(self, Member watcher, bytes object_id):

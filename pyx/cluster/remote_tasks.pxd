@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from raylite._core.cluster.references cimport References
 from raylite._core.cluster.bus cimport MessageBus
-from raylite._core.scheduler.records cimport Member, Record, Task
+from raylite._core.scheduler.records cimport Actor, Definition, Member, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
@@ -18,4 +18,7 @@ cdef class RemoteTasks:
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1
     cdef int bounce(self, Task task) except -1
     cdef int member_died(self, Member member) except -1
-    cdef Task _task_of(self, Member owner, bytes object_id)
+    cdef Task _task_of(self, Member owner, bytes task_id)
+    cdef Definition _definition(self, tuple spec)
+    cdef Task _open(self, Member owner, tuple spec, Actor actor)
+    cdef int _admit(self, Task task, tuple constraint) except -1

@@ -29,47 +29,89 @@ cdef tuple offer(Record record, Member owner):
     return record.data, record.is_error, 0 if record.blob is None else record.blob.size, object_ids
 
 
+cdef bint runs_here(Actor actor, incarnation) except -1:
+    return actor.worker is not None and actor.state == ALIVE and actor.restart_count == incarnation
+
+
 @cython.final
 cdef class RemoteTasks:
     def __cinit__(self, MessageBus bus, Scheduler scheduler, References references):
         self.bus = bus
         self.scheduler = scheduler
         self.references = references
-        bus.handlers.update(
-            define=self._define, run=self._run, recall=self._recall, cancel=self._cancel,
-            has_read=self._has_read, hold_arguments=self._hold_arguments,
-        )
+        bus.on(bus.messages.ShareDefinition, self._define)
+        bus.on(bus.messages.RunTask, self._run_task)
+        bus.on(bus.messages.ConstructActor, self._construct_actor)
+        bus.on(bus.messages.CallActor, self._call_actor)
+        bus.on(bus.messages.RecallTasks, self._recall)
+        bus.on(bus.messages.CancelTask, self._cancel)
+        bus.on(bus.messages.ItemsRead, self._items_read)
+        bus.on(bus.messages.AdoptArguments, self._adopt_arguments)
 
-    def _define(self, Member owner, bytes object_id, dict description, dict job_settings):
-        cdef rl_id id = id_from_bytes(object_id)
+    def _define(self, Member owner, bytes definition_id, dict description, dict job):
+        cdef rl_id id = id_from_bytes(definition_id)
         cdef Record record = self.scheduler.objects.create(&id)
         record.is_kept = True
-        self.scheduler.define(self.bus.agent.job(job_settings), record, description, owner)
+        self.scheduler.define(self.bus.agent.job(job), record, description, owner)
 
-    def _run(
-        self, Member owner, bytes object_id, bytes definition_id, bytes arguments, int flags,
-        list described, depth, priority, retries_used, bint outlives_job, bytes parent,
-        uint64_t age_ns, tuple extras,
+    def _run_task(self, Member owner, tuple spec, tuple constraint):
+        self._admit(self._open(owner, spec, None), constraint)
+
+    def _construct_actor(
+        self, Member owner, tuple spec, tuple constraint, bytes actor_id, incarnation, tuple name,
+        bytes interface,
     ):
-        cdef rl_id id = id_from_bytes(definition_id)
-        cdef Definition definition = self.scheduler.objects.find(&id).attachment
-        cdef list dependencies = None
-        cdef Actor actor = None
-        cdef Task task
-        if definition.kind == METHOD:
-            actor = self._hosted(extras[0], extras[1])
-        elif definition.kind == CONSTRUCTOR:
-            actor = self._host(definition, *extras[1:])
-        if actor is None and definition.kind != FUNCTION:
-            self.bus.send_after_barrier(owner, ("returned", object_id, retries_used))
+        cdef rl_id id = id_from_bytes(actor_id)
+        # The record is kept, not referenced: an executing node must not keep an actor alive.
+        cdef Record record = self.scheduler.objects.find(&id) or self.scheduler.objects.create(&id)
+        cdef Actor actor = record.attachment
+        if actor is not None and (actor.worker is not None or actor.constructor is not None):
+            self._decline(owner, spec)  # an incarnation that an earlier head placed has yet to end
             return
-        if described is not None:
+        actor = self.scheduler.actors.declare(None, record, self._definition(spec), name, interface)
+        if actor.state != DEAD:
+            self.scheduler.actors.move(actor, STARTING, incarnation, None)
+        self._admit(self._open(owner, spec, actor), constraint)
+
+    def _call_actor(self, Member owner, tuple spec, bytes actor_id, incarnation, caller):
+        cdef Record record = self.scheduler.objects.lookup(actor_id)
+        cdef Actor actor = None if record is None else record.attachment
+        cdef Task task
+        if actor is None or not (actor.state == DEAD or runs_here(actor, incarnation)):
+            self._decline(owner, spec)
+            return
+        task = self._open(owner, spec, actor)
+        task.caller_key = owner.key, caller
+        task.is_rebuild = caller is None
+        self.scheduler.admit(task)
+
+    cdef Definition _definition(self, tuple spec):
+        return self.scheduler.objects.lookup(spec[2]).attachment
+
+    def _decline(self, Member owner, tuple spec):
+        fields = self.bus.messages.TaskSpec(*spec[1:])
+        message = self.bus.messages.TaskReturned(fields.task_id, fields.retries_used)
+        self.bus.send_after_barrier(owner, message)
+
+    cdef Task _open(self, Member owner, tuple spec, Actor actor):
+        """Makes a task from the wire form of a TaskSpec."""
+        cdef list dependencies = None
+        cdef uint64_t age_ns
+        cdef rl_id id
+        cdef Task task
+        (
+            _, task_id, _, arguments, flags, statuses, depth, priority, retries_used, outlives_job,
+            parent_id, age_ns,
+        ) = spec
+        if statuses is not None:
             dependencies = [
-                self.references.learn(self.scheduler.objects.obtain(each), data, is_error, size, place)
-                for each, data, is_error, size, place in described
+                self.references.learn(self.scheduler.objects.obtain(each), data, is_error, size, at)
+                for each, data, is_error, size, at in statuses
             ]
-        id = id_from_bytes(object_id)
-        task = self.scheduler.tasks.open(owner, &id, definition, actor, None, dependencies, None)
+        id = id_from_bytes(task_id)
+        task = self.scheduler.tasks.open(
+            owner, &id, self._definition(spec), actor, None, dependencies, None
+        )
         task.owner_node = owner
         task.wants_local = True
         task.arguments = arguments
@@ -79,38 +121,19 @@ cdef class RemoteTasks:
         task.retries_used = retries_used
         task.outlives_job = outlives_job
         task.submitted_ns -= min(age_ns, task.submitted_ns)
-        if parent is not None:
-            task.parent_id = id_from_bytes(parent)
-        if definition.kind == METHOD:
-            task.caller_key = owner.key, extras[2]
-            task.is_rebuild = extras[2] is None
-        else:
-            self.has_traffic = True
-            if extras[0] != definition.scheduling_class.constraint:
-                task.scheduling_class = self.scheduler.local.scheduling_class(
-                    definition.job, definition.description, extras[0], owner
-                )
-        self.scheduler.admit(task)
+        if parent_id is not None:
+            task.parent_id = id_from_bytes(parent_id)
+        return task
 
-    def _hosted(self, bytes object_id, incarnation):
-        cdef Record record = self.scheduler.objects.lookup(object_id)
-        cdef Actor actor = None if record is None else record.attachment
-        if actor is None or actor.state == DEAD:
-            return actor
-        is_here = actor.worker is not None and actor.state == ALIVE
-        return actor if is_here and actor.restart_count == incarnation else None
-
-    def _host(self, Definition definition, bytes object_id, incarnation, tuple name, bytes interface):
-        cdef rl_id id = id_from_bytes(object_id)
-        # The record is kept, not held: a host must not be what keeps an actor alive.
-        cdef Record record = self.scheduler.objects.find(&id) or self.scheduler.objects.create(&id)
-        cdef Actor actor = record.attachment
-        if actor is not None and (actor.worker is not None or actor.constructor is not None):
-            return None  # an incarnation that an earlier head placed here has yet to end
-        actor = self.scheduler.actors.declare(None, record, definition, name, interface)
-        if actor.state != DEAD:
-            self.scheduler.actors.move(actor, STARTING, incarnation, None)
-        return actor
+    cdef int _admit(self, Task task, tuple constraint) except -1:
+        """Queues a function's task or a constructor, which need resources of this node."""
+        cdef Definition definition = task.definition
+        self.has_traffic = True
+        if constraint != definition.scheduling_class.constraint:
+            task.scheduling_class = self.scheduler.local.scheduling_class(
+                definition.job, definition.description, constraint, task.owner_node
+            )
+        return self.scheduler.admit(task)
 
     cdef int report(self, Task task) except -1:
         cdef Py_ssize_t index
@@ -119,22 +142,23 @@ cdef class RemoteTasks:
             for index in range(task.definition.result_count)
         ]
         self.has_traffic |= task.actor is None
-        return self.bus.send_after_barrier(
-            task.owner_node, ("done", id_to_bytes(&task.result.id), task.retries_used, values)
-        )
-
-    cdef int report_item(self, Task task, uint64_t index, Record record) except -1:
-        message = "item", id_to_bytes(&task.result.id), index, offer(record, task.owner_node)
+        task_id = id_to_bytes(&task.result.id)
+        message = self.bus.messages.TaskDone(task_id, task.retries_used, values)
         return self.bus.send_after_barrier(task.owner_node, message)
 
-    def _has_read(self, Member owner, bytes object_id, count):
-        cdef Task task = self._task_of(owner, object_id)
+    cdef int report_item(self, Task task, uint64_t index, Record record) except -1:
+        task_id = id_to_bytes(&task.result.id)
+        message = self.bus.messages.ItemYielded(task_id, index, offer(record, task.owner_node))
+        return self.bus.send_after_barrier(task.owner_node, message)
+
+    def _items_read(self, Member owner, bytes task_id, count):
+        cdef Task task = self._task_of(owner, task_id)
         if task is not None:
             self.scheduler.tasks.streams.has_read(task, count)
 
-    def _hold_arguments(self, Member owner, bytes object_id, list nested):
+    def _adopt_arguments(self, Member owner, bytes task_id, list nested):
         """The home is leaving, and has held the refs inside this call's arguments so far."""
-        cdef Task task = self._task_of(owner, object_id)
+        cdef Task task = self._task_of(owner, task_id)
         if task is not None and task.nested is None:
             task.nested = [self.scheduler.objects.obtain(each) for each in nested]
             add_reference_to_each(task.nested)
@@ -147,29 +171,28 @@ cdef class RemoteTasks:
         if task.definition.kind == CONSTRUCTOR:
             task.actor.constructor = None
             self.scheduler.actors.stop_executing(task.actor)
-        return self.bus.send_after_barrier(
-            owner, ("returned", task.result.binary(), task.retries_used)
-        )
+        message = self.bus.messages.TaskReturned(task.result.binary(), task.retries_used)
+        return self.bus.send_after_barrier(owner, message)
 
-    cdef Task _task_of(self, Member owner, bytes object_id):
-        cdef Record record = self.scheduler.objects.lookup(object_id)
+    cdef Task _task_of(self, Member owner, bytes task_id):
+        cdef Record record = self.scheduler.objects.lookup(task_id)
         if record is None or record.task is None or record.task.owner_node is not owner:
             return None
         return record.task
 
-    def _recall(self, Member owner, list object_ids):
+    def _recall(self, Member owner, list task_ids):
         """Gives back those that wait for resources. Those that are pulling arguments stay."""
         cdef Task task
-        for object_id in reversed(object_ids):
-            task = self._task_of(owner, object_id)
+        for task_id in reversed(task_ids):
+            task = self._task_of(owner, task_id)
             if task is not None and task.state == SENT and task.definition.kind == FUNCTION:
                 self.scheduler.local.take_back(task.worker)
             if task is not None and task.state == QUEUED:
                 self.bounce(task)
 
-    def _cancel(self, Member sender, bytes object_id, bint force, bint recursive, str reason):
+    def _cancel(self, Member sender, bytes task_id, bint force, bint recursive, str reason):
         """From a task's home to its host, or from any holder of its ref to its home."""
-        cdef Record record = self.scheduler.objects.lookup(object_id)
+        cdef Record record = self.scheduler.objects.lookup(task_id)
         cdef Task task = None if record is None else record.task
         if task is not None and (task.owner_node is sender or not task.is_rebuild):
             self.scheduler.cancel(task, force, recursive, reason)

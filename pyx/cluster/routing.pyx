@@ -264,7 +264,8 @@ cdef class Router:
                 continue  # it has room here, and its wait would only begin again
             if first.owner_node is not None and first.sequence != queue.reported_sequence:
                 queue.reported_sequence = first.sequence
-                self.bus.send(first.owner_node, ("backlog", first.result.binary()))
+                message = self.bus.messages.TaskBacklogged(first.result.binary())
+                self.bus.send(first.owner_node, message)
             elif queue.still_ticks % STANDING_TICKS == STANDING_TICKS - 1:
                 self._stand_in_line(queue)
         return 0

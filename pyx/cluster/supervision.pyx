@@ -27,15 +27,16 @@ cdef class Supervision:
     def __cinit__(self, MessageBus bus, Scheduler scheduler):
         self.bus = bus
         self.scheduler = scheduler
-        bus.handlers.update(
-            where=self._where, actor=self._actor, actor_seen=self._actor_seen,
-            restart_actor=self._restart_actor,
-        )
+        bus.on(bus.messages.LocateActor, self._locate)
+        bus.on(bus.messages.ActorStatus, self._status_came)
+        bus.on(bus.messages.ActorObserved, self._observed)
+        bus.on(bus.messages.RestartActor, self._restart_actor)
 
-    def _tell_supervisor(self, Actor actor, tuple message):
+    def _tell_supervisor(self, Actor actor, message):
         cdef Member owner
         if actor.record.id.node == RL_HEAD_KEY:
-            self.bus.after_barrier(partial(self.bus.agent.ask_head, None, "forward", message))
+            forward = self.bus.messages.Forward(message.wire)
+            self.bus.after_barrier(partial(self.bus.agent.ask_head, forward))
             return
         owner = self.bus.owner_of(&actor.record.id)
         if owner.is_alive:
@@ -50,14 +51,14 @@ cdef class Supervision:
         ) if owner.facts else "its session or job has ended. Create it again."
         self.scheduler.actors.end_with(actor, death_of(actor, reason), True, False)
 
-    def _supervised(self, bytes object_id):
-        cdef Record record = self.scheduler.objects.lookup(object_id)
+    def _supervised(self, bytes actor_id):
+        cdef Record record = self.scheduler.objects.lookup(actor_id)
         cdef Actor actor = None if record is None else record.attachment
         return actor if actor is not None and actor.is_supervised else None
 
     cdef int locate(self, Actor actor) except -1:
         self.has_used_others = True
-        self._tell_supervisor(actor, ("where", actor.record.binary()))
+        self._tell_supervisor(actor, self.bus.messages.LocateActor(actor.record.binary()))
         return 0
 
     def locate_detached(self):
@@ -74,52 +75,54 @@ cdef class Supervision:
         records = self.scheduler.objects.all_records()
         return [record.attachment for record in records if isinstance(record.attachment, Actor)]
 
-    def _where(self, Member asker, bytes object_id):
-        cdef Actor actor = self._supervised(object_id)
+    def _locate(self, Member asker, bytes actor_id):
+        cdef Actor actor = self._supervised(actor_id)
         if actor is None:
             message = (
-                f"The actor (id {object_id.hex()}) is dead, and no more is known of it. Its last "
+                f"The actor (id {actor_id.hex()}) is dead, and no more is known of it. Its last "
                 "handle had gone, or it was detached and has ended."
             )
-            death = error_value("ActorDiedError", message, {"actor_id": object_id.hex()})
-            self.bus.send(asker, ("actor", object_id, <int>DEAD, 0, 0, death, True, None))
+            death = error_value("ActorDiedError", message, {"actor_id": actor_id.hex()})
+            status = self.bus.messages.ActorStatus(actor_id, <int>DEAD, 0, 0, death, True, None)
+            self.bus.send(asker, status)
             return
         if actor.subscribers is None:
             actor.subscribers = {}
         actor.subscribers[asker] = None
-        self.bus.send(asker, self._news(actor, True))
+        self.bus.send(asker, self._status(actor, True))
 
-    def _news(self, Actor actor, bint at_once):
+    def _status(self, Actor actor, bint at_once):
         executor = actor.executing_node or self.bus.me
-        facts = (
+        traits = (
             actor.class_name, actor.name, actor.max_restarts, actor.concurrency, actor.is_ordered
         )
-        return (
-            "actor", actor.record.binary(), <int>actor.state, actor.restart_count, executor.key,
-            actor.death, at_once, facts,
+        return self.bus.messages.ActorStatus(
+            actor.record.binary(), <int>actor.state, actor.restart_count, executor.key,
+            actor.death, at_once, traits,
         )
 
     cdef int actor_changed(self, Actor actor, bint at_once) except -1:
         self.bus.agent.actor_changed(actor)
         if not actor.is_supervised:
-            object_id = actor.record.binary()
-            seen = <int>actor.state, actor.restart_count, actor.death, at_once
-            self._tell_supervisor(actor, ("actor_seen", object_id, *seen))
+            message = self.bus.messages.ActorObserved(
+                actor.record.binary(), <int>actor.state, actor.restart_count, actor.death, at_once
+            )
+            self._tell_supervisor(actor, message)
         elif actor.subscribers is not None:
-            news = self._news(actor, at_once)
+            status = self._status(actor, at_once)
             for member in actor.subscribers:
-                self.bus.send(member, news)
+                self.bus.send(member, status)
         return 0
 
-    def _actor_seen(
-        self, Member sender, bytes object_id, int state, incarnation, bytes death, bint at_once
+    def _observed(
+        self, Member sender, bytes actor_id, int state, incarnation, bytes death, bint at_once
     ):
         """From a node that has constructed the actor, lost it, or ended it."""
-        cdef Actor actor = self._supervised(object_id)
+        cdef Actor actor = self._supervised(actor_id)
         cdef bint is_constructing
         if actor is None or actor.state == DEAD:
             if state == ALIVE:
-                self._where(sender, object_id)
+                self._locate(sender, actor_id)
             return
         is_constructing = actor.constructor is not None and actor.constructor.executing_node is sender
         if state == DEAD:
@@ -135,7 +138,7 @@ cdef class Supervision:
             self._adopt(actor, incarnation, sender)
         elif actor.executing_node is not sender:
             # A head that has since died placed it there, and this one has placed it elsewhere.
-            self.bus.send(sender, ("restart_actor", object_id, incarnation))
+            self.bus.send(sender, self.bus.messages.RestartActor(actor_id, incarnation))
 
     def _adopt(self, Actor actor, incarnation, Member executor):
         """The actor's constructor has run on `executor`."""
@@ -146,22 +149,22 @@ cdef class Supervision:
         self.scheduler.actors.constructed(actor, None, executor)
         self.scheduler.local.has_news = True
 
-    def _actor(
-        self, Member _supervisor, bytes object_id, int state, incarnation, host_key, bytes death,
-        bint at_once, tuple facts,
+    def _status_came(
+        self, Member _supervisor, bytes actor_id, int state, incarnation, node_key, bytes death,
+        bint at_once, tuple traits,
     ):
-        cdef Record record = self.scheduler.objects.lookup(object_id)
+        cdef Record record = self.scheduler.objects.lookup(actor_id)
         cdef Actor actor = None if record is None else record.attachment
         cdef Member executor
         if actor is None or actor.is_supervised:
             return
-        if facts is not None:
-            actor.class_name, actor.name, actor.max_restarts = facts[:3]
-            actor.concurrency, actor.is_ordered = facts[3:]
+        if traits is not None:
+            actor.class_name, actor.name, actor.max_restarts = traits[:3]
+            actor.concurrency, actor.is_ordered = traits[3:]
         if state == DEAD:
             self.scheduler.actors.end_with(actor, death, at_once, False)
             return
-        executor = self.bus.member(host_key)
+        executor = self.bus.member(node_key)
         if actor.state == DEAD or incarnation < actor.restart_count or actor.record.is_kept:
             return
         if state == ALIVE and executor.is_alive and executor is not self.bus.me:
@@ -172,7 +175,7 @@ cdef class Supervision:
 
     def restart(self, Actor actor not None):
         """Kills the actor's present worker, wherever that is."""
-        message = "restart_actor", actor.record.binary(), ANY_INCARNATION
+        message = self.bus.messages.RestartActor(actor.record.binary(), ANY_INCARNATION)
         if actor.worker is not None:
             self.scheduler.end_worker(actor.worker, True)
         elif actor.executing_node is not None:
@@ -180,8 +183,8 @@ cdef class Supervision:
         elif not actor.is_supervised:
             self._tell_supervisor(actor, message)
 
-    def _restart_actor(self, Member _sender, bytes object_id, long long incarnation):
-        cdef Record record = self.scheduler.objects.lookup(object_id)
+    def _restart_actor(self, Member _sender, bytes actor_id, long long incarnation):
+        cdef Record record = self.scheduler.objects.lookup(actor_id)
         cdef Actor actor = None if record is None else record.attachment
         if actor is not None and incarnation in (ANY_INCARNATION, actor.restart_count) and (
             actor.worker is not None or actor.is_supervised
@@ -190,34 +193,33 @@ cdef class Supervision:
 
     cdef int hand_over(self, Task constructor) except -1:
         self.has_used_others = True
-        recipe = {
+        call = {
             "arguments": constructor.arguments,
             "flags": constructor.flags,
             "dependencies": [record.binary() for record in constructor.dependencies or ()],
             "nested": [record.binary() for record in constructor.nested or ()],
             "constraint": constructor.scheduling_class.constraint,
         }
-        object_id = constructor.actor.record.binary()
-        when_done = partial(self._handed_over, constructor)
-        self.bus.agent.ask_head(when_done, "construct", object_id, recipe)
+        request = self.bus.messages.ConstructDetached(constructor.actor.record.binary(), call)
+        self.bus.agent.ask_head(request, partial(self._handed_over, constructor))
         return 0
 
     def _handed_over(self, Task constructor, _answer):
         self.scheduler.tasks.close(constructor)
 
-    def construct(self, Actor actor not None, dict recipe, incarnation):
+    def construct(self, Actor actor not None, dict call, incarnation):
         """On the head: gives a detached actor its constructor, which waits for resume()."""
         cdef rl_id id = self.scheduler.objects.fresh_id()
         obtain = self.scheduler.objects.obtain
         cdef Task task = self.scheduler.tasks.open(
             self.bus.me, &id, actor.definition, actor, None,
-            [obtain(object_id) for object_id in recipe["dependencies"]] or None,
-            [obtain(object_id) for object_id in recipe["nested"]] or None,
+            [obtain(each) for each in call["dependencies"]] or None,
+            [obtain(each) for each in call["nested"]] or None,
         )
-        task.arguments = recipe["arguments"]
-        task.flags = recipe.get("flags", 0)  # a job's supervisor has none, nor has an old journal
+        task.arguments = call["arguments"]
+        task.flags = call.get("flags", 0)  # a job's supervisor has none, nor has an old journal
         task.scheduling_class = self.scheduler.local.scheduling_class(
-            actor.definition.job, actor.definition.description, recipe["constraint"], None
+            actor.definition.job, actor.definition.description, call["constraint"], None
         )
         if actor.state != DEAD:
             self.scheduler.actors.move(actor, STARTING, incarnation, None)
@@ -258,4 +260,4 @@ cdef class Supervision:
 
 cdef bytes death_of(Actor actor, str reason):
     message = f"The actor {describe_actor(actor)} is dead: {reason}"
-    return error_value("ActorDiedError", message, {"actor_id": actor.record.hex()})
+    return error_value("ActorDiedError", message, {"actor_id": actor.record.hex(), "reason": reason})

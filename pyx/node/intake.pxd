@@ -8,6 +8,7 @@ from raylite._core.scheduler.records cimport Actor, Definition, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.cursor cimport Cursor
 from raylite._core.wire.layout cimport rl_frame, rl_id
+from raylite._core.wire.messages cimport Dispatcher
 
 
 @cython.final
@@ -16,7 +17,7 @@ cdef class Intake:
     cdef ObjectTable objects
     cdef Storage storage
     cdef Outbox outbox
-    cdef object requests  # answers all that is not hot: raylite._daemon.requests.Requests
+    cdef Dispatcher requests  # handles all that has no frame of its own
     cdef bint has_backlog  # a worker with more tasks waiting has finished one; the server resets it
 
     cdef int handle(self, Peer peer, const rl_frame* frame) except -1

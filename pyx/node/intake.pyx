@@ -10,7 +10,6 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.node.outbox cimport Peer
 from raylite._core.node.storage cimport Storage
-from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.records cimport (
     ALIVE, CONSTRUCTOR, FUNCTION, Actor, Definition, Record, Task, Worker,
 )
@@ -28,11 +27,16 @@ from raylite._core.wire.layout cimport (
     RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_done, rl_frame, rl_id,
     rl_request, rl_subject, rl_submit, rl_value,
 )
+from raylite._core.wire.messages cimport Dispatcher
+from raylite._core.wire.schema cimport Schema
 from raylite._core.wire.trail cimport describe_last
 
 from functools import partial
+from typing import Any
 
 from raylite._core.wire.cursor import MalformedError
+
+cdef Schema ERROR = Schema(tuple[str, dict[str, Any]])
 
 
 cdef int refuse(const rl_id* id, str problem) except -1:
@@ -49,16 +53,9 @@ cdef bytes checked_error(const rl_value* value):
     """The daemon reads errors, for its history and reports."""
     cdef bytes data = inline_copy(value)
     error = decode_plain(data)
-    if not (is_named(error, dict) and type(error[1].get("message")) is str):
+    if ERROR.fault(error) is not None or type(error[1].get("message")) is not str:
         raise MalformedError("Malformed frame: an error lacks its kind or its message.")
     return data
-
-
-cdef bint is_named(object pair, type kind) except -1:
-    return (
-        type(pair) is tuple and len(pair) == 2 and type(pair[1]) is kind
-        and type(pair[0]) is str and pair[0].isidentifier()
-    )
 
 
 cdef uint64_t item_limit(Task task) noexcept:
@@ -86,7 +83,7 @@ cdef inline const rl_value* take_result(Cursor* cursor) except NULL:
 
 @cython.final
 cdef class Intake:
-    def __cinit__(self, Scheduler scheduler not None, Storage storage not None, requests):
+    def __cinit__(self, Scheduler scheduler not None, Storage storage not None, Dispatcher requests not None):
         self.scheduler = scheduler
         self.objects = scheduler.objects
         self.storage = storage
@@ -253,21 +250,9 @@ cdef class Intake:
         if head.frame.kind == RL_ABANDON:
             return self.storage.abandon(peer, number)
         request = decode_plain(inline_copy(take_value(cursor)))
-        if not is_named(request, tuple):
-            raise MalformedError("Malformed frame: a request lacks its name or its arguments.")
-        name, arguments = request
-        describe_last(name)
-        handler = None if name.startswith("_") else getattr(self.requests, name, None)
-        if handler is None:
-            message = f"The node does not know the request {name!r}. Start it with this raylite."
-            error = error_value("RaySystemError", message)
-            return self.outbox.reply(peer, number, error, True) if number else 0
-        try:
-            answer = handler(peer.process, *arguments)
-        except TypeError as error:
-            if error.__traceback__.tb_next is not None:  # the handler had begun
-                raise
-            raise MalformedError(f"Malformed request: {error}.") from None
+        self.requests.check(request)
+        describe_last(request[0])
+        answer = self.requests.dispatch(peer.process, request)
         if callable(answer):  # it needs another node, and takes a function to answer through
             answer(partial(self._answer, peer, number))
         else:

@@ -27,8 +27,9 @@ cdef class Peer:
 
 @cython.final
 cdef class Outbox(Effects):
-    cdef object workers  # raylite._daemon.workers.processes.Workers
-    cdef object on_unread_error
+    # These two need the scheduler, which needs the outbox, so the daemon sets them afterwards.
+    cdef public object workers  # has start(worker) and stop(worker, at_once)
+    cdef public object on_unread_error
     cdef Store store
     cdef ObjectTable objects
     cdef uint64_t inline_budget_bytes

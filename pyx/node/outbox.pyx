@@ -58,11 +58,7 @@ cdef class Peer:
 
 @cython.final
 cdef class Outbox(Effects):
-    def __cinit__(
-        self, workers, Store store not None, uint64_t inline_budget_bytes, on_unread_error
-    ):
-        self.workers = workers
-        self.on_unread_error = on_unread_error
+    def __cinit__(self, Store store not None, uint64_t inline_budget_bytes):
         self.store = store
         self.inline_budget_bytes = inline_budget_bytes
         self.listed = []

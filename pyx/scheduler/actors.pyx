@@ -305,11 +305,14 @@ cdef class ActorTable:
     cpdef int end(
         self, Actor actor, str reason, bint at_once, dict fields=None, str kind="ActorDiedError"
     ) except -1:
-        """Ends an actor for good. Calls that are running finish, or fail when its worker exits."""
+        """Ends an actor for good. Calls that are running finish, or fail when its worker exits.
+
+        The error's field "reason" has the cause alone, for messages that have another subject.
+        """
         death = error_value(
             kind,
             f"The actor {describe_actor(actor)} is dead: {reason}",
-            {"actor_id": actor.record.hex(), **(fields or {})},
+            {"actor_id": actor.record.hex(), "reason": reason, **(fields or {})},
         )
         return self.end_with(actor, death, at_once, True)
 
@@ -361,7 +364,8 @@ cdef class ActorTable:
         """The present incarnation is over. The actor restarts if it may."""
         if actor.state != DEAD and actor.restart_count == actor.max_restarts:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
-            self.end(actor, f"{reason}\n{report}", True, {"has_failed": True}, kind)
+            fields = {"has_failed": True, "reason": f"{cause}.\n{report}"}
+            self.end(actor, f"{reason}\n{report}", True, fields, kind)
         if actor.constructor is not None and (actor.state == DEAD or not actor.is_supervised):
             self.drop_constructor(actor)
         if actor.state == DEAD:

@@ -18,7 +18,9 @@ cdef class Neighbours:
     cdef int cancel_remote(self, Task task, bint force, bint recursive, str reason) except -1
     cdef int report(self, Task task) except -1
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1
-    cdef int tell(self, Member member, tuple message) except -1
+    cdef int report_delay(self, Task task) except -1
+    cdef int report_pause(self, Task task, uint64_t count) except -1
+    cdef int report_items_read(self, Task task, uint64_t count) except -1
     cdef int bounce(self, Task task) except -1
 
     cdef int locate(self, Actor actor) except -1

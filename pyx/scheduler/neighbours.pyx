@@ -58,7 +58,16 @@ cdef class Neighbours:
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1:
         raise NotImplementedError
 
-    cdef int tell(self, Member member, tuple message) except -1:
+    cdef int report_delay(self, Task task) except -1:
+        """Tells a remote task's owner node that the task waits for other work."""
+        raise NotImplementedError
+
+    cdef int report_pause(self, Task task, uint64_t count) except -1:
+        """Tells a remote generator's owner node that it waits until `count` items are read."""
+        raise NotImplementedError
+
+    cdef int report_items_read(self, Task task, uint64_t count) except -1:
+        """Tells a generator's executing node how many items its caller has read."""
         raise NotImplementedError
 
     cdef int bounce(self, Task task) except -1:

@@ -67,6 +67,7 @@ cdef class Member(Process):
     cdef public list waiting
     cdef public uint64_t store_bytes
     cdef readonly str reason  # why the node is dead
+    cdef public bint has_left  # the node is dead because it was stopped or drained
     cdef readonly Member successor  # the node that took over this one's objects in a drain
     cdef list outbox  # messages for the node, which the message bus sends at its next flush
     cdef object unconfirmed  # sequence numbers of new references that the node has yet to confirm

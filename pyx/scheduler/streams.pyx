@@ -133,8 +133,7 @@ cdef class Streams:
         if task.is_cancelled:
             return self.permit(task, -1)
         if task.owner_node is not None:
-            message = "await_reader", task.result.binary(), count
-            return self.objects.neighbours.tell(task.owner_node, message)
+            return self.objects.neighbours.report_pause(task, count)
         return self.has_read(task, 0)
 
     cpdef int has_read(self, Task task, uint64_t count) except -1:
@@ -147,8 +146,7 @@ cdef class Streams:
         if stream.read_count < stream.wanted_count:
             return 0
         if task.executing_node is not None:
-            message = "has_read", task.result.binary(), stream.read_count
-            self.objects.neighbours.tell(task.executing_node, message)
+            self.objects.neighbours.report_items_read(task, stream.read_count)
         return self.permit(task, stream.read_count)
 
     cdef int permit(self, Task task, int64_t count) except -1:

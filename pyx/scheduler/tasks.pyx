@@ -148,7 +148,7 @@ cdef class TaskManager:
             task.scheduling_class.pulling_count -= 1
         if task.owner_node is not None and task.scheduling_class is not None and not task.is_delayed:
             task.is_delayed = True
-            self.objects.neighbours.tell(task.owner_node, ("delayed", task.result.binary()))
+            self.objects.neighbours.report_delay(task)
         return 0
 
     cdef int send(self, Task task, Worker worker) except -1:

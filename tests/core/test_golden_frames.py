@@ -18,7 +18,7 @@ from raylite._core.serialization.decoder import decode
 from raylite._core.serialization.encoder import encode
 from raylite._core.wire.channel import PROTOCOL_VERSION
 from raylite._daemon.store import bulk
-from raylite._protocol import handshake
+from raylite._protocol import handshake, requests
 
 FIXTURE = Path(__file__).resolve().parent.parent / f"fixtures/wire-v{PROTOCOL_VERSION}.txt"
 RING_BYTES, RINGS_AT = 128 << 10, 576
@@ -100,7 +100,7 @@ def converse(gate):
     gate.wait_for_arrivals()
     ray.cancel(held)
     ray.wait([held])
-    runtime.current.client.request("ping")
+    runtime.current.client.request(requests.Ping())
     return [*own_frames(), *ray.get(act.remote(lambda: list(own_frames())))]
 
 

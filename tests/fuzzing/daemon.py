@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from fuzzing import frames as f
 from fuzzing.frames import NIL, Step, frame, id_of, inline, located, numbered
-from fuzzing.scene import STORE_BYTES, Scene, memory_file
+from fuzzing.scene import STORE_BYTES, Scene, ignore, memory_file
 from fuzzing.target import ACCEPTED
 from raylite._core.node.loop import Loop
 from raylite._core.node.server import Server
@@ -14,8 +14,12 @@ from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Process
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import BOARD_BYTES, Board, Channel
+from raylite._core.wire.messages import Dispatcher
 from raylite._daemon.head.journal import Journal
-from raylite._daemon.requests import Requests
+from raylite._daemon.requests.actors import ActorRequests
+from raylite._daemon.requests.tasks import TaskRequests
+from raylite._protocol import requests
+from support.specs import job_settings
 
 DRIVER, BYSTANDER = 1, 2  # The numbers of two drivers. Steps are by the first, and its workers.
 _FLAGS_AT = 64
@@ -124,13 +128,17 @@ def _conversations():
         (0, submit(A, CLASS, actor=ACTOR)),
         (1, done(A, inline(ERROR, is_error=True), flags=f.FAILED)),
     )
-    yield (0, request(1, "ping", ())), (0, request(0, "echo", (1,))), (0, request(2, "new", ()))
+    yield (
+        (0, request(1, "Ping")),
+        (0, request(0, "Cancel", ACTOR, True, False)),
+        (0, request(2, "New")),
+    )
 
 
 class Daemon(f.StepTarget):
-    """At worst the sender is expelled. Another job's task still runs, and nothing is left over.
+    """At worst the sender is disconnected. Another job's task still runs, and nothing is left over.
 
-    The handlers of requests are stand-ins: real ones trust the arguments, once they are decoded.
+    The handlers of requests are stand-ins, since real ones trust what well-formed fields mean.
     """
 
     def __init__(self):
@@ -154,17 +162,6 @@ class Daemon(f.StepTarget):
                 os.close(fd)
 
 
-class _Requests:
-    def __init__(self):
-        self._node = None
-
-    def ping(self, _):
-        pass
-
-    def echo(self, _, value):
-        return value
-
-
 class _Session:
     def __init__(self, loop, doorbell_fd):
         self._loop, self._doorbell_fd = loop, doorbell_fd
@@ -174,19 +171,36 @@ class _Session:
         self._writers, self._leaving, self._problems = {}, [], []
         errors = SimpleNamespace(full=lambda *_: ERROR)
         board, cluster = Board(self.fds[0], doorbell_fd), scene.agent.cluster
+        stand_ins = Dispatcher()
+        stand_ins.on(requests.Ping, ignore)
+        stand_ins.on(requests.Cancel, lambda *_: True)
         self._server = Server(
-            loop, board, scene.outbox, cluster, self.fds[1], False, _Requests(), errors, self._expel
+            loop,
+            board,
+            scene.outbox,
+            cluster,
+            self.fds[1],
+            False,
+            stand_ins,
+            errors,
+            self._disconnect,
         )
         self._cast = []
         self._driver, self._bystander = (self._join(name) for name in ("first", "second"))
         self._cast = [self._driver]
-        setup = Requests(scene)
+        real = Dispatcher()
+        TaskRequests(cluster, None, None).serve(real)
+        ActorRequests(cluster, scene.agent.head).serve(real)
+
+        def ask(process, request):
+            return real.dispatch(process, request.wire)
+
         for serial, given in enumerate(_DEFINITIONS, 1):
-            setup.define(self._driver, id_of(DRIVER, serial), {**_COMMON, **given})
-        setup.declare_actor(self._driver, ACTOR, CLASS, None, b"", None)
-        finder = id_of(DRIVER, 9)
-        setup.declare_actor(self._driver, DETACHED, DETACHED_CLASS, None, b"", finder)(id)
-        setup.define(self._bystander, id_of(BYSTANDER, 1), _COMMON)
+            ask(self._driver, requests.Define(id_of(DRIVER, serial), {**_COMMON, **given}))
+        ask(self._driver, requests.DeclareActor(ACTOR, CLASS, None, b"", None))
+        holder_id = id_of(DRIVER, 9)
+        ask(self._driver, requests.DeclareActor(DETACHED, DETACHED_CLASS, None, b"", holder_id))(id)
+        ask(self._bystander, requests.Define(id_of(BYSTANDER, 1), _COMMON))
         self._turn()
 
     def play(self, steps):
@@ -249,7 +263,7 @@ class _Session:
     def _join(self, job_id):
         driver = Process(self._scheduler.local.next_number())
         self._connect(driver)
-        self._scene.agent.start_job(driver, {"job_id": job_id, "env_vars": {}})
+        self._scene.agent.jobs.start(driver, job_settings(job_id, f.KEY))
         return driver
 
     def _leave(self, process):
@@ -257,13 +271,13 @@ class _Session:
             self._server.drain(process.peer)
             self._server.disconnect(process.peer)
             if process in (self._driver, self._bystander):
-                self._scene.agent.end_job(process)
+                self._scene.agent.jobs.end(process)
             else:
                 self._scheduler.worker_died(process, "It has gone.", False)
 
     # What the server and the outbox call.
 
-    def _expel(self, process, problem):
+    def _disconnect(self, process, problem):
         assert process is not self._bystander
         self._problems.append(problem)
         self._leaving.append(process)

@@ -9,26 +9,38 @@ from types import SimpleNamespace
 from fuzzing.mutation import mutate_bytes, mutate_tree
 from fuzzing.scene import ignore, memory_file
 from fuzzing.target import ACCEPTED, Target
+from raylite._base.version import __version__
 from raylite._core.cluster.bus import MessageBus
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
-from raylite._daemon.member.membership import Membership
+from raylite._daemon.links.acceptor import Acceptor
+from raylite._daemon.links.peers import Peers
 from raylite._daemon.net.connection import HEADER
-from raylite._daemon.net.network import Network
 from raylite._daemon.store import bulk
-from raylite._protocol import handshake
+from raylite._protocol import greetings, handshake, messages
 
 OURS, THEIRS = 7, 9
 _PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, False, bytes(32))
 _PROOF_BYTES = 32
-_HELLO = {"key": THEIRS, "target": OURS, "cluster": "c", "_python": handshake._PYTHON}
+_VERSION = handshake._VERSION.pack(__version__.encode())
+_PURPOSES = (
+    greetings.OpenLink(),
+    greetings.Probe(),
+    greetings.Fetch(bytes(16), 5),
+    greetings.CheckPort(("node", 1)),
+)
 _GREETINGS = [
-    {**_HELLO, "purpose": "link"},
-    {**_HELLO, "purpose": "probe"},
-    {**_HELLO, "purpose": "fetch", "object": bytes(16), "start": 5},
-    {**_HELLO, "purpose": "check", "own_address": ("node", 1)},
+    (handshake._PYTHON, each.wire)
+    for each in (
+        *(greetings.Hello(THEIRS, OURS, "c", purpose.wire) for purpose in _PURPOSES),
+        greetings.Accepted(THEIRS, "c"),
+        greetings.Refused("fenced", "it was slow"),
+    )
 ]
-_BATCHES = [[("note", b"id", 1)], [("note", None), ("note", {"k": [1.5]})]]
+_BATCHES = [
+    [messages.FreeCopy(bytes(16)).wire],
+    [messages.Echo().wire, messages.Ask(1, messages.FindName(("space", "name")).wire).wire],
+]
 
 
 class _Socket:
@@ -81,59 +93,53 @@ class Handshake(Target):
 
     def _greet(self, greeting):
         message = encode_plain(greeting)
-        return _PREAMBLE + bytes(_PROOF_BYTES) + struct.pack("<I", len(message)) + message
+        return (
+            _PREAMBLE + _VERSION + bytes(_PROOF_BYTES) + struct.pack("<I", len(message)) + message
+        )
 
     def _shake(self, data, is_dialer):
-        theirs, rest = data[: len(_PREAMBLE)], data[len(_PREAMBLE) :]
-        sock, node = _Socket(b"", 33), self._membership()
+        opening = len(_PREAMBLE + _VERSION)
+        theirs, rest = data[: len(_PREAMBLE)], data[opening:]
+        sock, acceptor = _Socket(b"", 33), self._acceptor()
         exchange = handshake._Exchange(sock, self._credentials, "there")
-        exchange._transcript = _PREAMBLE + theirs if is_dialer else theirs + _PREAMBLE
+        exchange._transcript = (_PREAMBLE + theirs if is_dialer else theirs + _PREAMBLE) + _VERSION
         right = exchange._proof(b"acceptor" if is_dialer else b"dialer")
         proof = bytes(a ^ b for a, b in zip(rest, right, strict=False))
-        sock.data = theirs + proof + rest[_PROOF_BYTES:]
+        sock.data = data[:opening] + proof + rest[_PROOF_BYTES:]
         steps = exchange.run(
-            exchange.as_dialer({}) if is_dialer else exchange.as_acceptor(node._answer)
+            exchange.as_dialer(greetings.Hello(OURS, 0, "", _PURPOSES[0].wire))
+            if is_dialer
+            else exchange.as_acceptor(greetings.Hello, acceptor.reply_to)
         )
         try:
             while True:
                 next(steps)
         except handshake.HandshakeError as error:
-            return str(error).partition("there")[2]
+            return error.cause
         except StopIteration as end:
             assert proof == right, "A wrong proof was accepted."
-            return self._use(node, end.value, is_dialer)
-
-    def _use(self, node, result, is_dialer):
-        if not is_dialer:
-            node._accepted(*result)
+            if is_dialer:
+                struct.pack("<I", end.value[1].key)
+            else:
+                acceptor.accepted(*end.value)
             return ACCEPTED
-        handshake.dial = lambda *_: result
-        try:
-            sock, answer = node.dial(node.head_address, 0, "link")
-        except handshake.HandshakeError as error:
-            return str(error)
-        node.network.adopt(answer["key"], sock)
-        return f"{ACCEPTED} {type(answer['cluster']).__name__}"
 
-    def _membership(self):
-        """What it passes a hello on to only uses the fields, as the real parts would."""
-        node = Membership.__new__(Membership)
-        node.key, node.ip, node.port, node.cluster_id = OURS, "here", 1, "c"
-        node.head_address, node.credentials = ("head", 1), self._credentials
-        node.network = SimpleNamespace(adopt=lambda key, _: struct.pack("<I", key))
-        node._node = SimpleNamespace(
-            head=None,
-            agent=SimpleNamespace(bus=SimpleNamespace(members={})),
-            transfers=SimpleNamespace(serve=lambda _, *fields: struct.pack("<I16sQ", *fields)),
-            threads=SimpleNamespace(run_alone=ignore),
+    def _acceptor(self):
+        """The parts that get a hello only use its fields, as the real parts would."""
+        peers = SimpleNamespace(
+            endpoint=SimpleNamespace(key=OURS, ip="here", port=1, cluster_id="c", head_name="head"),
+            network=SimpleNamespace(adopt=lambda key, _: struct.pack("<I", key)),
+            is_dead=ignore,
+            heard=ignore,
         )
-        return node
+        threads = SimpleNamespace(run_alone=ignore)
+        return Acceptor(threads, peers, None, lambda _, *fields: struct.pack("<I16sQ", *fields))
 
 
 class Link(Target):
     """At worst the connection is closed. How the bytes are split into reads changes nothing.
 
-    The handlers of messages are stand-ins: real ones trust the arguments, once they are decoded.
+    The handlers of messages are stand-ins, since real ones trust what well-formed fields mean.
     """
 
     def samples(self):
@@ -156,22 +162,17 @@ class Link(Target):
 
     def _feed(self, data, piece_bytes):
         events, log, watchers = [], [], []
-        bus = MessageBus(OURS, SimpleNamespace(inquire=ignore), None)
-        bus.handlers.clear()
-        bus.handlers["note"] = lambda *_: events.append("note")
-        node = Membership.__new__(Membership)
-        node.key = node.head_key = OURS
-        node.loop = SimpleNamespace(watch=lambda _, call: watchers.append(call), unwatch=ignore)
-        node._debugged = set()
-        node._node = SimpleNamespace(
-            head=None,
-            agent=SimpleNamespace(bus=bus),
-            server=SimpleNamespace(heard_from_node=ignore),
-            output=SimpleNamespace(log=log.append),
-        )
-        network, sock = Network(node), _Socket(data, piece_bytes)
+        bus = MessageBus(OURS, SimpleNamespace(describe_unknown=ignore), messages)
+        for kind in (messages.FreeCopy, messages.Echo, messages.Ask):
+            bus.on(kind, lambda *_: events.append("handled"))
+        loop = SimpleNamespace(watch=lambda _, call: watchers.append(call), unwatch=ignore)
+        endpoint = SimpleNamespace(key=OURS, head_key=OURS)
+        reports = SimpleNamespace(log=log.append, problem=ignore)
+        network = Peers(loop, None, endpoint, bus, reports, ignore).network
+        del bus.dispatcher.kinds["ReferenceAdded"]  # Its real handler expects an `AddReference`.
+        sock = _Socket(data, piece_bytes)
         network.adopt(THEIRS, sock)
-        network.send(THEIRS, [("note",)])
+        network.send(THEIRS, _BATCHES[0])
         while sock.data and network.is_connected(THEIRS):
             watchers[0]()
         assert network.is_connected(THEIRS) != bool(log), "The log must say why it was closed."

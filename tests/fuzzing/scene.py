@@ -1,7 +1,6 @@
 """A daemon in this process: the real server, scheduler, store and head, with no other process."""
 
 import os
-from types import SimpleNamespace
 
 from fuzzing.frames import KEY
 from raylite._core.node.outbox import Outbox
@@ -9,6 +8,7 @@ from raylite._core.node.syscalls import memfd_create
 from raylite._core.store.store import Store
 from raylite._daemon.head.head import restore_head
 from raylite._daemon.member.agent import Agent
+from support.specs import node_facts
 
 STORE_BYTES = 1 << 20
 
@@ -46,17 +46,11 @@ class Scene:
     def __init__(self, workers, journal):
         self.disk = FullDisk()
         self.store = Store(STORE_BYTES, self.disk)
-        self.outbox = Outbox(workers, self.store, STORE_BYTES, ignore)
-        facts = {
-            "node_id": "node",
-            "name": "head",
-            "role": "head",
-            "labels": {},
-            "resources": {"CPU": 3.0},
-        }
-        around = SimpleNamespace(send=ignore, joined=ignore, member_died=ignore)
-        self.agent = Agent(KEY, facts, STORE_BYTES, self.outbox, None, around)
-        self.scheduler = self.agent.scheduler
+        self.outbox = Outbox(self.store, STORE_BYTES)
+        self.outbox.workers, self.outbox.on_unread_error = workers, ignore
+        facts = node_facts("node", "head", {"CPU": 3.0})
+        self.agent = Agent(KEY, facts, STORE_BYTES, self.outbox)
+        self.scheduler = self.agent.cluster.scheduler
         self.scheduler.tasks.history.reserve(16)
         self.head = restore_head(self.agent, journal, float("inf"))
         self.agent.head_found(KEY)

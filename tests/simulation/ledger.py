@@ -114,7 +114,7 @@ class Ledger:
             return
         own = node.scheduler.local.resources
         used = {own: Counter()}
-        for site in node.agent.me.sites.values():
+        for site in node.bus.me.sites.values():
             if site is not own:
                 used[own].update(site.total())
         for worker in workers:
@@ -133,7 +133,7 @@ class Ledger:
         """Describe all that should be gone once every program has ended."""
         found = {f"{each} is busy": 1 for each in self.drivers if each.is_busy}
         for node in self.world.running():
-            scheduler, cluster, me = node.scheduler, node.cluster, node.agent.me
+            scheduler, cluster, me = node.scheduler, node.cluster, node.bus.me
             counts = {
                 "tasks": scheduler.tasks.open_count,
                 "actors": len(scheduler.actors.living),
@@ -141,7 +141,7 @@ class Ledger:
                 "blobs": len(node.blobs),
                 "inline bytes": node.objects.inline_bytes,
                 "lineage bytes": cluster.lineages.used_bytes,
-                "holds": sum(len(each.held_ids()) for each in node.bus.members.values()),
+                "references": sum(len(each.held_ids()) for each in node.bus.members.values()),
                 "pulls": len(cluster.pull_manager.pulls) + len(cluster.pull_manager.demands),
                 "gated messages": not node.bus.is_quiet(),
                 "bundles": len(me.sites) - 1,

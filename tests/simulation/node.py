@@ -1,13 +1,16 @@
 """A daemon: the real agent and head, with fake workers, blobs and transfers around them."""
 
+from functools import partial
+
 from raylite._core.scheduler.effects import Effects
 from raylite._core.scheduler.records import Process
 from raylite._core.scheduler.scheduler import TICK_S
 from raylite._daemon.head.head import Head
 from raylite._daemon.member.agent import Agent
-from raylite._protocol.constraints import NODE_ID_LABEL
+from raylite._protocol import messages
 from simulation.processes import WorkerProcess
 from simulation.world import SlowJournal
+from support.specs import node_facts
 
 NODE_TIMEOUT_S = 2.0
 
@@ -36,19 +39,20 @@ class Node:
         self.transfers = Transfers(self)
         self._is_awake = self._is_ticking = False
         world.nodes[self.key] = self
-        facts = {
-            "node_id": str(self.key),
-            "name": role,
-            "role": role,
-            "labels": {"zone": zone, NODE_ID_LABEL: str(self.key)},
-            "resources": resources,
-        }
-        self.agent = Agent(self.key, facts, lineage_bytes, FakeEffects(self), self.transfers, self)
-        self.bus, self.cluster = self.agent.bus, self.agent.cluster
-        self.scheduler = self.agent.scheduler
+        facts = node_facts(str(self.key), role, resources, {"zone": zone})
+        self.agent = agent = Agent(self.key, facts, lineage_bytes, FakeEffects(self))
+        self.bus, self.cluster = agent.bus, agent.cluster
+        self.scheduler = self.cluster.scheduler
         self.objects = self.scheduler.objects
-        self.bus.handlers.update(read=self.transfers.read, chunk=self.transfers.chunk)
-        self.bus.handlers.update(report=world.note, not_admitted=world.note)
+        self.bus.transport = partial(world.send, self)
+        self.cluster.pull_manager.transfers = self.transfers
+        self.bus.on(messages.ReadChunk, self.transfers.read)
+        self.bus.on(messages.Chunk, self.transfers.chunk)
+        self.bus.on(messages.Report, world.note)
+        self.bus.on(messages.NotAdmitted, world.note)
+        agent.on_registered.append(self._registered)
+        agent.on_member_died.append(self.transfers.member_died)
+        agent.on_left = lambda reason, was_drained: self.crash()
         self.head = None
         if role == "head":
             world.head = self
@@ -116,31 +120,15 @@ class Node:
         ):
             return
         if self.death is not None:
-            self.left(self.death, self.successor is not None)
+            self.agent.left(self.death, self.successor is not None)
             return
         head.head.heard(self.key)
         if self.head_key != head.key:
             self.head_key = head.key
             self.agent.head_found(head.key)
 
-    # The agent's surroundings.
-
-    def send(self, key, messages):
-        self.world.send(self, key, messages)
-
-    def joined(self):
+    def _registered(self):
         self.has_joined = True
-
-    def member_died(self, member):
-        self.transfers.member_died(member)
-
-    def left(self, reason, was_drained):
-        if was_drained:
-            self.agent.drain.finish()
-        self.crash()
-
-    def has_drivers(self):
-        return any(not isinstance(client, WorkerProcess) for client in self.clients.values())
 
 
 class FakeEffects(Effects):
@@ -204,15 +192,15 @@ class Transfers:
     def unreadable(self, record):
         raise AssertionError(f"{self._node} takes its copy of {record.hex()} to be unreadable")
 
-    def read(self, reader, object_id, size):
+    def read(self, reader, object_id, size, start):
         objects, holder = self._node.objects, Process(0)
         record = objects.lookup(object_id)
         if record is None or record.blob is None or record.blob.size != size:
-            self._node.bus.send(reader, ("chunk", object_id, None))
+            self._node.bus.send(reader, messages.Chunk(object_id, None))
             return
 
         def reply():
-            self._node.bus.send(reader, ("chunk", object_id, record.blob.data))
+            self._node.bus.send(reader, messages.Chunk(object_id, record.blob.data))
             objects.give_up(holder, record)
 
         objects.take(holder, record)
@@ -228,7 +216,7 @@ class Transfers:
     def _ask(self, object_id, source, size, done):
         if source.is_alive:
             self._asked[object_id] = source, size, done
-            self._node.bus.send(source, ("read", object_id, size))
+            self._node.bus.send(source, messages.ReadChunk(object_id, size, 0))
         else:
             done(None, None)
 

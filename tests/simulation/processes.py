@@ -14,8 +14,10 @@ from raylite._core.scheduler.objects import error_value
 from raylite._core.scheduler.records import Kind, Process
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._protocol import messages
 from simulation.ledger import Origin
 from simulation.programs import Program
+from support.specs import description, job_settings
 
 
 class Interrupted(Exception):
@@ -106,24 +108,24 @@ class Client:
         if origin.options["is_detached"]:
             node.scheduler.actors.at(record)
             details = definition.description, definition.job.settings
-            yield from self.find("declare_detached", object_id, name, b"", *details)
+            yield from self.find(messages.DeclareDetached(object_id, name, b"", *details))
         else:
             node.scheduler.actors.declare(self.process, record, definition, name, b"")
             if name is not None:
-                yield from self.find("claim_name", object_id, name, b"")
+                yield from self.find(messages.ClaimName(object_id, name, b""))
         self.submit(origin, dependencies, nested, object_id)
         origin.id = object_id
         return object_id
 
-    def find(self, *question):
+    def find(self, request):
         self.node.scheduler.bury_orphans()
-        found = yield from self.ask_head(*question)
+        found = yield from self.ask_head(request)
         if found is not None:
             self.hold(found[0], None)
         return found and found[0]
 
-    def ask_head(self, *question):
-        return (yield lambda resume: self.node.agent.ask_head(resume, *question))
+    def ask_head(self, request):
+        return (yield lambda resume: self.node.agent.head.ask(request, resume))
 
     def get(self, object_id):
         """Wait for an object, have it judged, and hold the refs in it."""
@@ -190,7 +192,7 @@ class Client:
             record = self.node.objects.add(self.process, self.fresh_id())
             self.held.append(record.binary())
             self._definitions[key] = self.node.scheduler.define(
-                self.process.job, record, options, None
+                self.process.job, record, description(options), None
             )
         return self._definitions[key]
 
@@ -224,7 +226,8 @@ class Client:
 class Driver(Client):
     def __init__(self, node, activity):
         super().__init__(node, Process(node.scheduler.local.next_number()))
-        node.agent.start_job(self.process, {"job_id": str(self)})
+        node.agent.jobs.drivers.append(self.process)
+        node.agent.jobs.start(self.process, job_settings(str(self), node.key))
         self.ledger.drivers.append(self)
         node.later(0, self._begin, activity(self))
 
@@ -238,9 +241,10 @@ class Driver(Client):
         self.world.note(self, "exits")
         self._activity = None
         self.ledger.ended_jobs.add(self.job_id)
-        self.node.agent.end_job(self.process)
+        self.node.agent.jobs.drivers.remove(self.process)
+        self.node.agent.jobs.end(self.process)
         if self.node.role == "driver":
-            self.node.agent.drain.request(self.node.agent.me, True, lambda _: None)
+            self.node.agent.drain.request(self.node.bus.me, True, lambda _: None)
 
 
 class WorkerProcess(Client):

@@ -5,6 +5,7 @@ leaves of its own; a worker's calls depend only on objects that need no actor; a
 take a node's last CPU.
 """
 
+from raylite._protocol import messages, requests
 from raylite._protocol.constraints import NODE_ID_LABEL
 from simulation.ledger import Origin
 
@@ -42,7 +43,7 @@ class Program:
     def run_janitor(self):
         """Every detached actor that is left must answer. Then it is killed."""
         for name in self.ledger.detached_names:
-            actor = yield from self.client.find("find_name", name)
+            actor = yield from self.client.find(messages.FindName(name))
             if actor is not None:
                 yield from self.client.get(self._call(actor, [], [], _DEPTH)[0])
                 self._kill(actor, True)
@@ -88,7 +89,9 @@ class Program:
             for _ in range(self.random.randrange(1, 5)):
                 self._call(actor, self._some(usable), self.some_refs(), depth)
         elif roll < 0.95 and self.ledger.detached_names:
-            yield from client.find("find_name", self.random.choice(self.ledger.detached_names))
+            yield from client.find(
+                messages.FindName(self.random.choice(self.ledger.detached_names))
+            )
         elif roll >= 0.95 and self.ledger.is_destructive:
             yield from self._destroy(objects, actors)
 
@@ -160,7 +163,7 @@ class Program:
         name = ("", str(origin.number)) if is_detached or self.chance(0.2) else None
         if is_detached:
             self.ledger.detached_names.append(name)
-        # A handle among the arguments of a restartable actor could close a cycle of holds.
+        # A handle among the arguments of a restartable actor could close a cycle of references.
         yield from self.client.create_actor(origin, name, dependencies, self._some(dependencies))
 
     def _create_group(self, number):
@@ -175,13 +178,13 @@ class Program:
             "is_detached": False,
         }
         self.group = self.client.fresh_id(), count
-        yield from self.client.ask_head("create_group", self.group[0], given, self.client.job_id)
+        yield from self.client.ask_head(messages.AddGroup(self.group[0], given, self.client.job_id))
         if self.chance(0.5):
-            yield from self.client.ask_head("await_group", self.group[0])
+            yield from self.client.ask_head(requests.AwaitGroup(self.group[0]))
 
     def _remove_group(self):
         self.ledger.has_removed_group = True
-        yield from self.client.ask_head("remove_group", self.group[0])
+        yield from self.client.ask_head(requests.RemoveGroup(self.group[0]))
 
     def _origin(self, kind, options, depth):
         origin = Origin(kind, self.client, options, depth, self.origin)
@@ -224,7 +227,7 @@ class Program:
         if roll < 0.85:
             return None, (("zone", False, (node.settings[2],)),), None
         selector = ((NODE_ID_LABEL, False, (str(node.key),)),)
-        is_known = self.client.node.bus.members.get(node.key) in self.client.node.agent.living()
+        is_known = self.client.node.bus.members.get(node.key) in self.client.node.bus.living()
         return (None, selector, None) if roll < 0.9 and is_known else (None, (), selector)
 
     def _some(self, items):

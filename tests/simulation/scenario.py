@@ -69,13 +69,14 @@ class Scenario:
             for record in node.objects.all_records():
                 task, attachment = record.task, record.attachment
                 facts = {
-                    "holds": record.ref_count,
+                    "references": record.ref_count,
                     "ready": record.is_ready,
                     "kept": record.is_kept,
                 }
                 if task is not None:
                     facts.update(
-                        task=task.state.name, host=task.executing_node and task.executing_node.key
+                        task=task.state.name,
+                        executing_node=task.executing_node and task.executing_node.key,
                     )
                 if hasattr(attachment, "restart_count"):
                     facts.update(actor=attachment.state.name, restarts=attachment.restart_count)

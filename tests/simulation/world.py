@@ -86,6 +86,7 @@ class World:
             if self._log is not None:
                 for message in messages:
                     self.note(source, "->", target, message)
+            target.bus.check(messages)
             target.bus.receive(source.key, messages)
             target.wake()
 

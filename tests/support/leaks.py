@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from raylite._protocol import requests
 from support.waiting import has_exited
 
 PATIENCE_S = 10
@@ -45,7 +46,7 @@ NOT_LEAKS = ("workers", "sent_bytes", "known_nodes", "known_jobs", "routes")
 def daemon_counts():
     from raylite._client import runtime
 
-    return runtime.current.client.request("counts", timeout_s=PATIENCE_S)
+    return runtime.current.client.request(requests.CountRecords(), timeout_s=PATIENCE_S)
 
 
 def check_daemon_is_empty(patience_s=PATIENCE_S):

@@ -5,6 +5,7 @@ from pathlib import Path
 from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
 from raylite._client import connecting, discovery
+from raylite._protocol import requests
 from raylite.exceptions import RayError
 from support import leaks, wait_until
 
@@ -12,7 +13,7 @@ from support import leaks, wait_until
 def counts(session_path):
     """Return one node's answer to the "counts" request."""
     with connecting.observe(Session(str(session_path))) as runtime:
-        return runtime.client.request("counts", timeout_s=leaks.PATIENCE_S)
+        return runtime.client.request(requests.CountRecords(), timeout_s=leaks.PATIENCE_S)
 
 
 def daemon_logs(folder):
@@ -44,7 +45,9 @@ def _check_is_empty(session):
         leaks.expect_nothing(
             lambda: {
                 (runtime.node["node_id"][:12], name): count
-                for name, count in runtime.client.request("counts", timeout_s=30).items()
+                for name, count in runtime.client.request(
+                    requests.CountRecords(), timeout_s=30
+                ).items()
                 if count and name not in leaks.NOT_LEAKS
             },
             leaks.PATIENCE_S,

@@ -10,10 +10,13 @@ from raylite._client.generators import ObjectRefGenerator
 from raylite._client.runtime import require_runtime
 from raylite._core.client import results
 from raylite._core.client.refs import ObjectRef
+from raylite._core.wire.messages import Request
+from raylite._protocol import requests
 
 _T = TypeVar("_T")
 _W = TypeVar("_W", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
 _get = results.get
+_Answer = TypeVar("_Answer")
 
 
 @overload
@@ -76,10 +79,10 @@ def cancel(
     """
     ref = _checked_ref(ray_waitable, "cancel")
     client = require_runtime().client
-    arguments = "cancel", ref.binary(), bool(force), bool(recursive)
+    request = requests.Cancel(ref.binary(), bool(force), bool(recursive))
     if not force:
-        client.tell(*arguments)
-    elif not client.request(*arguments):
+        client.tell(request)
+    elif not client.request(request):
         raise ValueError(
             "cancel(force=True) cannot be used on an actor call, since it would kill the actor. "
             "Leave force out, or use kill() on the actor."
@@ -94,26 +97,23 @@ def explain(ref: ObjectRef[Any] | ObjectRefGenerator[Any]) -> str:
 
 def nodes() -> list[dict[str, Any]]:
     """Describe each node: its id, address, resources and labels."""
-    described: list[dict[str, Any]] = _ask("nodes")
-    return described
+    return _ask("nodes", requests.ListNodes())
 
 
 def cluster_resources() -> dict[str, float]:
     """Return the total of each resource."""
-    amounts: dict[str, float] = _ask("cluster_resources")
-    return amounts
+    return _ask("cluster_resources", requests.GetTotalResources())
 
 
 def available_resources() -> dict[str, float]:
     """Return how much of each resource is free. Those with nothing free are left out."""
-    amounts: dict[str, float] = _ask("available_resources")
-    return amounts
+    return _ask("available_resources", requests.GetAvailableResources())
 
 
-def _ask(name: str) -> Any:
+def _ask(name: str, request: Request[_Answer]) -> _Answer:
     if runtime.current is None:
         raise exceptions.RaySystemError(f"raylite is not running. Call init() before {name}().")
-    return runtime.current.client.request(name)
+    return runtime.current.client.request(request)
 
 
 def _checked_ref(value: object, function: str) -> ObjectRef[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from raylite import exceptions
 from raylite._base.validators import require
 from raylite._client.runtime import connected_runtime
+from raylite._protocol import requests
 
 _NAME_CHARACTERS = 200
 _EXTRA_ITEMS = 16
@@ -33,9 +34,9 @@ def profile(name: str, extra_data: Mapping[str, Any] | None = None) -> Iterator[
             items = list((extra_data or {}).items())[:_EXTRA_ITEMS]
             extra = {_clip(key): _clip(value) for key, value in items}
             task = runtime.client.current_task()
-            span = _clip(name), task and task.binary(), started_ns, ended_ns, extra
+            span = _clip(name), None if task is None else task.binary(), started_ns, ended_ns, extra
             with suppress(exceptions.RayError):  # The program's next call will raise too.
-                runtime.client.tell("span", *span)
+                runtime.client.tell(requests.RecordSpan(*span))
 
 
 def _clip(value: Any) -> str:

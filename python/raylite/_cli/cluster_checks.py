@@ -16,6 +16,7 @@ from raylite._base.text import counted, duration
 from raylite._cli import inspecting
 from raylite._client import state_queries
 from raylite._client.runtime import Runtime
+from raylite._protocol import queries, requests
 
 Node = dict[str, Any]
 Placed = tuple[Node | None, Finding]  # A finding with no node is about the whole cluster.
@@ -66,11 +67,11 @@ def label(node: Node) -> str:
 def examine_cluster(runtime: Runtime, own: dict[str, str], options: dict[str, Any]) -> list[Placed]:
     nodes, timeout_s = inspecting.all_nodes(options), options["timeout"]
     living = [node for node in nodes if node["Alive"]]
-    ask = partial(state_queries.ask, runtime, "checkup", timeout_s=timeout_s)
+    ask = partial(state_queries.ask, runtime, timeout_s=timeout_s)
     asked_at = time.time()
     (machines, answered_at), dials, tasks = inspecting.together(
-        lambda: (ask("machine", 0), time.time()),
-        partial(ask, "dials", timeout_s * _DIALS_SHARE),
+        lambda: (ask(queries.CheckMachine()), time.time()),
+        partial(ask, queries.CheckLinks(timeout_s * _DIALS_SHARE)),
         partial(_run_tasks, living, timeout_s),
     )
     findings: list[Placed] = [(None, each) for each in _members(nodes)]
@@ -101,9 +102,9 @@ def _members(nodes: list[Node]) -> Iterator[Finding]:
     for node in nodes:
         reason = node["DeathReasonMessage"]
         is_back = (node["NodeManagerHostname"], node["NodeName"]) in places
-        if not (node["Alive"] or is_back or "drained" in reason):
+        if not (node["Alive"] or is_back or node["WasDrained"]):
             remedy = "Read logs/daemon.log on its machine, and start it again if it is wanted."
-            level = "note" if "was stopped" in reason else "warning"
+            level = "note" if node["DeathReason"] == requests.EXPECTED_TERMINATION else "warning"
             yield Finding("nodes", level, f"The node {label(node)} is dead: {reason}.", remedy)
 
 

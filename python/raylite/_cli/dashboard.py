@@ -18,6 +18,7 @@ from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.launcher import add_name_flag
 from raylite._client import connecting, discovery
 from raylite._client.init_options import check_init_options
+from raylite._protocol import requests
 
 _JSON_FIELDS = "link", "host", "port", "token", "token_file", "pid"
 
@@ -63,7 +64,7 @@ def run(options: dict[str, Any]) -> None:
         raise Failure("This machine has no node of that cluster. Run it where the dashboard is.")
     with connecting.observe(target, options["_temp_dir"], options["token_file"]) as runtime:
         if options["stop"]:
-            had_one = runtime.client.request("stop_dashboard", timeout_s=ANSWER_S)
+            had_one = runtime.client.request(requests.StopDashboard(), timeout_s=ANSWER_S)
             text = "Stopped the dashboard." if had_one else "The node has no dashboard."
             print(json.dumps({"stopped": had_one}) if options["json"] else text)
             return
@@ -82,4 +83,6 @@ def run(options: dict[str, Any]) -> None:
             print(f"  It ends with: {end}", flush=True)
         while is_remote:
             time.sleep(1)
-            runtime.client.request("ping")  # Raises if the daemon, and so the dashboard, has gone.
+            runtime.client.request(
+                requests.Ping()
+            )  # Raises if the daemon, and so the dashboard, has gone.

@@ -17,6 +17,7 @@ from raylite._base.sessions import Session, live_sessions, temp_root
 from raylite._cli.common import add_temp_dir
 from raylite._cli.stop import daemon_pid
 from raylite._client import connecting, discovery
+from raylite._protocol import requests
 
 _HEARTBEAT_PROXY_S = 60.0  # How long the daemon may take to start its heartbeat proxy.
 
@@ -81,7 +82,9 @@ def run(options: dict[str, Any]) -> None:
 def _announce(session: Session) -> None:
     try:
         with connecting.observe(session) as runtime:
-            problem = runtime.client.request("expect_debugger", timeout_s=_HEARTBEAT_PROXY_S)
+            problem = runtime.client.request(
+                requests.ExpectDebugger(), timeout_s=_HEARTBEAT_PROXY_S
+            )
     except (TimeoutError, ConnectionError) as error:
         problem = str(error)
     if problem is not None:

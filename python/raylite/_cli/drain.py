@@ -10,6 +10,7 @@ from raylite._base.sessions import temp_root
 from raylite._cli.common import ANSWER_S, add_cluster_flags
 from raylite._cli.inspecting import TIMEOUT_S, find_node, node_address
 from raylite._client import connecting, discovery
+from raylite._protocol import requests
 
 ALIASES = ("drain-node",)  # Ray's name for this command, whose flags are accepted too.
 
@@ -37,14 +38,14 @@ def run(options: dict[str, Any]) -> None:
     with connecting.observe(
         target, options["_temp_dir"], options["token_file"], TIMEOUT_S
     ) as runtime:
-        node = find_node(name, runtime.client.request("nodes", timeout_s=ANSWER_S))
+        node = find_node(name, runtime.client.request(requests.ListNodes(), timeout_s=ANSWER_S))
         label = f"{node['NodeID'][:12]} ({node_address(node)})"
         print(
             f"Draining the node {label}. This waits for the calls that run there, however long "
             "they take, and goes on after Ctrl-C.",
             flush=True,
         )
-        refusal = runtime.client.request("drain", node["NodeID"], options["force"])
+        refusal = runtime.client.request(requests.DrainNode(node["NodeID"], options["force"]))
     if refusal is not None:
         raise Failure(refusal)
     print(f"The node {label} has left the cluster.")

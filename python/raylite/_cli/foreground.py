@@ -24,7 +24,9 @@ from raylite._base.sessions import Session
 from raylite._base.text import safe
 from raylite._client import connecting, discovery, launch
 from raylite._client.runtime import Runtime
+from raylite._protocol import requests
 from raylite._protocol.daemon_exit import describe_daemon_exit
+from raylite._protocol.settings import ClusterSettings, Welcome
 
 _RETRY_S = 0.5
 _REMIND_S = 60.0
@@ -33,9 +35,7 @@ _LOG_S = 1.0
 _HEADLESS_S = 10.0  # How long a drain waits for a head that is silent.
 
 
-def start_node(
-    options: dict[str, Any], cluster: dict[str, Any]
-) -> tuple[int, Session, dict[str, Any]]:
+def start_node(options: dict[str, Any], cluster: ClusterSettings) -> tuple[int, Session, Welcome]:
     """Wait for the head, and start a node that ends with this process. Call `stay` next."""
     if cluster["redis"]:
         from setproctitle import setproctitle
@@ -97,31 +97,37 @@ def _handle_signals(handler: Callable[[int, Any], Any]) -> None:
             signal.signal(number, handler)
 
 
-def _await_head(cluster: dict[str, Any]) -> None:
+def _await_head(cluster: ClusterSettings) -> None:
     from raylite._base.addresses import format_address
 
     said_at = None
     while (problem := _why_no_head(cluster)) is not None:
         if said_at is None or time.monotonic() - said_at > _REMIND_S:
             said_at = time.monotonic()
-            _say(f"Waiting for the head at {format_address(*cluster['head'])}. {problem}")
+            _say(f"Waiting for the head at {format_address(*_head_of(cluster))}. {problem}")
         _reap()
         time.sleep(_RETRY_S)
 
 
-def _why_no_head(cluster: dict[str, Any]) -> str | None:
+def _why_no_head(cluster: ClusterSettings) -> str | None:
     """Return None if the head answers. Raise if waiting would not help, as with a wrong token."""
     from raylite._protocol import handshake
+    from raylite._protocol.greetings import Hello, Probe
 
     credentials = handshake.Credentials(cluster["token"], cluster["tls"])
-    hello = {"purpose": "probe", "key": 0, "target": 0, "cluster": ""}
+    hello = Hello(0, 0, "", Probe().wire)
     try:
-        handshake.dial(cluster["head"], credentials, hello, _DIAL_S)[0].close()
+        handshake.dial(_head_of(cluster), credentials, hello, _DIAL_S)[0].close()
     except OSError as error:
         if getattr(error, "is_final", False):
             raise
         return str(error)
     return None
+
+
+def _head_of(cluster: ClusterSettings) -> tuple[str, int]:
+    assert cluster["head"] is not None
+    return cluster["head"]
 
 
 def _reap() -> dict[int, int]:
@@ -137,10 +143,10 @@ def _drain(session: Session, give_up: Callable[[str], None]) -> None:
         with connecting.observe(session) as runtime:
             threading.Thread(target=_watch_head, args=(runtime, give_up), daemon=True).start()
             request, node_id = runtime.client.request, runtime.node["node_id"]
-            if request("drain", node_id, False) is not None:
+            if request(requests.DrainNode(node_id, False)) is not None:
                 # The node has to go all the same, and a forced drain saves what can move.
-                _say(f"Forcing the drain. {request('drain_losses')}".rstrip())
-                if (refusal := request("drain", node_id, True)) is not None:
+                _say(f"Forcing the drain. {request(requests.DescribeDrainLosses())}".rstrip())
+                if (refusal := request(requests.DrainNode(node_id, True))) is not None:
                     give_up(refusal)
     except exceptions.LocalRayletDiedError:
         pass
@@ -152,7 +158,7 @@ def _watch_head(runtime: Runtime, give_up: Callable[[str], None]) -> None:
     """Objects move to the head's node, so a drain would never end without a head."""
     try:
         while True:
-            runtime.client.request("kv_get", b"", b"", timeout_s=_HEADLESS_S)
+            runtime.client.request(requests.KvGet(b"", b""), timeout_s=_HEADLESS_S)
             time.sleep(1)
     except TimeoutError:
         give_up(f"The head has not answered for {_HEADLESS_S:g} s.")

@@ -20,6 +20,7 @@ from raylite._base.text import indented, table
 from raylite._cli.common import add_cluster_flags
 from raylite._client import connecting, discovery
 from raylite._client.runtime import Runtime, current_runtime, require_runtime, set_current_runtime
+from raylite._protocol import requests
 
 TIMEOUT_S = 8.0
 
@@ -126,7 +127,9 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def all_nodes(options: dict[str, Any]) -> list[dict[str, Any]]:
-    return list(require_runtime().client.request("nodes", timeout_s=options["timeout"]))
+    return list(
+        require_runtime().client.request(requests.ListNodes(), timeout_s=options["timeout"])
+    )
 
 
 def chosen_node_id(options: dict[str, Any]) -> str | None:

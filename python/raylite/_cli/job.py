@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 from raylite._base.commands import Failure, add_ignored
 from raylite._base.text import clip, safe, safe_in_colour, table
 from raylite._cli.common import add_cluster_flags, add_log_flags, json_value
+from raylite._protocol import requests
 from raylite._protocol.jobs import OUTPUT_HEADING
 
 if TYPE_CHECKING:
-    from raylite._client.jobs.link import JobLink, Record
+    from raylite._client.jobs.link import JobLink
+    from raylite._protocol.specs import SubmissionRow
 
 _QUIET_S = 2.0  # A job that starts within this time gets no message about its wait.
 _SHOWN_CHARACTERS = 60
@@ -141,7 +143,7 @@ def _list(link: JobLink, options: dict[str, Any]) -> None:
     """List the submitted jobs, oldest first."""
     from raylite.job_submission._details import details_of
 
-    records = link.ask("submissions")
+    records = link.ask(requests.ListSubmissions())
     if options["json"]:
         print(json.dumps([details_of(record).dict() for record in records], indent=2))
     elif records:
@@ -151,7 +153,7 @@ def _list(link: JobLink, options: dict[str, Any]) -> None:
         print("No job has been submitted.")
 
 
-def _row(record: Record) -> list[str]:
+def _row(record: SubmissionRow) -> list[str]:
     start_s = record["start_time"] / 1000
     end_s = time.time() if record["end_time"] is None else record["end_time"] / 1000
     minutes, seconds = divmod(max(round(end_s - start_s), 0), 60)
@@ -166,7 +168,7 @@ def _row(record: Record) -> list[str]:
     ]
 
 
-def _show_output(link: JobLink, name: str, follows: bool) -> Record:
+def _show_output(link: JobLink, name: str, follows: bool) -> SubmissionRow:
     from raylite._client.jobs.link import JobError
 
     started_at, said = time.monotonic(), None
@@ -191,7 +193,7 @@ def _show_output(link: JobLink, name: str, follows: bool) -> Record:
     return record
 
 
-def _describe(record: Record) -> str:
+def _describe(record: SubmissionRow) -> str:
     return safe(f"{record['submission_id']}: {record['status']}. {record['message']}", "\n\t")
 
 

@@ -21,6 +21,7 @@ from raylite._base.memory import format_bytes
 from raylite._cli import inspecting
 from raylite._client import state_queries
 from raylite._client.runtime import require_runtime
+from raylite._protocol import queries
 
 _EXAMPLES = """
     raylite logs                          list every node's logs, and who wrote them
@@ -157,7 +158,9 @@ def _list_files(node_id: str | None, options: dict[str, Any]) -> list[dict[str, 
     from raylite.util.state._logs import natural_order
 
     runtime, timeout_s = require_runtime(), options["timeout"]
-    answers, gaps = state_queries.ask(runtime, "logs", "list", node_id=node_id, timeout_s=timeout_s)
+    answers, gaps = state_queries.ask(
+        runtime, queries.ListLogs(), node_id=node_id, timeout_s=timeout_s
+    )
     if not answers:
         raise Failure(" ".join(gaps.values()))
     files = []

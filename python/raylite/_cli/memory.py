@@ -14,6 +14,7 @@ from raylite._base.commands import add_ignored
 from raylite._base.memory import format_bytes
 from raylite._cli import inspecting
 from raylite._client import state_queries
+from raylite._protocol import queries
 
 _EXAMPLES = """
     raylite memory
@@ -54,9 +55,9 @@ def run(options: dict[str, Any]) -> None:
         questions = [
             lambda: inspecting.listed(state.list_node_stats, options, filters=filters, limit=most),
             lambda: inspecting.listed(state.list_objects, options, filters=filters, limit=most),
-            lambda: state_queries.ask(runtime, "processes", node_id=node_id, timeout_s=timeout_s)[
-                0
-            ],
+            lambda: state_queries.ask(
+                runtime, queries.ListProcesses(), node_id=node_id, timeout_s=timeout_s
+            )[0],
         ]
         nodes, *rest = inspecting.together(*questions[: 1 if options["stats_only"] else None])
     report: dict[str, Any] = {"nodes": [{key: n[key] for key in _NODE_FIELDS} for n in nodes]}

@@ -17,6 +17,7 @@ from raylite import _cli, exceptions
 from raylite._base.sessions import Session, temp_root
 from raylite._client import connecting, discovery
 from raylite._ops.launcher.bootstrap import is_environment, reply
+from raylite._protocol import requests
 
 _ANSWER_S = 10.0
 _POLL_S = 0.2
@@ -144,7 +145,9 @@ def _describe(session: Session) -> dict[str, Any]:
     members, problem = {}, None
     try:
         with connecting.observe(session, timeout_s=_ANSWER_S) as runtime:
-            rows = runtime.client.request("status", timeout_s=_ANSWER_S)["nodes"]  # From the head.
+            rows = runtime.client.request(requests.GetStatus(), timeout_s=_ANSWER_S)[
+                "nodes"
+            ]  # From the head.
         members = {row["NodeID"]: row["Resources"] for row in rows if row["Alive"]}
         if record.get("node_id") not in members:
             problem = "It is not a member of the cluster."

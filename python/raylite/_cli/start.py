@@ -20,6 +20,7 @@ from raylite._cli import foreground, start_tools
 from raylite._cli.common import add_temp_dir, add_tls_flags, json_value
 from raylite._client import discovery, launch, node_settings
 from raylite._client.init_options import check_init_options, wants_dashboard
+from raylite._protocol.settings import ClusterSettings, Welcome
 
 DEFAULT_PORT = 6379
 _NO_ISOLATION = "Set limits on the cgroup or container that raylite runs in."
@@ -135,14 +136,14 @@ def run(options: dict[str, Any]) -> None:
 
 def _announce(
     options: dict[str, Any],
-    cluster: dict[str, Any],
+    cluster: ClusterSettings,
     token_file: str | None,
     block: bool,
     pid: int,
     session: Session,
-    welcome: dict[str, Any],
+    welcome: Welcome,
 ) -> None:
-    address, temp_dir = welcome["address"], options["_temp_dir"]
+    address, temp_dir = str(welcome["address"]), options["_temp_dir"]
     lines = {}
     if cluster["role"] == "head":
         print(f"The head of a raylite cluster is running at {address} (pid {pid}).")
@@ -195,7 +196,7 @@ def _boolean(text: str) -> bool:
     raise argparse.ArgumentTypeError(f"{text!r} is unclear. Give true or false.")
 
 
-def _cluster(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+def _cluster(options: dict[str, Any]) -> tuple[ClusterSettings, str | None]:
     """Take the cluster's flags out of the options, check all, and return `launch`'s settings."""
     is_head, address = options.pop("head"), options.pop("address")
     if is_head == (address is not None):

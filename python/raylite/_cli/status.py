@@ -13,6 +13,7 @@ from raylite._base.commands import Failure
 from raylite._cli import inspecting
 from raylite._client.connecting import describe_silence
 from raylite._client.runtime import Runtime
+from raylite._protocol import requests
 
 _EXAMPLES = """
     raylite status                 this machine's node, or else a program's local session
@@ -71,10 +72,10 @@ def run(options: dict[str, Any]) -> None:
 
 def _ask_status(runtime: Runtime, timeout_s: float) -> Any:
     try:
-        return runtime.client.request("status", timeout_s=timeout_s)
+        return runtime.client.request(requests.GetStatus(), timeout_s=timeout_s)
     except TimeoutError:
         try:
-            runtime.client.request("ping", timeout_s=_SECOND_CHANCE_S)
+            runtime.client.request(requests.Ping(), timeout_s=_SECOND_CHANCE_S)
         except TimeoutError:
             raise Failure(describe_silence(runtime.node["pid"], timeout_s)) from None
         raise Failure(

@@ -10,6 +10,7 @@ from raylite._client import definitions, serialization
 from raylite._client.definitions import setting
 from raylite._client.options import check_method_options
 from raylite._core.client.submission import Target
+from raylite._protocol.specs import Description
 
 METHOD_OPTIONS = "__raylite_method_options__"
 
@@ -50,7 +51,7 @@ class Interface:
         results = definitions.describe_results(options, full_name, method.is_generator)
         settings, group = self._settings, options.get("concurrency_group") or ""
         check_group(full_name, group, settings.groups)
-        description = {
+        description: Description = {
             "kind": "method",
             "name": definitions.task_name(options, full_name),
             "method": name,

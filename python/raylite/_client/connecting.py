@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._base.exits import kill_group, process_state
 from raylite._base.limits import describe_failure
 from raylite._base.sessions import Session, temp_root
+from raylite._base.version import __version__
 from raylite._client import exceptions, launch
 from raylite._client.discovery import Destination, resolve
 from raylite._client.environment import check_env_vars, is_plain_env
@@ -20,8 +21,11 @@ from raylite._client.node_settings import join_settings
 from raylite._client.own_daemon import OwnDaemon
 from raylite._client.runtime import Runtime
 from raylite._core.node.syscalls import await_readable
-from raylite._protocol import control
+from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._protocol import control, requests
 from raylite._protocol.runtime_env import SPEC_VARIABLE
+from raylite._protocol.settings import ClusterSettings, Welcome
+from raylite._protocol.specs import JobOptions
 
 if TYPE_CHECKING:
     from raylite._client.wrapped_daemon import WrappedDaemon
@@ -54,7 +58,7 @@ def connect_driver(address: str | None, options: dict[str, Any]) -> Runtime:
         undo.callback(disconnect, runtime)
         submission.upload(runtime)
         if read_spec(env_vars).get("config", {}).get("eager_install") is not False:
-            runtime.client.tell("prepare_runtime_env")
+            runtime.client.tell(requests.InstallRuntimeEnv())
         undo.pop_all()
     return runtime
 
@@ -90,7 +94,7 @@ def disconnect(runtime: Runtime) -> None:
 
 def _driver_settings(
     destination: Destination, temp_dir: str | None, token_file: str | None = None
-) -> dict[str, Any] | None:
+) -> ClusterSettings | None:
     """With no node here, a daemon with no resources joins the cluster for this program."""
     if not isinstance(destination, tuple):
         return None
@@ -100,7 +104,7 @@ def _driver_settings(
 def connect(
     destination: Destination,
     options: dict[str, Any],
-    cluster: dict[str, Any] | None,
+    cluster: ClusterSettings | None,
     kind: type[Runtime] = Runtime,
 ) -> Runtime:
     """Attach to the node `destination`, or else start a daemon, which joins `cluster` if given."""
@@ -120,7 +124,7 @@ def connect(
         welcome, fds = launch.await_welcome(sock, session, cluster is not None, pid)
         with ExitStack() as undo_descriptors:
             undo_descriptors.callback(control.close_all, fds)
-            _check_python(welcome)
+            _check_versions(welcome)
             runtime = kind(sock, welcome, fds)
             undo_descriptors.pop_all()
         runtime.daemon_pid, runtime.tool = pid, tool
@@ -130,7 +134,7 @@ def connect(
         except RuntimeError as error:
             # Explained here, while the daemon still runs and counts against the limits.
             raise exceptions.RaySystemError(describe_failure("start raylite", error)) from error
-        runtime.join(_job_settings(options), options.get("timeout_s"))
+        runtime.join(_begin_job(options), options.get("timeout_s"))
         undo.pop_all()
     return runtime
 
@@ -153,7 +157,15 @@ def _dial(session: Session) -> socket.socket:
         ) from None
 
 
-def _check_python(welcome: dict[str, Any]) -> None:
+def _check_versions(welcome: Welcome) -> None:
+    # Protocol 1 had no "version".
+    if (welcome["protocol"], welcome.get("version")) != (PROTOCOL_VERSION, __version__):
+        theirs = f"raylite {welcome['version']}" if "version" in welcome else "an earlier raylite"
+        raise ConnectionError(
+            f"The node runs {theirs} (protocol {welcome['protocol']}), and this program raylite "
+            f"{__version__} (protocol {PROTOCOL_VERSION}). Start both from one installation, or "
+            "pass address='local'."
+        )
     ours = "{}.{}".format(*sys.version_info)
     if welcome["python"] != ours:
         raise ConnectionError(
@@ -162,28 +174,29 @@ def _check_python(welcome: dict[str, Any]) -> None:
         )
 
 
-def _job_settings(options: dict[str, Any]) -> dict[str, Any]:
+def _begin_job(options: dict[str, Any]) -> requests.BeginJob:
     namespace, stall_timeout = options.get("namespace"), options.get("stall_timeout")
     try:
         folder = os.getcwd()
     except FileNotFoundError:
         folder = "/"
-    return {
+    job: JobOptions = {
         "namespace": os.urandom(16).hex() if namespace is None else namespace,
         "log_to_driver": options["log_to_driver"] is None or bool(options["log_to_driver"]),
         "stall_timeout": None if stall_timeout is None else float(stall_timeout),
         "env_vars": options.get("env_vars", {}),
         "folder": folder,
-        "entrypoint": " ".join(sys.orig_argv)[:500].encode(errors="replace").decode(),
-        "submission_id": os.environ.get("RAYLITE_JOB_SUBMISSION_ID"),
         "local_mode": bool(options.get("local_mode")),
         "ignores_unhandled_errors": any(
             os.environ.get(f"{prefix}_IGNORE_UNHANDLED_ERRORS", "0") not in ("", "0")
             for prefix in ("RAYLITE", "RAY")
         ),
         "is_onlooker": "is_onlooker" in options,  # An observer holds up no drain.
-        **({"submission": options["submission"]} if "submission" in options else {}),
     }
+    if "submission" in options:
+        job["submission"] = options["submission"]
+    entrypoint = " ".join(sys.orig_argv)[:500].encode(errors="replace").decode()
+    return requests.BeginJob(job, entrypoint, os.environ.get("RAYLITE_JOB_SUBMISSION_ID"))
 
 
 def _expect_answer(

@@ -13,6 +13,8 @@ from raylite._base.sessions import Session, temp_root
 from raylite._base.state import place_file
 from raylite._base.validators import warn_ignored
 from raylite._client import connecting, exceptions
+from raylite._protocol import requests
+from raylite._protocol.settings import DashboardSettings
 
 if TYPE_CHECKING:
     from raylite._client.runtime import Runtime
@@ -32,7 +34,7 @@ def start(
     token_file = os.environ.get("RAYLITE_DASHBOARD_TOKEN_FILE") or place_file(
         temp_root(options.get("_temp_dir")), "dashboard_token"
     )
-    settings = {
+    settings: DashboardSettings = {
         "host": "127.0.0.1" if host is None else str(host),
         "port": None if port is None else int(port),
         "token_file": os.path.abspath(os.path.expanduser(token_file)),
@@ -40,7 +42,7 @@ def start(
         "ends_with_asker": ends_with_asker,
     }
     try:
-        facts = runtime.client.request("start_dashboard", settings, timeout_s=_START_S)
+        facts = runtime.client.request(requests.StartDashboard(settings), timeout_s=_START_S)
     except TimeoutError:
         log = runtime.session.daemon_log
         raise Unavailable(f"It did not start in {_START_S:g} s; see {log}.") from None

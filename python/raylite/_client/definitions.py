@@ -24,7 +24,9 @@ from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
 from raylite._core.client.submission import Target, expire_definitions
+from raylite._protocol import requests
 from raylite._protocol.runtime_env import SPEC_VARIABLE
+from raylite._protocol.specs import Description
 
 _TARGET_CACHE_LIMIT = 64
 _BACKPRESSURE = "_generator_backpressure_num_objects"
@@ -47,14 +49,14 @@ class Code:
 
     def describe(
         self, runtime: Runtime, options: dict[str, Any], resources: dict[str, float]
-    ) -> dict[str, Any]:
+    ) -> Description:
         """Return the part of a description that says which code runs, and where."""
         check_fits_group(options, resources)
         where = constraint(options)
         if self._export is None or self._client is not runtime.client:
             self._export, self._client = self._put(runtime.client), runtime.client
         ref, digest = self._export
-        code: dict[str, Any] = {"code": ref.binary(), "refs": [ref.binary()]}
+        code: Description = {"code": ref.binary(), "refs": [ref.binary()]}
         if options.get("lifetime") == "detached":
             # The head journals this, and must be able to restart the actor with nothing else.
             data, refs = get(runtime.client, ref, None)
@@ -97,7 +99,7 @@ class Source:
         self,
         name: str,
         parameters: Callable[[], signatures.Outline],
-        describe: Callable[[Runtime], dict[str, Any]],
+        describe: Callable[[Runtime], Description],
     ) -> None:
         self._name = name
         self._parameters = parameters
@@ -107,7 +109,7 @@ class Source:
         runtime = require_runtime()
         description = self._describe(runtime)
         definition = runtime.client.refs.fresh()
-        runtime.client.tell("define", definition.binary(), description)
+        runtime.client.tell(requests.Define(definition.binary(), description))
         return runtime.client, definition
 
     def check_call(self, count: int, keywords: tuple[str, ...]) -> None:
@@ -190,7 +192,7 @@ def task_name(options: dict[str, Any], default: str) -> str:
     return name.replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
-def describe_results(options: dict[str, Any], name: str, is_generator: bool) -> dict[str, Any]:
+def describe_results(options: dict[str, Any], name: str, is_generator: bool) -> Description:
     """Return the part of a description that says how many results there are, and how they come."""
     given, lead = options.get("num_returns"), setting(options, _BACKPRESSURE, -1)
     if given is None:
@@ -203,16 +205,15 @@ def describe_results(options: dict[str, Any], name: str, is_generator: bool) -> 
         )
     if lead > 0 and given != "streaming":
         warn_ignored(_BACKPRESSURE, "it applies only to generators that stream their results")
-    if not is_generator:
-        return {"result_count": given}
-    return {
-        "result_count": 1 if isinstance(given, str) else given,
-        "yields": given if isinstance(given, str) else "results",
-        "backpressure": max(lead, 0) if given == "streaming" else 0,
-    }
+    if isinstance(given, int):
+        counted: Description = {"result_count": given}
+        return {**counted, "yields": "results", "backpressure": 0} if is_generator else counted
+    if given == "dynamic":
+        return {"result_count": 1, "yields": "dynamic", "backpressure": 0}
+    return {"result_count": 1, "yields": "streaming", "backpressure": max(lead, 0)}
 
 
-def make_target(source: Source, results: dict[str, Any]) -> Target:
+def make_target(source: Source, results: Description) -> Target:
     yields = results.get("yields")
     target = Target(source, results["result_count"], has_items=yields in ("streaming", "dynamic"))
     if yields == "streaming":

@@ -12,6 +12,7 @@ from raylite._client import ray_alias
 from raylite._client.discovery import node_record
 from raylite._protocol import control
 from raylite._protocol.jobs import settings_name
+from raylite._protocol.specs import JobSettings
 
 FILE_VARIABLE = "RAYLITE_JOB_SETTINGS"  # `connecting` repeats the name, to spare an import.
 
@@ -44,7 +45,7 @@ def put_first(variables: dict[str, str], name: str, folder: str) -> None:
     variables[name] = os.pathsep.join(dict.fromkeys([folder, *others]))
 
 
-def write_settings(session: Session, job: dict[str, Any]) -> str:
+def write_settings(session: Session, job: JobSettings) -> str:
     """Write what the drivers of a supervisor's job take over, and return the file's path."""
     submission = {"id": job["supervises"], "job_id": job["job_id"], "folder": os.getcwd()}
     path = f"{session.path}/{settings_name(job['job_id'])}"

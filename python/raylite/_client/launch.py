@@ -24,6 +24,7 @@ from raylite._client.node_settings import daemon_config
 from raylite._core.node.syscalls import await_readable
 from raylite._protocol import control
 from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit, record_oom_kills
+from raylite._protocol.settings import ClusterSettings, DaemonSettings, Welcome
 
 PATIENCE_S = 10.0
 _START_S = 120.0
@@ -31,8 +32,8 @@ _EXIT_S = 10.0
 
 
 def start_node(
-    options: dict[str, Any], cluster: dict[str, Any], ends_with_us: bool = False
-) -> tuple[int, Session, dict[str, Any]]:
+    options: dict[str, Any], cluster: ClusterSettings, ends_with_us: bool = False
+) -> tuple[int, Session, Welcome]:
     """Start a standalone daemon, and return its pid, session and welcome once it has joined."""
     pid, sock, session = start_daemon(options, True, cluster, ends_with_us)
     try:
@@ -50,7 +51,7 @@ def start_node(
 def start_daemon(
     options: dict[str, Any],
     is_standalone: bool,
-    cluster: dict[str, Any] | None = None,
+    cluster: ClusterSettings | None = None,
     ends_with_us: bool = False,
 ) -> tuple[int, socket.socket, Session]:
     """Start a daemon for `init`'s checked options. The returned socket is its first client.
@@ -77,11 +78,10 @@ def start_daemon(
 
 
 def prepare_daemon(
-    options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None
-) -> tuple[Session, dict[str, Any]]:
+    options: dict[str, Any], is_standalone: bool, cluster: ClusterSettings | None
+) -> tuple[Session, DaemonSettings]:
     """Make a daemon's session, and return it with the daemon's settings."""
     config = daemon_config(options, is_standalone, cluster)
-    config["parent_pid"] = None
     session = create_session(temp_root(options.get("_temp_dir")))
     if cluster is not None and cluster["role"] == "head":
         # Pruning removes only sessions' folders, so the state of a fixed port outlives them.
@@ -104,7 +104,7 @@ def prepare_daemon(
 
 def await_welcome(
     sock: socket.socket, session: Session, is_joining: bool = False, own_pid: int | None = None
-) -> tuple[dict[str, Any], list[int]]:
+) -> tuple[Welcome, list[int]]:
     """`own_pid` is the daemon's, if this process started it."""
     log = session.daemon_log
     if not await_readable(sock.fileno(), PATIENCE_S):

@@ -14,7 +14,7 @@ import warnings
 
 from raylite._core.client.client import Client
 from raylite._core.node.syscalls import memfd_create
-from raylite._protocol import control
+from raylite._protocol import control, requests
 from raylite._protocol.metrics import (
     MAX_SERIES,
     OVERFLOW,
@@ -43,7 +43,7 @@ class MetricsBuffer:
         finally:
             os.close(fd)
         self.values = memoryview(memory).cast("d")
-        if not self.client.request("open_metrics"):
+        if not self.client.request(requests.OpenMetrics()):
             warn_unrecorded("the daemon is out of file descriptors", "No metric of this process")
 
     def slot_for(self, family: Family, tags: Tags) -> int | None:
@@ -60,7 +60,7 @@ class MetricsBuffer:
                 slot, self._used = self._used, self._used + family.width
                 if family.kind == "gauge":
                     self.values[slot] = UNSET
-                self.client.tell("add_series", slot, tuple(family), tags)
+                self.client.tell(requests.AddSeries(slot, family[:], tags))
                 slots[tags] = slot
                 self._slots[family] = slots
             return slots[tags]

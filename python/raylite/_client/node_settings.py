@@ -10,6 +10,8 @@ from typing import Any
 
 from raylite._base.gpus import visible_gpu_ids
 from raylite._base.validators import require, show
+from raylite._protocol.settings import ClusterSettings, DaemonSettings
+from raylite._protocol.specs import Role
 
 NODE_TIMEOUT_S = 8.0
 
@@ -25,7 +27,7 @@ def head_settings(
     state_dir: str | None = None,
     token_file: str | None = None,
     node_timeout: float | None = None,
-) -> tuple[dict[str, Any], str | None]:
+) -> tuple[ClusterSettings, str | None]:
     """Return the `cluster` of `start_daemon` for a head, and the token's file if it has one."""
     from raylite._base.state import journal_folder
     from raylite._base.tokens import head_token
@@ -42,13 +44,13 @@ def head_settings(
 
 def join_settings(
     root: str,
-    role: str,
+    role: Role,
     head: tuple[str, int],
     *,
     port: int = 0,
     tls: bool | None = None,
     token_file: str | None = None,
-) -> dict[str, Any]:
+) -> ClusterSettings:
     """Return the `cluster` of `start_daemon` for a "node", or for the daemon of a "driver"."""
     from raylite._base.tokens import join_token, join_token_file
 
@@ -81,8 +83,8 @@ def check_port(port: int) -> int:
 
 
 def daemon_config(
-    options: dict[str, Any], is_standalone: bool, cluster: dict[str, Any] | None
-) -> dict[str, Any]:
+    options: dict[str, Any], is_standalone: bool, cluster: ClusterSettings | None
+) -> DaemonSettings:
     if cluster is not None and cluster["role"] == "driver":
         options = {**options, "num_cpus": 0, "num_gpus": 0, "_memory": 0}
 
@@ -112,14 +114,19 @@ def daemon_config(
         "task_history": _task_history(),
         "local_mode": bool(options.get("local_mode")),
         "is_standalone": is_standalone,
+        "parent_pid": None,
         "cluster": cluster,
         "uses_numpy": is_standalone or "numpy" in sys.modules,
     }
 
 
 def _settings(
-    role: str, head: tuple[str, int] | None, port: int, tls: bool | None, node_timeout: float | None
-) -> dict[str, Any]:
+    role: Role,
+    head: tuple[str, int] | None,
+    port: int,
+    tls: bool | None,
+    node_timeout: float | None,
+) -> ClusterSettings:
     timeout_s = NODE_TIMEOUT_S if node_timeout is None else node_timeout
     require("The node timeout", timeout_s, (int, float), "a number of seconds")
     if not 0 < timeout_s < float("inf"):
@@ -129,9 +136,14 @@ def _settings(
         "head": head,
         "port": check_port(port),
         "tls": uses_tls(tls),
+        "token": b"",
+        "token_file": None,
         "redis": None,
         "state_folder": None,
         "node_timeout_s": float(timeout_s),
+        "is_onlooker": False,
+        "is_rejoining": False,
+        "outwaits_head": False,
     }
 
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from raylite._client import exceptions
 from raylite._client.runtime import require_runtime
+from raylite._protocol import requests
 
 if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
@@ -18,7 +19,7 @@ _counts: WeakKeyDictionary[ObjectRef[Any], int] = WeakKeyDictionary()
 def admit(name: str, limit: int, actor: ObjectRef[Any]) -> None:
     count = _counts.get(actor, limit)
     if count >= limit:
-        count = require_runtime().client.request("count_calls", actor.binary())
+        count = require_runtime().client.request(requests.CountCalls(actor.binary()))
     if count >= limit:
         raise exceptions.PendingCallsLimitExceeded(
             f"{name}() was not called: this process has {count} calls under way on the actor, "

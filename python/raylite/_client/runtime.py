@@ -20,9 +20,11 @@ from raylite._client.service import Service
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.store.windows import Windows
-from raylite._core.wire.channel import PROTOCOL_VERSION, Board, Channel
-from raylite._protocol import control
+from raylite._core.wire.channel import Board, Channel
+from raylite._protocol import control, requests
 from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit
+from raylite._protocol.settings import Welcome
+from raylite._protocol.specs import JobSettings
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -43,23 +45,20 @@ _auto_init: Callable[[], object]
 class Runtime:
     """Owns the client and its descriptors, and words the errors that the core raises."""
 
-    def __init__(self, sock: socket.socket, welcome: dict[str, Any], fds: list[int]) -> None:
+    requests = requests  # For the core, which sends a few of them and cannot import them.
+
+    def __init__(self, sock: socket.socket, welcome: Welcome, fds: list[int]) -> None:
         """Take over the socket and the descriptors that came with the daemon's welcome."""
         self.socket = sock
-        self.node: dict[str, Any] = welcome
+        self.node = welcome
         self.session = Session(welcome["session"])
-        self.job: dict[str, Any] = {}
+        self.job: JobSettings  # From `join`, or in a worker from the daemon's first order.
         self.worker: WorkerContext | None = None
         self.daemon_pid: int | None = None  # Set if this process started the daemon.
         self.tool: WrappedDaemon | None = None  # Set instead if it started one under a tool.
         self.metrics_buffer: MetricsBuffer | None = None
         self._fds = fds
         self._fork_pin_fd: int | None = None
-        if welcome["protocol"] != PROTOCOL_VERSION:
-            raise ConnectionError(
-                f"The node speaks protocol {welcome['protocol']}, and this raylite "
-                f"{PROTOCOL_VERSION}. Start both from one installation."
-            )
         channel_fd, board_fd, doorbell_fd, service_fd, arena_fd = fds
         self.channel = Channel(channel_fd, False)
         self.client = Client(
@@ -68,7 +67,7 @@ class Runtime:
             welcome["slot"],
             sock.fileno(),
             service_fd,
-            welcome["may_spin"],
+            welcome["has_spare_cpu"],
             self,
             node=welcome["key"],
             number=welcome["number"],
@@ -81,16 +80,16 @@ class Runtime:
         """What `init` takes to attach to this cluster: the head's address, or a session folder."""
         return str(self.node["address"] or self.session.path)
 
-    def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:
+    def join(self, request: requests.BeginJob, timeout_s: float | None = None) -> None:
         """Begin a driver's job."""
-        self.job = self.client.request("join", settings, timeout_s=timeout_s)
+        self.job = self.client.request(request, timeout_s=timeout_s)
 
     def leave(self) -> None:
         """Wait for what this driver's workers have printed. `close` follows."""
         if not self.client.closed:
             with suppress(TimeoutError, exceptions.RayError):
-                self.client.tell("leave", _uncaught_error())
-                while not self.client.request("await_output", timeout_s=_LEAVE_S):
+                self.client.tell(requests.FinishJob(_uncaught_error()))
+                while not self.client.request(requests.AwaitOutput(), timeout_s=_LEAVE_S):
                     pass
 
     def close(self) -> None:
@@ -122,7 +121,7 @@ class Runtime:
         theirs, ours = os.pipe()
         try:
             control.send(self.socket, ("keeper",), [theirs])
-            self.client.request("keep_pins", timeout_s=_KEEP_PINS_S)
+            self.client.request(requests.KeepPins(), timeout_s=_KEEP_PINS_S)
         except (OSError, exceptions.RayError):
             pass  # A daemon that is gone reuses no memory.
         finally:
@@ -170,7 +169,7 @@ class Runtime:
 
     def keep_for_job(self, ref: ObjectRef[Any]) -> tuple[Any, ...]:
         if not self.client.closed:
-            self.client.tell("keep_for_job", ref.binary())
+            self.client.tell(requests.KeepForJob(ref.binary()))
         return self.reduce_ref(ref)
 
     def reduce_ref(self, ref: ObjectRef[Any]) -> tuple[Any, ...]:
@@ -196,7 +195,7 @@ class Runtime:
 
     def explain(self, ref: ObjectRef[Any]) -> str:
         try:
-            answer: str = self.client.request("explain", ref.binary(), timeout_s=_ANSWER_S)
+            answer: str = self.client.request(requests.Explain(ref.binary()), timeout_s=_ANSWER_S)
         except TimeoutError:
             return (
                 f"The raylite daemon (pid {self.node['pid']}) does not answer. It may be stopped, "

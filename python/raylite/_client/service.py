@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._base.locks import RLock
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
+from raylite._protocol import requests
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -67,7 +68,7 @@ class Service:
         with suppress(Exception):  # A failed `raylite stack` must not end this thread.
             from raylite._client.stack_capture import describe_threads
 
-            self._client.tell("stacks_taken", describe_threads(loop))
+            self._client.tell(requests.ReportStacks(describe_threads(loop)))
 
     def forget_thread(self) -> None:
         self._thread = None
@@ -149,7 +150,7 @@ class Service:
         text = "".join(f"({label} {where}) {line}\n" for line in lines)
         self._write(sys.stderr if is_stderr else sys.stdout, text)
         with suppress(Exception):  # The daemon has gone, and needs no receipt.
-            self._client.tell("printed", len(data))
+            self._client.tell(requests.AcknowledgeOutput(len(data)))
 
     def _print_report(self, text: str) -> None:
         self._write(sys.stderr, f"(raylite) {text}\n")

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 from raylite._client import connecting, discovery
 from raylite._client.connecting import describe_silence
 from raylite._client.runtime import Runtime, connected_runtime
+from raylite._protocol.queries import StateQuery
+from raylite._protocol.requests import RunQuery
+
+_T = TypeVar("_T")
 
 _MARGIN_S = 2.0
-
-
-class Answers(NamedTuple):
-    values: dict[str, Any]  # By node id. The daemons of outside drivers are asked too.
-    gaps: dict[str, str]  # For each node that has no value, a sentence that says why.
 
 
 @contextmanager
@@ -35,14 +34,17 @@ def reach(
 
 def ask(
     runtime: Runtime,
-    topic: str,
-    *arguments: Any,
+    query: StateQuery[_T],
+    *,
     node_id: str | None = None,
     timeout_s: float = 10.0,
-) -> Answers:
-    """Ask one node, or all that live. Arguments and values are plain: no class but the builtins."""
-    question = "inquire", topic, arguments, node_id, timeout_s
+) -> tuple[dict[str, _T], dict[str, str]]:
+    """Ask one node, or all that live, which includes the daemons of outside drivers.
+
+    Return the answers by node id, and for each node that gave none, a sentence that says why.
+    """
+    request = RunQuery(query.wire, node_id, timeout_s)
     try:
-        return Answers(*runtime.client.request(*question, timeout_s=timeout_s + _MARGIN_S))
+        return runtime.client.request(request, timeout_s=timeout_s + _MARGIN_S)
     except TimeoutError:
         raise TimeoutError(describe_silence(runtime.node["pid"], timeout_s)) from None

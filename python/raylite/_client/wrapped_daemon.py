@@ -14,6 +14,7 @@ from raylite._base.tools import choice
 from raylite._base.tools.handover import Handover
 from raylite._client import exceptions, launch
 from raylite._protocol import control
+from raylite._protocol.settings import ClusterSettings
 
 _PATIENCE_S = 10.0
 
@@ -25,7 +26,7 @@ class WrappedDaemon:
         self._session: Session | None = None
 
     def start(
-        self, options: dict[str, Any], cluster: dict[str, Any] | None
+        self, options: dict[str, Any], cluster: ClusterSettings | None
     ) -> tuple[socket.socket, Session]:
         """As `launch.start_daemon`. Return once the daemon has answered or ended."""
         self._session, config = launch.prepare_daemon(options, False, cluster)

@@ -7,7 +7,6 @@ import socket
 import traceback
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from raylite._base import limits
 from raylite._base.logfile import CRASH_MARK
@@ -17,19 +16,19 @@ from raylite._core.node import postmortem
 from raylite._core.node.syscalls import adopt_orphans
 from raylite._daemon.exit_watch import ExitWatch
 from raylite._daemon.node import Node
-from raylite._daemon.session_files import Keeper
 from raylite._protocol import control
 from raylite._protocol.daemon_exit import forget_oom_kills
+from raylite._protocol.settings import DaemonSettings
 
 
 def main() -> None:
     sock = control.inherited_socket()
-    (_, path, config), fds = control.receive(sock)
-    os._exit(serve(Session(path), config, sock, *fds))
+    (_, path, settings), fds = control.receive(sock)
+    os._exit(serve(Session(path), settings, sock, *fds))
 
 
 def serve(
-    session: Session, config: dict[str, Any], sock: socket.socket, lock_fd: int | None = None
+    session: Session, settings: DaemonSettings, sock: socket.socket, lock_fd: int | None = None
 ) -> int:
     """Make this process the daemon, and return the code that it is to exit with at once.
 
@@ -40,20 +39,19 @@ def serve(
     os.chdir("/")
     limits.process_name = "The raylite daemon"
     limits.raise_descriptor_limit()
-    adopt_orphans()  # The workers of a template that dies.
+    adopt_orphans()  # The workers of a fork server that dies.
     try:
-        made = _make_node(session, config, sock, lock_fd)
-        if made is None:
+        node = _make_node(session, settings, sock, lock_fd)
+        if node is None:
             return 1
-        node, keeper = made
         postmortem.show_to_debuggers(node.scheduler, node.store)
-        if config["parent_pid"] is not None:
-            stop = partial(node.stop, "the program that started it has ended")
-            ExitWatch(node.loop, config["parent_pid"], stop)
+        if settings["parent_pid"] is not None:
+            stop = partial(node.lifetime.stop, "the program that started it has ended")
+            ExitWatch(node.loop, settings["parent_pid"], stop)
         node.loop.later(0.01, _set_title)
         node.run()
         if node.must_rejoin:
-            _begin_anew(session, config, keeper.lock_fd)
+            _begin_anew(session, settings, node.files.lock_fd)
         return 0
     except BaseException as error:
         text = f"{heading}.\n{traceback.format_exc()}"
@@ -83,14 +81,13 @@ def _log_failure(session: Session, text: str) -> None:
 
 
 def _make_node(
-    session: Session, config: dict[str, Any], sock: socket.socket, lock_fd: int | None
-) -> tuple[Node, Keeper] | None:
+    session: Session, settings: DaemonSettings, sock: socket.socket, lock_fd: int | None
+) -> Node | None:
     """Return the node, or else tell the starter and the log why there is none."""
     try:
         if lock_fd is None:
             lock_fd = session.lock()
-        node = Node(session, config, sock)
-        return node, Keeper(node, lock_fd)
+        return Node(session, settings, sock, lock_fd)
     except (OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno is None:
             text = details = str(error)  # One of ours, which says it all.
@@ -104,16 +101,17 @@ def _make_node(
         return None
 
 
-def _begin_anew(session: Session, config: dict[str, Any], lock_fd: int) -> None:
+def _begin_anew(session: Session, settings: DaemonSettings, lock_fd: int) -> None:
     """Become a new node with the same settings. Nothing that the old one knew may survive.
 
     The session's lock stays held in the message, so that no other daemon prunes the session.
     """
     for name in os.listdir(session.spill):
         os.unlink(f"{session.spill}/{name}")
-    config["cluster"]["is_rejoining"] = True
+    assert settings["cluster"] is not None
+    settings["cluster"]["is_rejoining"] = True
     ours, theirs = control.socket_pair()
-    control.send(ours, ("config", session.path, config), [lock_fd])
+    control.send(ours, ("config", session.path, settings), [lock_fd])
     os.dup2(theirs.fileno(), control.CHILD_SOCKET_FD)
     os.set_inheritable(control.CHILD_SOCKET_FD, True)
     command = control.python_command(__name__)

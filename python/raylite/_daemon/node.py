@@ -1,7 +1,8 @@
-"""A node: the daemon's parts, wired together, run, and ended.
+"""A node: the daemon's parts, wired together, run, and ended. Only main.py imports this.
 
-The daemon never unpickles, imports no user code, and does no disk I/O on its loop. A local
-session is a cluster of one node, which is its own head and has no port.
+The daemon never unpickles, imports no user code, and does no disk I/O on its loop. A local session
+is a cluster of one node, which is its own head and has no port. The parts that a local session may
+never need are imported on first use, since a program waits for its daemon to start.
 """
 
 from __future__ import annotations
@@ -9,358 +10,551 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from raylite._base import cgroups, gpus, limits, machine
+from raylite._base import cgroups, machine
 from raylite._base.calls import call
-from raylite._base.memory import STORE_SHARE, MemoryGauge
+from raylite._base.memory import MemoryGauge
 from raylite._base.sessions import Session, prune_sessions
 from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._core.node.loop import Loop
 from raylite._core.node.outbox import Outbox
+from raylite._core.node.postmortem import admit_debugger
 from raylite._core.node.server import Server
-from raylite._core.node.syscalls import memfd_create
-from raylite._core.scheduler.records import Job, Member, Process
+from raylite._core.scheduler.records import Member, Process, Worker
+from raylite._core.serialization.encoder import encode_plain
 from raylite._core.store.store import Store
-from raylite._core.wire.channel import BOARD_BYTES, CHANNEL_BYTES, PROTOCOL_VERSION, Board, Channel
+from raylite._core.wire.channel import BOARD_BYTES, Board
+from raylite._core.wire.messages import Dispatcher, kinds_of
+from raylite._daemon.facts import describe_node
 from raylite._daemon.head.head import Head, restore_head
 from raylite._daemon.head.journal import Journal
+from raylite._daemon.head.metric_totals import Totals
+from raylite._daemon.lifetime import Lifetime
+from raylite._daemon.log import Log
 from raylite._daemon.member.agent import Agent
 from raylite._daemon.observe.event_history import EventHistory
+from raylite._daemon.observe.metrics_buffers import MetricsBuffers
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import own_holders
 from raylite._daemon.observe.stalls import Stalls
-from raylite._daemon.observe.state_queries import Inquiries
-from raylite._daemon.observe.telemetry import Telemetry
 from raylite._daemon.observe.traces import Traces
 from raylite._daemon.observe.unread_errors import UnreadErrors
 from raylite._daemon.pacing import Pacer, until_beat
-from raylite._daemon.requests import Requests
+from raylite._daemon.queries.fan_out import StateQueries
+from raylite._daemon.requests.actors import ActorRequests
+from raylite._daemon.requests.cluster import ClusterRequests
+from raylite._daemon.requests.tasks import TaskRequests
+from raylite._daemon.requests.telemetry import TelemetryRequests
+from raylite._daemon.requests.workers import WorkerRequests
+from raylite._daemon.session_files import SessionFiles
 from raylite._daemon.store.disk import Disk
 from raylite._daemon.store.errors import StoreErrors
-from raylite._daemon.store.transfers import Transfers
 from raylite._daemon.threads import Threads
-from raylite._daemon.workers.disconnect import disconnect_garbled
+from raylite._daemon.workers.dashboard_process import DashboardProcess
 from raylite._daemon.workers.drivers import Drivers
 from raylite._daemon.workers.erasure import Erasure
-from raylite._daemon.workers.exits import EXIT_GRACE_S
+from raylite._daemon.workers.exits import EXIT_GRACE_S, WorkerExits
 from raylite._daemon.workers.fork_servers import ForkServers
-from raylite._daemon.workers.links import Link
+from raylite._daemon.workers.forwarding import OutputForwarder
+from raylite._daemon.workers.links import Links, shared_memory
 from raylite._daemon.workers.memory_monitor import MemoryMonitor
 from raylite._daemon.workers.output import Output
-from raylite._daemon.workers.processes import Workers
-from raylite._protocol import control
-from raylite._protocol.constraints import NODE_ID_LABEL
+from raylite._daemon.workers.pool import Workers
+from raylite._daemon.workers.process import WorkerServices, name_node
+from raylite._protocol import control, messages, queries, requests
+from raylite._protocol.requests import Later
+from raylite._protocol.settings import ClusterSettings, DaemonSettings, NodeFile, NodeWelcome
+from raylite._protocol.specs import NodeFacts
 
 if TYPE_CHECKING:
-    from raylite._daemon.member.hand_over import HandOver
-    from raylite._daemon.member.membership import Membership
+    from raylite._daemon.links.hand_over import HandOver
+    from raylite._daemon.links.membership import Membership
+    from raylite._daemon.net.endpoint import Endpoint
+    from raylite._daemon.workers.setups import Setups
 
 _LINEAGE_BYTES = 256 << 20
 _HISTORY_SIZE = 50_000
 _BYTES_PER_REMEMBERED_TASK = 32 << 10  # Of the machine's memory; a task takes about 100.
 _LAST_TURN_S = 0.01  # In which a client that asked for the node's drain gets its answer.
-_SMALLEST_STORE_BYTES = 16 << 20
+_LAST_REPORT_S = 0.1  # In which a head that must stop tells the drivers why.
 _HOUSEKEEPING_S = 0.5
 _TRIM_AFTER_S = 5.0
 _STOP_S = 3 * EXIT_GRACE_S  # Longer than any worker may take, unless the kernel cannot end it.
 
 
 class Node:
-    def __init__(self, session: Session, config: dict[str, Any], starter: socket.socket) -> None:
-        """`starter` leads to the process that started the daemon, its first client."""
-        self.session = session
-        self.config = config
-        self.node_id = os.urandom(28).hex()
-        self.is_stopping = self.must_rejoin = False
-        self.loop = Loop()
-        self.output = Output(self, Threads(self.loop, 1))
-        self.threads = Threads(self.loop, 2)
-        self.workers = Workers(self)
-        self.fork_servers = ForkServers(self)
-        self.unread_errors = UnreadErrors(self)
-        self._hand_over: HandOver | None = None
+    def __init__(
+        self, session: Session, settings: DaemonSettings, starter: socket.socket, lock_fd: int
+    ) -> None:
+        """`starter` leads to the process that started the daemon, which is its first client."""
+        self.must_rejoin = False
+        self._session = session
+        self._settings = settings
         self._starter: socket.socket | None = starter
         self._key = max(int.from_bytes(os.urandom(4), "little"), HEAD_KEY + 1)
+        self._endpoint: Endpoint | None = None
+        self._membership: Membership | None = None
+        self._hand_over: HandOver | None = None
+        self._head: Head | None = None
+        self._allocation_count, self._last_allocated_at = 0, 0.0
 
-        self.membership: Membership | None = None
-        self.role = "head" if config["cluster"] is None else config["cluster"]["role"]
-        if self.role != "driver" and not config["local_mode"]:
-            self.fork_servers.prepare(config["uses_numpy"])
-        if config["cluster"] is not None:
-            from raylite._daemon.member import membership
-
-            self.membership = membership.Membership(self, self._key, config["cluster"])
-        self.ip: str = config["ip"] if self.membership is None else self.membership.ip
+        self.loop = loop = Loop()
+        self._log = Log(loop, session.daemon_log)
+        self._threads = Threads(loop, 2)
+        self.lifetime = Lifetime(loop, self._log, self._wind_down)
+        self._fork_servers = ForkServers(loop, session.daemon_log)
+        cluster = settings["cluster"]
+        self._role = "head" if cluster is None else cluster["role"]
+        if self._role != "driver" and not settings["local_mode"]:
+            self._fork_servers.prepare(settings["uses_numpy"])  # It starts while the rest is made.
+        journal = Journal() if cluster is None else self._open_endpoint(cluster)
 
         gauge = MemoryGauge()
-        self._make_core(_resources(config, gauge, self.ip, self.role == "head"))
-        history_size = config["task_history"]
-        if history_size is None:
-            history_size = min(_HISTORY_SIZE, gauge.limit_bytes() // _BYTES_PER_REMEMBERED_TASK)
-        self.scheduler.tasks.history.reserve(history_size)
-        self.history = EventHistory(self, history_size // 4)
-        self.reports = Reports(self)
-        self.traces = Traces(self)
-        self.inquiries = Inquiries(self)
-        self.stack_listeners: set[Callable[[Process, Any], None]] = set()
-        self.telemetry = Telemetry(self)
-        self.erasure = Erasure(self)
-        self.drivers = Drivers(self)
-        self.memory = MemoryMonitor(self, gauge, config["memory_threshold"])
-        self._stalls = Stalls(self)
-        self._allocation_count = 0
-        self._last_allocated_at = 0.0
-
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            self.loop.on_signal(number, partial(self.stop, f"it got {number.name}"))
-        self.loop.on_signal(signal.SIGCHLD, self.fork_servers.reap)
-        self.loop.later(0, self.fork_servers.reap)
-        self.loop.later(_HOUSEKEEPING_S, self._keep_house)
-        longest_tick_s = _HOUSEKEEPING_S if self.head is None else self.head.longest_tick_s
-        Pacer(self.loop, self.server, self._tick, longest_tick_s)
-        self.threads.run(partial(prune_sessions, os.path.dirname(session.path)))
-        if self.membership is None:
-            self.agent.head_found(self._key)
-        else:
-            self.membership.start(self._fail_to_join)
-
-    def _make_core(self, resources: dict[str, float]) -> None:
-        store_bytes = int(resources["object_store_memory"])
-        self._arena_fd = _shared_memory("raylite-store", store_bytes)
-        self._board_fd = _shared_memory("raylite-board", BOARD_BYTES)
-        self._doorbell_fd = call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        spill = self.session.spill
-        self.disk = Disk(self.loop, self.threads, self._arena_fd, spill, self.report_failure)
-        self.store = Store(store_bytes, self.disk)
-        self.store_errors = StoreErrors(self)
-        # The store is never mapped whole. Small values and lineage are in the daemon's own heap.
-        heap_bytes = machine.address_space_bytes() // 8
-        inline_bytes = min(store_bytes // 4, heap_bytes)
-        self.outbox = Outbox(self.workers, self.store, inline_bytes, self.unread_errors.report)
-        self.transfers = Transfers(self)
-        facts = {
-            "node_id": self.node_id,
-            "role": self.role,
-            "name": self.config["name"],
-            "hostname": socket.gethostname(),
-            "ip": self.ip,
-            "port": 0 if self.membership is None else self.membership.port,
-            "labels": {
-                machine.ARCH_LABEL: machine.architecture(),
-                **self.config["labels"],
-                NODE_ID_LABEL: self.node_id,
-            },
-            "resources": resources,
-            "started_at": time.time(),
-            "is_onlooker": "is_onlooker" in (self.config["cluster"] or ()),
-        }
-        lineage_bytes = min(max(_LINEAGE_BYTES, store_bytes // 2), heap_bytes)
-        self.agent = Agent(self._key, facts, lineage_bytes, self.outbox, self.transfers, self)
-        self.agent.bus.handlers.update(self.transfers.handlers())
-        self.agent.bus.handlers["prepare_runtime_env"] = self.workers.prepare
-        self.scheduler = self.agent.scheduler
-        self.head: Head | None = None
-        if self.membership is None:
-            self.head = Head(self.agent, Journal(), float("inf"))
-        elif self.role == "head":
-            timeout_s = self.config["cluster"]["node_timeout_s"]
-            self.head = restore_head(self.agent, self.membership.journal, timeout_s)
-        quota = cgroups.cpu_quota()
-        self._has_spare_cpu = quota is None or quota >= len(os.sched_getaffinity(0))
-        self.server = Server(
-            self.loop,
-            Board(self._board_fd, self._doorbell_fd),
-            self.outbox,
-            self.agent.cluster,
-            self._arena_fd,
-            self._has_spare_cpu,
-            Requests(self),
-            self.store_errors,
-            partial(disconnect_garbled, self),
+        ip, port = settings["ip"] or "", 0
+        if self._endpoint is not None:
+            ip, port = self._endpoint.ip, self._endpoint.port
+        self._make_core(describe_node(settings, gauge, ip, port), journal)
+        self._make_observers(gauge)
+        self._make_clients(gauge)
+        self._serve_requests()
+        if cluster is not None:
+            self._make_membership(cluster)
+        self.files = SessionFiles(
+            loop,
+            self._threads,
+            session,
+            settings,
+            self._reports,
+            self.lifetime,
+            lock_fd,
+            self._reopen,
         )
-
-    def link(self, process: Process, sock: socket.socket) -> Link:
-        """Give a process a channel. It learns of that through `welcome`."""
-        fds = [_shared_memory("raylite-channel", CHANNEL_BYTES)]
-        try:
-            fds.append(call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-            peer = self.server.connect(process, Channel(fds[0], True), fds[1])
-        except OSError:
-            control.close_all(fds)
-            raise
-        return Link(self, peer, sock, *fds)
-
-    def welcome(self, link: Link, layout: dict[str, Any] | None = None) -> None:
-        facts = {
-            "protocol": PROTOCOL_VERSION,
-            "python": "{}.{}".format(*sys.version_info),
-            "pid": os.getpid(),
-            "session": self.session.path,
-            "node_id": self.node_id,
-            "key": self._key,
-            "ip": self.ip,
-            "address": None if self.membership is None else self.membership.head_name,
-            "dashboard_url": self.telemetry.dashboard_url,
-            "store_bytes": self.store.capacity_bytes,
-            "may_spin": self._has_spare_cpu,  # At full length.
-            "number": link.peer.process.number,
-            "slot": link.peer.slot,
-            "layout": layout,  # Of a worker's runtime_env.
-        }
-        link.welcome(facts, self._board_fd, self._doorbell_fd, self._arena_fd)
-
-    def report(self, job: Job | None, text: str, kind: str = "notice") -> None:
-        self.history.problems.append(self.history.problem(kind, job, text))
-        self.reports.report(job, text)
-
-    def report_failure(self, action: str, error: Exception) -> None:
-        self.reports.report_failure(action, error)
-
-    # The agent's surroundings.
-
-    def send(self, key: int, messages: list[tuple[Any, ...]]) -> None:
-        if self.membership is not None:
-            self.membership.network.send(key, messages)
-
-    def joined(self) -> None:
-        self.erasure.catch_up()
-        starter, self._starter = self._starter, None
-        if starter is not None:
-            if self.membership is not None and self.role != "driver":
-                self.membership.record(self.node_id)
-            self.drivers.admit(starter, owns_node=not self.config["is_standalone"])
-
-    def member_died(self, member: Member) -> None:
-        if self.membership is not None:
-            self.membership.network.drop(member.key)
-        self.transfers.member_died(member)
-        self.reports.forget(member)
-        self.inquiries.member_died(member)
-        self.history.member_died(member)
-        is_news = member.facts and member.facts["role"] != "driver" and self._starter is None
-        if is_news and member.successor is None:
-            self.report(None, f"The {member} is dead: {member.reason}.", "node")
-
-    def left(self, reason: str, was_drained: bool) -> None:
-        self.must_rejoin |= self.role == "node" and not (was_drained or self.is_stopping)
-        if was_drained:
-            self.agent.drain.finish()
-            self.stop(reason, _LAST_TURN_S)
-        else:
-            self.stop(f"the head has declared it dead: {reason}")
-
-    def has_drivers(self) -> bool:
-        return bool(self.drivers.programs())
-
-    # Its end.
-
-    def owner_gone(self) -> None:
-        """The driver that started this node has gone. Others may still hold what it made."""
-        if self.role == "driver":
-            from raylite._daemon.member.hand_over import HandOver
-
-            self._hand_over = HandOver(self)
-        else:
-            self.stop("its driver has gone")
-
-    def stop(self, reason: str, delay_s: float = 0) -> None:
-        if not self.is_stopping:
-            self.is_stopping = True
-            self.output.log(f"Stopping, because {reason}.")
-            self.loop.later(delay_s, partial(self._wind_down, reason))
-
-    def _fail_to_join(self, problem: str) -> None:
-        if self._starter is not None:
-            with suppress(OSError):
-                control.send(self._starter, ("refused", problem))
-        self.stop(f"it could not join. {problem}")
-
-    def _wind_down(self, reason: str) -> None:
-        if self._hand_over is not None:
-            self._hand_over.publish_stake()
-        self.reports.tell_owner("stopping", reason)
-        self.telemetry.hand_over()
-        # The links close first. To other nodes, all that runs here is lost with the node, and so
-        # is retried or restarted; what the end of its workers would tell them is not true.
-        if self.membership is not None:
-            if self.head is None:
-                self.agent.ask_head(None, "leave", f"it was stopped, because {reason}", 0, True)
-                self.agent.bus.flush()
-            else:
-                self.head.close()
-            self.membership.close()
-        self.drivers.close()
-        self.loop.later(_STOP_S, self.loop.stop)
-        self.workers.end_all(self.loop.stop)
-
-    def _tick(self, elapsed_s: float) -> bool:
-        self.agent.tick()
-        if self.head is not None:
-            self.head.tick(elapsed_s)
-        return self.agent.me.is_draining or (self.head is not None and self.head.is_pressed())
+        self._start()
 
     def run(self) -> None:
         try:
-            self.loop.run(self.server)
+            self.loop.run(self._server)
         finally:
-            self.workers.kill_all()
-            if self.workers.setups is not None:
-                self.workers.setups.close()
-            self.telemetry.close()
-            self.fork_servers.close()
-            self.output.finish()
+            self._workers.close()
+            self._dashboard.close()
+            self._fork_servers.close()
+            self._log.finish()
+
+    # Making the parts. A lambda stands for a part that is made later than the one that calls it.
+
+    def _open_endpoint(self, cluster: ClusterSettings) -> Journal:
+        """Open the port. Then reach the head, or on the head load the journal. This blocks."""
+        from raylite._daemon.head import startup
+        from raylite._daemon.net.endpoint import Endpoint
+
+        endpoint = self._endpoint = Endpoint(self._key, self._settings["ip"], cluster)
+        if self._role != "head":
+            return Journal()
+        assert cluster["state_folder"] is not None
+        journal = startup.open_journal(
+            cluster["state_folder"],
+            cluster["redis"],
+            f"head-{endpoint.port}" if cluster["redis"] else "head",
+            self._threads.call_on_loop,
+            self._report_everywhere,
+            self._give_way,
+            partial(startup.refuse_second_head, endpoint, bool(self._settings["ip"])),
+        )
+        endpoint.cluster_id = startup.cluster_id_of(journal)
+        return journal
+
+    def _make_core(self, facts: NodeFacts, journal: Journal) -> None:
+        store_bytes = int(facts["resources"]["object_store_memory"])
+        arena_fd = shared_memory("raylite-store", store_bytes)
+        board_fd = shared_memory("raylite-board", BOARD_BYTES)
+        doorbell_fd = call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._shared_fds = board_fd, doorbell_fd, arena_fd
+        self._disk = Disk(
+            self.loop,
+            self._threads,
+            arena_fd,
+            self._session.spill,
+            lambda action, error: self._reports.failure(action, error),
+        )
+        self.store = Store(store_bytes, self._disk)
+        # The store is never mapped whole. Small values and lineage are in the daemon's own heap.
+        heap_bytes = machine.address_space_bytes() // 8
+        self._outbox = Outbox(self.store, min(store_bytes // 4, heap_bytes))
+        lineage_bytes = min(max(_LINEAGE_BYTES, store_bytes // 2), heap_bytes)
+        self._agent = agent = Agent(self._key, facts, lineage_bytes, self._outbox)
+        self.scheduler = agent.cluster.scheduler
+        self._store_errors = StoreErrors(self.store, self.scheduler, agent.jobs)
+        quota = cgroups.cpu_quota()
+        self._has_spare_cpu = quota is None or quota >= len(os.sched_getaffinity(0))
+        self._requests: Dispatcher[Process] = Dispatcher()
+        self._server = Server(
+            self.loop,
+            Board(board_fd, doorbell_fd),
+            self._outbox,
+            agent.cluster,
+            arena_fd,
+            self._has_spare_cpu,
+            self._requests,
+            self._store_errors,
+            self._disconnect_garbled,
+        )
+        if self._role == "head":
+            cluster = self._settings["cluster"]
+            timeout_s = float("inf") if cluster is None else cluster["node_timeout_s"]
+            self._head = restore_head(agent, journal, timeout_s)
+
+    def _make_observers(self, gauge: MemoryGauge) -> None:
+        loop, agent, bus = self.loop, self._agent, self._agent.bus
+        size = self._settings["task_history"]
+        if size is None:
+            size = min(_HISTORY_SIZE, gauge.limit_bytes() // _BYTES_PER_REMEMBERED_TASK)
+        self.scheduler.tasks.history.reserve(size)
+        self._history = EventHistory(bus, agent.head, self.scheduler.tasks.history, size // 4)
+        self._reports = Reports(self._log, self._outbox, bus, agent.head, agent.jobs, self._history)
+        self._unread_errors = UnreadErrors(loop, agent.jobs, self._reports)
+        self._outbox.on_unread_error = self._unread_errors.report
+        self._traces = Traces(loop, agent.cluster, agent.head)
+        self._stalls = Stalls(agent.cluster, self._traces, self._history, self._reports)
+        self._metrics = MetricsBuffers(loop, agent.head, self._is_cut_off)
+        self._metric_totals = None
+        if self._head is not None:
+            self._metric_totals = Totals(partial(self._reports.problem, None))
+            bus.on(messages.MetricsChanged, self._metric_totals.add)
+        self._queries = StateQueries(loop, bus, self._log, self._serve_queries)
+
+    def _make_clients(self, gauge: MemoryGauge) -> None:
+        loop, session, agent, reports = self.loop, self._session, self._agent, self._reports
+        me, endpoint, cluster = agent.bus.me, self._endpoint, self._settings["cluster"]
+        welcome: NodeWelcome = {
+            "pid": os.getpid(),
+            "session": session.path,
+            "node_id": me.facts["node_id"],
+            "key": me.key,
+            "ip": me.facts["ip"],
+            "address": None if endpoint is None else endpoint.head_name,
+            "dashboard_url": "",
+            "store_bytes": self.store.capacity_bytes,
+            "has_spare_cpu": self._has_spare_cpu,
+        }
+        self._links = links = Links(
+            loop,
+            self._server,
+            welcome,
+            self._shared_fds,
+            self._disconnect_garbled,
+            reports.open_shutdown_log,
+        )
+        links.on_closed.append(self._metrics.close)
+        self._forwarder = forwarder = OutputForwarder(
+            loop, self._outbox, agent.bus, agent.jobs, reports
+        )
+        self._output = Output(loop, self._log, session.logs, forwarder)
+        forwarder.on_flush.append(
+            lambda job: self._unread_errors.end_period(job.settings["job_id"])
+        )
+        self._memory = MemoryMonitor(
+            loop,
+            self._threads,
+            session,
+            self.scheduler,
+            self.store,
+            agent.jobs,
+            reports,
+            gauge,
+            self._settings["memory_threshold"],
+        )
+        cluster_id = None if endpoint is None else endpoint.cluster_id
+        self._erasure = Erasure(
+            loop, self._log, session, agent.cluster, agent.head, self._history, reports, cluster_id
+        )
+        exits = WorkerExits(loop, agent.cluster, self._outbox, reports, self.lifetime)
+        services = WorkerServices(
+            loop,
+            self.scheduler,
+            self._outbox,
+            me,
+            links,
+            self._fork_servers,
+            self._output,
+            exits,
+            self._memory,
+            reports,
+            self.lifetime,
+        )
+        self._workers = workers = Workers(services, self._history, self._erasure, self._make_setups)
+        self._outbox.workers = workers
+        agent.bus.on(
+            messages.PrepareRuntimeEnv,
+            lambda _, job: workers.prepare_runtime_env(agent.jobs.get(job)),
+        )
+        self._drivers = Drivers(
+            loop,
+            session,
+            links,
+            agent,
+            self._history,
+            forwarder,
+            reports,
+            self.lifetime,
+            self._owner_gone,
+        )
+        token = None if cluster is None else cluster["token"]
+        self._dashboard = DashboardProcess(loop, links, self._fork_servers, reports, token)
+
+    def _make_setups(self) -> Setups:
+        from raylite._daemon.workers.setups import Setups
+
+        where = name_node(self._agent.bus.me.facts)
+        return Setups(
+            self.loop, self._session, self._agent.head, self._reports, self._erasure, where
+        )
+
+    def _make_membership(self, settings: ClusterSettings) -> None:
+        from raylite._daemon.links.membership import Membership
+        from raylite._daemon.links.peers import Peers
+        from raylite._daemon.links.transfers import Transfers
+
+        assert self._endpoint is not None
+        loop, threads, agent, reports = self.loop, self._threads, self._agent, self._reports
+        peers = Peers(
+            loop, threads, self._endpoint, agent.bus, reports, self._server.heard_from_node
+        )
+        transfers = Transfers(
+            loop, threads, peers, agent.cluster, self.store, self._disk, self._store_errors, reports
+        )
+        self._membership = Membership(
+            loop, threads, peers, transfers, agent, self._head, reports, self.lifetime, settings
+        )
+
+    def _serve_requests(self) -> None:
+        agent, dispatcher, links = self._agent, self._requests, self._links
+        TaskRequests(agent.cluster, self._fork_servers, self._traces).serve(dispatcher)
+        ActorRequests(agent.cluster, agent.head).serve(dispatcher)
+        WorkerRequests(self.scheduler, self._workers).serve(dispatcher)
+        ClusterRequests(self.loop, agent, self.store).serve(dispatcher)
+        TelemetryRequests(links, self._history, self._metrics).serve(dispatcher)
+        for part in (self._drivers, self._dashboard, self._queries):
+            part.serve(dispatcher)
+        dispatcher.on(requests.KeepPins, lambda process: links.by_process[process].keep_pins())
+        dispatcher.on(requests.ExpectDebugger, self._expect_debugger)
+        dispatcher.on(requests.CountRecords, self._count_records)
+        assert kinds_of(requests.DaemonRequest).keys() <= dispatcher.kinds.keys()
+
+    def _serve_queries(self, dispatcher: Dispatcher[Member]) -> None:
+        """This runs when the first state query comes."""
+        from raylite._daemon.queries import (
+            actors,
+            checkup,
+            logs,
+            metrics,
+            objects,
+            problems,
+            processes,
+            stacks,
+            stats,
+            tasks,
+            timeline,
+        )
+
+        loop, threads, agent, history = self.loop, self._threads, self._agent, self._history
+        cluster, sliced, store = agent.cluster, self._queries.in_slices, self.store
+        on, journal = dispatcher.on, None if self._head is None else self._head.journal
+        on(queries.ListTasks, lambda _, query: sliced(tasks.search(cluster, history, query)))
+        on(queries.CountTasks, lambda _: tasks.count_states(self.scheduler))
+        on(queries.ListActors, lambda _, detail: sliced(actors.collect(cluster, history, detail)))
+        on(
+            queries.ListObjects,
+            lambda _, query: sliced(objects.largest(cluster, agent.jobs, query)),
+        )
+        on(queries.SumObjects, lambda _: sliced(objects.add_up(self.scheduler)))
+        on(queries.GetTimeline, lambda _, limit: sliced(timeline.collect(cluster, history, limit)))
+        on(queries.GetStats, lambda _: stats.measure(cluster, store, self._memory.gauge))
+        on(queries.EraseJob, lambda _, job: self._erasure.erase(job))
+        peers = None if self._membership is None else self._membership.peers
+        for part in (
+            checkup.Checkup(loop, threads, agent.bus, peers, self._session.spill),
+            logs.LogQueries(cluster, self._log, threads, self._session.logs),
+            metrics.MetricQueries(self._metrics, agent.head, self._metric_totals),
+            problems.Problems(loop, cluster, history, store, self._memory, journal),
+            processes.ProcessQueries(agent, history, threads),
+            stacks.Stacks(threads, self._outbox, agent, history, self._queries.stack_listeners),
+        ):
+            part.serve(dispatcher)
+
+    def _start(self) -> None:
+        loop, agent, head = self.loop, self._agent, self._head
+        agent.on_registered += self._erasure.catch_up, self._admit_starter
+        agent.on_member_died += self._forwarder.forget, self._queries.member_died
+        agent.on_member_died += self._history.member_died, self._report_death
+        agent.on_left = self._left
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.on_signal(number, partial(self.lifetime.stop, f"it got {number.name}"))
+        loop.on_signal(signal.SIGCHLD, self._fork_servers.reap)
+        loop.later(0, self._fork_servers.reap)
+        loop.later(_HOUSEKEEPING_S, self._keep_house)
+        Pacer(
+            loop, self._server, self._tick, _HOUSEKEEPING_S if head is None else head.longest_tick_s
+        )
+        self._threads.run(partial(prune_sessions, os.path.dirname(self._session.path)))
+        if self._membership is None:
+            agent.head_found(self._key)
+        else:
+            self._membership.join(self._fail_to_join)
+
+    # Events that concern several parts.
+
+    def _tick(self, elapsed_s: float) -> bool:
+        self._agent.tick()
+        if self._head is not None:
+            self._head.tick(elapsed_s)
+        return self._agent.bus.me.is_draining or (
+            self._head is not None and self._head.is_pressed()
+        )
 
     def _keep_house(self) -> None:
-        now = time.monotonic()
-        self.reports.tell_owner("alive")
+        now, me = time.monotonic(), self._agent.bus.me
+        self._reports.tell_owner("alive")
         self._stalls.check(now)
-        self.history.retire_stalls(now)
-        if self.membership is not None:
-            self.agent.me.holders = [tuple(holder) for holder in own_holders(self.agent)]
-            self.agent.me.store_bytes = self.store.used_bytes
-        self.output.flush_stale_lines()
-        self.fork_servers.retire_unused()
-        if self.workers.setups is not None:
-            self.workers.setups.keep_house(now)
+        self._history.retire_stalls(now)
+        if self._membership is not None:
+            me.holders = [tuple(holder) for holder in own_holders(self._agent.cluster)]
+            me.store_bytes = self.store.used_bytes
+        self._output.flush_stale_lines()
+        self._fork_servers.retire_unused()
+        if self._workers.setups is not None:
+            self._workers.setups.keep_house(now)
         if self._allocation_count != self.store.allocation_count:
             self._allocation_count, self._last_allocated_at = self.store.allocation_count, now
         elif now - self._last_allocated_at > _TRIM_AFTER_S:
             self.store.trim()
         self.loop.later(until_beat(_HOUSEKEEPING_S), self._keep_house)
 
+    def _admit_starter(self) -> None:
+        starter, self._starter = self._starter, None
+        if starter is not None:
+            self._write_node_file()
+            self._drivers.admit(starter, owns_node=not self._settings["is_standalone"])
 
-def _resources(
-    config: dict[str, Any], gauge: MemoryGauge, ip: str, is_head: bool
-) -> dict[str, float]:
-    def given_or(name: str, detect: Callable[[], int]) -> float:
-        return float(detect() if config[name] is None else config[name])
+    def _write_node_file(self) -> None:
+        if (endpoint := self._endpoint) is None or endpoint.role == "driver":
+            return
+        record: NodeFile = {
+            "pid": os.getpid(),
+            "node_id": self._agent.bus.me.facts["node_id"],
+            "role": endpoint.role,
+            "head": endpoint.head_address,
+            "ip": endpoint.ip,
+            "port": endpoint.port,
+        }
+        path = f"{self._session.path}/node"
+        with open(f"{path}.new", "wb") as file:
+            file.write(encode_plain(record))
+        os.replace(f"{path}.new", path)
 
-    available = gauge.available_bytes()
-    share = limits.fit_file_size(int(available * STORE_SHARE))
-    store_bytes = given_or("store_bytes", lambda: max(share, _SMALLEST_STORE_BYTES))
-    return {
-        "CPU": given_or("cpu_count", cgroups.default_cpu_count),
-        "GPU": given_or("gpu_count", gpus.detect_gpu_count),
-        "memory": given_or("memory_bytes", lambda: max(available - int(store_bytes), 0)),
-        "object_store_memory": store_bytes,
-        f"node:{ip}": 1.0,
-        "node:__internal_head__": float(is_head),
-        **config["resources"],
-    }
+    def _reopen(self, missing: list[str]) -> None:
+        """These files were removed from the session's folder."""
+        self._memory.record_kernel_kills()
+        if self._session.socket_path in missing:
+            self._drivers.listen_anew()
+        if self._agent.head.is_registered:
+            self._write_node_file()
 
+    def _report_death(self, member: Member) -> None:
+        is_news = member.facts and member.facts["role"] != "driver" and self._starter is None
+        if is_news and member.successor is None:
+            self._reports.problem(None, f"The {member} is dead: {member.reason}.", "node")
 
-def _shared_memory(name: str, size: int) -> int:
-    """Return a sparse file in memory. It does not count against /dev/shm."""
-    fd = memfd_create(name)
-    try:
-        call(os.ftruncate, fd, size)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+    def _report_everywhere(self, text: str) -> None:
+        assert self._head is not None
+        self._log.write(text)
+        self._head.report(text)
+
+    def _is_cut_off(self) -> bool:
+        """Whether this node has a remote head, and no connection to it now."""
+        head, membership = self._agent.head.head, self._membership
+        if membership is None or head is None or self._head is not None:
+            return False
+        return not membership.peers.network.is_connected(head.key)
+
+    def _disconnect_garbled(self, process: Process, problem: str) -> None:
+        """End a client that has sent what no raylite sends, so that other jobs can go on."""
+        what = "worker" if isinstance(process, Worker) else "job of the driver"
+        report = (
+            f"Ending the {what} with pid {process.pid}, whose messages to the daemon are garbled. "
+            f"{problem} Native code in it may have written over raylite's memory, or its raylite "
+            "differs from the node's."
+        )
+        if isinstance(process, Worker):
+            self._workers.disconnect(process, report)
+        else:
+            self._drivers.disconnect(process, report)
+
+    def _expect_debugger(self, asker: Process) -> Later[str | None] | None:
+        admit_debugger(asker.pid)
+        if self._membership is None:
+            return None
+        return partial(self._membership.debugger_guard.expect, asker.pid)
+
+    def _count_records(self, _: Process) -> dict[str, int]:
+        from raylite._daemon.queries.stats import count_records
+
+        sent_bytes = 0 if self._membership is None else self._membership.transfers.sent_bytes
+        return {**count_records(self._agent, self.store), "sent_bytes": sent_bytes}
+
+    # The node's end.
+
+    def _left(self, reason: str, was_drained: bool) -> None:
+        self.must_rejoin |= self._role == "node" and not (was_drained or self.lifetime.is_stopping)
+        if was_drained:
+            self.lifetime.stop(reason, _LAST_TURN_S)
+        else:
+            self.lifetime.stop(f"the head has declared it dead: {reason}")
+
+    def _owner_gone(self) -> None:
+        """The driver that started this node has gone. Other nodes may still need what it made."""
+        if self._role != "driver":
+            self.lifetime.stop("its driver has gone")
+            return
+        from raylite._daemon.links.hand_over import HandOver
+
+        assert self._membership is not None and self._membership.head_link is not None
+        head_link = self._membership.head_link
+        self._hand_over = HandOver(self.loop, self._agent, head_link, self._reports, self.lifetime)
+
+    def _give_way(self, reason: str) -> None:
+        """Another head has taken over the journal."""
+        self._report_everywhere(
+            f"The head at {self._links.node['address']} stops, because {reason}."
+        )
+        self.lifetime.stop(reason, _LAST_REPORT_S)
+
+    def _fail_to_join(self, problem: str) -> None:
+        if self._starter is not None:
+            with suppress(OSError):
+                control.send(self._starter, ("refused", problem))
+        self.lifetime.stop(f"it could not join. {problem}")
+
+    def _wind_down(self, reason: str) -> None:
+        if self._hand_over is not None:
+            self._hand_over.publish_stake()
+        self._reports.tell_owner("stopping", reason)
+        self._metrics.send_at_once()
+        self._dashboard.stop()
+        # The links close first. To other nodes, all that runs here is lost with the node, and so
+        # is retried or restarted; what the end of its workers would tell them is not true.
+        if self._membership is not None:
+            if self._head is None:
+                self._agent.head.ask(messages.Leave(f"it was stopped, because {reason}", 0, True))
+                self._agent.bus.flush()
+                self._membership.close()
+            else:
+                self._head.close()
+                self._membership.close()
+                self._head.journal.close()
+        self._drivers.close()
+        self.loop.later(_STOP_S, self.loop.stop)
+        self._workers.end_all(self.loop.stop)

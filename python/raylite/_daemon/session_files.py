@@ -13,58 +13,76 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from raylite._base.sessions import Session
+from raylite._core.node.loop import Loop
+from raylite._daemon.lifetime import Lifetime
+from raylite._daemon.observe.reports import Reports
 from raylite._daemon.pacing import until_beat
-
-if TYPE_CHECKING:
-    from raylite._daemon.node import Node
+from raylite._daemon.threads import Threads
+from raylite._protocol.settings import DaemonSettings
 
 _CHECK_S = 5.0
 _RENEW_S = 6 * 3600
 
 
-class Keeper:
-    def __init__(self, node: Node, lock_fd: int) -> None:
-        """`lock_fd` is the session's lock, which this takes over."""
-        self._node = node
-        self._session = session = node.session
+class SessionFiles:
+    def __init__(
+        self,
+        loop: Loop,
+        threads: Threads,
+        session: Session,
+        settings: DaemonSettings,
+        reports: Reports,
+        lifetime: Lifetime,
+        lock_fd: int,
+        reopen: Callable[[list[str]], None],
+    ) -> None:
+        """This takes over the session's lock. `reopen` gets the paths that were found missing."""
+        self._loop = loop
+        self._threads = threads
+        self._session = session
+        self._reports = reports
+        self._lifetime = lifetime
+        self._reopen_others = reopen
         self.lock_fd = lock_fd
         self._root = os.path.dirname(session.path)
         self._spill = os.path.realpath(session.spill)
         self._is_spill_elsewhere = os.path.islink(session.spill)
-        self._cluster = node.config["cluster"] or {}
+        cluster = settings["cluster"]
+        self._state_folder = cluster["state_folder"] if cluster else None
+        self._token_file = cluster["token_file"] if cluster else None
         self._folders = {  # Parents come first.
             folder: (os.lstat(folder), os.stat(folder))
             for folder in (*_down_to(session.logs), *_down_to(self._spill))
         }
         # A lock covers all that is below it, except on the very folder that a cleaner is given.
-        guarded = [self._root, session.path, self._cluster.get("state_folder")]
+        guarded = [self._root, session.path, self._state_folder]
         guarded += [self._spill] * self._is_spill_elsewhere
         self._folder_locks: dict[str, int | None] = dict.fromkeys(filter(None, guarded))
         self._needed = [session.lock_path, session.socket_path, session.logs, session.spill]
         self._contents: dict[str, bytes] = {}
-        if node.config["is_standalone"]:
+        if settings["is_standalone"]:
             with open(session.standalone_mark, "rb") as mark:
                 self._contents[session.standalone_mark] = mark.read()
             self._needed.append(session.standalone_mark)
-        if os.path.dirname(self._cluster.get("token_file") or "") == self._root:
-            self._contents[self._cluster["token_file"]] = self._cluster["token"] + b"\n"
+        if cluster and self._token_file and os.path.dirname(self._token_file) == self._root:
+            self._contents[self._token_file] = cluster["token"] + b"\n"
         self._has_failed = False
         self._lock_folders()
         self._wait()
 
     def _wait(self) -> None:
-        self._node.loop.later(
-            until_beat(_CHECK_S), lambda: self._node.threads.run(self._check, self._checked)
+        self._loop.later(
+            until_beat(_CHECK_S), lambda: self._threads.run(self._check, self._checked)
         )
 
     def _check(self) -> list[str]:
         """On a helper thread. Return what was missing."""
         missing = [path for path in self._needed if _is_missing(path)]
-        if self._node.is_stopping:
+        if self._lifetime.is_stopping:
             return []
         if missing:
             self._restore_files()
@@ -74,7 +92,7 @@ class Keeper:
         return missing
 
     def _checked(self, missing: list[str] | None, error: Exception | None) -> None:
-        if self._node.is_stopping:
+        if self._lifetime.is_stopping:
             return
         if missing:
             try:
@@ -82,7 +100,7 @@ class Keeper:
             except OSError as failure:
                 error = failure
         if error is not None and not self._has_failed:
-            self._node.report_failure("put back the files that were removed", error)
+            self._reports.failure("put back the files that were removed", error)
         self._has_failed = error is not None
         self._wait()
 
@@ -101,8 +119,8 @@ class Keeper:
 
         now = time.time()
         files = [f"{self._root}/session_latest", f"{self._root}/dashboard_token"]
-        files += filter(None, [self._cluster.get("token_file")])
-        if journal := self._cluster.get("state_folder"):
+        files += filter(None, [self._token_file])
+        if journal := self._state_folder:
             files += glob.glob(f"{glob.escape(journal)}/journal.*")
         trees = [self._session.path, *[self._spill] * self._is_spill_elsewhere]
         trees += glob.glob(f"{glob.escape(self._root)}/job-files-*")
@@ -128,17 +146,13 @@ class Keeper:
 
     def _reopen(self, missing: list[str]) -> None:
         """The lock comes last, since others take it to mean that the node can be reached."""
-        node, session = self._node, self._session
-        node.memory.record_kernel_kills()
-        if session.socket_path in missing:
-            node.drivers.listen_anew()
-        if node.membership is not None and node.role != "driver" and node.agent.is_registered:
-            node.membership.record(node.node_id)
+        session = self._session
+        self._reopen_others(missing)
         if session.lock_path in missing:
             os.close(os.open(session.lock_path, os.O_WRONLY | os.O_CREAT, 0o600))
             old_fd, self.lock_fd = self.lock_fd, session.lock()
             os.close(old_fd)
-        node.report(
+        self._reports.problem(
             None,
             f"Files were removed from {session.path} while its node ran. The node has put back "
             "what it needs, but not its earlier logs and spilled objects. Keep that folder from "

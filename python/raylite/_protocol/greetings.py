@@ -1,28 +1,71 @@
-"""What the hello and the answer of a handshake between nodes must hold. More is allowed."""
+"""The hello and the reply that end a handshake, once both sides have proved the token."""
 
-from __future__ import annotations
+from typing import Annotated, Any, Literal
 
-from typing import Any
+from raylite._core.wire.messages import Message, Request, one_of
+from raylite._protocol.specs import Address, Count, NodeKey, ObjectId
 
-from raylite._protocol.handshake import Message
-
-
-def is_answer(answer: Message) -> bool:
-    return _fits(answer.get("key"), 32) and type(answer.get("cluster")) is str
-
-
-def is_hello(hello: Message) -> bool:
-    if not (is_answer(hello) and _fits(hello.get("target"), 32)):
-        return False
-    match hello:
-        case {"purpose": "fetch", "object": bytes(binary), "start": start}:
-            return len(binary) == 16 and _fits(start, 63)
-        case {"purpose": "check", "own_address": (str(), port)}:
-            return _fits(port, 16)
-        case {"purpose": str(purpose)}:
-            return purpose not in ("fetch", "check")
-    return False
+RefusalCode = Literal[
+    "not_head",  # The dialer wants the head, and has reached another node.
+    "wrong_node",  # Another node has taken the address of the one that the dialer wants.
+    "fenced",  # The dialer has been declared dead, or belongs to an earlier cluster.
+    "drained",  # The dialer has been drained, and so has left the cluster in good order.
+]
 
 
-def _fits(number: Any, bits: int) -> bool:
-    return type(number) is int and 0 <= number < 1 << bits
+class Purpose(Request[None]):
+    """What a connection to a node is for."""
+
+
+class OpenLink(Purpose):
+    """The connection is to carry the two nodes' messages."""
+
+
+class Probe(Purpose):
+    """The handshake alone shows that the node can be reached."""
+
+
+class Heartbeat(Purpose):
+    """From a heartbeat proxy: the dialer's daemon lives, and is paused in a debugger."""
+
+
+class Fetch(Purpose):
+    """Send an object's bytes from this offset on."""
+
+    object_id: ObjectId
+    start: Count
+
+
+class CheckPort(Purpose):
+    """Dial this address, and send back whether the dialer answers there."""
+
+    address: Address
+
+
+class Hello(Message):
+    key: NodeKey
+    target: NodeKey  # 0 for whichever node is the head.
+    cluster_id: str  # Empty until the dialer has joined.
+    purpose: Annotated[tuple[Any, ...], one_of(Purpose)]
+
+
+class RankHello(Message):
+    """From a rank of `raylite slurm` to rank 0."""
+
+    rank: int
+    machine: str
+    problem: str | None  # Why the rank could not start its node.
+
+
+class HelloReply(Message):
+    pass
+
+
+class Accepted(HelloReply):
+    key: NodeKey
+    cluster_id: str
+
+
+class Refused(HelloReply):
+    code: RefusalCode
+    text: str  # For people. It reads as the end of a sentence, after "because".

@@ -1,11 +1,12 @@
 """The start of every TCP link: both sides prove the cluster's token before anything is parsed.
 
     both      preamble: magic, protocol version, TLS flag, nonce
+    both      raylite's version, in 32 bytes, unless the other side speaks protocol 1
     both      TLS 1.3, unless both have turned it off
-    dialer    HMAC-SHA256 of its role, both preambles and the binding
+    dialer    HMAC-SHA256 of its role, both preambles, the version and the binding
     acceptor  the same for its own role, or a denial of that size
-    dialer    hello: a length and a plain dict
-    acceptor  answer: a length and a plain dict
+    dialer    a length, then its Python version and its hello (greetings.py)
+    acceptor  the same with its reply
 
 The binding is the SHA-256 of the acceptor's certificate. No authority vouches for that
 certificate, but whoever stands in the middle must show another one, and then the proofs fail.
@@ -15,7 +16,7 @@ Nothing is negotiated. Each side acts on its own setting, and the other's flag o
 mismatch, so no peer or relay can talk it down to plain text. Loopback is no exception, since a
 tunnel or a relay may carry such a link onward.
 
-The preamble's layout must never change, so that any two versions can name each other. Reads are
+The first two steps must never change, so that any two versions can name each other. Reads are
 exact: whatever follows the handshake stays in the socket.
 """
 
@@ -41,18 +42,23 @@ from raylite._base.version import __version__
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._core.wire.cursor import MalformedError
+from raylite._core.wire.messages import Message, parse
+from raylite._protocol.greetings import Accepted, HelloReply, Refused
 
 _T = TypeVar("_T")
 _Steps = Generator[bool, None, _T]  # Yields True to wait until writable, False until readable.
-Message = dict[str, Any]
+_Hello = TypeVar("_Hello", bound=Message)
 
 _MAGIC = b"raylite\n"  # The newline makes Redis and HTTP servers answer, rather than wait.
 _PREAMBLE = struct.Struct("<8sI?3x32s")
+_VERSION = struct.Struct("32s")
 _LENGTH = struct.Struct("<I")
 _DENIAL = bytes(32)
 _MAX_MESSAGE_BYTES = 64 << 10
 _RAY_CLIENT_PORT = 10001
 _PYTHON = "{}.{}".format(*sys.version_info)
+_SAME_RAYLITE = "Install the same raylite on both."
 _OPT_OUT = (
     "Or, on a network that you trust, give every node --no-tls, and set RAYLITE_TLS=0 for programs "
     "and commands on machines with no node."
@@ -60,10 +66,13 @@ _OPT_OUT = (
 
 
 class HandshakeError(ConnectionError):
-    """`is_final` says that retrying is useless; `refusal` is the acceptor's reason, if any."""
+    """`is_final` says that retrying is useless. `refusal` is the acceptor's, if it sent one."""
 
-    def __init__(self, message: str, is_final: bool = False, refusal: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, sides: str, cause: str, remedy: str, is_final: bool, refusal: Refused | None = None
+    ) -> None:
+        super().__init__(f"{sides}: {cause}. {remedy}".rstrip())
+        self.cause = cause
         self.is_final = is_final
         self.refusal = refusal
 
@@ -102,7 +111,7 @@ class Credentials:
 
 def dial(
     address: tuple[str, int], credentials: Credentials, hello: Message, timeout_s: float
-) -> tuple[socket.socket, Message]:
+) -> tuple[socket.socket, Accepted]:
     """Connect and shake hands within `timeout_s`. Return a blocking socket and the answer."""
     deadline = time.monotonic() + timeout_s
     peer = format_address(*address)
@@ -115,11 +124,12 @@ def dial(
             poller.register(exchange.sock, select.POLLOUT if wants_write else select.POLLIN)
             left_s = deadline - time.monotonic()
             if left_s <= 0 or not poller.poll(left_s * 1000):
-                raise TimeoutError(
-                    f"{exchange.sides()}: the port is open, but the handshake did not end within "
-                    f"{timeout_s:g} s. Check that it is raylite's port, and that the node there "
-                    "is not paused or overloaded. If the network drops large packets, check the "
-                    "MTU."
+                raise _failure(
+                    TimeoutError,
+                    exchange.sides(),
+                    f"the port is open, but the handshake did not end within {timeout_s:g} s",
+                    "Check that it is raylite's port, and that the node there is not paused or "
+                    "overloaded. If the network drops large packets, check the MTU.",
                 )
     except StopIteration as end:
         exchange.sock.setblocking(True)
@@ -129,8 +139,11 @@ def dial(
 
 
 def accept(
-    sock: socket.socket, credentials: Credentials, answer: Callable[[Message], Message]
-) -> Generator[bool, None, tuple[socket.socket, Message]]:
+    sock: socket.socket,
+    credentials: Credentials,
+    kind: type[_Hello],
+    reply_to: Callable[[_Hello], HelloReply],
+) -> Generator[bool, None, tuple[socket.socket, _Hello]]:
     """Shake hands without blocking, and return the socket to use from then on and the hello.
 
     It yields True to wait until the descriptor is writable and False until it is readable; the
@@ -141,7 +154,7 @@ def accept(
     except (OSError, TypeError):
         peer = "an unknown address"
     exchange = _Exchange(sock, credentials, peer)
-    steps = exchange.run(exchange.as_acceptor(answer))
+    steps = exchange.run(exchange.as_acceptor(kind, reply_to))
     next(steps)  # A generator that has not started would not clean up when closed.
     return steps
 
@@ -160,7 +173,7 @@ class _Exchange:
     def sides(self) -> str:
         return _sides(self._peer)
 
-    def run(self, role: _Steps[Message]) -> _Steps[tuple[socket.socket, Message]]:
+    def run(self, role: _Steps[_T]) -> _Steps[tuple[socket.socket, _T]]:
         try:
             yield True
             self.sock.setblocking(False)
@@ -174,33 +187,31 @@ class _Exchange:
             raise
         return self.sock, message
 
-    def as_dialer(self, hello: Message) -> _Steps[Message]:
+    def as_dialer(self, hello: Message) -> _Steps[Accepted]:
         yield from self._open(is_dialer=True)
         yield from self._send(self._proof(b"dialer"))
         proof = yield from self._receive(len(_DENIAL))
         if not hmac.compare_digest(proof, self._proof(b"acceptor")):
             raise self._wrong_token()
         yield from self._send_message(hello)
-        python, answer = yield from self._receive_message()
+        python, reply = yield from self._receive_message(HelloReply)
         self._check_python(python)
-        self._check_refusal(answer, "it refused")
-        return answer
+        return self._accepted(reply, "it refused")
 
-    def as_acceptor(self, answer: Callable[[Message], Message]) -> _Steps[Message]:
+    def as_acceptor(
+        self, kind: type[_Hello], reply_to: Callable[[_Hello], HelloReply]
+    ) -> _Steps[_Hello]:
         yield from self._open(is_dialer=False)
         proof = yield from self._receive(len(_DENIAL))
         if not hmac.compare_digest(proof, self._proof(b"dialer")):
             yield from self._send(_DENIAL)
             raise self._wrong_token()
         yield from self._send(self._proof(b"acceptor"))
-        python, hello = yield from self._receive_message()
-        try:
-            reply = answer(hello) if python == _PYTHON else {}
-        except Exception as error:
-            reply = {"refused": f"The hello caused {error!r}. Install one raylite on both."}
+        python, hello = yield from self._receive_message(kind)
+        reply = reply_to(hello)
         yield from self._send_message(reply)
         self._check_python(python)
-        self._check_refusal(reply, "it was refused")
+        self._accepted(reply, "it was refused")
         return hello
 
     def _open(self, is_dialer: bool) -> _Steps[None]:
@@ -209,17 +220,25 @@ class _Exchange:
         ours = _PREAMBLE.pack(_MAGIC, PROTOCOL_VERSION, use_tls, os.urandom(32))
         yield from self._send(ours)
         theirs = yield from self._receive(_PREAMBLE.size, _MAGIC)
-        _, version, their_tls, _ = _PREAMBLE.unpack(theirs)
-        self._peer += f" (protocol {version})"
-        if version != PROTOCOL_VERSION:
-            raise self._final("their protocols differ. Install the same raylite on both.")
+        _, protocol, their_tls, _ = _PREAMBLE.unpack(theirs)
+        if protocol == 1:
+            self._peer += " (an earlier raylite, protocol 1)"
+            raise self._final("their protocols differ", _SAME_RAYLITE)
+        yield from self._send(_VERSION.pack(__version__.encode()))
+        packed = yield from self._receive(_VERSION.size)
+        version = repr(packed.rstrip(b"\0"))[2:-1]  # Escaped, since a stranger may have sent it.
+        self._peer += f" (raylite {version}, protocol {protocol})"
+        if version != __version__:
+            raise self._final("their versions of raylite differ", _SAME_RAYLITE)
+        if protocol != PROTOCOL_VERSION:
+            raise self._final("their protocols differ", _SAME_RAYLITE)
         if their_tls != use_tls:
             on, off = ("here", "there") if use_tls else ("there", "here")
             raise self._final(
-                f"TLS is on {on} but not {off}. Leave out --no-tls and RAYLITE_TLS=0 {off}. "
-                f"{_OPT_OUT}"
+                f"TLS is on {on} but not {off}",
+                f"Leave out --no-tls and RAYLITE_TLS=0 {off}. {_OPT_OUT}",
             )
-        self._transcript = ours + theirs if is_dialer else theirs + ours
+        self._transcript = (ours + theirs if is_dialer else theirs + ours) + packed
         if use_tls:
             certificate = yield from self._start_tls(is_dialer)
             self._transcript += hashlib.sha256(certificate).digest()
@@ -267,63 +286,81 @@ class _Exchange:
             data += chunk
             if not magic.startswith(data[: len(magic)]):
                 raise self._final(
-                    "the other side is not raylite; it may be Redis, Ray or another program. "
+                    "the other side is not raylite; it may be Redis, Ray or another program",
                     "Use the address that the head printed when it started.",
                     NotRayliteError,
                 )
         return data
 
     def _send_message(self, message: Message) -> _Steps[None]:
-        data = encode_plain({**message, "_python": _PYTHON})
+        data = encode_plain((_PYTHON, message.wire))
         self._check_size(len(data))
         yield from self._send(_LENGTH.pack(len(data)) + data)
 
-    def _receive_message(self) -> _Steps[tuple[object, Message]]:
+    def _receive_message(self, kind: type[_Hello]) -> _Steps[tuple[str, _Hello]]:
         """Return the other side's Python version and its message."""
         (size,) = _LENGTH.unpack((yield from self._receive(_LENGTH.size)))
         self._check_size(size)
         data = yield from self._receive(size)
-        message = None
-        with suppress(Exception):
-            message = decode_plain(data)
-        if not isinstance(message, dict) or "_python" not in message:
-            raise self._final("its greeting is malformed. Install the same raylite on both.")
-        return message.pop("_python"), message
+        problem = ""
+        try:
+            match decode_plain(data):
+                case (str(python), wire):
+                    return python, parse(kind, wire)
+        except MalformedError as error:
+            problem = f"{error} "
+        raise self._final("its greeting is malformed", f"{problem}{_SAME_RAYLITE}")
 
     def _check_size(self, size: int) -> None:
         if size > _MAX_MESSAGE_BYTES:
-            raise self._final(
-                f"a greeting of {size} bytes exceeds the limit of {_MAX_MESSAGE_BYTES}. Give the "
-                "node fewer labels and resources."
-            )
+            cause = f"a greeting of {size} bytes exceeds the limit of {_MAX_MESSAGE_BYTES}"
+            raise self._final(cause, _SAME_RAYLITE)
 
-    def _check_python(self, theirs: object) -> None:
+    def _check_python(self, theirs: str) -> None:
         if theirs != _PYTHON:
             raise self._final(
                 f"Python is {_PYTHON} here and {theirs} there, and functions cannot travel "
-                "between them. Use one minor version everywhere; patch versions may differ."
+                "between them",
+                "Use one minor version everywhere; patch versions may differ.",
             )
 
-    def _check_refusal(self, answer: Message, verb: str) -> None:
-        if "refused" in answer:
-            refusal = str(answer["refused"])
-            raise HandshakeError(f"{self.sides()}: {verb}. {refusal}", True, refusal)
+    def _accepted(self, reply: HelloReply, verb: str) -> Accepted:
+        if isinstance(reply, Refused):
+            raise HandshakeError(self.sides(), f"{verb}, because {reply.text}", "", True, reply)
+        assert isinstance(reply, Accepted)
+        return reply
 
     def _wrong_token(self) -> HandshakeError:
         doubt = ", or something between them intercepts TLS" if self._credentials.use_tls else ""
         return self._final(
-            f"their tokens differ{doubt}. Copy the head's token file, and name it with "
-            "--token-file or RAYLITE_TOKEN_FILE; or put its contents in RAYLITE_TOKEN."
+            f"their tokens differ{doubt}",
+            "Copy the head's token file, and name it with --token-file or RAYLITE_TOKEN_FILE; or "
+            "put its contents in RAYLITE_TOKEN.",
         )
 
     def _cut_short(self, cause: str) -> HandshakeError:
         return HandshakeError(
-            f"{self.sides()}: the connection ended during the handshake ({cause}). Check that "
-            "the other side is raylite and is still running, and try again."
+            self.sides(),
+            f"the connection ended during the handshake ({cause})",
+            "Check that the other side is raylite and is still running, and try again.",
+            is_final=False,
         )
 
-    def _final(self, problem: str, kind: type[HandshakeError] = HandshakeError) -> HandshakeError:
-        return kind(f"{self.sides()}: {problem}", True)
+    def _final(
+        self, cause: str, remedy: str, kind: type[HandshakeError] = HandshakeError
+    ) -> HandshakeError:
+        return kind(self.sides(), cause, remedy, is_final=True)
+
+
+def cause_of(error: Exception) -> str:
+    """Return why `dial` has failed, without the two sides' names and the remedy."""
+    return getattr(error, "cause", None) or getattr(error, "strerror", None) or str(error)
+
+
+def _failure(kind: type[OSError], sides: str, cause: str, remedy: str) -> OSError:
+    error = kind(f"{sides}: {cause}. {remedy}")
+    vars(error)["cause"] = cause
+    return error
 
 
 def _sides(peer: str) -> str:
@@ -336,10 +373,9 @@ def _connect(address: tuple[str, int], deadline: float) -> socket.socket:
     try:
         found = _resolve(address, deadline)
     except (OSError, ValueError) as error:
-        raise socket.gaierror(
-            f"{sides}: the host is unknown ({getattr(error, 'strerror', None) or error}). Check "
-            "its spelling, or give its IP address."
-        ) from None
+        cause = f"the host is unknown ({cause_of(error)})"
+        remedy = "Check its spelling, or give its IP address."
+        raise _failure(socket.gaierror, sides, cause, remedy) from None
     errors: list[OSError] = []
     for index, (family, kind, protocol, _, target) in enumerate(found):
         sock = None
@@ -361,16 +397,14 @@ def _connect(address: tuple[str, int], deadline: float) -> socket.socket:
         remedy = "Check the address, and that raylite runs there"
         if address[1] == _RAY_CLIENT_PORT:
             remedy = "raylite has no separate port for clients, so give the head's own"
-        raise ConnectionRefusedError(
-            f"{sides}: nothing listens on that port. {remedy}; `raylite start --head` starts a "
-            "head and prints its address."
-        )
+        remedy += "; `raylite start --head` starts a head and prints its address."
+        raise _failure(ConnectionRefusedError, sides, "nothing listens on that port", remedy)
     remedy = "Check the address, that the machine is up, and that no firewall blocks the port."
     if isinstance(errors[0], TimeoutError):
-        raise TimeoutError(f"{sides}: connecting timed out. {remedy}")
+        raise _failure(TimeoutError, sides, "connecting timed out", remedy)
     if errors[0].errno in (errno.EMFILE, errno.ENFILE):
         raise errors[0]  # With its number, the limit can be named.
-    raise OSError(f"{sides}: {errors[0].strerror}. {remedy}")
+    raise _failure(OSError, sides, cause_of(errors[0]), remedy)
 
 
 def _resolve(address: tuple[str, int], deadline: float) -> list[Any]:

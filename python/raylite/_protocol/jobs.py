@@ -7,7 +7,7 @@ the command (job_supervisor.py), whose `init` takes the job's environment (job_i
 When the job is deleted, each node removes what it left there (_daemon/workers/erasure.py).
 """
 
-from typing import Any
+from raylite._protocol.specs import JobSettings
 
 ID_VARIABLE = "RAYLITE_JOB_SUBMISSION_ID"
 OUTPUT_HEADING = "Its output ends:"  # In a failed job's message, the end of its log follows.
@@ -22,7 +22,8 @@ def settings_name(supervisor_job_id: str) -> str:
     return f"job-{supervisor_job_id}.json"
 
 
-def submitted_id(settings: dict[str, Any]) -> str | None:
+def submitted_id(settings: JobSettings) -> str | None:
     """From the settings of a supervisor or of a driver under it, return the former's job id."""
-    owner = settings if "supervises" in settings else settings.get("submission")
-    return None if owner is None else str(owner["job_id"])
+    if "supervises" in settings:
+        return settings["job_id"]
+    return settings["submission"]["job_id"] if "submission" in settings else None

@@ -5,7 +5,7 @@ each bucket, and then its sum.
 """
 
 import sys
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 Tags = tuple[tuple[str, str], ...]
 
@@ -17,7 +17,7 @@ UNSET = -sys.float_info.max  # A gauge before its first value, which may well be
 
 class Family(NamedTuple):
     name: str
-    kind: str  # "counter", "gauge" or "histogram"
+    kind: Literal["counter", "gauge", "histogram"]
     description: str
     boundaries: tuple[float, ...]
 

@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from raylite._client import ray_alias
+from raylite._protocol import requests
 from raylite._protocol.runtime_env import EMPTY_CONTEXT, SPEC_VARIABLE
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def activate(runtime: Runtime, variables: dict[str, str]) -> list[str]:
     The folders are added only after the fork, so that a user's queue.py cannot stand in for
     Python's in the fork server.
     """
-    context: dict[str, Any] = runtime.node["layout"] or EMPTY_CONTEXT
+    context: dict[str, Any] = runtime.node["context"] or EMPTY_CONTEXT
     step = f"a worker could not enter {context['folder']}"
     try:
         if context["folder"] is not None:
@@ -34,7 +35,7 @@ def activate(runtime: Runtime, variables: dict[str, str]) -> list[str]:
         import traceback
 
         text = "".join(traceback.format_exception(error)).rstrip()
-        runtime.client.request("runtime_env_failed", f"{step}.\n{text}")
+        runtime.client.request(requests.RuntimeEnvFailed(f"{step}.\n{text}"))
         os._exit(1)
     return first
 

@@ -14,6 +14,8 @@ from raylite._client import exceptions, ray_alias
 from raylite._core.client.execution import Call, Callee
 from raylite._core.client.results import get
 from raylite._core.serialization.numpy_versions import loads
+from raylite._protocol import requests
+from raylite._protocol.specs import Description
 
 if TYPE_CHECKING:
     from raylite._worker.host import CallHost
@@ -30,7 +32,7 @@ _loaded: WeakValueDictionary[bytes, _Loaded] = WeakValueDictionary()
 
 
 class Routine(Callee):
-    def __init__(self, worker: CallHost, description: dict[str, Any]) -> None:
+    def __init__(self, worker: CallHost, description: Description) -> None:
         self._worker = worker
         self.description = description
         self.name: str = description["name"]
@@ -80,10 +82,10 @@ class Routine(Callee):
 
     def _run_timed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The daemon enforces the timeout, since this process may hang with the GIL held.
-        call = self._worker.current_call()
-        assert call is not None
-        self._deadline = time.monotonic() + self.description["timeout"]
-        self._worker.client.tell("time_task", call.binary())
+        call, timeout_s = self._worker.current_call(), self.description["timeout"]
+        assert call is not None and timeout_s is not None
+        self._deadline = time.monotonic() + timeout_s
+        self._worker.client.tell(requests.StartTimeout(call.binary()))
         return function(*args, **kwargs)
 
     def _find(self) -> Any:

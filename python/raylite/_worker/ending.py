@@ -22,6 +22,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from raylite._core.client.interpreter import exit_without_finalising, prepare_to_finalise
+from raylite._protocol import requests
 
 if TYPE_CHECKING:
     from raylite._client.runtime import Runtime
@@ -60,7 +61,7 @@ class Ending:
 
     def finish(self, release_user_code: Callable[[], None]) -> NoReturn:
         """To be called on the main thread, after its stack has unwound."""
-        self._runtime.client.tell("exiting", [])
+        self._runtime.client.tell(requests.WorkerExiting([]))
         # The collector finalises a cycle in the order of its list, where a new file comes before
         # the buffer that wraps it. Collecting while both are reachable puts the buffer first.
         gc.collect()
@@ -97,13 +98,13 @@ class Ending:
     def _await(self, names: list[str], wait: Callable[[], None]) -> None:
         self._runtime.service.repeat = None
         if names:
-            self._runtime.client.tell("exiting", names)
+            self._runtime.client.tell(requests.WorkerExiting(names))
         with suppress(WorkerEnded):
             self._is_awaiting_threads = True
             wait()
             self._is_awaiting_threads = False
         if names:
-            self._runtime.client.tell("exiting", [])
+            self._runtime.client.tell(requests.WorkerExiting([]))
 
     def _needs_finalising(self) -> bool:
         """Whether Python's finalisation could run any code but its own.

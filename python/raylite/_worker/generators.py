@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylite._client.generators import DynamicItems
 from raylite._core.client.results import get
+from raylite._protocol import requests
 
 if TYPE_CHECKING:
     from raylite._core.client.refs import ObjectRef
@@ -84,7 +85,7 @@ class _Sender:
         if not self._lead or wanted <= self._read_count:
             return None
         permit = self.client.refs.fresh()
-        self.client.tell("await_reader", self._call.binary(), wanted, permit.binary())
+        self.client.tell(requests.PauseGenerator(self._call.binary(), wanted, permit.binary()))
         return permit
 
     def permitted(self, read_count: int) -> None:

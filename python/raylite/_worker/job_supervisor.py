@@ -23,9 +23,13 @@ from raylite._base.machine import THREAD_VARIABLES
 from raylite._client import job_inheritance
 from raylite._client.runtime import require_runtime
 from raylite._core.node.syscalls import adopt_orphans
+from raylite._protocol import requests
 from raylite._protocol.jobs import ID_VARIABLE, OUTPUT_HEADING, log_name
+from raylite._protocol.specs import JobStatus
 
-_Ending = tuple[str, str, str | None, int | None]  # Status, message, type of error, exit code.
+_Ending = tuple[
+    JobStatus, str, str | None, int | None
+]  # Status, message, type of error, exit code.
 
 _GRACE_S = 3.0
 _KILL_S = 10.0
@@ -48,11 +52,13 @@ class JobSupervisor:
     def _supervise(self) -> None:
         request = self._runtime.client.request
         logs = self._runtime.session.logs
-        command = request("begin_submission", self._actor_id, os.getpid(), logs, self._grace_s)
+        command = request(
+            requests.BeginSubmission(self._actor_id, os.getpid(), logs, self._grace_s)
+        )
         if command is not None:
             with ExitStack() as cleanup:
                 ending = self._run(command, cleanup)
-            request("end_submission", self._actor_id, *ending)
+            request(requests.EndSubmission(self._actor_id, *ending))
 
     def _run(self, command: str, cleanup: ExitStack) -> _Ending:
         try:
@@ -108,7 +114,7 @@ class JobSupervisor:
         assert self._worker.constructor is not None
         if not self._worker.constructor.description["resources"].get("CPU"):
             # A worker's thread pools are limited to its CPUs. A job that reserves none is not.
-            chosen = {*runtime.client.request("has_variables", THREAD_VARIABLES), *given}
+            chosen = {*runtime.client.request(requests.FindVariables(THREAD_VARIABLES)), *given}
             for name in {*THREAD_VARIABLES} - chosen:
                 variables.pop(name, None)
         if "PATH" not in given:  # A service's PATH may lack the node's `python` and `raylite`.
@@ -131,7 +137,7 @@ class JobSupervisor:
         self._is_alone.set()
 
     def _await_stop(self) -> None:
-        self._runtime.client.request("await_stop", self._actor_id)
+        self._runtime.client.request(requests.AwaitStop(self._actor_id))
         self._is_over.set()
 
     def _end_all(self, leader: int) -> bool:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from raylite._base.limits import describe_failure
 from raylite._client.runtime import Runtime, set_current_runtime
 from raylite._client.stack_capture import allow_dumps
-from raylite._protocol import control
+from raylite._protocol import control, requests
 from raylite._worker.ending import WorkerEnded
 from raylite._worker.worker import Worker
 
@@ -56,7 +56,7 @@ def _volunteer_for_oom_kills() -> None:
 
 def serve(worker: Worker) -> NoReturn:
     """Run calls until the worker ends."""
-    worker.client.tell("started", os.getpid())
+    worker.client.tell(requests.WorkerStarted(os.getpid()))
     worker.show(None)
     worker.executor.serve()
     # Only an actor that runs several calls at once gets here.

@@ -26,6 +26,8 @@ from raylite._client.errors import pack_task_error
 from raylite._client.runtime import Runtime
 from raylite._client.worker_context import ActorIdentity
 from raylite._core.client.execution import Call, DependencyFailed, Executor
+from raylite._protocol import requests
+from raylite._protocol.specs import Description, JobSettings
 from raylite._worker.callees import Routine
 from raylite._worker.ending import Ending, WorkerEnded, inherited_modules
 
@@ -93,13 +95,13 @@ class Worker:
         """Have the fork server preload the offered modules that this worker did not inherit."""
         if names := preloading.offered - inherited_modules - self._reported_modules:
             self._reported_modules |= names
-            self.client.tell("preload", sorted(names))
+            self.client.tell(requests.PreloadModules(sorted(names)))
 
     def exit_actor(self, reason: str) -> None:
         if not self._is_exiting and self.ending.code is None:
             self._is_exiting = True
             call = self.current_call()
-            self.client.request("exit_actor", reason, call and call.binary())
+            self.client.request(requests.ExitActor(reason, call and call.binary()))
 
     # Factories of threads, queues and loops. Local mode overrides them, to close what they made.
 
@@ -138,7 +140,7 @@ class Worker:
         else:
             getattr(self, f"_{order}")(*arguments)
 
-    def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
+    def _begin(self, job: JobSettings, env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
         self._runtime.job = job
         self.env_vars = env_vars
         self.gpu_ids = gpu_ids
@@ -146,12 +148,12 @@ class Worker:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_ids))
         with suppress(OSError):
             os.chdir(job["folder"])
-        if self._runtime.node["layout"] is not None or "PYTHONPATH" in env_vars:
+        if self._runtime.node["context"] is not None or "PYTHONPATH" in env_vars:
             from raylite._worker.activation import activate
 
             self.first_folders = activate(self._runtime, env_vars)
 
-    def _define(self, definition_id: bytes, description: dict[str, Any]) -> None:
+    def _define(self, definition_id: bytes, description: Description) -> None:
         routine = self.executor.callees[definition_id] = Routine(self, description)
         if routine.kind == "constructor":
             self.constructor = routine
@@ -206,7 +208,7 @@ class Worker:
         labelled = self.constructor or routine
         if labelled is not None and labelled.name != self._label:
             if not _await_output_read():
-                self.client.request("drain_output")
+                self.client.request(requests.DrainOutput())
             self._label = self._runtime.channel.label = labelled.name
 
     def split_result(self, call: Call, result: Any) -> list[Any]:
@@ -305,7 +307,7 @@ class Worker:
         call = self._to_interrupt
         if call is not None and call.is_interruptible:
             self._to_interrupt = None
-            self.client.tell("interrupted", call.binary())
+            self.client.tell(requests.TaskInterrupted(call.binary()))
             raise KeyboardInterrupt
 
 

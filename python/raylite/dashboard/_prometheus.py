@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from raylite._client import state_queries
+from raylite._protocol import queries
 from raylite._protocol.metrics import Family, Tags
 from raylite.dashboard._queries import ANSWER_S, Query, StateReader
 from raylite.util import state
@@ -144,11 +145,13 @@ def _of_users(reader: StateReader) -> Iterator[Metric]:
 
 def _users_metrics(reader: StateReader) -> list[tuple[Family, list[tuple[Tags, list[float]]]]]:
     with state_queries.reach() as runtime:
-        sent = state_queries.ask(runtime, "metrics", "send", timeout_s=reader.timeout_s())
-        reader.note(sent.gaps)
+        sent, gaps = state_queries.ask(runtime, queries.SendMetrics(), timeout_s=reader.timeout_s())
+        reader.note(gaps)
         found = []
-        for head in (node_id for node_id, is_head in sent.values.items() if is_head):
-            read = state_queries.ask(runtime, "metrics", "read", node_id=head, timeout_s=ANSWER_S)
-            reader.note(read.gaps)
-            found += read.values.get(head, [])
+        for head in (node_id for node_id, is_head in sent.items() if is_head):
+            read, gaps = state_queries.ask(
+                runtime, queries.ReadMetrics(), node_id=head, timeout_s=ANSWER_S
+            )
+            reader.note(gaps)
+            found += read.get(head, [])
     return [(Family(*fields), series) for fields, series in found]

@@ -6,12 +6,14 @@ underscores included.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 from raylite import exceptions
 from raylite._api.lifecycle import is_initialized
 from raylite._base.validators import OptionTypeError, show
 from raylite._client import runtime
+from raylite._core.wire.messages import Request
+from raylite._protocol.requests import KvDelete, KvGet, KvList, KvPut
 
 __all__ = [
     "_internal_kv_del",
@@ -23,6 +25,7 @@ __all__ = [
 ]
 
 _MAX_BYTES = 64 << 20
+_T = TypeVar("_T")
 
 
 def _internal_kv_initialized() -> bool:
@@ -40,13 +43,12 @@ def _internal_kv_put(
     """Store a value of up to 64 MiB, and return whether the key had one before."""
     if not isinstance(overwrite, bool):
         raise OptionTypeError(f"overwrite must be True or False, not {show(overwrite)}.")
-    return bool(_ask("kv_put", namespace, _bytes("key", key), _bytes("value", value), overwrite))
+    return _ask(KvPut(_space(namespace), _bytes("key", key), _bytes("value", value), overwrite))
 
 
 def _internal_kv_get(key: str | bytes, *, namespace: str | bytes | None = None) -> bytes | None:
     """Return a key's value, or None."""
-    value: bytes | None = _ask("kv_get", namespace, _bytes("key", key))
-    return value
+    return _ask(KvGet(_space(namespace), _bytes("key", key)))
 
 
 def _internal_kv_exists(key: str | bytes, *, namespace: str | bytes | None = None) -> bool:
@@ -57,19 +59,22 @@ def _internal_kv_del(
     key: str | bytes, *, del_by_prefix: bool = False, namespace: str | bytes | None = None
 ) -> int:
     """Delete a key, or all that start with it, and return how many there were."""
-    return int(_ask("kv_delete", namespace, _bytes("key", key), bool(del_by_prefix)))
+    return _ask(KvDelete(_space(namespace), _bytes("key", key), bool(del_by_prefix)))
 
 
 def _internal_kv_list(prefix: str | bytes, *, namespace: str | bytes | None = None) -> list[bytes]:
     """Return the keys that start with `prefix`."""
-    return list(_ask("kv_list", namespace, _bytes("prefix", prefix)))
+    return _ask(KvList(_space(namespace), _bytes("prefix", prefix)))
 
 
-def _ask(name: str, namespace: str | bytes | None, *arguments: object) -> Any:
-    space = b"" if namespace is None else _bytes("namespace", namespace)
+def _space(namespace: str | bytes | None) -> bytes:
+    return b"" if namespace is None else _bytes("namespace", namespace)
+
+
+def _ask(request: Request[_T]) -> _T:
     if runtime.current is None:
         raise exceptions.RaySystemError("raylite is not running. Call init() to use its store.")
-    return runtime.current.client.request(name, space, *arguments)
+    return runtime.current.client.request(request)
 
 
 def _bytes(name: str, value: object) -> bytes:

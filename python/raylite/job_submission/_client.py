@@ -10,6 +10,7 @@ from typing import Any
 from raylite._base.validators import warn_ignored
 from raylite._client.jobs.link import JobError, JobLink
 from raylite._client.jobs.orders import check_metadata
+from raylite._protocol import requests
 from raylite.job_submission._details import JobDetails, JobStatus, details_of, details_of_driver
 
 _API_VERSION = "4"  # That of Ray's job server, whose features these are.
@@ -125,7 +126,7 @@ class JobSubmissionClient:
 
     def list_jobs(self) -> list[JobDetails]:
         """Return the submitted jobs, and then the programs that attached by themselves."""
-        submitted = map(details_of, self._link.ask("submissions"))
+        submitted = map(details_of, self._link.ask(requests.ListSubmissions()))
         return [*submitted, *map(details_of_driver, self._link.drivers())]
 
     def get_job_logs(self, job_id: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any
@@ -124,7 +125,7 @@ class JobInfo:
         return cls(**fields)
 
 
-def details_of(record: dict[str, Any]) -> JobDetails:
+def details_of(record: Mapping[str, Any]) -> JobDetails:
     same = "job_id", "submission_id", "entrypoint", "message", "error_type", "metadata"
     driver = record["driver"]
     return JobDetails(

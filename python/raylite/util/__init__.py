@@ -6,6 +6,7 @@ from typing import Any
 
 from raylite._base import preloading
 from raylite._client.runtime import current_runtime, require_runtime
+from raylite._protocol import requests
 from raylite.util import scheduling_strategies
 from raylite.util.actor_pool import ActorPool
 from raylite.util.check_serialize import inspect_serializability
@@ -56,7 +57,7 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
     With `all_namespaces`, return a dict with the "namespace" and "name" of every one.
     """
     runtime = require_runtime()
-    found = runtime.client.request("named_actors")
+    found = runtime.client.request(requests.ListNamedActors())
     if all_namespaces:
         return [{"name": name, "namespace": namespace} for namespace, name in found]
     return [name for namespace, name in found if namespace == runtime.job["namespace"]]

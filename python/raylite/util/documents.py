@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from raylite._base.validators import nonempty_text, require
 from raylite._client.runtime import require_runtime
+from raylite._protocol import requests
 
 __all__ = ["Document", "publish", "read"]
 
@@ -39,7 +40,7 @@ def publish(
             "or put() the data."
         )
     names = str.__str__(collection), str.__str__(key)
-    require_runtime().client.tell("publish_document", *names, bytes(summary), plain)
+    require_runtime().client.tell(requests.PublishDocument(*names, bytes(summary), plain))
 
 
 def read(collection: str, key: str | None = None, *, timeout: float = 30.0) -> list[Document]:
@@ -49,7 +50,7 @@ def read(collection: str, key: str | None = None, *, timeout: float = 30.0) -> l
         nonempty_text("key", key)
     names = str.__str__(collection), key and str.__str__(key)
     try:
-        rows = require_runtime().client.request("read_documents", *names, timeout_s=timeout)
+        rows = require_runtime().client.request(requests.ReadDocuments(*names), timeout_s=timeout)
     except TimeoutError:
         raise TimeoutError(
             f"The head did not answer in {timeout:g} s. It may be stopped, overloaded or cut off."

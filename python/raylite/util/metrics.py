@@ -14,7 +14,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from raylite import exceptions
 from raylite._base.validators import require, show
@@ -40,7 +40,7 @@ class Metric:
         tag_keys: The tags that each value must have, by default or in the call.
     """
 
-    _kind = ""
+    _kind: Literal["counter", "gauge", "histogram"]
 
     def __init__(
         self, name: str, description: str = "", tag_keys: tuple[str, ...] | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 from raylite import exceptions
 from raylite._base import validators
@@ -11,6 +11,9 @@ from raylite._base.validators import refused, require, show
 from raylite._client.constraints import Group, parse_selector
 from raylite._client.runtime import require_runtime
 from raylite._core.client.refs import ObjectRef
+from raylite._core.wire.messages import Request
+from raylite._protocol import requests
+from raylite._protocol.specs import GroupInfo, GroupSpec
 from raylite.remote_function import RemoteFunction
 from raylite.runtime_context import _NO_GROUP, _Id
 
@@ -25,6 +28,7 @@ __all__ = [
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _EXAMPLE = "[{'CPU': 1}, {'CPU': 2, 'GPU': 1}]"
+_T = TypeVar("_T")
 
 
 class PlacementGroup(Group):
@@ -72,7 +76,7 @@ class PlacementGroup(Group):
         try:
             if state == "CREATED" or (
                 state != "REMOVED"
-                and _ask("await_group", self._group_id, timeout_s=timeout_seconds)
+                and _ask(requests.AwaitGroup(self._group_id), timeout_s=timeout_seconds)
             ):
                 return True
         except TimeoutError:
@@ -88,8 +92,8 @@ class PlacementGroup(Group):
     def __repr__(self) -> str:
         return f"PlacementGroup({self.id.hex()})"
 
-    def _describe(self) -> dict[str, Any]:
-        described: dict[str, Any] | None = _ask("group", self._group_id)
+    def _describe(self) -> GroupInfo:
+        described = _ask(requests.GetGroup(self._group_id))
         if described is None:
             raise ValueError(
                 f"This cluster has no placement group {self.id.hex()}. A handle is good only in "
@@ -132,7 +136,7 @@ def placement_group(
             f"bundle_label_selector must be a list of {len(checked)} dicts, one for each bundle, "
             f"not {show(selectors)}. Give {{}} for a bundle that can go anywhere."
         )
-    description = {
+    description: GroupSpec = {
         "bundles": [{key: amount for key, amount in each.items() if amount} for each in checked],
         "strategy": str(strategy or "PACK"),
         "name": str(name or ""),
@@ -141,7 +145,7 @@ def placement_group(
         "namespace": require_runtime().job["namespace"],
     }
     group_id = os.urandom(len(_NO_GROUP))
-    if not _ask("create_group", group_id, description):
+    if not _ask(requests.CreateGroup(group_id, description)):
         raise exceptions.RaySystemError(
             f"A placement group named {name!r} already exists in the namespace "
             f"{description['namespace']!r}. Use get_placement_group(), or choose another name."
@@ -151,14 +155,14 @@ def placement_group(
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Free a group's resources. Its actors die, and its unfinished tasks fail."""
-    _ask("remove_group", _id_of(placement_group))
+    _ask(requests.RemoveGroup(_id_of(placement_group)))
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """Return the group of this name in this job's namespace."""
     validators.nonempty_text("placement_group_name", placement_group_name)
     namespace = require_runtime().job["namespace"]
-    group_id = _ask("find_group", (namespace, str(placement_group_name)))
+    group_id = _ask(requests.FindGroup(namespace, str(placement_group_name)))
     if group_id is None:
         raise ValueError(
             f"There is no placement group named {placement_group_name!r} in the namespace "
@@ -170,7 +174,10 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
     """Describe one group, or all of them by their ids in hex. Removed groups are included."""
     if placement_group is None:
-        return {group_id.hex(): _row(group_id, group) for group_id, group in _ask("groups").items()}
+        return {
+            group_id.hex(): _row(group_id, group)
+            for group_id, group in _ask(requests.ListGroups()).items()
+        }
     return _row(_id_of(placement_group), placement_group._describe())
 
 
@@ -180,8 +187,8 @@ def get_current_placement_group() -> PlacementGroup | None:
     return None if worker is None or worker.group is None else _handle(worker.group[0])
 
 
-def _ask(name: str, *arguments: object, timeout_s: float | None = None) -> Any:
-    return require_runtime().client.request(name, *arguments, timeout_s=timeout_s)
+def _ask(request: Request[_T], timeout_s: float | None = None) -> _T:
+    return require_runtime().client.request(request, timeout_s=timeout_s)
 
 
 def _handle(group_id: bytes, bundles: list[dict[str, float]] | None = None) -> PlacementGroup:
@@ -196,7 +203,7 @@ def _id_of(group: object) -> bytes:
     return group._group_id
 
 
-def _row(group_id: bytes, group: dict[str, Any]) -> dict[str, Any]:
+def _row(group_id: bytes, group: GroupInfo) -> dict[str, Any]:
     return {
         "placement_group_id": group_id.hex(),
         "name": group["name"],

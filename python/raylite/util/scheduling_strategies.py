@@ -9,7 +9,7 @@ from raylite._client.constraints import ByValue, Group, Strategy, ordered
 from raylite._protocol.constraints import NODE_ID_LABEL
 
 if TYPE_CHECKING:
-    from raylite._protocol.constraints import Preference, Selector
+    from raylite._protocol.specs import Preference, Selector
     from raylite.util.placement_group import PlacementGroup
 
 __all__ = [

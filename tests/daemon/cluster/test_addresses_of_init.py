@@ -10,6 +10,7 @@ import pytest
 
 import raylite as ray
 from api.support import Counter, call, echo
+from raylite._protocol import requests
 from support import PATIENCE_S, has_exited, wait_until
 
 
@@ -182,7 +183,9 @@ def test_the_head_forgets_a_laptop_that_left_nothing(remote_head):
     def rows_at_next_visit():
         ray.init(f"ray://{remote_head.address}")
         try:
-            return ray._client.runtime.current.client.request("counts")["known_nodes"]
+            return ray._client.runtime.current.client.request(requests.CountRecords())[
+                "known_nodes"
+            ]
         finally:
             ray.shutdown()
 

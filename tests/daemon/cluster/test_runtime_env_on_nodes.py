@@ -8,6 +8,7 @@ import cloudpickle
 import pytest
 
 import raylite as ray
+from raylite._protocol import requests
 from raylite.exceptions import RuntimeEnvSetupError
 from support import PATIENCE_S, wait_until
 from support.projects import build_wheel, read_text, value_of, write_tree
@@ -79,7 +80,9 @@ def test_detached_actor_keeps_its_files_past_its_job_and_the_head(cluster, folde
 
     def is_gone(uri):
         digest = uri.split("/")[2]
-        return not ray._client.runtime.current.client.request("keep_package", "no job", digest)
+        return not ray._client.runtime.current.client.request(
+            requests.KeepPackage("no job", digest)
+        )
 
     kept = start_job("kept")
     options = {"name": "reader", "lifetime": "detached", "max_restarts": -1, "max_task_retries": -1}

@@ -10,16 +10,19 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from raylite._base.notices import say
 from raylite._base.validators import require
 from raylite._client import connecting, discovery, exceptions, state_queries
 from raylite._client.runtime import Runtime, current_runtime
+from raylite._core.wire.messages import Request
+from raylite._protocol import queries, requests
 from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit
 from raylite._protocol.jobs import log_name
+from raylite._protocol.specs import SubmissionRow
 
-Record = dict[str, Any]
+_T = TypeVar("_T")
 
 POLL_S = 0.1
 _ANSWER_S = 30.0
@@ -76,24 +79,24 @@ class JobLink:
         with self._lock:
             _leave(self._connection, self._pid)
 
-    def ask(self, name: str, *arguments: Any) -> Any:
+    def ask(self, request: Request[_T]) -> _T:
         with self._asking() as runtime:
-            return runtime.client.request(name, *arguments, timeout_s=_ANSWER_S)
+            return runtime.client.request(request, timeout_s=_ANSWER_S)
 
-    def _change(self, name: str, *arguments: Any) -> Any:
+    def _change(self, request: Request[_T]) -> _T:
         """Like `ask`, but wait for the head's journal for as long as the head answers at all."""
-        outcome: Future[Any] = Future()
+        outcome: Future[_T] = Future()
 
-        def request() -> None:
+        def send() -> None:
             try:
-                outcome.set_result(runtime.client.request(name, *arguments))
+                outcome.set_result(runtime.client.request(request))
             except Exception as error:
                 outcome.set_exception(error)
 
         with self._asking() as runtime:
-            threading.Thread(target=request, daemon=True).start()
+            threading.Thread(target=send, daemon=True).start()
             while not wait([outcome], _CHECK_HEAD_S).done:
-                runtime.client.request("kv_get", b"", b"", timeout_s=_ANSWER_S)
+                runtime.client.request(requests.KvGet(b"", b""), timeout_s=_ANSWER_S)
             return outcome.result()
 
     def submit(self, entrypoint: str, submission_id: str | None, *rest: Any, **needs: Any) -> str:
@@ -108,27 +111,29 @@ class JobLink:
                 order["uploader"] = f"{runtime.job['job_id']}/{order['supervisor_job_id']}"
                 files.upload(runtime, order["uploader"])
         name = str(order["submission_id"])
-        if not self._change("submit_job", order):
+        if not self._change(requests.SubmitJob(order)):
             raise JobError(
                 f"There is a job {name} already. Choose another id, or delete that job once it "
                 "has ended."
             )
         return name
 
-    def record(self, name: str) -> Record:
+    def record(self, name: str) -> SubmissionRow:
         """`name` is the id of a submission, or the job id of its latest driver."""
         require("job_id", name, (str,), "a string")
-        record: Record | None = self.ask("submission", str.__str__(name))
+        record = self.ask(requests.GetSubmission(str.__str__(name)))
         if record is None:
             raise JobError(f"No job {name} has been submitted. `raylite job list` shows all.")
         return record
 
-    def drivers(self) -> list[Record]:
+    def drivers(self) -> list[dict[str, Any]]:
         """Return what the head remembers of the programs that attached by themselves."""
-        nodes = {node["NodeID"]: node for node in self.ask("nodes")}
+        nodes = {node["NodeID"]: node for node in self.ask(requests.ListNodes())}
         heads = [key for key, node in nodes.items() if node["IsHead"] and node["Alive"]]
         with self._asking() as runtime:
-            answers = state_queries.ask(runtime, "jobs", node_id=heads[0] if heads else None).values
+            answers = state_queries.ask(
+                runtime, queries.ListJobs(), node_id=heads[0] if heads else None
+            )[0]
         return [
             row | {"node_ip": nodes.get(row["node_id"], {}).get("NodeManagerAddress", "")}
             for rows in answers.values()
@@ -137,19 +142,21 @@ class JobLink:
         ]
 
     def stop(self, name: str) -> bool:
-        return bool(self._change("stop_submission", self.record(name)["submission_id"]))
+        return bool(self._change(requests.StopSubmission(self.record(name)["submission_id"])))
 
     def delete(self, name: str) -> bool:
         record = self.record(name)
         if record["end_time"] is None:
             raise JobError(f"The job {name} is {record['status']}. Stop it before deleting it.")
-        if not self._change("delete_submission", record["submission_id"]):
+        if not self._change(requests.DeleteSubmission(record["submission_id"])):
             return False
         with self._asking() as runtime:
-            for gap in state_queries.ask(runtime, "job_erased", record).gaps.values():
+            for gap in state_queries.ask(runtime, queries.EraseJob(record))[1].values():
                 say(f"{gap} Any files of the job {name} go when that machine's node is back.")
         said = None
-        while problem := self._change("await_purge"):  # Last: erasing may free the disk for it.
+        while problem := self._change(
+            requests.AwaitPurge()
+        ):  # Last: erasing may free the disk for it.
             if problem != said:
                 say(
                     f"The job {name} is deleted, but its old entries are still on the head's disk. "
@@ -159,7 +166,7 @@ class JobLink:
             time.sleep(_CHECK_HEAD_S)
         return True
 
-    def output(self, name: str, follows: bool) -> Iterator[tuple[Record, bytes]]:
+    def output(self, name: str, follows: bool) -> Iterator[tuple[SubmissionRow, bytes]]:
         """Yield the job's record and more of its output, which is empty in a pause."""
         place = None
         while True:
@@ -180,15 +187,15 @@ class JobLink:
                 return
             time.sleep(POLL_S)
 
-    def _read(self, record: Record, place: Any) -> tuple[bytes, Any]:
-        if record["log_folder"] is None:
+    def _read(self, record: SubmissionRow, place: Any) -> tuple[bytes, Any]:
+        if record["log_folder"] is None or record["node_id"] is None:
             return b"", None
         name, node_id = log_name(record["submission_id"]), record["node_id"]
-        question = "job_log", record["log_folder"], name, place
+        query = queries.ReadJobLog(record["log_folder"], name, place)
         with self._asking() as runtime:
-            answers, gaps = state_queries.ask(runtime, *question, node_id=node_id)
+            answers, gaps = state_queries.ask(runtime, query, node_id=node_id)
             if gaps:  # A later node on the same machine can read the file too.
-                answers = state_queries.ask(runtime, *question).values
+                answers = state_queries.ask(runtime, query)[0]
         for data, new_place, problem in answers.values():
             if problem is not None:
                 raise JobError(problem)

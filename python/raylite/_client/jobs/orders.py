@@ -15,6 +15,7 @@ from raylite._client.runtime_env.submission import Submission, read_spec
 from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._protocol.jobs import REDACTED
 from raylite._protocol.runtime_env import SPEC_VARIABLE, digests_in
+from raylite._protocol.specs import JobOrder
 
 _ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]{0,199}")  # The id is part of a file's name.
 _LONGEST_COMMAND_BYTES = (128 << 10) - 1  # Linux's limit on one argument.
@@ -28,7 +29,7 @@ def make_order(
     runtime_env: dict[str, Any] | None,
     metadata: dict[str, str],
     **needs: Any,
-) -> dict[str, Any]:
+) -> JobOrder:
     """`needs` are the `entrypoint_` options, without that prefix. `files` is yet to be uploaded."""
     name = f"raysubmit_{os.urandom(8).hex()}" if submission_id is None else submission_id
     require("submission_id", name, (str,), "a string")
@@ -60,6 +61,7 @@ def make_order(
         "actor": HEAD_KEY.to_bytes(4, "little") + os.urandom(12),
         "supervisor_job_id": os.urandom(4).hex(),
         "packages": digests_in(read_spec(variables)),
+        "uploader": "",
         "env_vars": json.loads(json.dumps(variables)),
         "folder": _own_folder(),
         "resources": resources if resources or selector else _ON_THE_HEAD,

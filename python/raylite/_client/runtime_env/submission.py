@@ -19,6 +19,7 @@ from raylite._client.runtime import Runtime, current_runtime
 from raylite._client.runtime_env import archives, fields, ignoring
 from raylite._client.runtime_env.archives import Entry
 from raylite._client.runtime_env.fields import HOOK
+from raylite._protocol.requests import KeepPackage, PutPackage
 from raylite._protocol.runtime_env import EMPTY_CONTEXT, INSTALLERS, SPEC_VARIABLE
 
 SPEC_VERSION = 1
@@ -69,9 +70,9 @@ class Submission(ExitStack):
         """The head keeps the files for `holder`, which is by default the runtime's job."""
         request, job_id = runtime.client.request, holder or runtime.job["job_id"]
         for digest in self._named:
-            request("keep_package", job_id, digest)  # The set-up reports a package that has gone.
+            request(KeepPackage(job_id, digest))  # The set-up reports a package that has gone.
         for fingerprint, (digest, file) in self._packed.items():
-            if not request("keep_package", job_id, digest):
+            if not request(KeepPackage(job_id, digest)):
                 size = file.seek(0, os.SEEK_END)
                 if size > _QUIET_BYTES:
                     runtime.service.handlers["report"](
@@ -82,7 +83,7 @@ class Submission(ExitStack):
                 for index, start in enumerate(starts):
                     file.seek(start)
                     chunk = file.read(_CHUNK_BYTES)
-                    request("put_package", job_id, digest, len(starts), index, chunk)
+                    request(PutPackage(job_id, digest, len(starts), index, chunk))
             if holder is None:
                 _uploaded.setdefault(runtime, {})[fingerprint] = digest
 
@@ -143,7 +144,7 @@ def _import_path(spec: dict[str, Any]) -> list[str]:
         # A module that was left out of working_dir must be missing on this machine too.
         return _folders_in_working_dir()
     runtime = current_runtime()
-    context = (runtime and runtime.node["layout"]) or EMPTY_CONTEXT
+    context = (runtime and runtime.node["context"]) or EMPTY_CONTEXT
     own = context["modules"] + context["packages"]  # Of this worker's environment, on this node.
     folders = [each for each in environment.import_path() if each not in own]
     if "py_executable" in spec:
@@ -156,7 +157,7 @@ def _folders_in_working_dir() -> list[str]:
     runtime = current_runtime()
     if runtime is None or "submission" not in runtime.job:
         return []
-    root = (runtime.node["layout"] or {}).get("folder") or runtime.job["submission"]["folder"]
+    root = (runtime.node["context"] or {}).get("folder") or runtime.job["submission"]["folder"]
     start = f"{os.path.realpath(root)}/"
     folders = map(os.path.realpath, environment.import_path())
     return [each.removeprefix(start) for each in folders if each.startswith(start)]

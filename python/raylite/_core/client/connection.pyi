@@ -1,5 +1,6 @@
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import ModuleType
 from typing import Any, Protocol, type_check_only
 
 from typing_extensions import disjoint_base
@@ -9,6 +10,10 @@ from raylite._core.wire.channel import Board, Channel
 @type_check_only
 class Host(Protocol):
     """The cold paths of a client. Each `ref` is an `ObjectRef`, which is built on this module."""
+
+    @property
+    def requests(self) -> ModuleType:
+        """raylite._protocol.requests, which lies above the core."""
 
     def still_waiting(self) -> None: ...
     def daemon_lost(self) -> None: ...

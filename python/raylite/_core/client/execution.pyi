@@ -7,6 +7,7 @@ from typing_extensions import Self, disjoint_base
 from raylite._core.client.client import Client, Running
 from raylite._core.client.connection import Waiter
 from raylite._core.client.refs import ObjectRef
+from raylite._core.scheduler.specs import Description
 
 class DependencyFailed(Exception): ...
 
@@ -26,7 +27,7 @@ class LoadedCallee(Protocol):
     result_count: int
     name: str
     group: str
-    description: dict[str, Any]
+    description: Description
     @property
     def function_name(self) -> str: ...
     def retries(self, error: BaseException) -> bool: ...

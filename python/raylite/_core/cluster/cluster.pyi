@@ -1,9 +1,10 @@
 from collections.abc import Callable
+from types import ModuleType
 from typing import final
 
 from typing_extensions import Self
 
-from raylite._core.cluster.bus import MessageBus
+from raylite._core.cluster.bus import Agent, MessageBus
 from raylite._core.cluster.lineage import Lineages
 from raylite._core.cluster.pulls import PullManager
 from raylite._core.cluster.supervision import Supervision
@@ -11,8 +12,6 @@ from raylite._core.scheduler.effects import Effects
 from raylite._core.scheduler.neighbours import Neighbours
 from raylite._core.scheduler.records import Member, Record
 from raylite._core.scheduler.scheduler import Scheduler
-from raylite._daemon.member.agent import Agent, Surroundings
-from raylite._daemon.store.transfers import Transfers
 
 HEAD_KEY: int
 
@@ -25,8 +24,7 @@ class Cluster(Neighbours):
         lineage_bytes: int,
         effects: Effects,
         agent: Agent,
-        network: Surroundings,
-        transfers: Transfers,
+        messages: ModuleType,
     ) -> Self: ...
     @property
     def bus(self) -> MessageBus: ...

@@ -7,7 +7,6 @@ from raylite._core.cluster.bus import MessageBus
 from raylite._core.cluster.exports import Exports
 from raylite._core.scheduler.records import SchedulingClass
 from raylite._core.scheduler.scheduler import Scheduler
-from raylite._daemon.member.feasibility import FeasibleNodes
 
 @final
 class Router:
@@ -16,6 +15,6 @@ class Router:
         bus: MessageBus,
         scheduler: Scheduler,
         exports: Exports,
-        feasible_nodes: Callable[[SchedulingClass], FeasibleNodes],
+        feasible_nodes: Callable[[SchedulingClass], object],
     ) -> Self: ...
     def forget_the_dead(self) -> None: ...

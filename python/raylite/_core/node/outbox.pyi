@@ -1,14 +1,18 @@
 from collections.abc import Callable
-from typing import final
+from typing import Protocol, final, type_check_only
 
 from typing_extensions import Self
 
 from raylite._core.scheduler.effects import Effects
-from raylite._core.scheduler.records import Process
+from raylite._core.scheduler.records import Process, Worker
 from raylite._core.store.store import Store
 from raylite._core.wire.channel import Channel
 from raylite._core.wire.ids import IdTable
-from raylite._daemon.workers.processes import Workers
+
+@type_check_only
+class Workers(Protocol):
+    def start(self, worker: Worker) -> None: ...
+    def stop(self, worker: Worker, at_once: bool) -> None: ...
 
 @final
 class Peer:
@@ -27,13 +31,9 @@ class Peer:
 
 @final
 class Outbox(Effects):
-    def __new__(
-        cls,
-        workers: Workers,
-        store: Store,
-        inline_budget_bytes: int,
-        on_unread_error: Callable[[tuple[str, int, str], bytes], None],
-    ) -> Self: ...
+    workers: Workers
+    on_unread_error: Callable[[tuple[str, int, str], bytes], None]
+    def __new__(cls, store: Store, inline_budget_bytes: int) -> Self: ...
     def order(self, process: Process, *message: object) -> None: ...
     def notify(self, process: Process, *message: object) -> None: ...
     def reply(self, peer: Peer, number: int, data: bytes, is_error: bool) -> int: ...

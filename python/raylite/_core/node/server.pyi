@@ -6,12 +6,11 @@ from typing_extensions import Self
 from raylite._core.cluster.cluster import Cluster
 from raylite._core.node.loop import Loop, Turn
 from raylite._core.node.outbox import Outbox, Peer
-from raylite._core.node.storage import Storage
+from raylite._core.node.storage import Storage, StoreErrors
 from raylite._core.scheduler.records import Process
 from raylite._core.scheduler.scheduler import TICK_S as TICK_S
 from raylite._core.wire.channel import Board, Channel
-from raylite._daemon.requests import Requests
-from raylite._daemon.store.errors import StoreErrors
+from raylite._core.wire.messages import Dispatcher
 
 @final
 class Server(Turn):
@@ -24,7 +23,7 @@ class Server(Turn):
         cluster: Cluster,
         arena_fd: int,
         has_spare_cpu: bool,
-        requests: Requests,
+        requests: Dispatcher[Process],
         store_errors: StoreErrors,
         disconnect_garbled: Callable[[Process, str], None],
     ) -> Self: ...

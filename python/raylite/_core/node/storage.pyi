@@ -1,10 +1,15 @@
-from typing import final
+from typing import Protocol, final, type_check_only
 
 from typing_extensions import Self
 
 from raylite._core.node.outbox import Outbox, Peer
+from raylite._core.scheduler.records import Record
 from raylite._core.wire.ids import IdTable
-from raylite._daemon.store.errors import StoreErrors
+
+@type_check_only
+class StoreErrors(Protocol):
+    def full(self, size: int, error: Exception) -> bytes: ...
+    def unreadable(self, record: Record, error: Exception) -> bytes: ...
 
 @final
 class Storage:

@@ -5,6 +5,7 @@ from typing_extensions import Self, disjoint_base
 
 from raylite._core.node.outbox import Peer
 from raylite._core.scheduler.resources import Resources, Shape
+from raylite._core.scheduler.specs import Constraint, Description, JobSettings, NodeFacts
 from raylite._core.store.store import Blob
 from raylite._core.wire.ids import Identified
 
@@ -28,11 +29,11 @@ class Kind(IntEnum):
 @disjoint_base
 class Job:
     driver: Process | None
-    def __init__(self, settings: dict[str, Any], driver: Process | None) -> None: ...
+    def __init__(self, settings: JobSettings, driver: Process | None) -> None: ...
     @property
     def keeper(self) -> Process: ...
     @property
-    def settings(self) -> dict[str, Any]: ...
+    def settings(self) -> JobSettings: ...
 
 @disjoint_base
 class Process:
@@ -50,7 +51,8 @@ class Process:
 
 @final
 class Member(Process):
-    facts: dict[str, Any]
+    facts: NodeFacts  # Empty until the head has announced the node.
+    has_left: bool
     sites: dict[tuple[bytes, int] | None, Resources]
     is_draining: bool
     holders: list[tuple[Any, ...]]
@@ -136,7 +138,7 @@ class Definition:
     @property
     def record(self) -> Record: ...
     @property
-    def description(self) -> dict[str, Any]: ...
+    def description(self) -> Description: ...
     @property
     def kind(self) -> Kind: ...
     @property
@@ -284,7 +286,7 @@ class SchedulingClass:
     @property
     def is_for_actors(self) -> bool: ...
     @property
-    def constraint(self) -> tuple[Any, ...] | None: ...
+    def constraint(self) -> Constraint | None: ...
     @property
     def owner_node(self) -> Member | None: ...
     @property

@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import final
 
 from typing_extensions import Self
 
@@ -17,6 +17,7 @@ from raylite._core.scheduler.records import (
     Task,
     Worker,
 )
+from raylite._core.scheduler.specs import Description
 from raylite._core.scheduler.tasks import TaskManager
 
 CODE: tuple[str, int, str]
@@ -36,7 +37,7 @@ class Scheduler:
     @property
     def actors(self) -> ActorTable: ...
     def define(
-        self, job: Job, record: Record, description: dict[str, Any], owner_node: Member | None
+        self, job: Job, record: Record, description: Description, owner_node: Member | None
     ) -> Definition: ...
     def submit_by_id(
         self,

@@ -1,10 +1,11 @@
 from collections.abc import Callable
-from typing import final
+from typing import Any, Protocol, final, type_check_only
 
 from typing_extensions import Self
 
 from raylite._core.store.allocator import Block
-from raylite._daemon.store.disk import Disk
+
+_Done = Callable[[Any, Exception | None], None]
 
 @final
 class Blob:
@@ -19,6 +20,17 @@ class Blob:
 
 @final
 class Demand: ...
+
+@type_check_only
+class Disk(Protocol):
+    @property
+    def later(self) -> Callable[[float, Callable[[], None]], object]: ...
+    def spill(self, file: int, offset: int, size: int, done: _Done) -> None: ...
+    def restore(self, file: int, offset: int, size: int, checksum: int, done: _Done) -> None: ...
+    def create(self, file: int, size: int, done: _Done) -> None: ...
+    def checksum(self, file: int, size: int, done: _Done) -> None: ...
+    def remove(self, file: int) -> None: ...
+    def punch(self, offset: int, size: int, done: _Done) -> None: ...
 
 @final
 class Store:

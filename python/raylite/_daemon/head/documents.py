@@ -5,6 +5,10 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
+from raylite._core.scheduler.records import Member
+from raylite._core.wire.messages import Dispatcher
+from raylite._protocol import requests
+
 _MAX_PER_COLLECTION = 50
 _MAX_DOCUMENTS = 1000
 _MAX_BYTES = 16 << 20
@@ -20,6 +24,9 @@ class _Document(NamedTuple):
 class Documents:
     def __init__(self) -> None:
         self._table: dict[tuple[str, str], _Document] = {}  # The least recently updated is first.
+
+    def serve(self, dispatcher: Dispatcher[Member]) -> None:
+        dispatcher.on(requests.ReadDocuments, self.read)
 
     def publish(
         self,

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
+from raylite._core.scheduler.records import Member
+from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.journal import Journal
 from raylite._daemon.head.planning import plan
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member
-    from raylite._daemon.head.head import Head
-    from raylite._daemon.head.journal import Journal
+from raylite._daemon.head.roster import Roster
+from raylite._protocol import messages, requests
+from raylite._protocol.requests import Later
+from raylite._protocol.specs import BundleId, GroupInfo, GroupRow, GroupSpec, GroupState
 
 _REMEMBERED_REMOVALS = 1000
 _RETRY_TICKS = 10
@@ -25,30 +27,27 @@ class _Attempt(NamedTuple):
 
 
 class Groups:
-    def __init__(self, head: Head, journal: Journal) -> None:
-        self._head = head
-        # Each row is what the creator gave, with its job, its state, and a node key or None for
-        # each bundle.
-        self._rows: dict[bytes, dict[str, Any]] = dict(journal.tables.get("groups", {}))
-        self._removed: dict[bytes, dict[str, Any]] = {}
+    def __init__(self, roster: Roster, journal: Journal) -> None:
+        self._roster = roster
+        self._journal = journal
+        self._rows: dict[bytes, GroupRow] = dict(journal.rows("groups", GroupRow))
+        self._removed: dict[bytes, GroupRow] = {}
         self._attempts: dict[int, _Attempt] = {}
         self._attempt_count = 0
         self._tick_count = 0
         self._waiters: dict[bytes, list[Callable[[bool], None]]] = {}
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "create_group": self._create,
-            "remove_group": lambda _, group_id: self._remove(group_id),
-            "group": lambda _, group_id: self._describe(group_id),
-            "groups": lambda _: {key: self._describe(key) for key in (*self._removed, *self._rows)},
-            "find_group": lambda _, name: self._find(name),
-            "await_group": self._await,
-        }
+    def serve(self, dispatcher: Dispatcher[Member]) -> None:
+        dispatcher.on(messages.AddGroup, self._create)
+        dispatcher.on(requests.RemoveGroup, lambda _, group_id: self._remove(group_id))
+        dispatcher.on(requests.GetGroup, self._describe)
+        dispatcher.on(requests.ListGroups, self._describe_all)
+        dispatcher.on(requests.FindGroup, lambda _, namespace, name: self._find(namespace, name))
+        dispatcher.on(requests.AwaitGroup, self._await)
 
     def as_in(self, journal: Journal) -> Groups:
         """Return the groups that a journal has, with the removed ones that it does not."""
-        groups = Groups(self._head, journal)
+        groups = Groups(self._roster, journal)
         groups._removed = {
             key: row for key, row in self._removed.items() if key not in groups._rows
         }
@@ -87,24 +86,22 @@ class Groups:
             recorded = {(group_id, i) for i, node in enumerate(row["nodes"]) if node == key}
             if lost := recorded - unknown:
                 nodes = [None if (group_id, i) in lost else n for i, n in enumerate(row["nodes"])]
-                self._write(group_id, nodes=nodes, state="RESCHEDULING")
+                self._write(group_id, nodes, "RESCHEDULING")
             unknown -= recorded
         if unknown:
-            self._head.send(key, "release_bundles", sorted(unknown))
+            self._roster.send(key, messages.ReleaseBundles(sorted(unknown)))
 
     def job_ended(self, job_id: str) -> None:
         for group_id, row in list(self._rows.items()):
             if row["job_id"] == job_id and not row["is_detached"]:
                 self._remove(group_id)
 
-    def _create(self, _: Member, group_id: bytes, given: dict[str, Any], job_id: str) -> bool:
+    def _create(self, _: Member, group_id: bytes, spec: GroupSpec, job_id: str) -> bool:
         if group_id not in self._rows:
-            if given["name"] and self._find((given["namespace"], given["name"])) is not None:
+            if spec["name"] and self._find(spec["namespace"], spec["name"]) is not None:
                 return False
-            self._rows[group_id] = given
-            self._write(
-                group_id, job_id=job_id, nodes=[None] * len(given["bundles"]), state="PENDING"
-            )
+            self._rows[group_id] = {**spec, "job_id": job_id, "nodes": [], "state": "PENDING"}
+            self._write(group_id, [None] * len(spec["bundles"]), "PENDING")
             self.tick(has_news=True)
         return True
 
@@ -115,22 +112,28 @@ class Groups:
         if len(self._removed) > _REMEMBERED_REMOVALS:
             del self._removed[next(iter(self._removed))]
         self._attempts = {n: a for n, a in self._attempts.items() if a.group_id != group_id}
-        self._head.journal.delete("groups", group_id)
-        self._head.announce("group_removed", group_id)
+        self._journal.delete("groups", group_id)
+        self._roster.announce(messages.GroupRemoved(group_id))
         self._wake(group_id, False)
 
-    def _find(self, name: tuple[str, str]) -> bytes | None:
-        named = (key for key, row in self._rows.items() if (row["namespace"], row["name"]) == name)
-        return next(named, None)
+    def _find(self, namespace: str, name: str) -> bytes | None:
+        for group_id, row in self._rows.items():
+            if (row["namespace"], row["name"]) == (namespace, name):
+                return group_id
+        return None
 
-    def _describe(self, group_id: bytes) -> dict[str, Any] | None:
+    def _describe(self, _: Member, group_id: bytes) -> GroupInfo | None:
         row = self._rows.get(group_id) or self._removed.get(group_id)
-        if row is None:
-            return None
-        nodes = [key and self._head.nodes[key]["facts"]["node_id"] for key in row["nodes"]]
+        return None if row is None else self._info(row)
+
+    def _describe_all(self, _: Member) -> dict[bytes, GroupInfo]:
+        return {key: self._info(row) for key, row in (self._removed | self._rows).items()}
+
+    def _info(self, row: GroupRow) -> GroupInfo:
+        nodes = [self._roster.facts(key)["node_id"] if key else None for key in row["nodes"]]
         return {**row, "nodes": nodes}
 
-    def _await(self, _: Member, group_id: bytes) -> bool | Callable[..., None]:
+    def _await(self, _: Member, group_id: bytes) -> bool | Later[bool]:
         row = self._rows.get(group_id)
         if row is None or row["state"] == "CREATED":
             return row is not None
@@ -140,15 +143,15 @@ class Groups:
         for reply in self._waiters.pop(group_id, []):
             reply(is_created)
 
-    def _write(self, group_id: bytes, **changes: Any) -> None:
-        row = self._rows[group_id] = {**self._rows[group_id], **changes}
-        self._head.journal.set("groups", group_id, row)
+    def _write(self, group_id: bytes, nodes: list[int | None], state: GroupState) -> None:
+        self._rows[group_id] = {**self._rows[group_id], "nodes": nodes, "state": state}
+        self._journal.set("groups", group_id, self._rows[group_id])
 
-    def _try(self, group_id: bytes, row: dict[str, Any]) -> None:
+    def _try(self, group_id: bytes, row: GroupRow) -> None:
         offers = {
             key: ({} if view["is_draining"] else view["sites"][None][1], facts["labels"])
-            for key, view in self._head.views.items()
-            if (facts := self._head.nodes[key]["facts"])["role"] != "driver"
+            for key, view in self._roster.views.items()
+            if (facts := self._roster.facts(key))["role"] != "driver"
         }
         chosen = plan(row["bundles"], row["selectors"], row["strategy"], row["nodes"], offers)
         if chosen is None:
@@ -161,33 +164,35 @@ class Groups:
         self._attempts[self._attempt_count] = _Attempt(group_id, indexes, set(indexes))
         for key, some in indexes.items():
             bundles = {(group_id, index): row["bundles"][index] for index in some}
-            self._head.send(key, "prepare", self._attempt_count, bundles)
+            self._roster.send(key, messages.PrepareBundles(self._attempt_count, bundles))
 
-    def prepared(self, node: Member, number: int, has_all: bool) -> None:
-        attempt = self._attempts.get(number)
-        if attempt is None:
+    def prepared(self, node: Member, attempt: int, has_all: bool) -> None:
+        pending = self._attempts.get(attempt)
+        if pending is None:
             return
         if not has_all:
-            self._abort(number)
+            self._abort(attempt)
             return
-        attempt.unanswered.remove(node.key)
-        if attempt.unanswered:
+        pending.unanswered.remove(node.key)
+        if pending.unanswered:
             return
-        del self._attempts[number]
-        nodes = list(self._rows[attempt.group_id]["nodes"])
-        for key, some in attempt.indexes.items():
+        del self._attempts[attempt]
+        nodes = list(self._rows[pending.group_id]["nodes"])
+        for key, some in pending.indexes.items():
             for index in some:
                 nodes[index] = key
         is_whole = None not in nodes
-        self._write(attempt.group_id, nodes=nodes, state="CREATED" if is_whole else "RESCHEDULING")
-        self._tell_nodes(attempt, "commit")
+        self._write(pending.group_id, nodes, "CREATED" if is_whole else "RESCHEDULING")
+        self._tell_nodes(pending, messages.CommitBundles)
         if is_whole:
-            self._wake(attempt.group_id, True)
+            self._wake(pending.group_id, True)
         self.tick(has_news=True)
 
     def _abort(self, number: int) -> None:
-        self._tell_nodes(self._attempts.pop(number), "release_bundles")
+        self._tell_nodes(self._attempts.pop(number), messages.ReleaseBundles)
 
-    def _tell_nodes(self, attempt: _Attempt, kind: str) -> None:
+    def _tell_nodes(
+        self, attempt: _Attempt, kind: Callable[[list[BundleId]], messages.NodeMessage]
+    ) -> None:
         for key, some in attempt.indexes.items():
-            self._head.send(key, kind, [(attempt.group_id, index) for index in some])
+            self._roster.send(key, kind([(attempt.group_id, index) for index in some]))

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._core.wire.schema import Schema
 
 Records = dict[tuple[str, bytes], bytes]  # By table and key.
 Changes = dict[tuple[str, bytes], bytes | None]  # None deletes.
@@ -71,6 +72,18 @@ class Journal:
         self.outage: str | None = None  # The report of one that is going on.
         self.commit_count = 0  # It grows whenever what is stored changes.
 
+    def rows(self, table: str, row_type: Any) -> dict[bytes, Any]:
+        """Return a table as it was loaded, once each of its rows has been checked."""
+        rows = self.tables.get(table, {})
+        schema = Schema(row_type if rows else None)
+        for key, row in rows.items():
+            if (fault := schema.fault(row)) is not None:
+                raise OSError(
+                    f"The journal is damaged: in the entry {key!r} of the table {table!r}, "
+                    f"row{fault}. Restore a backup, or delete that entry."
+                )
+        return rows
+
     def set(self, table: str, key: bytes, value: Any) -> None:
         pass
 
@@ -84,7 +97,7 @@ class Journal:
         """Hurry the purges asked for so far. `callback` gets None, or why they have failed."""
         callback(None)
 
-    def after_commit(self, callback: Callable[[], None]) -> None:
+    def after_commit(self, callback: Callable[[], object]) -> None:
         """Run `callback` once all earlier writes are durable, however long that takes."""
         callback()
 
@@ -99,39 +112,6 @@ class Journal:
         pass
 
 
-def open_journal(
-    folder: str,
-    redis_url: str | None,
-    name: str,
-    call_on_loop: Callable[[Callable[[], None]], None],
-    report: Callable[[str], None],
-    stop: Callable[[str], None],
-    check_nodes: Callable[[list[Any]], None] = lambda _: None,
-) -> Journal:
-    """Load the journal of the cluster `name` from Redis, or else from a file in `folder`.
-
-    `stop` gets the reason if another head takes the journal over. Redis has no lock, so before
-    this head takes it, `check_nodes` gets the rows of the nodes, and may raise.
-    """
-    backend: Backend
-    if redis_url:
-        from raylite._daemon.head.journal_redis import RedisBackend
-
-        backend = RedisBackend(redis_url, name)
-    else:
-        from raylite._daemon.head.journal_file import FileBackend
-
-        backend = FileBackend(folder, name, lambda text: call_on_loop(partial(report, text)))
-    try:
-        if redis_url:
-            assert isinstance(backend, RedisBackend)
-            check_nodes([_decode(backend, *item) for item in backend.peek("nodes").items()])
-        return _DurableJournal(backend, call_on_loop, report, stop)
-    except BaseException:
-        backend.close()
-        raise
-
-
 def apply(changes: Changes, records: Records) -> Records:
     for entry, data in changes.items():
         if data is None:
@@ -141,7 +121,7 @@ def apply(changes: Changes, records: Records) -> Records:
     return records
 
 
-def _decode(backend: Backend, entry: tuple[str, bytes], data: bytes) -> Any:
+def decode_entry(backend: Backend, entry: tuple[str, bytes], data: bytes) -> Any:
     try:
         return decode_plain(data)
     except Exception as error:
@@ -151,7 +131,7 @@ def _decode(backend: Backend, entry: tuple[str, bytes], data: bytes) -> Any:
         ) from error
 
 
-class _DurableJournal(Journal):
+class DurableJournal(Journal):
     def __init__(
         self,
         backend: Backend,
@@ -175,12 +155,12 @@ class _DurableJournal(Journal):
         self._purged_count = self._purge_soon_count = -1
         self._purge_at = 0.0
         self._purge_waiters: list[Callable[[str | None], None]] = []
-        self._waiters: deque[tuple[int, Callable[[], None]]] = deque()
+        self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
         self._waited_s, self._waited_count = 0.0, 0
         self._remedy: str | None = None  # That of the outage.
         self._is_down = self._is_closing = self._is_closed = False
         for (table, key), data in self._records.items():
-            self.tables.setdefault(table, {})[key] = _decode(backend, (table, key), data)
+            self.tables.setdefault(table, {})[key] = decode_entry(backend, (table, key), data)
         self._writer = threading.Thread(target=self._work, name="journal", daemon=True)
         try:
             self._writer.start()
@@ -204,7 +184,7 @@ class _DurableJournal(Journal):
 
         self.after_commit(tell_writer)
 
-    def after_commit(self, callback: Callable[[], None]) -> None:
+    def after_commit(self, callback: Callable[[], object]) -> None:
         with self._lock:
             if self._waiters or self._needed_count() > self.commit_count:
                 self._waiters.append((self._needed_count(), callback))

@@ -8,11 +8,11 @@ its packages as "<its own job id>/<anything>", until it releases them or ends.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member
-    from raylite._daemon.head.journal import Journal
+from raylite._core.scheduler.records import Member
+from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.journal import Journal
+from raylite._protocol import messages, requests
 
 _SWEEP_S = 1.0
 
@@ -24,12 +24,15 @@ class Packages:
         self._unswept_s = 0.0
         # Each row has the number of chunks, and the ids of the jobs.
         self._rows: dict[str, tuple[int, list[str]]] = {
-            key.decode(): row for key, row in journal.tables.get("packages", {}).items()
+            key.decode(): row
+            for key, row in journal.rows("packages", tuple[int, list[str]]).items()
         }
-        self._chunks: dict[bytes, bytes] = journal.tables.pop("package_chunks", {})
+        self._chunks: dict[bytes, bytes] = journal.rows("package_chunks", bytes)
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {"keep_package": self._keep, "put_package": self._put, "get_package": self._get}
+    def serve(self, dispatcher: Dispatcher[Member]) -> None:
+        dispatcher.on(requests.KeepPackage, self._keep)
+        dispatcher.on(requests.PutPackage, self._put)
+        dispatcher.on(messages.GetPackage, self._get)
 
     def tick(self, elapsed_s: float) -> None:
         self._unswept_s += elapsed_s

@@ -15,7 +15,7 @@ from raylite._base.validators import to_steps
 from raylite._protocol.constraints import matches
 
 if TYPE_CHECKING:
-    from raylite._protocol.constraints import Selector
+    from raylite._protocol.specs import Selector
 
 _SEARCH_LOOKS = 100_000  # How many nodes the search may look at: some tens of milliseconds.
 

@@ -11,18 +11,26 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from raylite._core.scheduler.records import Member
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
+from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.journal import Journal
+from raylite._daemon.head.packages import Packages
+from raylite._daemon.head.roster import Roster
+from raylite._protocol import messages, requests
 from raylite._protocol.jobs import REDACTED
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member
-    from raylite._daemon.head.head import Head
-    from raylite._daemon.head.journal import Journal
-
-Row = dict[str, Any]
+from raylite._protocol.requests import Later
+from raylite._protocol.specs import (
+    ConstructorCall,
+    Description,
+    JobOrder,
+    JobSettings,
+    JobStatus,
+    SubmissionRow,
+)
 
 VERSION = 1
 _TABLE = "submissions"
@@ -33,36 +41,29 @@ _ERROR_TYPES = {
     "ActorUnschedulableError": "JOB_SUPERVISOR_ACTOR_UNSCHEDULABLE",
 }
 _DIED = "JOB_SUPERVISOR_ACTOR_DIED"
-_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("submission_id", "entrypoint", "status", "message", "supervisor_job_id"), str),
-    **dict.fromkeys(("error_type", "job_id", "node_id", "node_ip", "log_folder"), str | None),
-    **dict.fromkeys(("end_time", "exit_code", "node_key", "pid"), int | None),
-    **dict.fromkeys(("metadata", "runtime_env", "packages", "driver"), object),
-    "actor": bytes,
-    "start_time": int,
-    "grace_s": float | int | None,
-    "is_stopping": bool,
-}
-# What `ActorClass` would say of the supervisor's class. The pickle only names it.
-_SUPERVISOR: Row = {
-    "kind": "constructor",
-    "function_name": "raylite.job_submission.JobSupervisor",
-    "code_data": b"craylite\n_by_stable_name\n(VJobSupervisor\ntR.",
-    "digest": b"JobSupervisor",
-    "refs": [],
-    "sys_path": [],
-    "priority": None,
-    "concurrency": 1,
-    **dict.fromkeys(("result_count", "max_retries", "max_calls", "max_restarts"), 0),
-    **dict.fromkeys(("may_be_captured", "retry_exceptions", "is_async"), False),
-    **dict.fromkeys(("is_detached", "is_ordered"), True),
-}
+
+
+class Supervisors(Protocol):
+    def start_supervisor(
+        self, actor_id: bytes, description: Description, job: JobSettings, call: ConstructorCall
+    ) -> None: ...
+    def end_supervisor(self, actor_id: bytes, job_id: str) -> None: ...
 
 
 class Submissions:
-    def __init__(self, head: Head, journal: Journal) -> None:
-        self._head = head
-        self._rows: dict[str, Row] = {}
+    def __init__(
+        self,
+        journal: Journal,
+        roster: Roster,
+        packages: Packages,
+        supervisors: Supervisors,
+        head_key: int,
+    ) -> None:
+        self._journal = journal
+        self._roster = roster
+        self._packages = packages
+        self._supervisors = supervisors
+        self._head_key = head_key
         for key, row in journal.tables.get(_TABLE, {}).items():
             if row["version"] != VERSION:
                 raise OSError(
@@ -70,7 +71,9 @@ class Submissions:
                     f"raylite reads format {VERSION}. Start the head with the later raylite that "
                     "wrote it."
                 )
-            _check_stored(key.decode(), row)
+        self._rows: dict[str, SubmissionRow] = {}
+        for key, row in journal.rows(_TABLE, SubmissionRow).items():
+            _check_consistent(key.decode(), row)
             self._rows[key.decode()] = row
             if (redacted := _redacted(row["runtime_env"])) != row["runtime_env"]:
                 row["runtime_env"] = redacted
@@ -81,38 +84,37 @@ class Submissions:
             row["submission_id"]: 0.0 for row in self._open.values() if row["is_stopping"]
         }
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "submit_job": self._submit,
-            "submissions": lambda _: self.records(),
-            "submission": self._find,
-            "stop_submission": self._stop,
-            "delete_submission": self._delete,
-            "await_purge": lambda _: self._head.journal.after_purge,
-            "deleted_jobs": self._deleted,
-            "note_submission": self._note,
-            "attach_submission": self._attach,
-            "begin_submission": self._begin,
-            "await_stop": self._await_stop,
-            "end_submission": self._report_end,
-        }
+    def serve(self, dispatcher: Dispatcher[Member]) -> None:
+        dispatcher.on(requests.SubmitJob, self._submit)
+        dispatcher.on(requests.ListSubmissions, lambda _: self.records())
+        dispatcher.on(requests.GetSubmission, self._find)
+        dispatcher.on(requests.StopSubmission, self._stop)
+        dispatcher.on(requests.DeleteSubmission, self._delete)
+        dispatcher.on(requests.AwaitPurge, lambda _: self._journal.after_purge)
+        dispatcher.on(messages.FindDeletedJobs, self._deleted)
+        dispatcher.on(messages.NoteSubmission, self._note)
+        dispatcher.on(messages.AttachSubmission, self._attach)
+        dispatcher.on(requests.BeginSubmission, self._begin)
+        dispatcher.on(requests.AwaitStop, self._await_stop)
+        dispatcher.on(requests.EndSubmission, self._report_end)
 
-    def records(self) -> list[Row]:
-        return sorted(map(dict, self._rows.values()), key=lambda row: row["start_time"])
+    def records(self) -> list[SubmissionRow]:
+        return sorted(
+            (row.copy() for row in self._rows.values()), key=lambda row: row["start_time"]
+        )
 
     def tick(self, elapsed_s: float) -> None:
         for name in list(self._stopping_s):
             self._stopping_s[name] += elapsed_s
-            if self._stopping_s[name] > self._rows[name]["grace_s"] + _STOP_MARGIN_S:
+            if self._stopping_s[name] > (self._rows[name]["grace_s"] or 0) + _STOP_MARGIN_S:
                 text = f"{_STOPPED} Its supervisor did not answer, and was killed."
                 self._end(self._rows[name], "STOPPED", text)
 
-    def actor_died(self, object_id: bytes, death: bytes) -> None:
-        if object_id in self._open:
+    def actor_died(self, actor_id: bytes, death: bytes) -> None:
+        if actor_id in self._open:
             kind, fields = decode_plain(death)
-            cause = fields["message"].split(" is dead: ", 1)[-1]
-            cause = cause.replace(", and it has no restarts left (max_restarts=0)", "", 1)
-            row = self._open[object_id]
+            cause = fields.get("reason", fields["message"])
+            row = self._open[actor_id]
             if row["status"] == "RUNNING":
                 self._lose(row, f"The job lost its supervisor: {cause}", _DIED)
             else:
@@ -121,56 +123,44 @@ class Submissions:
 
     def node_died(self, key: int, reason: str) -> None:
         for row in [each for each in self._open.values() if each["node_key"] == key]:
-            text = f"The job's node {row['node_id'][:12]} ({row['node_ip']}) is dead: {reason}."
+            text = f"The job's node {row['node_id']!s:.12} ({row['node_ip']}) is dead: {reason}."
             self._lose(row, text, _DIED)
 
     # What clients ask.
 
-    def _submit(self, _: Member, order: dict[str, Any]) -> bool:
+    def _submit(self, _: Member, order: JobOrder) -> bool:
         """Return False if another job has that id."""
-        name, object_id = order["submission_id"], order["actor"]
-        self._head.packages.release(order["packages"], order["uploader"])
+        name, actor_id = order["submission_id"], order["actor"]
+        self._packages.release(order["packages"], order["uploader"])
         if name in self._rows:
-            return bool(self._rows[name]["actor"] == object_id)
-        kept = "submission_id", "entrypoint", "metadata", "runtime_env", "message", "actor"
-        row = self._rows[name] = self._open[object_id] = {
-            "version": VERSION,
-            **{field: order[field] for field in (*kept, "packages", "supervisor_job_id")},
-            **dict.fromkeys(("end_time", "error_type", "exit_code", "job_id", "driver")),
-            **dict.fromkeys(("node_key", "node_id", "node_ip", "pid", "log_folder", "grace_s")),
-            "status": "PENDING",
-            "start_time": _now_ms(),
-            "is_stopping": False,
-        }
+            return self._rows[name]["actor"] == actor_id
+        row = self._rows[name] = self._open[actor_id] = _new_row(order)
         self._write(row)
-        job = {
+        job: JobSettings = {
             "job_id": row["supervisor_job_id"],
-            "node": self._head.agent.me.key,
+            "node": self._head_key,
             "supervises": name,
-            "namespace": object_id.hex(),
+            "namespace": actor_id.hex(),
             "env_vars": order["env_vars"],
             "folder": order["folder"],
             "stall_timeout": None,
             "log_to_driver": False,
-            "local_mode": False,
             "is_onlooker": True,
         }
-        needs = {field: order[field] for field in ("resources", "constraint", "env_vars")}
-        description = {**_SUPERVISOR, **needs, "name": f"JobSupervisor[{name}]"}
-        recipe = {
+        call: ConstructorCall = {
             "arguments": encode_plain(()),
             "dependencies": [],
             "nested": [],
             "constraint": order["constraint"],
         }
-        self._head.detached.create(object_id, description, job, recipe)
-        self._head.packages.share(row["packages"], job["job_id"])
+        self._supervisors.start_supervisor(actor_id, _describe_supervisor(order), job, call)
+        self._packages.share(row["packages"], job["job_id"])
         return True
 
-    def _find(self, _: Member, name: str) -> Row | None:
+    def _find(self, _: Member, name: str) -> SubmissionRow | None:
         by_driver = (row for row in self._rows.values() if row["job_id"] == name)
         row = self._rows.get(name) or next(by_driver, None)
-        return row and dict(row)
+        return None if row is None else row.copy()
 
     def _stop(self, _: Member, name: str) -> bool:
         """Return whether the job had yet to end."""
@@ -180,7 +170,8 @@ class Submissions:
         if row["status"] == "PENDING":
             self._end(row, "STOPPED", "The job was stopped on request, before it started.")
         elif not row["is_stopping"]:
-            self._write(row, is_stopping=True, message="The job is being stopped.")
+            row.update({"is_stopping": True, "message": "The job is being stopped."})
+            self._write(row)
             self._stopping_s[name] = 0.0
             if name in self._stop_waiters:
                 self._stop_waiters.pop(name)(None)
@@ -190,45 +181,49 @@ class Submissions:
         if name not in self._rows or self._rows[name]["end_time"] is None:
             return False
         row = self._rows.pop(name)
-        self._head.journal.delete(_TABLE, name.encode())
-        self._head.packages.sweep()
-        self._head.journal.purge()
-        self._head.announce("job_deleted", row)
+        self._journal.delete(_TABLE, name.encode())
+        self._packages.sweep()
+        self._journal.purge()
+        self._roster.announce(messages.JobDeleted(row))
         return True
 
-    def _deleted(self, _: Member, supervisor_job_ids: list[str]) -> list[str]:
+    def _deleted(self, _: Member, job_ids: list[str]) -> list[str]:
         kept = {row["supervisor_job_id"] for row in self._rows.values()}
-        return [each for each in supervisor_job_ids if each not in kept]
+        return [each for each in job_ids if each not in kept]
 
     # What nodes and supervisors say.
 
     def _note(self, _: Member, name: str, text: str) -> None:
         if name in self._rows and self._rows[name]["status"] == "PENDING":
-            self._write(self._rows[name], message=f"The job has not started yet. {text}")
+            self._rows[name]["message"] = f"The job has not started yet. {text}"
+            self._write(self._rows[name])
 
     def _attach(self, node: Member, name: str, job_id: str, pid: int) -> None:
         if (row := self._rows.get(name)) is not None:
-            if row["job_id"] not in (None, job_id):
+            if row["job_id"] is not None and row["job_id"] != job_id:
                 row["earlier_job_ids"] = [*row.get("earlier_job_ids", ()), row["job_id"]]
-            self._write(row, job_id=job_id, driver=(node.facts["ip"], pid))
+            row["job_id"], row["driver"] = job_id, (node.facts["ip"], pid)
+            self._write(row)
             # Its detached actors may need them after the supervisor has gone.
-            self._head.packages.share(row["packages"], job_id)
+            self._packages.share(row["packages"], job_id)
 
     def _begin(
-        self, node: Member, object_id: bytes, pid: int, log_folder: str, grace_s: float
+        self, node: Member, actor_id: bytes, pid: int, log_folder: str, grace_s: float
     ) -> str | None:
         """Return the command. A supervisor that is not the job's first gets none."""
-        row = self._open.get(object_id)
+        row = self._open.get(actor_id)
         if row is None or (row["node_key"], row["pid"]) not in ((None, None), (node.key, pid)):
             return None
         if row["status"] == "PENDING":
-            row.update(node_key=node.key, node_id=node.facts["node_id"], node_ip=node.facts["ip"])
-            row.update(pid=pid, log_folder=log_folder, grace_s=grace_s)
-            self._write(row, status="RUNNING", message="The job is running.")
-        return str(row["entrypoint"])
+            row["node_key"], row["node_id"] = node.key, node.facts["node_id"]
+            row["node_ip"], row["pid"] = node.facts["ip"], pid
+            row["log_folder"], row["grace_s"] = log_folder, grace_s
+            row["status"], row["message"] = "RUNNING", "The job is running."
+            self._write(row)
+        return row["entrypoint"]
 
-    def _await_stop(self, _: Member, object_id: bytes) -> Callable[..., None] | None:
-        row = self._open.get(object_id)
+    def _await_stop(self, _: Member, actor_id: bytes) -> Later[None] | None:
+        row = self._open.get(actor_id)
         if row is None or row["is_stopping"]:
             return None
         return lambda reply: self._stop_waiters.__setitem__(row["submission_id"], reply)
@@ -236,16 +231,16 @@ class Submissions:
     def _report_end(
         self,
         _: Member,
-        object_id: bytes,
-        status: str,
+        actor_id: bytes,
+        status: JobStatus,
         message: str,
         error_type: str | None,
         exit_code: int | None,
     ) -> None:
-        if object_id in self._open:
-            self._end(self._open[object_id], status, message, error_type, exit_code)
+        if actor_id in self._open:
+            self._end(self._open[actor_id], status, message, error_type, exit_code)
 
-    def _lose(self, row: Row, cause: str, error_type: str) -> None:
+    def _lose(self, row: SubmissionRow, cause: str, error_type: str) -> None:
         if row["is_stopping"]:
             self._end(row, "STOPPED", f"{_STOPPED} {cause}")
         else:
@@ -253,8 +248,8 @@ class Submissions:
 
     def _end(
         self,
-        row: Row,
-        status: str,
+        row: SubmissionRow,
+        status: JobStatus,
         message: str,
         error_type: str | None = None,
         exit_code: int | None = None,
@@ -263,13 +258,13 @@ class Submissions:
         self._stopping_s.pop(row["submission_id"], None)
         if (reply := self._stop_waiters.pop(row["submission_id"], None)) is not None:
             reply(None)
-        row.update(error_type=error_type, exit_code=exit_code, end_time=_now_ms())
-        self._write(row, status=status, message=message)
-        self._head.end_supervisor(row["actor"], row["supervisor_job_id"])
+        row["status"], row["message"], row["end_time"] = status, message, _now_ms()
+        row["error_type"], row["exit_code"] = error_type, exit_code
+        self._write(row)
+        self._supervisors.end_supervisor(row["actor"], row["supervisor_job_id"])
 
-    def _write(self, row: Row, **changes: Any) -> None:
-        row.update(changes)
-        self._head.journal.set(_TABLE, row["submission_id"].encode(), row)
+    def _write(self, row: SubmissionRow) -> None:
+        self._journal.set(_TABLE, row["submission_id"].encode(), row)
 
 
 def _redacted(runtime_env: Any) -> Any:
@@ -280,24 +275,66 @@ def _redacted(runtime_env: Any) -> Any:
     return runtime_env
 
 
-def _check_stored(name: str, row: Row) -> None:
-    wrong = [
-        key for key, kind in _FIELDS.items() if not (key in row and isinstance(row[key], kind))
-    ]
-    if not isinstance(row.get("earlier_job_ids", []), list):  # Only a job with several drivers.
-        wrong.append("earlier_job_ids")
-    if not wrong and row["submission_id"] != name:
-        wrong = ["submission_id"]
-    if (
-        not wrong
-        and row["end_time"] is None
-        and (row["is_stopping"] or row["node_key"] is not None)
-    ):
-        wrong = [key for key in ("node_id", "grace_s") if row[key] is None]
-    if wrong:
+def _new_row(order: JobOrder) -> SubmissionRow:
+    return {
+        "version": VERSION,
+        "submission_id": order["submission_id"],
+        "entrypoint": order["entrypoint"],
+        "metadata": order["metadata"],
+        "runtime_env": order["runtime_env"],
+        "status": "PENDING",
+        "message": order["message"],
+        "error_type": None,
+        "exit_code": None,
+        "start_time": _now_ms(),
+        "end_time": None,
+        "is_stopping": False,
+        "packages": order["packages"],
+        "actor": order["actor"],
+        "supervisor_job_id": order["supervisor_job_id"],
+        "node_key": None,
+        "node_id": None,
+        "node_ip": None,
+        "pid": None,
+        "log_folder": None,
+        "grace_s": None,
+        "job_id": None,
+        "driver": None,
+    }
+
+
+def _describe_supervisor(order: JobOrder) -> Description:
+    """Return what `ActorClass` would say of the supervisor's class. The pickle only names it."""
+    return {
+        "kind": "constructor",
+        "name": f"JobSupervisor[{order['submission_id']}]",
+        "function_name": "raylite.job_submission.JobSupervisor",
+        "code_data": b"craylite\n_by_stable_name\n(VJobSupervisor\ntR.",
+        "digest": b"JobSupervisor",
+        "refs": [],
+        "resources": order["resources"],
+        "constraint": order["constraint"],
+        "may_be_captured": False,
+        "env_vars": order["env_vars"],
+        "sys_path": [],
+        "result_count": 0,
+        "max_retries": 0,
+        "retry_exceptions": False,
+        "max_calls": 0,
+        "max_restarts": 0,
+        "concurrency": 1,
+        "is_async": False,
+        "is_detached": True,
+        "is_ordered": True,
+    }
+
+
+def _check_consistent(name: str, row: SubmissionRow) -> None:
+    has_begun = row["end_time"] is None and (row["is_stopping"] or row["node_key"] is not None)
+    if row["submission_id"] != name or (has_begun and None in (row["node_id"], row["grace_s"])):
         raise OSError(
-            f"The journal is damaged: the job {name!r} has no valid {wrong[0]}. Restore a backup, "
-            f"or delete that entry from the table {_TABLE!r}."
+            f"The journal is damaged: the job {name!r} has another id, or runs on no node. Restore "
+            f"a backup, or delete that entry from the table {_TABLE!r}."
         )
 
 

@@ -4,91 +4,94 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raylite._core.scheduler.records import Member
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member
-    from raylite._daemon.head.journal import Journal
-
-Name = tuple[str, str]  # A namespace, and a name in it.
+from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.journal import Journal
+from raylite._protocol import messages, requests
+from raylite._protocol.requests import FoundActor
+from raylite._protocol.specs import ActorName
 
 _REMEMBERED_ANSWERS = 1000
 
 
-def owner_key(object_id: bytes) -> int:
-    return int.from_bytes(object_id[:4], "little")
+def owner_key(actor_id: bytes) -> int:
+    return int.from_bytes(actor_id[:4], "little")
 
 
 class Names:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._actors: dict[Name, tuple[bytes, bytes]] = {}  # The id and the interface.
-        self.by_id: dict[bytes, Name] = {}
-        for object_id, (name, interface) in journal.tables.get("names", {}).items():
-            self._actors[name] = object_id, interface
-            self.by_id[object_id] = name
+        self._actors: dict[ActorName, tuple[bytes, bytes]] = {}  # The id and the interface.
+        self.by_id: dict[bytes, ActorName] = {}
+        for actor_id, (name, interface) in journal.rows("names", tuple[ActorName, bytes]).items():
+            self._actors[name] = actor_id, interface
+            self.by_id[actor_id] = name
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "claim_name": lambda _, *arguments: self.claim(*arguments),
-            "find_name": lambda _, name: self._actors.get(name),
-            "list_names": lambda _: list(self._actors),
-            "release_name": lambda _, object_id: self.release(object_id),
-        }
+    def serve(self, dispatcher: Dispatcher[Member]) -> None:
+        dispatcher.on(
+            messages.ClaimName,
+            lambda _, actor_id, name, interface: self.claim(actor_id, name, interface),
+        )
+        dispatcher.on(messages.FindName, lambda _, name: self._actors.get(name))
+        dispatcher.on(messages.ListNames, lambda _: list(self._actors))
+        dispatcher.on(messages.ReleaseName, lambda _, actor_id: self.release(actor_id))
 
-    def claim(self, object_id: bytes, name: Name, interface: bytes) -> tuple[bytes, bytes] | None:
+    def claim(self, actor_id: bytes, name: ActorName, interface: bytes) -> FoundActor:
         """Return None, or the id and interface of the actor that has the name already."""
-        holder = self._actors.setdefault(name, (object_id, interface))
-        if holder[0] != object_id:
+        holder = self._actors.setdefault(name, (actor_id, interface))
+        if holder[0] != actor_id:
             return holder
-        self.by_id[object_id] = name
-        self._journal.set("names", object_id, (name, interface))
+        self.by_id[actor_id] = name
+        self._journal.set("names", actor_id, (name, interface))
         return None
 
-    def release(self, object_id: bytes) -> None:
-        if object_id in self.by_id:
-            del self._actors[self.by_id.pop(object_id)]
-            self._journal.delete("names", object_id)
+    def release(self, actor_id: bytes) -> None:
+        if actor_id in self.by_id:
+            del self._actors[self.by_id.pop(actor_id)]
+            self._journal.delete("names", actor_id)
 
     def node_died(self, key: int) -> None:
-        for object_id in [each for each in self.by_id if owner_key(each) == key]:
-            self.release(object_id)
+        for actor_id in [each for each in self.by_id if owner_key(each) == key]:
+            self.release(actor_id)
 
 
 class KeyValues:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._values: dict[tuple[bytes, bytes], bytes] = {
-            decode_plain(key): value for key, value in journal.tables.get("kv", {}).items()
+            decode_plain(key): value for key, value in journal.rows("kv", bytes).items()
         }
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "kv_put": self._put,
-            "kv_get": lambda _, space, key: self._values.get((space, key)),
-            "kv_delete": self._delete,
-            "kv_list": self._list,
-        }
+    def serve(self, dispatcher: Dispatcher[Member]) -> None:
+        dispatcher.on(requests.KvPut, self._put)
+        dispatcher.on(requests.KvGet, lambda _, namespace, key: self._values.get((namespace, key)))
+        dispatcher.on(requests.KvDelete, self._delete)
+        dispatcher.on(requests.KvList, self._list)
 
-    def _put(self, _: Member, space: bytes, key: bytes, value: bytes, overwrite: bool) -> bool:
-        existed = (space, key) in self._values
+    def _put(self, _: Member, namespace: bytes, key: bytes, value: bytes, overwrite: bool) -> bool:
+        existed = (namespace, key) in self._values
         if overwrite or not existed:
-            self._values[space, key] = value
-            self._journal.set("kv", encode_plain((space, key)), value)
+            self._values[namespace, key] = value
+            self._journal.set("kv", encode_plain((namespace, key)), value)
         return existed
 
-    def _delete(self, node: Member, space: bytes, key: bytes, by_prefix: bool) -> int:
-        keys = self._list(node, space, key) if by_prefix else [key] * ((space, key) in self._values)
+    def _delete(self, node: Member, namespace: bytes, key: bytes, by_prefix: bool) -> int:
+        keys = (
+            self._list(node, namespace, key)
+            if by_prefix
+            else [key] * ((namespace, key) in self._values)
+        )
         for each in keys:
-            del self._values[space, each]
-            self._journal.delete("kv", encode_plain((space, each)))
+            del self._values[namespace, each]
+            self._journal.delete("kv", encode_plain((namespace, each)))
         return len(keys)
 
-    def _list(self, _: Member, space: bytes, prefix: bytes) -> list[bytes]:
-        return [key for where, key in self._values if where == space and key.startswith(prefix)]
+    def _list(self, _: Member, namespace: bytes, prefix: bytes) -> list[bytes]:
+        return [key for where, key in self._values if where == namespace and key.startswith(prefix)]
 
 
 class Answers:
@@ -99,7 +102,7 @@ class Answers:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        rows = journal.tables.get("answers", {})  # Each is a serial number and an answer.
+        rows = journal.rows("answers", tuple[int, Any])  # A serial number, and an answer.
         self._rows = OrderedDict(sorted(rows.items(), key=lambda item: item[1][0]))
         self._serial = max((serial for serial, _ in rows.values()), default=0)
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.scheduler.records import Member
 from raylite._core.scheduler.resources import Resources, Shape
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member
-    from raylite._daemon.member.agent import Agent
-
-Name = tuple[bytes, int]  # The group's id, and the bundle's index in it.
+from raylite._daemon.member.views import ViewExchange
+from raylite._protocol import messages
+from raylite._protocol.specs import BundleId
 
 
 class _Reservation(NamedTuple):
@@ -20,59 +19,62 @@ class _Reservation(NamedTuple):
 
 
 class Bundles:
-    def __init__(self, agent: Agent) -> None:
-        self.removed: set[bytes] = set()
-        self._agent = agent
-        self._resources = agent.scheduler.local.resources
-        self._reservations: dict[Name, _Reservation] = {}
-        self._vacating: list[_Reservation] = []  # Until their workers have gone.
-        agent.bus.handlers.update(
-            prepare=self._prepare,
-            commit=self._commit,
-            release_bundles=self._release,
-            group_removed=self._group_removed,
-        )
+    def __init__(self, cluster: Cluster, views: ViewExchange) -> None:
+        self.removed: set[bytes] = set()  # The ids of placement groups.
+        self._cluster = cluster
+        self._bus = cluster.bus
+        self._scheduler = cluster.scheduler
+        self._views = views
+        self._resources = cluster.scheduler.local.resources
+        self._reservations: dict[BundleId, _Reservation] = {}
+        self._vacating: list[_Reservation] = []  # Released, but workers are still using them.
+        self._bus.on(messages.PrepareBundles, self._prepare)
+        self._bus.on(messages.CommitBundles, self._commit)
+        self._bus.on(messages.ReleaseBundles, self._release)
+        self._bus.on(messages.GroupRemoved, self._group_removed)
 
-    def committed(self) -> list[Name]:
-        return [name for name in self._reservations if name in self._agent.me.sites]
+    def committed(self) -> list[BundleId]:
+        return [name for name in self._reservations if name in self._bus.me.sites]
 
     def drop_uncommitted(self) -> None:
-        me = self._agent.me
+        me = self._bus.me
         self._release(me, [name for name in self._reservations if name not in me.sites])
 
     def tick(self) -> None:
         if self._vacating:
-            in_use = {worker.site for worker in self._agent.scheduler.local.workers}
+            in_use = {worker.site for worker in self._scheduler.local.workers}
             for reservation in self._vacating:
                 if reservation.site not in in_use:
                     self._resources.release(reservation.shape, reservation.gpus)
             self._vacating = [each for each in self._vacating if each.site in in_use]
-            self._agent.cluster.room_changed()
+            self._cluster.room_changed()
 
-    def _prepare(self, head: Member, attempt: int, bundles: dict[Name, dict[str, float]]) -> None:
+    def _prepare(
+        self, head: Member, attempt: int, bundles: dict[BundleId, dict[str, float]]
+    ) -> None:
         """Reserve the bundles. If any does not fit, the head has the others released."""
         for name, amounts in bundles.items():
             shape = self._resources.shape(amounts)
-            if self._agent.me.is_draining or not self._resources.fits(shape):
+            if self._bus.me.is_draining or not self._resources.fits(shape):
                 break
             gpus = self._resources.acquire(shape)
             site = Resources(amounts, gpus, self._resources)
             self._reservations[name] = _Reservation(shape, gpus, site)
-        self._agent.publish_view()
+        self._views.publish()
         has_all = bundles.keys() <= self._reservations.keys()
-        self._agent.bus.send(head, ("prepared", attempt, has_all))
+        self._bus.send(head, messages.BundlesPrepared(attempt, has_all))
 
-    def _commit(self, _: Member, names: list[Name]) -> None:
-        self._agent.me.sites.update((name, self._reservations[name].site) for name in names)
-        self._agent.cluster.sites_changed()
-        self._agent.publish_view()
+    def _commit(self, _: Member, bundles: list[BundleId]) -> None:
+        self._bus.me.sites.update((name, self._reservations[name].site) for name in bundles)
+        self._cluster.sites_changed()
+        self._views.publish()
 
-    def _release(self, _: Member, names: list[Name]) -> None:
-        scheduler = self._agent.scheduler
-        gone = [self._reservations.pop(name) for name in names if name in self._reservations]
-        for name in names:
-            self._agent.me.sites.pop(name, None)
-        self._agent.cluster.sites_changed()
+    def _release(self, _: Member, bundles: list[BundleId]) -> None:
+        scheduler = self._scheduler
+        gone = [self._reservations.pop(name) for name in bundles if name in self._reservations]
+        for name in bundles:
+            self._bus.me.sites.pop(name, None)
+        self._cluster.sites_changed()
         sites = {reservation.site for reservation in gone}
         for worker in [each for each in scheduler.local.workers if each.site in sites]:
             if worker.actor is None:
@@ -81,7 +83,7 @@ class Bundles:
                 scheduler.actors.end(worker.actor, "its placement group was removed.", True)
         self._vacating += gone
         self.tick()
-        self._agent.publish_view()
+        self._views.publish()
 
     def _group_removed(self, head: Member, group_id: bytes) -> None:
         self.removed.add(group_id)

@@ -9,43 +9,45 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
+from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.actors import describe_actor
-from raylite._core.scheduler.records import ActorState, Kind, Member, Process
+from raylite._core.scheduler.records import ActorState, Kind, Member, Process, Record, Task
 from raylite._core.serialization.decoder import decode_plain
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Record, Task
-    from raylite._daemon.member.agent import Agent
+from raylite._daemon.member.head_client import HeadClient
+from raylite._daemon.member.jobs import Jobs
+from raylite._daemon.member.views import ViewExchange
+from raylite._protocol import messages
+from raylite._protocol.specs import JobSettings
 
 _LINGERING_TICKS = 10
 Outcome = Callable[[str | None], None]  # Gets None, or why the node was not drained.
 
 
 class Drain:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._bus = agent.bus
-        self._scheduler = agent.scheduler
+    def __init__(self, cluster: Cluster, head: HeadClient, jobs: Jobs, views: ViewExchange) -> None:
+        self._cluster = cluster
+        self._bus = cluster.bus
+        self._scheduler = cluster.scheduler
+        self._head = head
+        self._jobs = jobs
+        self._views = views
         self._outcomes: dict[Member, list[Outcome]] = {}
         self._askers: list[Member] = []
         self._is_forced = self._leaves_objects = False
         self._successor: Member | None = None
         self._ages: dict[Task | None, int] = {}  # In ticks, of each actor's oldest call.
         self._echoes: dict[Member, list[Callable[[], None]]] = {}
-        self._bus.handlers.update(
-            drain=self._drain,
-            not_drained=self._not_drained,
-            inherit=self._inherit,
-            inherited=self._inherited,
-            echo=lambda member: self._bus.send(member, ("echoed",)),
-            echoed=lambda member: self._echoes[member].pop(0)(),
-        )
+        self._bus.on(messages.StartDrain, self._drain)
+        self._bus.on(messages.DrainRefused, self._not_drained)
+        self._bus.on(messages.TakeOver, self._take_over)
+        self._bus.on(messages.TakenOver, self._taken_over)
+        self._bus.on(messages.Echo, self._answer_echo)
+        self._bus.on(messages.Echoed, lambda member: self._echoes[member].pop(0)())
 
     def request(self, member: Member, is_forced: bool, outcome: Outcome) -> None:
         self._outcomes.setdefault(member, []).append(outcome)
-        self._bus.send(member, ("drain", is_forced))
+        self._bus.send(member, messages.StartDrain(is_forced))
 
     def member_died(self, member: Member) -> None:
         died = f"The {member} died before it was drained: {member.reason}."
@@ -57,25 +59,25 @@ class Drain:
 
     def finish(self) -> None:
         """This node has left."""
-        self._not_drained(self._agent.me, None)
+        self._not_drained(self._bus.me, None)
 
-    def _not_drained(self, member: Member, why: str | None) -> None:
+    def _not_drained(self, member: Member, reason: str | None) -> None:
         for outcome in self._outcomes.pop(member, []):
-            outcome(why)
+            outcome(reason)
 
     # The side of the node that leaves.
 
     def _drain(self, asker: Member, is_forced: bool) -> None:
         self._askers.append(asker)
         self._is_forced |= is_forced
-        if self._agent.head is self._agent.me:
+        if self._head.head is self._bus.me:
             self._give_up("It is the head. Stop it with `raylite stop`; its tables are kept.")
         elif not self._is_blocked():
             self._set_draining(True)
 
     def describe_losses(self) -> str:
         """Name what only a forced drain of this node would end, or return "" if nothing."""
-        blockers = ["a driver is attached to it"] * self._agent.surroundings.has_drivers()
+        blockers = ["a driver is attached to it"] * bool(self._jobs.programs())
         for actor in self._scheduler.actors.living:
             if actor.is_supervised:
                 blockers.append(f"the actor {describe_actor(actor)} was created on it")
@@ -90,7 +92,9 @@ class Drain:
 
     def _give_up(self, why: str) -> None:
         for asker in self._askers:
-            self._bus.send(asker, ("not_drained", f"The {self._agent.me} was not drained. {why}"))
+            self._bus.send(
+                asker, messages.DrainRefused(f"The {self._bus.me} was not drained. {why}")
+            )
         self._askers, self._is_forced, self._successor = [], False, None
         self._ages = {}
         for actor in self._scheduler.actors.living:
@@ -98,21 +102,21 @@ class Drain:
         self._set_draining(False)
 
     def _set_draining(self, is_draining: bool) -> None:
-        self._agent.me.is_draining = is_draining
-        self._agent.cluster.sites_changed()
-        self._agent.publish_view()
+        self._bus.me.is_draining = is_draining
+        self._cluster.sites_changed()
+        self._views.publish()
 
     def tick(self) -> None:
-        agent, scheduler = self._agent, self._scheduler
-        if not agent.me.is_draining or self._successor is not None or self._is_blocked():
+        me, scheduler = self._bus.me, self._scheduler
+        if not me.is_draining or self._successor is not None or self._is_blocked():
             return
-        for job in list(agent.jobs.values()):
+        for job in list(self._jobs.running.values()):
             if job.driver is not None and not isinstance(job.driver, Member):
                 scheduler.end_job(job)
         ages, self._ages = self._ages, {}
         for actor in list(scheduler.actors.living):
             if actor.is_supervised:
-                scheduler.actors.end(actor, f"the {agent.me}, its creator's, was drained.", True)
+                scheduler.actors.end(actor, f"the {me}, its creator's, was drained.", True)
             elif actor.worker is not None and actor.state == ActorState.ALIVE:
                 # A call that runs beside others, as on a queue, may be waiting for a later one.
                 oldest = actor.worker.sent.first() if actor.concurrency > 1 else None
@@ -121,77 +125,77 @@ class Drain:
         for worker in list(scheduler.local.workers):
             if not (worker.is_leaving or worker.sent.count):
                 scheduler.end_worker(worker, False)
-        is_for_driver = agent.me.facts["role"] == "driver"
+        is_for_driver = me.facts["role"] == "driver"
         if scheduler.local.workers or (scheduler.tasks.open_count and not is_for_driver):
             return
         calls = self.open_tasks()
-        is_idle = all(map(can_be_left, calls))
-        if is_idle and self._bus.is_quiet() and agent.head is not None and agent.head.is_alive:
+        is_idle, head = all(map(can_be_left, calls)), self._head.head
+        if is_idle and self._bus.is_quiet() and head is not None and head.is_alive:
             for call in calls:
                 assert call.executing_node is not None
                 nested = [record.binary() for record in call.nested or ()]
                 self._bus.send(
-                    call.executing_node, ("hold_arguments", call.result.binary(), nested)
+                    call.executing_node, messages.AdoptArguments(call.result.binary(), nested)
                 )
-            self._successor = agent.head
-            self._bus.send(agent.head, ("inherit", *self._estate()))
+            self._successor = head
+            self._bus.send(head, self._describe_objects())
 
     def open_tasks(self) -> list[Task]:
         records = self._scheduler.objects.all_records() if self._scheduler.tasks.open_count else ()
         return list(dict.fromkeys(record.task for record in records if record.task is not None))
 
-    def _estate(self) -> tuple[Any, ...]:
+    def _describe_objects(self) -> messages.TakeOver:
         records = [each for each in self._scheduler.objects.all_records() if not each.attachment]
-        own = {
+        owned = {
             record.binary(): [each.binary() for each in record.nested or ()]
             for record in records
             if record.ref_count and not record.is_foreign and record.task is None
         }
-        self._leaves_objects = bool(own)
+        self._leaves_objects = bool(owned)
         copies = [record.binary() for record in records if record.is_kept and record.blob]
-        kept = [(job.settings, job.keeper.held_ids()) for job in self._agent.jobs.values()]
-        return own, copies, [(settings, object_ids) for settings, object_ids in kept if object_ids]
+        kept = [(job.settings, job.keeper.held_ids()) for job in self._jobs.running.values()]
+        return messages.TakeOver(owned, copies, [each for each in kept if each[1]])
 
-    def _inherited(self, successor: Member, failure: str | None) -> None:
+    def _taken_over(self, successor: Member, failure: str | None) -> None:
         if failure is not None:
             self._give_up(f"The {successor} could not take its objects over: {failure}")
             return
         # A node drops what it has not read when it fences this one, and takes the tasks that are
         # still unanswered never to have begun. So every node must have read all results first.
-        members = self._agent.living()
-        farewell = "leave", "it was drained", successor.key, self._leaves_objects
-        leave = partial(self._agent.ask_head, None, *farewell)
+        members = self._bus.living()
+        request = messages.Leave("it was drained", successor.key, self._leaves_objects)
+        leave = partial(self._head.ask, request)
         one_done = _after(len(members), leave)
         for member in members:
             self._echo(member, one_done)
 
     # The successor's side.
 
-    def _inherit(
+    def _take_over(
         self,
         leaver: Member,
-        own: dict[bytes, list[bytes]],
+        owned: dict[bytes, list[bytes]],
         copies: list[bytes],
-        kept: list[tuple[dict[str, Any], list[bytes]]],
+        kept: list[tuple[JobSettings, list[bytes]]],
     ) -> None:
         objects, holder = self._scheduler.objects, Process(0)
-        for object_id in {*own, *copies, *(each for nested in own.values() for each in nested)}:
+        for object_id in {*owned, *copies, *(each for nested in owned.values() for each in nested)}:
             objects.take(holder, objects.obtain(object_id))
         for settings, object_ids in kept:
-            job = self._agent.job(settings)
+            job = self._jobs.get(settings)
             for object_id in object_ids if job.driver is not None else ():
                 objects.take(job.keeper, objects.obtain(object_id))
-        records = [objects.obtain(object_id) for object_id in (*own, *copies)]
+        records = [objects.obtain(object_id) for object_id in (*owned, *copies)]
         failures: list[bytes] = []
 
         def conclude() -> None:
             if not failures:
-                for object_id, nested in own.items():
+                for object_id, nested in owned.items():
                     inner = [objects.obtain(each) for each in nested]
-                    self._agent.cluster.inherit(leaver, objects.obtain(object_id), inner)
+                    self._cluster.inherit(leaver, objects.obtain(object_id), inner)
             objects.give_up_all(holder)
             failure = decode_plain(failures[0])[1]["message"] if failures else None
-            self._bus.send(leaver, ("inherited", failure))
+            self._bus.send(leaver, messages.TakenOver(failure))
 
         def fetched(done: Callable[[], None], error: bytes | None) -> None:
             failures.extend([error] if error else [])
@@ -199,7 +203,7 @@ class Drain:
 
         def confirm() -> None:
             # Each home must know of the new copy before it can hear that the old one has gone.
-            owners = dict.fromkeys(map(self._agent.cluster.owner_of, records))
+            owners = dict.fromkeys(map(self._cluster.owner_of, records))
             done = _after(len(owners) + 1, conclude)
             for owner in owners:
                 self._echo(owner, done)
@@ -208,13 +212,16 @@ class Drain:
         missing = [record for record in records if not _is_here(record)]
         one_done = _after(len(missing) + 1, confirm)
         for record in missing:
-            self._agent.cluster.fetch(record, partial(fetched, one_done))
+            self._cluster.fetch(record, partial(fetched, one_done))
         one_done()
+
+    def _answer_echo(self, member: Member) -> None:
+        self._bus.send(member, messages.Echoed())
 
     def _echo(self, member: Member, callback: Callable[[], None]) -> None:
         if member.is_alive:
             self._echoes.setdefault(member, []).append(callback)
-            self._bus.send(member, ("echo",))
+            self._bus.send(member, messages.Echo())
         else:
             callback()
 

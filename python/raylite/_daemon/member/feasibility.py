@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raylite._core.cluster.bus import MessageBus
+from raylite._core.scheduler.records import Member, SchedulingClass
+from raylite._core.scheduler.resources import Resources
 from raylite._protocol.constraints import NODE_ID_LABEL, matches
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member, SchedulingClass
-    from raylite._core.scheduler.resources import Resources
-    from raylite._daemon.member.agent import Agent
 
 # The sites that are large enough, by node; and the error, if there never will be any.
 FeasibleNodes = tuple[dict["Member", list["Resources"]], tuple[str, str] | None]
 
 
 def allowed_sites(
-    agent: Agent, scheduling_class: SchedulingClass, exempt: Member | None = None
+    bus: MessageBus, scheduling_class: SchedulingClass, exempt: Member | None = None
 ) -> dict[Member, dict[Any, Resources]]:
     """Return the sites that the work's constraint allows, whatever their size."""
     group, selector, _ = scheduling_class.constraint or (None, (), None)
     allowed = {}
-    for member in agent.living():
+    for member in bus.living():
         facts = member.facts
         if (
             (member.is_draining and member is not exempt)
@@ -35,32 +33,34 @@ def allowed_sites(
     return allowed
 
 
-def find_feasible_nodes(agent: Agent, scheduling_class: SchedulingClass) -> FeasibleNodes:
+def find_feasible_nodes(
+    bus: MessageBus, removed_groups: set[bytes], scheduling_class: SchedulingClass
+) -> FeasibleNodes:
     shape = scheduling_class.shape
     preference = None if scheduling_class.constraint is None else scheduling_class.constraint[2]
-    candidates = _large_sites(agent, scheduling_class, None)
+    candidates = _large_sites(bus, scheduling_class, None)
     if scheduling_class.owner_node is None:  # A guest's home has done the preferring.
-        if agent.me.is_draining and not candidates:  # The tasks that it waits for may need these.
-            candidates = _large_sites(agent, scheduling_class, agent.me)
+        if bus.me.is_draining and not candidates:  # The tasks that it waits for may need these.
+            candidates = _large_sites(bus, scheduling_class, bus.me)
         liked = []
         if isinstance(preference, tuple):
             liked = [each for each in candidates if matches(preference, each.facts["labels"])]
-            unseen = (each for each in agent.living() if not each.sites)
+            unseen = (each for each in bus.living() if not each.sites)
             if not liked and any(matches(preference, each.facts["labels"]) for each in unseen):
                 return {}, None  # Its first view has not come yet.
         if not liked and scheduling_class.is_for_actors and not shape.amounts:
             # A node is given no CPUs to keep work off it.
             liked = [each for each in candidates if "CPU" in each.sites[None].total()]
         candidates = {member: candidates[member] for member in liked} or candidates
-    return candidates, None if candidates else _refusal(agent, scheduling_class)
+    return candidates, None if candidates else _refusal(bus, removed_groups, scheduling_class)
 
 
 def _large_sites(
-    agent: Agent, scheduling_class: SchedulingClass, exempt: Member | None
+    bus: MessageBus, scheduling_class: SchedulingClass, exempt: Member | None
 ) -> dict[Member, list[Resources]]:
     return {
         member: large
-        for member, sites in allowed_sites(agent, scheduling_class, exempt).items()
+        for member, sites in allowed_sites(bus, scheduling_class, exempt).items()
         if (
             large := [
                 site for site in sites.values() if site.room_for(scheduling_class.shape, True)
@@ -75,15 +75,17 @@ def _is_in(site: tuple[bytes, int] | None, group: tuple[bytes, int, bool] | None
     return site[0] == group[0] and group[1] in (-1, site[1])
 
 
-def _refusal(agent: Agent, scheduling_class: SchedulingClass) -> tuple[str, str] | None:
+def _refusal(
+    bus: MessageBus, removed_groups: set[bytes], scheduling_class: SchedulingClass
+) -> tuple[str, str] | None:
     group, selector, _ = scheduling_class.constraint or (None, (), None)
     what = "Actor" if scheduling_class.is_for_actors else "Task"
-    if group is not None and group[0] in agent.bundles.removed:
+    if group is not None and group[0] in removed_groups:
         return f"{what}PlacementGroupRemoved", f"Its placement group {group[0].hex()} was removed."
     for label, is_negated, values in selector:
         if label != NODE_ID_LABEL or is_negated or not values:
             continue
-        named = [m for m in agent.bus.members.values() if m.facts and m.facts["node_id"] in values]
+        named = [m for m in bus.members.values() if m.facts and m.facts["node_id"] in values]
         if any(member.is_alive and not member.sites for member in named):
             return None  # Its first view has not come yet.
         problems = [_why_not(member, scheduling_class) for member in named]

@@ -5,40 +5,47 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any
+from typing import Generic, TypeVar
 
 from raylite._base.calls import call
 from raylite._core.node.loop import Loop, Timer
+from raylite._core.wire.messages import Message
 from raylite._protocol import handshake
+from raylite._protocol.greetings import HelloReply
 
 _HANDSHAKE_S = 5.0
 _PENDING_LIMIT = 128
 _ACCEPT_PAUSE_S = 0.2
 _LOGGED_PER_MINUTE = 10
 
-Steps = Generator[bool, None, tuple[socket.socket, dict[str, Any]]]
+_Hello = TypeVar("_Hello", bound=Message)
 
 
-class Listener:
+class Listener(Generic[_Hello]):
     def __init__(
         self,
         loop: Loop,
         sock: socket.socket,
         credentials: handshake.Credentials,
-        answer: Callable[[dict[str, Any]], dict[str, Any]],
-        accepted: Callable[[socket.socket, dict[str, Any]], None],
+        kind: type[_Hello],
+        reply_to: Callable[[_Hello], HelloReply],
+        accepted: Callable[[socket.socket, _Hello], None],
         log: Callable[[str], None],
         report_failure: Callable[[str, Exception], None] = lambda *_: None,
     ) -> None:
         self._loop = loop
         self._socket = sock
         self._credentials = credentials
-        self._answer = answer
+        self._kind = kind
+        self._reply_to = reply_to
         self._accepted = accepted
         self._log = log
         self._report_failure = report_failure
         self._refusal_count = 0  # In the present minute.
-        self._pending: dict[int, tuple[Steps, Timer]] = {}  # By descriptor, oldest first.
+        # The handshakes under way, by descriptor, oldest first.
+        self._pending: dict[
+            int, tuple[Generator[bool, None, tuple[socket.socket, _Hello]], Timer]
+        ] = {}
         self._listen()
 
     def close(self) -> None:
@@ -65,7 +72,7 @@ class Listener:
             self._end(next(iter(self._pending)))
         sock.setblocking(False)
         fd = sock.fileno()
-        steps = handshake.accept(sock, self._credentials, self._answer)
+        steps = handshake.accept(sock, self._credentials, self._kind, self._reply_to)
         self._pending[fd] = steps, self._loop.later(_HANDSHAKE_S, partial(self._end, fd))
         self._step(fd)
 

@@ -18,16 +18,16 @@ from __future__ import annotations
 import socket
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Member
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.cursor import MalformedError
 from raylite._daemon.net.connection import PAYLOAD_LIMIT_BYTES, Connection
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member
-    from raylite._daemon.member.membership import Membership
+from raylite._daemon.threads import Done
+from raylite._protocol.messages import Fragment
 
 TICK_S = 0.25
 _PING_TICKS = 2
@@ -43,6 +43,24 @@ _ACK_BYTES = 1 << 20
 _RELAY_BYTES = 64 << 20
 
 
+class Peers(Protocol):
+    """What the network needs to know of other nodes, and what it reports about them."""
+
+    @property
+    def head_key(self) -> int: ...
+    def is_dead(self, key: int) -> bool: ...
+    def dial(self, key: int, done: Done) -> bool:
+        """Start to dial a node, or return False if this side is not to."""
+
+    def check(self, batch: object) -> None: ...
+    def receive(self, key: int, batch: list[tuple[Any, ...]]) -> None: ...
+    def heard(self, key: int) -> None: ...
+    def link_closed(self, key: int) -> None: ...
+    def garbled(self, key: int, problem: str) -> None: ...
+    def relaying(self, key: int, problem: Exception) -> None: ...
+    def stalling(self, key: int) -> None: ...
+
+
 class _Channel:
     def __init__(self, key: int) -> None:
         self.key = key
@@ -50,7 +68,7 @@ class _Channel:
         self.unacknowledged: deque[tuple[int, bytes]] = deque()
         self.sent = 0
         self.received = 0
-        self.pieces = bytearray()  # Of a message that is too large for a frame.
+        self.fragments = bytearray()  # Of a message that is too large for a frame.
         self.bytes_to_acknowledge = 0
         self.round = 1
         self.relay_at = 0  # The tick from which frames go through the head.
@@ -62,19 +80,20 @@ class _Channel:
 
 
 class Network:
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
-        self._key = membership.key
+    def __init__(self, loop: Loop, key: int, peers: Peers) -> None:
+        self._loop = loop
+        self._key = key
+        self._peers = peers
         self._channels: dict[int, _Channel] = {}
         self._connections: set[Connection] = set()
         self._ticks = 0
-        self._is_closed = False
+        self.is_closed = False
 
     def is_connected(self, key: int) -> bool:
         return key in self._channels and self._channels[key].connection is not None
 
     def send(self, key: int, messages: list[tuple[Any, ...]]) -> None:
-        if self._is_closed:
+        if self.is_closed:
             return
         payload = encode_plain(messages)
         if len(payload) > _BATCH_BYTES and len(messages) > 1:
@@ -85,26 +104,33 @@ class Network:
         if len(payload) > PAYLOAD_LIMIT_BYTES:
             for start in range(0, len(payload), _BATCH_BYTES):
                 end = start + _BATCH_BYTES
-                self.send(key, [("piece", payload[start:end], end >= len(payload))])
+                self.send(key, [Fragment(payload[start:end], end >= len(payload)).wire])
             return
         channel = self._channels.get(key) or self._open(key)
         channel.sent += 1
         channel.unacknowledged.append((channel.sent, payload))
         self._transmit(channel, channel.sent, payload)
 
-    def take_piece(self, sender: Member, data: bytes, is_last: bool) -> None:
+    def take_fragment(self, sender: Member, data: bytes, is_last: bool) -> None:
         channel = self._channels[sender.key]
-        channel.pieces += data
+        channel.fragments += data
         if is_last:
-            payload, channel.pieces = bytes(channel.pieces), bytearray()
-            self._membership.receive(sender.key, decode_plain(payload))
+            payload, channel.fragments = bytes(channel.fragments), bytearray()
+            try:
+                batch = decode_plain(payload)
+                self._peers.check(batch)
+            except MalformedError as error:
+                for connection in self._connections_to(sender.key):
+                    connection.close(str(error))
+            else:
+                self._peers.receive(sender.key, batch)
 
     def adopt(self, key: int, sock: socket.socket) -> None:
         """Use a connection that has passed its handshake."""
-        if self._is_closed or self._membership.is_dead(key):
+        if self.is_closed or self._peers.is_dead(key):
             sock.close()
             return
-        connection = Connection(self._membership.loop, sock, key, self._on_frame, self._on_close)
+        connection = Connection(self._loop, sock, key, self._on_frame, self._on_close)
         self._connections.add(connection)
         channel = self._channels.setdefault(key, _Channel(key))
         channel.connection, channel.dial_failures, channel.is_relayed = connection, 0, False
@@ -119,7 +145,7 @@ class Network:
             connection.close()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         for key in list(self._channels):
             self.drop(key)
 
@@ -144,14 +170,14 @@ class Network:
         if connection.has_news:
             connection.has_news, connection.silent_ticks = False, 0
             connection.lively_ticks += 1
-            self._membership.heard(channel.key)
+            self._peers.heard(channel.key)
         is_silent = connection.silent_ticks > _SILENT_TICKS
         if connection.lively_ticks >= _PROVEN_TICKS:
             channel.stall_count = 0
         elif is_silent and not was_silent and connection is channel.connection:
             channel.stall_count += 1
             if channel.stall_count == _STALLS_TO_TELL:
-                self._membership.stalling(channel.key)
+                self._peers.stalling(channel.key)
         if is_silent != was_silent:
             self._reroute(channel.key)
         if self._ticks % _PING_TICKS == 0 and not (is_silent or connection.unsent_bytes):
@@ -170,7 +196,7 @@ class Network:
         if self._ticks < channel.dial_at:
             return False
         done = partial(self._dialled, channel, channel.is_relayed)
-        is_dialling = self._membership.dial_node(channel.key, done)
+        is_dialling = self._peers.dial(channel.key, done)
         if is_dialling:
             channel.dial_at = _DIALLING
         return is_dialling
@@ -188,7 +214,7 @@ class Network:
         # Frames through the head have shown that the node is alive.
         if was_relayed and channel.is_relayed and not channel.has_told_of_relay:
             channel.has_told_of_relay = True
-            self._membership.relaying(channel.key, error)
+            self._peers.relaying(channel.key, error)
 
     def _dial_soon(self, channel: _Channel) -> None:
         if channel.dial_at != _DIALLING:
@@ -197,7 +223,7 @@ class Network:
     def _way(self, channel: _Channel) -> Connection | None:
         if channel.connection is not None or self._ticks < channel.relay_at:
             return channel.connection
-        head = self._channels.get(self._membership.head_key)
+        head = self._channels.get(self._peers.head_key)
         return None if head is None else head.connection
 
     def _transmit(self, channel: _Channel, sequence: int, payload: bytes, round: int = 0) -> None:
@@ -223,11 +249,11 @@ class Network:
     def _on_close(self, connection: Connection) -> None:
         self._connections.remove(connection)
         if connection.problem is not None:
-            self._membership.garbled(connection.key, connection.problem)
+            self._peers.garbled(connection.key, connection.problem)
         self._reroute(connection.key)
         if connection.key in self._channels and not self.is_connected(connection.key):
             self._dial_soon(self._channels[connection.key])
-            self._membership.link_closed(connection.key)
+            self._peers.link_closed(connection.key)
 
     def _on_frame(
         self,
@@ -239,7 +265,7 @@ class Network:
         ack: int,
         payload: bytes,
     ) -> None:
-        if self._membership.is_dead(source):
+        if self._peers.is_dead(source):
             return
         if target != self._key:
             onward = self._channels[target].connection if target in self._channels else None
@@ -264,11 +290,11 @@ class Network:
             return  # A repeat, or one after a gap that the sender will fill.
         try:
             messages = decode_plain(payload)
-            self._membership.check(messages)
+            self._peers.check(messages)
         except MalformedError as error:
             way.close(str(error))
             return
         channel.received = sequence
         if channel.bytes_to_acknowledge > _ACK_BYTES:
             self._transmit(channel, 0, b"")
-        self._membership.receive(source, messages)
+        self._peers.receive(source, messages)

@@ -8,14 +8,15 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raylite._core.scheduler.records import Member, Worker
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Process
-    from raylite._daemon.node import Node
-    from raylite._protocol.query import Row
+from raylite._core.cluster.bus import MessageBus
+from raylite._core.scheduler.history import History
+from raylite._core.scheduler.records import Job, Member, Process, Worker
+from raylite._daemon.member.head_client import HeadClient
+from raylite._protocol import messages
+from raylite._protocol.query import Row
+from raylite._protocol.specs import JobRow
 
 _KEPT_PROCESSES = 1000
 _KEPT_JOBS = 1000
@@ -26,17 +27,20 @@ _TEXT_CHARACTERS = 8192
 
 
 class EventHistory:
-    def __init__(self, node: Node, span_count: int) -> None:
-        self._node = node
+    def __init__(self, bus: MessageBus, head: HeadClient, tasks: History, span_count: int) -> None:
+        self._bus = bus
+        self._head = head
+        self._tasks = tasks
+        self._node_id = bus.me.facts["node_id"]
         self.ended_processes: deque[Row] = deque(maxlen=_KEPT_PROCESSES)
-        self.jobs: dict[str, Row] = {}  # Of this node's drivers, and on the head of all.
+        self.jobs: dict[str, JobRow] = {}  # Of this node's drivers, and on the head of all.
         self.problems: deque[Row] = deque(maxlen=_KEPT_PROBLEMS)
         self.stalls: dict[Hashable, tuple[Row, float]] = {}  # With when each was last seen.
         self.spans: deque[tuple[Any, ...]] = deque(maxlen=span_count)
-        node.agent.bus.handlers["job_changed"] = self._store_job
+        bus.on(messages.JobChanged, self._store_job)
 
     def worker_id(self, number: int) -> str:
-        return f"{self._node.node_id[:48]}{number:08x}"
+        return f"{self._node_id[:48]}{number:08x}"
 
     def process_row(self, process: Process) -> Row:
         actor = process.actor if isinstance(process, Worker) else None
@@ -45,8 +49,8 @@ class EventHistory:
             "is_alive": True,
             "worker_type": "WORKER" if isinstance(process, Worker) else "DRIVER",
             "exit_type": None,
-            "node_id": self._node.node_id,
-            "ip": self._node.ip,
+            "node_id": self._node_id,
+            "ip": self._bus.me.facts["ip"],
             "pid": process.pid,
             "job_id": job_id(process.job),
             "actor_id": None if actor is None else actor.record.hex(),
@@ -72,9 +76,10 @@ class EventHistory:
             self.problems.append(problem | {key: row[key] for key in ("worker_id", "actor_id")})
 
     def job_began(self, driver: Process, entrypoint: str, submission_id: str | None) -> None:
+        assert driver.job is not None
         self._change_job(
             {
-                "job_id": job_id(driver.job),
+                "job_id": driver.job.settings["job_id"],
                 "submission_id": submission_id,
                 "type": "DRIVER" if submission_id is None else "SUBMISSION",
                 "status": "RUNNING",
@@ -82,7 +87,7 @@ class EventHistory:
                 "message": None,
                 "start_time": int(now_ms()),
                 "end_time": None,
-                "node_id": self._node.node_id,
+                "node_id": self._node_id,
                 "pid": driver.pid,
             }
         )
@@ -90,16 +95,14 @@ class EventHistory:
     def job_ended(self, driver: Process, failure: str | None) -> None:
         row = self.jobs.get(job_id(driver.job) or "")
         if row is not None and row["status"] == "RUNNING":
-            status = "SUCCEEDED" if failure is None else "FAILED"
-            self._change_job(
-                row | {"status": status, "message": failure, "end_time": int(now_ms())}
-            )
+            row = {**row, "message": failure, "end_time": int(now_ms())}
+            self._change_job({**row, "status": "SUCCEEDED" if failure is None else "FAILED"})
 
     def member_died(self, member: Member) -> None:
         for row in self.jobs.values():
             if row["status"] == "RUNNING" and row["node_id"] == member.facts.get("node_id"):
                 message = f"Its driver's {member} is dead: {member.reason}."
-                row.update(status="FAILED", message=message, end_time=int(now_ms()))
+                row.update({"status": "FAILED", "message": message, "end_time": int(now_ms())})
 
     def problem(self, kind: str, job: Job | None, text: str, is_active: bool = False) -> Row:
         return {
@@ -107,7 +110,7 @@ class EventHistory:
             "message": text[:_TEXT_CHARACTERS],
             "time_ms": now_ms(),
             "is_active": is_active,
-            "node_id": self._node.node_id,
+            "node_id": self._node_id,
             "job_id": job_id(job),
             "task_id": None,
             "actor_id": None,
@@ -134,20 +137,19 @@ class EventHistory:
         self.stalls = {k: v for k, v in self.stalls.items() if v[0]["job_id"] not in job_ids}
         for rows in (self.ended_processes, self.problems):
             _drop(rows, lambda row: row["job_id"] in job_ids)
-        history = self._node.scheduler.tasks.history
+        history = self._tasks
         # An actor's row has its label second, and an attempt's fourth. A label ends in a job id.
         _drop(history.dead_actors, lambda entry: entry[0][1][-1] in job_ids)
         for position, (attempt, _) in list(history.failures.items()):
             if attempt[3][-1] in job_ids:
                 del history.failures[position]
 
-    def _change_job(self, row: Row) -> None:
-        agent = self._node.agent
-        self._store_job(agent.me, row)
-        if agent.head is not None and agent.head is not agent.me:
-            agent.bus.send(agent.head, ("job_changed", row))
+    def _change_job(self, row: JobRow) -> None:
+        self._store_job(self._bus.me, row)
+        if self._head.head is not None and self._head.head is not self._bus.me:
+            self._bus.send(self._head.head, messages.JobChanged(row))
 
-    def _store_job(self, _: Member, row: Row) -> None:
+    def _store_job(self, _: Member, row: JobRow) -> None:
         self.jobs[row["job_id"]] = row
         if len(self.jobs) > _KEPT_JOBS:
             ended = (key for key, each in self.jobs.items() if each["status"] != "RUNNING")
@@ -161,7 +163,7 @@ def _drop(rows: deque[Any], is_unwanted: Callable[[Any], bool]) -> None:
 
 
 def job_id(job: Job | None) -> str | None:
-    return None if job is None else str(job.settings["job_id"])
+    return None if job is None else job.settings["job_id"]
 
 
 def now_ms() -> float:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.actors import describe_actor
-from raylite._core.scheduler.records import ActorState, Kind, Queue, TaskState
+from raylite._core.scheduler.records import ActorState, Kind, Queue, Task, TaskState, Worker
 from raylite._daemon.observe.shortages import Shortage
 from raylite._protocol.runtime_env import SPEC_VARIABLE
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Task, Worker
-    from raylite._daemon.member.agent import Agent
 
 
 def running_tasks(worker: Worker) -> list[Task]:
@@ -59,7 +54,7 @@ def waits_for(task: Task) -> list[Task]:
     return [each for each in running if each.definition.group == task.definition.group]
 
 
-def describe_wait(agent: Agent, task: Task) -> str:
+def describe_wait(cluster: Cluster, task: Task) -> str:
     name = describe_task(task)
     blockers = waits_for(task)
     blocker = describe_task(blockers[0]) if blockers else "a task of another node"
@@ -94,7 +89,7 @@ def describe_wait(agent: Agent, task: Task) -> str:
         busy_with = blocker if blockers else "other calls"
         return f"{name} waits for the actor {actor}, which is busy with {busy_with}."
     if task.line is not None and isinstance(task.line.owner, Queue):
-        return f"{name} {Shortage(agent, task.line.owner.scheduling_class).describe()}"
+        return f"{name} {Shortage(cluster, task.line.owner.scheduling_class).describe()}"
     return f"{name} is queued behind {blocker if blockers else 'other tasks'}."
 
 

@@ -10,13 +10,14 @@ import os
 from array import array
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Member, Process
+from raylite._daemon.member.head_client import HeadClient
+from raylite._protocol import messages
 from raylite._protocol.metrics import SLOT_BYTES, UNSET, Family, Tags
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member, Process
-    from raylite._daemon.node import Node
+from raylite._protocol.specs import MetricFamily
 
 _EVERY_S = 5.0
 _OWED_BUFFERS = 1000
@@ -42,7 +43,7 @@ class _Buffer:
         os.close(self._fd)
         self._fd = None
 
-    def changes(self, data: bytes, is_over: bool) -> list[tuple[Any, ...]]:
+    def changes(self, data: bytes, is_over: bool) -> list[tuple[Any, Tags, list[float]]]:
         """Return increments, and the levels of gauges."""
         new, old = array("d", data), array("d", self.sent.ljust(len(data), b"\0"))
         changes = []
@@ -65,8 +66,10 @@ class _Buffer:
 
 
 class MetricsBuffers:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, loop: Loop, head: HeadClient, is_cut_off: Callable[[], bool]) -> None:
+        self._loop = loop
+        self._head = head
+        self._is_cut_off = is_cut_off
         self._buffers: dict[Process, _Buffer] = {}
         self._owed: list[_Buffer] = []  # Of processes that ended while there was no head.
         self._is_ticking = False
@@ -78,7 +81,7 @@ class MetricsBuffers:
             self._is_ticking = True
             self._wait()
 
-    def add_series(self, process: Process, slot: int, family: tuple[Any, ...], tags: Tags) -> None:
+    def add_series(self, process: Process, slot: int, family: MetricFamily, tags: Tags) -> None:
         if (buffer := self._buffers.get(process)) is not None:
             buffer.series.append((slot, Family(*family), tags))
             buffer.slot_count = max(buffer.slot_count, slot + Family(*family).width)
@@ -104,30 +107,24 @@ class MetricsBuffers:
             return
         if (buffer := self._buffers.get(processes.pop())) is not None:
             self._send(buffer, False)
-        self._node.loop.later(0, partial(self._send_next, processes, done))
-
-    def _is_cut_off(self, head: Member | None) -> bool:
-        membership = self._node.membership
-        if membership is None or head is None or head is self._node.agent.me:
-            return False
-        return not membership.network.is_connected(head.key)
+        self._loop.later(0, partial(self._send_next, processes, done))
 
     def _wait(self) -> None:
         self._is_ticking = bool(self._buffers or self._owed)
         if self._is_ticking:
-            self._node.loop.later(_EVERY_S, partial(self.send, self._wait))
+            self._loop.later(_EVERY_S, partial(self.send, self._wait))
 
     def _send(self, buffer: _Buffer, is_over: bool) -> bool:
-        head, data = self._node.agent.head, buffer.read()
+        head, data = self._head.head, buffer.read()
         if buffer.sent_to is not head:  # A new head counts from zero, but needs the levels.
             buffer.forget_levels()
             buffer.sent_to = head
         if data == buffer.sent and not is_over:
             return True
-        if self._is_cut_off(head):  # It may have died, and would take the increments with it.
+        if self._is_cut_off():  # The head may have died, and would take the increments with it.
             return False
         changes = buffer.changes(data, is_over)
-        if not self._node.telemetry.tell_head("metrics", buffer.number, changes, is_over):
+        if not self._head.tell(messages.MetricsChanged(buffer.number, changes, is_over)):
             return False
         buffer.sent = data
         return True

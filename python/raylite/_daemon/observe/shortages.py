@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from raylite._base.memory import format_bytes
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.scheduler.records import Member, SchedulingClass, Worker
 from raylite._daemon.member.feasibility import allowed_sites
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member, SchedulingClass, Worker
-    from raylite._daemon.member.agent import Agent
 
 _SHOWN = 5
 
@@ -52,10 +50,10 @@ def describe_worker(worker: Worker) -> str:
     return f"{'blocked task' if worker.is_blocked else 'task'} {task.definition.name}()"
 
 
-def own_holders(agent: Agent) -> list[Holder]:
-    names = {site: name for name, site in agent.me.sites.items()}
+def own_holders(cluster: Cluster) -> list[Holder]:
+    names = {site: name for name, site in cluster.bus.me.sites.items()}
     groups: dict[Any, Holder] = {}
-    for worker in agent.scheduler.local.workers:
+    for worker in cluster.scheduler.local.workers:
         if worker.lease is None or worker.site not in names:
             continue
         shape = worker.lease.scheduling_class.shape
@@ -67,7 +65,7 @@ def own_holders(agent: Agent) -> list[Holder]:
             groups.setdefault(key, holder).pids.append(worker.pid)
     bundles = [
         Holder(None, f"placement group {name[0].hex()[:8]}", site.total(), [0], False)
-        for name, site in agent.me.sites.items()
+        for name, site in cluster.bus.me.sites.items()
         if name is not None
     ]
     return [*groups.values(), *bundles]
@@ -76,13 +74,13 @@ def own_holders(agent: Agent) -> list[Holder]:
 class Shortage:
     """One look at the sites where a kind of work may run. `kind` is None if it fits on one."""
 
-    def __init__(self, agent: Agent, scheduling_class: SchedulingClass) -> None:
-        self._agent = agent
+    def __init__(self, cluster: Cluster, scheduling_class: SchedulingClass) -> None:
+        self._cluster = cluster
         self._scheduling_class = scheduling_class
         self._needs = scheduling_class.shape.amounts
         self._sites: list[_Site] = []
         self.kind: Kind | None = None
-        for member, sites in allowed_sites(agent, scheduling_class).items():
+        for member, sites in allowed_sites(cluster.bus, scheduling_class).items():
             for name, resources in sites.items():
                 if resources.fits(scheduling_class.shape):
                     return
@@ -92,7 +90,7 @@ class Shortage:
 
     def own_pids(self) -> list[int]:
         """Return the processes on this node that hold what is short."""
-        own = [site for site in self._sites if site.member is self._agent.me]
+        own = [site for site in self._sites if site.member is self._cluster.bus.me]
         return [pid for site in own for holder in site.holders for pid in holder.pids if pid]
 
     def describe(self) -> str:
@@ -102,12 +100,14 @@ class Shortage:
             return f"needs {needs}, which is free, and waits for a worker."
         if not self._sites:
             return f"needs {needs} {self._describe_constraint()}"
-        is_alone = len(self._sites) == 1 and self._sites[0].member is self._agent.me
+        is_alone = len(self._sites) == 1 and self._sites[0].member is self._cluster.bus.me
         is_alone &= self._sites[0].name is None
         shown = [self._describe_site(site, is_alone) for site in self._sites[:_SHOWN]]
         if len(self._sites) > _SHOWN:
             shown.append(f"{len(self._sites) - _SHOWN} more have no room either")
-        is_local = self._agent.me.facts["role"] == "head" and not self._agent.me.facts["port"]
+        is_local = (
+            self._cluster.bus.me.facts["role"] == "head" and not self._cluster.bus.me.facts["port"]
+        )
         more = "give init() more" if is_local else "add a node with more"
         if self.kind != "infeasible":
             return f"needs {needs}. {'. '.join(shown)}. {_REMEDIES[self.kind].format(more)}"
@@ -122,7 +122,7 @@ class Shortage:
             return _Site("infeasible", member, name, short, [])
         # With nothing else short, it is GPUs: their free fractions are spread over several.
         short = _lacking(self._needs, resources.free()) or ["GPU"]
-        everyone = own_holders(self._agent) if member is self._agent.me else member.holders
+        everyone = own_holders(self._cluster) if member is self._cluster.bus.me else member.holders
         holders = [
             holder
             for holder in map(Holder._make, everyone)

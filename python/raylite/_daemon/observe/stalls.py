@@ -6,18 +6,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from raylite._base.memory import cpu_seconds
-from raylite._core.scheduler.records import Kind
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.scheduler.records import Job, Kind, Member, Queue, Record, Task, Worker
 from raylite._daemon.observe import explanations
+from raylite._daemon.observe.event_history import EventHistory
 from raylite._daemon.observe.explanations import is_running, running_tasks, waits_for
+from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import Shortage
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Member, Queue, Record, Task, Worker
-    from raylite._daemon.node import Node
-    from raylite._daemon.observe.traces import Trace, Victim
+from raylite._daemon.observe.traces import Trace, Traces, Victim
+from raylite._protocol import messages
 
 _REPORT_AFTER_S = 2.0
 # Waiting behind running tasks is ordinary, unless they do nothing, or it goes on for very long.
@@ -38,9 +38,15 @@ class _Standstill(NamedTuple):
 
 
 class Stalls:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._scheduler = node.scheduler
+    def __init__(
+        self, cluster: Cluster, traces: Traces, history: EventHistory, reports: Reports
+    ) -> None:
+        self._cluster = cluster
+        self._traces = traces
+        self._history = history
+        self._reports = reports
+        self._bus = cluster.bus
+        self._scheduler = cluster.scheduler
         self._standstills: dict[Queue, _Standstill] = {}
         self._cycles: dict[frozenset[Task], float] = {}
         self._blocked_since: dict[tuple[Task, Record], float] = {}
@@ -48,7 +54,7 @@ class Stalls:
         self._reported_at: dict[Hashable, float] = {}
         self._reported_now: set[Hashable] = set()
         self._budget = self._turn = 0
-        node.agent.bus.handlers["give_up"] = self._give_up_victim
+        self._bus.on(messages.FailStalledTask, self._fail_victim)
 
     def check(self, now: float) -> None:
         self._budget = _REPORTS_PER_CHECK
@@ -56,7 +62,7 @@ class Stalls:
         self._check_queues(now)
         self._check_cycles(now)
         self._check_paused_generators(now)
-        if self._node.membership is not None:
+        if len(self._bus.members) > 1:
             self._check_cycles_across_nodes(now)
         for key, reported_at in list(self._reported_at.items()):
             if key in self._reported_now:
@@ -64,10 +70,12 @@ class Stalls:
             elif now - reported_at > _REPEAT_AFTER_S:
                 del self._reported_at[key]
 
-    def _report(self, key: Hashable, job: Job, text: Callable[[], str], topic: Any = None) -> None:
-        self._node.history.stalled(key, job, text)
+    def _report(
+        self, key: Hashable, job: Job, text: Callable[[], str], topic: messages.ReportTopic = None
+    ) -> None:
+        self._history.stalled(key, job, text)
         if self._is_news(key, time.monotonic()):
-            self._node.reports.report(job, text(), topic)
+            self._reports.report(job, text(), topic)
 
     def _is_news(self, key: Hashable, now: float) -> bool:
         """A stall is reported once, and its like again only after a long spell without any."""
@@ -80,7 +88,7 @@ class Stalls:
 
     def _check_queues(self, now: float) -> None:
         previous, self._standstills = self._standstills, {}
-        waiting = self._node.agent.me.waiting = []
+        waiting = self._bus.me.waiting = []
         for queue in list(self._scheduler.local.queues):
             if not queue.tasks.count:
                 continue
@@ -88,7 +96,7 @@ class Stalls:
             if before is None or before.moves != queue.moves:
                 self._standstills[queue] = _Standstill(queue.moves, now)
                 continue
-            shortage = Shortage(self._node.agent, queue.scheduling_class)
+            shortage = Shortage(self._cluster, queue.scheduling_class)
             kind = shortage.kind
             if kind is None:
                 continue
@@ -137,7 +145,7 @@ class Stalls:
                 job, name = task.definition.job, task.definition.name
                 behind = [call for call in _waiting_calls(worker) if waits_for(call) == [task]]
                 held_up = [f"{call.definition.name}()" for call in behind[:3]]
-                held_up += ["the drain of its node"] * self._node.agent.me.is_draining
+                held_up += ["the drain of its node"] * self._bus.me.is_draining
                 effect = f" It holds up {', '.join(held_up)}." if held_up else ""
                 text = (
                     f"The generator {name}() has been paused for {waited_s:.0f} s, since its "
@@ -154,9 +162,9 @@ class Stalls:
         for cycle in self._find_cycles():
             members = frozenset(cycle)
             since = self._cycles[members] = previous.get(members, now)
-            steps = [explanations.describe_wait(self._node.agent, task) for task in cycle]
+            steps = [explanations.describe_wait(self._cluster, task) for task in cycle]
             waiting = [task.result.binary() for task in cycle if not is_running(task)]
-            victim = (self._node.agent.me.key, waiting[0]) if waiting else None
+            victim = (self._bus.me.key, waiting[0]) if waiting else None
             self._deadlocked(cycle[0].definition.job, cycle, steps, victim, now - since)
 
     def _deadlocked(
@@ -170,11 +178,10 @@ class Stalls:
         if waited_s >= _REPORT_AFTER_S:
             self._report(key, job, partial(str, text))
         if victim is not None and _has_timed_out(job, waited_s):
-            bus = self._node.agent.bus
-            bus.send(bus.member(victim[0]), ("give_up", victim[1], text))
+            self._bus.send(self._bus.member(victim[0]), messages.FailStalledTask(victim[1], text))
 
-    def _give_up_victim(self, _: Member, object_id: bytes, text: str) -> None:
-        record = self._scheduler.objects.lookup(object_id)
+    def _fail_victim(self, _: Member, task_id: bytes, text: str) -> None:
+        record = self._scheduler.objects.lookup(task_id)
         if record is not None and record.task is not None:
             self._give_up([record.task], text)
 
@@ -191,12 +198,12 @@ class Stalls:
         for index in range(min(len(due), _REPORTS_PER_CHECK)):
             wait = due[(self._turn + index) % len(due)]
             traced = partial(self._traced, wait[0], now - self._blocked_since[wait])
-            self._node.traces.follow(wait[0].result.binary(), traced)
+            self._traces.follow(wait[0].result.binary(), traced)
 
     def _traced(self, task: Task, waited_s: float, trace: Trace) -> None:
-        object_id = task.result.binary()
+        task_id = task.result.binary()
         # Every node of the cycle finds it. The one with the lowest id speaks for them.
-        if trace.is_certain and trace.cycle_at == object_id == min(trace.blocked):
+        if trace.is_certain and trace.cycle_at == task_id == min(trace.blocked):
             self._deadlocked(task.definition.job, [task], trace.lines[:-1], trace.victim, waited_s)
 
     def _find_cycles(self) -> list[list[Task]]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from raylite._core.scheduler.records import Actor, ActorState, Kind
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Actor, ActorState, Kind, Member, Record, Task
+from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.observe.explanations import describe_wait, is_running, waits_for
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Member, Record, Task
-    from raylite._daemon.node import Node
+from raylite._protocol import messages
 
 Victim = tuple[int, bytes]  # The key of the node that has the call, and its id.
 
@@ -30,47 +30,56 @@ class Trace(NamedTuple):
 
 
 class Traces:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._agent = node.agent
+    def __init__(self, loop: Loop, cluster: Cluster, head: HeadClient) -> None:
+        self._loop = loop
+        self._cluster = cluster
+        self._head = head
+        self._bus = cluster.bus
         self._pending: dict[int, Callable[[Trace], None]] = {}
         self._count = 0
-        node.agent.bus.handlers.update(trace=self._trace, traced=self._traced)
+        self._bus.on(messages.FollowTrace, self._trace)
+        self._bus.on(messages.TraceFinished, self._traced)
 
     def follow(self, object_id: bytes, done: Callable[[Trace], None]) -> None:
         self._count += 1
         self._pending[self._count] = done
         start = Trace([], [], True, None, None)
-        trace, member = self._advance(self._agent.me.key, self._count, object_id, start, _HOPS)
+        trace, member = self._advance(self._bus.me.key, self._count, object_id, start, _HOPS)
         if member is not None:
             late = trace._replace(lines=[*trace.lines, f"The {member} has not answered yet."])
-            self._node.loop.later(_ANSWER_S, partial(self._traced, member, self._count, late))
+            self._loop.later(_ANSWER_S, partial(self._traced, member, self._count, late))
 
     def _trace(
-        self, _: Member, asker: int, number: int, object_id: bytes, trace: tuple[object], hops: int
+        self,
+        _: Member,
+        asker: int,
+        number: int,
+        object_id: bytes,
+        trace: messages.TraceFields,
+        hops: int,
     ) -> None:
         self._advance(asker, number, object_id, Trace._make(trace), hops)
 
-    def _traced(self, _: Member, number: int, trace: tuple[object, ...]) -> None:
+    def _traced(self, _: Member, number: int, trace: messages.TraceFields) -> None:
         if number in self._pending:
             self._pending.pop(number)(Trace._make(trace))
 
     def _advance(
         self, asker: int, number: int, object_id: bytes, trace: Trace, hops: int
     ) -> tuple[Trace, Member | None]:
-        bus = self._agent.bus
-        trace, onward = self._walk(self._node.scheduler.objects.lookup(object_id), trace)
+        bus = self._bus
+        trace, onward = self._walk(self._cluster.scheduler.objects.lookup(object_id), trace)
         if onward is None or not hops:
-            bus.send(bus.member(asker), ("traced", number, tuple(trace)))
+            bus.send(bus.member(asker), messages.TraceFinished(number, trace[:]))
             return trace, None
-        bus.send(onward[0], ("trace", asker, number, onward[1], tuple(trace), hops - 1))
+        bus.send(onward[0], messages.FollowTrace(asker, number, onward[1], trace[:], hops - 1))
         return trace, onward[0]
 
     def _walk(
         self, record: Record | None, trace: Trace
     ) -> tuple[Trace, tuple[Member, bytes] | None]:
         """Extend the trace by what this node knows, and say where to go on."""
-        if record is None or not self._agent.cluster.owner_of(record).facts:
+        if record is None or not self._cluster.owner_of(record).facts:
             line = "The object is unknown to this node. It belongs to a session that has ended."
             return trace._replace(lines=trace.lines or [line]), None
         task = (
@@ -97,7 +106,7 @@ class Traces:
         steps = list(chain)
         lines = trace.lines + self._describe(steps)
         waiting = [step for step in steps if step.executing_node is None and not is_running(step)]
-        victim = (self._agent.me.key, waiting[-1].result.binary()) if waiting else trace.victim
+        victim = (self._bus.me.key, waiting[-1].result.binary()) if waiting else trace.victim
         trace = Trace(lines, blocked, is_certain, None, victim)
         if task is None:
             return trace, self._onward(steps[-1])
@@ -107,11 +116,11 @@ class Traces:
         return trace._replace(cycle_at=task.result.binary()), None
 
     def _describe(self, steps: list[Task]) -> list[str]:
-        lines = [describe_wait(self._agent, step) for step in steps[:_SHOWN_STEPS]]
+        lines = [describe_wait(self._cluster, step) for step in steps[:_SHOWN_STEPS]]
         if len(steps) > _SHOWN_STEPS + 1:
             lines.append(f"{len(steps) - _SHOWN_STEPS - 1} more tasks wait, each for the next.")
         if len(steps) > _SHOWN_STEPS:
-            lines.append(describe_wait(self._agent, steps[-1]))
+            lines.append(describe_wait(self._cluster, steps[-1]))
         return lines
 
     def _onward(self, task: Task) -> tuple[Member, bytes] | None:
@@ -135,10 +144,10 @@ class Traces:
         return None
 
     def _owner_of(self, record: Record) -> tuple[Member, bytes] | None:
-        owner = self._agent.cluster.owner_of(record)
-        if owner is self._agent.me and record.is_foreign and self._agent.head is not None:
-            owner = self._agent.head  # A detached actor's supervisor.
-        is_known_here = record.is_ready or owner is self._agent.me or not owner.is_alive
+        owner = self._cluster.owner_of(record)
+        if owner is self._bus.me and record.is_foreign and self._head.head is not None:
+            owner = self._head.head  # A detached actor's supervisor.
+        is_known_here = record.is_ready or owner is self._bus.me or not owner.is_alive
         return None if is_known_here else (owner, record.binary())
 
 

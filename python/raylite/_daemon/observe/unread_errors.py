@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raylite._core.node.loop import Loop
 from raylite._core.scheduler.records import Kind
 from raylite._core.serialization.decoder import decode_plain
-
-if TYPE_CHECKING:
-    from raylite._daemon.node import Node
+from raylite._daemon.member.jobs import Jobs
+from raylite._daemon.observe.reports import Reports
 
 _PERIOD_S = 10.0
 _SHOWN_IN_A_PERIOD = 5
@@ -30,14 +30,16 @@ class _Period:
 
 
 class UnreadErrors:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, loop: Loop, jobs: Jobs, reports: Reports) -> None:
+        self._loop = loop
+        self._jobs = jobs
+        self._reports = reports
         self._periods: dict[str, _Period] = {}  # By job.
         self._shown: deque[tuple[Any, ...]] = deque(maxlen=_REMEMBERED_KINDS)
 
     def report(self, label: tuple[str, int, str], error: bytes) -> None:
         name, task_kind, job_id = label
-        job = self._node.agent.jobs.get(job_id)
+        job = self._jobs.running.get(job_id)
         if job is None or job.settings.get("ignores_unhandled_errors"):
             return
         kind, fields = decode_plain(error)
@@ -45,7 +47,7 @@ class UnreadErrors:
             return
         if job_id not in self._periods:
             self._periods[job_id] = _Period()
-            self._node.loop.later(_PERIOD_S, partial(self.end_period, job_id))
+            self._loop.later(_PERIOD_S, partial(self.end_period, job_id))
         period, topic = self._periods[job_id], (job_id, name, fields.get("class_name", kind))
         if topic in self._shown or period.shown_count == _SHOWN_IN_A_PERIOD:
             is_listed = f"{name}()" in period.counts or len(period.counts) < _COUNTED_NAMES
@@ -57,13 +59,13 @@ class UnreadErrors:
             heading = "An actor could not be created"
         else:
             heading = "Unhandled error, since its ref was dropped unread"
-        self._node.reports.report_unlogged(job, f"{heading}: {fields['message']}")
+        self._reports.tell_job(job, f"{heading}: {fields['message']}")
 
     def end_period(self, job_id: str) -> None:
-        period, job = self._periods.pop(job_id, None), self._node.agent.jobs.get(job_id)
+        period, job = self._periods.pop(job_id, None), self._jobs.running.get(job_id)
         if period is not None and period.counts and job is not None:
             counts = ", ".join(f"{count} in {name}" for name, count in period.counts.most_common())
-            self._node.reports.report_unlogged(
+            self._reports.tell_job(
                 job,
                 f"More unhandled errors: {counts}. get() a ref to handle its error, or set "
                 "RAYLITE_IGNORE_UNHANDLED_ERRORS=1 to hear of none.",

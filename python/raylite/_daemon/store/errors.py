@@ -4,26 +4,27 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from raylite._base.limits import describe_failure, explain_refusal
 from raylite._base.memory import format_bytes
 from raylite._core.scheduler.objects import error_value
+from raylite._core.scheduler.records import Record
+from raylite._core.scheduler.scheduler import Scheduler
+from raylite._core.store.store import Store
+from raylite._daemon.member.jobs import Jobs
 from raylite._daemon.observe.shortages import describe_worker
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Record
-    from raylite._daemon.node import Node
 
 _LISTED_HOLDERS = 8
 
 
 class StoreErrors:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, store: Store, scheduler: Scheduler, jobs: Jobs) -> None:
+        self._store = store
+        self._scheduler = scheduler
+        self._jobs = jobs
 
     def full(self, size: int, error: Exception) -> bytes:
-        store = self._node.store
+        store = self._store
         lines = [
             f"There is no room for an object of {format_bytes(size)}: the object store is full, "
             f"and the disk cannot take more. {describe_failure('spill', error)}",
@@ -51,8 +52,8 @@ class StoreErrors:
         return error_value("ObjectLostError", message, {"object_id": record.hex()})
 
     def _holders(self) -> Counter[str]:
-        scheduler = self._node.scheduler
-        names = dict.fromkeys(self._node.drivers.processes(), "the driver")
+        scheduler = self._scheduler
+        names = dict.fromkeys(self._jobs.drivers, "the driver")
         names |= {worker: describe_worker(worker) for worker in scheduler.local.workers}
         held: dict[str, set[Record | None]] = {}
         for process, name in names.items():

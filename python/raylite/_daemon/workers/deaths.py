@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import signal
-from typing import TYPE_CHECKING
 
 from raylite._base.exits import describe_exit
 from raylite._base.limits import process_limit_reached
-
-if TYPE_CHECKING:
-    from raylite._daemon.node import Node
-    from raylite._daemon.workers.processes import WorkerProcess
+from raylite._core.scheduler.records import Worker
+from raylite._daemon.workers.output import Stream
+from raylite._protocol.specs import NodeFacts
 
 _STDERR_LINES = 20
 _STACK_LINES = 30
@@ -27,25 +25,19 @@ _ADVICE: dict[int, str] = {
 _EXIT_ADVICE = "Something in it called exit(). To fail a task, raise an exception instead."
 
 
-def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tuple[str, bool]:
-    """Log and return the report, and whether the cause was a lack of memory."""
-    worker = process.worker
-    stderr = process.streams[1]
-    memory_report = process.memory_report
-    if memory_report is None and code == -signal.SIGKILL and not process.was_killed:
-        memory_report = node.memory.claim_kernel_kill(worker)
+def name_worker(worker: Worker, node: NodeFacts) -> str:
+    return f"The worker (pid {worker.pid}, on node {node['ip']}, id {node['node_id'][:8]})"
 
-    who = f"The worker (pid {worker.pid}, on node {node.ip}, id {node.node_id[:8]})"
-    if worker.is_leaving and code == 0 and memory_report is None:
-        # As after exit_actor(), whose call never returns. That is no news for the log.
-        return f"{who} {describe_exit(code)}, after it had been asked to leave.", False
-    if memory_report is not None:
-        lines = [f"{who} {memory_report}"]
-    elif process.was_disconnected:
-        lines = [f"{who} was ended by raylite, because its messages were garbled."]
-    elif process.was_killed and code == -signal.SIGKILL:
-        why = "its node is stopping" if node.is_stopping else "of kill(), cancel() or its job's end"
-        lines = [f"{who} was killed by raylite, because {why}."]
+
+def describe_death(
+    worker: Worker, who: str, code: int | None, cause: str | None, stderr: Stream
+) -> str:
+    """Return the report, and add its first line to the worker's log.
+
+    `cause` ends a sentence that begins with `who`, if the daemon knows why the worker died.
+    """
+    if cause is not None:
+        lines = [f"{who} {cause}"]
     else:
         advice = "" if code is None else _EXIT_ADVICE if code >= 0 else _ADVICE.get(code, "")
         when = "" if worker.has_started else " before it was ready"
@@ -60,12 +52,8 @@ def describe_death(node: Node, process: WorkerProcess, code: int | None) -> tupl
     if printed:
         lines += ["The last lines of its stderr:", *(f"  {x}" for x in printed[-_STDERR_LINES:])]
     lines.append(f"Its log is {stderr.path}.")
-    report = "\n".join(lines)
     stderr.log(f"{lines[0]}\n".encode())
-    node.output.log(report)
-    if not (worker.has_started or worker.is_leaving):
-        node.workers.note_refusal(worker, report)
-    return report, memory_report is not None
+    return "\n".join(lines)
 
 
 def _split_stack(lines: list[str]) -> tuple[list[str], list[str]]:

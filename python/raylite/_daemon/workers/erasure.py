@@ -15,15 +15,21 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from raylite._base.sessions import Session, private_folder
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Job, Worker
+from raylite._daemon.log import Log
+from raylite._daemon.member.head_client import HeadClient
+from raylite._daemon.observe.event_history import EventHistory
+from raylite._daemon.observe.reports import Reports
+from raylite._protocol import messages
 from raylite._protocol.jobs import log_name, settings_name, submitted_id
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Worker
-    from raylite._daemon.node import Node
+from raylite._protocol.requests import Later, Reply
+from raylite._protocol.specs import SubmissionRow
 
 _CACHE = "cache/"
 _SETUP_LOG = "logs/runtime_env-"
@@ -34,16 +40,33 @@ _EXIT_POLL_S = 0.02
 class Erasure:
     """A job is known here by the job id of its supervisor, which no later job has."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._root = os.path.dirname(node.session.path)
-        # No later node belongs to the cluster of a local session.
-        parent = node.session.path if node.membership is None else self._root
+    def __init__(
+        self,
+        loop: Loop,
+        log: Log,
+        session: Session,
+        cluster: Cluster,
+        head: HeadClient,
+        history: EventHistory,
+        reports: Reports,
+        cluster_id: str | None,
+    ) -> None:
+        self._loop = loop
+        self._log = log
+        self._session = session
+        self._head = head
+        self._history = history
+        self._reports = reports
+        self._scheduler = cluster.scheduler
+        self._root = os.path.dirname(session.path)
+        self._is_local = cluster_id is None  # Then no later node belongs to this cluster.
+        parent = session.path if self._is_local else self._root
         self._folder = f"{parent}/job-files-v1-{os.geteuid()}"
-        self._cluster_id = "local" if node.membership is None else node.membership.cluster_id
+        self._cluster_id = cluster_id or "local"
+        self.unlock_files: Callable[[str], None] = lambda job_id: None  # Those in the cache.
         self._noted_jobs: WeakSet[Job] = WeakSet()
         self._retried: set[str] = set()
-        node.agent.bus.handlers["job_deleted"] = lambda _, job: self.job_deleted(job)
+        cluster.bus.on(messages.JobDeleted, lambda _, job: self.job_deleted(job))
 
     def note_worker(self, worker: Worker) -> None:
         self._note(worker.pool.job, _files_of(worker))
@@ -58,10 +81,13 @@ class Erasure:
             if manifests:
                 self._erase_if_deleted({job_id for _, job_id, _ in manifests})
 
-        if self._node.membership is not None:
-            self._node.output.after_writes(partial(self._manifests, "*"), ask)
+        if not self._is_local:
+            self._log.after_writes(partial(self._manifests, "*"), ask)
 
-    def job_deleted(self, job: dict[str, Any], done: Callable[[], None] = lambda: None) -> None:
+    def erase(self, job: SubmissionRow) -> Later[None]:
+        return partial(self.job_deleted, job)
+
+    def job_deleted(self, job: SubmissionRow, done: Reply[None] = lambda _: None) -> None:
         """`job` has fields of its record, which name its main files even if no manifest does."""
         from raylite._base.env_cache import package_keys
         from raylite._protocol.runtime_env import digests_in
@@ -69,21 +95,21 @@ class Erasure:
         job_id, session = job["supervisor_job_id"], os.path.dirname(job["log_folder"] or "")
         if digests := digests_in(job["runtime_env"]):
             keys = [_CACHE + key for each in digests for key in package_keys(job_id, each)]
-            self._run(partial(self._append, job_id, self._node.session.name, keys))
+            self._run(partial(self._append, job_id, self._session.name, keys))
         if os.path.dirname(session) == self._root:
             lines = _supervisor_files(job["submission_id"], job_id)
             self._run(partial(self._append, job_id, os.path.basename(session), lines))
 
         def forget() -> None:  # By now its workers have ended, and add no more rows.
             job_ids = job_id, job["job_id"], *job.get("earlier_job_ids", ())
-            self._node.history.forget_jobs({each for each in job_ids if isinstance(each, str)})
-            done()
+            self._history.forget_jobs({each for each in job_ids if each})
+            done(None)
 
         self._erase(job_id, forget)
 
     def _note(self, job: Job, lines: Iterable[str]) -> None:
         if (job_id := submitted_id(job.settings)) is not None:
-            self._run(partial(self._append, job_id, self._node.session.name, list(lines)))
+            self._run(partial(self._append, job_id, self._session.name, list(lines)))
             if job not in self._noted_jobs:  # A detached actor may outlive the deletion.
                 self._noted_jobs.add(job)
                 self._erase_if_deleted({job_id})
@@ -93,19 +119,19 @@ class Erasure:
             for job_id in deleted:
                 self._erase(job_id)
 
-        self._node.agent.ask_head(erase, "deleted_jobs", list(job_ids))
+        self._head.ask(messages.FindDeletedJobs(list(job_ids)), erase)
 
     def _erase(self, job_id: str, done: Callable[[], None] = lambda: None) -> None:
-        node = self._node
-        owners = {each: submitted_id(each.pool.job.settings) for each in node.workers.processes}
+        owners = {
+            each: submitted_id(each.pool.job.settings) for each in self._scheduler.local.workers
+        }
         if any(worker.is_leaving and owner == job_id for worker, owner in owners.items()):
-            node.loop.later(_EXIT_POLL_S, partial(self._erase, job_id, done))
+            self._loop.later(_EXIT_POLL_S, partial(self._erase, job_id, done))
             return
         self._noted_jobs -= {
             job for job in self._noted_jobs if submitted_id(job.settings) == job_id
         }
-        if node.workers.setups is not None:
-            node.workers.setups.release(job_id)
+        self.unlock_files(job_id)
         in_use = {line: owner for worker, owner in owners.items() for line in _files_of(worker)}
 
         def retry() -> None:
@@ -115,7 +141,7 @@ class Erasure:
         def finish(has_leftovers: bool) -> None:
             if has_leftovers and job_id not in self._retried:
                 self._retried.add(job_id)
-                node.loop.later(_RETRY_S, retry)
+                self._loop.later(_RETRY_S, retry)
             done()
 
         self._run(partial(self._remove_listed, job_id, in_use), finish)
@@ -123,10 +149,10 @@ class Erasure:
     def _run(self, work: Callable[[], Any], then: Callable[[Any], None] = lambda _: None) -> None:
         def done(result: Any, error: Exception | None) -> None:
             if error is not None:
-                self._node.report_failure("list or remove a submitted job's files", error)
+                self._reports.failure("list or remove a submitted job's files", error)
             then(result)
 
-        self._node.output.after_writes(work, done)
+        self._log.after_writes(work, done)
 
     # On the thread.
 
@@ -140,7 +166,7 @@ class Erasure:
         found = []
         for path in _matching(f"{self._cluster_id}.{job_pattern}.*", self._folder):
             _, job_id, name = os.path.basename(path).split(".", 2)
-            if name == self._node.session.name or not Session(f"{self._root}/{name}").is_live():
+            if name == self._session.name or not Session(f"{self._root}/{name}").is_live():
                 found.append((path, job_id, name))
         return found
 
@@ -148,7 +174,7 @@ class Erasure:
         """Return whether something is left."""
         has_leftovers = False
         for path, _, name in self._manifests(job_id):
-            owners = in_use if name == self._node.session.name else {}
+            owners = in_use if name == self._session.name else {}
             # Another node on this machine may be quicker.
             with suppress(FileNotFoundError), open(path, "r+") as file:
                 lines = dict.fromkeys(file.read().split())

@@ -7,14 +7,14 @@ since the worker holds up no other work meanwhile. Whatever is cut short is repo
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.node.loop import Loop, Timer
+from raylite._core.node.outbox import Outbox
+from raylite._core.scheduler.records import Worker
+from raylite._daemon.lifetime import Lifetime
+from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import describe_worker
-
-if TYPE_CHECKING:
-    from raylite._core.node.loop import Timer
-    from raylite._core.scheduler.records import Worker
-    from raylite._daemon.node import Node
 
 EXIT_GRACE_S = 30.0
 _PATIENCE_S = 5.0  # Before a slow exit is reported, and for threads that something waits for.
@@ -22,10 +22,26 @@ _LINGERING = 16  # Workers that may stay past EXIT_GRACE_S. So endless threads c
 _THREAD_REMEDY = "End each in __ray_shutdown__, or give it daemon=True if it may be cut short."
 
 
+class WorkerExits:
+    """What the exits of a node's workers share."""
+
+    def __init__(
+        self, loop: Loop, cluster: Cluster, outbox: Outbox, reports: Reports, lifetime: Lifetime
+    ) -> None:
+        self.loop = loop
+        self.scheduler = cluster.scheduler
+        self.me = cluster.bus.me
+        self.outbox = outbox
+        self.reports = reports
+        self.lifetime = lifetime
+        self.lingering: set[Worker] = set()  # The workers that wait for threads of their own.
+
+
 class WorkerExit:
-    def __init__(self, node: Node, worker: Worker) -> None:
-        self._node = node
+    def __init__(self, exits: WorkerExits, worker: Worker, kill: Callable[[], None]) -> None:
+        self._exits = exits
         self._worker = worker
+        self._kill = kill
         self._timer: Timer | None = None
         self._threads: list[str] = []
         self._has_reported_threads = False
@@ -33,15 +49,19 @@ class WorkerExit:
     def enter(self, threads: list[str]) -> None:
         """The worker now waits for these threads or, with none, runs its exit handlers."""
         self._threads = threads
+        (self._exits.lingering.add if threads else self._exits.lingering.discard)(self._worker)
         if not threads:
             self._after(_PATIENCE_S, self._report_handlers)
-        elif self._worker.pool.gpus and not self._node.is_stopping:
+        elif self._worker.pool.gpus and not self._exits.lifetime.is_stopping:
             self._after(_PATIENCE_S, self._linger)  # A GPU's memory is free only once it has gone.
         else:
             self._linger()
 
     def _linger(self) -> None:
-        if self._node.scheduler.worker_lingers(self._worker) and not self._node.is_stopping:
+        if (
+            self._exits.scheduler.worker_lingers(self._worker)
+            and not self._exits.lifetime.is_stopping
+        ):
             self._after(EXIT_GRACE_S, self._check_threads)
         else:
             self.hurry()
@@ -52,19 +72,25 @@ class WorkerExit:
             self._after(_PATIENCE_S, self._abandon_threads)
 
     def close(self) -> None:
+        self._exits.lingering.discard(self._worker)
+        self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
     def _after(self, delay_s: float, callback: Callable[[], None]) -> None:
-        self.close()
-        self._timer = self._node.loop.later(delay_s, callback)
+        self._cancel_timer()
+        self._timer = self._exits.loop.later(delay_s, callback)
 
     def _report(self, text: str) -> None:
         worker = self._worker
-        self._node.report(worker.job, f"The {describe_worker(worker)} (pid {worker.pid}) {text}")
+        self._exits.reports.problem(
+            worker.job, f"The {describe_worker(worker)} (pid {worker.pid}) {text}"
+        )
 
     def _report_handlers(self) -> None:
-        if self._node.is_stopping:  # A program or a command is waiting for that.
+        if self._exits.lifetime.is_stopping:  # A program or a command is waiting for that.
             self._report(f"is still running its exit handlers. It has {EXIT_GRACE_S:g} s in all.")
         self._after(EXIT_GRACE_S - _PATIENCE_S, self._cut_handlers_short)
 
@@ -74,12 +100,11 @@ class WorkerExit:
             "it had yet to write is lost. Move slow work out of __ray_shutdown__, __del__ and "
             "atexit handlers, into a method that the program waits for."
         )
-        self._node.workers.stop(self._worker, True)
+        self._kill()
 
     def _check_threads(self) -> None:
-        node = self._node
-        count = sum(bool(each.exit._threads) for each in node.workers.processes.values())
-        if self._worker.job.driver is None or node.agent.me.is_draining or count > _LINGERING:
+        is_crowded = len(self._exits.lingering) > _LINGERING
+        if self._worker.job.driver is None or self._exits.me.is_draining or is_crowded:
             self._abandon_threads()
             return
         if not self._has_reported_threads:
@@ -92,5 +117,5 @@ class WorkerExit:
 
     def _abandon_threads(self) -> None:
         self._report(f"exits without waiting for {self._describe_threads()}")
-        self._node.outbox.notify(self._worker, "abandon_threads")
+        self._exits.outbox.notify(self._worker, "abandon_threads")
         self.enter([])

@@ -5,21 +5,19 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from raylite._base.exits import describe_exit, kill_group
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
 from raylite._base.machine import THREAD_VARIABLES
 from raylite._core.node.forks import reap_children
+from raylite._core.node.loop import Loop
 from raylite._protocol import control
 from raylite._protocol.runtime_env import SPEC_VARIABLE
 from raylite._protocol.variables import Environment, process_variables
-
-if TYPE_CHECKING:
-    from raylite._daemon.node import Node
-    from raylite._daemon.workers.processes import WorkerProcess
 
 Command = tuple[str, ...]  # Starts a template in another interpreter. Empty for the node's own.
 
@@ -29,9 +27,24 @@ _FORKS_IN_FLIGHT = 8
 _UNUSED_LIFE_S = 10.0
 
 
+class PendingWorker(Protocol):
+    """A worker that is to be forked, or has been."""
+
+    def open_descriptors(self) -> list[int]: ...
+    def forked(self, pid: int) -> None: ...
+    def refuse(self, report: str) -> None: ...
+    def orphan(self, report: str) -> None: ...
+
+
 class ForkServer:
     def __init__(
-        self, node: Node, environment: Environment, thread_count: int, command: Command
+        self,
+        loop: Loop,
+        log_path: str,
+        on_exit: Callable[[int, int], None],
+        environment: Environment,
+        thread_count: int,
+        command: Command,
     ) -> None:
         variables = process_variables(environment)
         # Most pools fall back on OMP_NUM_THREADS, so a user who sets that has set them all.
@@ -41,10 +54,12 @@ class ForkServer:
         # numpy would start threads, and those do not survive a fork.
         self._may_preload = all(variables[name] == "1" for name in THREAD_VARIABLES[:4])
         self._preloaded: set[str] = set()
-        self._node = node
-        self._waiting: deque[WorkerProcess] = deque()
-        self._forking: deque[WorkerProcess] = deque()
-        self.workers: set[WorkerProcess] = set()
+        self._loop = loop
+        self._log_path = log_path
+        self._on_exit = on_exit
+        self._waiting: deque[PendingWorker] = deque()
+        self._forking: deque[PendingWorker] = deque()
+        self.workers: set[PendingWorker] = set()
         self.last_used_at = time.monotonic()
         self._socket, theirs = control.socket_pair()
         with theirs:
@@ -54,7 +69,7 @@ class ForkServer:
                 self._socket.close()
                 raise
         self._socket.setblocking(False)
-        node.loop.watch(self._socket.fileno(), self._read)
+        loop.watch(self._socket.fileno(), self._read)
 
     def preload_numpy(self) -> None:
         if self._may_preload:
@@ -68,7 +83,7 @@ class ForkServer:
                 control.send(self._socket, ("preload_module", name))
                 self._preloaded.add(name)
 
-    def fork(self, worker: WorkerProcess) -> None:
+    def fork(self, worker: PendingWorker) -> None:
         self.workers.add(worker)
         self._waiting.append(worker)
         self._ask()
@@ -76,12 +91,12 @@ class ForkServer:
     def died(self, code: int) -> None:
         while self._read():
             pass
-        self._node.loop.unwatch(self._socket.fileno())
+        self._loop.unwatch(self._socket.fileno())
         self._socket.close()
-        log = self._node.session.daemon_log
+        log = self._log_path
         for worker in list(self.workers):
             worker.orphan(
-                f"The template process that forks workers (pid {self.pid}) {describe_exit(code)}. "
+                f"The fork server that starts workers (pid {self.pid}) {describe_exit(code)}. "
                 f"Its log is {log}.{log_tail(log)}"
             )
 
@@ -107,10 +122,10 @@ class ForkServer:
         except BlockingIOError:
             return False
         if not message:
-            self._node.loop.unwatch(self._socket.fileno())
+            self._loop.unwatch(self._socket.fileno())
             return False
         if message[0] == "exited":
-            self._node.workers.exited(*message[1:])
+            self._on_exit(*message[1:])
         elif message[0] == "forked":
             self._forking.popleft().forked(message[1])
         else:
@@ -120,8 +135,11 @@ class ForkServer:
 
 
 class ForkServers:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, loop: Loop, log_path: str) -> None:
+        self._loop = loop
+        self._log_path = log_path
+        # Gets the pid and exit code of a worker, or of another child of the daemon.
+        self.on_exit: Callable[[int, int], None] = lambda pid, code: None
         self._fork_servers: dict[tuple[Environment, int, Command], ForkServer] = {}
         self._uses_numpy = False
 
@@ -142,7 +160,7 @@ class ForkServers:
         # Workers enter their folders after the fork, so files alone need no template of their own.
         key = tuple(item for item in environment if item[0] != SPEC_VARIABLE), thread_count, command
         if key not in self._fork_servers:
-            self._fork_servers[key] = ForkServer(self._node, *key)
+            self._fork_servers[key] = ForkServer(self._loop, self._log_path, self._exited, *key)
             if self._uses_numpy:
                 self._fork_servers[key].preload_numpy()
         return self._fork_servers[key]
@@ -155,9 +173,12 @@ class ForkServers:
         for pid, code in reap_children():
             key = next((k for k, each in self._fork_servers.items() if each.pid == pid), None)
             if key is None:
-                self._node.workers.exited(pid, code)
+                self._exited(pid, code)
             else:
                 self._fork_servers.pop(key).died(code)
+
+    def _exited(self, pid: int, code: int) -> None:
+        self.on_exit(pid, code)
 
     def retire_unused(self) -> None:
         now = time.monotonic()

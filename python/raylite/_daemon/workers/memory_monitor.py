@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-from typing import TYPE_CHECKING
 
 from raylite._base.memory import (
     MemoryGauge,
@@ -13,13 +12,17 @@ from raylite._base.memory import (
     largest_processes,
     private_bytes,
 )
+from raylite._base.sessions import Session
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Worker
+from raylite._core.scheduler.scheduler import Scheduler
+from raylite._core.store.store import Store
+from raylite._daemon.member.jobs import Jobs
+from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import describe_worker
 from raylite._daemon.pacing import until_beat
+from raylite._daemon.threads import Threads
 from raylite._protocol.daemon_exit import record_oom_kills
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Worker
-    from raylite._daemon.node import Node
 
 _FASTEST_GROWTH_BYTES_PER_S = 4 << 30
 _SHORTEST_PAUSE_S, _IDLE_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25, 1.0
@@ -36,10 +39,28 @@ _REMEDY = (
 
 
 class MemoryMonitor:
-    def __init__(self, node: Node, gauge: MemoryGauge, threshold: float) -> None:
-        self._node = node
+    def __init__(
+        self,
+        loop: Loop,
+        threads: Threads,
+        session: Session,
+        scheduler: Scheduler,
+        store: Store,
+        jobs: Jobs,
+        reports: Reports,
+        gauge: MemoryGauge,
+        threshold: float,
+    ) -> None:
+        self._loop = loop
+        self._threads = threads
+        self._session = session
+        self._scheduler = scheduler
+        self._store = store
+        self._jobs = jobs
+        self._reports = reports
         self.gauge = gauge
-        self._threshold = threshold
+        self.threshold = threshold
+        self.kill_reports: dict[Worker, str] = {}  # For the workers that were killed here.
         self._victim: Worker | None = None
         self._trim_until: float | None = None  # None while memory is not short.
         self._safe_until = 0.0  # An idle node may skip the checks before this time.
@@ -47,12 +68,11 @@ class MemoryMonitor:
         self._kernel_kills = gauge.oom_kills()
         self._unclaimed_kills: list[float] = []
         self.record_kernel_kills()
-        node.loop.later(_IDLE_PAUSE_S, self._check)
+        loop.later(_IDLE_PAUSE_S, self._check)
 
     def record_kernel_kills(self) -> None:
         """Note those that the daemon has survived, so that they are not blamed for its end."""
-        node = self._node
-        node.threads.run(lambda: record_oom_kills(node.session, self.gauge, self._kernel_kills))
+        self._threads.run(lambda: record_oom_kills(self._session, self.gauge, self._kernel_kills))
 
     def claim_kernel_kill(self, worker: Worker) -> str | None:
         """For a worker that got SIGKILL: if the kernel has just killed for memory, say so."""
@@ -78,8 +98,8 @@ class MemoryMonitor:
         pause_s = _LONGEST_PAUSE_S
         try:
             self._count_kernel_kills()
-            is_busy = self._node.scheduler.tasks.open_count > 0
-            if self._threshold < 1 and (is_busy or time.monotonic() >= self._safe_until):
+            is_busy = self._scheduler.tasks.open_count > 0
+            if self.threshold < 1 and (is_busy or time.monotonic() >= self._safe_until):
                 safe_s = self._measure() / _FASTEST_GROWTH_BYTES_PER_S
                 self._safe_until = time.monotonic() + min(safe_s, _LONGEST_TRUST_S) - pause_s
                 shortest = _SHORTEST_PAUSE_S if is_busy else _IDLE_PAUSE_S
@@ -87,12 +107,12 @@ class MemoryMonitor:
         except OSError:
             pass  # With no descriptor to spare, try again later.
         delay_s = until_beat(pause_s) if pause_s == _LONGEST_PAUSE_S else pause_s
-        self._node.loop.later(delay_s, self._check)
+        self._loop.later(delay_s, self._check)
 
     def _measure(self) -> float:
         """Return the bytes left below the threshold, and act if there are none."""
-        usage = self.gauge.usage(self._threshold)
-        headroom = usage.limit_bytes * self._threshold - usage.used_bytes
+        usage = self.gauge.usage(self.threshold)
+        headroom = usage.limit_bytes * self.threshold - usage.used_bytes
         if headroom < 0:
             self._relieve(usage)
         else:
@@ -103,32 +123,32 @@ class MemoryMonitor:
         if self._victim is not None and self._victim.is_alive:
             return
         self._trim_until = self._trim_until or time.monotonic() + _TRIM_S
-        if self._node.store.trim() and time.monotonic() < self._trim_until:
+        if self._store.trim() and time.monotonic() < self._trim_until:
             return
         victim = self._victim = self._choose_victim(usage)
         state = (
             f"{usage.source} was using {format_bytes(usage.used_bytes)} of its "
             f"{format_bytes(usage.limit_bytes)} of memory, over the threshold of "
-            f"{self._threshold:.0%} (RAYLITE_MEMORY_USAGE_THRESHOLD)"
+            f"{self.threshold:.0%} (RAYLITE_MEMORY_USAGE_THRESHOLD)"
         )
         if victim is None:
             if not self._has_warned:
                 self._has_warned = True
                 text = f"Memory is short, and ending a worker would not help: {state}."
-                self._node.report(None, f"{text}\n{self.largest_users(usage)}", "memory")
+                self._reports.problem(None, f"{text}\n{self.largest_users(usage)}", "memory")
             return
         report = f"was killed by raylite's memory monitor: {state}.\n{self.largest_users(usage)}"
-        self._node.workers.processes[victim].memory_report = report
+        self.kill_reports[victim] = report
         if not self._has_warned:
             self._has_warned = True
-            self._node.reports.report(victim.job, f"The {describe_worker(victim)} {report}")
-        self._node.scheduler.end_worker(victim, True)
+            self._reports.report(victim.job, f"The {describe_worker(victim)} {report}")
+        self._scheduler.end_worker(victim, True)
 
     def _choose_victim(self, usage: Usage) -> Worker | None:
         """Among the large users: what loses nothing, then what can be redone, then the rest."""
         sizes = {
             worker: private_bytes(worker.pid)
-            for worker in self._node.scheduler.local.workers
+            for worker in self._scheduler.local.workers
             if worker.has_started and not worker.is_leaving
         }
         largest = max((size for _, size, _ in largest_processes(1, cgroup=usage.folder)), default=0)
@@ -142,15 +162,14 @@ class MemoryMonitor:
         return max((worker for worker in group if sizes[worker] >= threshold), key=_age_rank)
 
     def largest_users(self, usage: Usage, other: str = "") -> str:
-        node = self._node
-        names = {worker.pid: describe_worker(worker) for worker in node.scheduler.local.workers}
-        names |= {driver.pid: "driver" for driver in node.drivers.processes()}
+        names = {worker.pid: describe_worker(worker) for worker in self._scheduler.local.workers}
+        names |= {driver.pid: "driver" for driver in self._jobs.drivers}
         names[os.getpid()] = "raylite daemon"
         lines = [
             f"  {format_bytes(size):>10}  pid {pid}  {names.get(pid, command)}"
             for pid, size, command in largest_processes(_LISTED_USERS, cgroup=usage.folder)
         ]
-        store = f"  {format_bytes(node.store.used_bytes):>10}  the object store"
+        store = f"  {format_bytes(self._store.used_bytes):>10}  the object store"
         return "\n".join([f"The largest {other}users of memory:", *lines, store, _REMEDY])
 
 

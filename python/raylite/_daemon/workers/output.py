@@ -8,28 +8,19 @@ from __future__ import annotations
 
 import fcntl
 import os
-import threading
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from raylite._base.limits import describe_failure
 from raylite._base.logfile import RotatingLog
-
-if TYPE_CHECKING:
-    from raylite._core.scheduler.records import Job, Worker
-    from raylite._daemon.node import Node
-    from raylite._daemon.threads import Done, Threads
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Job, Worker
+from raylite._daemon.log import LOG_BACKUPS, LOG_BYTES, Log
+from raylite._daemon.workers.forwarding import OutputForwarder
 
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 15
 _LONGEST_LINE_BYTES = 1 << 20
-_BEHIND_BYTES = 4 << 20
-_LOG_BYTES = 16 << 20
-_LOG_BACKUPS = 3
 _PARTIAL_LINE_S = 1.0
-_FINISH_S = 2.0
 
 
 class Stream:
@@ -45,7 +36,7 @@ class Stream:
         self._worker = worker
         self._channel = worker.peer.channel
         self._is_stderr = is_stderr
-        self._file = RotatingLog(path, _LOG_BYTES, _LOG_BACKUPS)
+        self._file = RotatingLog(path, LOG_BYTES, LOG_BACKUPS)
         self._label = ""
         self._partial = b""  # A line whose end has not come.
         self._partial_since = 0.0
@@ -89,7 +80,7 @@ class Stream:
             self._partial = b""
 
     def log(self, data: bytes) -> None:
-        self._output.write(self._file, data)
+        self._output.log.append(self._file, data)
 
     def close(self) -> None:
         if self.fd >= 0:
@@ -103,47 +94,36 @@ class Stream:
 
 
 class Output:
-    def __init__(self, node: Node, thread: Threads) -> None:
-        self._node = node
-        self._thread = thread  # A single one, which keeps the writes in order.
-        self._own_file = RotatingLog(node.session.daemon_log, _LOG_BYTES, _LOG_BACKUPS)
+    def __init__(self, loop: Loop, log: Log, folder: str, forwarder: OutputForwarder) -> None:
+        self._loop = loop
+        self._folder = folder
+        self._forwarder = forwarder
+        self.log = log
         self._streams: set[Stream] = set()
         self._paused: set[Stream] = set()
-        self._unwritten_bytes = 0
-        self._has_failed = False
+        log.on_written = forwarder.on_progress = self._resume
+        forwarder.on_flush.append(self._drain)
 
     def open(self, worker: Worker, fd: int, is_stderr: bool) -> Stream:
         os.set_blocking(fd, False)
-        path = f"{self._node.session.logs}/worker-{worker.number}.{'err' if is_stderr else 'out'}"
+        path = f"{self._folder}/worker-{worker.number}.{'err' if is_stderr else 'out'}"
         stream = Stream(self, worker, fd, is_stderr, path)
         self._streams.add(stream)
-        self._node.loop.watch(fd, partial(self._read, stream))
+        self._loop.watch(fd, partial(self._read, stream))
         return stream
 
     def stop_reading(self, stream: Stream) -> None:
-        self._node.loop.unwatch(stream.fd)
+        self._loop.unwatch(stream.fd)
         self._paused.discard(stream)
 
     def remove(self, stream: Stream) -> None:
         self.stop_reading(stream)
         self._streams.remove(stream)
 
-    def log(self, text: str) -> None:
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"
-        self.write(self._own_file, line.encode(errors="backslashreplace"))
-
-    def write(self, file: RotatingLog, data: bytes) -> None:
-        self._unwritten_bytes += len(data)
-        self._thread.run(partial(file.write, data), partial(self._written, len(data)))
-
-    def after_writes(self, job: Callable[[], Any], done: Done) -> None:
-        """Run a job that reads logs, once all that has come so far is in them."""
-        self._thread.run(job, done)
-
     def forward(self, job: Job, label: str, pid: int, is_stderr: bool, data: bytes) -> None:
-        self._node.reports.forward(job, label, f"pid={pid}", is_stderr, data)
+        self._forwarder.forward(job, label, f"pid={pid}", is_stderr, data)
 
-    def drain(self, job: Job) -> None:
+    def _drain(self, job: Job) -> None:
         for stream in self._streams:
             if stream.job is job:
                 stream.drain()
@@ -153,31 +133,17 @@ class Output:
         for stream in self._streams:
             stream.flush(if_older_than=limit)
 
-    def finish(self) -> None:
-        """Wait, after the loop has stopped, until the logs are written."""
-        written = threading.Event()
-        self._thread.run(written.set)
-        written.wait(_FINISH_S)
-
     def _is_behind(self, stream: Stream) -> bool:
-        is_disk_behind = self._unwritten_bytes > _BEHIND_BYTES
-        return is_disk_behind or self._node.reports.is_behind(stream.job.driver)
+        return self.log.is_behind or self._forwarder.is_behind(stream.job.driver)
 
     def _read(self, stream: Stream) -> None:
         if self._is_behind(stream):
-            self._node.loop.unwatch(stream.fd)
+            self._loop.unwatch(stream.fd)
             self._paused.add(stream)
         else:
             stream.read()
 
-    def resume(self) -> None:
+    def _resume(self) -> None:
         for stream in [each for each in self._paused if not self._is_behind(each)]:
             self._paused.remove(stream)
-            self._node.loop.watch(stream.fd, partial(self._read, stream))
-
-    def _written(self, size: int, _: object, error: Exception | None) -> None:
-        self._unwritten_bytes -= size
-        self.resume()
-        if error is not None and not self._has_failed:
-            self._has_failed = True
-            self._node.report(None, describe_failure("write a log, so it will have gaps", error))
+            self._loop.watch(stream.fd, partial(self._read, stream))

@@ -7,17 +7,24 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from raylite._base.env_cache import package_keys
 from raylite._base.exits import describe_exit, kill_group
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
+from raylite._base.sessions import Session
+from raylite._core.node.loop import Loop
 from raylite._core.node.syscalls import memfd_create
-from raylite._protocol import control
+from raylite._core.scheduler.records import Job
+from raylite._daemon.member.head_client import HeadClient
+from raylite._daemon.observe.reports import Reports
+from raylite._daemon.workers.erasure import Erasure
+from raylite._protocol import control, messages
 from raylite._protocol.jobs import submitted_id
 from raylite._protocol.runtime_env import (
     DEFAULT_TIMEOUT_S,
@@ -27,15 +34,7 @@ from raylite._protocol.runtime_env import (
     digests_in,
     variables_in,
 )
-from raylite._protocol.variables import process_variables
-
-if TYPE_CHECKING:
-    import socket
-
-    from raylite._core.scheduler.records import Job, Worker
-    from raylite._daemon.node import Node
-    from raylite._daemon.workers.processes import WorkerProcess
-    from raylite._protocol.variables import Environment
+from raylite._protocol.variables import Environment, process_variables
 
 _FIRST_REPORT_S = 5.0
 _LONGEST_PAUSE_S = 120.0  # Between reports.
@@ -46,19 +45,25 @@ _NEEDS_PROCESS = ("working_dir", "py_modules", "py_executable", *INSTALLERS)
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CMAKE_ARGS")
 
 
+class WaitingWorker(Protocol):
+    def fork(self, context: dict[str, Any] | None) -> None: ...
+    def give_up(self, cause: str) -> None: ...
+
+
 class Setup:
     """One job's environment, from the first wish for it until it has long had no workers."""
 
-    def __init__(self, setups: Setups, node: Node, job: Job, spec: str) -> None:
+    def __init__(self, setups: Setups, job: Job, spec: str) -> None:
         self.job = job
         self.pid = 0
-        self.layout: dict[str, Any] | None = None
+        self.context: dict[str, Any] | None = None
         self.failure: str | None = None
-        self.workers: dict[WorkerProcess, None] = {}
+        self.workers: dict[WaitingWorker, None] = {}
         self._setups = setups
-        self._node = node
+        self._loop = setups.loop
+        self._reports = setups.reports
         self._spec = spec
-        self._where = _describe_node(node)
+        self._where = setups.where
         self._socket: socket.socket | None = None
         self._lifeline, self._locks = ExitStack(), ExitStack()
         self._started_at = self._used_at = time.monotonic()
@@ -66,43 +71,43 @@ class Setup:
         self._timeout_s = -1
         self._activity = "starting"
         self._lines: deque[str] = deque(maxlen=_SHOWN_LINES)
-        self._log = f"{node.session.logs}/runtime_env-{os.urandom(4).hex()}.log"
+        self._log = f"{setups.session.logs}/runtime_env-{os.urandom(4).hex()}.log"
 
     def start(self, variables: dict[str, str], install_variables: dict[str, str]) -> None:
         spec = json.loads(self._spec)
         if not any(key in spec for key in _NEEDS_PROCESS):
-            self.layout = EMPTY_CONTEXT
+            self.context = EMPTY_CONTEXT
             return
         self._timeout_s = spec.get("config", {}).get("setup_timeout_seconds", DEFAULT_TIMEOUT_S)
-        order = {
+        order: dict[str, Any] = {
             "spec": self._spec,
             "variables": variables,
             "install_variables": install_variables,
             # A submitted job's command and its tasks share one copy of the files.
-            "job_id": self.job.settings.get("submission", self.job.settings)["job_id"],
+            "job_id": submitted_id(self.job.settings) or self.job.settings["job_id"],
             "folder": self.job.settings["folder"],
-            "session": self._node.session.path,
+            "session": self._setups.session.path,
             "log": self._log,
         }
         keys = [key for each in digests_in(spec) for key in package_keys(order["job_id"], each)]
-        self._node.erasure.note_setup(self.job, keys, self._log)
+        self._setups.erasure.note_setup(self.job, keys, self._log)
         try:
             self._spawn(json.dumps(order).encode())
         except OSError as error:
             self._fail(describe_failure("start a process for it", error))
 
-    def admit(self, process: WorkerProcess) -> None:
+    def admit(self, process: WaitingWorker) -> None:
         self.workers[process] = None
-        if self.layout is not None:
-            process.fork(self.layout)
+        if self.context is not None:
+            process.fork(self.context)
         elif self.failure is not None:
-            self._node.loop.later(0, self._fail_workers)  # The scheduler is in mid-turn.
+            self._loop.later(0, self._fail_workers)  # The scheduler is in mid-turn.
 
     def exited(self, code: int) -> None:
         while self._read():
             pass
         self.pid = 0
-        if self.layout is None and self.failure is None:
+        if self.context is None and self.failure is None:
             self._fail(f"its process {describe_exit(code)}.{log_tail(self._log)}")
         self._hang_up()
 
@@ -112,7 +117,7 @@ class Setup:
             return now - self._used_at < _FAILURE_LIFE_S
         if self.workers:
             self._used_at = now
-        if self.layout is not None:
+        if self.context is not None:
             return now - self._used_at < _UNUSED_LIFE_S
         waited_s = now - self._started_at
         if 0 < self._timeout_s <= waited_s:
@@ -123,7 +128,7 @@ class Setup:
         elif waited_s >= self._report_at_s:
             self._report_at_s = waited_s + min(3 * waited_s, _LONGEST_PAUSE_S)
             last = f" Last line: {self._lines[-1].strip()}" if self._lines else ""
-            self._node.report(
+            self._reports.problem(
                 self.job,
                 f"A runtime_env is still being set up on {self._where}, after {waited_s:.0f} s: "
                 f"{self._activity}. Its log is {self._log}.{last}",
@@ -140,7 +145,7 @@ class Setup:
             self._socket, their_socket = control.socket_pair()
             theirs.enter_context(their_socket)
             self._socket.setblocking(False)
-            self._node.loop.watch(self._socket.fileno(), self._read)
+            self._loop.watch(self._socket.fileno(), self._read)
             reader, writer = os.pipe()
             theirs.callback(os.close, reader)
             self._lifeline.callback(os.close, writer)
@@ -168,7 +173,7 @@ class Setup:
             self._fail(describe_failure("keep it in the cache", error))
             return False
         if not message:
-            self._node.loop.unwatch(self._socket.fileno())
+            self._loop.unwatch(self._socket.fileno())
             return False
         kind, value, *rest = message
         if kind == "activity":
@@ -176,9 +181,9 @@ class Setup:
         elif kind == "line":
             self._lines.append(value)
         elif kind == "has_job_files":
-            self._node.erasure.note_setup(self.job, [value], self._log)
+            self._setups.erasure.note_setup(self.job, [value], self._log)
         elif kind == "fetch":
-            self._node.agent.ask_head(self._pass_on, "get_package", value, *rest)
+            self._setups.head.ask(messages.GetPackage(value, *rest), self._pass_on)
         elif kind == "lock" and rest[0]:
             self._setups.keep_for_job(self.job, value, fds[0])
         elif kind == "lock":
@@ -186,7 +191,7 @@ class Setup:
         elif kind == "failed":
             self._fail(value)
         else:
-            self.layout, self._used_at = value, time.monotonic()
+            self.context, self._used_at = value, time.monotonic()
             for process in list(self.workers):
                 process.fork(value)
         return True
@@ -205,15 +210,15 @@ class Setup:
         self.failure = f"{cause}\nIts log is {self._log}."
         text = f"A runtime_env could not be set up on {self._where}: {self.failure}"
         if self.workers:
-            self._node.output.log(text)
+            self._reports.log(text)
         else:
-            self._node.report(self.job, text)
-        self._node.loop.later(0, self._fail_workers)
+            self._reports.problem(self.job, text)
+        self._loop.later(0, self._fail_workers)
 
     def _fail_workers(self) -> None:
         assert self.failure is not None
         for process in list(self.workers):
-            give_up(self._node, process.worker, self.failure)
+            process.give_up(self.failure)
 
     def _stop(self) -> None:
         if self.pid:
@@ -222,7 +227,7 @@ class Setup:
 
     def _hang_up(self) -> None:
         if self._socket is not None:
-            self._node.loop.unwatch(self._socket.fileno())
+            self._loop.unwatch(self._socket.fileno())
             self._socket.close()
             self._socket = None
             self._lifeline.close()
@@ -232,9 +237,23 @@ class Setup:
 
 
 class Setups:
-    def __init__(self, node: Node) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        session: Session,
+        head: HeadClient,
+        reports: Reports,
+        erasure: Erasure,
+        where: str,
+    ) -> None:
+        """`where` names this node in messages."""
+        self.loop = loop
+        self.session = session
+        self.head = head
+        self.reports = reports
+        self.erasure = erasure
+        self.where = where
         self.by_pid: dict[int, Setup] = {}
-        self._node = node
         self._setups: dict[tuple[Job, str, Environment], Setup] = {}
         self._job_locks: dict[tuple[Job, str], int] = {}
 
@@ -249,7 +268,7 @@ class Setups:
         }
         key = job, spec, tuple(relevant.items())
         if key not in self._setups:
-            self._setups[key] = Setup(self, self._node, job, spec)
+            self._setups[key] = Setup(self, job, spec)
             self._setups[key].start(variables, relevant)
         return self._setups[key]
 
@@ -280,24 +299,3 @@ class Setups:
         for pid in self.by_pid:
             kill_group(pid)
             os.waitpid(pid, 0)
-
-
-def give_up(node: Node, worker: Worker, cause: str) -> None:
-    """End a worker that has run nothing, and fail the work that needs its environment."""
-    if worker.is_leaving:
-        return
-    scheduler, where = node.scheduler, _describe_node(node)
-    tasks = worker.sent.tasks() + ([] if worker.lease is None else worker.lease.tasks.tasks())
-    if worker.actor is None:
-        scheduler.end_worker(worker, True)
-    else:
-        reason = f"its runtime_env could not be set up on {where}: {cause}"
-        scheduler.actors.end(worker.actor, reason, True, None, "RuntimeEnvSetupError")
-    for task in tasks:
-        whose = "its runtime_env" if task.actor else f"The runtime_env of {task.definition.name}()"
-        message = f"{whose} could not be set up on {where}: {cause}"
-        scheduler.give_up(task, "RuntimeEnvSetupError", message)
-
-
-def _describe_node(node: Node) -> str:
-    return f"node {node.ip} (id {node.node_id[:8]})"

@@ -5,31 +5,31 @@ from __future__ import annotations
 from functools import partial
 
 from raylite._base.limits import describe_failure, process_limit_reached
-from raylite._daemon.workers.processes import WorkerProcess
+from raylite._daemon.workers.process import WorkerProcess
 
 _NAME = "The worker, a thread of the driver in local mode,"
 
 
 class WorkerThread(WorkerProcess):
     def launch(self) -> None:
-        node, driver = self._node, self.worker.pool.job.driver
+        driver = self.worker.pool.job.driver
         assert self.link is not None and self._their_socket is not None
-        if driver is None:
+        if driver is None or driver not in self._services.links.by_process:
             self.refuse("Its driver has gone.")
             return
         self.worker.thread_of = driver
         self.link.on_hangup = partial(self.exited, None)
         try:
-            node.welcome(self.link)
+            self.link.welcome()
             with self._their_socket:
-                node.drivers.link_of(driver).hand_over(self._their_socket)
+                self._services.links.by_process[driver].hand_over(self._their_socket)
         except OSError as error:
             self.refuse(describe_failure("start a worker", error))
 
     def stop(self, at_once: bool) -> None:
         if at_once:
             self.was_killed = True
-            self._node.loop.later(0, partial(self.exited, None))
+            self._loop.later(0, partial(self.exited, None))
         else:
             super().stop(False)
 

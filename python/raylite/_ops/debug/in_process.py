@@ -14,14 +14,15 @@ from raylite._base.sessions import Session
 from raylite._client import launch
 from raylite._daemon import main
 from raylite._protocol import control
+from raylite._protocol.settings import ClusterSettings, Welcome
 
 _LAST_WORDS_S = 3.0
 
 
 def run(
     options: dict[str, Any],
-    cluster: dict[str, Any],
-    announce: Callable[[int, Session, dict[str, Any]], None],
+    cluster: ClusterSettings,
+    announce: Callable[[int, Session, Welcome], None],
 ) -> NoReturn:
     session, config = launch.prepare_daemon(options, True, cluster)
     ours, theirs = control.socket_pair()

@@ -18,6 +18,7 @@ from raylite._daemon.net.listener import Listener
 from raylite._ops.slurm.rendezvous import Rendezvous
 from raylite._ops.slurm.step import Step
 from raylite._protocol import handshake
+from raylite._protocol.greetings import Accepted, RankHello
 
 _POLL_S = 0.1
 _NOTICE_S = 10.0
@@ -44,7 +45,9 @@ class Barrier:
         self._loop = Loop()
         credentials = handshake.Credentials(token, self._use_tls, is_acceptor=True)
         port = addresses.listen(ip, 0)
-        listener = Listener(self._loop, port, credentials, lambda _: {}, self._accepted, say)
+        listener = Listener(
+            self._loop, port, credentials, RankHello, lambda _: Accepted(0, ""), self._accepted, say
+        )
         try:
             where = ip, port.getsockname()[1]
             contents = {"rank_0": where, "head": head, "totals": self._step.totals}
@@ -70,12 +73,12 @@ class Barrier:
                 sock.settimeout(max(deadline - time.monotonic(), 0.001))
                 sock.recv(1)
 
-    def _accepted(self, sock: socket.socket, hello: dict[str, Any]) -> None:
+    def _accepted(self, sock: socket.socket, hello: RankHello) -> None:
         self._sockets.append(sock)
-        if hello["rank"] in self._missing and hello["problem"] is not None:
-            who = f"Rank {hello['rank']}, on {hello['machine']},"
-            self._problems.append(f"{who} could not start its node: {hello['problem']}")
-        self._missing.discard(hello["rank"])
+        if hello.rank in self._missing and hello.problem is not None:
+            who = f"Rank {hello.rank}, on {hello.machine},"
+            self._problems.append(f"{who} could not start its node: {hello.problem}")
+        self._missing.discard(hello.rank)
         if not self._missing:
             self._loop.stop()
 
@@ -115,7 +118,7 @@ def report(
 ) -> socket.socket:
     """Report to rank 0, and return a socket that becomes readable when this rank is to exit."""
     credentials = handshake.Credentials(bytes.fromhex(contents["token"]), use_tls)
-    hello = {"rank": step.rank, "machine": step.machine, "problem": problem and problem[:4000]}
+    hello = RankHello(step.rank, step.machine, problem and problem[:4000])
     deadline = time.monotonic() + timeout_s
     while True:
         try:

@@ -26,6 +26,8 @@ from raylite._client.job_inheritance import FILE_VARIABLE, lead_to, lifeline
 from raylite._ops.slurm import barrier
 from raylite._ops.slurm.rendezvous import Rendezvous
 from raylite._ops.slurm.step import Step
+from raylite._protocol import requests
+from raylite._protocol.settings import ClusterSettings
 
 _ANSWER_S = 30.0
 _ENDING = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
@@ -114,7 +116,7 @@ class Rank:
             return addresses.interface_ip(self._settings["interface"])
         return "127.0.0.1" if self._step.has_one_machine else None
 
-    def _start_node(self, cluster: dict[str, Any], ip: str | None) -> tuple[Session, str]:
+    def _start_node(self, cluster: ClusterSettings, ip: str | None) -> tuple[Session, str]:
         self._step.take_all_cpus()
         own = {"_temp_dir": self._root, "_node_ip_address": ip}
         options = self._step.node_options({**self._options, **own})
@@ -122,7 +124,7 @@ class Rank:
         pid, session, welcome = launch.start_node(options, cluster, ends_with_us=True)
         self._cleanup.callback(launch.await_exit, pid, session)
         self._cleanup.callback(os.kill, pid, signal.SIGTERM)
-        return session, welcome["address"]
+        return session, str(welcome["address"])
 
     def _keep_logs(self) -> None:
         logs, step = f"{self._root}/session_latest/logs", self._step
@@ -171,7 +173,7 @@ def _remove(root: str) -> None:
 
 def _describe(session: Session, address: str) -> str:
     with connecting.observe(session) as runtime:
-        nodes = runtime.client.request("nodes", timeout_s=_ANSWER_S)
+        nodes = runtime.client.request(requests.ListNodes(), timeout_s=_ANSWER_S)
     cpus, gpus, memory, store = (
         sum(node["Resources"].get(name, 0) for node in nodes)
         for name in ("CPU", "GPU", "memory", "object_store_memory")

@@ -17,6 +17,8 @@ from raylite._client.runtime import Runtime
 from raylite._client.worker_context import WorkerContext
 from raylite._core.client.execution import Call
 from raylite._protocol import control
+from raylite._protocol.requests import BeginJob
+from raylite._protocol.settings import Welcome
 from raylite._worker.local import debugger
 from raylite._worker.local.worker import ThreadWorker, current_worker
 
@@ -40,7 +42,7 @@ def local_options(address: str | None, options: dict[str, Any]) -> dict[str, Any
 
 
 class LocalRuntime(Runtime):
-    def __init__(self, sock: socket.socket, welcome: dict[str, Any], fds: list[int]) -> None:
+    def __init__(self, sock: socket.socket, welcome: Welcome, fds: list[int]) -> None:
         super().__init__(sock, welcome, fds)
         self.client.running_here = _RunningHere()
         self._workers: dict[ThreadWorker, threading.Thread] = {}
@@ -56,8 +58,8 @@ class LocalRuntime(Runtime):
     def worker(self, _: WorkerContext | None) -> None:
         pass
 
-    def join(self, settings: dict[str, Any], timeout_s: float | None = None) -> None:
-        super().join(settings, timeout_s)
+    def join(self, request: BeginJob, timeout_s: float | None = None) -> None:
+        super().join(request, timeout_s)
         variables = self.job["env_vars"]
         self._old_variables = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)

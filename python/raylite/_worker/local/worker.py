@@ -24,7 +24,8 @@ from raylite._base.validators import warn_ignored
 from raylite._client.environment import GENERATION_VARIABLE
 from raylite._client.runtime import Runtime
 from raylite._core.client.interpreter import raise_in_thread
-from raylite._protocol import control
+from raylite._protocol import control, requests
+from raylite._protocol.specs import JobSettings
 from raylite._worker.ending import WorkerEnded
 from raylite._worker.main import serve
 from raylite._worker.worker import Worker
@@ -193,7 +194,7 @@ class ThreadWorker(Worker):
         if was_interruptible and self.client.closed:
             raise WorkerEnded
 
-    def _begin(self, job: dict[str, Any], env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
+    def _begin(self, job: JobSettings, env_vars: dict[str, str], gpu_ids: list[Any]) -> None:
         self.env_vars, self.gpu_ids = env_vars, gpu_ids
         wanted = {name: value for name, value in env_vars.items() if name != GENERATION_VARIABLE}
         if not wanted.items() <= os.environ.items():
@@ -223,7 +224,7 @@ class ThreadWorker(Worker):
             return True
         with suppress(WorkerEnded):
             # Sent before the exception, so tasks submitted while unwinding are not cancelled.
-            self.client.request("interrupted", call.binary())
+            self.client.request(requests.TaskInterrupted(call.binary()))
         if_running = compress(self._interruptible, map(attrgetter("is_interruptible"), [call]))
         return not _raise_in(if_running, KeyboardInterrupt)
 

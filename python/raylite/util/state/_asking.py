@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from raylite._base.validators import require, show, suggest
 from raylite._client import state_queries
+from raylite._protocol.queries import StateQuery
 from raylite._protocol.query import Query, as_text
 from raylite.util.state.exception import DataSourceUnavailable, ServerUnavailable
 
@@ -30,12 +31,10 @@ class Rows(list[T]):
 
 
 def ask(
-    runtime: Runtime, topic: str, *arguments: Any, timeout: float, is_strict: bool
-) -> tuple[dict[str, Any], dict[str, str]]:
+    runtime: Runtime, query: StateQuery[T], *, timeout: float, is_strict: bool
+) -> tuple[dict[str, T], dict[str, str]]:
     try:
-        values, gaps = state_queries.ask(
-            runtime, topic, *arguments, timeout_s=check_timeout(timeout)
-        )
+        values, gaps = state_queries.ask(runtime, query, timeout_s=check_timeout(timeout))
     except TimeoutError as error:
         raise ServerUnavailable(str(error)) from None
     text = " ".join(gaps.values())

@@ -14,6 +14,7 @@ from raylite._base.log_reader import is_plain_name
 from raylite._base.validators import require
 from raylite._client.runtime import Runtime
 from raylite._client.state_queries import ask, reach
+from raylite._protocol import queries, requests
 from raylite._protocol.jobs import log_name
 from raylite.util.state._asking import check_timeout
 from raylite.util.state._lists import list_actors, list_tasks, list_workers
@@ -47,7 +48,7 @@ def list_logs(
     """Return the names of a node's logs, by default the head's, in groups such as "worker_out"."""
     with reach(address, check_timeout(timeout)) as runtime:
         node_id = _choose_node(runtime, node_id, node_ip, timeout)
-        files, _ = _ask(runtime, node_id, timeout, "list")
+        files, _ = _ask(runtime, node_id, timeout, queries.ListLogs())
     groups: dict[str, list[str]] = {}
     for name in sorted((name for name, _, _ in files), key=natural_order):
         if fnmatchcase(name, glob_filter or "*"):
@@ -157,17 +158,17 @@ class _Reader(NamedTuple):
     interval_s: float  # 0 unless the reader follows the log.
 
     def read(self, log: _Log, tail: int) -> Iterator[bytes]:
-        def question(action: str, argument: Any) -> tuple[Any, bool]:
-            return _ask(self.runtime, log.node_id, self.timeout_s, action, log.name, argument)
+        def question(query: queries.StateQuery[queries.LogAnswer]) -> tuple[Any, bool]:
+            return _ask(self.runtime, log.node_id, self.timeout_s, query)
 
-        start, _ = question("locate", tail)
+        start, _ = question(queries.LocateLog(log.name, tail))
         if start is None and not log.is_workers:
             raise RayStateApiException(
                 f"The node {log.node_id[:12]} has no log {log.name!r}. `raylite logs` lists them."
             )
         place, left_bytes = start or (None, 0)
         while self.interval_s or left_bytes > 0:
-            (data, place, has_gap), is_open = question("read", place)
+            (data, place, has_gap), is_open = question(queries.ReadLog(log.name, place))
             if has_gap:
                 warnings.warn(f"Part of {log.name} was rotated away unread.", stacklevel=3)
             if data:
@@ -222,7 +223,7 @@ class _Reader(NamedTuple):
     def of_worker(self, worker_id: str) -> _Log:
         if not re.fullmatch("[0-9a-f]{56}", worker_id):
             raise ValueError(f"{worker_id!r} is not a worker's id, which has 56 hex digits.")
-        for node in self.runtime.client.request("nodes", timeout_s=self.timeout_s):
+        for node in self.runtime.client.request(requests.ListNodes(), timeout_s=self.timeout_s):
             if node["NodeID"][:48] == worker_id[:48]:
                 name = f"worker-{int(worker_id[48:], 16)}.{self.suffix}"
                 return _Log(_living_id(node), name, True)
@@ -230,7 +231,7 @@ class _Reader(NamedTuple):
 
     def of_job(self, submission_id: str) -> _Log:
         name = log_name(submission_id)
-        answers, gaps = ask(self.runtime, "logs", "locate", name, 0, timeout_s=self.timeout_s)
+        answers, gaps = ask(self.runtime, queries.LocateLog(name, 0), timeout_s=self.timeout_s)
         for node_id, (start, _, _) in answers.items():
             if start is not None:
                 return _Log(node_id, name)
@@ -238,7 +239,7 @@ class _Reader(NamedTuple):
         raise RayStateApiException(" ".join([problem, *gaps.values()]))
 
     def _is_dead(self, node_id: str) -> bool:
-        nodes = self.runtime.client.request("nodes", timeout_s=self.timeout_s)
+        nodes = self.runtime.client.request(requests.ListNodes(), timeout_s=self.timeout_s)
         return not any(node["Alive"] for node in nodes if node["NodeID"] == node_id)
 
     def _rows(self, listing: Any, key: str, value: Any, node_id: str | None = None) -> list[Any]:
@@ -261,7 +262,11 @@ def _choose_node(runtime: Runtime, node_id: str | None, ip: str | None, timeout_
     key, value = ("NodeID", node_id) if node_id else ("NodeManagerAddress", ip)
     if not value:
         key, value = "IsHead", True  # type: ignore[assignment]
-    nodes = [n for n in runtime.client.request("nodes", timeout_s=timeout_s) if n[key] == value]
+    nodes = [
+        n
+        for n in runtime.client.request(requests.ListNodes(), timeout_s=timeout_s)
+        if n[key] == value
+    ]
     nodes = [node for node in nodes if node["Alive"]] or nodes[-1:]
     if not nodes:
         raise RayStateApiException(f"There is no node {value}. `raylite status` lists them.")
@@ -279,8 +284,10 @@ def _living_id(node: dict[str, Any]) -> str:
     return str(node["NodeID"])
 
 
-def _ask(runtime: Runtime, node_id: str, timeout_s: float, *question: Any) -> tuple[Any, bool]:
-    answers, gaps = ask(runtime, "logs", *question, node_id=node_id, timeout_s=timeout_s)
+def _ask(
+    runtime: Runtime, node_id: str, timeout_s: float, query: queries.StateQuery[queries.LogAnswer]
+) -> tuple[Any, bool]:
+    answers, gaps = ask(runtime, query, node_id=node_id, timeout_s=timeout_s)
     result, problem, writers = answers.get(node_id) or (None, gaps[node_id], {})
     if problem:
         raise RayStateApiException(problem)

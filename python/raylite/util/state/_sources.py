@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from raylite._client import state_queries
+from raylite._core.wire.messages import Request
+from raylite._protocol import queries, requests
 from raylite._protocol.query import Query, Row
 from raylite.util.state import _asking
 from raylite.util.state.exception import ServerUnavailable
 
 if TYPE_CHECKING:
     from raylite._client.runtime import Runtime
+
+T = TypeVar("T")
 
 
 class Source(NamedTuple):
@@ -23,19 +27,21 @@ class Source(NamedTuple):
     is_strict: bool
     gaps: dict[str, str]
 
-    def ask(self, topic: str, *arguments: Any) -> list[Any]:
+    def ask(self, query: queries.StateQuery[T]) -> list[T]:
         values, gaps = _asking.ask(
-            self.runtime, topic, *arguments, timeout=self.timeout, is_strict=self.is_strict
+            self.runtime, query, timeout=self.timeout, is_strict=self.is_strict
         )
         self.gaps.update(gaps)
         return list(values.values())
 
-    def rows(self, topic: str, *arguments: Any) -> list[Row]:
-        return [row for rows in self.ask(topic, *arguments) for row in rows]
+    def rows(self, query: queries.StateQuery[list[Row]]) -> list[Row]:
+        return [row for rows in self.ask(query) for row in rows]
 
-    def request(self, name: str) -> Any:
+    def request(self, request: Request[T]) -> T:
         try:
-            return self.runtime.client.request(name, timeout_s=_asking.check_timeout(self.timeout))
+            return self.runtime.client.request(
+                request, timeout_s=_asking.check_timeout(self.timeout)
+            )
         except TimeoutError:
             raise ServerUnavailable(
                 f"The head, or the daemon here, did not answer in {self.timeout:g} s. It may be "
@@ -67,7 +73,7 @@ def nodes(source: Source, _: Query) -> list[Row]:
             "labels": node["Labels"],
             "start_time_ms": node["StartTimeMs"],
         }
-        for node in source.request("nodes")
+        for node in source.request(requests.ListNodes())
     ]
 
 
@@ -77,13 +83,13 @@ def tasks(source: Source, query: Query) -> list[Row]:
             return 2, -row["end_time_ms"]
         return not row["state"].startswith("RUNNING"), row["creation_time_ms"] or 0
 
-    return sorted(source.rows("tasks", tuple(query)), key=rank)
+    return sorted(source.rows(queries.ListTasks(query[:])), key=rank)
 
 
 def actors(source: Source, query: Query) -> list[Row]:
     """Merge each actor's rows: its supervisor knows its state, and its node knows its process."""
     merged: dict[str, Row] = {}
-    rows = source.rows("actors", query.detail)
+    rows = source.rows(queries.ListActors(query.detail))
     for row in sorted(rows, key=lambda row: (not row["is_supervised"], -row["num_restarts"])):
         first = merged.setdefault(row["actor_id"], row)
         is_current = row["num_restarts"] == first["num_restarts"]
@@ -97,16 +103,16 @@ def actors(source: Source, query: Query) -> list[Row]:
 
 
 def objects(source: Source, query: Query) -> list[Row]:
-    rows = source.rows("objects", tuple(query))
+    rows = source.rows(queries.ListObjects(query[:]))
     return sorted(rows, key=lambda row: (-row["object_size"], row["object_id"]))
 
 
 def workers(source: Source, _: Query) -> list[Row]:
-    return sorted(source.rows("workers"), key=lambda row: not row["is_alive"])
+    return sorted(source.rows(queries.ListWorkers()), key=lambda row: not row["is_alive"])
 
 
 def jobs(source: Source, _: Query) -> list[Row]:
-    rows = sorted(source.rows("jobs"), key=lambda row: row["status"] != "RUNNING")
+    rows = sorted(source.rows(queries.ListJobs()), key=lambda row: row["status"] != "RUNNING")
     # A submitted job's record replaces its drivers' rows, whose ends the head may have missed.
     records = {row["submission_id"]: row for row in rows if row.pop("is_record", False)}
     latest = {row["job_id"]: row for row in rows if row["submission_id"] not in records}
@@ -128,13 +134,15 @@ def placement_groups(source: Source, _: Query) -> list[Row]:
             ],
             "is_detached": group["is_detached"],
         }
-        for group_id, group in source.request("groups").items()
+        for group_id, group in source.request(requests.ListGroups()).items()
     ]
     return rows[::-1]
 
 
 def problems(source: Source, _: Query) -> list[Row]:
-    rows = sorted(source.rows("problems"), key=lambda row: (not row["is_active"], -row["time_ms"]))
+    rows = sorted(
+        source.rows(queries.ListProblems()), key=lambda row: (not row["is_active"], -row["time_ms"])
+    )
     distinct: dict[tuple[str, str | None], Row] = {}
     for row in rows:  # Every node reports the death of another node.
         distinct.setdefault((row["message"], row["job_id"]), row)
@@ -142,5 +150,5 @@ def problems(source: Source, _: Query) -> list[Row]:
 
 
 def node_stats(source: Source, _: Query) -> list[Row]:
-    rows = filter(None, source.ask("stats"))
+    rows = filter(None, source.ask(queries.GetStats()))
     return sorted(rows, key=lambda row: (row["node_name"], row["node_id"]))

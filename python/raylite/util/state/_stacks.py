@@ -6,6 +6,7 @@ from typing import Any
 
 from raylite._base.validators import require
 from raylite._client.state_queries import ask, reach
+from raylite._protocol.queries import GetStacks
 from raylite.util.state._asking import Rows, check_timeout
 
 _NODES_SHARE = 0.8  # After this share of the timeout, a node stops waiting for its workers.
@@ -27,10 +28,10 @@ def get_stacks(
     describes the keys.
     """
     given = {"pid": pid, "worker_id": worker_id, "actor_id": actor_id, "task_id": task_id}
-    wanted = {key: value for key, value in given.items() if value is not None}
+    wanted: dict[Any, int | str] = {key: value for key, value in given.items() if value is not None}
     for key, value in wanted.items():
         require(key, value, *(((int,), "an integer") if key == "pid" else ((str,), "a string")))
     with reach(address, check_timeout(timeout)) as runtime:
-        question = "stacks", wanted, timeout * _NODES_SHARE
-        answers, gaps = ask(runtime, *question, node_id=node_id, timeout_s=timeout)
+        query = GetStacks(wanted, timeout * _NODES_SHARE)
+        answers, gaps = ask(runtime, query, node_id=node_id, timeout_s=timeout)
     return Rows((row for key in sorted(answers) for row in answers[key]), gaps)

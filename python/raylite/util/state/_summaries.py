@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from raylite._protocol import queries
 from raylite._protocol.query import Query
 from raylite.util.state import _sources
 
@@ -25,7 +26,9 @@ def summarize_tasks(
     summary: dict[str, Any] = {}
     totals = dict.fromkeys(_TASK_TOTALS.values(), 0)
     with _sources.reach(address, timeout, raise_on_missing_output) as source:
-        for name, kind, states in (row for rows in source.ask("task_counts") for row in rows):
+        for name, kind, states in (
+            row for rows in source.ask(queries.CountTasks()) for row in rows
+        ):
             entry = {"func_or_class_name": name, "type": kind, "state_counts": {}}
             _add(summary.setdefault(name, entry)["state_counts"], states)
             totals[_TASK_TOTALS[kind]] += sum(states.values())
@@ -56,7 +59,7 @@ def summarize_objects(
 ) -> dict[str, Any]:
     """Count and size the objects and their copies, by the name of the task that made them."""
     with _sources.reach(address, timeout, raise_on_missing_output) as source:
-        nodes = source.ask("object_totals")
+        nodes = source.ask(queries.SumObjects())
     makers = Counter(maker for totals in nodes for maker in {maker for maker, _ in totals})
     summary: dict[str, Any] = {
         maker: {"total_num_nodes": count, "task_state_counts": {}}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from raylite._base.validators import require
 from raylite._client import state_queries
+from raylite._protocol import queries
 from raylite.util.state._asking import ask, check_limit, check_timeout
 
 Event = dict[str, Any]
@@ -42,7 +43,7 @@ def timeline(
         require("filename", filename, (str, os.PathLike), "a path")
     with state_queries.reach(address, check_timeout(timeout)) as runtime:
         most = 1 << 30 if limit is None else check_limit(limit)
-        nodes, _ = ask(runtime, "timeline", most, timeout=timeout, is_strict=False)
+        nodes, _ = ask(runtime, queries.GetTimeline(most), timeout=timeout, is_strict=False)
     events = [
         event
         for number, node_id in enumerate(sorted(nodes), 1)

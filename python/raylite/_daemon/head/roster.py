@@ -1,0 +1,53 @@
+"""The nodes that are registered with the head, and how the head speaks to them."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from raylite._core.cluster.bus import MessageBus
+from raylite._core.scheduler.records import Member
+from raylite._daemon.head.journal import Journal
+from raylite._protocol.messages import NodeChanged, NodeMessage
+from raylite._protocol.specs import NodeFacts, NodeRow, View
+
+
+class Roster:
+    def __init__(self, bus: MessageBus, journal: Journal) -> None:
+        self.rows: dict[int, NodeRow] = {  # Of dead nodes too.
+            int(key): row for key, row in journal.rows("nodes", NodeRow).items()
+        }
+        self.registered: dict[int, Member] = {}
+        self.joining_s: dict[int, float] = {}  # How long each has waited for its `Registered`.
+        self.views: dict[int, View] = {}
+        self._bus = bus
+        self._journal = journal
+
+    def facts(self, key: int) -> NodeFacts:
+        facts = self.rows[key]["facts"]
+        if facts is None:
+            raise LookupError(f"the node {key:08x} has no facts")
+        return facts
+
+    def is_dead(self, key: int) -> bool:
+        return key in self.rows and self.rows[key]["reason"] is not None
+
+    def write(self, key: int, row: NodeRow) -> None:
+        self.rows[key] = row
+        self._journal.set("nodes", b"%d" % key, row)
+        self.announce(NodeChanged(key, row))
+
+    def send(self, key: int, message: NodeMessage) -> None:
+        """Send a node a message, once all that has been written to the journal so far is stored."""
+        if key in self.registered:
+            self._journal.after_commit(partial(self._bus.send, self.registered[key], message))
+
+    def announce(self, message: NodeMessage) -> None:
+        # The head's own node comes last: once it has fenced a node, it sends that one nothing more.
+        for key in sorted(self.registered, key=self._bus.me.key.__eq__):
+            self.send(key, message)
+
+    def announce_now(self, message: NodeMessage) -> None:
+        """For news that no restart of the head can undo. A joining node has it in `Registered`."""
+        for key, node in self.registered.items():
+            if key not in self.joining_s:
+                self._bus.send(node, message)

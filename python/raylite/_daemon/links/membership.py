@@ -1,0 +1,97 @@
+"""Wires a daemon's links together. A local session has none, and does not import them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from raylite._base.tracing import tracer_of
+from raylite._core.node.loop import Loop
+from raylite._daemon.head.head import Head
+from raylite._daemon.lifetime import Lifetime
+from raylite._daemon.links.acceptor import Acceptor
+from raylite._daemon.links.debugger import DebuggerGuard
+from raylite._daemon.links.head_link import HeadLink
+from raylite._daemon.links.peers import Peers
+from raylite._daemon.links.prober import Prober
+from raylite._daemon.links.transfers import Transfers
+from raylite._daemon.member.agent import Agent
+from raylite._daemon.net.listener import Listener
+from raylite._daemon.net.network import TICK_S
+from raylite._daemon.observe.reports import Reports
+from raylite._daemon.pacing import until_beat
+from raylite._daemon.threads import Threads
+from raylite._protocol.greetings import Hello
+from raylite._protocol.settings import ClusterSettings
+
+
+class Membership:
+    def __init__(
+        self,
+        loop: Loop,
+        threads: Threads,
+        peers: Peers,
+        transfers: Transfers,
+        agent: Agent,
+        head: Head | None,
+        reports: Reports,
+        lifetime: Lifetime,
+        settings: ClusterSettings,
+    ) -> None:
+        self.peers = peers
+        self.transfers = transfers
+        self.debugger_guard = DebuggerGuard(loop, peers.endpoint, agent.bus, reports.log_path)
+        self.head_link: HeadLink | None = None
+        self._loop = loop
+        self._agent = agent
+        self._reports = reports
+        self._prober: Prober | None = None
+        self._listener: Listener[Hello] | None = None
+        if head is None:
+            self.head_link = HeadLink(threads, peers, agent, reports, lifetime, settings)
+        else:
+            self._prober = Prober(threads, peers, head)
+        if peers.endpoint.listening is not None:
+            rows = None if head is None else head.roster.rows
+            acceptor = Acceptor(threads, peers, rows, transfers.serve)
+            self._listener = Listener(
+                loop,
+                peers.endpoint.listening,
+                peers.endpoint.credentials,
+                Hello,
+                acceptor.reply_to,
+                acceptor.accepted,
+                reports.log,
+                reports.failure,
+            )
+        agent.cluster.pull_manager.transfers = transfers
+        agent.on_member_died[:0] = [
+            lambda dead: peers.network.drop(dead.key),
+            transfers.member_died,
+        ]
+
+    def join(self, failed: Callable[[str], None]) -> None:
+        self._loop.later(TICK_S, self._tick)
+        if tracer := tracer_of(os.getpid()):
+            self.debugger_guard.expect(tracer, self._report_unguarded)
+        if self.head_link is not None:
+            self.head_link.join(failed)
+        if self._prober is not None:
+            self._agent.head_found(self.peers.head_key)
+            self._prober.probe_all()
+
+    def close(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        self.peers.network.close()
+
+    def _report_unguarded(self, problem: str | None) -> None:
+        if problem is not None:
+            self._reports.problem(None, f"A pause in the debugger may end this node. {problem}")
+
+    def _tick(self) -> None:
+        if not self.peers.network.is_closed:
+            self._loop.later(until_beat(TICK_S), self._tick)
+            self.peers.network.tick()
+            if self.head_link is not None:
+                self.head_link.tick()

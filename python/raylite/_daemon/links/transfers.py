@@ -1,0 +1,263 @@
+"""Moves the bytes of stored objects between nodes, straight from one store to another.
+
+A large object gets a connection and a thread of its own, so that it cannot hold up heartbeats.
+A small one crosses in a chunk on the control channel. So does a large one, chunk by chunk, for
+as long as its source cannot be dialled.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from raylite._base.calls import call
+from raylite._core.cluster.cluster import Cluster
+from raylite._core.node.loop import Loop
+from raylite._core.scheduler.objects import error_value
+from raylite._core.scheduler.records import Member, Process, Record
+from raylite._core.store.store import Blob, Store
+from raylite._daemon.links.peers import Peers
+from raylite._daemon.observe.reports import Reports
+from raylite._daemon.store import bulk
+from raylite._daemon.store.disk import Disk
+from raylite._daemon.store.errors import StoreErrors
+from raylite._daemon.threads import Threads
+from raylite._protocol import messages
+from raylite._protocol.greetings import Fetch
+
+_T = TypeVar("_T")
+Done = Callable[["Blob | None", bytes | None], None]
+
+_CHUNK_BYTES = 1 << 20
+_ACTIVE_LARGE, _ACTIVE_SMALL = 4, 32
+_REDIAL_S = 30.0
+
+
+class _Transfer:
+    def __init__(self, object_id: bytes, source: Member, size: int, done: Done) -> None:
+        self.object_id = object_id
+        self.source = source
+        self.size = size
+        self.done = done
+        self.is_large = size > _CHUNK_BYTES
+        self.blob: Blob
+        self.received = 0
+
+
+class Transfers:
+    def __init__(
+        self,
+        loop: Loop,
+        threads: Threads,
+        peers: Peers,
+        cluster: Cluster,
+        store: Store,
+        disk: Disk,
+        errors: StoreErrors,
+        reports: Reports,
+    ) -> None:
+        self._loop = loop
+        self._threads = threads
+        self._peers = peers
+        self._store = store
+        self._disk = disk
+        self._errors = errors
+        self._reports = reports
+        self._bus = cluster.bus
+        self._objects = cluster.scheduler.objects
+        self.sent_bytes = 0
+        self._waiting: dict[bool, deque[_Transfer]] = {False: deque(), True: deque()}
+        self._room = {False: _ACTIVE_SMALL, True: _ACTIVE_LARGE}
+        self._chunked: dict[bytes, _Transfer] = {}  # Those that await a chunk.
+        self._sockets: dict[socket.socket, int] = {}  # With the key of the other node.
+        self._redial_at: dict[int, float] = {}  # For the nodes with which a connection failed.
+        self._bus.on(messages.ReadChunk, self._read)
+        self._bus.on(messages.Chunk, self._chunk)
+
+    def copy(self, object_id: bytes, source: Member, size: int, done: Done) -> None:
+        """Call back with a sealed blob; or an error value; or neither, if the source lacks it."""
+        transfer = _Transfer(object_id, source, size, done)
+        self._waiting[transfer.is_large].append(transfer)
+        self._start_next(transfer.is_large)
+
+    def member_died(self, member: Member) -> None:
+        for transfer in [each for each in self._chunked.values() if each.source is member]:
+            self._chunk(member, transfer.object_id, None)
+        for sock, key in self._sockets.items():
+            if key == member.key:
+                bulk.interrupt(sock)
+        self._redial_at.pop(member.key, None)
+
+    def unreadable(self, record: Record) -> bytes:
+        message = (
+            f"Object {record.hex()} is lost: its only copy, on the {self._bus.me}, cannot "
+            "be read from disk. That node's log says why."
+        )
+        return error_value("ObjectLostError", message, {"object_id": record.hex()})
+
+    # The reader's side.
+
+    def _start_next(self, is_large: bool) -> None:
+        if self._waiting[is_large] and self._room[is_large]:
+            self._room[is_large] -= 1
+            transfer = self._waiting[is_large].popleft()
+            self._store.allocate(transfer.size, partial(self._allocated, transfer))
+
+    def _allocated(self, transfer: _Transfer, blob: Blob | None, error: Exception | None) -> None:
+        if blob is None:
+            assert error is not None
+            self._finish(transfer, None, self._errors.full(transfer.size, error))
+            return
+        transfer.blob = blob
+        self._advance(transfer)
+
+    def _advance(self, transfer: _Transfer) -> None:
+        if transfer.received == transfer.size:
+            self._store.seal(transfer.blob)
+            self._finish(transfer, transfer.blob, None)
+        elif not transfer.source.is_alive:
+            self._abandon(transfer, None)
+        elif not self._dial(transfer):
+            self._chunked[transfer.object_id] = transfer
+            request = messages.ReadChunk(transfer.object_id, transfer.size, transfer.received)
+            self._bus.send(transfer.source, request)
+
+    def _dial(self, transfer: _Transfer) -> bool:
+        key = transfer.source.key
+        address = self._peers.address_of(key)
+        if (
+            transfer.size - transfer.received <= _CHUNK_BYTES
+            or address is None
+            or not self._peers.network.is_connected(key)
+            or time.monotonic() < self._redial_at.get(key, 0)
+        ):
+            return False
+        wanted = Fetch(transfer.object_id, transfer.received)
+        self._threads.run_alone(
+            lambda: self._peers.endpoint.dial(address, key, wanted)[0],
+            partial(self._dialled, transfer),
+        )
+        return True
+
+    def _dialled(
+        self, transfer: _Transfer, sock: socket.socket | None, error: Exception | None
+    ) -> None:
+        def finish(_: None, error: Exception | None) -> None:
+            self._close(sock)
+            if error is None:
+                transfer.received = transfer.size
+            elif transfer.source.is_alive:
+                self._redial_at[transfer.source.key] = time.monotonic() + _REDIAL_S
+                self._reports.log(
+                    f"Could not copy object {transfer.object_id.hex()} straight from the "
+                    f"{transfer.source}, and will ask for it in chunks: {error}"
+                )
+            self._advance(transfer)
+
+        if sock is None:
+            finish(None, error)
+        else:
+            self._sockets[sock] = transfer.source.key
+            job = partial(self._stream, bulk.receive, sock, transfer.received, transfer.blob)
+            self._threads.run_alone(job, finish)
+
+    def _stream(
+        self, move: Callable[..., None], sock: socket.socket, start: int, blob: Blob
+    ) -> int:
+        with self._disk.opened(blob) as (fd, offset):
+            move(sock, fd, offset + start, blob.size - start)
+        return int(blob.size - start)
+
+    def _close(self, sock: socket.socket | None) -> None:
+        if sock is not None:
+            del self._sockets[sock]
+            sock.close()
+
+    def _chunk(self, _: Member, object_id: bytes, data: bytes | None) -> None:
+        transfer = self._chunked.pop(object_id)
+        if data is None:
+            self._abandon(transfer, None)
+            return
+
+        def write() -> None:
+            with self._disk.opened(transfer.blob) as (fd, offset):
+                transfer.received += call(os.pwrite, fd, data, offset + transfer.received)
+
+        def written(_: None, error: Exception | None) -> None:
+            if error is None:
+                self._advance(transfer)
+            else:
+                self._abandon(transfer, self._errors.full(transfer.size, error))
+
+        self._threads.run(write, written)
+
+    def _abandon(self, transfer: _Transfer, error: bytes | None) -> None:
+        self._store.discard(transfer.blob)
+        self._store.unpin(transfer.blob)
+        self._finish(transfer, None, error)
+
+    def _finish(self, transfer: _Transfer, blob: Blob | None, error: bytes | None) -> None:
+        self._room[transfer.is_large] += 1
+        self._loop.later(0, partial(self._start_next, transfer.is_large))
+        transfer.done(blob, error)
+
+    # The source's side.
+
+    def serve(self, sock: socket.socket, key: int, object_id: bytes, start: int) -> None:
+        def finish(count: int | None) -> None:
+            self.sent_bytes += count or 0
+            self._close(sock)
+
+        self._sockets[sock] = key
+        job = partial(self._stream, bulk.send, sock, start)
+        self._with_copy(object_id, job, finish, self._threads.run_alone)
+
+    def _read(self, reader: Member, object_id: bytes, size: int, start: int) -> None:
+        def read(blob: Blob) -> bytes | None:
+            with self._disk.opened(blob) as (fd, offset):
+                count = min(size - start, _CHUNK_BYTES)
+                data = call(os.pread, fd, count, offset + start) if blob.size == size else None
+                return data or None
+
+        def reply(data: bytes | None) -> None:
+            self.sent_bytes += len(data or b"")
+            self._bus.send(reader, messages.Chunk(object_id, data))
+
+        self._with_copy(object_id, read, reply, self._threads.run)
+
+    def _with_copy(
+        self,
+        object_id: bytes,
+        job: Callable[[Blob], _T],
+        done: Callable[[_T | None], None],
+        run: Callable[..., None],
+    ) -> None:
+        """Run a job on this node's copy, held and pinned. `done` gets None if there is none."""
+        objects, store = self._objects, self._store
+        record = objects.lookup(object_id)
+        if record is None or record.blob is None:
+            done(None)
+            return
+        blob, holder = record.blob, Process(0)
+        objects.take(holder, record)
+        store.pin(blob)
+
+        def finish(result: _T | None, _: Exception | None) -> None:
+            store.unpin(blob)
+            objects.give_up(holder, record)
+            done(result)
+
+        def restored(error: Exception | None) -> None:
+            if error is None:
+                run(partial(job, blob), finish)
+            else:
+                self._reports.log(f"Could not read object {object_id.hex()} back: {error}")
+                self._reports.failure("read an object back from disk", error)
+                finish(None, error)
+
+        store.restore(blob, restored)

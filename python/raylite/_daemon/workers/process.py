@@ -1,0 +1,262 @@
+"""One worker process, from the scheduler's wish for it until its exit."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from raylite._base.calls import call
+from raylite._base.exits import describe_exit, kill_group
+from raylite._base.gpus import visible_gpu_ids
+from raylite._base.limits import describe_failure
+from raylite._core.node.loop import Loop, Timer
+from raylite._core.node.outbox import Outbox
+from raylite._core.scheduler.records import Job, Member, Task, Worker
+from raylite._core.scheduler.scheduler import Scheduler
+from raylite._core.wire import trail
+from raylite._daemon.exit_watch import ExitWatch
+from raylite._daemon.lifetime import Lifetime
+from raylite._daemon.observe.reports import Reports
+from raylite._daemon.workers.deaths import describe_death, name_worker
+from raylite._daemon.workers.exits import WorkerExit, WorkerExits
+from raylite._daemon.workers.fork_servers import ForkServer, ForkServers
+from raylite._daemon.workers.links import Link, Links
+from raylite._daemon.workers.memory_monitor import MemoryMonitor
+from raylite._daemon.workers.output import Output, Stream
+from raylite._protocol import control
+from raylite._protocol.runtime_env import SPEC_VARIABLE
+from raylite._protocol.specs import NodeFacts
+from raylite._protocol.variables import Environment
+
+if TYPE_CHECKING:
+    from raylite._daemon.workers.setups import Setup
+
+_INTERRUPT_GRACE_S = 2.0
+
+
+class WorkerServices(NamedTuple):
+    """The parts of the daemon that a worker's process uses."""
+
+    loop: Loop
+    scheduler: Scheduler
+    outbox: Outbox
+    me: Member
+    links: Links
+    fork_servers: ForkServers
+    output: Output
+    exits: WorkerExits
+    memory: MemoryMonitor
+    reports: Reports
+    lifetime: Lifetime
+
+
+class Pool(Protocol):
+    def setup_for(self, job: Job, environment: Environment) -> Setup: ...
+    def forked(self, process: WorkerProcess) -> None: ...
+    def failed_to_start(self, worker: Worker, report: str) -> None: ...
+    def ended(self, process: WorkerProcess, report: str, lacked_memory: bool) -> None: ...
+
+
+def name_node(node: NodeFacts) -> str:
+    return f"node {node['ip']} (id {node['node_id'][:8]})"
+
+
+class WorkerProcess:
+    def __init__(self, services: WorkerServices, pool: Pool, worker: Worker) -> None:
+        self.worker = worker
+        self.link: Link | None = None
+        self.streams: list[Stream] = []
+        self.was_killed = self.was_disconnected = False
+        self._services = services
+        self._loop = services.loop
+        self._pool = pool
+        self._their_socket: socket.socket | None = None
+        self.fork_server: ForkServer | None = None
+        self._setup: Setup | None = None
+        self._context: dict[str, Any] | None = None
+        self.exit = WorkerExit(services.exits, worker, partial(self.stop, True))
+        self._was_told_to_exit = False
+        self._time_limit: Timer | None = None
+        self._watch: ExitWatch | None = None
+        self._is_over = False
+        self.child_pid = 0  # The template's child: the worker, or what stands in for it.
+
+    def start(self) -> None:
+        pool = self.worker.pool
+        visible = visible_gpu_ids()
+        gpu_ids = [gpu if visible is None else visible[gpu] for gpu in pool.gpus]
+        try:
+            ours, self._their_socket = control.socket_pair()
+            try:
+                self.link = self._services.links.open(self.worker, ours)
+            except OSError:
+                ours.close()
+                raise
+            self._services.outbox.order(
+                self.worker, "begin", pool.job.settings, dict(pool.environment), gpu_ids
+            )
+        except OSError as error:
+            self.refuse(describe_failure("start a worker", error))
+        else:
+            self.launch()
+
+    def launch(self) -> None:
+        pool = self.worker.pool
+        if SPEC_VARIABLE in dict(pool.environment):
+            self._setup = self._pool.setup_for(pool.job, pool.environment)
+            self._setup.admit(self)
+        else:
+            self.fork(None)
+
+    def fork(self, context: dict[str, Any] | None) -> None:
+        """`layout` says where its runtime_env has been set up."""
+        pool, command = self.worker.pool, tuple((context and context["command"]) or ())
+        self._context = context
+        try:
+            self.fork_server = self._services.fork_servers.get(
+                pool.environment, pool.thread_count, command
+            )
+        except OSError as error:
+            self.refuse(describe_failure("start a worker", error))
+        else:
+            self.fork_server.fork(self)
+
+    def open_descriptors(self) -> list[int]:
+        """Return the worker's socket, stdout and stderr, for the caller to send and close."""
+        assert self.link is not None and self._their_socket is not None
+        self.link.welcome(self._context)
+        fds = [self._their_socket.detach()]
+        try:
+            for is_stderr in (False, True):
+                reader, writer = call(os.pipe)
+                fds.append(writer)
+                self.streams.append(self._services.output.open(self.worker, reader, is_stderr))
+        except OSError:
+            control.close_all(fds)
+            raise
+        return fds
+
+    def forked(self, pid: int) -> None:
+        trail.note(trail.STARTED, pid, "")
+        self.child_pid = pid
+        self.worker.pid = self.worker.pid or pid
+        self._pool.forked(self)
+        if self.was_killed:
+            kill_group(pid)
+
+    def refuse(self, report: str) -> None:
+        """It could not be started. The scheduler hears of that in a turn of its own."""
+        self._pool.failed_to_start(self.worker, report)
+        self._loop.later(0, partial(self._end, report, False))
+
+    def orphan(self, report: str) -> None:
+        """Its template has died, and will report no exit."""
+        if not self.worker.pid:
+            self.refuse(report)
+            return
+        self._watch = ExitWatch(self._loop, self.worker.pid, self._reap_orphan)
+
+    def stop(self, at_once: bool) -> None:
+        if self._setup is not None and self.fork_server is None:  # There is no process yet.
+            self._setup.workers.pop(self, None)
+            self._loop.later(0, partial(self._end, "", False))
+        elif at_once:
+            self.was_killed = True
+            if self.worker.pid:
+                kill_group(self.worker.pid)
+        elif not self._was_told_to_exit:
+            self._was_told_to_exit = True
+            self._services.outbox.order(self.worker, "exit")
+            self.exit.enter([])
+
+    def start_timeout(self, task: Task) -> None:
+        """Interrupt the task when its timeout has passed, and kill it if that does not end it."""
+
+        def expire(ticket: int, force: bool) -> None:
+            if task.worker is self.worker and task.ticket == ticket:
+                if not force:
+                    self._time_limit = later(_INTERRUPT_GRACE_S, partial(expire, ticket, True))
+                self._services.scheduler.time_out(task, force)
+
+        later = self._loop.later
+        if self._time_limit is not None:
+            self._time_limit.cancel()
+        timeout_s = task.definition.description["timeout"]
+        assert timeout_s is not None
+        self._time_limit = later(timeout_s, partial(expire, task.ticket, False))
+
+    def exited(self, code: int | None) -> None:
+        assert self.link is not None
+        trail.note(trail.EXITED, self.worker.pid, f"code {code}")
+        self.link.close()  # Its last results count.
+        for stream in self.streams:
+            stream.close()
+        worker, services = self.worker, self._services
+        memory_report = services.memory.kill_reports.get(worker)
+        if worker.is_leaving and memory_report is None and not worker.sent.count:
+            self._end(f"The {services.me} was drained." if services.me.is_draining else "", False)
+            return
+        if memory_report is None and code == -signal.SIGKILL and not self.was_killed:
+            memory_report = services.memory.claim_kernel_kill(worker)
+        who = name_worker(worker, services.me.facts)
+        if worker.is_leaving and code == 0 and memory_report is None:
+            # As after exit_actor(), whose call never returns. That is no news for the log.
+            self._end(f"{who} {describe_exit(code)}, after it had been asked to leave.", False)
+            return
+        cause = memory_report or self._why_ended(code)
+        report = describe_death(worker, who, code, cause, self.streams[1])
+        services.reports.log(report)
+        if not (worker.has_started or worker.is_leaving):
+            self._pool.failed_to_start(worker, report)
+        self._end(report, memory_report is not None)
+
+    def give_up(self, cause: str) -> None:
+        """End a worker whose runtime_env has failed, and fail the work that waits for it."""
+        worker, scheduler = self.worker, self._services.scheduler
+        if worker.is_leaving:
+            return
+        failure = f"could not be set up on {name_node(self._services.me.facts)}: {cause}"
+        tasks = worker.sent.tasks() + ([] if worker.lease is None else worker.lease.tasks.tasks())
+        if worker.actor is None:
+            scheduler.end_worker(worker, True)
+        else:
+            reason = f"its runtime_env {failure}"
+            scheduler.actors.end(worker.actor, reason, True, None, "RuntimeEnvSetupError")
+        for task in tasks:
+            name = task.definition.name
+            whose = "its runtime_env" if task.actor else f"The runtime_env of {name}()"
+            scheduler.give_up(task, "RuntimeEnvSetupError", f"{whose} {failure}")
+
+    def _why_ended(self, code: int | None) -> str | None:
+        """If the daemon itself has ended the worker, say why."""
+        if self.was_disconnected:
+            return "was ended by raylite, because its messages were garbled."
+        if not self.was_killed or code != -signal.SIGKILL:
+            return None
+        if self._services.lifetime.is_stopping:
+            return "was killed by raylite, because its node is stopping."
+        return "was killed by raylite, because of kill(), cancel() or its job's end."
+
+    def _reap_orphan(self) -> None:
+        self._services.fork_servers.reap()
+        if not self._is_over:
+            self.exited(None)
+
+    def _end(self, report: str, lacked_memory: bool) -> None:
+        if self._is_over:
+            return
+        self._is_over = True
+        for resource in (self.link, self._their_socket, self._watch, self.exit, *self.streams):
+            if resource is not None:
+                resource.close()
+        if self._time_limit is not None:
+            self._time_limit.cancel()
+        if self.fork_server is not None:
+            self.fork_server.workers.remove(self)
+        if self._setup is not None:
+            self._setup.workers.pop(self, None)
+        self._services.memory.kill_reports.pop(self.worker, None)
+        self._pool.ended(self, report, lacked_memory)

@@ -1,0 +1,198 @@
+"""The records that messages carry and the head's journal stores.
+
+Those that the scheduler itself reads are defined in `raylite._core.scheduler.specs`, which says why
+they are TypedDicts. Import them all from here.
+"""
+
+from typing import Any, Literal, TypedDict
+
+from raylite._core.scheduler.specs import Amounts as Amounts
+from raylite._core.scheduler.specs import Constraint as Constraint
+from raylite._core.scheduler.specs import Count as Count
+from raylite._core.scheduler.specs import Description as Description
+from raylite._core.scheduler.specs import Int32 as Int32
+from raylite._core.scheduler.specs import JobOptions as JobOptions
+from raylite._core.scheduler.specs import JobSettings as JobSettings
+from raylite._core.scheduler.specs import Limit as Limit
+from raylite._core.scheduler.specs import NodeFacts as NodeFacts
+from raylite._core.scheduler.specs import NodeKey as NodeKey
+from raylite._core.scheduler.specs import ObjectId as ObjectId
+from raylite._core.scheduler.specs import ParentSubmission as ParentSubmission
+from raylite._core.scheduler.specs import Port as Port
+from raylite._core.scheduler.specs import Preference as Preference
+from raylite._core.scheduler.specs import Role as Role
+from raylite._core.scheduler.specs import Selector as Selector
+from raylite._core.scheduler.specs import Term as Term
+from raylite._core.scheduler.specs import Uint32 as Uint32
+
+Address = tuple[str, Port]
+ActorName = tuple[str, str]  # A namespace, and a name in it.
+BundleId = tuple[bytes, int]  # A placement group's id, and the bundle's index in the group.
+
+# Nodes.
+
+
+class _NodeRow(TypedDict):
+    facts: NodeFacts | None  # None for a key that the head has never known.
+    reason: str | None  # Why the node is dead, for people. None while it lives.
+    successor: NodeKey  # The node that took over its objects, if it was drained.
+    is_forgotten: bool  # Every living node has fenced it, so its references can be dropped.
+
+
+class NodeRow(_NodeRow, total=False):
+    has_left: bool  # The node was stopped or drained, and did not fail.
+
+
+# Workers that are alike: their bundle, a description, what each holds, their pids, and whether
+# they will end by themselves.
+Holders = list[tuple[BundleId | None, str, Amounts, list[int], bool]]
+
+
+class View(TypedDict):
+    """What a node tells the others of its load."""
+
+    sites: dict[BundleId | None, tuple[Amounts, Amounts]]  # Total and free. None is the node's own.
+    is_draining: bool
+    holders: Holders
+    waiting: list[str]  # A sentence for each queue that cannot move.
+    store_bytes: Count
+
+
+# Jobs.
+
+
+class JobRow(TypedDict):
+    """A driver's job, as the state API lists it."""
+
+    job_id: str
+    submission_id: str | None
+    type: Literal["DRIVER", "SUBMISSION"]
+    status: Literal["RUNNING", "SUCCEEDED", "FAILED"]
+    entrypoint: str
+    message: str | None
+    start_time: int
+    end_time: int | None
+    node_id: str
+    pid: int
+
+
+class JobOrder(TypedDict):
+    """A job that a client submits."""
+
+    submission_id: str
+    entrypoint: str
+    metadata: dict[str, str]
+    runtime_env: dict[str, Any]  # For display, with the values of its env_vars redacted.
+    message: str
+    actor: ObjectId  # Of its supervisor.
+    supervisor_job_id: str
+    packages: list[str]
+    uploader: str  # The name under which the client has kept the packages so far.
+    env_vars: dict[str, str]
+    folder: str
+    resources: Amounts
+    constraint: Constraint
+
+
+JobStatus = Literal["PENDING", "RUNNING", "SUCCEEDED", "FAILED", "STOPPED"]
+
+
+class _SubmissionRow(TypedDict):
+    version: int
+    submission_id: str
+    entrypoint: str
+    metadata: dict[str, str]
+    runtime_env: dict[str, Any]
+    status: JobStatus
+    message: str
+    error_type: str | None
+    exit_code: int | None
+    start_time: int
+    end_time: int | None
+    is_stopping: bool
+    packages: list[str]
+    actor: ObjectId
+    supervisor_job_id: str
+    # Where the supervisor runs, once it has begun.
+    node_key: NodeKey | None
+    node_id: str | None
+    node_ip: str | None
+    pid: int | None
+    log_folder: str | None
+    grace_s: float | None
+    # The latest driver that the command has started: its job, and its address and pid.
+    job_id: str | None
+    driver: tuple[str, int] | None
+
+
+class SubmissionRow(_SubmissionRow, total=False):
+    """The head's record of a submitted job."""
+
+    earlier_job_ids: list[str]
+
+
+# Detached actors.
+
+
+class _ConstructorCall(TypedDict):
+    arguments: bytes
+    dependencies: list[ObjectId]
+    nested: list[ObjectId]
+    constraint: Constraint | None
+
+
+class ConstructorCall(_ConstructorCall, total=False):
+    """What the head needs to construct a detached actor, at first and after each restart."""
+
+    flags: Int32
+
+
+class _DetachedRow(TypedDict):
+    name: ActorName | None
+    interface: bytes
+    description: Description
+    job: JobSettings
+
+
+class DetachedRow(_DetachedRow, total=False):
+    """The head's record of a detached actor."""
+
+    creator: NodeKey  # Until the creator has sent the constructor's arguments.
+    recipe: ConstructorCall
+
+
+# Placement groups.
+
+
+class GroupSpec(TypedDict):
+    bundles: list[Amounts]
+    selectors: list[Selector]  # One for each bundle.
+    strategy: str
+    name: str
+    namespace: str
+    is_detached: bool
+
+
+GroupState = Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
+
+
+class GroupRow(GroupSpec):
+    """The head's record of a placement group."""
+
+    job_id: str
+    state: GroupState
+    nodes: list[NodeKey | None]  # For each bundle. None until the bundle has a place.
+
+
+class GroupInfo(GroupSpec):
+    """A placement group as clients see it."""
+
+    job_id: str
+    state: GroupState
+    nodes: list[str | None]  # The node id for each bundle.
+
+
+# Users' metrics.
+
+MetricFamily = tuple[str, Literal["counter", "gauge", "histogram"], str, tuple[float, ...]]
+MetricTags = tuple[tuple[str, str], ...]

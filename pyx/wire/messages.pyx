@@ -1,0 +1,148 @@
+"""Typed messages, and the one way to dispatch them. raylite._protocol declares the messages.
+
+A message is a subclass of Message whose annotations are its fields. It travels in its *wire form*,
+a plain tuple. The receiver checks that tuple against the annotations, and calls the handler with
+the sender and the fields, so receiving builds no object. A class's schema is compiled when its first
+message arrives, which keeps the protocol cheap to import.
+"""
+
+cimport cython
+
+from raylite._core.wire.schema cimport Schema
+
+from functools import partial
+from types import GenericAlias
+
+from raylite._core.wire.cursor import MalformedError
+
+cdef dict field_schemas = {}  # by a message's class: a list with a Schema for each field
+cdef dict answer_schemas = {}  # by a request's class
+cdef dict families = {}  # by a base class: its kinds by name
+
+
+cdef class Message:
+    def __init__(self, *values, **named):
+        if named:
+            names = list(type(self).__annotations__)[len(values):]
+            if named.keys() != set(names):
+                raise TypeError(f"{type(self).__name__} needs {names}, not {list(named)}.")
+            values += tuple([named[name] for name in names])
+        self.wire = (type(self).__name__,) + values
+
+    def __getattr__(self, name):
+        try:
+            return self.wire[list(type(self).__annotations__).index(name) + 1]
+        except ValueError:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r}.") from None
+
+    def __repr__(self):
+        return f"{self.wire[0]}{self.wire[1:]}"
+
+
+cdef class Request(Message):
+    """A message that gets an answer. A subclass of `Request[T]` is answered with a T."""
+
+    @classmethod
+    def __class_getitem__(cls, answer_type):
+        return GenericAlias(cls, (answer_type,))
+
+
+def kinds_of(family):
+    """By name: the subclasses that have none themselves. A class with none is its own family."""
+    if family not in families:
+        subclasses = family.__subclasses__()
+        families[family] = {
+            name: kind for each in subclasses for name, kind in kinds_of(each).items()
+        } if subclasses else {family.__name__: family}
+    return families[family]
+
+
+def answer_type_of(kind):
+    return kind.__orig_bases__[0].__args__[0]
+
+
+cdef str name_fault(dict kinds, object wire):
+    if type(wire) is not tuple or not wire or type((<tuple>wire)[0]) is not str:
+        return "it is not a tuple that begins with a name"
+    if (<tuple>wire)[0] not in kinds:
+        return f"{wire[0]!r:.80} is not expected here"
+    return None
+
+
+cdef str wire_fault(dict kinds, object wire):
+    cdef str fault = name_fault(kinds, wire)
+    cdef Py_ssize_t index
+    cdef list schemas
+    if fault is not None:
+        return fault
+    kind = kinds[(<tuple>wire)[0]]
+    schemas = field_schemas.get(kind)
+    if schemas is None:
+        schemas = field_schemas[kind] = [Schema(each) for each in kind.__annotations__.values()]
+    if len(<tuple>wire) != len(schemas) + 1:
+        return f"{wire[0]} has {len(wire) - 1} fields instead of {len(schemas)}"
+    for index in range(len(schemas)):
+        fault = (<Schema>schemas[index]).fault((<tuple>wire)[index + 1])
+        if fault is not None:
+            return f"{wire[0]}.{list(kind.__annotations__)[index]}{fault}"
+    return None
+
+
+def _nested_fault(family, wire):
+    fault = wire_fault(families.get(family) or kinds_of(family), wire)
+    return None if fault is None else f": {fault}"
+
+
+def _answer_fault(family, tuple answer):
+    cdef dict kinds = kinds_of(family)
+    fault = name_fault(kinds, answer)
+    if fault is not None:
+        return f": {fault}"
+    kind = kinds[answer[0]]
+    if kind not in answer_schemas:
+        answer_schemas[kind] = Schema(answer_type_of(kind))
+    fault = (<Schema>answer_schemas[kind]).fault(answer[1])
+    return None if fault is None else f": the answer to {answer[0]}{fault}"
+
+
+def one_of(family):
+    """The rule for a field that holds the wire form of a message of this family."""
+    return partial(_nested_fault, family)
+
+
+def answer_to(family):
+    """The rule for a field that holds the name of a request of this family, and its answer."""
+    return partial(_answer_fault, family)
+
+
+cdef check_wire(dict kinds, object wire):
+    fault = wire_fault(kinds, wire)
+    if fault is not None:
+        raise MalformedError(f"Malformed message: {fault}.")
+
+
+def parse(family, wire):
+    """Checks a wire form that comes by itself, such as a handshake's, and returns its message."""
+    check_wire(kinds_of(family), wire)
+    return kinds_of(family)[wire[0]](*wire[1:])
+
+
+@cython.final
+cdef class Dispatcher:
+    def __cinit__(self):
+        self.kinds = {}
+        self.handlers = {}
+
+    def on(self, kind, handler):
+        """Has `handler(sender, *fields)` called for each message of this class."""
+        assert kind.__name__ not in self.kinds, f"{kind.__name__} has a handler already"
+        self.kinds[kind.__name__] = kind
+        self.handlers[kind.__name__] = handler
+
+    cpdef check(self, object wire):
+        """Raises MalformedError unless the message has a handler here, and the right fields."""
+        check_wire(self.kinds, wire)
+
+    cpdef dispatch(self, object sender, tuple wire):
+        """Returns what the handler returns. A message from outside must have passed check()."""
+        return self.handlers[wire[0]](sender, *wire[1:])
