@@ -102,7 +102,7 @@ class Workers(FakeEffects):
         return worker.sent.first().ticket + 1
 
     def deliver(self, process, record):
-        self._node.objects.give_up(process, record)
+        self._node.objects.remove_reference(process, record)
         return 0
 
 

@@ -90,7 +90,7 @@ cdef const char* daemon(Channel first, Channel second, Board board, uint64_t _) 
     cdef bint[2] backlogs = [False, False]
     cdef uint32_t bits
     while count < 2 * FRAME_COUNT or backlogs[0] or backlogs[1]:
-        if board.announce_nap(1, False):
+        if board.announce_sleep(1, False):
             if not is_rung(board.doorbell_fd):
                 return "the daemon was not woken"
             rl_event_clear(board.doorbell_fd)

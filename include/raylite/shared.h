@@ -43,7 +43,7 @@ typedef struct {
      * daemon once for each number and never writes this word, so a client that stops half-way
      * cannot keep the others from waking it. An odd number marks a doze: a sleep that a timer ends
      * within 1 ms. */
-    uint32_t nap;
+    uint32_t sleep_number;
     uint32_t nap_padding[15];
     uint32_t flags[RL_BOARD_SLOTS / 32];
 } rl_board;

@@ -82,7 +82,7 @@ cdef class Client(Connection):
         try:
             encoder.write(value)
         except Exception as error:
-            raise self.host.unpicklable(value, "the value given to put()", error) from error
+            raise self.runtime.unpicklable(value, "the value given to put()", error) from error
         return self.put_encoded(encoder)
 
     def subscribe(self, ObjectRef ref not None):
@@ -177,13 +177,13 @@ cdef class Client(Connection):
         try:
             pin.mapping = self.windows.open(&pin.location, copies, &address)
         except OSError as error:
-            raise self.host.unmappable(pin.location.size, error) from None
+            raise self.runtime.unmappable(pin.location.size, error) from None
         decoder = decoder_over(address, pin.location.size, pin, self.refs)
         decoder.copies_arrays = copies
         return decoder
 
     cdef object open_error(self, bytes data):
-        return self.host.unpack_error(decode_plain(data))
+        return self.runtime.unpack_error(decode_plain(data))
 
     cdef uint64_t store(self, Encoder encoder) except? 0:
         """Copies a value that is too large for a frame into the store.
@@ -202,7 +202,7 @@ cdef class Client(Connection):
             try:
                 mapping = self.windows.open(&reply.value, True, &address)
             except OSError as error:
-                raise self.host.unmappable(size, error) from None
+                raise self.runtime.unmappable(size, error) from None
             if size >= GIL_FREE_COPY_BYTES:
                 with nogil:
                     mapping.prepare_to_write(address - mapping.address, size)
@@ -231,7 +231,7 @@ cdef class Client(Connection):
         )
         frame.id = id
         encoder.frame_into(<char*>(frame + 1), False, allocation)
-        ref.is_held = True
+        ref.has_reference = True
         self.commit()
         return ref
 

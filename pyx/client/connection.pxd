@@ -23,7 +23,7 @@ cdef class Connection:
     cdef bint was_idle_long  # the last idle wait outlasted SHORT_IDLE_NS, so the next does not spin
     cdef bint has_leader  # a thread is spinning or sleeping on the ring
     cdef list followers  # the Waiters of the other waiting threads
-    cdef readonly object host  # the Python side: see raylite._client.runtime.Runtime
+    cdef readonly object runtime  # the Python side: see raylite._client.runtime.Runtime
     cdef readonly bint closed
     cdef readonly object make_error  # once closed, makes each call's error; None after a fork
 

@@ -66,7 +66,7 @@ cdef class Waiter:
 cdef class Connection:
     def __init__(
         self, Channel channel not None, Board board not None, uint32_t slot, int socket_fd,
-        int service_fd, bint has_spare_cpu, host,
+        int service_fd, bint has_spare_cpu, runtime,
     ):
         global latest, latest_closed
         # The fork hook closes the first open connection. A second one is a local-mode worker's,
@@ -81,7 +81,7 @@ cdef class Connection:
         self.service_fd = service_fd
         rl_spin_init(&self.spinner, has_spare_cpu)
         self.followers = []
-        self.host = host
+        self.runtime = runtime
 
     def close(self, make_error):
         """Makes every present and later wait raise `make_error()`."""
@@ -121,7 +121,7 @@ cdef class Connection:
 
     cdef int check_open(self) except -1:
         if self.closed:
-            raise (self.make_error or self.host.forked)()
+            raise (self.make_error or self.runtime.forked)()
         return 0
 
     cdef int commit(self, bint can_wait=False) except -1:
@@ -208,7 +208,7 @@ cdef class Connection:
                 if result == -EINTR or result == -ETIMEDOUT:
                     self._hand_over()  # a signal handler may run for long, or itself wait
                     self._check_daemon()
-                    self.host.still_waiting()
+                    self.runtime.still_waiting()
                 if is_idle and result == -ETIMEDOUT:
                     slice_ns = RL_FOREVER
                     waiter.has_idled_long()
@@ -260,5 +260,5 @@ cdef class Connection:
         cdef pollfd socket = pollfd(self.socket_fd, POLLRDHUP, 0)
         if not self.closed and poll(&socket, 1, 0) > 0:
             self.pump()
-            self.host.daemon_lost()
+            self.runtime.daemon_lost()
         return 0

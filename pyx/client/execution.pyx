@@ -85,7 +85,7 @@ cdef class Executor:
     """
 
     cdef Client client
-    cdef Client holder
+    cdef Client ref_client
     cdef object worker
     cdef InboxWatch inbox_watch
     cdef readonly dict callees  # by definition id
@@ -95,9 +95,9 @@ cdef class Executor:
     cdef bint is_serving
     cdef set shared_calls  # the calls in progress, once share_among() has been called; else None
 
-    def __cinit__(self, Client client not None, worker, Client holder=None):
+    def __cinit__(self, Client client not None, worker, Client ref_client=None):
         self.client = client
-        self.holder = holder or client
+        self.ref_client = ref_client or client
         self.worker = worker
         self.callees = {}
         self.inbox_watch = InboxWatch.__new__(InboxWatch)
@@ -227,13 +227,13 @@ cdef class Executor:
         if head.frame.flags & RL_PACKED_ARGUMENTS:
             decoder = self._dependency(call, &cursor)
         else:
-            decoder = decoder_over(value_bytes(given), given.size, call.frame, self.holder.refs)
+            decoder = decoder_over(value_bytes(given), given.size, call.frame, self.ref_client.refs)
         decoder.dependencies = dependencies
         args = decoder.read(0)
         return args, None if decoder.at_end() else decoder.read(0)
 
     cdef Decoder _dependency(self, Call call, Cursor* cursor):
-        cdef Client client = self.holder
+        cdef Client client = self.ref_client
         cdef const rl_id* id = <const rl_id*>take(cursor, sizeof(rl_id))
         cdef const rl_value* value = take_value(cursor)
         if value.is_error:
@@ -280,7 +280,7 @@ cdef class Executor:
         self, Call call, uint64_t index, Encoder encoder, bint is_error, uint64_t allocation
     ) except -1:
         cdef rl_request* frame
-        self._catch_up(self.holder)
+        self._catch_up(self.ref_client)
         self.client.check_open()
         frame = <rl_request*>self.client.channel.begin(
             RL_YIELD, 0, sizeof(rl_request) + encoder.framed_size(allocation)
@@ -297,8 +297,8 @@ cdef class Executor:
         References travel on the driver's ring and results on the worker's, and this keeps the two
         in order.
         """
-        if self.holder is not self.client:
-            client.request(client.host.requests.Ping())
+        if self.ref_client is not self.client:
+            client.request(client.runtime.requests.Ping())
         return 0
 
     cdef Encoder _encode(self, Call call, object value):
@@ -311,7 +311,7 @@ cdef class Executor:
 
     cdef char* _begin_done(self, Call call, int flags, uint64_t size) except NULL:
         cdef rl_done* frame
-        self._catch_up(self.holder)
+        self._catch_up(self.ref_client)
         self.client.check_open()
         if self.shared_calls is not None:
             self.shared_calls.discard(call)

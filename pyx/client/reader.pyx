@@ -30,7 +30,7 @@ cdef class Reader:
 
     def __del__(self):
         if self.next is not None and not (self.has_ended or self.client.closed):
-            requests = self.client.host.requests
+            requests = self.client.runtime.requests
             self.client.tell(requests.DropGenerator(self.completed.binary(), self.index + 1))
 
     def is_spent(self):
@@ -48,7 +48,7 @@ cdef class Reader:
             return self.completed
         self._take_over(self.index + 1)
         if self.is_throttled:
-            requests = self.client.host.requests
+            requests = self.client.runtime.requests
             self.client.tell(requests.MarkItemsRead(self.completed.binary(), self.index))
         return ref
 
@@ -62,6 +62,6 @@ cdef class Reader:
         cdef rl_id id = self.completed.id
         id.serial += 1 + index
         self.next = self.client.refs.adopt(&id, UNWATCHED)
-        self.next.is_held = True
+        self.next.has_reference = True
         self.index = index
         return 0

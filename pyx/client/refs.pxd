@@ -19,7 +19,7 @@ cdef class RefTable(Resolver):
     cdef readonly size_t pin_count
     # After shutdown, a descriptor that makes the daemon keep this process's pins for as long as it
     # is open. It is dropped with the last Pin. See raylite._client.runtime.
-    cdef public object keeper
+    cdef public object pin_lifetime_fd
 
     cdef rl_id reserve(self, uint32_t count) noexcept
     cdef ObjectRef adopt(self, const rl_id* id, State state)
@@ -32,7 +32,7 @@ cdef class RefTable(Resolver):
 cdef class ObjectRef(Identified):
     cdef RefTable table
     cdef State state
-    cdef bint is_held  # the daemon counts a reference from this process, to be released on dealloc
+    cdef bint has_reference  # the daemon counts a reference from this process, to be released on dealloc
     cdef bint is_error
     cdef bint has_callbacks
     cdef bytes data  # the inline value; None until ready, or if the value must be fetched

@@ -11,7 +11,7 @@ from libc.stdint cimport uint32_t, uintptr_t
 
 from raylite._core.client.connection cimport Connection
 from raylite._core.wire.ids cimport Identified, IdTable, Resolver, id_from_bytes
-from raylite._core.wire.layout cimport RL_HOLD, RL_RELEASE, RL_UNPIN, rl_id, rl_same_id, rl_value
+from raylite._core.wire.layout cimport RL_ADD_REFERENCE, RL_RELEASE, RL_UNPIN, rl_id, rl_same_id, rl_value
 
 from types import GenericAlias
 
@@ -27,15 +27,15 @@ cdef class RefTable(Resolver):
         self.refs = IdTable()
         self.last_id = rl_id(node, client, 0)
 
-    def from_binary(self, bytes binary):
-        cdef rl_id id = id_from_bytes(binary)
+    def from_binary(self, bytes object_id):
+        cdef rl_id id = id_from_bytes(object_id)
         return self.resolve(&id)
 
-    def fresh(self, bytes binary=None):
+    def fresh(self, bytes object_id=None):
         """A ref to a new id, for a request that makes the daemon add the record and reference."""
-        cdef rl_id id = self.reserve(1) if binary is None else id_from_bytes(binary)
+        cdef rl_id id = self.reserve(1) if object_id is None else id_from_bytes(object_id)
         cdef ObjectRef ref = self.adopt(&id, UNWATCHED)
-        ref.is_held = True
+        ref.has_reference = True
         return ref
 
     cdef rl_id reserve(self, uint32_t count) noexcept:
@@ -62,8 +62,8 @@ cdef class RefTable(Resolver):
         cdef ObjectRef ref = self.find(id)
         if ref is None:
             ref = self.adopt(id, UNWATCHED)
-            self.connection.send_id(RL_HOLD, id)
-            ref.is_held = True
+            self.connection.send_id(RL_ADD_REFERENCE, id)
+            ref.has_reference = True
         return ref
 
     cdef Pin adopt_pin(self, const rl_id* id, const rl_value* value):
@@ -89,7 +89,7 @@ cdef class ObjectRef(Identified):
             return
         if self.table.refs.get(&self.id) == <uintptr_t><void*>self:
             self.table.refs.remove(&self.id)
-        if self.is_held and self.table.connection is not None:
+        if self.has_reference and self.table.connection is not None:
             self.table.connection.send_id(RL_RELEASE, &self.id)
 
     def __hash__(self):
@@ -116,19 +116,19 @@ cdef class ObjectRef(Identified):
     def __reduce__(self):
         # Bytes pickled outside raylite may be loaded at any time, so the job keeps the object
         # alive.
-        return self.table.connection.host.keep_for_job(self)
+        return self.table.connection.runtime.keep_for_job(self)
 
     def _reduce_nested(self):
-        return self.table.connection.host.reduce_ref(self)
+        return self.table.connection.runtime.reduce_ref(self)
 
     def future(self):
         """A `concurrent.futures.Future` that gets this object's value or error."""
-        return self.table.connection.host.future_for(self, False)
+        return self.table.connection.runtime.future_for(self, False)
 
     def as_future(self):
         """An asyncio future, in the current event loop, that gets this object's value or error."""
         from asyncio import wrap_future
-        return wrap_future(self.table.connection.host.future_for(self, True))
+        return wrap_future(self.table.connection.runtime.future_for(self, True))
 
     def __await__(self):
         return self.as_future().__await__()
@@ -148,4 +148,4 @@ cdef class Pin:
         self.table.connection.send_id(RL_UNPIN, &self.id)
         self.table.pin_count -= 1
         if self.table.pin_count == 0:
-            self.table.keeper = None
+            self.table.pin_lifetime_fd = None

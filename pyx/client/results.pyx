@@ -110,7 +110,7 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
             if (<ObjectRef>refs[index]).state == READY:
                 index -= 1
             elif not watch.sleep(refs[index], deadline_ns, deadline_ns == RL_FOREVER):
-                raise client.host.timed_out(
+                raise client.runtime.timed_out(
                     [ref for ref in refs if (<ObjectRef>ref).state != READY]
                 )
             if watch.seen != client.error_count:
@@ -121,7 +121,7 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
     if failed is not None:
         if not client.closed:
             errors = [ref.binary() for ref in refs if (<ObjectRef>ref).is_error]
-            client.tell(client.host.requests.MarkErrorsRead(errors))
+            client.tell(client.runtime.requests.MarkErrorsRead(errors))
         raise client.open_error(failed.data)
     return 0
 
@@ -166,7 +166,7 @@ cdef list read_all(Client client, list refs, uint64_t deadline_ns):
         for index in fetching:
             decoder = open_reply(client, values[index], deadline_ns)
             if decoder is None:
-                raise client.host.timed_out([refs[index]])
+                raise client.runtime.timed_out([refs[index]])
             values[index] = decoder.read(0)
     return values
 

@@ -148,10 +148,10 @@ cdef object send(
         ids[index] = (<ObjectRef>dependencies[index]).id
     arguments.frame_into(<char*>(ids + len(dependencies)), False, 0)
     if result_count == 1:
-        (<ObjectRef>results).is_held = True
+        (<ObjectRef>results).has_reference = True
     else:
         for index in range(result_count):
-            (<ObjectRef>(<list>results)[index]).is_held = True
+            (<ObjectRef>(<list>results)[index]).has_reference = True
     client.commit()
     return results
 

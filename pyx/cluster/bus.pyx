@@ -12,7 +12,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from raylite._core.scheduler.records cimport Member
 from raylite._core.wire.layout cimport rl_id
 from raylite._core.wire.messages cimport Dispatcher, Message
-from raylite._core.wire.trail cimport RL_MESSAGE, note
+from raylite._core.wire.event_log cimport RL_MESSAGE, note
 
 from collections import deque
 

@@ -64,7 +64,7 @@ cdef class Cluster(Neighbours):
         self.room_changed()
 
     def room_changed(self):
-        self.scheduler.local.has_news = True
+        self.scheduler.local.needs_pass = True
 
     def take_traffic(self):
         """Whether guests have come or gone since the last call."""
@@ -117,16 +117,16 @@ cdef class Cluster(Neighbours):
         """Becomes the home of a draining node's object, whose value is here by now."""
         if record.is_foreign:
             record.is_foreign = record.is_registered = record.is_kept = False
-            self.scheduler.objects.take(old_owner, record)
+            self.scheduler.objects.add_reference(old_owner, record)
             add_reference_to_each(nested)
             record.nested = nested + (record.nested or [])
 
     cdef int register(self, Record record) except -1:
         return self.references.register(record)
 
-    cdef int let_go(self, Record record) except -1:
+    cdef int release_remote(self, Record record) except -1:
         self.lineages.forget(record)
-        return self.references.let_go(record)
+        return self.references.release_remote(record)
 
     cdef int watch(self, Record record) except -1:
         return self.references.watch(record)
@@ -181,8 +181,8 @@ cdef class Cluster(Neighbours):
         message = self.bus.messages.ItemsRead(task.result.binary(), count)
         return self.bus.send(task.executing_node, message)
 
-    cdef int bounce(self, Task task) except -1:
-        return self.remote_tasks.bounce(task)
+    cdef int return_to_owner(self, Task task) except -1:
+        return self.remote_tasks.return_to_owner(task)
 
     cdef int locate(self, Actor actor) except -1:
         return self.supervision.locate(actor)

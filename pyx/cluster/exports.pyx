@@ -97,7 +97,7 @@ cdef class Exports:
             ]
         self.scheduler.tasks.move(task, SENT)
         task.executing_node = executor
-        definition.tally.away_count += 1
+        definition.task_counts.away_count += 1
         return (<Message?>self.bus.messages.TaskSpec(
             id_to_bytes(&task.result.id), definition_id, task.arguments, task.flags, dependencies,
             task.depth, task.priority, task.retries_used, task.outlives_job,
@@ -139,11 +139,11 @@ cdef class Exports:
         if elsewhere is not None:
             self.lineages.remember(task, elsewhere)
         if task.actor is None:
-            route = task.line.owner
+            route = task.task_list.owner
             route.queue.moves += 1
             route.slots = max(route.slots, 1u)
             route.window = min(route.window * 2, task.scheduling_class.max_window)
-            self.scheduler.local.has_news = True
+            self.scheduler.local.needs_pass = True
             if not task.is_delayed:
                 self._leave_lease(task)
         else:
@@ -169,13 +169,13 @@ cdef class Exports:
     def _delayed(self, Member executor, bytes task_id):
         cdef Task task = self._task_at(executor, task_id)
         task.is_delayed = True
-        (<Route>task.line.owner).delayed_count += 1
+        (<Route>task.task_list.owner).delayed_count += 1
         self._leave_lease(task)
 
     cdef int _leave_lease(self, Task task) except -1:
         """Another task takes its place. If none waits, other queues need not wait for a view."""
-        cdef Route route = task.line.owner
-        self.scheduler.local.has_news = True
+        cdef Route route = task.task_list.owner
+        self.scheduler.local.needs_pass = True
         if route.queue.tasks.count == 0 and load(route) - (not task.is_delayed) < route.slots:
             for member, sites in task.scheduling_class.elsewhere:
                 if member is route.member and len(sites) == 1:
@@ -192,7 +192,7 @@ cdef class Exports:
         if is_wanted:
             nested = object_ids and [self.scheduler.objects.obtain(each) for each in object_ids]
             record.size = size
-            record.place = executor.key
+            record.location_key = executor.key
             self.scheduler.objects.complete(record, data, None, nested, is_error)
         if data is None and is_wanted:
             self.pull_manager.add_location(record, executor)
@@ -208,7 +208,7 @@ cdef class Exports:
         actor = task.actor
         task.retries_used = retries_used
         if task.definition.kind != METHOD:
-            route = task.line.owner
+            route = task.task_list.owner
             route.window = 1
             route.slots = min(route.slots, load(route) - (not task.is_delayed))
             for site in executor.sites.values():
@@ -234,8 +234,8 @@ cdef class Exports:
     def _backlogged(self, Member executor, bytes task_id):
         cdef Task task = self._task_at(executor, task_id)
         if task is not None:
-            (<Route>task.line.owner).has_backlog = True
-            self.scheduler.local.has_news = True
+            (<Route>task.task_list.owner).has_backlog = True
+            self.scheduler.local.needs_pass = True
 
     def _unbegun(self, Route route):
         """The tasks on a dead node that were only waiting there, and so use up no retry."""

@@ -216,7 +216,7 @@ cdef class Lineages:
         return record
 
     def _loss(self, Record record):
-        member = self.bus.members.get(record.place)
+        member = self.bus.members.get(record.location_key)
         if member is None:
             where = "it had been freed"
         elif member.is_alive:

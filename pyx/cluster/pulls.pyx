@@ -81,7 +81,7 @@ cdef class PullManager:
                 if task.state == WAITING:
                     self.scheduler.tasks.note_delay(task)
             self.needers[record] = None
-            self.scheduler.local.has_news = True
+            self.scheduler.local.needs_pass = True
 
     def _argument_came(self, Task task, bytes error):
         task.missing_count -= 1
@@ -184,7 +184,7 @@ cdef class PullManager:
     def _remove_location(self, Record record, Member member):
         if record.locations is not None and member in record.locations:
             record.locations.remove(member)
-            record.place = (<Member>record.locations[0]).key if record.locations else member.key
+            record.location_key = (<Member>record.locations[0]).key if record.locations else member.key
             self.bus.send_after_barrier(member, self.bus.messages.FreeCopy(record.binary()))
 
     cdef int member_died(self, Member member) except -1:

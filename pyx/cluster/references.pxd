@@ -11,7 +11,7 @@ cdef class References:
     cdef ObjectTable objects
 
     cdef int register(self, Record record) except -1
-    cdef int let_go(self, Record record) except -1
+    cdef int release_remote(self, Record record) except -1
     cdef int watch(self, Record record) except -1
     cdef int send_ready(self, Member member, Record record) except -1
     cdef tuple describe(self, Record record, size_t limit)

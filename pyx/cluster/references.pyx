@@ -36,7 +36,7 @@ cdef class References:
             self.objects.complete(record, lost_with(owner, record), None, None, True)
         return 0
 
-    cdef int let_go(self, Record record) except -1:
+    cdef int release_remote(self, Record record) except -1:
         object_id = id_to_bytes(&record.id)
         if record.is_registered:
             record.is_registered = record.is_watched = False
@@ -66,13 +66,13 @@ cdef class References:
             return object_id, None, False, len(record.data), self.bus.me.key
         if record.blob is not None:
             return object_id, None, False, record.blob.size, self.bus.me.key
-        return object_id, None, False, record.size, record.place
+        return object_id, None, False, record.size, record.location_key
 
     cdef Record learn(self, Record record, bytes data, bint is_error, size, place):
         """Takes in what describe() said on another node."""
         if data is None and not record.is_ready:
             record.size = size
-            record.place = place
+            record.location_key = place
         if record.is_foreign and (data is not None or not record.is_ready):
             self.objects.complete(record, data, None, None, is_error)
         return record
@@ -90,11 +90,11 @@ cdef class References:
         return self.objects.require_own(&id)
 
     def _add_reference(self, Member holder, bytes object_id):
-        self.objects.take(holder, self.own(object_id))
+        self.objects.add_reference(holder, self.own(object_id))
         self.bus.send(holder, self.bus.messages.ReferenceAdded())
 
     def _remove_reference(self, Member holder, bytes object_id):
-        self.objects.give_up(holder, self.objects.lookup(object_id))
+        self.objects.remove_reference(holder, self.objects.lookup(object_id))
 
     def _watch(self, Member watcher, bytes object_id):
         cdef Record record = self.own(object_id)

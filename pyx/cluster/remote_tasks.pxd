@@ -16,7 +16,7 @@ cdef class RemoteTasks:
 
     cdef int report(self, Task task) except -1
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1
-    cdef int bounce(self, Task task) except -1
+    cdef int return_to_owner(self, Task task) except -1
     cdef int member_died(self, Member member) except -1
     cdef Task _task_of(self, Member owner, bytes task_id)
     cdef Definition _definition(self, tuple spec)

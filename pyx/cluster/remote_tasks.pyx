@@ -163,7 +163,7 @@ cdef class RemoteTasks:
             task.nested = [self.scheduler.objects.obtain(each) for each in nested]
             add_reference_to_each(task.nested)
 
-    cdef int bounce(self, Task task) except -1:
+    cdef int return_to_owner(self, Task task) except -1:
         cdef Member owner = task.owner_node
         self.has_traffic = True
         task.owner_node = None
@@ -188,7 +188,7 @@ cdef class RemoteTasks:
             if task is not None and task.state == SENT and task.definition.kind == FUNCTION:
                 self.scheduler.local.take_back(task.worker)
             if task is not None and task.state == QUEUED:
-                self.bounce(task)
+                self.return_to_owner(task)
 
     def _cancel(self, Member sender, bytes task_id, bint force, bint recursive, str reason):
         """From a task's home to its host, or from any holder of its ref to its home."""
@@ -209,5 +209,5 @@ cdef class RemoteTasks:
             if task.definition.kind != CONSTRUCTOR:
                 self.scheduler.cancel(task, True, True, f"its home, {member}, died")
             elif task.worker is None and task.actor.state != DEAD:
-                self.bounce(task)  # a detached actor's: the next head will place it again
+                self.return_to_owner(task)  # a detached actor's: the next head will place it again
         return 0

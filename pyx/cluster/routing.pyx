@@ -91,7 +91,7 @@ cdef class Router:
                 continue
             if sizes is None:
                 sizes = {}
-            place = record.place if record.blob is None else self.bus.me.key
+            place = record.location_key if record.blob is None else self.bus.me.key
             sizes[place] = sizes.get(place, 0) + (record.blob or record).size
             if sizes[place] > best_bytes:
                 best, best_bytes = place, sizes[place]
@@ -111,7 +111,7 @@ cdef class Router:
         cdef bint has_room = False
         if scheduling_class.owner_node is not None:
             while queue.tasks.count and not scheduling_class.sites:
-                self.scheduler.neighbours.bounce(queue.tasks.first())
+                self.scheduler.neighbours.return_to_owner(queue.tasks.first())
             return 0
         if only_to_preferred:
             self.without_room = None  # a pass is beginning

@@ -147,7 +147,7 @@ cdef class Supervision:
             actor.subscribers = {}
         actor.subscribers[executor] = None
         self.scheduler.actors.constructed(actor, None, executor)
-        self.scheduler.local.has_news = True
+        self.scheduler.local.needs_pass = True
 
     def _status_came(
         self, Member _supervisor, bytes actor_id, int state, incarnation, node_key, bytes death,

@@ -43,7 +43,7 @@ const struct {
     char subject;
 } rl_event_kinds[RL_EVENT_KINDS] = {
     [RL_SUBMIT] = {"SUBMIT from pid", 'i'},   [RL_DONE] = {"DONE from pid", 'i'},
-    [RL_PUT] = {"PUT from pid", 'i'},         [RL_HOLD] = {"HOLD from pid", 'i'},
+    [RL_PUT] = {"PUT from pid", 'i'},         [RL_ADD_REFERENCE] = {"ADD_REFERENCE from pid", 'i'},
     [RL_RELEASE] = {"RELEASE from pid", 'i'}, [RL_PIN] = {"PIN from pid", 'i'},
     [RL_UNPIN] = {"UNPIN from pid", 'i'},     [RL_WATCH] = {"WATCH from pid", 'i'},
     [RL_BLOCKED] = {"BLOCKED from pid", 'i'}, [RL_RESUMED] = {"RESUMED from pid", 'i'},
@@ -87,13 +87,13 @@ static void end_line(const char *text) {
     line_size = 0;
 }
 
-void rl_write_events(const rl_trail *trail, int fd) {
+void rl_write_events(const rl_event_log *event_log, int fd) {
     uint64_t now_ns = rl_now_ns();
-    uint64_t index = trail->count > EVENT_LIMIT ? trail->count - EVENT_LIMIT : 0;
+    uint64_t index = event_log->count > EVENT_LIMIT ? event_log->count - EVENT_LIMIT : 0;
     out = fd;
     end_line("Last events, the newest last:");
-    for (uint64_t end = trail->count; index < end; index++) {
-        const rl_event *event = &trail->events[index % RL_TRAIL_EVENTS];
+    for (uint64_t end = event_log->count; index < end; index++) {
+        const rl_event *event = &event_log->events[index % RL_EVENT_LOG_SIZE];
         uint64_t age_ms = (now_ns - event->at_ns) / 1000000;
         uint32_t kind = event->kind < RL_EVENT_KINDS ? event->kind : 0;
         put("  -");
@@ -244,7 +244,7 @@ static void write_python_stacks(const ucontext_t *context) {
 
 static void write_last_events(const ucontext_t *context) {
     (void)context;
-    rl_write_events(settings.trail, out);
+    rl_write_events(settings.event_log, out);
 }
 
 static void on_alarm(int number) {

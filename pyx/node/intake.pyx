@@ -23,13 +23,13 @@ from raylite._core.wire.cursor cimport (
 from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.layout cimport (
     RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH, RL_FETCHING,
-    RL_GENERATOR_IDS, RL_HEAD_KEY, RL_HOLD, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
+    RL_GENERATOR_IDS, RL_HEAD_KEY, RL_ADD_REFERENCE, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
     RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_done, rl_frame, rl_id,
     rl_request, rl_subject, rl_submit, rl_value,
 )
 from raylite._core.wire.messages cimport Dispatcher
 from raylite._core.wire.schema cimport Schema
-from raylite._core.wire.trail cimport describe_last
+from raylite._core.wire.event_log cimport describe_last
 
 from functools import partial
 from typing import Any
@@ -107,14 +107,14 @@ cdef class Intake:
             return self._request(peer, &cursor)
         id = &(<const rl_subject*>take(&cursor, sizeof(rl_subject))).id
         if kind == RL_RELEASE:
-            self.objects.give_up(peer.process, self.objects.find(id))
+            self.objects.remove_reference(peer.process, self.objects.find(id))
         elif kind == RL_PUT:
             self._check_new(peer, id, 1)
             record = self.objects.create(id)
-            self.objects.take(peer.process, record)
+            self.objects.add_reference(peer.process, record)
             self.storage.accept(peer, record, take_result(&cursor))
-        elif kind == RL_HOLD:
-            self.objects.take(peer.process, self.objects.require(id))
+        elif kind == RL_ADD_REFERENCE:
+            self.objects.add_reference(peer.process, self.objects.require(id))
         elif kind == RL_WATCH:
             self.objects.watch(peer.process, self.objects.require(id))
         elif kind == RL_PIN:

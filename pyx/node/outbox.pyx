@@ -18,7 +18,7 @@ from raylite._core.wire.layout cimport (
     rl_channel, rl_event_ring, rl_execute, rl_frame, rl_futex_ring, rl_id, rl_load, rl_request,
     rl_subject, rl_swap, rl_value,
 )
-from raylite._core.wire.trail cimport rl_note_frame, trail
+from raylite._core.wire.event_log cimport rl_note_frame, event_log
 
 cdef enum:
     ALWAYS_INLINE_BYTES = 8192
@@ -172,7 +172,7 @@ cdef class Outbox(Effects):
                 )
         frame = <rl_execute*>self.begin(peer, RL_EXECUTE, task.flags, size)
         frame.task = task.result.id
-        rl_note_frame(&trail, &frame.frame, worker.pid)
+        rl_note_frame(&event_log, &frame.frame, worker.pid)
         frame.definition = definition.record.id
         frame.ticket = task.ticket
         frame.dependency_count = 0 if task.dependencies is None else len(task.dependencies)

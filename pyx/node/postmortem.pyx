@@ -6,7 +6,7 @@ learns their layouts from it, and raylite/_ops/debug/gdb_script.py starts from `
 
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.store.store cimport Store
-from raylite._core.wire.trail cimport rl_trail, trail
+from raylite._core.wire.event_log cimport rl_event_log, event_log
 
 import faulthandler
 from os import fsencode, strerror
@@ -29,17 +29,17 @@ cdef extern from "raylite/crash.h":
         const char* log_path
         const char* core_folder
         int python_signal
-        const rl_trail* trail
+        const rl_event_log* event_log
 
     int rl_catch_crashes(rl_crash_settings settings)
-    void rl_write_events(const rl_trail* trail, int fd)
+    void rl_write_events(const rl_event_log* event_log, int fd)
 
 
 cdef extern from *:
     """
     struct raylite_roots {
         void *scheduler, *store, *none;
-        const void *trail;
+        const void *event_log;
         int python_version;
     } raylite_roots = {.python_version = PY_VERSION_HEX};
     """
@@ -47,7 +47,7 @@ cdef extern from *:
         void* scheduler
         void* store
         void* none
-        const void* trail
+        const void* event_log
 
     Roots roots "raylite_roots"
 
@@ -64,13 +64,13 @@ def catch_crashes(str heading not None, log_path, core_folder):
     # Registering a signal is the only public way to get a function that can write Python's stacks
     # from a signal handler. crash.c calls that signal's handler directly.
     faulthandler.register(python_signal, 2)
-    result = rl_catch_crashes(rl_crash_settings(text, log, folder, python_signal, &trail))
+    result = rl_catch_crashes(rl_crash_settings(text, log, folder, python_signal, &event_log))
     if result < 0:
         raise OSError(-result, f"{strerror(-result)} in sigaltstack or sigaction")
 
 
 def write_events(int fd):
-    rl_write_events(&trail, fd)
+    rl_write_events(&event_log, fd)
 
 
 def admit_debugger(unsigned long pid):
@@ -82,5 +82,5 @@ def show_to_debuggers(Scheduler scheduler not None, Store store not None):
     kept.append((scheduler, store))
     roots.store = <void*>store
     roots.none = <void*>None
-    roots.trail = &trail
+    roots.event_log = &event_log
     roots.scheduler = <void*>scheduler

@@ -18,7 +18,7 @@ from raylite._core.wire.layout cimport (
     RL_BOARD_SLOTS, rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_load, rl_lowest_bit,
     rl_now_ns, rl_set_bits, rl_spin, rl_spin_init, rl_spin_start, rl_spinner, rl_swap,
 )
-from raylite._core.wire.trail cimport rl_note_frame, trail
+from raylite._core.wire.event_log cimport rl_note_frame, event_log
 
 from heapq import heappop, heappush
 
@@ -109,7 +109,7 @@ cdef class Server(Turn):
         cdef bint has_more
         self.board.announce_waking()
         while True:
-            trail.now_ns = now_ns
+            event_log.now_ns = now_ns
             if self._visit_flagged():
                 rl_spin_start(&self.spinner)
                 self._note_message()
@@ -142,7 +142,7 @@ cdef class Server(Turn):
             self.is_dozing = True
             self.loop.later(DOZE_S, self._end_doze)
         self.intake.has_backlog = False
-        return not self.board.announce_nap(word_count, self.is_dozing)
+        return not self.board.announce_sleep(word_count, self.is_dozing)
 
     def heard_from_node(self):
         self.is_warm = True
@@ -192,7 +192,7 @@ cdef class Server(Turn):
                 frame = peer.channel.next_frame()
                 if frame == NULL:
                     break
-                rl_note_frame(&trail, frame, peer.process.pid)
+                rl_note_frame(&event_log, frame, peer.process.pid)
                 self.intake.handle(peer, frame)
         except MalformedError as error:
             self.peers[peer.slot] = None

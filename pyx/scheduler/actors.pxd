@@ -42,8 +42,8 @@ cdef class ActorTable:
     cdef int construct_again(self, Actor actor) except -1
     cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1
     cdef int stop_executing(self, Actor actor) except -1
-    cdef TaskList _lane(self, Actor actor, Task task)
-    cdef int _advance(self, Actor actor, TaskList lane) except -1
+    cdef TaskList _caller_queue(self, Actor actor, Task task)
+    cdef int _advance(self, Actor actor, TaskList caller_queue) except -1
     cdef int _hold_back(self, Actor actor, Task task) except -1
     cdef int _fill_groups(self, Actor actor) except -1
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1

@@ -60,8 +60,8 @@ cdef class ActorTable:
             actor.is_ordered = True
             actor.ready = TaskList(None)
             actor.away = TaskList(None)
-            actor.lanes = {}
-            actor.group_lines = {}
+            actor.caller_queues = {}
+            actor.group_queues = {}
         return actor
 
     cpdef Actor declare(
@@ -143,54 +143,54 @@ cdef class ActorTable:
 
     cdef int add_call(self, Task task) except -1:
         cdef Actor actor = task.actor
-        cdef TaskList lane
+        cdef TaskList caller_queue
         if not (actor.is_supervised or actor.is_located):
             actor.is_located = True
             self.neighbours.locate(actor)
         if actor.state == DEAD:
             return self.tasks.fail(task, actor.death)
-        if task.missing_count == 0 and not actor.lanes:
+        if task.missing_count == 0 and not actor.caller_queues:
             self.tasks.move(task, QUEUED)
             if task.is_rebuild:
                 actor.ready.insert_in_order(task)
             else:
                 actor.ready.push(task)
             return self.list_for_sending(actor)
-        lane = self._lane(actor, task)
-        lane.push(task)
-        return self._advance(actor, lane)
+        caller_queue = self._caller_queue(actor, task)
+        caller_queue.push(task)
+        return self._advance(actor, caller_queue)
 
-    cdef TaskList _lane(self, Actor actor, Task task):
+    cdef TaskList _caller_queue(self, Actor actor, Task task):
         # A lane of its own delays nothing. Calls may be waiting for what a rebuild gives.
         key = task.caller_key if actor.is_ordered and not task.is_rebuild else task.sequence
-        if key not in actor.lanes:
-            actor.lanes[key] = TaskList(key)
-        return actor.lanes[key]
+        if key not in actor.caller_queues:
+            actor.caller_queues[key] = TaskList(key)
+        return actor.caller_queues[key]
 
     cdef int unblock(self, Task task) except -1:
-        return self._advance(task.actor, task.line)
+        return self._advance(task.actor, task.task_list)
 
-    cdef int _advance(self, Actor actor, TaskList lane) except -1:
-        cdef Task task = lane.first()
+    cdef int _advance(self, Actor actor, TaskList caller_queue) except -1:
+        cdef Task task = caller_queue.first()
         while task is not None and task.missing_count == 0:
             if actor.worker is not None and self.neighbours.localize(task):
                 break
             self.tasks.move(task, QUEUED)
             actor.ready.push(task)
-            task = lane.first()
+            task = caller_queue.first()
         if task is None:
-            del actor.lanes[lane.owner]
+            del actor.caller_queues[caller_queue.owner]
         return self.list_for_sending(actor)
 
     cdef int _hold_back(self, Actor actor, Task task) except -1:
         """Moves a call that has to pull an argument, and its caller's later ones, to a lane."""
-        cdef TaskList lane = self._lane(actor, task)
-        cdef bint is_alone = lane.owner != task.caller_key
+        cdef TaskList caller_queue = self._caller_queue(actor, task)
+        cdef bint is_alone = caller_queue.owner != task.caller_key
         cdef Task other
         for other in [task] if is_alone else reversed(actor.ready.tasks()):
             if other is task or (other.caller_key == task.caller_key and not other.is_rebuild):
                 self.tasks.move(other, WAITING)
-                lane.insert_in_order(other)
+                caller_queue.insert_in_order(other)
         return 0
 
     cdef int requeue(self, Task task) except -1:
@@ -202,14 +202,14 @@ cdef class ActorTable:
 
     cdef int withdraw(self, Task task, bytes error) except -1:
         """Fails a call that has not been sent. It gives up its place."""
-        cdef TaskList line = task.line
+        cdef TaskList line = task.task_list
         self.tasks.fail(task, error)
         return 0 if line.owner is None else self._advance(task.actor, line)
 
     def count_calls(self, Actor actor not None, Process caller not None):
         """How many of this process's calls have yet to end."""
         cdef list lines = [
-            actor.ready, actor.away, *actor.lanes.values(), *actor.group_lines.values()
+            actor.ready, actor.away, *actor.caller_queues.values(), *actor.group_queues.values()
         ]
         if actor.worker is not None:
             lines.append(actor.worker.sent)
@@ -219,28 +219,28 @@ cdef class ActorTable:
             for task in line.tasks()
         ])
 
-    def pause(self, Actor actor not None, Task lingering):
+    def pause(self, Actor actor not None, Task long_call):
         """Sends a hosted actor no more calls, so that it can move once it is idle.
 
         But calls go on for as long as `lingering` runs.
         """
         actor.is_paused = True
-        actor.lingering = lingering
-        if lingering is None:
+        actor.long_call = long_call
+        if long_call is None:
             self.take_back(actor)
         self.list_for_sending(actor)
 
     def resume(self, Actor actor not None):
         actor.is_paused = False
-        actor.lingering = None
+        actor.long_call = None
         self.list_for_sending(actor)
 
     cdef int take_back(self, Actor actor) except -1:
         cdef Task task
-        waiting = [task for line in actor.group_lines.values() for task in line.tasks()]
-        actor.group_lines.clear()
+        waiting = [task for line in actor.group_queues.values() for task in line.tasks()]
+        actor.group_queues.clear()
         for task in sorted(waiting, key=SEQUENCE, reverse=True):
-            task.line.remove(task)
+            task.task_list.remove(task)
             self.requeue(task)
         for task in self.tasks.revoke(actor.worker):
             if task is not actor.constructor:
@@ -252,7 +252,7 @@ cdef class ActorTable:
         return 0
 
     cdef int list_for_sending(self, Actor actor) except -1:
-        if not actor.is_listed and (actor.ready.count or actor.group_lines):
+        if not actor.is_listed and (actor.ready.count or actor.group_queues):
             actor.is_listed = True
             self.listed.append(actor)
         return 0
@@ -271,7 +271,7 @@ cdef class ActorTable:
             # Calls to an earlier incarnation come first, once it is known what became of them.
             if actor.worker.is_leaving or actor.away.count:
                 continue
-            if actor.is_paused and (actor.lingering is None or actor.lingering.state != SENT):
+            if actor.is_paused and (actor.long_call is None or actor.long_call.state != SENT):
                 continue
             while actor.ready.count and actor.worker.sent.count < actor.concurrency + SENT_AHEAD:
                 task = actor.ready.first()
@@ -281,10 +281,10 @@ cdef class ActorTable:
                     self.tasks.send(task, actor.worker)
                 else:
                     actor.ready.remove(task)
-                    if task.definition.group not in actor.group_lines:
-                        actor.group_lines[task.definition.group] = TaskList(None)
-                    (<TaskList>actor.group_lines[task.definition.group]).push(task)
-            if actor.group_lines:
+                    if task.definition.group not in actor.group_queues:
+                        actor.group_queues[task.definition.group] = TaskList(None)
+                    (<TaskList>actor.group_queues[task.definition.group]).push(task)
+            if actor.group_queues:
                 self._fill_groups(actor)
         return 0
 
@@ -295,11 +295,11 @@ cdef class ActorTable:
         cdef Task task
         for task in actor.worker.sent.tasks():
             room[task.definition.group] -= 1
-        for group, line in list(actor.group_lines.items()):
+        for group, line in list(actor.group_queues.items()):
             for _ in range(min(room[group], <Py_ssize_t>line.count)):
                 self.tasks.send(line.first(), actor.worker)
             if line.count == 0:
-                del actor.group_lines[group]
+                del actor.group_queues[group]
         return 0
 
     cpdef int end(
@@ -329,9 +329,9 @@ cdef class ActorTable:
                 self.tasks.objects.release(actor.record)
             self.tasks.objects.stop_keeping(actor.record)
             self._fail_all(actor.ready, death)
-            for lane in actor.lanes.values():
-                self._fail_all(lane, death)
-            actor.lanes.clear()
+            for caller_queue in actor.caller_queues.values():
+                self._fail_all(caller_queue, death)
+            actor.caller_queues.clear()
             # One that may be running needs its arguments until its worker or host is done with it.
             if actor.constructor is not None and (
                 actor.constructor.state != SENT or actor.constructor.has_finished_remotely
@@ -347,7 +347,7 @@ cdef class ActorTable:
     cdef int worker_died(self, Worker worker, str report, bint lacked_memory) except -1:
         cdef Actor actor = worker.actor
         self.take_back(actor)
-        actor.worker = actor.lingering = None
+        actor.worker = actor.long_call = None
         actor.is_paused = False
         if actor.state == STARTING and worker.sent.count == 0:
             return 0  # the constructor had not begun, and is back in its queue
@@ -415,10 +415,10 @@ cdef class ActorTable:
         if not actor.is_supervised:
             self.living.pop(actor, None)
             self.tasks.objects.stop_keeping(actor.record)
-        for line in [actor.ready, *actor.lanes.values()]:
+        for line in [actor.ready, *actor.caller_queues.values()]:
             for task in line.tasks():
                 if task.owner_node is not None:
-                    self.neighbours.bounce(task)
+                    self.neighbours.return_to_owner(task)
             if line is not actor.ready:
                 self._advance(actor, line)
         return 0
@@ -431,5 +431,5 @@ cdef class ActorTable:
     cdef int drop_constructor(self, Actor actor) except -1:
         self.tasks.close(actor.constructor)
         actor.constructor = None
-        self.local.has_news = True
+        self.local.needs_pass = True
         return 0

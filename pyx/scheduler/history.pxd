@@ -28,7 +28,7 @@ cdef class History:
     cdef readonly uint64_t count  # all attempts so far, and so the next attempt's position
     cdef uint64_t turn_ns  # when the scheduler's present turn began
     cdef readonly object failures  # by position, oldest first: (row, error)
-    cdef readonly dict tallies  # Tally by (name, kind)
+    cdef readonly dict counts_by_name  # TaskCounts by (name, kind)
     cdef readonly object dead_actors
     cdef bytes last_error  # one death fails many calls alike, so the last abridgement is cached
     cdef bytes last_abridged

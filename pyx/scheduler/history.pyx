@@ -2,7 +2,7 @@
 
 An attempt is recorded once: on the node where it ran, or else on the node that declared it failed.
 The latest attempts are kept in a ring. Failures are also kept separately, with their errors, so
-that a million successes do not push them out. The tallies count every attempt.
+that a million successes do not push them out. The counts_by_name count every attempt.
 
 This is the one part of the scheduler that reads a clock, and no decision depends on the times. A
 history with no capacity, as in the simulation, reads no clock.
@@ -13,7 +13,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from raylite._core.scheduler.records cimport CONSTRUCTOR, Actor, Definition, Tally, Task
+from raylite._core.scheduler.records cimport CONSTRUCTOR, Actor, Definition, TaskCounts, Task
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport id_to_bytes
@@ -93,7 +93,7 @@ def row_of(Task task not None):
 cdef class History:
     def __cinit__(self):
         self.failures = OrderedDict()
-        self.tallies = {}
+        self.counts_by_name = {}
         self.dead_actors = deque(maxlen=KEPT_ACTORS)
 
     def __dealloc__(self):
@@ -134,15 +134,15 @@ cdef class History:
     cdef int define(self, Definition definition) except -1:
         definition.label = definition.name, <int>definition.kind, definition.job.settings["job_id"]
         key = definition.label[:2]
-        if key not in self.tallies and len(self.tallies) >= TALLIED_NAMES:
+        if key not in self.counts_by_name and len(self.counts_by_name) >= TALLIED_NAMES:
             key = OTHER_NAMES, key[1]
-        if key not in self.tallies:
-            self.tallies[key] = Tally()
-        definition.tally = self.tallies[key]
+        if key not in self.counts_by_name:
+            self.counts_by_name[key] = TaskCounts()
+        definition.task_counts = self.counts_by_name[key]
         return 0
 
     cdef void finished(self, Task task) noexcept:
-        task.definition.tally.finished_count += 1
+        task.definition.task_counts.finished_count += 1
         if self.capacity:
             self._append(task)
 
@@ -152,7 +152,7 @@ cdef class History:
             task.ended_ns = task.ended_ns or self.now_ns()
             self.finished(task)
             return 0
-        task.definition.tally.failed_count += 1
+        task.definition.task_counts.failed_count += 1
         if self.capacity:
             attempt = self._append(task)
             attempt.has_failed = True

@@ -5,7 +5,7 @@ from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task,
 
 cdef class Neighbours:
     cdef int register(self, Record record) except -1
-    cdef int let_go(self, Record record) except -1
+    cdef int release_remote(self, Record record) except -1
     cdef int watch(self, Record record) except -1
     cdef int deliver(self, Member member, Record record) except -1
     cdef int pull(self, Record record, object callback) except -1
@@ -21,7 +21,7 @@ cdef class Neighbours:
     cdef int report_delay(self, Task task) except -1
     cdef int report_pause(self, Task task, uint64_t count) except -1
     cdef int report_items_read(self, Task task, uint64_t count) except -1
-    cdef int bounce(self, Task task) except -1
+    cdef int return_to_owner(self, Task task) except -1
 
     cdef int locate(self, Actor actor) except -1
     cdef int export_calls(self, Actor actor) except -1

@@ -14,7 +14,7 @@ cdef class Neighbours:
         """Makes this node a holder of a foreign object."""
         raise NotImplementedError
 
-    cdef int let_go(self, Record record) except -1:
+    cdef int release_remote(self, Record record) except -1:
         """Nothing here holds an object that other nodes know of."""
         raise NotImplementedError
 
@@ -70,7 +70,7 @@ cdef class Neighbours:
         """Tells a generator's executing node how many items its caller has read."""
         raise NotImplementedError
 
-    cdef int bounce(self, Task task) except -1:
+    cdef int return_to_owner(self, Task task) except -1:
         """Ends a guest that is not running, and gives it back to its home."""
         raise NotImplementedError
 

@@ -14,9 +14,9 @@ cdef class ObjectTable:
     cdef Neighbours neighbours
     cdef rl_id last_id  # the last id that the daemon itself chose; its `node` is this node's key
     cdef IdTable records  # Record by id; the table owns a Python reference to each
-    cdef list doomed  # records whose ref_count fell to 0; collect() frees those still at 0
+    cdef list pending_free  # records whose ref_count fell to 0; collect() frees those still at 0
     cdef list unblocked  # tasks whose last missing argument has come, for Scheduler.settle
-    cdef list orphans  # the Actors and Definitions of freed records, for Scheduler.bury_orphans
+    cdef list freed_attachments  # the Actors and Definitions of freed records, for Scheduler.collect_garbage
     cdef readonly uint64_t inline_bytes
 
     cdef Record find(self, const rl_id* id)
@@ -24,11 +24,11 @@ cdef class ObjectTable:
     cdef Record require_own(self, const rl_id* id)
     cdef rl_id fresh_id(self) noexcept
     cdef Record create(self, const rl_id* id)
-    cpdef int take(self, Process process, Record record) except -1
-    cpdef int give_up(self, Process process, Record record) except -1
-    cpdef int give_up_all(self, Process process) except -1
+    cpdef int add_reference(self, Process process, Record record) except -1
+    cpdef int remove_reference(self, Process process, Record record) except -1
+    cpdef int remove_all_references(self, Process process) except -1
     cdef int release(self, Record record) except -1
-    cdef int review(self, Record record) except -1
+    cdef int free_if_unreferenced(self, Record record) except -1
     cdef int stop_keeping(self, Record record) except -1
     cdef int release_each(self, list records) except -1
     cpdef int watch(self, Process process, Record record) except -1

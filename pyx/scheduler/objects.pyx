@@ -35,9 +35,9 @@ cdef class ObjectTable:
         self.last_id = rl_id(key, 0, 0)
         self.effects = effects
         self.records = IdTable()
-        self.doomed = []
+        self.pending_free = []
         self.unblocked = []
-        self.orphans = []
+        self.freed_attachments = []
 
     def __len__(self):
         return self.records.count
@@ -49,7 +49,7 @@ cdef class ObjectTable:
     def add(self, Process holder not None, bytes object_id):
         cdef rl_id id = id_from_bytes(object_id)
         cdef Record record = self.create(&id)
-        self.take(holder, record)
+        self.add_reference(holder, record)
         return record
 
     def add_fresh(self, Process holder not None):
@@ -95,7 +95,7 @@ cdef class ObjectTable:
             record = self.create(id)
         if record.is_foreign and not record.is_registered:
             self.neighbours.register(record)
-            self.review(record)
+            self.free_if_unreferenced(record)
         return record
 
     cdef Record require_own(self, const rl_id* id):
@@ -112,7 +112,7 @@ cdef class ObjectTable:
             )
             lost = error_value("ObjectLostError", message, {"object_id": name})
             self.complete(record, lost, None, None, True)
-            self.review(record)
+            self.free_if_unreferenced(record)
         return record
 
     cdef rl_id fresh_id(self) noexcept:
@@ -129,17 +129,17 @@ cdef class ObjectTable:
         Py_INCREF(record)
         return record
 
-    cpdef int take(self, Process process, Record record) except -1:
+    cpdef int add_reference(self, Process process, Record record) except -1:
         process.references.increment(&record.id)
         record.ref_count += 1
         return 0
 
-    cpdef int give_up(self, Process process, Record record) except -1:
+    cpdef int remove_reference(self, Process process, Record record) except -1:
         if record is not None and process.references.decrement(&record.id):
             self.release(record)
         return 0
 
-    cpdef int give_up_all(self, Process process) except -1:
+    cpdef int remove_all_references(self, Process process) except -1:
         cdef IdTable references = process.references
         cdef Record record
         cdef size_t index
@@ -154,19 +154,19 @@ cdef class ObjectTable:
     cdef int release(self, Record record) except -1:
         assert record.ref_count, "an object was released too often"
         record.ref_count -= 1
-        return self.review(record)
+        return self.free_if_unreferenced(record)
 
     cdef int stop_keeping(self, Record record) except -1:
         if record.is_kept:
             record.is_kept = False
-            self.review(record)
+            self.free_if_unreferenced(record)
         return 0
 
-    cdef int review(self, Record record) except -1:
+    cdef int free_if_unreferenced(self, Record record) except -1:
         """Lists a record with no references for collect(), which frees it unless it gains one."""
-        if record.ref_count == 0 and not record.is_doomed:
-            record.is_doomed = True
-            self.doomed.append(record)
+        if record.ref_count == 0 and not record.is_pending_free:
+            record.is_pending_free = True
+            self.pending_free.append(record)
         return 0
 
     cdef int release_each(self, list records) except -1:
@@ -233,14 +233,14 @@ cdef class ObjectTable:
     cdef bint collect(self, int budget) except -1:
         """Frees up to `budget` records that have no references. Returns whether more may remain."""
         cdef Record record
-        while self.doomed and budget:
+        while self.pending_free and budget:
             budget -= 1
-            record = self.doomed.pop()
-            record.is_doomed = False
+            record = self.pending_free.pop()
+            record.is_pending_free = False
             if record.ref_count:
                 continue
             if record.is_registered or record.locations or record.lineage is not None:
-                self.neighbours.let_go(record)
+                self.neighbours.release_remote(record)
             if record.is_kept:
                 continue
             self.records.remove(&record.id)
@@ -250,9 +250,9 @@ cdef class ObjectTable:
             if record.data is not None:
                 self.inline_bytes -= len(record.data)
             if record.is_error and record.is_unread:
-                self.effects.report_unread(record.maker, record.data)
+                self.effects.report_unread(record.producer_label, record.data)
             self.release_each(record.nested)
             if record.attachment is not None:
-                self.orphans.append(record.attachment)
+                self.freed_attachments.append(record.attachment)
             record.nested = record.attachment = record.dependents = None
-        return len(self.doomed) > 0
+        return len(self.pending_free) > 0

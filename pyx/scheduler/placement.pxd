@@ -26,7 +26,7 @@ cdef class LocalScheduler:
     cdef Py_ssize_t idle_count
     cdef Py_ssize_t idle_limit  # how many idle workers are kept with no time limit
     cdef uint32_t last_number
-    cdef bint has_news  # something has changed since the last pass of place()
+    cdef bint needs_pass  # something has changed since the last pass of place()
     cdef double now
 
     cdef SchedulingClass scheduling_class(
@@ -49,14 +49,14 @@ cdef class LocalScheduler:
     cdef int _find_feasible_nodes(self, SchedulingClass scheduling_class) except -1
     cdef int _sort_queues(self) except -1
     cdef int _lease_while_possible(self, Queue queue) except -1
-    cdef bint _is_wise(self, Queue queue) except -1
+    cdef bint _should_start_more(self, Queue queue) except -1
     cdef bint _lease(self, Queue queue, Resources site) except -1
     cdef bint _would_fit_in_time(self, Queue queue) except -1
     cdef bint _steal(self, Queue queue) except -1
-    cdef Queue _rival(self, Py_ssize_t position)
+    cdef Queue _starved_queue(self, Py_ssize_t position)
     cdef int _send_ahead(self, Queue queue) except -1
     cdef int _end_lease(self, Worker worker) except -1
-    cdef int _rest_if_done(self, Worker worker) except -1
+    cdef int _idle_if_done(self, Worker worker) except -1
 
 
 cdef inline object queue_key(uint32_t preferred, uint32_t depth, int32_t priority):

@@ -140,14 +140,14 @@ cdef class LocalScheduler:
         if not queue.is_active:
             queue.is_active = True
             self.queues.append(queue)
-        self.has_news = True
+        self.needs_pass = True
         return 0
 
     cdef int place(self) except -1:
         cdef Py_ssize_t position
         cdef Queue queue, rival
         cdef Queue saving = None
-        if not self.has_news:
+        if not self.needs_pass:
             return 0
         self._sort_queues()
         for queue in self.queues:
@@ -166,7 +166,7 @@ cdef class LocalScheduler:
             if saving is None and queue.priority > (<Queue>self.queues[-1]).priority:
                 saving = queue if self._would_fit_in_time(queue) else None
             if rival is None:
-                rival = self._rival(position)
+                rival = self._starved_queue(position)
             if rival is None:
                 self._send_ahead(queue)
             elif urgency(rival) > urgency(queue):
@@ -175,7 +175,7 @@ cdef class LocalScheduler:
                         self.take_back(<Worker>worker)
                         if (<Worker>worker).lease is None:
                             return self.place()  # the lease ended, freeing resources for the rival
-        self.has_news = False
+        self.needs_pass = False
         return 0
 
     cdef int _find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
@@ -214,7 +214,7 @@ cdef class LocalScheduler:
         while site is not None and self.now >= queue.paused_until:
             if queue.tasks.count == 0 and not self._steal(queue):
                 break
-            if not self._is_wise(queue) and queue.held_ticks < PATIENCE_TICKS:
+            if not self._should_start_more(queue) and queue.held_ticks < PATIENCE_TICKS:
                 queue.is_held_back = True
                 queue.still_ticks = 0  # held back, not starved: going first would not help
                 return 0
@@ -225,7 +225,7 @@ cdef class LocalScheduler:
         queue.held_ticks = 0
         return 0
 
-    cdef bint _is_wise(self, Queue queue) except -1:
+    cdef bint _should_start_more(self, Queue queue) except -1:
         """Whether to start one more task of the queue, given that the resources for it are free.
 
         The number of blocked workers is capped for each depth. The cap cannot deadlock a tree of
@@ -305,7 +305,7 @@ cdef class LocalScheduler:
             self.take_back(busiest)
         return queue.tasks.count > 0
 
-    cdef Queue _rival(self, Py_ssize_t position):
+    cdef Queue _starved_queue(self, Py_ssize_t position):
         """An earlier queue that waits for resources leased by the queue at `position`, or None."""
         cdef Queue queue = self.queues[position]
         cdef Shape shape = queue.scheduling_class.shape
@@ -348,7 +348,7 @@ cdef class LocalScheduler:
         """Updates the worker and its queue after a plain task's attempt has ended on the worker."""
         cdef Queue queue = worker.lease
         self.set_blocked(worker, False)
-        self.has_news = True
+        self.needs_pass = True
         worker.is_stuck = False
         queue.moves += 1
         if not task.has_blocked:
@@ -358,14 +358,14 @@ cdef class LocalScheduler:
             worker.call_counts[function] = worker.call_counts.get(function, 0) + 1
             if worker.call_counts[function] >= task.definition.max_calls:
                 return self.dismiss(worker, False)
-        return self._rest_if_done(worker)
+        return self._idle_if_done(worker)
 
     cdef int take_back(self, Worker worker) except -1:
         for task in self.tasks.revoke(worker):
             self.enqueue(<Task>task, True)
-        return self._rest_if_done(worker)
+        return self._idle_if_done(worker)
 
-    cdef int _rest_if_done(self, Worker worker) except -1:
+    cdef int _idle_if_done(self, Worker worker) except -1:
         if worker.sent.count or worker.is_leaving or worker.lease is None:
             return 0
         self._end_lease(worker)
@@ -379,7 +379,7 @@ cdef class LocalScheduler:
         if worker.is_blocked == is_blocked:
             return 0
         worker.is_blocked = is_blocked
-        self.has_news = True
+        self.needs_pass = True
         worker.site.lend_cpu(queue.scheduling_class.shape, 1 if is_blocked else -1)
         if worker.actor is not None:
             return 0
@@ -444,7 +444,7 @@ cdef class LocalScheduler:
         if not worker.is_leaving:
             worker.lease.workers.remove(worker)
         worker.lease = worker.site = None
-        self.has_news = True
+        self.needs_pass = True
         return 0
 
     cdef bint tick(self) except -1:
@@ -452,7 +452,7 @@ cdef class LocalScheduler:
         cdef Queue queue
         cdef Worker worker
         cdef bint has_surplus_workers = False
-        self.has_news = True
+        self.needs_pass = True
         for queue in self.queues[:]:
             queue.held_ticks += queue.is_held_back
             if queue.tasks.count and queue.moves == queue.moves_at_tick:

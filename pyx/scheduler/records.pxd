@@ -41,7 +41,7 @@ cdef enum Output:
 cdef class Job:
     cdef readonly dict settings  # what the job's workers need to know
     cdef public Process driver  # or, on other nodes, the driver's node; None once the job has ended
-    cdef readonly Process keeper  # a stand-in process, whose references last as long as the job
+    cdef readonly Process reference_holder  # a stand-in process, whose references last as long as the job
 
 
 cdef class Process:
@@ -100,7 +100,7 @@ cdef class Record(Identified):
     cdef readonly bint is_ready
     cdef readonly bint is_error
     cdef public bint is_unread  # a result that nothing has read; an error is reported when freed
-    cdef bint is_doomed  # the record is in ObjectTable.doomed
+    cdef bint is_pending_free  # the record is in ObjectTable.pending_free
     cdef readonly bytes data  # the value, if it is inline
     cdef readonly object blob  # the value, if it is in the store
     cdef readonly list nested  # the records whose refs are inside the value; each is referenced
@@ -108,11 +108,11 @@ cdef class Record(Identified):
     cdef list dependents  # the tasks that wait for this object as an argument
     cdef Process watcher  # the first process or node to tell when the object is ready
     cdef list other_watchers
-    cdef readonly tuple maker  # the Definition.label of the task that produces the value
+    cdef readonly tuple producer_label  # the Definition.label of the task that produces the value
     cdef readonly object attachment  # the Definition or Actor that this id names
     # In a cluster, a ready record may have neither data nor blob: its value is elsewhere.
     cdef readonly uint64_t size  # in bytes, of a value that is on another node
-    cdef uint32_t place  # the key of a node that was last known to have the value
+    cdef uint32_t location_key  # the key of a node that was last known to have the value
     cdef readonly bint is_foreign  # another node is the owner node
     cdef readonly bint is_registered  # the owner node counts a reference from this node
     cdef bint is_watched  # the owner node will tell this node when the object is ready
@@ -123,7 +123,7 @@ cdef class Record(Identified):
 
 
 @cython.final
-cdef class Tally:
+cdef class TaskCounts:
     # Counts of all the tasks that have had one name and Kind.
     cdef int64_t state_counts[5]  # by TaskState
     cdef readonly uint64_t away_count  # how many of the SENT tasks are on other nodes
@@ -148,7 +148,7 @@ cdef class Definition:
     cdef readonly SchedulingClass scheduling_class  # None for a method
     cdef readonly dict workers  # ordered set of the workers that have been sent this definition
     cdef readonly tuple label  # (name, kind, job id); the history keeps it after the definition
-    cdef Tally tally
+    cdef TaskCounts task_counts
 
 
 @cython.final
@@ -197,7 +197,7 @@ cdef class Task:
     cdef rl_id parent_id
     cdef Task parent
     cdef dict children  # ordered set of the open tasks that this task has submitted
-    cdef readonly TaskList line  # the one TaskList that the task is in, or None
+    cdef readonly TaskList task_list  # the one TaskList that the task is in, or None
     cdef void* previous
     cdef void* next
 
@@ -253,15 +253,15 @@ cdef class Actor:
     cdef readonly Task constructor
     cdef readonly Worker worker
     cdef readonly TaskList ready  # calls that have their arguments, and have yet to be sent
-    cdef readonly dict lanes  # by caller: a call that lacks an argument, and those behind it
+    cdef readonly dict caller_queues  # by caller: a call that lacks an argument, and those behind it
     cdef dict group_limits  # by concurrency group: how many calls may run; None without groups
-    cdef dict group_lines  # by concurrency group: calls that wait for room in that group
+    cdef dict group_queues  # by concurrency group: calls that wait for room in that group
     cdef bint is_listed  # the actor is listed for the next pass of ActorTable.send_calls
     cdef readonly bytes death  # once the actor is dead, the error that its calls fail with
     cdef bint is_paused  # the worker is sent no more calls, since the actor is about to move
     # A long-running call of a paused actor. While it runs, calls are sent despite the pause, since
     # it may be waiting for one of them.
-    cdef Task lingering
+    cdef Task long_call
     cdef bint is_self_referencing  # a detached actor has a reference to its own record
     cdef readonly bint is_supervised  # this node keeps the constructor and decides on restarts
     cdef bint is_located  # this node has asked the supervisor for updates on the actor
@@ -313,7 +313,7 @@ cdef class Queue:
     cdef readonly uint64_t moves  # progress: rises when a task is placed, and when one finishes
     cdef size_t window  # how many tasks each leased worker may have at once
     cdef bint is_active  # the queue is in LocalScheduler.queues
-    cdef bint is_held_back  # resources are free, but LocalScheduler._is_wise refuses a new lease
+    cdef bint is_held_back  # resources are free, but LocalScheduler._should_start_more refuses a new lease
     cdef int held_ticks  # for how many ticks the queue has been held back
     cdef uint64_t moves_at_tick
     cdef int still_ticks  # for how many ticks the queue has had tasks, and `moves` has not risen

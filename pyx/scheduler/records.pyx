@@ -12,7 +12,7 @@ from collections import deque
 cdef class Job:
     def __init__(self, dict settings not None, Process driver):
         self.driver = driver
-        self.keeper = Process(0)
+        self.reference_holder = Process(0)
         self.settings = settings
 
 
@@ -23,7 +23,7 @@ cdef class Process:
         self.references = IdTable()
         self.actors = {}
 
-    def held_ids(self):
+    def referenced_ids(self):
         return self.references.keys()
 
 
@@ -61,7 +61,7 @@ cdef class Record(Identified):
 
 
 @cython.final
-cdef class Tally:
+cdef class TaskCounts:
     def count(self, TaskState state):
         return self.state_counts[<int>state]
 
@@ -118,7 +118,7 @@ cdef class TaskList:
         else:
             (<Task>task.next).previous = task.previous
         self.count -= 1
-        task.line = None
+        task.task_list = None
         Py_DECREF(task)
 
     cpdef Task first(self):
@@ -129,7 +129,7 @@ cdef class TaskList:
 
     cdef void _link(self, Task task, void* previous, void* next) noexcept:
         Py_INCREF(task)
-        task.line = self
+        task.task_list = self
         task.previous = previous
         task.next = next
         if previous == NULL:

@@ -32,10 +32,10 @@ cdef class Scheduler:
     cpdef int failed(self, Task task, bytes error, list nested, bint is_retryable) except -1
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1
     cpdef int resumed(self, Task task) except -1
-    cpdef int bury_orphans(self) except -1
+    cpdef int collect_garbage(self) except -1
     cpdef bint settle(self, double now) except -1
     cdef int _capture(self, Task task, SchedulingClass outer) except -1
     cdef int _start(self, Task task) except -1
     cdef int _left_worker(self, Worker worker, Task task) except -1
     cdef int _cancel(self, Task task, bint force, bint recursive, str reason) except -1
-    cdef int _bury(self, object attachment) except -1
+    cdef int _end_attachment(self, object attachment) except -1

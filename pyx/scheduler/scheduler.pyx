@@ -27,7 +27,7 @@ cdef double MEMORY_PAUSE_S = 1
 cdef dict KINDS = {"function": FUNCTION, "constructor": CONSTRUCTOR, "method": METHOD}
 cdef dict OUTPUTS = {"streaming": STREAM, "dynamic": DYNAMIC}
 cdef str JOB_ENDED = "its job ended"
-CODE = "code", -1, ""  # the Record.maker of a pickled function or class
+CODE = "code", -1, ""  # the Record.producer_label of a pickled function or class
 
 
 cdef bytes cancellation(Task task, str reason):
@@ -84,7 +84,7 @@ cdef class Scheduler:
             if "code" in description:
                 definition.code = self.objects.lookup(description["code"])
             if definition.code is not None:
-                definition.code.maker = CODE
+                definition.code.producer_label = CODE
         record.attachment = definition
         return definition
 
@@ -248,7 +248,7 @@ cdef class Scheduler:
         if task.state == ENDED:
             return 0
         if task.state != SENT:
-            self.local.has_news = True
+            self.local.needs_pass = True
             if task.actor is None:
                 return self.tasks.fail(task, cancellation(task, reason))
             return self.actors.withdraw(task, cancellation(task, reason))
@@ -261,7 +261,7 @@ cdef class Scheduler:
         # worker would hit the later one.
         return self.local.dismiss(worker, True) if task is worker.sent.last() else 0
 
-    def give_up(self, Task task not None, str kind, str message):
+    def fail_waiting(self, Task task not None, str kind, str message):
         """Fails a task that cannot get a worker, or the actor that it is to construct."""
         if task.worker is not None and task.definition.kind == METHOD:
             self.actors.take_back(task.actor)
@@ -278,7 +278,7 @@ cdef class Scheduler:
             self.actors.withdraw(task, error_value(kind, message))
         else:
             self.tasks.fail(task, error_value(kind, message))
-            self.local.has_news = True
+            self.local.needs_pass = True
 
     def end_worker(self, Worker worker not None, bint at_once):
         """Ends a worker. Its task is retried, or its actor restarted, as after any other death."""
@@ -367,7 +367,7 @@ cdef class Scheduler:
         for actor in list(self.actors.living):
             if actor.definition.job is job and not actor.outlives_job:
                 self.actors.end(actor, f"{JOB_ENDED}.", is_busy(actor))
-        self.objects.give_up_all(job.keeper)
+        self.objects.remove_all_references(job.reference_holder)
         for record in self.objects.all_records():
             task = record.task
             if task is None or task.actor is not None:
@@ -391,13 +391,13 @@ cdef class Scheduler:
                 remedy = "Give it lifetime='detached' to have it outlive its creator."
                 self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
         self.tasks.streams.process_gone()
-        self.objects.give_up_all(process)
+        self.objects.remove_all_references(process)
 
-    cpdef int bury_orphans(self) except -1:
+    cpdef int collect_garbage(self) except -1:
         """Frees a batch of unreferenced records, and ends the actors and definitions they name."""
         self.objects.collect(FREES_PER_TURN)
-        while self.objects.orphans:
-            self._bury(self.objects.orphans.pop())
+        while self.objects.freed_attachments:
+            self._end_attachment(self.objects.freed_attachments.pop())
         return 0
 
     cpdef bint settle(self, double now) except -1:
@@ -406,7 +406,7 @@ cdef class Scheduler:
         cdef list batch
         self.local.now = now
         self.tasks.history.turn_ns = <uint64_t>(now * 1e9)
-        self.bury_orphans()
+        self.collect_garbage()
         while objects.unblocked:
             batch, objects.unblocked = objects.unblocked, []
             for task in batch:
@@ -417,9 +417,9 @@ cdef class Scheduler:
             for task in (<Queue>queue).tasks.tasks():
                 self.give_up(task, *(<Queue>queue).scheduling_class.refusal)
         self.actors.send_calls()
-        return len(objects.doomed) > 0 or len(objects.unblocked) > 0
+        return len(objects.pending_free) > 0 or len(objects.unblocked) > 0
 
-    cdef int _bury(self, object attachment) except -1:
+    cdef int _end_attachment(self, object attachment) except -1:
         if isinstance(attachment, Actor):
             if (<Actor>attachment).is_supervised:
                 self.actors.end(attachment, "its last handle was deleted.", False)

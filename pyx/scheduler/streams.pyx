@@ -36,7 +36,7 @@ cdef class Streams:
         if stream.is_original and task.definition.output != DYNAMIC:
             stream.reader = caller
             self.set_tail(task, self._record(task, 0))
-            self.objects.take(caller, stream.tail)
+            self.objects.add_reference(caller, stream.tail)
         return 0
 
     cpdef Record item(self, Task task, uint64_t index):
@@ -47,20 +47,20 @@ cdef class Streams:
             return task.result if index == 0 else task.other_results[index - 1]
         record = self._record(task, index)
         if not stream.is_original or index < stream.count:
-            self.objects.review(record)
+            self.objects.free_if_unreferenced(record)
             return record
         stream.count += 1
         if task.definition.output == DYNAMIC:
             record.ref_count += 1
             record.is_unread = True  # the task's error becomes its last item
-            record.maker = task.definition.label
+            record.producer_label = task.definition.label
             if task.result.nested is None:
                 task.result.nested = []
             task.result.nested.append(record)
             return record
         self.set_tail(task, self._record(task, stream.count))
         if is_being_read(stream):
-            self.objects.take(stream.reader, stream.tail)
+            self.objects.add_reference(stream.reader, stream.tail)
         return record
 
     cdef int rebuild(self, Task task, Stream original, Record wanted) except -1:
@@ -110,7 +110,7 @@ cdef class Streams:
         cdef Record result = self.objects.find(&id)
         id.serial += 1 + first_index
         while reader.references.get(&id):
-            self.objects.give_up(reader, self.objects.find(&id))
+            self.objects.remove_reference(reader, self.objects.find(&id))
             id.serial += 1
         if result is not None and result.task is not None:
             result.task.stream.reader = None

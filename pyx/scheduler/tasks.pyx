@@ -48,7 +48,7 @@ cdef class TaskManager:
         self.open_count += 1
         task.sequence = self.last_sequence
         task.submitted_ns = self.history.now_ns()
-        definition.tally.state_counts[<int>WAITING] += 1
+        definition.task_counts.state_counts[<int>WAITING] += 1
         task.caller_key = caller
         task.scheduling_class = definition.scheduling_class
         task.definition = definition
@@ -70,9 +70,9 @@ cdef class TaskManager:
                 record = self.objects.create(&result_id)
             record.ref_count += 1
             record.task = task
-            record.maker = definition.label
+            record.producer_label = definition.label
             if is_new and definition.result_count:
-                self.objects.take(caller, record)
+                self.objects.add_reference(caller, record)
                 record.watcher = caller
             # With no results, no error goes to the task's home, so its host has to report it.
             record.is_unread = is_new or not definition.result_count
@@ -121,23 +121,23 @@ cdef class TaskManager:
         )
         if task.executing_node is not None:
             if task.definition.kind != METHOD:
-                (<Route>task.line.owner).queue.away_count -= 1
-                (<Route>task.line.owner).delayed_count -= task.is_delayed
-            task.definition.tally.away_count -= 1
+                (<Route>task.task_list.owner).queue.away_count -= 1
+                (<Route>task.task_list.owner).delayed_count -= task.is_delayed
+            task.definition.task_counts.away_count -= 1
             task.executing_node = None
             task.has_finished_remotely = task.is_delayed = False
         if task.is_pulling:
             task.is_pulling = False
             task.scheduling_class.pulling_count -= 1
-        if task.line is not None:
-            task.line.remove(task)
+        if task.task_list is not None:
+            task.task_list.remove(task)
         if task.state == SENT:
             task.worker = task.awaited = None
             if task.pinned is not None:
                 self.effects.unpin(task.pinned)
                 task.pinned = None
-        task.definition.tally.state_counts[<int>task.state] -= 1
-        task.definition.tally.state_counts[<int>target] += 1
+        task.definition.task_counts.state_counts[<int>task.state] -= 1
+        task.definition.task_counts.state_counts[<int>target] += 1
         task.state = target
         return 0
 

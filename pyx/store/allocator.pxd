@@ -31,6 +31,6 @@ cdef class Allocator:
     cpdef int free(self, Block block, bint is_dirty=*) except -1
     cpdef list take_dirty(self, uint64_t smallest_bytes)
     cdef Block _best_fit(self, uint64_t size)
-    cdef void _file(self, Block block) noexcept
-    cdef void _unfile(self, Block block) noexcept
+    cdef void _add_to_bin(self, Block block) noexcept
+    cdef void _remove_from_bin(self, Block block) noexcept
     cdef void _absorb_next(self, Block block) noexcept

@@ -34,7 +34,7 @@ cdef class Allocator:
         self.capacity_bytes = whole.size = capacity_bytes - capacity_bytes % GRAIN_BYTES
         Py_INCREF(whole)
         self.first = <void*>whole
-        self._file(whole)
+        self._add_to_bin(whole)
 
     def __dealloc__(self):
         cdef Block block
@@ -52,7 +52,7 @@ cdef class Allocator:
         block = self._best_fit(size)
         if block is None:
             return None
-        self._unfile(block)
+        self._remove_from_bin(block)
         if block.size > size:
             rest = Block.__new__(Block)
             Py_INCREF(rest)
@@ -65,7 +65,7 @@ cdef class Allocator:
                 (<Block>block.after).before = <void*>rest
             block.after = <void*>rest
             block.size = size
-            self._file(rest)
+            self._add_to_bin(rest)
         self.used_bytes += size
         return block
 
@@ -74,13 +74,13 @@ cdef class Allocator:
         self.used_bytes -= block.size
         block.is_dirty = is_dirty
         if block.after != NULL and (<Block>block.after).is_free:
-            self._unfile(<Block>block.after)
+            self._remove_from_bin(<Block>block.after)
             self._absorb_next(block)
         if block.before != NULL and (<Block>block.before).is_free:
             block = <Block>block.before
-            self._unfile(block)
+            self._remove_from_bin(block)
             self._absorb_next(block)
-        self._file(block)
+        self._add_to_bin(block)
         return 0
 
     cpdef list take_dirty(self, uint64_t smallest_bytes):
@@ -98,7 +98,7 @@ cdef class Allocator:
                 block = <Block>next_block
                 next_block = block.next_free
                 if block.is_dirty:
-                    self._unfile(block)
+                    self._remove_from_bin(block)
                     self.used_bytes += block.size
                     taken.append(block)
         return taken
@@ -121,7 +121,7 @@ cdef class Allocator:
             candidate = (<Block>candidate).next_free
         return None if candidate == NULL else <Block>candidate
 
-    cdef void _file(self, Block block) noexcept:
+    cdef void _add_to_bin(self, Block block) noexcept:
         cdef int index = bin_of(block.size)
         block.is_free = True
         block.previous_free = NULL
@@ -130,7 +130,7 @@ cdef class Allocator:
             (<Block>block.next_free).previous_free = <void*>block
         self.bins[index] = <void*>block
 
-    cdef void _unfile(self, Block block) noexcept:
+    cdef void _remove_from_bin(self, Block block) noexcept:
         block.is_free = False
         if block.previous_free == NULL:
             self.bins[bin_of(block.size)] = block.next_free

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from raylite._core.store.spares cimport Spares
+from raylite._core.store.mapping_cache cimport MappingCache
 from raylite._core.wire.layout cimport rl_value
 from raylite._core.wire.mapping cimport Mapping
 
@@ -15,7 +15,7 @@ cdef class Windows:
     cdef uint64_t budget_bytes
     cdef dict cached  # the windows, as Mappings by (start, end), oldest first
     cdef uint64_t cached_bytes
-    cdef Spares spares
+    cdef MappingCache cache
 
     cdef object open(self, const rl_value* value, bint is_shared, char** address)
     cdef object _borrow(self, uint64_t start, uint64_t end, char** address)

@@ -15,7 +15,7 @@ from cpython.dict cimport PyDict_GetItem
 from libc.errno cimport EIO
 from libc.stdint cimport uint64_t
 
-from raylite._core.store.spares cimport Loan, Spares
+from raylite._core.store.mapping_cache cimport MappingLease, MappingCache
 from raylite._core.wire.layout cimport RL_IN_FILE, rl_value
 from raylite._core.wire.mapping cimport Mapping
 
@@ -42,18 +42,18 @@ cdef class Windows:
         else:
             self.grain_bytes = 16 << 20
             self.budget_bytes = min(256 << 20, limit // 4) if limit >= 0 else 256 << 20
-        self.spares = Spares(min(arena_bytes, self.budget_bytes // 4))
+        self.cache = MappingCache(min(arena_bytes, self.budget_bytes // 4))
 
     def close(self):
         self.arena_fd = -1
-        self.spares.budget_bytes = 0
+        self.cache.budget_bytes = 0
         self._clear()
 
     def _clear(self):
         """Empties the caches. A mapping that is in use stays mapped until its last user goes."""
         self.cached.clear()
         self.cached_bytes = 0
-        self.spares.clear()
+        self.cache.clear()
 
     cdef object open(self, const rl_value* value, bint is_shared, char** address):
         """Maps a value that is in the arena or a file, and sets `address` to its bytes.
@@ -95,13 +95,13 @@ cdef class Windows:
 
     cdef object _borrow(self, uint64_t start, uint64_t end, char** address):
         key = (start, end - start)
-        cdef Mapping mapping = self.spares.take(key)
+        cdef Mapping mapping = self.cache.take(key)
         if mapping is None:
             mapping = self._exactly(self.arena_fd, start, end - start, False)
-        if not self.spares.has_probed:
-            self.spares.probe(self.arena_fd, start)
+        if not self.cache.has_probed:
+            self.cache.probe(self.arena_fd, start)
         address[0] = mapping.address
-        return Loan.__new__(Loan, self.spares, key, mapping)
+        return MappingLease.__new__(MappingLease, self.cache, key, mapping)
 
     def _exactly(self, fd, start, size, is_shared):
         try:

@@ -38,9 +38,9 @@ cdef class Board:
     cdef Mapping mapping
     cdef rl_board* shared
     cdef int doorbell_fd  # borrowed; the eventfd that wakes the daemon
-    cdef uint32_t last_nap  # the last rl_board.nap that this process announced or rang for
+    cdef uint32_t last_sleep_number  # the last rl_board.sleep_number that this process announced or rang for
 
     cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil
     cdef bint any_flag(self, uint32_t word_count) noexcept nogil
-    cdef bint announce_nap(self, uint32_t word_count, bint is_doze) noexcept
+    cdef bint announce_sleep(self, uint32_t word_count, bint is_doze) noexcept
     cdef void announce_waking(self) noexcept

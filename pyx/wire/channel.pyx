@@ -183,13 +183,13 @@ cdef class Board:
         """
         cdef uint32_t* word = &self.shared.flags[slot // 32]
         cdef uint32_t bit = <uint32_t>1 << (slot % 32)
-        cdef uint32_t nap
+        cdef uint32_t sleep_number
         if not rl_load(word) & bit:
             rl_set_bits(word, bit)
             rl_fence()
-        nap = rl_load(&self.shared.nap)
-        if nap and nap != self.last_nap and not (can_wait and nap & 1):
-            self.last_nap = nap
+        sleep_number = rl_load(&self.shared.sleep_number)
+        if sleep_number and sleep_number != self.last_sleep_number and not (can_wait and sleep_number & 1):
+            self.last_sleep_number = sleep_number
             rl_event_ring(self.doorbell_fd)
 
     cdef bint any_flag(self, uint32_t word_count) noexcept nogil:
@@ -199,17 +199,17 @@ cdef class Board:
                 return True
         return False
 
-    cdef bint announce_nap(self, uint32_t word_count, bint is_doze) noexcept:
+    cdef bint announce_sleep(self, uint32_t word_count, bint is_doze) noexcept:
         """Tells clients that the daemon is about to sleep. Returns whether it may do so.
 
         The result is False if a ring is flagged already. A client that flags a ring later sees the
         announcement.
         """
-        self.last_nap = max(<uint32_t>((self.last_nap | 1) + 1), <uint32_t>2) | is_doze
-        rl_store(&self.shared.nap, self.last_nap)
+        self.last_sleep_number = max(<uint32_t>((self.last_sleep_number | 1) + 1), <uint32_t>2) | is_doze
+        rl_store(&self.shared.sleep_number, self.last_sleep_number)
         rl_fence()
         return not self.any_flag(word_count)
 
     cdef void announce_waking(self) noexcept:
-        if self.shared.nap:
-            rl_store(&self.shared.nap, 0)
+        if self.shared.sleep_number:
+            rl_store(&self.shared.sleep_number, 0)

@@ -36,4 +36,4 @@ cdef class IdTable:
 
 
 cdef bytes id_to_bytes(const rl_id* id)
-cdef rl_id id_from_bytes(bytes binary) except *
+cdef rl_id id_from_bytes(bytes object_id) except *

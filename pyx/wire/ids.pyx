@@ -23,11 +23,11 @@ cdef bytes id_to_bytes(const rl_id* id):
     return (<const char*>id)[:sizeof(rl_id)]
 
 
-cdef rl_id id_from_bytes(bytes binary) except *:
+cdef rl_id id_from_bytes(bytes object_id) except *:
     cdef rl_id id
-    if binary is None or <size_t>len(binary) != sizeof(rl_id):
-        raise ValueError(f"An id is {sizeof(rl_id)} bytes long, but got {binary!r}.")
-    memcpy(&id, <const char*>binary, sizeof(rl_id))
+    if object_id is None or <size_t>len(object_id) != sizeof(rl_id):
+        raise ValueError(f"An id is {sizeof(rl_id)} bytes long, but got {object_id!r}.")
+    memcpy(&id, <const char*>object_id, sizeof(rl_id))
     return id
 
 

@@ -182,7 +182,7 @@ def test_a_real_pids_limit():
 def test_a_real_memory_limit_counts_shared_memory():
     code = """if True:
         import os
-        from raylite._core.node.syscalls import memfd_create
+        from raylite._base.syscalls import memfd_create
         from raylite._base.memory import MemoryGauge
         gauge = MemoryGauge()
         before = gauge.available_bytes()

@@ -49,7 +49,7 @@ def os_error(number, *filename):
         (UNPRIVILEGED + "limit('NPROC', 1)", "os.fork()", ["EAGAIN", "RLIMIT_NPROC", "ulimit -u"]),
         (UNPRIVILEGED + "limit('NPROC', 1)", THREAD, ["1 processes and threads (RLIMIT_NPROC)"]),
         (
-            "limit('FSIZE', 4096); from raylite._core.node.syscalls import memfd_create",
+            "limit('FSIZE', 4096); from raylite._base.syscalls import memfd_create",
             "os.ftruncate(memfd_create('x'), 8192)",
             ["EFBIG", "4.0 KiB (RLIMIT_FSIZE)", "ulimit -f"],
         ),

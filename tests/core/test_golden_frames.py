@@ -22,7 +22,7 @@ from raylite._protocol import handshake, requests
 
 FIXTURE = Path(__file__).resolve().parent.parent / f"fixtures/wire-v{PROTOCOL_VERSION}.txt"
 RING_BYTES, RINGS_AT = 128 << 10, 576
-UP = "SUBMIT DONE PUT HOLD RELEASE PIN UNPIN WATCH BLOCKED RESUMED FETCH ALLOCATE ABANDON REQUEST"
+UP = "SUBMIT DONE PUT ADD_REFERENCE RELEASE PIN UNPIN WATCH BLOCKED RESUMED FETCH ALLOCATE ABANDON REQUEST"
 KINDS = {
     **dict(enumerate([*UP.split(), "YIELD"], 1)),
     **dict(enumerate(["EXECUTE", "OBJECT", "REPLY", "ORDER", "NOTICE"], 32)),

@@ -11,7 +11,7 @@ from collections import deque
 
 import pytest
 
-from raylite._core.node.syscalls import memfd_create
+from raylite._base.syscalls import memfd_create
 from raylite._core.wire.channel import CHANNEL_BYTES, Channel
 
 RING_BYTES = 128 * 1024

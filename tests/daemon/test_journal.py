@@ -16,7 +16,8 @@ import pytest
 
 from raylite._daemon.head import journal as journal_module
 from raylite._daemon.head import journal_file, redis_connection
-from raylite._daemon.head.journal import Journal, open_journal
+from raylite._daemon.head.journal import Journal
+from raylite._daemon.head.startup import open_journal
 from support import wait_until
 from support.servers import LOGIN, PASSWORD, Redis, steady_port
 

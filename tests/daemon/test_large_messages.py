@@ -1,4 +1,4 @@
-"""A message between nodes that is larger than a frame crosses in pieces, in its place in line."""
+"""A message between nodes that is larger than a frame crosses in fragments, in its place in line."""
 
 import socket
 from contextlib import closing
@@ -10,13 +10,11 @@ from support import wait_until
 
 
 class End:
-    """All that a `Network` needs of its membership and its loop."""
+    """All that a `Network` needs of its peers and its loop."""
 
     def __init__(self, key, other_key, sock):
-        self.key = key
-        self.loop = self
         self.messages = []
-        self.network = Network(self)
+        self.network = Network(self, key, self)
         self.network.adopt(other_key, sock)
 
     def watch(self, fd, on_event, writable=False):
@@ -33,8 +31,8 @@ class End:
 
     def receive(self, key, messages):
         for message in messages:
-            if message[0] == "piece":
-                self.network.take_piece(SimpleNamespace(key=key), *message[1:])
+            if message[0] == "Fragment":
+                self.network.take_fragment(SimpleNamespace(key=key), *message[1:])
             else:
                 self.messages.append(message)
 
@@ -46,7 +44,7 @@ def test_messages_over_the_limit_of_a_frame_arrive_whole_and_in_order(monkeypatc
     with socket.create_server(("127.0.0.1", 0)) as server:
         sender = End(2, 3, socket.create_connection(server.getsockname()))
         receiver = End(3, 2, server.accept()[0])
-    # With its encoding, the one of 2,960 bytes fills three pieces exactly.
+    # With its encoding, the one of 2,960 bytes fills three fragments exactly.
     messages = [("data", bytes([size % 251]) * size) for size in (1, 5000, 2960, 2)]
     assert len(network.encode_plain([messages[2]])) == 3000
 

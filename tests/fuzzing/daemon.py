@@ -82,7 +82,7 @@ def _conversations():
     yield (
         (0, frame(f.PUT, A, inline(SEVEN))),
         (0, submit(B, FUNCTION, A, refs=[A])),
-        (1, frame(f.HOLD, A)),
+        (1, frame(f.ADD_REFERENCE, A)),
         (1, frame(f.WATCH, A)),
         (1, done(B, inline(SEVEN, A))),
         (0, frame(f.RELEASE, B)),

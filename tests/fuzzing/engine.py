@@ -14,7 +14,7 @@ import time
 import traceback
 from mmap import mmap
 
-from raylite._core.node.syscalls import memfd_create
+from raylite._base.syscalls import memfd_create
 
 LARGEST_INPUT_BYTES = 1 << 16
 _CPU_LIMIT_S = 3

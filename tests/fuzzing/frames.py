@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from fuzzing.mutation import EDGES, mutate_bytes, mutate_list
 from fuzzing.target import Target
-from raylite._core.node.syscalls import memfd_create
+from raylite._base.syscalls import memfd_create
 from raylite._core.wire.channel import CHANNEL_BYTES
 
-SUBMIT, DONE, PUT, HOLD, RELEASE, PIN, UNPIN, WATCH, BLOCKED, RESUMED = range(1, 11)
+SUBMIT, DONE, PUT, ADD_REFERENCE, RELEASE, PIN, UNPIN, WATCH, BLOCKED, RESUMED = range(1, 11)
 FETCH, ALLOCATE, ABANDON, REQUEST, YIELD = range(11, 16)
 EXECUTE, OBJECT, REPLY, ORDER, NOTICE = range(32, 37)
 INLINE, STORED, IN_ARENA, IN_FILE = range(1, 5)

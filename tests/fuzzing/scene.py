@@ -3,8 +3,8 @@
 import os
 
 from fuzzing.frames import KEY
+from raylite._base.syscalls import memfd_create
 from raylite._core.node.outbox import Outbox
-from raylite._core.node.syscalls import memfd_create
 from raylite._core.store.store import Store
 from raylite._daemon.head.head import restore_head
 from raylite._daemon.member.agent import Agent

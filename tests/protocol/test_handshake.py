@@ -14,14 +14,18 @@ from contextlib import suppress
 
 import pytest
 
+from raylite import __version__
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
 from raylite._protocol import handshake
+from raylite._protocol.greetings import Accepted, RankHello, Refused
 from raylite._protocol.handshake import Credentials, HandshakeError, accept, dial
 
 TOKEN = b"0123456789abcdef-secret"
 PLAIN = Credentials(TOKEN, False)
 PREAMBLE_BYTES = 48
+VERSION = __version__.encode().ljust(32, b"\0")
+HELLO = RankHello(1, "machine", None)
 PATIENCE_S = 30
 
 
@@ -46,6 +50,10 @@ def never(hello):
     pytest.fail("A stranger's hello was answered.")
 
 
+def welcome(hello):
+    return Accepted(hello.rank, hello.machine)
+
+
 class Server:
     def __init__(self, listener, pool):
         self.address = listener.getsockname()
@@ -63,7 +71,7 @@ class Server:
         def handle(sock):
             fd = sock.fileno()
             sock.setblocking(False)
-            sock, hello = drive(accept(sock, credentials, answer), fd)
+            sock, hello = drive(accept(sock, credentials, RankHello, answer), fd)
             with sock:
                 assert sock.fileno() == fd
                 sock.sendall(then)
@@ -73,7 +81,7 @@ class Server:
 
     def failure(self, credentials):
         with pytest.raises(HandshakeError) as caught:
-            dial(self.address, credentials, {}, PATIENCE_S)
+            dial(self.address, credentials, HELLO, PATIENCE_S)
         for part in (socket.gethostname(), "{}:{}".format(*self.address), "protocol"):
             assert part in str(caught.value)
         assert "secret" not in str(caught.value)
@@ -98,11 +106,12 @@ def credentials(request, tls):
 
 
 def test_greetings_are_swapped_and_what_follows_is_left_unread(server, credentials):
-    hello = {"id": bytes(60_000)}
-    accepted = server.accept(credentials, lambda hello: {"echo": hello}, then=b"next")
+    hello = RankHello(7, "m" * 60_000, None)
+    accepted = server.accept(credentials, welcome, then=b"next")
     sock, answer = dial(("localhost", server.address[1]), credentials, hello, PATIENCE_S)
     with sock:
-        assert (answer, accepted.result()) == ({"echo": hello}, hello)
+        assert (answer.key, answer.cluster_id) == (7, hello.machine)
+        assert accepted.result().wire == hello.wire
         assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
         if credentials.use_tls:
             assert (sock.version(), sock.pending()) == ("TLSv1.3", 0)
@@ -126,15 +135,10 @@ def test_an_acceptor_cannot_pass_by_echoing_the_proof(server):
 
 
 def test_a_refusal_reaches_the_dialer(server, credentials):
-    accepted = server.accept(credentials, lambda hello: {"refused": "No room."})
+    accepted = server.accept(credentials, lambda hello: Refused("fenced", "it was too slow"))
     error = server.failure(credentials)
-    assert error.is_final and error.refusal == accepted.exception().refusal == "No room."
-
-
-def test_a_hello_that_breaks_the_answer_is_refused(server):
-    accepted = server.accept(PLAIN, lambda hello: hello["missing"])
-    assert "KeyError" in server.failure(PLAIN).refusal
-    assert isinstance(accepted.exception(), HandshakeError)
+    assert error.is_final and error.refusal.code == accepted.exception().refusal.code == "fenced"
+    assert str(error).endswith("it refused, because it was too slow.")
 
 
 def test_tls_on_one_side_is_named(server, tls):
@@ -157,6 +161,8 @@ def test_a_relay_that_forges_both_flags_gets_no_plain_text_from_the_side_with_tl
                 data = bytearray(source.recv(PREAMBLE_BYTES, socket.MSG_WAITALL))
                 data[12] ^= 1
                 target.sendall(data)
+            for source, target in onward.items():
+                target.sendall(source.recv(len(VERSION), socket.MSG_WAITALL))
             with suppress(ConnectionError):
                 while True:
                     source = select.select([near, far], [], [], PATIENCE_S)[0][0]
@@ -176,21 +182,23 @@ def test_a_relay_that_forges_both_flags_gets_no_plain_text_from_the_side_with_tl
 @pytest.mark.parametrize(
     ("reply", "text", "is_final"),
     [
-        (preamble(version=9999), "(protocol 9999)", True),
+        (preamble(version=1), "(an earlier raylite, protocol 1): their protocols differ", True),
+        (preamble(version=9999) + VERSION, "protocol 9999): their protocols differ", True),
+        (preamble() + b"9.9\n".ljust(32, b"\0"), r"(raylite 9.9\n, protocol", True),
         (b"-ERR\r\n", "not raylite", True),
         (b"", "ended during the handshake", False),
     ],
-    ids=["version", "redis", "nothing"],
+    ids=["first protocol", "later protocol", "version", "redis", "nothing"],
 )
 def test_another_kind_of_server_is_named(server, reply, text, is_final):
-    server.serve(lambda sock: (sock.recv(99), sock.sendall(reply)))
+    server.serve(lambda sock: (sock.recv(99), sock.sendall(reply), reply and sock.recv(99)))
     error = server.failure(PLAIN)
     assert text in str(error) and error.is_final == is_final
 
 
 def test_another_python_is_named_on_both_sides(server, monkeypatch):
-    monkeypatch.setattr(handshake, "encode_plain", lambda m: encode_plain({**m, "_python": "3.9"}))
-    accepted = server.accept(PLAIN)
+    monkeypatch.setattr(handshake, "encode_plain", lambda sent: encode_plain(("3.9", sent[1])))
+    accepted = server.accept(PLAIN, welcome)
     for side in (server.failure(PLAIN), accepted.exception()):
         assert side.is_final and f"{handshake._PYTHON} here and 3.9 there" in str(side)
 
@@ -199,9 +207,9 @@ def test_a_closed_port_and_a_silent_one_are_named(server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionRefusedError, match=r"127.0.0.1:\d+: nothing listens"):
-            dial(closed.getsockname(), PLAIN, {}, PATIENCE_S)
+            dial(closed.getsockname(), PLAIN, HELLO, PATIENCE_S)
     with pytest.raises(TimeoutError, match=r"127.0.0.1:\d+.*Check"):
-        dial(server.address, PLAIN, {}, 0.05)
+        dial(server.address, PLAIN, HELLO, 0.05)
 
 
 @pytest.mark.parametrize("is_silent", [False, True])
@@ -216,7 +224,7 @@ def test_an_unknown_host_is_named_even_if_the_resolver_hangs(monkeypatch, is_sil
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
     before = set(threading.enumerate())
     with pytest.raises(OSError, match="head:1: the host is unknown"):
-        dial(("head", 1), PLAIN, {}, 0.05)
+        dial(("head", 1), PLAIN, HELLO, 0.05)
     released.set()
     for thread in set(threading.enumerate()) - before:
         thread.join()
@@ -245,10 +253,11 @@ def test_a_relay_in_the_middle_of_tls_fails_unless_it_has_the_key(server, tls, h
     own = tls if has_the_key else Credentials(b"", True, is_acceptor=True)
 
     def relay(near):
-        accepted = server.accept(tls, dict)
+        accepted = server.accept(tls, welcome)
         with socket.create_connection(server.address) as far:
-            far.sendall(near.recv(PREAMBLE_BYTES))
-            near.sendall(far.recv(PREAMBLE_BYTES))
+            for size in (PREAMBLE_BYTES, len(VERSION)):
+                far.sendall(near.recv(size))
+                near.sendall(far.recv(size))
             with (
                 own._server.wrap_socket(near, server_side=True) as near,
                 own._client.wrap_socket(far) as far,
@@ -260,7 +269,7 @@ def test_a_relay_in_the_middle_of_tls_fails_unless_it_has_the_key(server, tls, h
 
     relayed = server.serve(relay)
     if has_the_key:
-        dial(server.address, tls, {}, PATIENCE_S)[0].close()
+        dial(server.address, tls, HELLO, PATIENCE_S)[0].close()
         assert relayed.result() is None
     else:
         assert "intercepts TLS" in str(server.failure(tls))
@@ -272,7 +281,7 @@ def feed(data, credentials=PLAIN, answer=never):
     ours, theirs = socket.socketpair()
     with ours:
         fd = theirs.fileno()
-        steps = accept(theirs, credentials, answer)
+        steps = accept(theirs, credentials, RankHello, answer)
         try:
             for byte in data:
                 assert next(steps) is False
@@ -290,12 +299,13 @@ def feed(data, credentials=PLAIN, answer=never):
 def proven(monkeypatch):
     """The bytes of a dialer up to its hello, valid while the acceptor's nonce is fixed."""
     monkeypatch.setattr(os, "urandom", bytes)
-    return preamble() + handshake.hmac.digest(TOKEN, b"dialer\0" + preamble() * 2, "sha256")
+    proof = handshake.hmac.digest(TOKEN, b"dialer\0" + preamble() * 2 + VERSION, "sha256")
+    return preamble() + VERSION + proof
 
 
 def test_a_handshake_cut_at_any_byte_fails_and_a_replay_too(proven, monkeypatch):
-    data = proven + framed(encode_plain({"a": 1, "_python": handshake._PYTHON}))
-    assert feed(data, answer=dict) == {"a": 1}
+    data = proven + framed(encode_plain((handshake._PYTHON, HELLO.wire)))
+    assert feed(data, answer=welcome).wire == HELLO.wire
     for size in range(len(data)):
         with pytest.raises(HandshakeError) as caught:
             feed(data[:size])
@@ -311,12 +321,19 @@ def test_garbage_at_any_stage_is_a_handshake_error(proven, tls):
         for credentials, data in [
             (PLAIN, noise(size)),
             (PLAIN, preamble() + noise(size)),
-            (tls, preamble(use_tls=True) + noise(size)),
+            (PLAIN, preamble() + VERSION + noise(size)),
+            (tls, preamble(use_tls=True) + VERSION + noise(size)),
             (PLAIN, proven + framed(noise(size))),
         ]:
             with pytest.raises(HandshakeError):
                 feed(data, credentials)
-    for value in ([], {}, None):
+    for value in (
+        [],
+        {},
+        None,
+        (handshake._PYTHON, HELLO.wire[:-1]),
+        (handshake._PYTHON, Accepted(1, "").wire),
+    ):
         with pytest.raises(HandshakeError, match="malformed"):
             feed(proven + framed(encode_plain(value)))
     with pytest.raises(HandshakeError, match="exceeds the limit"):
@@ -329,7 +346,7 @@ def test_closing_the_generator_closes_the_socket(credentials, turns):
     with ours:
         fd = theirs.fileno()
         ours.send(preamble(use_tls=credentials.use_tls))
-        steps = accept(theirs, credentials, never)
+        steps = accept(theirs, credentials, RankHello, never)
         for _ in range(turns):
             next(steps)
         steps.close()

@@ -141,7 +141,7 @@ class Ledger:
                 "blobs": len(node.blobs),
                 "inline bytes": node.objects.inline_bytes,
                 "lineage bytes": cluster.lineages.used_bytes,
-                "references": sum(len(each.held_ids()) for each in node.bus.members.values()),
+                "references": sum(len(each.referenced_ids()) for each in node.bus.members.values()),
                 "pulls": len(cluster.pull_manager.pulls) + len(cluster.pull_manager.demands),
                 "gated messages": not node.bus.is_quiet(),
                 "bundles": len(me.sites) - 1,

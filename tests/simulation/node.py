@@ -201,9 +201,9 @@ class Transfers:
 
         def reply():
             self._node.bus.send(reader, messages.Chunk(object_id, record.blob.data))
-            objects.give_up(holder, record)
+            objects.remove_reference(holder, record)
 
-        objects.take(holder, record)
+        objects.add_reference(holder, record)
         self._after_disk(reply)
 
     def chunk(self, _, object_id, data):

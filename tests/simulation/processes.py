@@ -57,13 +57,13 @@ class Client:
     def hold(self, object_id, container):
         """Take a ref out of a value or a task's arguments."""
         self.ledger.unpacked(self, object_id, container)
-        self.node.objects.take(self.process, self.node.objects.obtain(object_id))
+        self.node.objects.add_reference(self.process, self.node.objects.obtain(object_id))
         self.held.append(object_id)
 
     def drop(self, object_id):
         self.ledger.check_exists(self, object_id)
         self.held.remove(object_id)
-        self.node.objects.give_up(self.process, self.node.objects.lookup(object_id))
+        self.node.objects.remove_reference(self.process, self.node.objects.lookup(object_id))
 
     def drop_all(self):
         while self.held:
@@ -118,7 +118,7 @@ class Client:
         return object_id
 
     def find(self, request):
-        self.node.scheduler.bury_orphans()
+        self.node.scheduler.collect_garbage()
         found = yield from self.ask_head(request)
         if found is not None:
             self.hold(found[0], None)

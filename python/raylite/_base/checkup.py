@@ -16,7 +16,7 @@ from typing import NamedTuple
 from raylite._base import cgroups, limits
 from raylite._base.machine import THREAD_VARIABLES
 from raylite._base.memory import STORE_SHARE, MemoryGauge, format_bytes
-from raylite._core.node.syscalls import memfd_create
+from raylite._base.syscalls import memfd_create
 
 _MIB = 1 << 20
 _DESCRIPTORS_PER_WORKER = 4

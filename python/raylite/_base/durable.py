@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from raylite._core.node.syscalls import syncfs
+from raylite._base.syscalls import syncfs
 
 # From this many paths on, one syncfs() replaces their fsync()s. It is many times faster for the
 # files of a thousand short trials, but it also waits for what other programs have written.

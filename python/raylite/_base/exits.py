@@ -6,7 +6,7 @@ import os
 import signal
 
 from raylite._base.cgroups import process_ids, read_text
-from raylite._core.node.syscalls import pidfd_open
+from raylite._base.syscalls import pidfd_open
 
 _STATES = {b"R": "running", b"D": "waiting for I/O", b"T": "stopped", b"Z": "ended", b"X": "ended"}
 

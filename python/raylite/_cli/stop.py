@@ -17,9 +17,9 @@ from typing import Any
 from raylite._base.commands import Failure, warn
 from raylite._base.exits import has_exited, open_pidfd
 from raylite._base.sessions import Session, temp_root
+from raylite._base.syscalls import pidfd_send_signal
 from raylite._cli.common import add_temp_dir
 from raylite._client import discovery
-from raylite._core.node.syscalls import pidfd_send_signal
 from raylite._protocol import control
 
 _LISTEN_S = 5.0  # A daemon has no socket while it starts or stops.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from raylite._base.exits import kill_group, process_state
 from raylite._base.limits import describe_failure
 from raylite._base.sessions import Session, temp_root
+from raylite._base.syscalls import await_readable
 from raylite._base.version import __version__
 from raylite._client import exceptions, launch
 from raylite._client.discovery import Destination, resolve
@@ -20,7 +21,6 @@ from raylite._client.init_options import check_attach_options
 from raylite._client.node_settings import join_settings
 from raylite._client.own_daemon import OwnDaemon
 from raylite._client.runtime import Runtime
-from raylite._core.node.syscalls import await_readable
 from raylite._core.wire.channel import PROTOCOL_VERSION
 from raylite._protocol import control, requests
 from raylite._protocol.runtime_env import SPEC_VARIABLE

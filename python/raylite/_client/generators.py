@@ -50,7 +50,7 @@ class ObjectRefGenerator(Generic[_T]):
 
         while True:
             ref = self._reader.next
-            await wrap_future(self._client.host.future_for(ref, None))
+            await wrap_future(self._client.runtime.future_for(ref, None))
             try:
                 if (taken := self._reader.take(ref)) is not None:
                     return taken

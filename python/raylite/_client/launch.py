@@ -18,10 +18,10 @@ from raylite._base.logfile import log_tail
 from raylite._base.memory import MemoryGauge
 from raylite._base.notices import say
 from raylite._base.sessions import Session, create_session, temp_root
+from raylite._base.syscalls import await_readable
 from raylite._client import exceptions
 from raylite._client.discovery import OWNER_VARIABLE, own_roots
 from raylite._client.node_settings import daemon_config
-from raylite._core.node.syscalls import await_readable
 from raylite._protocol import control
 from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit, record_oom_kills
 from raylite._protocol.settings import ClusterSettings, DaemonSettings, Welcome

@@ -12,8 +12,8 @@ import socket
 import threading
 import warnings
 
+from raylite._base.syscalls import memfd_create
 from raylite._core.client.client import Client
-from raylite._core.node.syscalls import memfd_create
 from raylite._protocol import control, requests
 from raylite._protocol.metrics import (
     MAX_SERIES,

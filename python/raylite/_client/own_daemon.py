@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from raylite._base.syscalls import memfd_create
 from raylite._client import exceptions, launch
 from raylite._client.runtime import Runtime
-from raylite._core.node.syscalls import memfd_create
 from raylite._protocol import control
 from raylite._protocol.shutdown_log import ShutdownLog
 

@@ -97,7 +97,7 @@ class Runtime:
         if not self.client.closed and self.daemon_pid is None:
             fd = self._keep_pins()
             if fd is not None:
-                self.client.refs.keeper = _Descriptor(fd)
+                self.client.refs.pin_lifetime_fd = _Descriptor(fd)
         self.client.close(_was_shut_down)
         try:
             self.service.join()
@@ -120,7 +120,7 @@ class Runtime:
             return None
         theirs, ours = os.pipe()
         try:
-            control.send(self.socket, ("keeper",), [theirs])
+            control.send(self.socket, ("pins",), [theirs])
             self.client.request(requests.KeepPins(), timeout_s=_KEEP_PINS_S)
         except (OSError, exceptions.RayError):
             pass  # A daemon that is gone reuses no memory.

@@ -13,8 +13,8 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from raylite._base.syscalls import memfd_create
 from raylite._core.client.dump_guard import guard_dumps
-from raylite._core.node.syscalls import memfd_create
 from raylite._protocol.stacks import DUMP_FILE, DUMP_SIGNAL, describe_thread
 
 _FRAMES = 100

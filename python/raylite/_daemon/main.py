@@ -11,9 +11,9 @@ from functools import partial
 from raylite._base import limits
 from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
+from raylite._base.syscalls import adopt_orphans
 from raylite._base.version import __version__
 from raylite._core.node import postmortem
-from raylite._core.node.syscalls import adopt_orphans
 from raylite._daemon.exit_watch import ExitWatch
 from raylite._daemon.node import Node
 from raylite._protocol import control

@@ -14,7 +14,7 @@ from fcntl import F_DUPFD_CLOEXEC, F_GETFL, F_SETFL, F_SETOWN, F_SETSIG, fcntl
 from typing import Any
 
 from raylite._base.calls import call
-from raylite._core.node.syscalls import memfd_create, spawn_in_new_session
+from raylite._base.syscalls import memfd_create, spawn_in_new_session
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 

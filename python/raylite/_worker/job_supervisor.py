@@ -20,9 +20,9 @@ from raylite._base.exits import descendants, describe_exit
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
 from raylite._base.machine import THREAD_VARIABLES
+from raylite._base.syscalls import adopt_orphans
 from raylite._client import job_inheritance
 from raylite._client.runtime import require_runtime
-from raylite._core.node.syscalls import adopt_orphans
 from raylite._protocol import requests
 from raylite._protocol.jobs import ID_VARIABLE, OUTPUT_HEADING, log_name
 from raylite._protocol.specs import JobStatus

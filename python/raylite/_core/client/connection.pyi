@@ -8,7 +8,7 @@ from typing_extensions import disjoint_base
 from raylite._core.wire.channel import Board, Channel
 
 @type_check_only
-class Host(Protocol):
+class RuntimeCallbacks(Protocol):
     """The cold paths of a client. Each `ref` is an `ObjectRef`, which is built on this module."""
 
     @property
@@ -39,7 +39,7 @@ class Connection:
         socket_fd: int,
         service_fd: int,
         has_spare_cpu: bool,
-        host: Host,
+        runtime: RuntimeCallbacks,
     ) -> None: ...
     @property
     def closed(self) -> bool: ...
@@ -49,4 +49,4 @@ class Connection:
     def wake_service(self) -> None: ...
     def rest(self, listen: bool, timeout_ms: int) -> None: ...
     @property
-    def host(self) -> Host: ...
+    def runtime(self) -> RuntimeCallbacks: ...

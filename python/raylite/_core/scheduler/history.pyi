@@ -1,7 +1,7 @@
 from collections import OrderedDict, deque
 from typing import TypeAlias, final
 
-from raylite._core.scheduler.records import Actor, Tally, Task
+from raylite._core.scheduler.records import Actor, Task, TaskCounts
 
 _Label: TypeAlias = tuple[str, int, str]
 _Row: TypeAlias = tuple[
@@ -23,7 +23,7 @@ class History:
     @property
     def failures(self) -> OrderedDict[int, tuple[_Row, bytes]]: ...
     @property
-    def tallies(self) -> dict[tuple[str, int], Tally]: ...
+    def counts_by_name(self) -> dict[tuple[str, int], TaskCounts]: ...
     @property
     def dead_actors(self) -> deque[tuple[_ActorRow, bytes]]: ...
     def reserve(self, capacity: int) -> None: ...

@@ -133,7 +133,7 @@ class DetachedActors:
             None,
         )
         record = scheduler.objects.obtain(actor_id)
-        scheduler.objects.take(holder, record)
+        scheduler.objects.add_reference(holder, record)
         actor = scheduler.actors.declare(creator, record, definition, row["name"], row["interface"])
         self._rows[actor_id], self._actors[actor_id] = row, (actor, holder)
         if actor.state == ActorState.DEAD:
@@ -162,7 +162,7 @@ class DetachedActors:
             )
             return
         del self._rows[actor_id]
-        self._scheduler.objects.give_up_all(self._actors.pop(actor_id)[1])
+        self._scheduler.objects.remove_all_references(self._actors.pop(actor_id)[1])
         self._names.release(actor_id)
         journal.delete("actors", actor_id)
         journal.delete("actor_states", actor_id)

@@ -79,7 +79,7 @@ class HandOver:
 
     def _describe_stake(self) -> str:
         agent, objects = self._agent, self._agent.cluster.scheduler.objects
-        held = {object_id for member in agent.bus.living() for object_id in member.held_ids()}
+        held = {object_id for member in agent.bus.living() for object_id in member.referenced_ids()}
         records = [each for each in map(objects.lookup, held) if each and _is_users(each)]
         calls = {
             task.definition.name
@@ -97,7 +97,7 @@ class HandOver:
 
 
 def _is_users(record: Record) -> bool:
-    return not (record.is_foreign or record.attachment or record.maker is CODE)
+    return not (record.is_foreign or record.attachment or record.producer_label is CODE)
 
 
 def _size(record: Record) -> int:

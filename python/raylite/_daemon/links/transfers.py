@@ -244,12 +244,12 @@ class Transfers:
             done(None)
             return
         blob, holder = record.blob, Process(0)
-        objects.take(holder, record)
+        objects.add_reference(holder, record)
         store.pin(blob)
 
         def finish(result: _T | None, _: Exception | None) -> None:
             store.unpin(blob)
-            objects.give_up(holder, record)
+            objects.remove_reference(holder, record)
             done(result)
 
         def restored(error: Exception | None) -> None:

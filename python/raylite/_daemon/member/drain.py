@@ -153,7 +153,10 @@ class Drain:
         }
         self._leaves_objects = bool(owned)
         copies = [record.binary() for record in records if record.is_kept and record.blob]
-        kept = [(job.settings, job.keeper.held_ids()) for job in self._jobs.running.values()]
+        kept = [
+            (job.settings, job.reference_holder.referenced_ids())
+            for job in self._jobs.running.values()
+        ]
         return messages.TakeOver(owned, copies, [each for each in kept if each[1]])
 
     def _taken_over(self, successor: Member, failure: str | None) -> None:
@@ -180,11 +183,11 @@ class Drain:
     ) -> None:
         objects, holder = self._scheduler.objects, Process(0)
         for object_id in {*owned, *copies, *(each for nested in owned.values() for each in nested)}:
-            objects.take(holder, objects.obtain(object_id))
+            objects.add_reference(holder, objects.obtain(object_id))
         for settings, object_ids in kept:
             job = self._jobs.get(settings)
             for object_id in object_ids if job.driver is not None else ():
-                objects.take(job.keeper, objects.obtain(object_id))
+                objects.add_reference(job.reference_holder, objects.obtain(object_id))
         records = [objects.obtain(object_id) for object_id in (*owned, *copies)]
         failures: list[bytes] = []
 
@@ -193,7 +196,7 @@ class Drain:
                 for object_id, nested in owned.items():
                     inner = [objects.obtain(each) for each in nested]
                     self._cluster.inherit(leaver, objects.obtain(object_id), inner)
-            objects.give_up_all(holder)
+            objects.remove_all_references(holder)
             failure = decode_plain(failures[0])[1]["message"] if failures else None
             self._bus.send(leaver, messages.TakenOver(failure))
 

@@ -41,7 +41,7 @@ def waits_for(task: Task) -> list[Task]:
         if record.task is not None:
             return [record.task]
     if task.state == TaskState.WAITING:
-        first = None if task.line is None else task.line.first()
+        first = None if task.task_list is None else task.task_list.first()
         return [] if first is None or first is task else [first]
     if task.worker is not None:
         return running_tasks(task.worker)
@@ -88,8 +88,8 @@ def describe_wait(cluster: Cluster, task: Task) -> str:
             return f"{name} waits for the actor {actor} to start."
         busy_with = blocker if blockers else "other calls"
         return f"{name} waits for the actor {actor}, which is busy with {busy_with}."
-    if task.line is not None and isinstance(task.line.owner, Queue):
-        return f"{name} {Shortage(cluster, task.line.owner.scheduling_class).describe()}"
+    if task.task_list is not None and isinstance(task.task_list.owner, Queue):
+        return f"{name} {Shortage(cluster, task.task_list.owner.scheduling_class).describe()}"
     return f"{name} is queued behind {blocker if blockers else 'other tasks'}."
 
 

@@ -240,7 +240,7 @@ class Stalls:
         for task in tasks:
             is_actor = task.definition.kind == Kind.CONSTRUCTOR
             kind = "ActorUnschedulableError" if is_actor else "TaskUnschedulableError"
-            self._scheduler.give_up(task, kind, f"stall_timeout has passed. {text}")
+            self._scheduler.fail_waiting(task, kind, f"stall_timeout has passed. {text}")
 
 
 def _waiting_calls(worker: Worker) -> list[Task]:

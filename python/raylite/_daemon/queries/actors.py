@@ -42,7 +42,9 @@ def _living(cluster: Cluster, history: EventHistory, actor: Actor, detail: bool)
     else:
         state = "PENDING_CREATION"
     row = _row(actor_row(actor), state)
-    row["pending_calls"] = actor.ready.count + sum(lane.count for lane in actor.lanes.values())
+    row["pending_calls"] = actor.ready.count + sum(
+        lane.count for lane in actor.caller_queues.values()
+    )
     current = None if state == "ALIVE" else constructor
     if worker is not None:
         place = history.process_row(worker)

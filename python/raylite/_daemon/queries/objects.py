@@ -24,7 +24,7 @@ def add_up(scheduler: Scheduler) -> walks.Steps:
     for page in walks.record_pages(scheduler):
         for record in page:
             if is_users(record) and location_of(record) != "elsewhere":
-                total = totals.setdefault((maker_of(record), status_of(record)), [0, 0])
+                total = totals.setdefault((producer_of(record), status_of(record)), [0, 0])
                 total[0] += 1
                 total[1] += size_of(record)
         yield
@@ -33,8 +33,8 @@ def add_up(scheduler: Scheduler) -> walks.Steps:
 
 def is_users(record: Record) -> bool:
     """Definitions, actors and pickled code are records too."""
-    maker = record.maker
-    is_internal = maker is not None and (maker is CODE or maker[1] == Kind.CONSTRUCTOR)
+    producer = record.producer_label
+    is_internal = producer is not None and (producer is CODE or producer[1] == Kind.CONSTRUCTOR)
     return not (is_internal or record.attachment is not None or record.data == b"")
 
 
@@ -52,16 +52,16 @@ def location_of(record: Record) -> str:
     return "elsewhere" if record.is_ready or record.is_foreign else "pending"
 
 
-def maker_of(record: Record) -> str:
-    if record.maker is not None:
-        return walks.task_name(record.maker)
+def producer_of(record: Record) -> str:
+    if record.producer_label is not None:
+        return walks.task_name(record.producer_label)
     return "(another node)" if record.is_foreign else "put"
 
 
 def status_of(record: Record) -> str:
     if record.task is not None and not record.is_ready:
         return state_of(record.task) or "SUBMITTED_TO_WORKER"
-    return "NIL" if record.maker is None else "FAILED" if record.is_error else "FINISHED"
+    return "NIL" if record.producer_label is None else "FAILED" if record.is_error else "FINISHED"
 
 
 def largest(cluster: Cluster, jobs: Jobs, fields: tuple[Any, ...]) -> walks.Steps:
@@ -94,7 +94,7 @@ def _row(node: NodeFacts, record: Record) -> Row:
         "node_id": node["node_id"],
         "ip": node["ip"],
         "location": location_of(record),
-        "made_by": maker_of(record),
+        "made_by": producer_of(record),
     }
 
 
@@ -102,7 +102,9 @@ class _Holders:
     def __init__(self, cluster: Cluster, jobs: Jobs) -> None:
         self._objects = cluster.scheduler.objects
         drivers, workers = jobs.drivers, cluster.scheduler.local.workers
-        self._keepers = {job.keeper: key for key, job in jobs.running.items() if job.driver}
+        self._keepers = {
+            job.reference_holder: key for key, job in jobs.running.items() if job.driver
+        }
         members = [each for each in cluster.bus.members.values() if each.is_alive]
         self._processes: list[Process] = [*drivers, *workers, *members, *self._keepers]
         self._viewers: dict[bytes, list[Process]] = {}

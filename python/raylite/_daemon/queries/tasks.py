@@ -33,13 +33,13 @@ def count_states(scheduler: Scheduler) -> list[tuple[str, str, dict[str, int]]]:
     """The cost does not grow with the number of tasks."""
     counts = {
         key: Counter(
-            PENDING_ARGS_AVAIL=tally.count(TaskState.WAITING),
-            PENDING_NODE_ASSIGNMENT=tally.count(TaskState.QUEUED),
-            SUBMITTED_TO_WORKER=tally.count(TaskState.SENT) - tally.away_count,
-            FINISHED=tally.finished_count,
-            FAILED=tally.failed_count,
+            PENDING_ARGS_AVAIL=task_counts.count(TaskState.WAITING),
+            PENDING_NODE_ASSIGNMENT=task_counts.count(TaskState.QUEUED),
+            SUBMITTED_TO_WORKER=task_counts.count(TaskState.SENT) - task_counts.away_count,
+            FINISHED=task_counts.finished_count,
+            FAILED=task_counts.failed_count,
         )
-        for key, tally in scheduler.tasks.history.tallies.items()
+        for key, task_counts in scheduler.tasks.history.counts_by_name.items()
     }
     for worker in scheduler.local.workers:
         for task in running_tasks(worker) if worker.has_started else ():

@@ -71,11 +71,11 @@ class ActorRequests:
             reply(actor)
 
         # An actor whose last handle has just been dropped gives up its name first.
-        self._scheduler.bury_orphans()
+        self._scheduler.collect_garbage()
         return lambda reply: self._head.ask(request, partial(found, reply))
 
     def _list_names(self, _: Process) -> Later[list[ActorName]]:
-        self._scheduler.bury_orphans()
+        self._scheduler.collect_garbage()
         return partial(self._head.ask, messages.ListNames())
 
     def _count_calls(self, caller: Process, actor_id: bytes) -> int:

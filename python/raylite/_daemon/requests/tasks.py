@@ -60,7 +60,9 @@ class TaskRequests:
     def _keep_for_job(self, process: Process, object_id: bytes) -> None:
         record = self._objects.lookup(object_id)
         if record is not None and process.job is not None:
-            self._objects.take(process.job.keeper if process.job.driver else process, record)
+            self._objects.add_reference(
+                process.job.reference_holder if process.job.driver else process, record
+            )
 
     def _explain(self, _: Process, object_id: bytes) -> Later[str]:
         follow = self._traces.follow

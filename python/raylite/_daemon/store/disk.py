@@ -13,8 +13,8 @@ from typing import Any
 
 from raylite._base.calls import call
 from raylite._base.sessions import refuse_taken_path
+from raylite._base.syscalls import punch_hole
 from raylite._core.node.loop import Loop
-from raylite._core.node.syscalls import punch_hole
 from raylite._core.store.store import Blob
 from raylite._daemon.threads import Done, Threads
 

@@ -57,7 +57,7 @@ class StoreErrors:
         names |= {worker: describe_worker(worker) for worker in scheduler.local.workers}
         held: dict[str, set[Record | None]] = {}
         for process, name in names.items():
-            ids = process.held_ids() + (process.peer.pinned_ids() if process.peer else [])
+            ids = process.referenced_ids() + (process.peer.pinned_ids() if process.peer else [])
             held[f"{name} (pid {process.pid})"] = set(map(scheduler.objects.lookup, ids))
         for record in scheduler.objects.all_records():
             if (task := record.task) is not None:

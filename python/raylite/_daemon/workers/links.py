@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 from raylite._base.calls import call
+from raylite._base.syscalls import memfd_create
 from raylite._base.version import __version__
 from raylite._core.node.loop import Loop
 from raylite._core.node.outbox import Peer
 from raylite._core.node.server import Server
-from raylite._core.node.syscalls import memfd_create
 from raylite._core.scheduler.records import Process
 from raylite._core.wire.channel import CHANNEL_BYTES, PROTOCOL_VERSION, Channel
 from raylite._core.wire.cursor import MalformedError

@@ -16,7 +16,7 @@ from raylite._core.node.loop import Loop, Timer
 from raylite._core.node.outbox import Outbox
 from raylite._core.scheduler.records import Job, Member, Task, Worker
 from raylite._core.scheduler.scheduler import Scheduler
-from raylite._core.wire import trail
+from raylite._core.wire import event_log
 from raylite._daemon.exit_watch import ExitWatch
 from raylite._daemon.lifetime import Lifetime
 from raylite._daemon.observe.reports import Reports
@@ -140,7 +140,7 @@ class WorkerProcess:
         return fds
 
     def forked(self, pid: int) -> None:
-        trail.note(trail.STARTED, pid, "")
+        event_log.note(event_log.STARTED, pid, "")
         self.child_pid = pid
         self.worker.pid = self.worker.pid or pid
         self._pool.forked(self)
@@ -190,7 +190,7 @@ class WorkerProcess:
 
     def exited(self, code: int | None) -> None:
         assert self.link is not None
-        trail.note(trail.EXITED, self.worker.pid, f"code {code}")
+        event_log.note(event_log.EXITED, self.worker.pid, f"code {code}")
         self.link.close()  # Its last results count.
         for stream in self.streams:
             stream.close()
@@ -228,7 +228,7 @@ class WorkerProcess:
         for task in tasks:
             name = task.definition.name
             whose = "its runtime_env" if task.actor else f"The runtime_env of {name}()"
-            scheduler.give_up(task, "RuntimeEnvSetupError", f"{whose} {failure}")
+            scheduler.fail_waiting(task, "RuntimeEnvSetupError", f"{whose} {failure}")
 
     def _why_ended(self, code: int | None) -> str | None:
         """If the daemon itself has ended the worker, say why."""

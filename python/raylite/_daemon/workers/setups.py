@@ -18,8 +18,8 @@ from raylite._base.exits import describe_exit, kill_group
 from raylite._base.limits import describe_failure
 from raylite._base.logfile import log_tail
 from raylite._base.sessions import Session
+from raylite._base.syscalls import memfd_create
 from raylite._core.node.loop import Loop
-from raylite._core.node.syscalls import memfd_create
 from raylite._core.scheduler.records import Job
 from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.observe.reports import Reports

@@ -175,7 +175,7 @@ def queues(memory: Memory, limit: int | None) -> None:
         )
         _show_tasks(memory, queue.tasks, limit)
     for actor, _ in memory.scheduler.actors.living:
-        lanes = [actor.ready, *(lane for _, lane in actor.lanes or ())]
+        lanes = [actor.ready, *(lane for _, lane in actor.caller_queues or ())]
         count = sum(lane.count for lane in lanes)
         print(f"  Actor {actor.class_name} {actor.record.id} {actor.state}: {count} queued")
         for lane in lanes:
@@ -230,11 +230,11 @@ def objects(memory: Memory, limit: int | None) -> None:
 
 def events(memory: Memory, limit: int | None) -> None:
     """Print the last frames, messages, starts and exits, with their times before the newest."""
-    trail = memory.at("rl_trail", int(memory.roots["trail"]))
+    event_log = memory.at("rl_event_log", int(memory.roots["event_log"]))
     kinds = gdb.lookup_global_symbol("rl_event_kinds").value()
-    count, size = int(trail["count"]), trail["events"].type.range()[1] + 1
+    count, size = int(event_log["count"]), event_log["events"].type.range()[1] + 1
     first = max(count - min(size, size if limit is None else limit), 0)
-    found = [trail["events"][index % size] for index in range(first, count)]
+    found = [event_log["events"][index % size] for index in range(first, count)]
     print(f"Events: {count}, the newest last")
     for event in found:
         number = int(event["kind"])

@@ -6,7 +6,7 @@ from raylite._core.wire.mapping cimport Mapping
 
 @cython.final
 @cython.no_gc
-cdef class Spares:
+cdef class MappingCache:
     cdef dict mappings  # by (offset in the arena, size), oldest first
     cdef uint64_t total_bytes
     cdef uint64_t budget_bytes
@@ -21,8 +21,8 @@ cdef class Spares:
 
 @cython.final
 @cython.no_gc
-cdef class Loan:
-    cdef Spares spares
+cdef class MappingLease:
+    cdef MappingCache cache
     cdef tuple key
     cdef Mapping mapping
     cdef uint64_t since_ns

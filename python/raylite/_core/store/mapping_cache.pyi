@@ -5,9 +5,9 @@ from typing_extensions import Self
 from raylite._core.wire.mapping import Mapping
 
 @final
-class Spares:
+class MappingCache:
     def __new__(cls, budget_bytes: int) -> Self: ...
 
 @final
-class Loan:
-    def __new__(cls, spares: Spares, key: tuple[int, int], mapping: Mapping) -> Self: ...
+class MappingLease:
+    def __new__(cls, cache: MappingCache, key: tuple[int, int], mapping: Mapping) -> Self: ...

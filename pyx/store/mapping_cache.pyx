@@ -30,7 +30,7 @@ cdef bint is_writable_memory_limited() except -1:
 
 @cython.final
 @cython.no_gc
-cdef class Spares:
+cdef class MappingCache:
     def __cinit__(self, uint64_t budget_bytes):
         self.mappings = {}
         self.budget_bytes = budget_bytes
@@ -74,15 +74,15 @@ cdef class Spares:
 
 @cython.final
 @cython.no_gc
-cdef class Loan:
-    """One read's use of a private mapping, which is offered to the Spares when the use ends."""
+cdef class MappingLease:
+    """One read's use of a private mapping, which is offered to the MappingCache when the use ends."""
 
-    def __cinit__(self, Spares spares not None, tuple key not None, Mapping mapping not None):
-        self.spares = spares
+    def __cinit__(self, MappingCache cache not None, tuple key not None, Mapping mapping not None):
+        self.cache = cache
         self.key = key
         self.mapping = mapping
         self.since_ns = rl_now_ns()
 
     def __dealloc__(self):
         if self.mapping is not None:
-            self.spares.keep(self.key, self.mapping, rl_now_ns() - self.since_ns)
+            self.cache.keep(self.key, self.mapping, rl_now_ns() - self.since_ns)

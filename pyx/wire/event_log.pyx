@@ -1,4 +1,4 @@
-"""This process's ring of last events (include/raylite/trail.h). Only the daemon's loop writes."""
+"""This process's ring of last events (include/raylite/event_log.h). Only the daemon's loop writes."""
 
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint32_t
@@ -10,11 +10,11 @@ EXITED = RL_EXITED
 
 
 cpdef int note(uint32_t kind, uint32_t who, str text) except -1:
-    trail.now_ns = rl_now_ns()
-    rl_note(&trail, kind, who)
+    event_log.now_ns = rl_now_ns()
+    rl_note(&event_log, kind, who)
     return describe_last(text)
 
 
 cdef int describe_last(str text) except -1:
-    rl_describe_last(&trail, PyUnicode_AsUTF8AndSize(text, NULL))
+    rl_describe_last(&event_log, PyUnicode_AsUTF8AndSize(text, NULL))
     return 0

@@ -14,8 +14,6 @@ from posix.fcntl cimport O_RDONLY
 from posix.signal cimport sigaddset, sigemptyset, sigset_t
 from posix.types cimport mode_t, off_t, pid_t
 
-from raylite._core.wire.polling cimport POLLIN, poll, pollfd
-
 from os import fsencode, strerror
 from time import monotonic
 
@@ -26,6 +24,17 @@ cdef extern from "<fcntl.h>" nogil:
 
     int fallocate(int fd, int mode, off_t offset, off_t size)
 
+
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLIN, POLLRDHUP
+
+    struct pollfd:
+        int fd
+        short events
+        short revents
+
+    int poll(pollfd* fds, unsigned long count, int timeout_ms)
 
 cdef extern from "<sys/prctl.h>" nogil:
     enum:
