@@ -322,7 +322,7 @@ cdef class Scheduler:
             for task in queue.tasks.tasks():
                 kind = "WorkerCrashedError" if task.actor is None else "ActorDiedError"
                 message = f"No worker could be started for {task.definition.name}().\n{report}"
-                self.give_up(task, kind, message)
+                self.fail_waiting(task, kind, message)
 
     def _task_died(self, Task task, str report, bint lacked_memory):
         cdef Queue queue = task.worker.lease
@@ -415,7 +415,7 @@ cdef class Scheduler:
         while self.local.refused:
             queue = self.local.refused.pop()
             for task in (<Queue>queue).tasks.tasks():
-                self.give_up(task, *(<Queue>queue).scheduling_class.refusal)
+                self.fail_waiting(task, *(<Queue>queue).scheduling_class.refusal)
         self.actors.send_calls()
         return len(objects.pending_free) > 0 or len(objects.unblocked) > 0
 
