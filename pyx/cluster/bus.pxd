@@ -10,14 +10,17 @@ from raylite._core.wire.messages cimport Dispatcher, Message
 cdef class MessageBus:
     cdef object agent  # raylite._daemon.member.agent.Agent: this node's dealings with the head
     cdef object messages  # the module raylite._protocol.messages, which lies above the core
-    cdef public object transport  # sends (key, batch) to another node; None in a local session
+    # transport(key, batch) sends a batch to another node. It is None in a local session.
+    cdef public object transport
     cdef readonly Member me
-    cdef readonly dict members  # by key, the dead ones too
+    cdef readonly dict members  # Member by key, including this node and dead nodes
     cdef readonly Dispatcher dispatcher
-    cdef list listed  # members with something in their outbox
-    cdef uint64_t reference_count
-    cdef dict confirming  # as a set: members with holds to confirm
-    cdef object barrier  # (hold_count then, member or None, message or callback), in order
+    cdef list listed  # the Members whose outbox has messages for the next flush
+    cdef uint64_t last_sequence  # the sequence number of the last AddReference that was sent
+    cdef dict confirming  # ordered set of the Members that have an AddReference to confirm
+    # The release barrier: a deque of (sequence number, Member, message) and (sequence number, None,
+    # callback). An entry waits until every AddReference up to its number has been confirmed.
+    cdef object barrier
 
     cpdef Member member(self, uint32_t key)
     cdef Member owner_of(self, const rl_id* id)

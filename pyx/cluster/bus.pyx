@@ -1,18 +1,19 @@
-"""Messages between nodes: tuples of plain values, in order, batched once a turn.
+"""The message bus: carries messages between nodes, in order, and batched once a turn.
 
-One rule keeps reference counts right across nodes. A node only learns of an id through
-something that holds it, and registers its own hold at the id's home. Every message that may let
-go of that something (a release, a task's results) waits at the *gate* until all the holds that
-this node sent before it have been confirmed.
+One rule keeps reference counts right across nodes. A node learns of an id only through something
+that has a reference to the object, such as a task or an enclosing value, and then registers its own
+reference with the owner node. A message that may release that task or value (a RemoveReference, a
+task's results) waits at the *release barrier* until every AddReference that this node sent before
+the message has been confirmed.
 """
 
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.scheduler.records cimport Member
+from raylite._core.wire.event_log cimport RL_MESSAGE, note
 from raylite._core.wire.layout cimport rl_id
 from raylite._core.wire.messages cimport Dispatcher, Message
-from raylite._core.wire.event_log cimport RL_MESSAGE, note
 
 from collections import deque
 
@@ -36,7 +37,7 @@ cdef class MessageBus:
         self.dispatcher.on(kind, handler)
 
     def check(self, batch):
-        """Raises MalformedError unless this is a list of messages that this node can handle."""
+        """Raises MalformedError unless `batch` is a list of messages that this node can handle."""
         if type(batch) is not list:
             raise MalformedError("Malformed batch: it is not a list.")
         for wire in <list>batch:
@@ -56,14 +57,19 @@ cdef class MessageBus:
         return [member for member in self.members.values() if member.is_alive and member.facts]
 
     def after_barrier(self, callback):
-        self.barrier.append((self.reference_count, None, callback))
+        """Calls `callback` once every AddReference sent so far has been confirmed."""
+        self.barrier.append((self.last_sequence, None, callback))
         self._open_barrier()
 
     def is_quiet(self):
         return not (self.barrier or self.confirming or self.listed)
 
     cpdef Member member(self, uint32_t key):
-        """A node may be heard of before the head has announced it, or may never have existed."""
+        """The Member with this key, which is made if the key is new.
+
+        A key may be seen before the head has announced its node, or may name a node that never
+        existed, so the head is asked about each new key.
+        """
         cdef Member member = self.members.get(key)
         if member is None:
             member = self.members[key] = Member(key)
@@ -71,6 +77,7 @@ cdef class MessageBus:
         return member
 
     cdef Member owner_of(self, const rl_id* id):
+        """The id's owner node: the node that made the id, or its successor after a drain."""
         cdef Member owner = self.member(id.node)
         while owner.successor is not None:
             owner = owner.successor
@@ -84,16 +91,17 @@ cdef class MessageBus:
         return 0
 
     cdef int send_add_reference(self, Member owner, bytes object_id) except -1:
-        self.reference_count += 1
-        owner.unconfirmed.append(self.reference_count)
+        self.last_sequence += 1
+        owner.unconfirmed.append(self.last_sequence)
         self.confirming[owner] = None
         return self.send(owner, self.messages.AddReference(object_id))
 
     cpdef int send_after_barrier(self, Member member, Message message) except -1:
-        # Holds for the same node are ahead of the message anyway.
+        # An unconfirmed AddReference to the receiver itself need not be waited for, since messages
+        # to one node arrive in order.
         if not self.barrier and len(self.confirming) == (member in self.confirming):
             return self.send(member, message)
-        self.barrier.append((self.reference_count, member, message))
+        self.barrier.append((self.last_sequence, member, message))
         return 0
 
     def _reference_added(self, Member owner):
@@ -103,17 +111,21 @@ cdef class MessageBus:
         self._open_barrier()
 
     cdef int fence(self, Member member) except -1:
-        """The member is dead. Holds that went to its successor since take its holds' place."""
+        """Drops the messages for a dead node, and stops waiting for its confirmations.
+
+        The caller has just registered this node's references again with the dead node's successor,
+        if there is one. Every entry at the barrier must wait for those too, and so is renumbered.
+        """
         member.outbox = []
         member.unconfirmed.clear()
         self.confirming.pop(member, None)
-        self.barrier = deque([(self.reference_count, to, item) for _, to, item in self.barrier])
+        self.barrier = deque([(self.last_sequence, to, item) for _, to, item in self.barrier])
         return self._open_barrier()
 
     cdef int _open_barrier(self) except -1:
         cdef uint64_t oldest
         while self.barrier:
-            oldest = self.reference_count + 1
+            oldest = self.last_sequence + 1
             for owner in self.confirming:
                 oldest = min(oldest, <uint64_t>(<Member>owner).unconfirmed[0])
             if self.barrier[0][0] >= oldest:
@@ -126,7 +138,7 @@ cdef class MessageBus:
         return 0
 
     cpdef bint flush(self) except -1:
-        """Sends what has been posted. Returns whether some of it was for this node."""
+        """Sends every outbox. Returns whether this node had sent messages to itself."""
         cdef bint was_for_me = False
         cdef Member member
         if not self.listed:

@@ -1,11 +1,11 @@
 cimport cython
 
-from raylite._core.cluster.pulls cimport PullManager
-from raylite._core.cluster.exports cimport Exports
-from raylite._core.cluster.remote_tasks cimport RemoteTasks
-from raylite._core.cluster.references cimport References
-from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.exports cimport Exports
+from raylite._core.cluster.lineage cimport Lineages
+from raylite._core.cluster.pulls cimport PullManager
+from raylite._core.cluster.references cimport References
+from raylite._core.cluster.remote_tasks cimport RemoteTasks
 from raylite._core.cluster.routing cimport Router
 from raylite._core.cluster.supervision cimport Supervision
 from raylite._core.scheduler.neighbours cimport Neighbours

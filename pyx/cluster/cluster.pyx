@@ -1,24 +1,24 @@
 """One node's scheduler, joined to the parts that deal with other nodes.
 
-A local session has all this too, with itself as its only member and its own head. Like the
-scheduler, it takes events and has effects only through what it is given.
+A local session has a Cluster too, whose only member is also the head. Like the scheduler, a Cluster
+takes events, and has effects only through the collaborators that are passed in.
 """
 
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.cluster.pulls cimport PullManager
-from raylite._core.cluster.exports cimport Exports
-from raylite._core.cluster.remote_tasks cimport RemoteTasks
-from raylite._core.cluster.references cimport References
-from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.exports cimport Exports
+from raylite._core.cluster.lineage cimport Lineages
+from raylite._core.cluster.pulls cimport PullManager
+from raylite._core.cluster.references cimport References
+from raylite._core.cluster.remote_tasks cimport RemoteTasks
 from raylite._core.cluster.routing cimport Router
 from raylite._core.cluster.supervision cimport Supervision
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport add_reference_to_each
-from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, SchedulingClass
+from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, SchedulingClass, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport RL_HEAD_KEY
 
@@ -45,7 +45,7 @@ cdef class Cluster(Neighbours):
         bus.me.sites[None] = scheduler.local.resources
 
     cpdef bint settle(self, double now) except -1:
-        """Acts on the events so far, and sends the messages. Returns whether more is left."""
+        """Acts on the events so far, and sends the messages. Returns whether work remains."""
         cdef bint has_more
         self.pull_manager.serve_demands()
         has_more = self.scheduler.settle(now)
@@ -58,7 +58,7 @@ cdef class Cluster(Neighbours):
         return self.scheduler.tick(now)
 
     def sites_changed(self):
-        """Nodes or bundles have come or gone."""
+        """Notes that nodes or bundles have come or gone, which may change where tasks can run."""
         self.scheduler.local.version += 1
         self.scheduler.local.has_neighbours = len(self.bus.members) > 1
         self.room_changed()
@@ -67,7 +67,7 @@ cdef class Cluster(Neighbours):
         self.scheduler.local.needs_pass = True
 
     def take_traffic(self):
-        """Whether guests have come or gone since the last call."""
+        """Whether remote tasks have come or gone since the last call."""
         had_traffic, self.remote_tasks.has_traffic = self.remote_tasks.has_traffic, False
         return had_traffic
 
@@ -82,11 +82,15 @@ cdef class Cluster(Neighbours):
         return count
 
     def fetch(self, Record record not None, callback):
-        """Calls back when a held object is ready and here, or with the error that prevents it."""
+        """Pulls a referenced object. Calls back with None once its value is here, or an error."""
         self.pull_manager.pull(record, callback)
 
     def member_died(self, Member member not None, str reason, Member successor):
-        """Fences a node. Its holds stay until forget(), since others may yet rely on them."""
+        """Fences a dead node.
+
+        The dead node's references stay until forget(), since it may have passed a ref to a node
+        that has yet to register its own reference.
+        """
         cdef Record record
         cdef list ownerless = [
             record
@@ -110,11 +114,14 @@ cdef class Cluster(Neighbours):
         self.bus.fence(member)
 
     def forget(self, Member member not None):
-        """Every living node has fenced it, and has had its own holds confirmed."""
+        """Releases a dead node's references, and ends the actors that die with that node.
+
+        By now every living node has fenced the dead one, and has had its own references confirmed.
+        """
         self.scheduler.process_gone(member, f"the {member}, on which its creator ran, died")
 
     def inherit(self, Member old_owner not None, Record record not None, list nested):
-        """Becomes the home of a draining node's object, whose value is here by now."""
+        """Makes this node the owner node of a draining node's object, whose value is here."""
         if record.is_foreign:
             record.is_foreign = record.is_registered = record.is_kept = False
             self.scheduler.objects.add_reference(old_owner, record)
@@ -153,7 +160,7 @@ cdef class Cluster(Neighbours):
         return self.router.export(queue, only_to_preferred)
 
     def cancel(self, Record record not None, bint force, bint recursive, str reason):
-        """Cancels the task that is to produce an object, wherever its home is."""
+        """Cancels the task that is to produce an object, on whichever node owns the object."""
         if record.is_foreign:
             message = self.bus.messages.CancelTask(record.binary(), force, recursive, reason)
             self.bus.send(self.bus.owner_of(&record.id), message)
@@ -197,6 +204,9 @@ cdef class Cluster(Neighbours):
         return self.supervision.hand_over(constructor)
 
     def owner_of(self, Record record not None):
-        """The node that knows what an object waits for."""
+        """The node that knows what an object waits for: its owner node.
+
+        For a detached actor's id, the result is this node.
+        """
         is_elsewhere = record.is_foreign and record.id.node != RL_HEAD_KEY
         return self.bus.owner_of(&record.id) if is_elsewhere else self.bus.me

@@ -1,9 +1,9 @@
 cimport cython
 
+from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.pulls cimport PullManager
 from raylite._core.cluster.references cimport References
-from raylite._core.cluster.lineage cimport Lineages
-from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.records cimport Actor, Member, Record, Route, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
@@ -27,5 +27,5 @@ cdef class Exports:
 
 
 cdef inline size_t load(Route route) noexcept:
-    """How many of its tasks take up the lease."""
+    """How many of the route's tasks take up a place in its lease."""
     return route.sent.count - route.delayed_count

@@ -1,16 +1,16 @@
-"""A home's side of a task that runs on another node. guests.pyx is the other side.
+"""The owner node's side of a task that runs on another node. remote_tasks.pyx is the other side.
 
-The task stays open here, holding all that it needs, until its host answers with results, gives
-it back, or dies. Only the answer of the node that it was last sent to is accepted.
+The task stays open here, with its references, until its executing node answers with results, gives
+the task back, or dies. Only an answer from the node that the task was last sent to is accepted.
 """
 
 cimport cython
 
+from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.pulls cimport PullManager
 from raylite._core.cluster.references cimport References
-from raylite._core.cluster.lineage cimport Lineages
-from raylite._core.cluster.bus cimport MessageBus
-from raylite._core.scheduler.objects cimport error_value, add_reference_to_each, is_here
+from raylite._core.scheduler.objects cimport add_reference_to_each, error_value, is_here
 from raylite._core.scheduler.records cimport (
     ALIVE, CONSTRUCTOR, DEAD, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process,
     Queue, Record, Route, Task,
@@ -22,8 +22,10 @@ from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.messages cimport Message
 
 cdef enum:
-    INLINE_ARGUMENT_BYTES = 16384  # larger ones are pulled, and so cross once for many tasks
-    CALLS_AWAY = 1024  # for each actor, beyond those that it can run at once
+    # A larger dependency is left for the executing node to pull, so that it crosses the network
+    # once for many tasks.
+    INLINE_ARGUMENT_BYTES = 16384
+    CALLS_AWAY = 1024  # how many calls of one actor may be away, beyond those it can run at once
 
 cdef str DIED = "NodeDiedError"
 
@@ -31,7 +33,8 @@ cdef str DIED = "NodeDiedError"
 @cython.final
 cdef class Exports:
     def __cinit__(
-        self, MessageBus bus, Scheduler scheduler, References references, PullManager pull_manager, Lineages lineages
+        self, MessageBus bus, Scheduler scheduler, References references, PullManager pull_manager,
+        Lineages lineages
     ):
         self.bus = bus
         self.scheduler = scheduler
@@ -65,8 +68,9 @@ cdef class Exports:
 
     cdef int send_calls(self, Actor actor) except -1:
         cdef Task task = actor.ready.first()
-        cdef bint awaits_old_host = actor.away_incarnation != actor.restart_count
-        if actor.executing_node is None or (actor.away.count and awaits_old_host):
+        cdef bint has_restarted = actor.away_incarnation != actor.restart_count
+        # Calls to a new incarnation wait until it is known what became of those sent to the old.
+        if actor.executing_node is None or (actor.away.count and has_restarted):
             return 0
         actor.away_incarnation = actor.restart_count
         actor_id = id_to_bytes(&actor.record.id)
@@ -93,7 +97,8 @@ cdef class Exports:
         dependencies = None
         if task.dependencies is not None:
             dependencies = [
-                self.references.describe(record, INLINE_ARGUMENT_BYTES) for record in task.dependencies
+                self.references.describe(record, INLINE_ARGUMENT_BYTES)
+                for record in task.dependencies
             ]
         self.scheduler.tasks.move(task, SENT)
         task.executing_node = executor
@@ -154,8 +159,9 @@ cdef class Exports:
         cdef Task task = self._task_at(executor, task_id)
         cdef Record record = self.scheduler.tasks.streams.item(task, index)
         if record.locations and value[0] is None and value[2] == record.size:
-            # A retry's copy is kept too. This attempt will not come back to the item if the
-            # others are lost, and it may never end.
+            # A retry has yielded an item that has copies already. The new copy is kept too: if the
+            # others are lost, this attempt will not yield the item again, and no rebuild can start
+            # before the attempt ends, which may be never.
             nested = [self.scheduler.objects.obtain(each) for each in value[3] or ()]
             add_reference_to_each(nested)
             record.nested = nested + (record.nested or [])
@@ -173,7 +179,11 @@ cdef class Exports:
         self._leave_lease(task)
 
     cdef int _leave_lease(self, Task task) except -1:
-        """Another task takes its place. If none waits, other queues need not wait for a view."""
+        """Frees the task's place in its route's lease, for the next task of the queue.
+
+        If the queue is empty, the resources are credited to this node's view of the executing node,
+        so that other queues can use them before the next view arrives.
+        """
         cdef Route route = task.task_list.owner
         self.scheduler.local.needs_pass = True
         if route.queue.tasks.count == 0 and load(route) - (not task.is_delayed) < route.slots:
@@ -186,7 +196,10 @@ cdef class Exports:
         self.scheduler.tasks.streams.await_reader(self._task_at(executor, task_id), count, None)
 
     cdef int _accept(self, Member executor, Record record, tuple value) except -1:
-        """The host keeps a result that is stored or holds refs, until it is told to free it."""
+        """Completes a result from the executing node's description, unless it has a value already.
+
+        The executing node keeps a result that is stored or contains refs, until a FreeCopy arrives.
+        """
         cdef bint is_wanted = not (is_here(record) or record.locations)
         data, is_error, size, object_ids = value
         if is_wanted:
@@ -196,7 +209,9 @@ cdef class Exports:
             self.scheduler.objects.complete(record, data, None, nested, is_error)
         if data is None and is_wanted:
             self.pull_manager.add_location(record, executor)
-        elif (data is None or object_ids) and not (record.locations and executor in record.locations):
+        elif (data is None or object_ids) and not (
+            record.locations and executor in record.locations
+        ):
             self.bus.send_after_barrier(executor, self.bus.messages.FreeCopy(record.binary()))
         return 0
 
@@ -212,9 +227,10 @@ cdef class Exports:
             route.window = 1
             route.slots = min(route.slots, load(route) - (not task.is_delayed))
             for site in executor.sites.values():
-                (<Resources>site).set_free({})  # its next view is on the way
-        elif not actor.is_supervised and actor.state == ALIVE and actor.executing_node is executor and (
-            actor.restart_count == actor.away_incarnation
+                (<Resources>site).set_free({})  # count the node as full until its next view
+        elif (
+            not actor.is_supervised and actor.state == ALIVE and actor.executing_node is executor
+            and actor.restart_count == actor.away_incarnation
         ):
             # The supervisor will say where the actor has gone.
             self.scheduler.actors.move(actor, STARTING, actor.restart_count + 1, None)
@@ -238,12 +254,13 @@ cdef class Exports:
             self.scheduler.local.needs_pass = True
 
     def _unbegun(self, Route route):
-        """The tasks on a dead node that were only waiting there, and so use up no retry."""
+        """The route's tasks that were only waiting on its dead node, and so use up no retry."""
         cdef Task task
-        if route.member.successor is not None:  # a drained node has answered for all that it began
+        if route.member.successor is not None:  # a drained node has answered every task it began
             return set(route.sent.tasks())
         leased = [task for task in route.sent.tasks() if not task.is_delayed]
-        # A later one may have begun after all, if the answer for an earlier one was lost.
+        # The tasks beyond the first `slots` were sent ahead. One of them may have begun after all,
+        # if the answer for an earlier task was lost, so a task that allows no retries is left out.
         return {task for task in leased[max(route.slots, 1u):] if task.definition.max_retries}
 
     cdef int member_died(self, Member member) except -1:

@@ -10,8 +10,10 @@ from raylite._core.scheduler.scheduler cimport Scheduler
 cdef class Lineages:
     cdef MessageBus bus
     cdef Scheduler scheduler
-    cdef object kept  # as a set in order, oldest first
-    cdef dict held_counts  # for each record that lineages hold, so that its size counts once
+    cdef object kept  # an OrderedDict used as a set: every Lineage not yet dropped, oldest first
+    # By record: [how many references lineages have to it, its size]. The size counts once in
+    # used_bytes, however many lineages share the record.
+    cdef dict held_counts
     cdef readonly uint64_t used_bytes
     cdef uint64_t limit_bytes
 

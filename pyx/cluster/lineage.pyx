@@ -1,8 +1,8 @@
 """Lineage: how to make an object again when its last copy was on a node that died.
 
-A lineage holds the arguments that cannot be rebuilt. For those that can, it keeps only their
-lineage, so a long chain of large objects does not stay in memory. The oldest go first when the
-bytes that all this keeps pass a limit.
+A lineage has references to the arguments that cannot be rebuilt. For an argument that can, it keeps
+only that argument's lineage, so a long chain of large objects does not stay in memory. When the
+bytes that all lineages keep alive pass a limit, the oldest lineages are dropped.
 """
 
 cimport cython
@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.records cimport (
-    METHOD, Actor, Definition, Record, Stream, Task, SchedulingClass,
+    METHOD, Actor, Definition, Record, SchedulingClass, Stream, Task,
 )
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport rl_id
@@ -19,28 +19,28 @@ from raylite._core.wire.layout cimport rl_id
 from collections import OrderedDict
 
 cdef enum:
-    OVERHEAD_BYTES = 400
+    OVERHEAD_BYTES = 400  # counted for each Lineage, beyond its arguments
 
 
 @cython.final
 @cython.no_gc
 cdef class Lineage:
     cdef rl_id id
-    cdef Definition definition  # None once it has been dropped
+    cdef Definition definition  # None once the lineage has been dropped
     cdef SchedulingClass scheduling_class
     cdef rl_id actor
     cdef bytes arguments
     cdef int flags
     cdef uint32_t depth
     cdef int32_t priority
-    cdef Stream stream  # of the first attempt
+    cdef Stream stream  # for a generator, the Stream of the original task
     cdef uint64_t sequence
     cdef int64_t retries_used
     cdef bint outlives_job
-    cdef list inputs  # a held Record or an Ancestor for each dependency
+    cdef list inputs  # for each dependency, an Ancestor, or a Record that is also in `held`
     cdef list nested
-    cdef list held
-    cdef size_t user_count  # records, and the lineages of later objects
+    cdef list held  # the records to which this lineage has a reference
+    cdef size_t user_count  # how many records and Ancestors point to this lineage
 
 
 @cython.final
@@ -61,7 +61,9 @@ cdef inline uint64_t size_of(Record record):
 
 @cython.final
 cdef class Lineages:
-    def __cinit__(self, MessageBus bus not None, Scheduler scheduler not None, uint64_t limit_bytes):
+    def __cinit__(
+        self, MessageBus bus not None, Scheduler scheduler not None, uint64_t limit_bytes
+    ):
         self.bus = bus
         self.scheduler = scheduler
         self.limit_bytes = limit_bytes
@@ -69,7 +71,10 @@ cdef class Lineages:
         self.held_counts = {}
 
     cdef int remember(self, Task task, list results) except -1:
-        """For an open task, and those of its results or items that are on other nodes."""
+        """Keeps the lineage of an open task's `results`, whose values are only on other nodes.
+
+        If the task has no retries left, the results lose any lineage that they had.
+        """
         cdef Lineage lineage = None if task.stream is None else task.stream.lineage
         cdef Record record
         if task.retries_used == task.definition.max_retries:
@@ -119,7 +124,8 @@ cdef class Lineages:
     def _input(self, Lineage user, Record record):
         cdef Lineage lineage = record.lineage
         cdef Ancestor ancestor
-        # A generator cannot be run again while it is under way, and it may never end.
+        # A running generator cannot be run again, and may never end, so its items count as
+        # arguments that cannot be rebuilt.
         if lineage is None or lineage.definition is None or (
             lineage.stream is not None and lineage.stream.is_open
         ):
@@ -173,7 +179,7 @@ cdef class Lineages:
         if lineage is None or lineage.definition is None:
             return self.scheduler.objects.complete(record, self._loss(record), None, None, True)
         result = self.scheduler.objects.find(&lineage.id)
-        if result is not None and result.task is not None:  # a generator that is under way
+        if result is not None and result.task is not None:  # the item's generator is running
             if result.task.stream.lost is None:
                 result.task.stream.lost = []
             result.task.stream.lost.append(record)
@@ -200,7 +206,7 @@ cdef class Lineages:
         return self.scheduler.admit(task)
 
     def _revive(self, item):
-        """A dependency's record. A freed one comes back as lost, and is rebuilt on demand."""
+        """The record of one of Lineage.inputs. A freed one returns as lost, to be rebuilt."""
         cdef Ancestor ancestor
         cdef Record record
         if isinstance(item, Record):

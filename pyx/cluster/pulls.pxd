@@ -1,8 +1,8 @@
 cimport cython
 
-from raylite._core.cluster.references cimport References
-from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.lineage cimport Lineages
+from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.records cimport Member, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
@@ -13,12 +13,16 @@ cdef class PullManager:
     cdef Scheduler scheduler
     cdef References references
     cdef Lineages lineages
-    cdef public object transfers  # moves the bytes: raylite._daemon.store.transfers.Transfers
-    cdef readonly dict pulls  # by record: what to call when its value is here
-    cdef dict needers  # by record in `pulls`: the tasks that wait for it, or None in a rebuild
-    cdef dict copying  # as a set: the records whose bytes are on their way here
-    cdef readonly dict demands  # at a home, by record: each reader's source, or None if it waits
-    cdef dict changed  # as a set: the records whose demands need another look
+    cdef public object transfers  # moves the bytes: raylite._daemon.links.transfers.Transfers
+    cdef readonly dict pulls  # by record: the callbacks to call when the record's value is here
+    # By record in `pulls`: the tasks that wait for the value, or None once the owner node has said
+    # that no copy exists yet.
+    cdef dict needers
+    cdef dict copying  # ordered set of the records whose bytes are on their way here
+    # On the owner node, by record: a dict from each reading node to the node that it is copying
+    # from, or to None while the reader waits for a source.
+    cdef readonly dict demands
+    cdef dict changed  # ordered set of the records that serve_demands() has to look at again
 
     cdef int pull(self, Record record, object callback) except -1
     cdef bint localize(self, Task task) except -1

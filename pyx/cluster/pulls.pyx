@@ -1,15 +1,16 @@
-"""Brings stored values to the nodes that need them.
+"""The pull manager: brings stored values to the nodes that need them.
 
-A reader asks the object's home for a source. The home knows every copy, and lets each serve only
-a few readers at once, so the copies that those make serve the rest. If no copy is left, it has
-the object rebuilt. A node keeps its copy until the home frees the object.
+A node that needs a value, a *reader*, asks the object's owner node for a source. The owner node
+knows every copy, and lets each serve only a few readers at once, so that the new copies serve the
+remaining readers. If no copy is left, the owner node has the object rebuilt. A node keeps its copy
+until the owner node frees the object.
 """
 
 cimport cython
 
-from raylite._core.cluster.references cimport References
-from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.lineage cimport Lineages
+from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.objects cimport is_here
 from raylite._core.scheduler.records cimport CONSTRUCTOR, METHOD, WAITING, Member, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
@@ -22,7 +23,9 @@ cdef enum:
 
 @cython.final
 cdef class PullManager:
-    def __cinit__(self, MessageBus bus, Scheduler scheduler, References references, Lineages lineages):
+    def __cinit__(
+        self, MessageBus bus, Scheduler scheduler, References references, Lineages lineages
+    ):
         self.bus = bus
         self.scheduler = scheduler
         self.references = references
@@ -49,6 +52,7 @@ cdef class PullManager:
         return 0
 
     cdef int owner_changed(self, Record record) except -1:
+        """Asks the owner node for a source, if the record is being pulled and has no source."""
         if record in self.pulls and record not in self.copying:
             self.bus.send(self._owner(record), self.bus.messages.LocateObject(record.binary()))
         return 0
@@ -59,7 +63,8 @@ cdef class PullManager:
             for record in task.dependencies:
                 if not is_here(record):
                     self._pull_for(task, record)
-        # A worker that waited for its code would lend out its CPUs, and later tasks would start.
+        # The code is pulled first too. A worker that waited for its code would lend out its CPUs,
+        # and later tasks would start.
         record = task.definition.code
         if record is not None and not is_here(record):
             self._pull_for(task, record)
@@ -125,7 +130,7 @@ cdef class PullManager:
                 self.transfers.copy(object_id, source, size, partial(self._arrived, record, source))
 
     def _arrived(self, Record record, Member source, blob, bytes error):
-        """With neither a blob nor an error, the source has died or has no such copy."""
+        """Ends a transfer. With neither `blob` nor `error`, the source has died or has no copy."""
         cdef Member owner = self._owner(record)
         cdef bint has_come = blob is not None and not is_here(record)
         cdef bint has_failed = blob is None and error is None
@@ -149,7 +154,7 @@ cdef class PullManager:
     def _owner(self, Record record):
         return self.bus.owner_of(&record.id) if record.is_foreign else self.bus.me
 
-    # A home's side.
+    # The owner node's side.
 
     def _locate(self, Member reader, bytes object_id):
         cdef Record record = self.references.own(object_id)
@@ -184,7 +189,9 @@ cdef class PullManager:
     def _remove_location(self, Record record, Member member):
         if record.locations is not None and member in record.locations:
             record.locations.remove(member)
-            record.location_key = (<Member>record.locations[0]).key if record.locations else member.key
+            record.location_key = (
+                (<Member>record.locations[0]).key if record.locations else member.key
+            )
             self.bus.send_after_barrier(member, self.bus.messages.FreeCopy(record.binary()))
 
     cdef int member_died(self, Member member) except -1:
@@ -217,7 +224,7 @@ cdef class PullManager:
             record.is_wanted = record in self.pulls
             self.scheduler.objects.release(record)
             return
-        # The home's own copy comes last: it has the scheduling to do.
+        # The owner node's own copy comes last among equals, since that node has scheduling to do.
         loads = dict.fromkeys(record.locations or (), 0)
         if record.blob is not None:
             loads[self.bus.me] = 0
@@ -225,7 +232,7 @@ cdef class PullManager:
             if source in loads:
                 loads[source] += 1
         if not loads:
-            # A copy that is on its way may still arrive.
+            # No rebuild starts while a reader has a source, since that transfer may still succeed.
             if record.task is None and record.is_ready and not any(readers.values()):
                 self.lineages.rebuild(record)
             for reader in readers:
@@ -233,7 +240,8 @@ cdef class PullManager:
             return
         size = record.size if record.blob is None else record.blob.size
         for reader in readers:
-            # A reader may have made the object itself since it asked. Only it can tell.
+            # A reader that is listed as having a copy may have produced the object since it asked,
+            # or may have lost the copy. Only the reader can tell, so it is given itself as source.
             source = reader if reader in loads else min(loads, key=loads.get)
             if readers[reader] is None and (source is reader or loads[source] < READERS_PER_COPY):
                 loads[source] += 1

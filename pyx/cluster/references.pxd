@@ -15,6 +15,6 @@ cdef class References:
     cdef int watch(self, Record record) except -1
     cdef int send_ready(self, Member member, Record record) except -1
     cdef tuple describe(self, Record record, size_t limit)
-    cdef Record learn(self, Record record, bytes data, bint is_error, size, place)
+    cdef Record learn(self, Record record, bytes data, bint is_error, size, location_key)
     cdef int owner_gone(self, Record record, Member owner) except -1
     cdef Record own(self, bytes object_id)

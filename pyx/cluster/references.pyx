@@ -1,7 +1,7 @@
-"""Holding and watching objects whose home is another node, and serving the nodes that hold ours.
+"""References and watches across nodes: this node's on foreign objects, and other nodes' on its own.
 
-A node is one holder, however many of its processes hold the object. See post.pyx for the rule
-that keeps a release from overtaking a hold.
+A node counts as one reference on the owner node, however many of its processes hold the ref. See
+bus.pyx for the release barrier, which keeps a release from overtaking a new reference.
 """
 
 cimport cython
@@ -27,7 +27,7 @@ cdef class References:
     cdef int register(self, Record record) except -1:
         cdef Member owner
         if record.id.node == RL_HEAD_KEY:
-            return 0  # a detached actor, which no count keeps alive
+            return 0  # a detached actor, whose life does not depend on references
         owner = self.bus.owner_of(&record.id)
         if owner.is_alive and owner is not self.bus.me:
             record.is_registered = True
@@ -68,17 +68,21 @@ cdef class References:
             return object_id, None, False, record.blob.size, self.bus.me.key
         return object_id, None, False, record.size, record.location_key
 
-    cdef Record learn(self, Record record, bytes data, bint is_error, size, place):
-        """Takes in what describe() said on another node."""
+    cdef Record learn(self, Record record, bytes data, bint is_error, size, location_key):
+        """Updates a record with the fields that describe() returned on another node."""
         if data is None and not record.is_ready:
             record.size = size
-            record.location_key = place
+            record.location_key = location_key
         if record.is_foreign and (data is not None or not record.is_ready):
             self.objects.complete(record, data, None, None, is_error)
         return record
 
     cdef int owner_gone(self, Record record, Member owner) except -1:
-        """The home of a foreign object has died, or has been drained."""
+        """Handles a foreign object whose owner node has died or been drained.
+
+        This node registers with the successor, if there is one. Otherwise the object is lost,
+        unless its value is here.
+        """
         cdef bint was_watched = record.is_watched
         record.is_registered = record.is_watched = False
         self.objects.stop_keeping(record)
@@ -101,10 +105,10 @@ cdef class References:
         record.is_unread = False
         self.objects.watch(watcher, record)
 
-    def _ready(self, Member _owner, bytes object_id, bytes data, bint is_error, size, place):
+    def _ready(self, Member _owner, bytes object_id, bytes data, bint is_error, size, location_key):
         cdef Record record = self.objects.lookup(object_id)
         if record is not None:
-            self.learn(record, data, is_error, size, place)
+            self.learn(record, data, is_error, size, location_key)
 
     def _free(self, Member _owner, bytes object_id):
         cdef Record record = self.objects.lookup(object_id)
@@ -114,15 +118,15 @@ cdef class References:
 
 cdef bytes lost_with(Member owner, Record record):
     if owner.is_alive:
-        kind, cause = "ObjectLostError", "it was freed before its home was drained."
+        kind, cause = "ObjectLostError", "it was freed before its owner node was drained."
     elif not owner.facts:
         kind, cause = "ObjectLostError", (
             "its ref comes from a session that has since ended. Create the object again."
         )
     else:
         kind, cause = "OwnerDiedError", (
-            f"its home, {owner}, is dead: {owner.reason}. An object's home is the node where put() "
-            "or .remote() was called. Make it on a node that lasts, or remove nodes with "
-            "`raylite drain`."
+            f"its owner node, {owner}, is dead: {owner.reason}. An object's owner node is the node "
+            "where put() or .remote() was called. Make it on a node that lasts, or remove nodes "
+            "with `raylite drain`."
         )
     return error_value(kind, f"Object {record.hex()} is lost: {cause}", {"object_id": record.hex()})

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from raylite._core.cluster.references cimport References
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.records cimport Actor, Definition, Member, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
@@ -12,7 +12,9 @@ cdef class RemoteTasks:
     cdef MessageBus bus
     cdef Scheduler scheduler
     cdef References references
-    cdef bint has_traffic  # since the last view: a home may have wrong ideas of what is free
+    # Remote tasks have come or gone since this node's last view. Their owner nodes have adjusted
+    # their copies of that view, so a new view is due even if it is the same.
+    cdef bint has_traffic
 
     cdef int report(self, Task task) except -1
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1

@@ -1,14 +1,14 @@
-"""A host's side of another node's task. exports.pyx is the other side.
+"""The executing node's side of another node's task. exports.pyx is the owner node's side.
 
-A guest is scheduled, and retried, as any other task is, but is never passed on to a third node.
+A remote task is scheduled and retried like any other task, but is never passed on to a third node.
 It waits for its arguments to be pulled before it asks for resources.
 """
 
 cimport cython
 from libc.stdint cimport uint64_t
 
-from raylite._core.cluster.references cimport References
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.objects cimport add_reference_to_each
 from raylite._core.scheduler.records cimport (
     ALIVE, CONSTRUCTOR, DEAD, ENDED, FUNCTION, METHOD, QUEUED, SENT, STARTING, Actor, Definition,
@@ -21,7 +21,10 @@ from raylite._core.wire.layout cimport rl_id
 
 
 cdef tuple offer(Record record, Member owner):
-    """Describes a result for its home. One that is stored, or holds refs, is kept for it."""
+    """Describes a result for its owner node.
+
+    A result that is stored, or contains refs, is kept here until the owner node frees it.
+    """
     object_ids = None
     if record.nested is not None:
         object_ids = [id_to_bytes(&(<Record>each).id) for each in record.nested]
@@ -66,7 +69,8 @@ cdef class RemoteTasks:
         cdef Record record = self.scheduler.objects.find(&id) or self.scheduler.objects.create(&id)
         cdef Actor actor = record.attachment
         if actor is not None and (actor.worker is not None or actor.constructor is not None):
-            self._decline(owner, spec)  # an incarnation that an earlier head placed has yet to end
+            # An incarnation that an earlier head placed on this node has yet to end.
+            self._decline(owner, spec)
             return
         actor = self.scheduler.actors.declare(None, record, self._definition(spec), name, interface)
         if actor.state != DEAD:
@@ -157,7 +161,7 @@ cdef class RemoteTasks:
             self.scheduler.tasks.streams.has_read(task, count)
 
     def _adopt_arguments(self, Member owner, bytes task_id, list nested):
-        """The home is leaving, and has held the refs inside this call's arguments so far."""
+        """Adds references to the refs inside a call's arguments, as its owner node is leaving."""
         cdef Task task = self._task_of(owner, task_id)
         if task is not None and task.nested is None:
             task.nested = [self.scheduler.objects.obtain(each) for each in nested]
@@ -181,7 +185,7 @@ cdef class RemoteTasks:
         return record.task
 
     def _recall(self, Member owner, list task_ids):
-        """Gives back those that wait for resources. Those that are pulling arguments stay."""
+        """Gives back the tasks that wait for resources. Tasks that are pulling arguments stay."""
         cdef Task task
         for task_id in reversed(task_ids):
             task = self._task_of(owner, task_id)
@@ -191,7 +195,7 @@ cdef class RemoteTasks:
                 self.return_to_owner(task)
 
     def _cancel(self, Member sender, bytes task_id, bint force, bint recursive, str reason):
-        """From a task's home to its host, or from any holder of its ref to its home."""
+        """Comes from a remote task's owner node, or to the owner node from a node with the ref."""
         cdef Record record = self.scheduler.objects.lookup(task_id)
         cdef Task task = None if record is None else record.task
         if task is not None and (task.owner_node is sender or not task.is_rebuild):
@@ -205,9 +209,10 @@ cdef class RemoteTasks:
             if task is None or task.owner_node is not member or task.state == ENDED:
                 continue
             if task.definition.kind == METHOD and member.successor and task.stream is None:
-                continue  # its program has ended in good order, and has left the call to run
+                continue  # the owner node has drained, and has left this call to run
             if task.definition.kind != CONSTRUCTOR:
-                self.scheduler.cancel(task, True, True, f"its home, {member}, died")
+                self.scheduler.cancel(task, True, True, f"its owner node, {member}, died")
             elif task.worker is None and task.actor.state != DEAD:
-                self.return_to_owner(task)  # a detached actor's: the next head will place it again
+                # This is a detached actor's constructor, which the next head will place again.
+                self.return_to_owner(task)
         return 0

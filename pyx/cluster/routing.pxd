@@ -1,9 +1,9 @@
 cimport cython
 from libc.stdint cimport uint32_t
 
-from raylite._core.cluster.exports cimport Exports
 from raylite._core.cluster.bus cimport MessageBus
-from raylite._core.scheduler.records cimport Member, Queue, Route, Task, SchedulingClass
+from raylite._core.cluster.exports cimport Exports
+from raylite._core.scheduler.records cimport Member, Queue, Route, SchedulingClass, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 
@@ -12,8 +12,9 @@ cdef class Router:
     cdef MessageBus bus
     cdef Scheduler scheduler
     cdef Exports exports
-    cdef object feasible_nodes  # raylite._daemon.member.feasibility.survey, for this node
-    cdef list without_room  # the candidates of a work class, if this pass has found them all full
+    cdef object feasible_nodes  # raylite._daemon.member.agent.Agent.find_feasible_nodes
+    # The `elsewhere` list of a scheduling class, if this pass has found all of those nodes full.
+    cdef list without_room
 
     cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1
     cdef uint32_t preferred_node(self, Task task) except? 0

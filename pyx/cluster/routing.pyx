@@ -1,27 +1,27 @@
 """Chooses nodes for the tasks that this node does not start at once.
 
-Tasks stay in their home's queue. They go to a node that the last view shows to have room, and
-that room becomes a lease: as results come back, more tasks follow, and more are sent ahead. A
-stale view can make a task wait on a busy node, but not strand it: that node says so, and the
-home recalls the task as soon as there is room elsewhere.
+Tasks wait in a queue on their owner node. They go to a node whose last view shows room, and that
+room becomes a lease: as results come back, more tasks follow, and more are sent ahead. A stale view
+can make a task wait on a busy node, but cannot strand the task: the busy node reports its backlog,
+and the owner node recalls the task as soon as there is room elsewhere.
 """
 
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.cluster.exports cimport Exports, load
 from raylite._core.cluster.bus cimport MessageBus
+from raylite._core.cluster.exports cimport Exports, load
 from raylite._core.scheduler.objects cimport is_here
 from raylite._core.scheduler.placement cimport queue_key, site_with_room
 from raylite._core.scheduler.records cimport (
-    WAITING, Member, Queue, Record, Route, Task, TaskList, SchedulingClass,
+    WAITING, Member, Queue, Record, Route, SchedulingClass, Task, TaskList,
 )
 from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport RL_INLINE_LIMIT_BYTES
 
 cdef enum:
-    # A queue that has not moved for this long puts a task in line on a node that has no room,
+    # A queue that has made no progress for this long sends one task to wait on a node with no room,
     # since a node that is always busy with its own work never shows any.
     STANDING_TICKS = 10
 
@@ -56,7 +56,7 @@ cdef tuple find_candidate(list candidates, uint32_t key):
 
 
 cdef Queue plain_twin(Queue queue):
-    """The queue that this one's tasks move on to if they are to run here, or None."""
+    """The queue with no preferred node that takes `queue`'s tasks if they run here, or None."""
     return queue.scheduling_class.queues.get(queue_key(0, queue.depth, queue.priority))
 
 
@@ -91,11 +91,14 @@ cdef class Router:
                 continue
             if sizes is None:
                 sizes = {}
-            place = record.location_key if record.blob is None else self.bus.me.key
-            sizes[place] = sizes.get(place, 0) + (record.blob or record).size
-            if sizes[place] > best_bytes:
-                best, best_bytes = place, sizes[place]
-        if count > 1 and scheduling_class.constraint is not None and scheduling_class.constraint[2] == "spread":
+            node_key = record.location_key if record.blob is None else self.bus.me.key
+            sizes[node_key] = sizes.get(node_key, 0) + (record.blob or record).size
+            if sizes[node_key] > best_bytes:
+                best, best_bytes = node_key, sizes[node_key]
+        if (
+            count > 1 and scheduling_class.constraint is not None
+            and scheduling_class.constraint[2] == "spread"
+        ):
             scheduling_class.turn += 1
             if scheduling_class.turn % count < <size_t>len(scheduling_class.elsewhere):
                 return (<Member>scheduling_class.elsewhere[scheduling_class.turn % count][0]).key
@@ -114,7 +117,7 @@ cdef class Router:
                 self.scheduler.neighbours.return_to_owner(queue.tasks.first())
             return 0
         if only_to_preferred:
-            self.without_room = None  # a pass is beginning
+            self.without_room = None  # LocalScheduler.place is beginning a pass
         if queue.tasks.count == 0:
             return self._recall_if_useful(queue) if queue.away_count else 0
         if not only_to_preferred and not scheduling_class.is_for_actors:
@@ -130,13 +133,14 @@ cdef class Router:
             return 0
         if queue.preferred:
             self._keep_here(queue, self._room_here(queue))
-            # Each node may have a queue that prefers it, and one search answers for all of those.
+            # A scheduling class may have a queue for each preferred node. Once one of those queues
+            # has found every node full, the others skip the search.
             if scheduling_class.elsewhere is self.without_room:
                 count = 0
         for index in range(count):
             if queue.tasks.count == 0:
                 return 0
-            # Each home begins at a node of its own, so that they do not all pick the same.
+            # Each owner node starts at an offset of its own, so that not all pick the same node.
             member, sites = scheduling_class.elsewhere[(index + self.bus.me.key) % count]
             has_room |= self._fill_room(queue, member, sites)
         if queue.preferred and not has_room:
@@ -147,7 +151,7 @@ cdef class Router:
                 if find_candidate(scheduling_class.elsewhere, route.member.key) is None:
                     route.slots = 0
             self._top_up(route, 1)
-        # What is sent ahead is shared out in small portions, so that one node does not get it all.
+        # Tasks are sent ahead in small portions, so that one node does not get them all.
         count = 0
         while count != <Py_ssize_t>queue.tasks.count:
             count = queue.tasks.count
@@ -156,7 +160,10 @@ cdef class Router:
         return 0
 
     cdef int _overtake(self, Queue queue) except -1:
-        """Claims the leases of lower priorities. Their hosts then start the higher ones first."""
+        """Gives `queue` slots on the nodes where queues of lower priority have leases.
+
+        Those nodes then have tasks of both priorities, and start the higher priority first.
+        """
         cdef Queue lower
         cdef Route route, theirs
         for lower in reversed(self.scheduler.local.queues):
@@ -184,7 +191,7 @@ cdef class Router:
         return route
 
     cdef bint _fill_room(self, Queue queue, Member member, list sites) except -1:
-        """Returns whether the node had any."""
+        """Sends the tasks that the node's view has room for. Returns whether it showed any room."""
         cdef Shape shape = queue.scheduling_class.shape
         cdef Py_ssize_t capacity
         cdef Resources site
@@ -207,7 +214,8 @@ cdef class Router:
         cdef Queue queue = route.queue
         cdef Task task = queue.tasks.first()
         while task is not None and load(route) < route.slots * window:
-            # If the node dies, nobody knows which of its tasks had begun, and those cannot rerun.
+            # A task that allows no retries is not sent ahead. If the node died, nobody would know
+            # whether the task had begun, so it would have to fail.
             if task.definition.max_retries == 0 and load(route) >= route.slots:
                 break
             queue.moves += 1
@@ -224,7 +232,7 @@ cdef class Router:
         return max(room - scheduling_class.pulling_count, 0)
 
     cdef int _keep_here(self, Queue queue, Py_ssize_t count) except -1:
-        """Has tasks pull their arguments. They take resources only when those are here."""
+        """Has up to `count` tasks pull their arguments, and then queue for this node's workers."""
         cdef Task task
         while count and queue.tasks.count:
             count -= 1
@@ -261,7 +269,7 @@ cdef class Router:
             if first is None or queue.scheduling_class.version != self.scheduler.local.version:
                 continue
             if first.owner_node is not None and queue.is_held_back:
-                continue  # it has room here, and its wait would only begin again
+                continue  # resources are free here, and a recall would only restart the task's wait
             if first.owner_node is not None and first.sequence != queue.reported_sequence:
                 queue.reported_sequence = first.sequence
                 message = self.bus.messages.TaskBacklogged(first.result.binary())
@@ -271,7 +279,10 @@ cdef class Router:
         return 0
 
     def forget_the_dead(self):
-        """Empty queues are kept for reuse. One that is in use now goes after a later death."""
+        """Deletes the routes to dead nodes, and the inactive queues that prefer a dead node.
+
+        Both would otherwise be kept for reuse. A queue that is active now goes at a later death.
+        """
         cdef SchedulingClass scheduling_class
         cdef Member preferred
         cdef Queue queue
@@ -284,6 +295,7 @@ cdef class Router:
                     del queue.routes[member]
 
     def _stand_in_line(self, Queue queue):
+        """Places a task of a queue that has made no progress, even on a node that shows no room."""
         cdef SchedulingClass scheduling_class = queue.scheduling_class
         cdef Member member
         cdef Route route
@@ -294,7 +306,7 @@ cdef class Router:
             if queue.tasks.count == 0:
                 return
             route = self._route(queue, member)
-            # Room beside a full lease means that its tasks lack arguments.
+            # If the node shows room although it has tasks of this queue, they lack arguments.
             if load(route) == 0 or room_in(sites, scheduling_class.shape, False):
                 self.exports.send(queue.tasks.first(), route)
                 return

@@ -9,7 +9,8 @@ from raylite._core.scheduler.scheduler cimport Scheduler
 cdef class Supervision:
     cdef MessageBus bus
     cdef Scheduler scheduler
-    cdef readonly bint has_used_others  # actors that another node supervises
+    # This node has called an actor that it does not supervise, or has created a detached actor.
+    cdef readonly bint has_used_others
 
     cdef int locate(self, Actor actor) except -1
     cdef int actor_changed(self, Actor actor, bint at_once) except -1

@@ -1,8 +1,8 @@
-"""Keeps an actor's supervisor, its host and its callers' nodes in step.
+"""Keeps an actor's supervisor, its executing node and its callers' nodes in step.
 
-The supervisor is the creator's node, or for a detached actor the head. Hosts and callers tell it
-what they have seen, and it tells every node that has asked where the actor is. Each message
-carries the incarnation that it is about, so a late one changes nothing.
+The supervisor is the creator's node, or for a detached actor the head. The other nodes tell the
+supervisor what they have observed, and the supervisor tells every node that has asked where the
+actor is. Each message carries the incarnation that it is about, so a late message changes nothing.
 """
 
 cimport cython
@@ -62,7 +62,7 @@ cdef class Supervision:
         return 0
 
     def locate_detached(self):
-        """A new head knows neither where detached actors are, nor who wants to know."""
+        """Tells a new head which detached actors run here, and asks again where each one is."""
         cdef Actor actor
         for actor in self._all_actors():
             if actor.record.id.node == RL_HEAD_KEY and not actor.is_supervised:
@@ -117,31 +117,36 @@ cdef class Supervision:
     def _observed(
         self, Member sender, bytes actor_id, int state, incarnation, bytes death, bint at_once
     ):
-        """From a node that has constructed the actor, lost it, or ended it."""
+        """On the supervisor: the sender has constructed the actor, lost it, or ended it."""
         cdef Actor actor = self._supervised(actor_id)
         cdef bint is_constructing
         if actor is None or actor.state == DEAD:
             if state == ALIVE:
                 self._locate(sender, actor_id)
             return
-        is_constructing = actor.constructor is not None and actor.constructor.executing_node is sender
+        is_constructing = (
+            actor.constructor is not None and actor.constructor.executing_node is sender
+        )
         if state == DEAD:
             self.scheduler.actors.end_with(actor, death, at_once, True)
         elif state == STARTING:
-            if incarnation == actor.restart_count + 1 and (is_constructing or actor.executing_node is sender):
+            if incarnation == actor.restart_count + 1 and (
+                is_constructing or actor.executing_node is sender
+            ):
                 self.scheduler.actors.lost(actor, "its worker died", "")
         elif actor.state == STARTING and actor.constructor is not None and (
             (is_constructing and incarnation == actor.restart_count)
-            # The last head may have restarted it, and died before it had stored that.
+            # The previous head may have restarted the actor, and died before storing the restart.
             or (actor.constructor.state == PARKED and incarnation >= actor.restart_count)
         ):
             self._adopt(actor, incarnation, sender)
         elif actor.executing_node is not sender:
-            # A head that has since died placed it there, and this one has placed it elsewhere.
+            # A head that has since died placed the actor on the sender, and this head has placed it
+            # elsewhere. The sender's worker must go.
             self.bus.send(sender, self.bus.messages.RestartActor(actor_id, incarnation))
 
     def _adopt(self, Actor actor, incarnation, Member executor):
-        """The actor's constructor has run on `executor`."""
+        """Makes the actor alive on `executor`, where its constructor has run."""
         self.scheduler.actors.move(actor, STARTING, incarnation, None)
         if actor.subscribers is None:
             actor.subscribers = {}
@@ -174,7 +179,7 @@ cdef class Supervision:
         self.scheduler.actors.list_for_sending(actor)
 
     def restart(self, Actor actor not None):
-        """Kills the actor's present worker, wherever that is."""
+        """Kills the actor's present worker, on whichever node that runs."""
         message = self.bus.messages.RestartActor(actor.record.binary(), ANY_INCARNATION)
         if actor.worker is not None:
             self.scheduler.end_worker(actor.worker, True)
@@ -217,7 +222,7 @@ cdef class Supervision:
             [obtain(each) for each in call["nested"]] or None,
         )
         task.arguments = call["arguments"]
-        task.flags = call.get("flags", 0)  # a job's supervisor has none, nor has an old journal
+        task.flags = call.get("flags", 0)  # absent for a job's supervisor, and in an old journal
         task.scheduling_class = self.scheduler.local.scheduling_class(
             actor.definition.job, actor.definition.description, call["constraint"], None
         )
@@ -227,7 +232,10 @@ cdef class Supervision:
         self.scheduler.actors.add_constructor(actor, task)
 
     def resume(self, Actor actor not None, str report):
-        """No node has this detached actor. With a report, it had been alive, and is lost."""
+        """On the head: starts a detached actor that is running on no node.
+
+        `report` is None unless the actor had been alive. Then it is lost, which costs a restart.
+        """
         if actor.state == STARTING and actor.constructor.state == PARKED:
             if report is None:
                 self.scheduler.actors.construct_again(actor)
@@ -250,7 +258,7 @@ cdef class Supervision:
                 continue
             if member.successor is None:
                 self.scheduler.actors.fail_or_retry(actor, actor.away, report)
-            for call in actor.away.tasks():  # a drained node has answered for all that it began
+            for call in actor.away.tasks():  # a drained node has answered every call that it began
                 self.scheduler.tasks.move(call, QUEUED)
                 self.scheduler.actors.requeue(call)
                 if call.is_cancelled:
@@ -260,4 +268,6 @@ cdef class Supervision:
 
 cdef bytes death_of(Actor actor, str reason):
     message = f"The actor {describe_actor(actor)} is dead: {reason}"
-    return error_value("ActorDiedError", message, {"actor_id": actor.record.hex(), "reason": reason})
+    return error_value(
+        "ActorDiedError", message, {"actor_id": actor.record.hex(), "reason": reason}
+    )

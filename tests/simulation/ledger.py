@@ -6,7 +6,7 @@ from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._daemon.head.tables import owner_key
 from raylite._protocol.constraints import NODE_ID_LABEL
 
-_FREED = ("unknown to this node", "freed before its home", "last handle")
+_FREED = ("unknown to this node", "freed before its owner node", "last handle")
 
 
 class Origin:
