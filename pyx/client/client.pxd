@@ -12,17 +12,17 @@ from raylite._core.wire.layout cimport rl_frame, rl_id, rl_value
 
 @cython.no_gc
 cdef class Running(Identified):
-    # A task, as far as its own calls to the API need to know it.
-    cdef bint lends_cpu  # while it waits
-    cdef int wait_count
-    cdef unsigned long thread  # that runs it
+    # What the API needs to know about the task that is calling it.
+    cdef bint lends_cpu  # the task's CPUs are lent out while it waits for an object
+    cdef int wait_count  # how many of the task's waits are under way; it resumes at 0
+    cdef unsigned long thread  # the id of the thread that runs the task
 
 
 @cython.final
 @cython.no_gc
 cdef class Reply(Waiter):
     cdef uint64_t number
-    cdef rl_id id  # of the object that it is about, if any
+    cdef rl_id id  # the object that the request is about, or the nil id
     cdef bint has_arrived
     cdef rl_value value
     cdef bytes data
@@ -32,15 +32,16 @@ cdef class Reply(Waiter):
 cdef class Client(Connection):
     cdef readonly RefTable refs
     cdef readonly Windows windows
-    cdef dict replies  # by request number
+    cdef dict replies  # by request number: each Reply that has yet to arrive
     cdef uint64_t last_request
-    cdef uint64_t arrival_count
-    cdef uint64_t error_count
-    cdef Running running  # the task of a worker that runs one at a time
-    cdef public object running_here  # otherwise, a context variable that holds it
-    cdef list inbox  # EXECUTE and ORDER frames, from inbox_at on
+    cdef uint64_t arrival_count  # how many watched objects have become ready
+    cdef uint64_t error_count  # how many of those objects are errors
+    cdef Running running  # the current task, in a worker that runs one task at a time
+    # If tasks can run at once, as in local mode, a context variable for the current one; else None.
+    cdef public object running_here
+    cdef list inbox  # EXECUTE and ORDER frames; those before inbox_at have been taken
     cdef Py_ssize_t inbox_at
-    cdef list notices  # for the service thread: NOTICE payloads and refs with callbacks
+    cdef list notices  # for the service thread: NOTICE payloads, and ready refs with callbacks
 
     cpdef Running current_task(self)
     cdef int check_own(self, ObjectRef ref) except -1

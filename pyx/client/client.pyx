@@ -20,8 +20,8 @@ from raylite._core.wire.layout cimport (
     RL_WATCH, rl_blocked, rl_event_ring, rl_execute, rl_frame, rl_id, rl_request, rl_subject,
     rl_value,
 )
-from raylite._core.wire.messages cimport Message
 from raylite._core.wire.mapping cimport Mapping, count_private_mappings
+from raylite._core.wire.messages cimport Message
 
 from raylite._core.wire.cursor import MalformedError
 
@@ -86,7 +86,7 @@ cdef class Client(Connection):
         return self.put_encoded(encoder)
 
     def subscribe(self, ObjectRef ref not None):
-        """Has take_notices() return the ref once it is ready. Returns whether it is already."""
+        """Has take_notices() return the ref once it is ready, or returns True if it is already."""
         self.check_open()
         self.watch(ref)
         ref.has_callbacks = ref.state != READY
@@ -98,7 +98,10 @@ cdef class Client(Connection):
         return [decode_plain(item) if type(item) is bytes else item for item in taken]
 
     def begin_waiting(self, ObjectRef ref not None):
-        """Lends the current task's CPU until end_waiting() is given the result."""
+        """Lends out the current task's CPUs while it waits for `ref`.
+
+        Returns the task, which must be passed to end_waiting(), or None if nothing is lent.
+        """
         cdef Running task = self.current_task()
         if task is None or not task.lends_cpu:
             return None
@@ -121,7 +124,7 @@ cdef class Client(Connection):
         return 0
 
     cdef bint watch(self, ObjectRef ref) except -1:
-        """Asks to be told when the object is ready. Returns whether that had not been asked."""
+        """Asks the daemon to say when the object is ready. Returns False if already watched."""
         if ref.state != UNWATCHED:
             return False
         ref.state = AWAITED
@@ -277,7 +280,7 @@ cdef class Client(Connection):
         cdef Cursor cursor = over_frame(frame)
         cdef const rl_request* head = <const rl_request*>take(&cursor, sizeof(rl_request))
         cdef const rl_value* value = take_value(&cursor)
-        # If its asker has given up, the reply dies here, and with it any pin.
+        # If the requester has stopped waiting, the Reply is freed on return, and so is its pin.
         cdef Reply reply = self.replies.pop(head.number, None)
         if reply is None:
             raise MalformedError(f"Malformed frame: no request has the number {head.number}.")

@@ -17,8 +17,10 @@ cdef class Intake:
     cdef ObjectTable objects
     cdef Storage storage
     cdef Outbox outbox
-    cdef Dispatcher requests  # handles all that has no frame of its own
-    cdef bint has_backlog  # a worker with more tasks waiting has finished one; the server resets it
+    cdef Dispatcher requests  # handles the requests that arrive in RL_REQUEST frames
+    # A worker has finished a task and has more to run, so more results are likely to follow. Server
+    # reads this to decide whether to doze, and resets it.
+    cdef bint has_backlog
 
     cdef int handle(self, Peer peer, const rl_frame* frame) except -1
 

@@ -1,8 +1,9 @@
 """Checks each frame from a client, and gives it to the scheduler, the storage or a handler.
 
-A malformed frame raises MalformedError, and the node goes on without its sender. So each check
-comes before the change that it guards, or else leaves only what the client's death clears up. Any
-other exception is a broken invariant, as is a request whose well-formed arguments make no sense.
+A malformed frame raises MalformedError, and the node disconnects the sender and goes on. So each
+check comes before the change that it guards, or else the change is one that the client's death
+clears up. Any other exception is a broken invariant, and so is a request whose arguments are
+well-formed but make no sense.
 """
 
 cimport cython
@@ -20,16 +21,16 @@ from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.cursor cimport (
     Cursor, inline_copy, over_frame, take, take_value, value_refs,
 )
+from raylite._core.wire.event_log cimport describe_last
 from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.layout cimport (
-    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH, RL_FETCHING,
-    RL_GENERATOR_IDS, RL_HEAD_KEY, RL_ADD_REFERENCE, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
+    RL_ABANDON, RL_ADD_REFERENCE, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH,
+    RL_FETCHING, RL_GENERATOR_IDS, RL_HEAD_KEY, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
     RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_done, rl_frame, rl_id,
     rl_request, rl_subject, rl_submit, rl_value,
 )
 from raylite._core.wire.messages cimport Dispatcher
 from raylite._core.wire.schema cimport Schema
-from raylite._core.wire.event_log cimport describe_last
 
 from functools import partial
 from typing import Any
@@ -45,12 +46,12 @@ cdef int refuse(const rl_id* id, str problem) except -1:
 
 cdef int refuse_result(Peer peer, const rl_id* task) except -1:
     if isinstance(peer.process, Worker) and (<Worker>peer.process).is_lingering:
-        return 0  # the call has failed with its actor, but its thread went on
+        return 0  # the call was failed when its actor died, but the call's thread went on
     return refuse(task, "names no task that the sender has")
 
 
 cdef bytes checked_error(const rl_value* value):
-    """The daemon reads errors, for its history and reports."""
+    """Returns an error's bytes, checked because the daemon decodes them for history and reports."""
     cdef bytes data = inline_copy(value)
     error = decode_plain(data)
     if ERROR.fault(error) is not None or type(error[1].get("message")) is not str:
@@ -59,7 +60,11 @@ cdef bytes checked_error(const rl_value* value):
 
 
 cdef uint64_t item_limit(Task task) noexcept:
-    """An attempt may yield earlier items again. Only a task's home counts them."""
+    """The lowest item index that the task may not yield now.
+
+    A retry yields earlier items again. A remote task or a rebuild does not count its items, so its
+    only limit is the range of ids that a generator reserves.
+    """
     if task.stream is None:
         return task.definition.result_count
     return task.stream.count + 1 if task.stream.is_original else RL_GENERATOR_IDS - 1
@@ -83,7 +88,9 @@ cdef inline const rl_value* take_result(Cursor* cursor) except NULL:
 
 @cython.final
 cdef class Intake:
-    def __cinit__(self, Scheduler scheduler not None, Storage storage not None, Dispatcher requests not None):
+    def __cinit__(
+        self, Scheduler scheduler not None, Storage storage not None, Dispatcher requests not None
+    ):
         self.scheduler = scheduler
         self.objects = scheduler.objects
         self.storage = storage
@@ -119,7 +126,7 @@ cdef class Intake:
             self.objects.watch(peer.process, self.objects.require(id))
         elif kind == RL_PIN:
             record = self.objects.find(id)
-            # In local mode, a worker that has been killed may still ask.
+            # In local mode a killed worker's thread runs on, and may pin an object that is gone.
             if record is not None and record.blob is not None:
                 self.storage.pin(peer.pins, record)
         elif kind == RL_UNPIN:
@@ -153,7 +160,10 @@ cdef class Intake:
         return 0
 
     cdef Task _task_on(self, Peer peer, const rl_id* id):
-        """The task, if this peer is running it. A thread may outlive the task that began it."""
+        """The task with this id, or None unless this peer is running it.
+
+        None is not always the peer's fault, since a thread may outlive the task that started it.
+        """
         cdef Record record = self.objects.find(id) if id.node else None
         cdef Worker worker = None if record is None or record.task is None else record.task.worker
         if worker is None or (worker is not peer.process and worker.thread_of is not peer.process):
@@ -177,7 +187,8 @@ cdef class Intake:
             actor = self._actor_for(definition, &head.actor)
         awaited = self.storage.records_of(dependencies, head.dependency_count)
         nested = self.storage.records_of(value_refs(arguments), arguments.ref_count)
-        # Last, since naming an unknown id makes a record of it.
+        # This check comes last, since the lookups above make a record for each unknown id, which
+        # could be one of the task's own.
         self._check_new(peer, &head.task, max(definition.result_count, <uint32_t>1))
         self.scheduler.submit(
             peer.process,
@@ -253,7 +264,7 @@ cdef class Intake:
         self.requests.check(request)
         describe_last(request[0])
         answer = self.requests.dispatch(peer.process, request)
-        if callable(answer):  # it needs another node, and takes a function to answer through
+        if callable(answer):  # the answer comes later, through the function that is passed here
             answer(partial(self._answer, peer, number))
         else:
             self._answer(peer, number, answer)

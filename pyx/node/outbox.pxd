@@ -14,26 +14,28 @@ from raylite._core.wire.layout cimport rl_id
 cdef class Peer:
     cdef readonly Process process
     cdef readonly Channel channel
-    cdef readonly uint32_t slot  # on the board
-    cdef int service_fd  # borrowed
+    cdef readonly uint32_t slot  # the index of the process's flag on the Board
+    cdef int service_fd  # borrowed; the eventfd that wakes the process's service thread
     cdef readonly bint is_open
-    cdef bint is_listed  # for the next flush
-    cdef bint is_urgent  # wake its service thread at that flush
-    cdef readonly IdTable pins  # how often it pins each object
-    cdef dict allocations  # by request number: a blob that it is writing, or None until granted
-    cdef tuple constraint  # of the last task that it was sent
-    cdef set definitions  # that it has been told of
+    cdef bint is_listed  # the peer is in Outbox.listed
+    cdef bint is_urgent  # the next flush must wake the process's service thread
+    cdef readonly IdTable pins  # by object id: how many pins the process has on that object
+    # By request number: the blob that the process is writing, or None until the room is granted.
+    cdef dict allocations
+    cdef tuple constraint  # the scheduling constraint that the worker was last sent
+    cdef set definitions  # the Definitions that the worker has been sent
 
 
 @cython.final
 cdef class Outbox(Effects):
-    # These two need the scheduler, which needs the outbox, so the daemon sets them afterwards.
-    cdef public object workers  # has start(worker) and stop(worker, at_once)
+    # `workers` and `on_unread_error` need the scheduler, which needs the outbox, so the daemon sets
+    # them after construction.
+    cdef public object workers  # has the methods start(worker) and stop(worker, at_once)
     cdef public object on_unread_error
     cdef Store store
     cdef ObjectTable objects
-    cdef uint64_t inline_budget_bytes
-    cdef list listed
+    cdef uint64_t inline_budget_bytes  # for all inline values together; see is_over_budget()
+    cdef list listed  # the Peers that have frames for the next flush
 
     cdef char* begin(self, Peer peer, int kind, int flags, uint64_t size) except NULL
     cdef int list_for_flush(self, Peer peer) except -1

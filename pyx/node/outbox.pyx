@@ -1,4 +1,4 @@
-"""The daemon's frames to its clients, and so the scheduler's effects.
+"""Writes the daemon's frames to its clients. Outbox is the daemon's implementation of Effects.
 
 Frames are published once a turn, by flush(), so a burst costs one wake-up for each client.
 """
@@ -12,17 +12,17 @@ from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.store.store cimport Blob, Store, is_readable
 from raylite._core.wire.channel cimport Channel
 from raylite._core.wire.cursor cimport inline_size, write_inline, write_value_header
+from raylite._core.wire.event_log cimport event_log, rl_note_frame
 from raylite._core.wire.ids cimport IdTable
 from raylite._core.wire.layout cimport (
     RL_EXECUTE, RL_IN_ARENA, RL_IN_FILE, RL_NOTICE, RL_OBJECT, RL_ORDER, RL_REPLY, RL_STORED,
     rl_channel, rl_event_ring, rl_execute, rl_frame, rl_futex_ring, rl_id, rl_load, rl_request,
     rl_subject, rl_swap, rl_value,
 )
-from raylite._core.wire.event_log cimport rl_note_frame, event_log
 
 cdef enum:
     ALWAYS_INLINE_BYTES = 8192
-    # Dependencies past this much are fetched by the worker, which keeps its frame small.
+    # Once an EXECUTE frame is this large, the worker is left to fetch the remaining dependencies.
     FRAME_BUDGET_BYTES = 4 << 20
 
 
@@ -64,11 +64,11 @@ cdef class Outbox(Effects):
         self.listed = []
 
     def order(self, Process process not None, *message):
-        """Has a worker do something, after the tasks sent so far."""
+        """Sends an order, which the worker obeys after the tasks that it has been sent so far."""
         self._send_plain(process.peer, RL_ORDER, message)
 
     def notify(self, Process process not None, *message):
-        """Has a client's service thread do something at once."""
+        """Sends a notice, which the client's service thread handles at once."""
         self._send_plain(process.peer, RL_NOTICE, message)
 
     cdef int _send_plain(self, Peer peer, int kind, tuple message) except -1:
@@ -118,11 +118,12 @@ cdef class Outbox(Effects):
                 continue
             shared = peer.channel.shared
             is_full = peer.channel.publish()
-            peer.is_urgent |= is_full  # a full ring needs a reader
+            peer.is_urgent |= is_full  # the service thread must empty a full ring
             if rl_load(&shared.sleeping) and rl_swap(&shared.sleeping, 0):
                 rl_futex_ring(&shared.bell)
             if peer.is_urgent or (rl_load(&shared.listening) and rl_swap(&shared.listening, 0)):
-                peer.is_urgent = is_full  # and so does the rest, which may end in a notice
+                # Frames that did not fit may include a notice, so the next flush is urgent too.
+                peer.is_urgent = is_full
                 rl_event_ring(peer.service_fd)
         del self.listed[:]
         return 0
@@ -151,14 +152,17 @@ cdef class Outbox(Effects):
         cdef Record record
         cdef char* at
         if peer is None:
-            return 0  # it could not be started, and its death is on the way
+            return 0  # the worker could not be started, and its death will be reported
         if definition not in peer.definitions:
             peer.definitions.add(definition)
             definition.workers[worker] = None
             self._send_plain(
                 peer, RL_ORDER, ("define", definition.record.binary(), definition.description)
             )
-        if task.scheduling_class is not None and task.scheduling_class.constraint is not peer.constraint:
+        if (
+            task.scheduling_class is not None
+            and task.scheduling_class.constraint is not peer.constraint
+        ):
             peer.constraint = task.scheduling_class.constraint
             self._send_plain(peer, RL_ORDER, ("constrain", peer.constraint))
         if worker.actor is not None and task is worker.actor.constructor:
@@ -187,7 +191,7 @@ cdef class Outbox(Effects):
         return 0
 
     cdef char* _write_dependency(self, char* at, Task task, Record record) except NULL:
-        """Locates and pins a stored value, or else leaves it for the worker to fetch."""
+        """Pins a stored value and writes its place, or else leaves it for the worker to fetch."""
         cdef Blob blob = record.blob
         if blob is None or not is_readable(blob) or (
             # Tasks that are only sent ahead must not pin the room that running ones need.

@@ -1,6 +1,6 @@
 """The daemon's turn: read the flagged rings, hand their frames to the intake, and reply.
 
-A client that sends a malformed frame is expelled, and the node goes on.
+A client that sends a malformed frame is disconnected, and the node goes on.
 """
 
 cimport cython
@@ -14,11 +14,11 @@ from raylite._core.node.storage cimport Storage
 from raylite._core.scheduler.records cimport Definition, Process
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.channel cimport Board, Channel
+from raylite._core.wire.event_log cimport event_log, rl_note_frame
 from raylite._core.wire.layout cimport (
     RL_BOARD_SLOTS, rl_event_clear, rl_event_ring, rl_fence, rl_frame, rl_load, rl_lowest_bit,
     rl_now_ns, rl_set_bits, rl_spin, rl_spin_init, rl_spin_start, rl_spinner, rl_swap,
 )
-from raylite._core.wire.event_log cimport rl_note_frame, event_log
 
 from heapq import heappop, heappush
 
@@ -27,7 +27,7 @@ from raylite._core.wire.cursor import MalformedError
 
 cdef enum:
     FRAMES_PER_VISIT = 512
-    TURN_NS = 500_000  # then descriptors and timers get their chance
+    TURN_NS = 500_000  # after this long a turn ends, so that the loop serves descriptors and timers
     LINKED_NS = 2_000_000  # after a message from another node, more are expected for this long
 
 cdef double DOZE_S = 0.001
@@ -35,7 +35,11 @@ cdef double DOZE_S = 0.001
 
 @cython.final
 cdef class Server(Turn):
-    """`requests` answers all that is not hot. `expel(process, problem)` must end the process."""
+    """Serves the clients' rings, once in each turn of the loop.
+
+    `requests` is the Dispatcher for RL_REQUEST frames. `disconnect_garbled(process, problem)` is
+    called after a malformed frame, and must end the process that sent it.
+    """
 
     cdef Loop loop
     cdef Board board
@@ -45,18 +49,20 @@ cdef class Server(Turn):
     cdef readonly Storage storage
     cdef Intake intake
     cdef object disconnect_garbled
-    cdef list peers  # by slot; None where it is free, or its process is being expelled
+    cdef list peers  # Peer by slot; None if the slot is free, or its process is being disconnected
     cdef list free_slots  # a heap, so that the part of the board in use stays short
     cdef rl_spinner spinner
-    cdef bint is_warm  # a frame has come since the last sleep
-    cdef uint64_t linked_until_ns
-    cdef bint is_ticking
-    cdef bint is_dozing  # a timer is set to end the sleep
-    cdef public object on_next_message  # from a client or a node: None, or called once
+    cdef bint is_warm  # a frame or message has come lately, so the daemon spins before it sleeps
+    cdef uint64_t linked_until_ns  # until then, more messages from other nodes are expected
+    cdef bint is_ticking  # a timer is set for _tick()
+    cdef bint is_dozing  # a timer ends the daemon's sleep within DOZE_S
+    # None, or a function that is called once, when a client or a node next sends anything.
+    cdef public object on_next_message
 
     def __cinit__(
         self, Loop loop not None, Board board not None, Outbox outbox not None,
-        Cluster cluster not None, int arena_fd, bint has_spare_cpu, requests, store_errors, disconnect_garbled,
+        Cluster cluster not None, int arena_fd, bint has_spare_cpu, requests, store_errors,
+        disconnect_garbled,
     ):
         self.loop = loop
         self.board = board
@@ -86,12 +92,12 @@ cdef class Server(Turn):
         return process.peer
 
     def drain(self, Peer peer not None):
-        """Handles all that the peer has sent."""
+        """Handles every frame that the peer has sent."""
         while self.peers[peer.slot] is peer and self._visit(peer):
             pass
 
     def disconnect(self, Peer peer not None):
-        """The process has gone, and has been drained."""
+        """Frees the slot, allocations and pins of a process that has gone. Call drain() first."""
         peer.is_open = False
         self.peers[peer.slot] = None
         heappush(self.free_slots, peer.slot)
@@ -124,7 +130,8 @@ cdef class Server(Turn):
             if not self.is_warm:
                 break
             if self.spinner.now_ns < self.linked_until_ns:
-                # The next frame may come from a socket, so yield once and look at those too.
+                # The next message may come from another node. So yield the CPU only once, and then
+                # return to the loop, which polls the sockets.
                 with nogil:
                     self.is_warm = rl_spin(&self.spinner)
                 if self.is_warm:
@@ -184,7 +191,7 @@ cdef class Server(Turn):
         return has_visited
 
     cdef bint _visit(self, Peer peer) except -1:
-        """Returns whether frames may be left."""
+        """Handles up to FRAMES_PER_VISIT of the peer's frames. Returns whether more may remain."""
         cdef const rl_frame* frame = NULL
         cdef int _count
         try:

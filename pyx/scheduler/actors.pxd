@@ -14,7 +14,7 @@ cdef class ActorTable:
     cdef Neighbours neighbours
     cdef TaskManager tasks
     cdef LocalScheduler local
-    cdef readonly dict living  # as a set in order: those that this node supervises or hosts
+    cdef readonly dict living  # ordered set of the actors that this node supervises or executes
     cdef list listed  # actors that may have calls to send
 
     cpdef Actor at(self, Record record)

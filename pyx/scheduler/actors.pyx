@@ -1,11 +1,11 @@
 """Actors: their lives and restarts, and the order of their calls.
 
-A node may have any of three parts in an actor's life. Its *supervisor* keeps the constructor and
-decides on restarts, its *host* has its worker, and any node with a handle queues calls for it.
-The count of restarts tells one incarnation from the next.
+A node may have any of three parts in an actor's life. The *supervisor* keeps the constructor and
+decides on restarts, the *executing node* has the actor's worker, and any node with a handle queues
+calls for the actor. The count of restarts tells one *incarnation* from the next.
 
-Calls are ordered for each calling process. One that lacks an argument opens a lane, in which
-that caller's later calls wait behind it; other callers are not delayed.
+Calls are ordered for each calling process. A call that lacks an argument opens a *caller queue*, in
+which the same caller's later calls wait behind it. Other callers are not delayed.
 """
 
 cimport cython
@@ -24,7 +24,7 @@ from raylite._core.serialization.decoder cimport decode_plain
 from operator import attrgetter
 
 cdef enum:
-    SENT_AHEAD = 256  # calls beyond those that can run at once
+    SENT_AHEAD = 256  # how many calls a worker may be sent, beyond those that it can run at once
 
 # For each state, the states that may follow it, as bits. A node that only calls an actor can miss
 # a restart, and so see ALIVE follow ALIVE.
@@ -52,7 +52,7 @@ cdef class ActorTable:
         self.listed = []
 
     cpdef Actor at(self, Record record):
-        """The actor that a record names. Nothing may be known of it yet."""
+        """The Actor that a record names. A blank one is made if this node knows nothing of it."""
         cdef Actor actor = record.attachment
         if actor is None:
             actor = record.attachment = Actor()
@@ -67,9 +67,9 @@ cdef class ActorTable:
     cpdef Actor declare(
         self, Process creator, Record record, Definition definition, tuple name, bytes interface
     ):
-        """Makes this node the actor's supervisor, or with no creator its host.
+        """Makes this node the actor's supervisor or, if `creator` is None, its executing node.
 
-        Its constructor is submitted next.
+        The actor's constructor is submitted next.
         """
         cdef Actor actor = self.at(record)
         actor.definition = definition
@@ -161,7 +161,8 @@ cdef class ActorTable:
         return self._advance(actor, caller_queue)
 
     cdef TaskList _caller_queue(self, Actor actor, Task task):
-        # A lane of its own delays nothing. Calls may be waiting for what a rebuild gives.
+        # A call of an unordered actor gets a queue of its own, and so delays no other call. So does
+        # a rebuild, since other calls may be waiting for its result.
         key = task.caller_key if actor.is_ordered and not task.is_rebuild else task.sequence
         if key not in actor.caller_queues:
             actor.caller_queues[key] = TaskList(key)
@@ -183,7 +184,7 @@ cdef class ActorTable:
         return self.list_for_sending(actor)
 
     cdef int _hold_back(self, Actor actor, Task task) except -1:
-        """Moves a call that has to pull an argument, and its caller's later ones, to a lane."""
+        """Moves a call that must pull an argument to its caller queue, with the calls behind it."""
         cdef TaskList caller_queue = self._caller_queue(actor, task)
         cdef bint is_alone = caller_queue.owner != task.caller_key
         cdef Task other
@@ -194,35 +195,35 @@ cdef class ActorTable:
         return 0
 
     cdef int requeue(self, Task task) except -1:
-        """Takes a call that has come back and is to be sent again."""
+        """Queues a call that has come back, to be sent again in its original order."""
         if task.actor.state == DEAD:
             return self.tasks.fail(task, task.actor.death)
         task.actor.ready.insert_in_order(task)
         return self.list_for_sending(task.actor)
 
     cdef int withdraw(self, Task task, bytes error) except -1:
-        """Fails a call that has not been sent. It gives up its place."""
-        cdef TaskList line = task.task_list
+        """Fails a call that has not been sent, and lets the calls behind it advance."""
+        cdef TaskList calls = task.task_list
         self.tasks.fail(task, error)
-        return 0 if line.owner is None else self._advance(task.actor, line)
+        return 0 if calls.owner is None else self._advance(task.actor, calls)
 
     def count_calls(self, Actor actor not None, Process caller not None):
         """How many of this process's calls have yet to end."""
-        cdef list lines = [
+        cdef list task_lists = [
             actor.ready, actor.away, *actor.caller_queues.values(), *actor.group_queues.values()
         ]
         if actor.worker is not None:
-            lines.append(actor.worker.sent)
+            task_lists.append(actor.worker.sent)
         return sum([
             (<Task>task).caller_key is caller and task is not actor.constructor
-            for line in lines
-            for task in line.tasks()
+            for calls in task_lists
+            for task in calls.tasks()
         ])
 
     def pause(self, Actor actor not None, Task long_call):
-        """Sends a hosted actor no more calls, so that it can move once it is idle.
+        """Sends no more calls to an actor that runs here, so that it can move once it is idle.
 
-        But calls go on for as long as `lingering` runs.
+        Calls are still sent for as long as `long_call` runs, since it may be waiting for one.
         """
         actor.is_paused = True
         actor.long_call = long_call
@@ -237,7 +238,7 @@ cdef class ActorTable:
 
     cdef int take_back(self, Actor actor) except -1:
         cdef Task task
-        waiting = [task for line in actor.group_queues.values() for task in line.tasks()]
+        waiting = [task for calls in actor.group_queues.values() for task in calls.tasks()]
         actor.group_queues.clear()
         for task in sorted(waiting, key=SEQUENCE, reverse=True):
             task.task_list.remove(task)
@@ -289,16 +290,19 @@ cdef class ActorTable:
         return 0
 
     cdef int _fill_groups(self, Actor actor) except -1:
-        """Nothing is sent ahead, since a worker claims calls in order, whatever their groups."""
+        """Sends the calls for which their concurrency groups have room.
+
+        No call is sent ahead, since a worker claims calls in order, whatever their groups.
+        """
         cdef dict room = dict(actor.group_limits)
-        cdef TaskList line
+        cdef TaskList calls
         cdef Task task
         for task in actor.worker.sent.tasks():
             room[task.definition.group] -= 1
-        for group, line in list(actor.group_queues.items()):
-            for _ in range(min(room[group], <Py_ssize_t>line.count)):
-                self.tasks.send(line.first(), actor.worker)
-            if line.count == 0:
+        for group, calls in list(actor.group_queues.items()):
+            for _ in range(min(room[group], <Py_ssize_t>calls.count)):
+                self.tasks.send(calls.first(), actor.worker)
+            if calls.count == 0:
                 del actor.group_queues[group]
         return 0
 
@@ -332,7 +336,8 @@ cdef class ActorTable:
             for caller_queue in actor.caller_queues.values():
                 self._fail_all(caller_queue, death)
             actor.caller_queues.clear()
-            # One that may be running needs its arguments until its worker or host is done with it.
+            # A constructor that may be running keeps its arguments until its worker or executing
+            # node is done with it.
             if actor.constructor is not None and (
                 actor.constructor.state != SENT or actor.constructor.has_finished_remotely
             ):
@@ -361,7 +366,7 @@ cdef class ActorTable:
         return self.stop_executing(actor)
 
     cdef int lost(self, Actor actor, str cause, str report, str kind="ActorDiedError") except -1:
-        """The present incarnation is over. The actor restarts if it may."""
+        """Ends the actor's present incarnation. The actor restarts if it has restarts left."""
         if actor.state != DEAD and actor.restart_count == actor.max_restarts:
             reason = f"{cause}, and it has no restarts left (max_restarts={actor.max_restarts})."
             fields = {"has_failed": True, "reason": f"{cause}.\n{report}"}
@@ -382,7 +387,7 @@ cdef class ActorTable:
         return 0
 
     cdef int fail_or_retry(self, Actor actor, TaskList calls, str report) except -1:
-        """For the calls that may have been running when an incarnation ended."""
+        """Retries or fails each call that may have been running when an incarnation ended."""
         cdef Task task
         if actor.state == DEAD:
             return self._fail_all(calls, actor.death)
@@ -409,18 +414,21 @@ cdef class ActorTable:
         return self.list_for_sending(actor)
 
     cdef int stop_executing(self, Actor actor) except -1:
-        """Other nodes' calls go back to their homes, to follow the actor to its next host."""
-        cdef TaskList line
+        """Ends this node's part as the actor's executing node.
+
+        Other nodes' calls go back to their owner nodes, to follow the actor to where it runs next.
+        """
+        cdef TaskList calls
         cdef Task task
         if not actor.is_supervised:
             self.living.pop(actor, None)
             self.tasks.objects.stop_keeping(actor.record)
-        for line in [actor.ready, *actor.caller_queues.values()]:
-            for task in line.tasks():
+        for calls in [actor.ready, *actor.caller_queues.values()]:
+            for task in calls.tasks():
                 if task.owner_node is not None:
                     self.neighbours.return_to_owner(task)
-            if line is not actor.ready:
-                self._advance(actor, line)
+            if calls is not actor.ready:
+                self._advance(actor, calls)
         return 0
 
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1:

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, Task, SchedulingClass
+from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, SchedulingClass, Task
 
 
 cdef class Neighbours:

@@ -8,7 +8,7 @@ from raylite._core.scheduler.records cimport Process, Record, Stream, Task
 @cython.final
 cdef class Streams:
     cdef ObjectTable objects
-    cdef dict throttled  # as a set: the tasks that wait for their readers
+    cdef dict throttled  # ordered set of the tasks that wait for their readers to catch up
 
     cdef int open(self, Task task, Process caller) except -1
     cpdef Record item(self, Task task, uint64_t index)

@@ -1,11 +1,12 @@
 """The items of generator tasks.
 
 Item n has the id of its task, plus 1 + n, so an attempt that runs again yields the same objects.
-At the task's home there is always a record for the next item, the *tail*, which the reader waits
-for as for any object. When the task ends, the tail becomes the error that marks the end. The
-reader is given a hold on each new tail, and takes it over when it gets that far.
+On the task's owner node there is always a record for the next item, the *tail*, which the reader
+waits for as for any object. When the task ends, the tail becomes the error that marks the end. The
+daemon gives the reader a reference to each new tail, which the reader's ObjectRef adopts when the
+reader reaches that item.
 
-A dynamic generator has no reader. Its items are held by its result.
+A dynamic generator has no reader. Its result has a reference to each of its items.
 """
 
 cimport cython
@@ -28,7 +29,7 @@ cdef class Streams:
         self.throttled = {}
 
     cdef int open(self, Task task, Process caller) except -1:
-        """If the caller is a node, the task is a guest or a rebuild, and has no reader here."""
+        """Gives a task its Stream. A remote task or rebuild (`caller` is a node) has no reader."""
         cdef Stream stream = Stream()
         task.stream = stream
         stream.is_open = True
@@ -40,7 +41,7 @@ cdef class Streams:
         return 0
 
     cpdef Record item(self, Task task, uint64_t index):
-        """The record for a value that the task has yielded. It may have one already."""
+        """The record for an item that the task has yielded, which may have a value already."""
         cdef Stream stream = task.stream
         cdef Record record
         if stream is None:  # a generator with a fixed number of results
@@ -64,7 +65,10 @@ cdef class Streams:
         return record
 
     cdef int rebuild(self, Task task, Stream original, Record wanted) except -1:
-        """The generator may be endless, so it goes only as far as the last item that is lost."""
+        """Sets up `task` to run a generator again, because the object `wanted` is lost.
+
+        The generator may be endless, so the rebuild of an item stops after the last lost item.
+        """
         cdef rl_id id = task.result.id
         cdef Record record
         task.stream.original = original
@@ -88,7 +92,8 @@ cdef class Streams:
             self.objects.complete(stream.tail, error, None, None, True)
             self.set_tail(task, None)
         for record in stream.lost or ():
-            self.objects.neighbours.filled(record)  # or else its demand gets another look
+            # If this attempt has not yielded the lost item again, the pull manager now rebuilds it.
+            self.objects.neighbours.filled(record)
         stream.reader = stream.lost = stream.lineage = None
         stream.is_open = False
         return 0
@@ -105,7 +110,10 @@ cdef class Streams:
         return 0
 
     def drop(self, Process reader not None, bytes task_id, uint64_t first_index):
-        """The reader wants no more. It has taken over the holds on the items before this one."""
+        """Handles a reader that wants no more items, by removing its references to unread items.
+
+        The references to items before `first_index` belong to the reader's ObjectRefs, and stay.
+        """
         cdef rl_id id = id_from_bytes(task_id)
         cdef Record result = self.objects.find(&id)
         id.serial += 1 + first_index
@@ -119,12 +127,13 @@ cdef class Streams:
     # Back-pressure.
 
     cpdef int await_reader(self, Task task, uint64_t count, Record permit) except -1:
-        """Once the reader has this many items, `permit` says how many, or -1 for a cancellation.
+        """Notes that the task waits until its reader has read `count` items.
 
-        With no permit, it is the task's host that asks.
+        `permit` is then completed with the number of items read, or with -1 for a cancellation.
+        `permit` is None if the task is away, and its executing node is asking on its behalf.
         """
         cdef Stream stream = task.stream
-        self.permit(task, -1)  # an earlier attempt's
+        self.permit(task, -1)  # an earlier attempt may have left a permit
         if permit is not None:
             permit.ref_count += 1
         stream.permit = permit

@@ -1,4 +1,4 @@
-"""The life of a task, whatever runs it: what it holds, and the states that it passes through."""
+"""The life of a task, wherever it runs: its references, and the states that it passes through."""
 
 cimport cython
 from libc.stdint cimport int32_t, uint32_t
@@ -34,10 +34,10 @@ cdef class TaskManager:
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
         list dependencies, list nested,
     ):
-        """Makes a task and its results. It holds them, and all that it needs, until it ends.
+        """Makes a task and its results. Until it ends, the task references those and its inputs.
 
-        If the caller is a node, the task is a guest or a rebuild: its results may exist already,
-        and the caller does not hold them.
+        If the caller is a node, the task is a remote task or a rebuild: its results may exist
+        already, and the caller is given no reference to them.
         """
         cdef bint is_new = not isinstance(caller, Member)
         cdef Task task = Task.__new__(Task)
@@ -74,7 +74,7 @@ cdef class TaskManager:
             if is_new and definition.result_count:
                 self.objects.add_reference(caller, record)
                 record.watcher = caller
-            # With no results, no error goes to the task's home, so its host has to report it.
+            # A remote task with no results sends its owner node no error, so this node reports it.
             record.is_unread = is_new or not definition.result_count
             if index:
                 task.other_results.append(record)
@@ -85,7 +85,7 @@ cdef class TaskManager:
 
         if dependencies is not None:
             for record in dependencies:
-                record.is_unread = False  # an error becomes this task's
+                record.is_unread = False  # an error in a dependency becomes this task's error
                 if record.is_foreign and not (record.is_ready or record.is_watched):
                     self.objects.neighbours.watch(record)
                 if not record.is_ready:
@@ -114,7 +114,10 @@ cdef class TaskManager:
         return task
 
     cdef int move(self, Task task, TaskState target) except -1:
-        """The one place where a state changes. The task leaves its list, worker and host."""
+        """The one place where a task's state changes.
+
+        The task leaves its TaskList, and its worker or executing node.
+        """
         assert ALLOWED[<int>task.state] >> target & 1, (
             f"task {task.result.hex()} ({task.definition.name}) cannot go "
             f"from state {<int>task.state} to {<int>target}"
@@ -142,11 +145,17 @@ cdef class TaskManager:
         return 0
 
     cdef int note_delay(self, Task task) except -1:
-        """The task waits for other work, which must not be kept from the room set aside for it."""
+        """Notes that the task waits for other work, which may need the room reserved for the task.
+
+        So the task stops counting as pulling, and a remote task gives up its place in its lease.
+        """
         if task.is_pulling:
             task.is_pulling = False
             task.scheduling_class.pulling_count -= 1
-        if task.owner_node is not None and task.scheduling_class is not None and not task.is_delayed:
+        if (
+            task.owner_node is not None and task.scheduling_class is not None
+            and not task.is_delayed
+        ):
             task.is_delayed = True
             self.objects.neighbours.report_delay(task)
         return 0
@@ -162,7 +171,7 @@ cdef class TaskManager:
         return self.effects.send_task(worker, task)
 
     cdef list revoke(self, Worker worker):
-        """Takes back what the worker has not claimed, latest first. The caller queues those."""
+        """Takes back the worker's unclaimed tasks, latest first. The caller queues them again."""
         cdef list revoked = []
         cdef uint32_t first_unclaimed
         cdef Task task = worker.sent.last()
@@ -187,7 +196,7 @@ cdef class TaskManager:
         return self.close(task)
 
     cdef int retry(self, Task task, bytes error, bint counts=True) except -1:
-        """An attempt has failed, and there is to be another. The caller queues it."""
+        """Records a failed attempt of a task that is to run again. The caller queues the task."""
         self.history.failed(task, error)
         task.retries_used += counts
         return self.move(task, QUEUED)
@@ -215,7 +224,8 @@ cdef class TaskManager:
         if task.children is not None:
             for child in task.children:
                 (<Task>child).parent = None
-        # A cancelled task stays listed with the argument that it waited for, so it must be small.
+        # A cancelled task stays in the `dependents` of an argument that it waited for, so an ended
+        # task must keep little memory alive.
         task.parent = task.children = task.dependencies = task.nested = task.arguments = None
         task.other_results = None
         return 0
