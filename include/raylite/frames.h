@@ -30,7 +30,7 @@ enum {
     RL_SUBMIT = 1, /* rl_submit, the ids of the dependencies, the arguments as one value */
     RL_DONE,       /* rl_done, then a value for each result, or one error */
     RL_PUT,        /* rl_subject, a value */
-    RL_ADD_REFERENCE,       /* rl_subject: add a reference from this client */
+    RL_ADD_REFERENCE, /* rl_subject: add a reference from this client */
     RL_RELEASE,    /* rl_subject: remove a reference from this client */
     RL_PIN,        /* rl_subject: keep a stored value at the place that the client was given */
     RL_UNPIN,      /* rl_subject */

@@ -44,7 +44,7 @@ typedef struct {
      * cannot keep the others from waking it. An odd number marks a doze: a sleep that a timer ends
      * within 1 ms. */
     uint32_t sleep_number;
-    uint32_t nap_padding[15];
+    uint32_t sleep_padding[15];
     uint32_t flags[RL_BOARD_SLOTS / 32];
 } rl_board;
 

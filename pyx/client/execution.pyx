@@ -79,7 +79,7 @@ cdef class InboxWatch(Waiter):
 cdef class Executor:
     """Claims and runs a worker's tasks.
 
-    `worker` is a raylite._worker.main.Worker, which handles ORDER frames and builds errors.
+    `worker` is a raylite._worker.worker.Worker, which handles ORDER frames and builds errors.
     `holder` is the client that the tasks' refs and pins belong to: the driver's in local mode, and
     otherwise `client` itself.
     """

@@ -32,7 +32,7 @@ cdef class RefTable(Resolver):
 cdef class ObjectRef(Identified):
     cdef RefTable table
     cdef State state
-    cdef bint has_reference  # the daemon counts a reference from this process, to be released on dealloc
+    cdef bint has_reference  # the daemon counts a reference from this process; dealloc releases it
     cdef bint is_error
     cdef bint has_callbacks
     cdef bytes data  # the inline value; None until ready, or if the value must be fetched

@@ -11,7 +11,9 @@ from libc.stdint cimport uint32_t, uintptr_t
 
 from raylite._core.client.connection cimport Connection
 from raylite._core.wire.ids cimport Identified, IdTable, Resolver, id_from_bytes
-from raylite._core.wire.layout cimport RL_ADD_REFERENCE, RL_RELEASE, RL_UNPIN, rl_id, rl_same_id, rl_value
+from raylite._core.wire.layout cimport (
+    RL_ADD_REFERENCE, RL_RELEASE, RL_UNPIN, rl_id, rl_same_id, rl_value,
+)
 
 from types import GenericAlias
 

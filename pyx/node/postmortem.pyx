@@ -6,7 +6,7 @@ learns their layouts from it, and raylite/_ops/debug/gdb_script.py starts from `
 
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.store.store cimport Store
-from raylite._core.wire.event_log cimport rl_event_log, event_log
+from raylite._core.wire.event_log cimport event_log, rl_event_log
 
 import faulthandler
 from os import fsencode, strerror

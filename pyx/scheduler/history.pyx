@@ -13,7 +13,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from raylite._core.scheduler.records cimport CONSTRUCTOR, Actor, Definition, TaskCounts, Task
+from raylite._core.scheduler.records cimport CONSTRUCTOR, Actor, Definition, Task, TaskCounts
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport id_to_bytes

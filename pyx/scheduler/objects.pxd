@@ -16,7 +16,8 @@ cdef class ObjectTable:
     cdef IdTable records  # Record by id; the table owns a Python reference to each
     cdef list pending_free  # records whose ref_count fell to 0; collect() frees those still at 0
     cdef list unblocked  # tasks whose last missing argument has come, for Scheduler.settle
-    cdef list freed_attachments  # the Actors and Definitions of freed records, for Scheduler.collect_garbage
+    # The Actors and Definitions of freed records, for Scheduler.collect_garbage.
+    cdef list freed_attachments
     cdef readonly uint64_t inline_bytes
 
     cdef Record find(self, const rl_id* id)

@@ -41,7 +41,7 @@ cdef enum Output:
 cdef class Job:
     cdef readonly dict settings  # what the job's workers need to know
     cdef public Process driver  # or, on other nodes, the driver's node; None once the job has ended
-    cdef readonly Process reference_holder  # a stand-in process, whose references last as long as the job
+    cdef readonly Process reference_holder  # a stand-in, whose references last as long as the job
 
 
 cdef class Process:
@@ -253,7 +253,7 @@ cdef class Actor:
     cdef readonly Task constructor
     cdef readonly Worker worker
     cdef readonly TaskList ready  # calls that have their arguments, and have yet to be sent
-    cdef readonly dict caller_queues  # by caller: a call that lacks an argument, and those behind it
+    cdef readonly dict caller_queues  # by caller: a call that lacks an argument, and later calls
     cdef dict group_limits  # by concurrency group: how many calls may run; None without groups
     cdef dict group_queues  # by concurrency group: calls that wait for room in that group
     cdef bint is_listed  # the actor is listed for the next pass of ActorTable.send_calls
@@ -292,7 +292,7 @@ cdef class SchedulingClass:
     cdef readonly bint is_for_actors
     cdef size_t max_window
     cdef dict queues  # by queue_key()
-    cdef readonly tuple constraint  # see raylite._client.constraints; or None
+    cdef readonly tuple constraint  # a raylite._core.scheduler.specs.Constraint, or None
     cdef readonly Member owner_node  # None unless the class's tasks are remote tasks
     cdef uint64_t version  # LocalScheduler.version when the next three fields were computed
     cdef readonly list sites  # this node's Resources that could run the class's tasks
@@ -313,7 +313,7 @@ cdef class Queue:
     cdef readonly uint64_t moves  # progress: rises when a task is placed, and when one finishes
     cdef size_t window  # how many tasks each leased worker may have at once
     cdef bint is_active  # the queue is in LocalScheduler.queues
-    cdef bint is_held_back  # resources are free, but LocalScheduler._should_start_more refuses a new lease
+    cdef bint is_held_back  # resources are free, but LocalScheduler._should_start_more says no
     cdef int held_ticks  # for how many ticks the queue has been held back
     cdef uint64_t moves_at_tick
     cdef int still_ticks  # for how many ticks the queue has had tasks, and `moves` has not risen

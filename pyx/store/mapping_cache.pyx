@@ -75,7 +75,7 @@ cdef class MappingCache:
 @cython.final
 @cython.no_gc
 cdef class MappingLease:
-    """One read's use of a private mapping, which is offered to the MappingCache when the use ends."""
+    """One read's use of a private mapping, which is offered to the MappingCache afterwards."""
 
     def __cinit__(self, MappingCache cache not None, tuple key not None, Mapping mapping not None):
         self.cache = cache

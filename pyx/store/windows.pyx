@@ -15,7 +15,7 @@ from cpython.dict cimport PyDict_GetItem
 from libc.errno cimport EIO
 from libc.stdint cimport uint64_t
 
-from raylite._core.store.mapping_cache cimport MappingLease, MappingCache
+from raylite._core.store.mapping_cache cimport MappingCache, MappingLease
 from raylite._core.wire.layout cimport RL_IN_FILE, rl_value
 from raylite._core.wire.mapping cimport Mapping
 

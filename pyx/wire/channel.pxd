@@ -38,7 +38,8 @@ cdef class Board:
     cdef Mapping mapping
     cdef rl_board* shared
     cdef int doorbell_fd  # borrowed; the eventfd that wakes the daemon
-    cdef uint32_t last_sleep_number  # the last rl_board.sleep_number that this process announced or rang for
+    # The last rl_board.sleep_number that this process announced, or rang the doorbell for.
+    cdef uint32_t last_sleep_number
 
     cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil
     cdef bint any_flag(self, uint32_t word_count) noexcept nogil

@@ -188,7 +188,10 @@ cdef class Board:
             rl_set_bits(word, bit)
             rl_fence()
         sleep_number = rl_load(&self.shared.sleep_number)
-        if sleep_number and sleep_number != self.last_sleep_number and not (can_wait and sleep_number & 1):
+        if (
+            sleep_number and sleep_number != self.last_sleep_number
+            and not (can_wait and sleep_number & 1)
+        ):
             self.last_sleep_number = sleep_number
             rl_event_ring(self.doorbell_fd)
 
@@ -205,7 +208,9 @@ cdef class Board:
         The result is False if a ring is flagged already. A client that flags a ring later sees the
         announcement.
         """
-        self.last_sleep_number = max(<uint32_t>((self.last_sleep_number | 1) + 1), <uint32_t>2) | is_doze
+        self.last_sleep_number = (
+            max(<uint32_t>((self.last_sleep_number | 1) + 1), <uint32_t>2) | is_doze
+        )
         rl_store(&self.shared.sleep_number, self.last_sleep_number)
         rl_fence()
         return not self.any_flag(word_count)

@@ -1,4 +1,7 @@
-"""This process's ring of last events (include/raylite/event_log.h). Only the daemon's loop writes."""
+"""This process's ring of last events, which only the daemon's loop writes.
+
+include/raylite/event_log.h has the layout.
+"""
 
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint32_t

@@ -2,8 +2,8 @@
 
 A message is a subclass of Message whose annotations are its fields. It travels in its *wire form*,
 a plain tuple. The receiver checks that tuple against the annotations, and calls the handler with
-the sender and the fields, so receiving builds no object. A class's schema is compiled when its first
-message arrives, which keeps the protocol cheap to import.
+the sender and the fields, so receiving builds no object. A class's schema is compiled when its
+first message arrives, which keeps the protocol cheap to import.
 """
 
 cimport cython
