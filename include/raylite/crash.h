@@ -13,8 +13,8 @@ typedef struct {
 } rl_crash_settings;
 
 /* Installs the handlers of fatal signals. Call this once, on the main thread. The strings and the
- * event_log that `settings` points to must last as long as the process. A forked child gets the earlier
- * handlers back. Returns 0 or a negated errno. */
+ * event log that `settings` points to must last as long as the process. A forked child gets the
+ * earlier handlers back. Returns 0 or a negated errno. */
 int rl_catch_crashes(rl_crash_settings settings);
 
 void rl_write_events(const rl_event_log *event_log, int fd);
