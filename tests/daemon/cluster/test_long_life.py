@@ -1,5 +1,7 @@
 """A node that lasts keeps nothing for the jobs, nodes and disk work that are over."""
 
+from pathlib import Path
+
 import numpy as np
 
 import raylite as ray
@@ -59,3 +61,13 @@ def test_spilling_leaves_no_buffers_in_the_daemon(cluster):
     assert [ray.get(ref)[-1] for ref in refs] == list(range(10))
     assert count(head, "disk_bytes") > 0
     wait_until(lambda: private_bytes(head.pid) - before < 3 * MIB)
+
+
+def test_an_ended_workers_rings_are_unmapped_without_a_collection(cluster):
+    head = cluster.add_node(num_cpus=1)
+    maps = Path(f"/proc/{head.pid}/maps")
+    ray.init(cluster.address)
+    for _ in range(3):
+        ray.get(ray.remote(max_calls=1)(here).remote())
+        # The driver has one channel, and so has the worker that is kept ready.
+        wait_until(lambda: maps.read_text().count("raylite-channel") <= 2)

@@ -74,6 +74,8 @@ class WorkerExit:
     def close(self) -> None:
         self._exits.lingering.discard(self._worker)
         self._cancel_timer()
+        # `kill` refers to the worker's process, and that cycle would keep its rings mapped.
+        self._kill = lambda: None
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:
