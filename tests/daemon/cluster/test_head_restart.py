@@ -18,7 +18,7 @@ import pytest
 import raylite
 from raylite._base.sessions import Session
 from raylite._client import discovery
-from raylite._daemon.head.journal import open_journal
+from raylite._daemon.head.startup import open_journal
 from raylite._protocol import handshake
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import ActorDiedError, GetTimeoutError, OwnerDiedError, RaySystemError
@@ -407,6 +407,19 @@ def test_only_a_deletion_waits_for_room_for_a_copy_of_the_journal(small_disk, cl
     (small_disk / "filler").unlink()
     assert deletion.finish().stdout == "The job job is deleted.\n"
     assert b"hunter2" not in (small_disk / "journal.aof").read_bytes()
+
+
+def test_a_head_that_cannot_store_its_own_registration_says_why(small_disk, cluster):
+    path, padding = small_disk / "journal.aof", b""
+    while not path.exists() or -path.stat().st_size % os.statvfs(small_disk).f_bsize > 100:
+        padding += b"."  # Until the next write needs another page.
+        with closing(open_journal(str(small_disk), None, "head", id, print, print)) as journal:
+            journal.set("padding", b"key", padding)
+    fill(small_disk)
+    with pytest.raises(
+        RaySystemError, match=r"cannot admit this node now\. Cannot write the journal"
+    ):
+        cluster.add_node(state_dir=str(small_disk))
 
 
 def test_a_head_can_be_stopped_during_an_outage(redis, machine):

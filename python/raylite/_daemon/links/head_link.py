@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 
 from raylite._base.addresses import format_address
-from raylite._core.scheduler.records import Member
 from raylite._daemon.lifetime import Lifetime
 from raylite._daemon.links.acceptor import PORT_IS_OPEN
 from raylite._daemon.links.peers import Peers
@@ -18,7 +17,6 @@ from raylite._daemon.observe.reports import Reports
 from raylite._daemon.threads import Threads
 from raylite._protocol.greetings import Accepted, CheckPort, OpenLink
 from raylite._protocol.handshake import HandshakeError
-from raylite._protocol.messages import NotAdmitted
 from raylite._protocol.settings import ClusterSettings
 
 _NOTICE_S = 3.0
@@ -43,11 +41,9 @@ class HeadLink:
         self._reports = reports
         self._lifetime = lifetime
         self._outwaits_head = settings["outwaits_head"]
-        self._has_joined = settings["is_rejoining"]  # With this head or an earlier one.
         self._lost_at: float | None = None
         self._is_dialling = self._has_reported_loss = self._has_reported_refusal = False
         peers.on_link_closed = self._link_closed
-        agent.on_registered.append(self._registered)
 
     @property
     def is_lost(self) -> bool:
@@ -57,7 +53,6 @@ class HeadLink:
         """Register with the head, once the head has made sure that it can reach this node."""
         endpoint = self._endpoint
         assert endpoint.first_link is not None
-        self._agent.bus.on(NotAdmitted, partial(self._not_admitted, failed))
         self._peers.network.adopt(endpoint.head_key, endpoint.first_link)
 
         def checked(problem: str | None, error: Exception | None) -> None:
@@ -79,16 +74,6 @@ class HeadLink:
             self._reports.problem(None, "The head can be reached again.")
         self._lost_at = None
         self._has_reported_loss = self._has_reported_refusal = False
-
-    def _registered(self) -> None:
-        self._has_joined = True
-
-    def _not_admitted(self, failed: Callable[[str], None], _: Member, outage: str) -> None:
-        text = f"The head at {self._endpoint.head_name} cannot admit this node now. {outage}"
-        if self._has_joined:
-            self._reports.problem(None, text)
-        else:
-            failed(text)
 
     def _have_port_checked(self) -> str | None:
         endpoint = self._endpoint

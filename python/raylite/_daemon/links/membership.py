@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 from raylite._base.tracing import tracer_of
 from raylite._core.node.loop import Loop
+from raylite._core.scheduler.records import Member
 from raylite._daemon.head.head import Head
 from raylite._daemon.lifetime import Lifetime
 from raylite._daemon.links.acceptor import Acceptor
@@ -22,6 +24,7 @@ from raylite._daemon.observe.reports import Reports
 from raylite._daemon.pacing import until_beat
 from raylite._daemon.threads import Threads
 from raylite._protocol.greetings import Hello
+from raylite._protocol.messages import NotAdmitted
 from raylite._protocol.settings import ClusterSettings
 
 
@@ -45,6 +48,7 @@ class Membership:
         self._loop = loop
         self._agent = agent
         self._reports = reports
+        self._has_joined = settings["is_rejoining"]  # With this head or an earlier one.
         self._prober: Prober | None = None
         self._listener: Listener[Hello] | None = None
         if head is None:
@@ -65,12 +69,14 @@ class Membership:
                 reports.failure,
             )
         agent.cluster.pull_manager.transfers = transfers
+        agent.on_registered.append(self._registered)
         agent.on_member_died[:0] = [
             lambda dead: peers.network.drop(dead.key),
             transfers.member_died,
         ]
 
     def join(self, failed: Callable[[str], None]) -> None:
+        self._agent.bus.on(NotAdmitted, partial(self._not_admitted, failed))
         self._loop.later(TICK_S, self._tick)
         if tracer := tracer_of(os.getpid()):
             self.debugger_guard.expect(tracer, self._report_unguarded)
@@ -84,6 +90,17 @@ class Membership:
         if self._listener is not None:
             self._listener.close()
         self.peers.network.close()
+
+    def _registered(self) -> None:
+        self._has_joined = True
+
+    def _not_admitted(self, failed: Callable[[str], None], _: Member, outage: str) -> None:
+        """The head's own node gets this message too, if the journal fails as the head starts."""
+        text = f"The head at {self.peers.endpoint.head_name} cannot admit this node now. {outage}"
+        if self._has_joined:
+            self._reports.problem(None, text)
+        else:
+            failed(text)
 
     def _report_unguarded(self, problem: str | None) -> None:
         if problem is not None:
