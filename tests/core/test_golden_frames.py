@@ -22,9 +22,9 @@ from raylite._protocol import handshake, requests
 
 FIXTURE = Path(__file__).resolve().parent.parent / f"fixtures/wire-v{PROTOCOL_VERSION}.txt"
 RING_BYTES, RINGS_AT = 128 << 10, 576
-UP = "SUBMIT DONE PUT ADD_REFERENCE RELEASE PIN UNPIN WATCH BLOCKED RESUMED FETCH ALLOCATE ABANDON REQUEST"
+UP = "SUBMIT DONE PUT ADD_REFERENCE RELEASE PIN UNPIN WATCH BLOCKED RESUMED FETCH ALLOCATE"
 KINDS = {
-    **dict(enumerate([*UP.split(), "YIELD"], 1)),
+    **dict(enumerate([*UP.split(), "ABANDON", "REQUEST", "YIELD"], 1)),
     **dict(enumerate(["EXECUTE", "OBJECT", "REPLY", "ORDER", "NOTICE"], 32)),
 }
 STORED = b"s" * 200_000
@@ -120,7 +120,9 @@ def test_values_and_array_headers(name):
 
 def test_frames_between_nodes(run_script):
     preamble = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, True, bytes(range(32)))
-    assert preamble + handshake._LENGTH.pack(5) == golden("handshake")
+    assert preamble + handshake._VERSION.pack(b"1.2.3") + handshake._LENGTH.pack(5) == golden(
+        "handshake"
+    )
     assert bulk._SIZE.pack(5 << 30) == golden("bulk")
     source = """
         import socket

@@ -131,7 +131,6 @@ def _conversations():
     yield (
         (0, request(1, "Ping")),
         (0, request(0, "Cancel", ACTOR, True, False)),
-        (0, request(2, "New")),
     )
 
 

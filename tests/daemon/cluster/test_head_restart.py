@@ -460,11 +460,15 @@ def test_a_head_that_was_replaced_while_paused_stops(redis, machine):
     ("answer", "is_a_head"),
     [
         (handshake._PREAMBLE.pack(handshake._MAGIC, 1, False, b""), True),
-        (handshake._PREAMBLE.pack(handshake._MAGIC, handshake.PROTOCOL_VERSION, False, b""), True),
+        (
+            handshake._PREAMBLE.pack(handshake._MAGIC, handshake.PROTOCOL_VERSION, False, b"")
+            + handshake._VERSION.pack(b"9.9"),
+            True,
+        ),
         (b"-ERR\r\n", False),
         (b"", False),
     ],
-    ids=["another protocol", "no TLS", "another program", "nothing"],
+    ids=["another protocol", "another version", "another program", "nothing"],
 )
 def test_any_head_that_answers_keeps_its_redis(redis, machine, answer, is_a_head):
     port = steady_port()
@@ -477,6 +481,8 @@ def test_any_head_that_answers_keeps_its_redis(redis, machine, answer, is_a_head
         with server.accept()[0] as sock:
             sock.recv(handshake._PREAMBLE.size, socket.MSG_WAITALL)
             sock.sendall(answer)
+            if is_a_head:
+                sock.recv(99)
     assert (f"{port} is running" in second.finish(int(is_a_head)).stderr) == is_a_head
 
 

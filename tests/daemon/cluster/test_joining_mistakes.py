@@ -8,6 +8,8 @@ import pytest
 
 import raylite as ray
 from api.support import call
+from raylite import __version__
+from raylite._client import connecting
 from raylite._core.wire.channel import PROTOCOL_VERSION
 from support import wait_until
 
@@ -56,8 +58,25 @@ def test_another_protocol_version(machine, token, tmp_path):
     source = "from raylite._protocol import handshake; handshake.PROTOCOL_VERSION = 9999"
     head = machine("head", **with_prelude(tmp_path, source)).start_head()
     for text in messages(machine, head.address):
-        assert f"protocol {PROTOCOL_VERSION})" in text and "(protocol 9999)" in text
+        assert f"protocol {PROTOCOL_VERSION})" in text and "protocol 9999)" in text
     wait_until(lambda: "their protocols differ" in head.log)
+
+
+def test_another_version_of_raylite(machine, token, tmp_path):
+    source = "from raylite._protocol import handshake; handshake.__version__ = '9.9'"
+    head = machine("head", **with_prelude(tmp_path, source)).start_head()
+    for text in messages(machine, head.address):
+        assert f"(raylite {__version__}, " in text and "(raylite 9.9, " in text
+    wait_until(lambda: "their versions of raylite differ" in head.log)
+
+
+def test_a_driver_refuses_a_local_node_of_another_version(machine, monkeypatch):
+    here = machine()
+    head = here.start_head()
+    monkeypatch.setattr(connecting, "__version__", "9.9")
+    monkeypatch.setenv("RAYLITE_TMPDIR", str(here.root.parent))
+    with pytest.raises(ConnectionError, match=f"runs raylite {__version__} .* program raylite 9.9"):
+        ray.init(head.address)
 
 
 def test_another_minor_version_of_python(machine, token, tmp_path):

@@ -15,14 +15,18 @@ import pytest
 import raylite as ray
 from api.support import Counter, call, echo
 from raylite._base.addresses import parse_address
+from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.channel import PROTOCOL_VERSION
+from raylite._core.wire.messages import kinds_of
 from raylite._daemon.net import connection, listener
-from raylite._protocol import handshake
+from raylite._protocol import handshake, messages
+from raylite._protocol.greetings import Hello, OpenLink
 from support import PATIENCE_S, wait_until
 from support.commands import SMALL
 
 NOBODY = 65534
 PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, False, bytes(32))
+VERSION = handshake._VERSION.pack(ray.__version__.encode())
 TLS_PREAMBLE = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, True, bytes(32))
 PROOF_BYTES = 32
 
@@ -109,8 +113,8 @@ def test_a_dialer_without_the_token_gets_nothing_and_nothing_of_it_is_parsed(mac
     head = machine().start_head("--no-tls")
     with dial(head) as sock:
         # Had the node read on, it would have found that this greeting is too long.
-        sock.sendall(PREAMBLE + os.urandom(PROOF_BYTES) + struct.pack("<I", 1 << 30))
-        assert until_closed(sock)[len(PREAMBLE) :] == handshake._DENIAL
+        sock.sendall(PREAMBLE + VERSION + os.urandom(PROOF_BYTES) + struct.pack("<I", 1 << 30))
+        assert until_closed(sock)[len(PREAMBLE + VERSION) :] == handshake._DENIAL
     wait_until(lambda: "their tokens differ" in head.log)
     assert "greeting" not in head.log
 
@@ -122,8 +126,8 @@ def test_a_node_tells_nothing_to_a_head_without_the_token(machine):
         address = f"--address=127.0.0.1:{impostor.getsockname()[1]}"
         command = far.begin("start", address, "--no-tls", *SMALL)
         with impostor.accept()[0] as sock:
-            sock.sendall(PREAMBLE + os.urandom(PROOF_BYTES))
-            assert len(until_closed(sock)) == len(PREAMBLE) + PROOF_BYTES
+            sock.sendall(PREAMBLE + VERSION + os.urandom(PROOF_BYTES))
+            assert len(until_closed(sock)) == len(PREAMBLE + VERSION) + PROOF_BYTES
     assert "their tokens differ" in command.finish(1).stderr
 
 
@@ -265,12 +269,19 @@ def test_garbage_is_dropped_and_barely_logged(machine, monkeypatch, use_tls):
     daemon, randoms = psutil.Process(head.pid), random.Random(0)
     descriptors, resident_bytes = daemon.num_fds(), daemon.memory_info().rss
     ours = handshake._PREAMBLE.pack(handshake._MAGIC, PROTOCOL_VERSION, use_tls, bytes(32))
-    openings = b"", b"GET / HTTP/1.1\r\n", b"*1\r\n$4\r\nPING\r\n", handshake._MAGIC, ours
-    for opening in openings * 60:
+    openings = (
+        b"",
+        b"GET / HTTP/1.1\r\n",
+        b"*1\r\n$4\r\nPING\r\n",
+        handshake._MAGIC,
+        ours,
+        ours + VERSION,
+    )
+    for opening in openings * 50:
         with dial(head) as sock:
             with suppress(ConnectionError):
                 sock.sendall(opening + randoms.randbytes(1 << 18))
-            assert len(until_closed(sock)) <= len(PREAMBLE) + PROOF_BYTES
+            assert len(until_closed(sock)) <= len(PREAMBLE + VERSION) + PROOF_BYTES
     wait_until(lambda: daemon.num_fds() <= descriptors)
     assert daemon.memory_info().rss - resident_bytes < 16 << 20  # Of 75 MiB sent.
     wait_until(lambda: len(head.log.splitlines()) == listener._LOGGED_PER_MINUTE)
@@ -282,24 +293,29 @@ def test_an_oversized_or_malformed_frame_ends_its_link_even_with_the_token(machi
     here = machine()
     head = here.start_head()
     credentials = handshake.Credentials(here.token_file.read_bytes().strip(), False)
-    hello = {"purpose": "link", "key": 99, "target": 0, "cluster": ""}
-    for size, payload in ((connection.PAYLOAD_LIMIT_BYTES + 1, b""), (64, b"\xff" * 64)):
+    hello = Hello(99, 0, "", OpenLink().wire)
+    # One field too many shows too that the head has a handler for each message that it can get.
+    names = kinds_of(messages.NodeMessage).keys() - {"NotAdmitted"}
+    payloads = [b"\xff" * 64, *(encode_plain([(name, *[None] * 12)]) for name in names)]
+    frames = [(connection.PAYLOAD_LIMIT_BYTES + 1, b""), *((len(each), each) for each in payloads)]
+    for size, payload in frames:
         sock, answer = handshake.dial(parse_address(head.address), credentials, hello, PATIENCE_S)
         with sock:
-            sock.sendall(connection.HEADER.pack(size, 99, answer["key"], 0, 1, 0) + payload)
+            sock.sendall(connection.HEADER.pack(size, 99, answer.key, 0, 1, 0) + payload)
             sock.settimeout(PATIENCE_S)
             with suppress(ConnectionError):
                 while sock.recv(1 << 16):  # Pings keep the link from being dropped as silent.
-                    sock.sendall(connection.HEADER.pack(0, 99, answer["key"], 0, 0, 0))
+                    sock.sendall(connection.HEADER.pack(0, 99, answer.key, 0, 0, 0))
 
     with dial(head) as sock:
-        sock.sendall(PREAMBLE)
+        sock.sendall(PREAMBLE + VERSION)
         theirs = sock.recv(len(PREAMBLE), socket.MSG_WAITALL)
         exchange = handshake._Exchange(sock, credentials, "")
-        exchange._transcript = PREAMBLE + theirs
+        exchange._transcript = PREAMBLE + theirs + VERSION
         sock.sendall(exchange._proof(b"dialer") + struct.pack("<I", 1 << 31))
         until_closed(sock)
     wait_until(lambda: f"a greeting of {1 << 31} bytes" in head.log)
+    assert all(f"{name} has 12 fields instead of" in head.log for name in names)
     check_it_serves(machine, head)
 
 
@@ -310,10 +326,10 @@ def test_idle_connections_are_few_are_dropped_and_keep_no_node_out(machine):
         idle = [stack.enter_context(dial(head)) for _ in range(3 * listener._PENDING_LIMIT)]
         for sock in idle[::2]:
             with suppress(ConnectionError):
-                sock.sendall(TLS_PREAMBLE)  # These stall later in the handshake.
+                sock.sendall(TLS_PREAMBLE + VERSION)  # These stall later in the handshake.
         assert idle[-1].recv(1)
         held = len(list(Path(f"/proc/{head.pid}/fd").iterdir())) - descriptors
         assert held <= listener._PENDING_LIMIT + 4
         check_it_serves(machine, head)
         for sock in idle:
-            assert len(until_closed(sock)) <= len(PREAMBLE)
+            assert len(until_closed(sock)) <= len(PREAMBLE + VERSION)
