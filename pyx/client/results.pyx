@@ -77,7 +77,7 @@ cdef int catch_up(Client client, bint has_asked, uint64_t deadline_ns) except -1
     """
     if has_asked and deadline_ns != RL_FOREVER:
         client.await_reply(
-            client.ask(RL_REQUEST, NULL, 0, encode_plain(("ping", ()))),
+            client.ask(RL_REQUEST, NULL, 0, encode_plain(client.runtime.requests.Ping().wire)),
             time_to_answer(deadline_ns),
         )
     return client.pump()

@@ -12,20 +12,21 @@ import pytest
 
 import raylite as ray
 from raylite._base.logfile import CRASH_MARK
+from raylite._protocol import requests
 from raylite.exceptions import LocalRayletDiedError
 from support import wait_until
 from support.debugging import needs_gdb
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# Gives the daemon two requests that no real client has.
+# Makes the handlers of two requests crash the daemon.
 SABOTAGE = """
 import sys
 if sys.argv[0] == "-c" and "_daemon.main" in sys.orig_argv[3]:
     import ctypes
-    from raylite._daemon.requests import Requests
-    Requests.fault = lambda *_: ctypes.string_at(8, 2)
-    Requests.blunder = lambda *_: 1 / 0
+    from raylite._daemon.requests.actors import ActorRequests
+    ActorRequests._list_names = lambda *_: ctypes.string_at(8, 2)
+    ActorRequests._count_calls = lambda *_: 1 / 0
 """
 
 CRASHER = """
@@ -59,13 +60,13 @@ def test_a_fault_is_reported_to_the_driver_and_dumps_core(sabotaged, gate, start
     gate.wait_for_arrivals()
     before = set(sabotaged.iterdir())
 
-    text = crash("fault")
+    text = crash(requests.ListNamedActors())
     assert "was killed by SIGSEGV" in text
     assert f"(pid {daemon}) has crashed with SIGSEGV at address 0x8." in text
     assert re.search(r'File ".*sitecustomize.py", line 6 in <lambda>', text)
     assert re.search(rf"SUBMIT from pid {os.getpid()}: {held.hex()}\n", text)
     assert re.search(rf"EXECUTE to pid \d+: {held.hex()}\n", text)
-    assert f"REQUEST from pid {os.getpid()}: fault\n" in text
+    assert f"REQUEST from pid {os.getpid()}: ListNamedActors\n" in text
     file, address = re.search(r"#\d+ \w+6Intake_\w+ in (\S+) at (0x\w+)", text).groups()
     assert "pyx/node/intake.pyx:" in subprocess.getoutput(f"addr2line -ie {file} {address}")
 
@@ -78,13 +79,13 @@ def test_a_fault_is_reported_to_the_driver_and_dumps_core(sabotaged, gate, start
     assert "terminated with signal SIGSEGV" in shown and "on_crash" not in shown
     assert re.search(r"Intake__request.* at \S*pyx/node/intake.pyx:\d+", shown)
     assert re.search(rf"Worker \d+ \(pid \d+\): busy\n +{held.hex()} \S*<lambda> SENT", shown)
-    assert f"REQUEST from pid {os.getpid()}: fault\n" in shown
+    assert f"REQUEST from pid {os.getpid()}: ListNamedActors\n" in shown
 
 
 def test_an_exception_on_the_loop_is_reported_with_the_last_events(sabotaged):
-    text = crash("blunder")
+    text = crash(requests.CountCalls(bytes(16)))
     assert "exited with code 1" in text and "ZeroDivisionError" in text
-    assert text.endswith(f"REQUEST from pid {os.getpid()}: blunder")
+    assert text.endswith(f"REQUEST from pid {os.getpid()}: CountCalls")
 
 
 def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
@@ -96,7 +97,7 @@ def test_a_stuck_daemon_can_be_made_to_show_its_stacks(start):
     assert not int(caught, 16) >> signal.SIGSEGV - 1 & 1
     os.kill(daemon, signal.SIGQUIT)
     wait_until(lambda: not ray.is_initialized())
-    text = crash("nodes")
+    text = crash(requests.ListNodes())
     assert "was killed by SIGQUIT" in text and log.read_text().count(CRASH_MARK) == 1
     assert f"SIGQUIT, sent by pid {os.getpid()}." in text and "\n  #5 " in text
     assert re.search(r'_daemon/node.py", line \d+ in run', text)

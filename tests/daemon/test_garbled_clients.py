@@ -45,7 +45,7 @@ def test_a_worker_is_ended_and_its_task_is_retried(start, attempts):
     ("garble", "problem"),
     [
         ("runtime.current.channel.send(1, bytes(8))", "80 bytes announced, 16 left"),
-        ("runtime.current.client.tell('ping', 'one too many')", "Malformed request"),
+        ("runtime.current.client.tell(runtime.current.requests.Ping(1))", "Ping has 1 fields"),
         ("runtime.current.socket.send(b'a line for some log')", "Malformed value"),
     ],
     ids=["frame", "request", "socket"],

@@ -1,4 +1,4 @@
-"""A message between nodes that is larger than a frame crosses in fragments, in its place in line."""
+"""A message between nodes that is larger than a frame crosses in fragments, and keeps its order."""
 
 import socket
 from contextlib import closing

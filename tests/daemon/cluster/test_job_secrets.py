@@ -9,7 +9,7 @@ import pytest
 
 import raylite
 from raylite import _cli
-from raylite._daemon.head.journal import open_journal
+from raylite._daemon.head.startup import open_journal
 from raylite.job_submission import JobSubmissionClient
 from raylite.util import state
 from support import wait_until

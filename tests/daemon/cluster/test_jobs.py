@@ -15,7 +15,7 @@ import pytest
 
 import raylite
 from raylite import _cli
-from raylite._daemon.head.journal import open_journal
+from raylite._daemon.head.startup import open_journal
 from raylite.cluster_utils import Cluster
 from raylite.job_submission import JobErrorType, JobInfo, JobStatus, JobSubmissionClient, JobType
 from raylite.util import state
