@@ -17,7 +17,7 @@ class OwnDaemon:
         self._runtime = runtime
         self._pid = pid
         self._log: ShutdownLog | None = None
-        self._stake = ""
+        self._losses = ""
         self._reason = "it was killed or crashed"
 
     def close(self) -> None:
@@ -33,19 +33,20 @@ class OwnDaemon:
         finally:
             if self._log is not None:
                 os.close(self._log.fd)
-        if self._stake:
+        if self._losses:
             raise exceptions.RaySystemError(
-                f"The cluster has not taken over {self._stake}. This program's daemon ended first, "
-                f"because {self._reason.rstrip('.')}. Run the program again once the cluster is "
-                f"well, or on one of its nodes. The daemon's log is {runtime.session.daemon_log}."
+                f"The cluster has not taken over {self._losses}. This program's daemon ended "
+                f"first, because {self._reason.rstrip('.')}. Run the program again once the "
+                "cluster is well, or on one of its nodes. The daemon's log is "
+                f"{runtime.session.daemon_log}."
             )
 
     def _read_log(self) -> bool:
         """Return whether there was anything new."""
         entries = [] if self._log is None else list(self._log.new_entries())
         for kind, *details in entries:
-            if kind == "at_stake":
-                (self._stake,) = details
+            if kind == "losses":
+                (self._losses,) = details
             elif kind == "stopping":
                 (self._reason,) = details
             elif kind != "alive":

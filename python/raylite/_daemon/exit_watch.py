@@ -1,6 +1,7 @@
 """Notices the exit of a process that is not the daemon's child.
 
-The end of its socket is not enough, since a child that it forked may keep that open.
+Waiting for the process's socket to close is not enough, since a forked child may keep the socket
+open.
 """
 
 from __future__ import annotations

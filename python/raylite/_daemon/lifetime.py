@@ -17,7 +17,7 @@ class Lifetime:
         self._wind_down = wind_down
 
     def stop(self, reason: str, delay_s: float = 0) -> None:
-        """Only the first call counts. `reason` reads as the end of a sentence, after "because"."""
+        """Stop the node. Only the first call counts. `reason` ends a sentence, after "because"."""
         if not self.is_stopping:
             self.is_stopping = True
             self._log.write(f"Stopping, because {reason}.")

@@ -42,7 +42,7 @@ class Log:
         self._thread.run(partial(file.write, data), partial(self._written, len(data)))
 
     def after_writes(self, job: Callable[[], Any], done: Done) -> None:
-        """Run a job on the thread, once the logs have all that has been appended so far."""
+        """Run a job on the log's thread, once the files have all that has been appended so far."""
         self._thread.run(job, done)
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""The daemon's process: it takes its settings, runs a node, and begins anew if that is fenced."""
+"""The daemon's process. It runs a node, and begins anew if the head fences that node."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ def main() -> None:
 def serve(
     session: Session, settings: DaemonSettings, sock: socket.socket, lock_fd: int | None = None
 ) -> int:
-    """Make this process the daemon, and return the code that it is to exit with at once.
+    """Make this process the daemon, and return the code that the caller is to exit with at once.
 
-    `lock_fd` is the session's lock, if this process holds that already.
+    `lock_fd` is the session's lock, if this process holds the lock already.
     """
     heading = f"{CRASH_MARK} {__version__}: the daemon (pid {os.getpid()}) has crashed"
     postmortem.catch_crashes(f"{heading} with ", session.daemon_log, session.path)
     os.chdir("/")
     limits.process_name = "The raylite daemon"
     limits.raise_descriptor_limit()
-    adopt_orphans()  # The workers of a fork server that dies.
+    adopt_orphans()  # If a fork server dies, its workers become this process's children.
     try:
         node = _make_node(session, settings, sock, lock_fd)
         if node is None:
@@ -69,7 +69,7 @@ def serve(
 
 
 def _log_failure(session: Session, text: str) -> None:
-    """Write to the log, and to stderr if that is a terminal, or a log that has been rotated."""
+    """Write to the log, and to stderr if stderr is another file: a terminal, or a rotated log."""
     fds = [2]
     with suppress(OSError):
         log = os.open(session.daemon_log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -90,7 +90,7 @@ def _make_node(
         return Node(session, settings, sock, lock_fd)
     except (OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno is None:
-            text = details = str(error)  # One of ours, which says it all.
+            text = details = str(error)  # raylite raised this error, and its text is complete.
         else:
             text = limits.describe_failure("start the raylite daemon", error)
             details = traceback.format_exc()
@@ -102,9 +102,10 @@ def _make_node(
 
 
 def _begin_anew(session: Session, settings: DaemonSettings, lock_fd: int) -> None:
-    """Become a new node with the same settings. Nothing that the old one knew may survive.
+    """Become a new node with the same settings. Nothing that the old node knew may survive.
 
-    The session's lock stays held in the message, so that no other daemon prunes the session.
+    The message to the new node carries the session's lock, which thus stays locked across the exec,
+    so that no other daemon prunes the session.
     """
     for name in os.listdir(session.spill):
         os.unlink(f"{session.spill}/{name}")

@@ -78,19 +78,23 @@ if TYPE_CHECKING:
 
 _LINEAGE_BYTES = 256 << 20
 _HISTORY_SIZE = 50_000
-_BYTES_PER_REMEMBERED_TASK = 32 << 10  # Of the machine's memory; a task takes about 100.
-_LAST_TURN_S = 0.01  # In which a client that asked for the node's drain gets its answer.
-_LAST_REPORT_S = 0.1  # In which a head that must stop tells the drivers why.
+# The history remembers one task for this much of the machine's memory. A task takes about 100
+# bytes.
+_BYTES_PER_REMEMBERED_TASK = 32 << 10
+_LAST_TURN_S = 0.01  # Time for a client that asked for the node's drain to get its answer.
+_LAST_REPORT_S = 0.1  # Time for a head that must stop to tell the drivers why.
 _HOUSEKEEPING_S = 0.5
 _TRIM_AFTER_S = 5.0
-_STOP_S = 3 * EXIT_GRACE_S  # Longer than any worker may take, unless the kernel cannot end it.
+# The longest wait for workers at the node's end. Only a worker that the kernel cannot kill takes so
+# long.
+_STOP_S = 3 * EXIT_GRACE_S
 
 
 class Node:
     def __init__(
         self, session: Session, settings: DaemonSettings, starter: socket.socket, lock_fd: int
     ) -> None:
-        """`starter` leads to the process that started the daemon, which is its first client."""
+        """`starter` is a socket to the daemon's first client, the process that started it."""
         self.must_rejoin = False
         self._session = session
         self._settings = settings
@@ -110,7 +114,8 @@ class Node:
         cluster = settings["cluster"]
         self._role = "head" if cluster is None else cluster["role"]
         if self._role != "driver" and not settings["local_mode"]:
-            self._fork_servers.prepare(settings["uses_numpy"])  # It starts while the rest is made.
+            # The fork server starts up while the other parts are made.
+            self._fork_servers.prepare(settings["uses_numpy"])
         journal = Journal() if cluster is None else self._open_endpoint(cluster)
 
         gauge = MemoryGauge()
@@ -345,7 +350,7 @@ class Node:
         assert kinds_of(requests.DaemonRequest).keys() <= dispatcher.kinds.keys()
 
     def _serve_queries(self, dispatcher: Dispatcher[Member]) -> None:
-        """This runs when the first state query comes."""
+        """Add the handlers of state queries. This runs when the first query comes."""
         from raylite._daemon.queries import (
             actors,
             checkup,
@@ -456,7 +461,7 @@ class Node:
         os.replace(f"{path}.new", path)
 
     def _reopen(self, missing: list[str]) -> None:
-        """These files were removed from the session's folder."""
+        """Put back what other parts keep in the session's folder, where `missing` were removed."""
         self._memory.record_kernel_kills()
         if self._session.socket_path in missing:
             self._drivers.listen_anew()
@@ -474,7 +479,7 @@ class Node:
         self._head.report(text)
 
     def _is_cut_off(self) -> bool:
-        """Whether this node has a remote head, and no connection to it now."""
+        """Whether this node has a remote head, and no connection to that head now."""
         head, membership = self._agent.head.head, self._membership
         if membership is None or head is None or self._head is not None:
             return False
@@ -515,7 +520,7 @@ class Node:
             self.lifetime.stop(f"the head has declared it dead: {reason}")
 
     def _owner_gone(self) -> None:
-        """The driver that started this node has gone. Other nodes may still need what it made."""
+        """The driver that started this node has gone. Other nodes may still need its objects."""
         if self._role != "driver":
             self.lifetime.stop("its driver has gone")
             return
@@ -540,12 +545,13 @@ class Node:
 
     def _wind_down(self, reason: str) -> None:
         if self._hand_over is not None:
-            self._hand_over.publish_stake()
+            self._hand_over.publish_losses()
         self._reports.tell_owner("stopping", reason)
         self._metrics.send_at_once()
         self._dashboard.stop()
-        # The links close first. To other nodes, all that runs here is lost with the node, and so
-        # is retried or restarted; what the end of its workers would tell them is not true.
+        # The links close before the workers end. Other nodes then take all work here to be lost
+        # with the node, and retry or restart it. Otherwise they would hear that this node's actors
+        # had died for good.
         if self._membership is not None:
             if self._head is None:
                 self._agent.head.ask(messages.Leave(f"it was stopped, because {reason}", 0, True))

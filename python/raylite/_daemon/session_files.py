@@ -1,10 +1,11 @@
 """Keeps a running node's files from the programs that clean the temp folder.
 
 - systemd-tmpfiles skips a folder that it cannot lock exclusively, so the node holds shared locks.
-- tmpreaper, tmpwatch and `find -delete` go by timestamps, so the node renews those. The age of the
-  session's lock file says when, which also holds after a machine has slept.
-- If files are removed all the same, the node puts back those by which it is found and stopped.
-  What was in its logs and spill files is gone then.
+- tmpreaper, tmpwatch and `find -delete` go by timestamps, so the node renews the timestamps. The
+  age of the session's lock file says when they are due, which is right even after the machine has
+  slept.
+- If files are removed all the same, the node puts back the files by which clients find and stop it.
+  The contents of its logs and spill files are lost.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ class SessionFiles:
         lock_fd: int,
         reopen: Callable[[list[str]], None],
     ) -> None:
-        """This takes over the session's lock. `reopen` gets the paths that were found missing."""
+        """Take over the session's lock, `lock_fd`. `reopen` gets the paths found missing."""
         self._loop = loop
         self._threads = threads
         self._session = session
@@ -58,7 +59,8 @@ class SessionFiles:
             folder: (os.lstat(folder), os.stat(folder))
             for folder in (*_down_to(session.logs), *_down_to(self._spill))
         }
-        # A lock covers all that is below it, except on the very folder that a cleaner is given.
+        # A folder's lock protects all that is below the folder, unless the cleaner was told to
+        # clean that very folder.
         guarded = [self._root, session.path, self._state_folder]
         guarded += [self._spill] * self._is_spill_elsewhere
         self._folder_locks: dict[str, int | None] = dict.fromkeys(filter(None, guarded))
@@ -80,7 +82,7 @@ class SessionFiles:
         )
 
     def _check(self) -> list[str]:
-        """On a helper thread. Return what was missing."""
+        """Restore or renew the files, on a helper thread. Return the paths that were missing."""
         missing = [path for path in self._needed if _is_missing(path)]
         if self._lifetime.is_stopping:
             return []
@@ -106,7 +108,8 @@ class SessionFiles:
 
     def _lock_folders(self) -> None:
         for folder, fd in self._folder_locks.items():
-            with suppress(OSError):  # A cleaner may be in it now, or its file system has no locks.
+            # A cleaner may have locked the folder, or the file system has no locks.
+            with suppress(OSError):
                 if fd is not None and not os.fstat(fd).st_nlink:
                     os.close(fd)
                     fd = self._folder_locks[folder] = None
@@ -145,7 +148,7 @@ class SessionFiles:
             create_file(path, data)
 
     def _reopen(self, missing: list[str]) -> None:
-        """The lock comes last, since others take it to mean that the node can be reached."""
+        """Restore the lock last, since other processes take it to mean that the node answers."""
         session = self._session
         self._reopen_others(missing)
         if session.lock_path in missing:
@@ -161,7 +164,7 @@ class SessionFiles:
 
 
 def _is_missing(path: str) -> bool:
-    """Not if it only cannot be looked at now."""
+    """Return whether the path is gone. Any other failure of stat() does not count."""
     try:
         os.stat(path)
     except OSError as error:
@@ -175,7 +178,10 @@ def _down_to(path: str) -> list[str]:
 
 
 def _restore_folder(folder: str, entry: os.stat_result, original: os.stat_result) -> None:
-    """In /tmp another user may have taken the name. Other threads make folders with any mode."""
+    """Make a folder again, and check its owner, since in /tmp another user may take the name.
+
+    The mode is set again, since another thread may have made the folder with a wider one.
+    """
     with suppress(FileExistsError):
         os.mkdir(folder, 0o700)
     info = os.stat(folder)

@@ -17,7 +17,7 @@ Done = Callable[[Any, Exception | None], None]
 
 
 class Threads:
-    """They are started at once, since a limit on processes may refuse them later."""
+    """A pool whose threads all start now, since a limit on processes may refuse them later."""
 
     def __init__(self, loop: Loop, count: int) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Done | None]] = SimpleQueue()
@@ -32,14 +32,14 @@ class Threads:
         self._jobs.put((job, done))
 
     def run_alone(self, job: Callable[[], Any], done: Done | None = None) -> None:
-        """The same on a thread of its own, for a job that may wait for another machine."""
+        """Like `run`, but on a new thread, for a job that may wait for another machine."""
         try:
             threading.Thread(target=self._run_one, args=(job, done), daemon=True).start()
         except RuntimeError:
             self.run(job, done)
 
     def call_on_loop(self, callback: Callable[[], None]) -> None:
-        """For use from any thread."""
+        """Have the loop run `callback`. Any thread may call this."""
         self._finish(lambda *_: callback(), None, None)
 
     def _work(self) -> None:

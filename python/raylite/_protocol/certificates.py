@@ -1,12 +1,12 @@
 """A new key and a self-signed certificate, for a node's side of TLS.
 
 Python's `ssl` cannot make either, slim containers lack the openssl program, and the libraries that
-can are compiled, larger than raylite, and not built for every 32-bit machine. So they are written
-out here, for the curve P-256, which OpenSSL also allows in FIPS mode.
+can are compiled, larger than raylite, and not built for every 32-bit machine. So this module makes
+both itself, for the curve P-256, which OpenSSL also allows in FIPS mode.
 
-Nothing here encrypts or verifies: OpenSSL does that. It also derives the public key again, and
-refuses a certificate that has another. The arithmetic does not take constant time, but it runs
-once for each key, before the node has a port. The key is never on a disk.
+Nothing here encrypts or verifies: OpenSSL does that. OpenSSL also derives the public key again, and
+refuses a certificate that has another. The arithmetic does not take constant time, but it runs once
+for each key, before the node has a port. The key is never on a disk.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def load_new_certificate(context: ssl.SSLContext) -> bytes:
 
 
 def _certificate(key: int) -> bytes:
-    """It is valid at any time, since a board may have no clock."""
+    """Return a certificate that is valid at any time, since a small board may have no clock."""
     name = _der(_SEQUENCE, _der(_SET, _der(_SEQUENCE, _COMMON_NAME, _der(_UTF8, b"raylite"))))
     validity = _der(_SEQUENCE, _der(_UTC_TIME, b"700101000000Z"), _der(_TIME, b"99991231235959Z"))
     point = b"\4" + b"".join(each.to_bytes(32, "big") for each in _times_base(key))
@@ -100,7 +100,7 @@ def _integer(number: int) -> bytes:
 
 @contextmanager
 def _pem(label: bytes, data: bytes) -> Iterator[str]:
-    """`ssl` reads only paths, so give that of a pipe."""
+    """Yield the path of a pipe that has the data as PEM, since `ssl` loads only from paths."""
     reader, writer = call(os.pipe)
     try:
         with open(writer, "wb") as pipe:

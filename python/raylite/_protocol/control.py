@@ -30,7 +30,8 @@ _CREDENTIALS = struct.Struct("iII")
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     pair = call(socket.socketpair, socket.AF_UNIX, socket.SOCK_SEQPACKET)
     for end in pair:
-        end.setblocking(True)  # Whatever the program gave to setdefaulttimeout.
+        # Override any default that the program has set with socket.setdefaulttimeout.
+        end.setblocking(True)
     return pair
 
 
@@ -91,7 +92,8 @@ def python_command(module: str) -> list[str]:
     # Without a script, or once pytest has run an installed package's tests, libraries come first.
     libraries = ".zip", "/site-packages", "/dist-packages"
     script_folder = sys.path[0] if sys.path and not sys.path[0].endswith(libraries) else ""
-    if sys.argv[:2] == ["-c", script_folder]:  # Such a command started this process too.
+    # A command from this function started this process too.
+    if sys.argv[:2] == ["-c", script_folder]:
         script_folder = ""
     folders = [os.path.abspath(p) for p in sys.path if p and p != script_folder]
     install_folder = os.path.abspath(f"{__file__}/../../..")
@@ -105,7 +107,8 @@ def spawn(
     module: str | list[str], sock: socket.socket, output_fd: int, environment: Mapping[str, str]
 ) -> int:
     """Start `module.main()`, or a command, outside the terminal's process group. Return its pid."""
-    # If this process has closed its standard streams, the sources may be among the targets.
+    # Duplicate the descriptors first. If this process has closed its standard streams, their
+    # numbers may be among 0 to 3, which the child's descriptors overwrite.
     sources = [
         call(fcntl, fd, F_DUPFD_CLOEXEC, CHILD_SOCKET_FD + 1) for fd in (output_fd, sock.fileno())
     ]
@@ -119,8 +122,8 @@ def spawn(
 def die_with(fd: int) -> None:
     """Have the kernel kill this process group when the daemon's end of a socket or pipe closes.
 
-    That needs no thread and no GIL, so it ends an endless C loop too. The daemon writes nothing
-    more to it, since that would have the same effect.
+    The kernel's signal needs no thread and no GIL, so it ends an endless C loop too. The daemon
+    must write nothing more to its end, since arriving data would raise the signal too.
     """
     fcntl(fd, F_SETSIG, signal.SIGKILL)
     fcntl(fd, F_SETOWN, -os.getpid())
@@ -128,7 +131,7 @@ def die_with(fd: int) -> None:
 
 
 def inherited_socket() -> socket.socket:
-    """In a process that `spawn` started: take its socket, and close what else it inherited."""
+    """In a process that `spawn` started, return the control socket and close other descriptors."""
     for name in os.listdir("/proc/self/fd"):
         os.closerange(max(int(name), CHILD_SOCKET_FD + 1), int(name) + 1)
     os.set_inheritable(CHILD_SOCKET_FD, False)

@@ -1,9 +1,9 @@
 """Says why a daemon has ended, to the processes that outlive it.
 
 A daemon that the kernel kills can say nothing, and most of its clients are neither its parent nor
-in its cgroup. So its session has a record of its cgroups, and of the kernel's OOM kills there that
-it has survived. A daemon that ends by itself removes the record. If the record remains and the
-count has grown, the kernel killed the daemon.
+in its cgroup. So the session's folder has a record of the daemon's cgroups, and of how many OOM
+kills in them the daemon has survived. A daemon that ends by itself removes the record. If the
+record remains and the count has grown, the kernel killed the daemon.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from raylite._core.serialization.encoder import encode_plain
 
 
 def record_oom_kills(session: Session, gauge: MemoryGauge, count: int) -> None:
-    """If this fails, as on a full disk, the daemon's death is never blamed on memory."""
+    """Write the record. If that fails, as on a full disk, no death is blamed on memory."""
     forget_oom_kills(session)
     with suppress(OSError), open(session.oom_record, "xb") as file:
         file.write(encode_plain((list(map(tuple, gauge.groups)), _identity(gauge), count)))
@@ -33,7 +33,7 @@ def forget_oom_kills(session: Session) -> None:
 
 
 def child_exit_code(pid: int | None) -> int | None:
-    """Wait, without reaping it, for a child daemon that has closed its socket."""
+    """Wait for the exit of a child daemon that has closed its socket, but do not reap the child."""
     if pid is not None:
         with suppress(ChildProcessError):
             info = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -43,7 +43,10 @@ def child_exit_code(pid: int | None) -> int | None:
 
 
 def describe_daemon_exit(session: Session, code: int | None) -> str:
-    """Return words that follow "The daemon". `code` is None unless the caller is its parent."""
+    """Return words that follow "The daemon".
+
+    `code` is None unless the caller is the daemon's parent.
+    """
     if code in (None, -signal.SIGKILL) and (gauge := _gauge_if_killed(session)):
         usage = gauge.usage()
         return (
@@ -65,11 +68,14 @@ def _gauge_if_killed(session: Session) -> MemoryGauge | None:
             groups, identity, count = decode_plain(file.read())
         gauge = MemoryGauge(groups=[Cgroup(*each) for each in groups])
         return gauge if _identity(gauge) == identity and gauge.oom_kills() > count else None
-    except Exception:  # Missing, or half written.
+    except Exception:  # The record is missing, or half written.
         return None
 
 
 def _identity(gauge: MemoryGauge) -> tuple[int, int]:
-    """In another container, or once a cgroup is removed, the same path is another counter."""
+    """Identify the file that counts OOM kills.
+
+    In another container, or once a cgroup is removed, the same path names another counter.
+    """
     info = os.stat(gauge.oom_counter()[0])
     return info.st_dev, info.st_ino

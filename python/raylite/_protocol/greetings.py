@@ -68,4 +68,4 @@ class Accepted(HelloReply):
 
 class Refused(HelloReply):
     code: RefusalCode
-    text: str  # For people. It reads as the end of a sentence, after "because".
+    text: str  # For people: the end of a sentence, after "because".

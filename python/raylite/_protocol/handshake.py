@@ -12,9 +12,9 @@ The binding is the SHA-256 of the acceptor's certificate. No authority vouches f
 certificate, but whoever stands in the middle must show another one, and then the proofs fail.
 Without TLS the proofs keep strangers out, and do not protect what follows from the network.
 
-Nothing is negotiated. Each side acts on its own setting, and the other's flag only names a
-mismatch, so no peer or relay can talk it down to plain text. Loopback is no exception, since a
-tunnel or a relay may carry such a link onward.
+Nothing is negotiated. Each side acts on its own TLS setting, and reads the other's flag only to
+report a mismatch, so no peer or relay can downgrade a link to plain text. Loopback is no exception,
+since a tunnel or a relay may carry such a link onward.
 
 The first two steps must never change, so that any two versions can name each other. Reads are
 exact: whatever follows the handshake stays in the socket.
@@ -78,11 +78,11 @@ class HandshakeError(ConnectionError):
 
 
 class NotRayliteError(HandshakeError):
-    """The other side is another program. Every other final error comes of raylite's answer."""
+    """The other side is another program. Any other final error means that raylite answered."""
 
 
 class Credentials:
-    """What a node shows on its links. One that only dials needs no certificate."""
+    """A node's token and TLS contexts. A node that only dials needs no certificate."""
 
     def __init__(self, token: bytes, use_tls: bool, is_acceptor: bool = False) -> None:
         self.token = token
@@ -146,8 +146,9 @@ def accept(
 ) -> Generator[bool, None, tuple[socket.socket, _Hello]]:
     """Shake hands without blocking, and return the socket to use from then on and the hello.
 
-    It yields True to wait until the descriptor is writable and False until it is readable; the
-    number stays the same under TLS. Any other end than a return closes the socket.
+    The generator yields True to wait until the descriptor is writable and False until it is
+    readable; the descriptor's number stays the same under TLS. Any other end than a return closes
+    the socket.
     """
     try:
         peer = format_address(*sock.getpeername()[:2])
@@ -381,7 +382,7 @@ def _connect(address: tuple[str, int], deadline: float) -> socket.socket:
         sock = None
         try:
             sock = socket.socket(family, kind, protocol)
-            # A silent address must leave time for the name's others.
+            # Share the time, so that a silent address leaves some for the name's other addresses.
             sock.settimeout(max((deadline - time.monotonic()) / (len(found) - index), 0.001))
             sock.connect(target)
             if sock.getsockname() == sock.getpeername():  # TCP lets a closed port dial itself.
@@ -403,7 +404,7 @@ def _connect(address: tuple[str, int], deadline: float) -> socket.socket:
     if isinstance(errors[0], TimeoutError):
         raise _failure(TimeoutError, sides, "connecting timed out", remedy)
     if errors[0].errno in (errno.EMFILE, errno.ENFILE):
-        raise errors[0]  # With its number, the limit can be named.
+        raise errors[0]  # Keep the errno, from which the caller names the limit that was reached.
     raise _failure(OSError, sides, cause_of(errors[0]), remedy)
 
 
@@ -423,7 +424,7 @@ def _resolve(address: tuple[str, int], deadline: float) -> list[Any]:
     thread = threading.Thread(target=work, daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # A limit on processes.
+    except RuntimeError:  # A limit on processes has refused the thread.
         return look_up()
     thread.join(deadline - time.monotonic())
     outcome = outcomes[0] if outcomes else TimeoutError("the name server did not answer")

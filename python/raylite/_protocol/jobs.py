@@ -1,10 +1,11 @@
 """Submitted jobs: shell commands that a cluster runs, and whose records its head keeps.
 
-A client checks a job (orders.py) and sends it to the head (link.py). The head records it, and
-declares a detached actor for it in the same write (_daemon/head/submissions.py). So the scheduler
-reserves its resources and sets up its runtime_env, and the head hears of its death. That actor runs
-the command (job_supervisor.py), whose `init` takes the job's environment (job_inheritance.py).
-When the job is deleted, each node removes what it left there (_daemon/workers/erasure.py).
+A client checks a job and sends it to the head (_client/jobs/). The head records the job and, in the
+same write, declares a detached actor as its supervisor (_daemon/head/submissions.py). So the
+scheduler reserves the job's resources and sets up its runtime_env, and the head hears of the
+supervisor's death. The supervisor runs the command (_worker/job_supervisor.py), and an `init` in
+the command inherits the job's environment (_client/job_inheritance.py). When the job is deleted,
+each node removes the files that the job left there (_daemon/workers/erasure.py).
 """
 
 from raylite._protocol.specs import JobSettings
@@ -23,7 +24,7 @@ def settings_name(supervisor_job_id: str) -> str:
 
 
 def submitted_id(settings: JobSettings) -> str | None:
-    """From the settings of a supervisor or of a driver under it, return the former's job id."""
+    """Return the supervisor's job id, if these are the settings of a supervisor or its driver."""
     if "supervises" in settings:
         return settings["job_id"]
     return settings["submission"]["job_id"] if "submission" in settings else None

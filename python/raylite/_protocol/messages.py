@@ -1,7 +1,7 @@
 """Every message between two nodes, after their handshake.
 
-A node checks each on arrival, and closes a connection that brings a malformed one. Delivery is
-ordered and happens exactly once, for as long as both nodes live. A change here needs a new
+A node checks each message on arrival, and closes a connection that brings a malformed one. Delivery
+is ordered and happens exactly once, for as long as both nodes live. A change here needs a new
 PROTOCOL_VERSION and a new golden file, tests/fixtures/messages-v*.txt.
 """
 
@@ -40,7 +40,7 @@ _ObjectStatus = tuple[ObjectId, bytes | None, bool, Count, NodeKey]  # As in `Ob
 _Result = tuple[bytes | None, bool, Count, list[ObjectId] | None]
 ReportTopic = tuple[str, tuple[tuple[str, float], ...]] | None
 # The lines of an explanation, the running tasks on its path, whether each step is certain, the task
-# at which it closes a cycle, and the node and id of the last call on it that has not begun.
+# at which the path closes a cycle, and the node and id of the path's last call that has not begun.
 TraceFields = tuple[
     list[str], list[ObjectId], bool, ObjectId | None, tuple[NodeKey, ObjectId] | None
 ]
@@ -86,7 +86,7 @@ class WatchObject(NodeMessage):
 
 class ObjectReady(NodeMessage):
     object_id: ObjectId
-    data: bytes | None  # None for a stored value, which has a size and is on a node.
+    data: bytes | None  # None for a value in a store, which `size` and `node_key` describe.
     is_error: bool
     size: Count
     node_key: NodeKey
@@ -122,7 +122,8 @@ class ObjectPending(NodeMessage):
 class PullFinished(NodeMessage):
     object_id: ObjectId
     has_copy: bool
-    failed_key: NodeKey  # The source, if it has died or had no copy.
+    # The key of the source if that node has died or had no copy, and otherwise 0.
+    failed_key: NodeKey
 
 
 class ReadChunk(NodeMessage):
@@ -201,13 +202,13 @@ class TaskReturned(NodeMessage):
 
 
 class TaskBacklogged(NodeMessage):
-    """The task waits for resources on the sender, so its owner may recall it."""
+    """The task waits for resources on the sender, so its owner node may recall it."""
 
     task_id: ObjectId
 
 
 class TaskDelayed(NodeMessage):
-    """The task waits for other work, so another can take its place in the lease."""
+    """The task waits for other work, so another task can take its place in the lease."""
 
     task_id: ObjectId
 
@@ -265,8 +266,9 @@ class ActorStatus(NodeMessage):
     incarnation: Count
     node_key: NodeKey
     death: bytes | None  # The error that calls get once the actor is dead.
-    at_once: bool  # Its worker is to be killed, not asked to exit.
-    # Its class's name, its own name, max_restarts, its concurrency, and whether calls are ordered.
+    at_once: bool  # The actor's worker is to be killed, not asked to exit.
+    # The name of the actor's class, the actor's own name, max_restarts, its concurrency, and
+    # whether its calls are ordered.
     traits: tuple[str | None, ActorName | None, Limit, Count, bool] | None
 
 
@@ -284,7 +286,7 @@ class RestartActor(SupervisorMessage):
     """Kill the actor's worker. The supervisor passes this on to the executing node."""
 
     actor_id: ObjectId
-    incarnation: Limit  # -1 for any.
+    incarnation: Limit  # -1 for whichever incarnation is running.
 
 
 # Membership.
@@ -399,8 +401,9 @@ class DrainRefused(NodeMessage):
 class TakeOver(NodeMessage):
     """From a draining node to its successor."""
 
-    owned: dict[ObjectId, list[ObjectId]]  # Each object that it owns, with the refs in the value.
-    copies: list[ObjectId]  # The values that it keeps for other owners.
+    # Each object that the sender owns, with the refs in the object's value.
+    owned: dict[ObjectId, list[ObjectId]]
+    copies: list[ObjectId]  # The values that the sender keeps for other owner nodes.
     kept: list[tuple[JobSettings, list[ObjectId]]]  # The objects that must last as long as a job.
 
 
@@ -514,13 +517,16 @@ class Leave(HeadRequest[None]):
 
 
 class NodeFenced(HeadRequest[None]):
-    """The sender takes no more messages from a dead node, and its references are confirmed."""
+    """The sender takes no more messages from the dead node `key`.
+
+    The references that the sender has added so far have been confirmed.
+    """
 
     key: NodeKey
 
 
 class Sync(HeadRequest[None]):
-    """The latest views precede the answer."""
+    """The head sends the latest views of all nodes before it answers."""
 
 
 class Forward(HeadRequest[None]):
@@ -536,7 +542,7 @@ class RemoveJob(HeadRequest[None]):
 
 
 class ClaimName(HeadRequest[FoundActor]):
-    """Answer None, or with the actor that has the name already."""
+    """Give an actor a name. Answer None, or with the actor that has the name already."""
 
     actor_id: ObjectId
     name: ActorName
@@ -556,7 +562,7 @@ class ReleaseName(HeadRequest[None]):
 
 
 class DeclareDetached(HeadRequest[FoundActor]):
-    """Answer as for `ClaimName`."""
+    """Have the head supervise a detached actor. The answer is as for `ClaimName`."""
 
     actor_id: ObjectId
     name: ActorName | None
@@ -566,7 +572,7 @@ class DeclareDetached(HeadRequest[FoundActor]):
 
 
 class ConstructDetached(HeadRequest[None]):
-    """Answer once the head references the arguments."""
+    """Give a detached actor its constructor. Answer once the head references the arguments."""
 
     actor_id: ObjectId
     call: ConstructorCall

@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 
 Tags = tuple[tuple[str, str], ...]
 
-MAX_SERIES = 1000  # Of one metric.
+MAX_SERIES = 1000  # The most combinations of tags in one metric.
 OVERFLOW: Tags = (("overflow", "true"),)
 SLOT_BYTES = 8
-UNSET = -sys.float_info.max  # A gauge before its first value, which may well be NaN.
+# Marks a gauge that has no value yet. NaN cannot, since a user may set a gauge to NaN.
+UNSET = -sys.float_info.max
 
 
 class Family(NamedTuple):

@@ -32,7 +32,10 @@ class CountTasks(StateQuery[list[tuple[str, str, dict[str, int]]]]):
 
 
 class ListActors(StateQuery[_Rows]):
-    """The actors that the node supervises or runs, or has. The asker merges the two views."""
+    """The actors that the node supervises or runs, and those that have died lately.
+
+    The asker merges the row from an actor's supervisor with the row from its executing node.
+    """
 
     detail: bool
 
@@ -73,7 +76,7 @@ class GetStacks(StateQuery[_Rows]):
 
 
 class GetTimeline(StateQuery[tuple[str, int, list[Any], list[Any]]]):
-    """The node's name, what turns its times into the time of day, its attempts and its spans."""
+    """The node's name, the offset from its clock to the time of day, its attempts and spans."""
 
     limit: int
 
@@ -110,11 +113,11 @@ class EraseJob(StateQuery[None]):
 
 
 class SendMetrics(StateQuery[bool]):
-    """Send the head the news of users' metrics. Answer whether this node is the head."""
+    """Send the head the changes in users' metrics. Answer whether this node is the head."""
 
 
 class ReadMetrics(StateQuery[list[Any]]):
-    """Users' metrics, summed over the cluster. Only the head has any."""
+    """Users' metrics, summed over the cluster. Every node but the head answers with none."""
 
 
 class CheckMachine(StateQuery[dict[str, Any] | None]):

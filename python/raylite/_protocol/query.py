@@ -9,7 +9,7 @@ Row = dict[str, Any]
 
 class Query(NamedTuple):
     filters: list[tuple[str, bool, str]]  # A column, whether it must be equal, and to what.
-    search: str  # Both are in lower case.
+    search: str  # `search` and the values in `filters` are in lower case.
     limit: int
     detail: bool
 
@@ -19,7 +19,7 @@ class Query(NamedTuple):
         return not self.search or any(self.search in each for each in _texts(row))
 
     def allows(self, column: str, *values: Any) -> bool:
-        """Return whether a row with one of these values in that column could match."""
+        """Return whether a row with one of these values in `column` could match."""
         wanted = [(is_equal, text) for name, is_equal, text in self.filters if name == column]
         return any(
             all((as_text(value) == text) == is_equal for is_equal, text in wanted)
@@ -27,7 +27,7 @@ class Query(NamedTuple):
         )
 
     def required(self, column: str) -> str | None:
-        """Return the one value that the filters allow in that column, if they name one."""
+        """Return the one value that the filters allow in `column`, if they name one."""
         wanted = (text for name, is_equal, text in self.filters if name == column and is_equal)
         return next(wanted, None)
 

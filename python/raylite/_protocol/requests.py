@@ -28,7 +28,8 @@ from raylite._protocol.specs import (
 )
 
 _T = TypeVar("_T")
-# A handler that cannot answer at once returns a function, and is given a `Reply` through it.
+# A handler that cannot answer at once returns a `Later`. The dispatcher's caller calls that
+# function with a `Reply`, which takes the answer.
 Reply = Callable[[_T], None]
 Later = Callable[[Reply[_T]], object]
 
@@ -129,7 +130,7 @@ class Cancel(DaemonRequest[bool]):
 
 
 class TaskInterrupted(DaemonRequest[None]):
-    """A cancelled task has been interrupted. What it submits from now on is its clean-up."""
+    """A cancelled task has been interrupted. Its later child tasks clean up, so let them run."""
 
     task_id: ObjectId
 
@@ -151,7 +152,7 @@ class KeepForJob(DaemonRequest[None]):
 
 
 class KeepPins(DaemonRequest[None]):
-    """Keep this client's present pins until the pipe that it has just sent is closed."""
+    """Keep this client's present pins until the pipe that the client has just sent is closed."""
 
 
 class Explain(DaemonRequest[str]):
@@ -182,7 +183,10 @@ class DropGenerator(DaemonRequest[None]):
 
 
 class DeclareActor(DaemonRequest[FoundActor]):
-    """Answer None, or, if the name is taken and there is a `holder_id`, as for `FindActor`."""
+    """Answer None, or, if the name is taken, with the actor that has it, as for `FindActor`.
+
+    `holder_id` is as in `FindActor`. It is None only for an actor that is not named or detached.
+    """
 
     actor_id: ObjectId
     definition_id: ObjectId
@@ -279,7 +283,10 @@ class ReportStacks(DaemonRequest[None]):
 
 
 class OpenMetrics(DaemonRequest[bool]):
-    """Read this client's metrics from the file that it has just sent. False means none came."""
+    """Read this client's metrics from the file that it has just sent.
+
+    False means that no file came.
+    """
 
 
 class AddSeries(DaemonRequest[None]):
@@ -296,7 +303,7 @@ class PublishDocument(DaemonRequest[None]):
 
 
 class StartDashboard(DaemonRequest[dict[str, Any] | str]):
-    """Answer with the facts of the node's dashboard once it serves, or with why it does not."""
+    """Answer with the facts of the node's dashboard once it serves, or with why it failed."""
 
     settings: DashboardSettings
 
@@ -310,7 +317,7 @@ class ExpectDebugger(DaemonRequest[str | None]):
 
 
 class CountRecords(DaemonRequest[dict[str, int]]):
-    """Answer how much of everything the daemon has, so that tests can find leaks."""
+    """Answer with the sizes of the daemon's tables, so that tests can find leaks."""
 
 
 # The head's key-value store and documents.
@@ -420,11 +427,11 @@ class DeleteSubmission(ClientHeadRequest[bool]):
 
 
 class AwaitPurge(ClientHeadRequest[str | None]):
-    """Answer None once the journal has no byte of what was deleted, or else why it still has."""
+    """Answer None once the journal has no byte of any deleted row, or else why the purge failed."""
 
 
 class BeginSubmission(ClientHeadRequest[str | None]):
-    """From a supervisor. Answer with the command, unless another supervisor has had it."""
+    """From a supervisor. Answer with the command, unless another supervisor was given it."""
 
     actor_id: ObjectId
     pid: int

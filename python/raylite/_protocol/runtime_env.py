@@ -1,10 +1,10 @@
 """What submitters, daemons and workers agree on about runtime environments.
 
-The submitter checks the fields (fields.py), turns local files into *packages* (archives.py), which
-the head keeps, and sends the result, a *spec*, as the value of one reserved environment variable
-(submission.py). So the scheduler pools workers by spec, and child tasks inherit the spec. On each
-node, a process (setup.py) fills the cache and answers with a *context*: the folders and the
-interpreter that workers are to use (activation.py).
+The submitter checks the fields and turns local files into *packages*, which the head keeps. It
+sends the result, a *spec*, as the value of one reserved environment variable
+(_client/runtime_env/). So the scheduler pools workers by spec, and child tasks inherit the spec. On
+each node, a process (_worker/runtime_env/setup.py) fills the cache and answers with a *context*:
+the folders and the interpreter that workers are to use (_worker/activation.py).
 """
 
 import re
@@ -14,12 +14,12 @@ from typing import Any
 SPEC_VARIABLE = "RAYLITE_RUNTIME_ENV"
 EMPTY_CONTEXT: dict[str, Any] = {
     "folder": None,  # The copy of working_dir.
-    "modules": [],  # The folders to import from: that copy, and those of py_modules.
+    "modules": [],  # The folders to import from: the copies of working_dir and py_modules.
     "packages": [],  # The virtual environment's site-packages, if there is one.
     "command": None,  # What starts a fork server, or None for the node's own interpreter.
 }
 INSTALLERS = ("pip", "uv")
-DEFAULT_TIMEOUT_S = 600  # For a set-up on one node.
+DEFAULT_TIMEOUT_S = 600  # The time limit of a set-up on one node.
 VARIABLE_REFERENCE = re.compile(r"\$\{(\w+)\}")  # As pip expands it in requirements.
 
 

@@ -12,14 +12,15 @@ class ClusterSettings(TypedDict):
     tls: bool
     token: bytes
     token_file: str | None
-    # Of a head.
+    # The settings of a head.
     redis: str | None
     state_folder: str | None
     node_timeout_s: float
-    # Of another node.
+    # The settings of a node that is not the head.
     is_onlooker: bool
     is_rejoining: bool  # The head declared this daemon's last node dead.
-    outwaits_head: bool  # It never gives up on a head that is away, as a service must not.
+    # The node never stops waiting for a head that is away. A service needs that.
+    outwaits_head: bool
 
 
 class DaemonSettings(TypedDict):
@@ -49,7 +50,7 @@ class NodeWelcome(TypedDict):
     node_id: str
     key: NodeKey
     ip: str
-    address: str | None  # Of the head. None in a local session.
+    address: str | None  # The head's address. None in a local session.
     dashboard_url: str
     store_bytes: int
     has_spare_cpu: bool  # No CPU quota is tight enough to shorten spinning.

@@ -1,11 +1,11 @@
-"""What a daemon has to tell the program that started it, once that has closed its link.
+"""What a daemon has to tell the program that started it, after the program closes its link.
 
 The program waits for the daemon to exit, and meanwhile reads a file in memory that the daemon
 appends to. So the daemon never waits for a slow reader, and drops nothing. An entry is a notice,
 as the service thread gets them, or one of these:
 
     ("alive",)           the daemon is still at work
-    ("at_stake", text)   what is lost if the daemon ends now, or "" if nothing is
+    ("losses", text)     what is lost if the daemon ends now, or "" if nothing is
     ("stopping", reason)
 """
 

@@ -1,7 +1,7 @@
 """The records that messages carry and the head's journal stores.
 
-Those that the scheduler itself reads are defined in `raylite._core.scheduler.specs`, which says why
-they are TypedDicts. Import them all from here.
+The records that the scheduler itself reads are defined in `raylite._core.scheduler.specs`, which
+says why they are TypedDicts. Import them all from here.
 """
 
 from typing import Any, Literal, TypedDict
@@ -34,24 +34,25 @@ BundleId = tuple[bytes, int]  # A placement group's id, and the bundle's index i
 
 class _NodeRow(TypedDict):
     facts: NodeFacts | None  # None for a key that the head has never known.
-    reason: str | None  # Why the node is dead, for people. None while it lives.
-    successor: NodeKey  # The node that took over its objects, if it was drained.
-    is_forgotten: bool  # Every living node has fenced it, so its references can be dropped.
+    reason: str | None  # Why the node is dead, for people. None while the node lives.
+    successor: NodeKey  # The node that took over this node's objects in a drain, or 0.
+    is_forgotten: bool  # Every living node has fenced this node, so its references can be dropped.
 
 
 class NodeRow(_NodeRow, total=False):
     has_left: bool  # The node was stopped or drained, and did not fail.
 
 
-# Workers that are alike: their bundle, a description, what each holds, their pids, and whether
-# they will end by themselves.
+# Each item is a set of workers that are alike: their bundle, a description, the resources that each
+# worker holds, their pids, and whether they will end by themselves.
 Holders = list[tuple[BundleId | None, str, Amounts, list[int], bool]]
 
 
 class View(TypedDict):
     """What a node tells the others of its load."""
 
-    sites: dict[BundleId | None, tuple[Amounts, Amounts]]  # Total and free. None is the node's own.
+    # The total and free resources of each bundle. The key None stands for the node's own resources.
+    sites: dict[BundleId | None, tuple[Amounts, Amounts]]
     is_draining: bool
     holders: Holders
     waiting: list[str]  # A sentence for each queue that cannot move.
@@ -84,7 +85,7 @@ class JobOrder(TypedDict):
     metadata: dict[str, str]
     runtime_env: dict[str, Any]  # For display, with the values of its env_vars redacted.
     message: str
-    actor: ObjectId  # Of its supervisor.
+    actor: ObjectId  # The id of the job's supervisor.
     supervisor_job_id: str
     packages: list[str]
     uploader: str  # The name under which the client has kept the packages so far.
@@ -157,7 +158,8 @@ class _DetachedRow(TypedDict):
 class DetachedRow(_DetachedRow, total=False):
     """The head's record of a detached actor."""
 
-    creator: NodeKey  # Until the creator has sent the constructor's arguments.
+    # The creator's node. The key is present until that node has sent the constructor's arguments.
+    creator: NodeKey
     recipe: ConstructorCall
 
 
@@ -181,7 +183,7 @@ class GroupRow(GroupSpec):
 
     job_id: str
     state: GroupState
-    nodes: list[NodeKey | None]  # For each bundle. None until the bundle has a place.
+    nodes: list[NodeKey | None]  # The node of each bundle, or None until the bundle has a place.
 
 
 class GroupInfo(GroupSpec):

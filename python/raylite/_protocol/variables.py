@@ -13,7 +13,7 @@ _SECRETS = ("RAYLITE_TOKEN", "RAYLITE_REDIS_PASSWORD")
 
 
 def process_variables(environment: Environment) -> dict[str, str]:
-    """Return the node's variables with a runtime_env's, whose $NAME and ${NAME} are filled in."""
+    """Return the node's variables with a runtime_env's, whose $NAME and ${NAME} are expanded."""
     variables = {name: value for name, value in os.environ.items() if name not in _SECRETS}
 
     def fill(match: re.Match[str]) -> str:

@@ -1,7 +1,7 @@
 """Detached actors. The head supervises them, and journals what it takes to construct each.
 
-After a restart, the head waits until every node that was alive has claimed the actors that it
-hosts, or has died. Only the unclaimed ones are constructed again.
+After a restart, the head waits until every node that was alive has claimed the actors that run on
+it, or has died. Only the unclaimed actors are constructed again.
 """
 
 from __future__ import annotations
@@ -46,24 +46,25 @@ class DetachedActors:
         self._unsettled = unsettled
         self._on_death = on_death
         self._rows: dict[bytes, DetachedRow] = {}
-        self._actors: dict[
-            bytes, tuple[Actor, Process]
-        ] = {}  # With what references its definition.
-        self._unclaimed: dict[bytes, bool] = {}  # With whether each had been alive.
+        # By actor id: the actor, and the stand-in process that references its definition.
+        self._actors: dict[bytes, tuple[Actor, Process]] = {}
+        self._unclaimed: dict[bytes, bool] = {}  # By actor id: whether the actor had been alive.
         agent.on_actor_change = self._changed
-        states = journal.rows("actor_states", tuple[Count, bool])  # Restarts, and whether it lived.
+        # Each actor's count of restarts, and whether the actor was alive.
+        states = journal.rows("actor_states", tuple[Count, bool])
         row: DetachedRow
         for actor_id, row in journal.rows("actors", DetachedRow).items():
             description = row["description"]
             if (description["kind"], description["result_count"]) != ("constructor", 0):
                 raise ValueError(f"the actor {actor_id.hex()} has no constructor")
-            if "recipe" not in row:  # Its creator has yet to send the constructor's arguments.
+            if "recipe" not in row:  # The creator has yet to send the constructor's arguments.
                 self._supervise(self._bus.member(row["creator"]), actor_id, row)
                 continue
             restart_count, was_alive = states.get(actor_id, (0, False))
             group = (row["recipe"]["constraint"] or (None,))[0]
             if group is not None and group[0] not in journal.tables.get("groups", {}):
-                agent.bundles.removed.add(group[0])  # Or the actor would wait for the group.
+                # Otherwise the actor would wait for the group for ever.
+                agent.bundles.removed.add(group[0])
             actor = self._supervise(self._bus.me, actor_id, row)
             self._supervision.construct(actor, row["recipe"], restart_count)
             self._unclaimed[actor_id] = was_alive
@@ -145,11 +146,13 @@ class DetachedActors:
         if row is not None and "recipe" not in row:
             row["recipe"] = call
             self._journal.set("actors", actor_id, dict(row))
-            # If it began before that was stored, the next head would construct it a second time.
+            # The constructor waits until the row is stored. If it began earlier, the next head
+            # could construct the actor a second time.
             supervision, actor = self._supervision, self._actors[actor_id][0]
             supervision.construct(actor, call, 0)
             self._journal.after_commit(partial(supervision.resume, actor, None))
-        # Its creator holds the arguments until this node does.
+        # The creator references the arguments until the answer, so this node's references must be
+        # confirmed first.
         return lambda reply: self._bus.after_barrier(partial(reply, None))
 
     def _changed(self, actor: Actor) -> None:
@@ -166,6 +169,6 @@ class DetachedActors:
         self._names.release(actor_id)
         journal.delete("actors", actor_id)
         journal.delete("actor_states", actor_id)
-        journal.purge()  # Its row had its env_vars and its arguments.
+        journal.purge()  # The actor's row had its env_vars and arguments, which may be secret.
         assert actor.death is not None
         self._on_death(actor_id, actor.death)

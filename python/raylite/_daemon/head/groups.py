@@ -22,7 +22,7 @@ _PROBLEM = itemgetter("bundles", "selectors", "strategy", "nodes")
 
 class _Attempt(NamedTuple):
     group_id: bytes
-    indexes: dict[int, list[int]]  # Of the bundles, by node.
+    indexes: dict[int, list[int]]  # The indexes of the bundles, by node key.
     unanswered: set[int]
 
 
@@ -46,7 +46,7 @@ class Groups:
         dispatcher.on(requests.AwaitGroup, self._await)
 
     def as_in(self, journal: Journal) -> Groups:
-        """Return the groups that a journal has, with the removed ones that it does not."""
+        """Return a table of the groups in `journal`, and of the removed groups that it lacks."""
         groups = Groups(self._roster, journal)
         groups._removed = {
             key: row for key, row in self._removed.items() if key not in groups._rows
@@ -63,12 +63,13 @@ class Groups:
         self._tick_count += 1
         if not has_news and self._tick_count % _RETRY_TICKS:
             return
-        # One at a time, since two plans would count on the same free resources.
+        # Place one group at a time, since two plans would count on the same free resources.
         misfit = None
         for group_id, row in self._rows.items():
             if self._attempts:
                 return
-            # Groups that wait are mostly alike, and one plan settles a whole run of them.
+            # Waiting groups are mostly alike, so skip those that equal the last one that did not
+            # fit.
             if None in row["nodes"] and (problem := _PROBLEM(row)) != misfit:
                 self._try(group_id, row)
                 misfit = problem

@@ -1,7 +1,8 @@
 """The head's role: the cluster's cold tables, and the only say in whether a node is dead.
 
-No task passes through here. Whatever the head says of its tables, it has first stored in its
-journal. The head does no I/O and reads no clock of its own, so it runs in the simulation too.
+No task passes through here. The head stores each change to its tables in the journal before it
+tells any node of the change. The head does no I/O and reads no clock of its own, so it runs in the
+simulation too.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ from raylite._protocol.specs import (
 
 _LONGEST_TICK_S = 0.5  # A longer tick means that the head itself was paused.
 _HANGUP_GRACE_S = 2.0
-_ADMISSION_S = 5.0  # For which a node waits to join during an outage, before it is told why.
+_ADMISSION_S = 5.0  # How long a node waits to join during an outage, before it is told why.
 # Each view goes to each node. Past this many such copies in a tick, views wait for their turn.
 _VIEW_COPIES_PER_TICK = 10_000
 _REMEMBERED_JOBS = 10_000
@@ -51,7 +52,10 @@ _UNKNOWN_NODE: NodeRow = {
 
 
 def restore_head(agent: Agent, journal: Journal, node_timeout_s: float) -> Head:
-    """Rows in Redis have no checksum, and others can write there, so any of them may be wrong."""
+    """Make a head from its journal, or raise an OSError if a row cannot be used.
+
+    Rows in Redis have no checksum, and other programs can write there, so any row may be wrong.
+    """
     try:
         return Head(agent, journal, node_timeout_s)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -76,7 +80,7 @@ class Head:
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._silence_s = {key: 0.0 for key in roster.rows if not roster.is_dead(key)}
         self._hangup_s: dict[int, float] = {}  # The time left for a node to dial again.
-        self._new_views: dict[int, View] = {}  # Not yet passed on.
+        self._new_views: dict[int, View] = {}  # The views that have not been passed on yet.
         # For each dead node whose references still stand: the nodes that have yet to fence it.
         self._unfenced = {
             key: set(self._silence_s)
@@ -94,7 +98,7 @@ class Head:
         )
         self.service = Service(bus, journal, roster, self._serve_stored)
         self._serve(self.service.requests)
-        journal.purge()  # The last head may have ended before it could.
+        journal.purge()  # The last head may have ended before it could purge its deletions.
         for key in list(self._silence_s):
             if roster.facts(key)["role"] == "head":
                 self.declare_dead(key, "it was the head, and the head was restarted")
@@ -122,7 +126,10 @@ class Head:
         assert requests.kinds == kinds_of(HeadRequest), "a request has no handler"
 
     def _serve_stored(self, requests: Dispatcher[Member]) -> None:
-        """Only reads reach these handlers. One that returns a function has no answer."""
+        """Add the handlers that answer reads from the stored tables, during an outage.
+
+        A handler that returns a function has no answer until the outage is over.
+        """
         copy = Journal()
         for name in ("nodes", "kv", "names", "groups", "submissions"):
             copy.tables[name] = self.journal.stored(name)
@@ -154,7 +161,7 @@ class Head:
                 self._bus.send(self.roster.registered[key], messages.Report(job_id, text, None))
 
     def is_pressed(self) -> bool:
-        """Whether something waits for the next ticks."""
+        """Whether a hang-up, a view or a placement group waits for the next ticks."""
         return bool(self._hangup_s or self._new_views) or self.groups.has_unplaced()
 
     def tick(self, elapsed_s: float) -> None:
@@ -189,7 +196,7 @@ class Head:
             self._hangup_s.pop(key, None)
 
     def hung_up(self, key: int) -> None:
-        """A node that has no port to probe has closed its link. If it lives, it will dial again."""
+        """Note that a node with no port to probe has closed its link. A live one dials again."""
         if key in self._silence_s:
             self._hangup_s[key] = _HANGUP_GRACE_S
 
@@ -235,7 +242,7 @@ class Head:
             node = self.roster.registered[key]
             self.roster.joining_s[key] += elapsed_s
             if self.roster.facts(key).get("is_onlooker"):
-                # Such a node leaves nothing behind, so the next head need not know of it.
+                # Such a node leaves nothing behind, so the next head need not know of that node.
                 stored = {int(each): row for each, row in self.journal.stored("nodes").items()}
                 self._admit(node, {**stored, key: self.roster.rows[key]}, [])
             elif waited_s <= _ADMISSION_S < waited_s + elapsed_s:
@@ -245,7 +252,7 @@ class Head:
         facts = self.roster.facts(node.key)
         if facts["role"] == "driver" and not leaves_objects:
             self._disposable.add(node.key)
-            # Nothing is lost with the node, so it can go before its leaving is stored.
+            # Nothing is lost with the node, so the node may stop before its departure is stored.
             if self.journal.outage or facts.get("is_onlooker"):
                 row = _dead(self.roster.rows[node.key], reason, successor, has_left=True)
                 self._bus.send(node, messages.NodeChanged(node.key, row))
@@ -310,7 +317,10 @@ class Head:
             self._bus.send(node, messages.Report(job_id, self.journal.outage, None))
 
     def _end_job(self, job_id: str, is_final: bool = False) -> None:
-        """An end that `is_final` has happened, whatever the journal says, and so need not wait."""
+        """End a job. `is_final` says that its driver has gone, which no lost write can undo.
+
+        Such an end is announced at once, without waiting for the journal.
+        """
         self._jobs.pop(job_id, None)
         self._ended_jobs.append(job_id)
         self.groups.job_ended(job_id)

@@ -1,9 +1,9 @@
-"""The head's tables, recorded so that they outlive it.
+"""The head's tables, recorded so that they outlive the head.
 
-Writes reach the writer thread only between the loop's events, and each batch is stored whole or
-not at all, so a restarted head never finds an event half done. The order of a table's keys is
-not kept. A batch that fails is tried again, with the writes that have come since, until it is
-stored. The writer holds an encoded copy of what is stored, to refill a back end that has lost it.
+Writes reach the writer thread only between the loop's events, and each batch is stored whole or not
+at all, so a restarted head never finds an event half done. The order of a table's keys is not kept.
+A batch that fails is tried again, with the writes that have come since, until it is stored. The
+writer holds an encoded copy of what is stored, to refill a back end that has lost data.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ _FIRST_RETRY_S = 0.05
 _LAST_RETRY_S = 2.0
 _STALL_S = 3.0
 _CLOSE_S = 5.0
-_PURGE_PAUSE = 20  # After a purge, the next that nobody waits for waits so many times as long.
+# A purge that nobody waits for begins only after this many times the last purge's duration.
+_PURGE_PAUSE = 20
 
 
 class StoreError(OSError):
@@ -43,14 +44,14 @@ class TakenOverError(OSError):
 
 
 class Backend(Protocol):
-    place: str  # For messages, and so without a password.
-    remedy: str  # For a failure that brings none of its own.
+    place: str  # Where the journal is. Messages show this, so it has no password.
+    remedy: str  # The advice for a failure that brings no remedy of its own.
 
     def load(self) -> Records:
         """Take the journal for this head, and read it."""
 
     def write(self, records: Records, changes: Changes) -> None:
-        """Store a batch, which may be empty, on top of `records`. Restore those if they are lost.
+        """Store a batch, which may be empty, on top of `records`. Restore lost records too.
 
         After a failure, the next batch has every key of the one that failed.
         """
@@ -65,12 +66,15 @@ class Backend(Protocol):
 
 
 class Journal:
-    """Records nothing. All methods are for the loop's thread; a table's name has no colon."""
+    """The journal of a local session, which records nothing, and the base of `DurableJournal`.
+
+    All methods are for the loop's thread. A table's name has no colon.
+    """
 
     def __init__(self) -> None:
         self.tables: dict[str, dict[bytes, Any]] = {}  # As loaded. Empty tables are absent.
-        self.outage: str | None = None  # The report of one that is going on.
-        self.commit_count = 0  # It grows whenever what is stored changes.
+        self.outage: str | None = None  # The report of the outage that is going on, if any.
+        self.commit_count = 0  # Grows whenever the stored tables change.
 
     def rows(self, table: str, row_type: Any) -> dict[bytes, Any]:
         """Return a table as it was loaded, once each of its rows has been checked."""
@@ -91,7 +95,7 @@ class Journal:
         pass
 
     def purge(self) -> None:
-        """Soon leave no byte of what has been deleted so far. No write depends on that."""
+        """Ask that the bytes of all rows deleted so far be erased soon. No write waits for that."""
 
     def after_purge(self, callback: Callable[[str | None], None]) -> None:
         """Hurry the purges asked for so far. `callback` gets None, or why they have failed."""
@@ -145,19 +149,20 @@ class DurableJournal(Journal):
         self._report = report
         self._stop = stop
         self._lock = threading.Condition()
-        # The writes pass through these four. Only the writer changes the last two, under the lock.
-        self._staged: Changes = {}  # The writer may not see them yet.
+        # A write passes through `_staged`, `_changes`, `_batch` and `_records`. Only the writer
+        # thread changes the last two, under the lock.
+        self._staged: Changes = {}  # The writer thread must not see these writes yet.
         self._changes: Changes = {}
-        self._batch: Changes = {}  # It is being stored, or has failed.
+        self._batch: Changes = {}  # The batch that is being stored, or that has failed.
         self._records = backend.load()
-        # These count handfuls of staged changes, as `commit_count` does.
+        # Like `commit_count`, these counts go up by one for each hand-over of staged changes.
         self._write_count = 0
         self._purged_count = self._purge_soon_count = -1
         self._purge_at = 0.0
         self._purge_waiters: list[Callable[[str | None], None]] = []
         self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
         self._waited_s, self._waited_count = 0.0, 0
-        self._remedy: str | None = None  # That of the outage.
+        self._remedy: str | None = None  # The remedy that the present outage has reported.
         self._is_down = self._is_closing = self._is_closed = False
         for (table, key), data in self._records.items():
             self.tables.setdefault(table, {})[key] = decode_entry(backend, (table, key), data)
@@ -223,7 +228,7 @@ class DurableJournal(Journal):
 
     def _change(self, entry: tuple[str, bytes], data: bytes | None) -> None:
         if not self._staged:
-            self._bus(self._hand_over)
+            self._defer(self._hand_over)
         self._staged[entry] = data
 
     def _hand_over(self) -> None:
@@ -243,7 +248,7 @@ class DurableJournal(Journal):
             try:
                 self._waiters.popleft()[1]()
             except BaseException:
-                self._bus(self._call_back)
+                self._defer(self._call_back)
                 raise
 
     def _begin_outage(self, cause: str, remedy: str) -> None:
@@ -261,7 +266,7 @@ class DurableJournal(Journal):
             self._report(f"The journal in {self._backend.place} works again, and is up to date.")
         self._call_back()
 
-    def _bus(self, callback: Callable[[], None]) -> None:
+    def _defer(self, callback: Callable[[], None]) -> None:
         if not self._is_closed:  # The loop may be gone.
             self._call_on_loop(callback)
 
@@ -280,11 +285,11 @@ class DurableJournal(Journal):
                 self._store(count)
                 self._tidy(count, is_last)
             except TakenOverError as error:
-                self._bus(partial(self._stop, str(error)))
+                self._defer(partial(self._stop, str(error)))
                 break
             except Exception as error:
                 self._is_down = True
-                self._bus(partial(self._begin_outage, *self._cause_and_remedy(error)))
+                self._defer(partial(self._begin_outage, *self._cause_and_remedy(error)))
             retry_s = min(2 * retry_s, _LAST_RETRY_S) if self._is_down else _FIRST_RETRY_S
         self._backend.close()
 
@@ -304,7 +309,7 @@ class DurableJournal(Journal):
             is_news = self._is_down or self.commit_count != count
             self._is_down, self.commit_count = False, count
         if is_news:
-            self._bus(self._committed)
+            self._defer(self._committed)
 
     def _tidy(self, count: int, is_last: bool) -> None:
         with self._lock:
@@ -313,7 +318,8 @@ class DurableJournal(Journal):
         is_due = is_wanted and (waiters or is_last or time.monotonic() >= self._purge_at)
         problem = None
         if is_due or self._backend.has_garbage(self._records):
-            # Appending can go on with no room for a copy. The next write finds any worse trouble.
+            # A failed purge is no outage, since appending needs no room for a copy. If the trouble
+            # is worse, the next write finds it.
             try:
                 self._purge(count)
             except OSError as error:
@@ -322,7 +328,7 @@ class DurableJournal(Journal):
         with self._lock:
             del self._purge_waiters[: len(waiters)]
         for waiter in waiters:
-            self._bus(partial(waiter, problem if is_wanted else None))
+            self._defer(partial(waiter, problem if is_wanted else None))
 
     def _purge(self, count: int) -> None:
         started_at = time.monotonic()

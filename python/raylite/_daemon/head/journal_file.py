@@ -1,11 +1,12 @@
 """The journal as an append-only file of Redis commands.
 
-The first command sets the version. Each batch ends with a seal: a command that sets the field
-"crc" of the journal's own hash to the batch's CRC-32. Only sealed batches count. What follows the
-last good one is a torn write if it contains no seal, and otherwise damage.
+The first command sets the version. Each batch ends with a seal: a command that sets the field "crc"
+of the journal's own hash to the batch's CRC-32. Only sealed batches count. What follows the last
+good batch is a torn write if it contains no seal, and otherwise damage.
 
-The head locks the file, and also journal.lock, which a rewrite does not replace. Either may be
-removed under it, so it checks at each write that the journal's path still leads to its own file.
+The head locks the file, and also journal.lock, which a rewrite does not replace. Either file may be
+removed while the head runs, so the head checks at each write that the journal's path still leads to
+its own file.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ class FileBackend:
                 raise OSError("the file was removed")
 
     def has_garbage(self, records: Records) -> bool:
-        """Measuring takes a pass over the tables, so it waits until the file has grown by half."""
+        """Measuring takes a pass over the tables, so it is done once the file has grown by half."""
         if self._size_bytes < self._review_bytes:
             return False
         self._review_bytes = self._size_bytes * 3 // 2
@@ -104,7 +105,8 @@ class FileBackend:
         with _naming_a_full_disk(
             f"Make room on that disk for a copy of {format_bytes(size_bytes)}."
         ):
-            # Trying would fill the disk, and fail others' writes. Some file systems give no size.
+            # A copy that cannot fit would fill the disk, and fail other programs' writes. Some file
+            # systems report a total size of 0.
             if disk.total and disk.free < size_bytes:
                 raise OSError(errno.ENOSPC, "")
             self._rewrite(records)
@@ -149,7 +151,7 @@ class FileBackend:
                 os.close(fd)
 
     def _is_in_place(self) -> bool:
-        """Return False if there is no journal, and raise if there is another."""
+        """Return False if the file is gone, and raise if another file has taken its path."""
         try:
             if os.path.samestat(os.stat(self.place), os.fstat(self._fd)):
                 return True
@@ -175,7 +177,7 @@ class FileBackend:
             fcntl.flock(fd, fcntl.LOCK_EX)
             with open(fd, "ab", closefd=False) as file:
                 file.write(self._seal(self._keys.set_version))
-                # Sealed one by one, so that a file cut short loses only its end.
+                # Each record has its own seal, so that a file cut short loses only its end.
                 file.writelines(self._seal(self._keys.command(*item)) for item in records.items())
                 size_bytes = file.tell()
             os.fdatasync(fd)

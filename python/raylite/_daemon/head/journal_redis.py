@@ -1,13 +1,13 @@
 """The journal in a Redis or Valkey server, which is as durable as that server's own settings.
 
 A head takes the journal by storing a greater epoch in the journal's own hash. Each batch is a
-transaction that runs only if that hash is untouched since the head last saw its own epoch there.
-So a head that has been replaced writes nothing. Each new connection stores the epoch again, which
-also stops a batch that was given up on from arriving late over the old one.
+transaction that runs only if that hash is untouched since the head last saw its own epoch there. So
+a head that has been replaced writes nothing. Each new connection stores the epoch again, which also
+aborts any abandoned batch that arrives late over the old connection.
 
-Behind a new connection may be a server that has lost writes. The head compares it with its own
-copy, and sends the difference. Redis holds a whole transaction or reply in memory, beside the
-data, so both the reading and the refilling go in small parts.
+Behind a new connection may be a server that has lost writes. The head compares the server's tables
+with its own copy, and sends the difference. Redis holds a whole transaction or reply in memory,
+beside the data, so both the reading and the refilling go in small parts.
 """
 
 from __future__ import annotations
@@ -51,8 +51,8 @@ class RedisBackend:
         self._redis = RedisConnection(url)
         self.place = f"Redis at {format_address(*self._redis.address)}"
         self._epoch = 0
-        self._tables: set[str] = set()  # Those that may have a key.
-        self._key_count = 0  # How many of them had one after the last transaction.
+        self._tables: set[str] = set()  # The tables that may have a key in Redis.
+        self._key_count = 0  # How many tables had a key after the last transaction.
         self._is_in_step = False  # The server has all that was stored, and nothing else.
 
     def peek(self, table: str) -> Records:
@@ -64,9 +64,10 @@ class RedisBackend:
             return dict(self._scan(table))
 
     def load(self) -> Records:
-        """It follows `peek`, which has connected."""
+        """Take the journal and read it. Call `peek` first, which opens the connection."""
         with self._opening():
-            # With the clock in it, the later head wins even if the server was emptied between them.
+            # The epoch is at least the time, so the later head wins even if the server was emptied
+            # between the two heads.
             self._epoch = max(self._watch() + 1, time.time_ns() // 1000)
             self._claim()
             records = {entry: data for table in self._tables for entry, data in self._scan(table)}
@@ -81,7 +82,8 @@ class RedisBackend:
             else:
                 self._catch_up(records, changes)
         except RefusedError as error:
-            # A full server has run none of the batch. Reading it all again would only load it.
+            # A full server has run none of the batch, so it is still in step. Comparing all tables
+            # again would only add to its load.
             self._is_in_step &= error.code == "OOM"
             raise StoreError(str(error), _REMEDIES.get(error.code, "See its log.")) from None
         except BaseException:
@@ -109,7 +111,7 @@ class RedisBackend:
     def _connect(self) -> None:
         self._redis.open()
         (info,) = self._redis.exchange(pack(b"INFO"))
-        if isinstance(info, bytes):  # A user may be denied it.
+        if isinstance(info, bytes):  # The user may lack the right to run INFO.
             _check_server(dict(re.findall(r"(\w+):(\S*)", info.decode(errors="replace"))))
         if self._redis.db:
             self._redis.ask(pack(b"SELECT", b"%d" % self._redis.db))
@@ -129,7 +131,7 @@ class RedisBackend:
             )
 
     def _watch(self) -> int:
-        """Return the stored epoch. The next transaction runs only if that has not changed."""
+        """Return the stored epoch. The next transaction runs only if the epoch is unchanged."""
         return _epoch_of(self._redis.ask(*self._watching())[-1])
 
     def _watching(self) -> list[bytes]:
@@ -171,7 +173,7 @@ class RedisBackend:
                     repairs.pop(entry, None)
                 else:
                     repairs[entry] = records.get(entry)
-        # No head may load the tables while they are marked.
+        # No head may load the tables while the mark "refilling" is set.
         mark = pack(b"HSET", self._keys.meta, b"refilling", b"1")
         unmark = pack(b"HDEL", self._keys.meta, b"refilling")
         if repairs.keys() - changes.keys():  # Otherwise, the batch that failed has arrived.

@@ -10,7 +10,7 @@ from raylite._core.scheduler.records import Member
 from raylite._protocol.metrics import MAX_SERIES, OVERFLOW, Family, Tags, too_many_series
 from raylite._protocol.specs import MetricFamily, MetricTags
 
-_ORDINARY_SLOTS = 20_000  # The rest are for overflow series.
+_ORDINARY_SLOTS = 20_000  # The slots beyond this, up to _SLOTS, are for overflow series.
 _SLOTS = 30_000
 _STALE_S = 3600.0
 _SWEEP_EVERY_S = 60.0
@@ -21,8 +21,9 @@ class _Series:
     __slots__ = "levels", "touched_at", "values"
 
     def __init__(self, width: int) -> None:
-        self.values = [0.0] * width  # Of a gauge: the level that came last.
-        self.levels: dict[tuple[Member, int], float] = {}  # Of a gauge, by living process.
+        self.values = [0.0] * width  # For a gauge, the level that came last.
+        # For a gauge, the level of each living process.
+        self.levels: dict[tuple[Member, int], float] = {}
         self.touched_at = 0.0
 
     def read(self) -> list[float]:
@@ -49,7 +50,7 @@ class Totals:
         changes: list[tuple[MetricFamily, MetricTags, list[float]]],
         is_last: bool,
     ) -> None:
-        """Take the changes of a node's process. `is_last` says that they are its last."""
+        """Take the changes of a node's process. `is_last` says that the process has ended."""
         now = self._clock()
         for fields, tags, values in changes:
             family = Family(*fields)

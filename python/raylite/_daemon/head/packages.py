@@ -1,8 +1,9 @@
 """The head's table of packages: the files of runtime environments, in chunks, by digest.
 
-A package stays while a job that has named it runs, or has a detached actor, which may have to be
-constructed again on a node that has never seen it. A client that is about to submit a job holds
-its packages as "<its own job id>/<anything>", until it releases them or ends.
+A package stays while a job that has named it is running or has a detached actor. Such an actor may
+have to be constructed again on a node that has never seen the package. A client that is about to
+submit a job references its packages under the name "<its own job id>/<anything>", until it releases
+them or ends.
 """
 
 from __future__ import annotations
@@ -57,12 +58,12 @@ class Packages:
             self._write(digest, count, [each for each in jobs if each != holder])
 
     def share(self, digests: list[str], job_id: str) -> None:
-        """Keep these packages for that job too."""
+        """Keep these packages for the job `job_id` too."""
         for digest in digests:
             self._keep(None, job_id, digest)
 
     def _keep(self, _: Member | None, job_id: str, digest: str) -> bool:
-        """Return whether all of the package is here."""
+        """Keep a package for a job too, and return whether the head has all of its chunks."""
         if digest not in self._rows:
             return False
         count, jobs = self._rows[digest]

@@ -22,11 +22,11 @@ _SEARCH_LOOKS = 100_000  # How many nodes the search may look at: some tens of m
 
 class _Bundle(NamedTuple):
     need: int
-    allowed: int  # A bit for each node that it may use.
+    allowed: int  # A bit for each node that the bundle may use.
 
 
 class _Problem(NamedTuple):
-    """Nodes are numbered from the roomiest.
+    """The bundles to place and the nodes on offer, which are numbered from the roomiest.
 
     A vector of resources is one integer, with a field for each resource and a guard bit above
     each field. A node's guard bits are set, and a subtraction clears one if the need is too great.
@@ -48,7 +48,7 @@ def plan(
     """Return a node's key for every bundle, or None if they do not fit.
 
     `nodes` has each node's free resources and its labels. Bundles with a node in `placed` stay
-    there, and what they hold is not among the free resources.
+    there, and their resources are not among the free resources.
     """
     missing = [index for index, key in enumerate(placed) if key is None]
     loads = Counter(key for key in placed if key is not None)
@@ -60,7 +60,7 @@ def plan(
             return None
         problem, keys = posed
         if strategy == "STRICT_PACK" and sum(map(bool, problem.loads)) < len(loads):
-            return None  # The node that has the others is not on offer.
+            return None  # The node that has the group's other bundles is not on offer.
         numbers = _solve(problem, strategy)
         if numbers is None:
             return None
@@ -73,7 +73,7 @@ def _pose(
     nodes: dict[int, tuple[dict[str, float], dict[str, str]]],
     loads: Counter[int],
 ) -> tuple[_Problem, list[int]] | None:
-    """Return the problem and its nodes' keys, or None if the totals already rule it out."""
+    """Return the problem and its nodes' keys, or None if the totals already rule out a plan."""
     names = sorted({name for bundle, _ in wanted for name, amount in bundle.items() if amount})
 
     def steps(amounts: dict[str, float]) -> list[int]:

@@ -11,7 +11,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from raylite._daemon.head.resp import pack
 
-# These limit silence, not whole transfers.
+# These timeouts limit silence, not whole transfers.
 _CONNECT_S = 5.0
 _ANSWER_S = 30.0
 _CHUNK_BYTES = 64 << 10
@@ -32,7 +32,8 @@ class RedisConnection:
         try:
             self._parse(url)
         except ValueError:
-            # No part of it is shown: in a malformed URL, any part may be the password.
+            # The message shows no part of the URL: in a malformed URL, any part may be the
+            # password.
             raise OSError(
                 "The Redis URL is malformed. Write redis://[user:password@]host[:port][/db], or "
                 "for TLS rediss://..., which may end in ?ssl_ca_certs=FILE&ssl_certfile=FILE&"

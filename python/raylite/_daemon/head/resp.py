@@ -1,8 +1,9 @@
 """The journal's format, in Redis's protocol.
 
 A table is the hash raylite:<cluster name>:<table>, and its values are plain-encoded. The hash
-raylite:<cluster name>:_journal describes the journal itself, and holds the format's version.
-In Redis it also has the epoch of the head that may write, and a mark while that refills the tables.
+raylite:<cluster name>:_journal describes the journal itself, and holds the format's version. In
+Redis that hash also has the epoch of the head that may write, and a mark while that head refills
+the tables.
 """
 
 from __future__ import annotations

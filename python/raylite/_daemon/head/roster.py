@@ -13,11 +13,12 @@ from raylite._protocol.specs import NodeFacts, NodeRow, View
 
 class Roster:
     def __init__(self, bus: MessageBus, journal: Journal) -> None:
-        self.rows: dict[int, NodeRow] = {  # Of dead nodes too.
+        self.rows: dict[int, NodeRow] = {  # By node key. Dead nodes have rows too.
             int(key): row for key, row in journal.rows("nodes", NodeRow).items()
         }
         self.registered: dict[int, Member] = {}
-        self.joining_s: dict[int, float] = {}  # How long each has waited for its `Registered`.
+        # By node key: how long the node has waited for its `Registered`.
+        self.joining_s: dict[int, float] = {}
         self.views: dict[int, View] = {}
         self._bus = bus
         self._journal = journal
@@ -42,12 +43,16 @@ class Roster:
             self._journal.after_commit(partial(self._bus.send, self.registered[key], message))
 
     def announce(self, message: NodeMessage) -> None:
-        # The head's own node comes last: once it has fenced a node, it sends that one nothing more.
+        # The head's own node comes last: once it has fenced a dead node, the bus drops all messages
+        # to that node, including the news of its death.
         for key in sorted(self.registered, key=self._bus.me.key.__eq__):
             self.send(key, message)
 
     def announce_now(self, message: NodeMessage) -> None:
-        """For news that no restart of the head can undo. A joining node has it in `Registered`."""
+        """Announce news that no restart of the head can undo, without waiting for the journal.
+
+        A node that is still joining gets the news in its `Registered`.
+        """
         for key, node in self.registered.items():
             if key not in self.joining_s:
                 self._bus.send(node, message)

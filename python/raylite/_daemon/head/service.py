@@ -29,7 +29,8 @@ _READS = {
 _NOT_REPEATABLE = {
     *(requests.KvPut, requests.KvDelete, requests.StopSubmission, requests.DeleteSubmission)
 }
-# A job that has filled the journal's disk must be able to stop. Any head accepts its end.
+# A job that has filled the journal's disk must be able to stop, so this answer does not wait for
+# the journal. A later head accepts the job's end even if the request to stop was lost.
 _ANSWERED_AT_ONCE = {requests.AwaitStop}
 
 
@@ -47,7 +48,8 @@ class Service:
         self._journal = journal
         self._roster = roster
         self._serve_stored = serve_stored
-        self._stored: tuple[int, Dispatcher[Member]] | None = None  # As of a commit count.
+        # The handlers that read the stored tables, and the commit count at which they were made.
+        self._stored: tuple[int, Dispatcher[Member]] | None = None
         self._answers = Answers(journal)
         self._open_reads: dict[tuple[Member, int], _Wire] = {}
         bus.on(messages.Ask, self._ask)
@@ -60,7 +62,8 @@ class Service:
 
     def _ask(self, node: Member, number: int, request: _Wire) -> None:
         if node.key not in self._roster.registered:
-            return  # It has been declared dead, and the head's own node has yet to hear of that.
+            # The sender has been declared dead, and the head's own node has yet to fence it.
+            return
         kind = self.requests.kinds[request[0]]
         if kind in _READS:
             if self._journal.outage and self._answer_from_stored(node, number, request):
@@ -88,7 +91,10 @@ class Service:
             self._journal.after_commit(deliver)
 
     def _answer_from_stored(self, node: Member, number: int, request: _Wire) -> bool:
-        """Return False if the answer must wait. A node ignores a second answer."""
+        """Answer a read from the stored tables, or return False if the answer must wait.
+
+        The ordinary answer may follow later. A node ignores a second answer.
+        """
         if self._stored is None or self._stored[0] != self._journal.commit_count:
             self._stored = self._journal.commit_count, Dispatcher()
             self._serve_stored(self._stored[1])

@@ -26,8 +26,8 @@ def open_journal(
 ) -> Journal:
     """Load the journal of the cluster `name` from Redis, or else from a file in `folder`.
 
-    `stop` gets the reason if another head takes the journal over. Redis has no lock, so before
-    this head takes it, `check_nodes` gets the rows of the nodes, and may raise.
+    `stop` gets the reason if another head takes the journal over. Redis has no lock, so before this
+    head takes the journal, `check_nodes` gets the rows of the nodes, and may raise.
     """
     backend: Backend
     if redis_url:
@@ -63,7 +63,7 @@ def refuse_second_head(endpoint: Endpoint, is_ip_chosen: bool, rows: list[NodeRo
             continue
         address = facts["ip"], facts["port"]
         if address[0] == endpoint.ip or (not is_ip_chosen and addresses.is_local(address[0])):
-            continue  # That was this head, before its restart.
+            continue  # That row is this head's own, from before its restart.
         try:
             endpoint.dial(address, 0, Probe())[0].close()
         except handshake.NotRayliteError:

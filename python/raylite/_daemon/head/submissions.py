@@ -1,4 +1,4 @@
-"""The head's table of submitted jobs. Each that has not ended has a supervisor, a detached actor.
+"""The head's table of submitted jobs. Each unfinished job has a supervisor, a detached actor.
 
     PENDING ---> RUNNING ---> SUCCEEDED, FAILED or STOPPED, which can also follow PENDING
 
@@ -34,7 +34,8 @@ from raylite._protocol.specs import (
 
 VERSION = 1
 _TABLE = "submissions"
-_STOP_MARGIN_S = 15.0  # What a supervisor gets, beyond the time that it gives its job.
+# How long a supervisor has to stop, beyond the grace period that it gives its job.
+_STOP_MARGIN_S = 15.0
 _STOPPED = "The job was stopped on request."
 _ERROR_TYPES = {
     "RuntimeEnvSetupError": "RUNTIME_ENV_SETUP_FAILURE",
@@ -204,7 +205,7 @@ class Submissions:
                 row["earlier_job_ids"] = [*row.get("earlier_job_ids", ()), row["job_id"]]
             row["job_id"], row["driver"] = job_id, (node.facts["ip"], pid)
             self._write(row)
-            # Its detached actors may need them after the supervisor has gone.
+            # The driver's detached actors may need the packages after the supervisor has gone.
             self._packages.share(row["packages"], job_id)
 
     def _begin(
@@ -268,7 +269,7 @@ class Submissions:
 
 
 def _redacted(runtime_env: Any) -> Any:
-    """A stored record may have the values of its env_vars. The supervisor has its own copy."""
+    """Hide the values of env_vars, which an older record has. The supervisor has its own copy."""
     match runtime_env:
         case {"env_vars": dict(variables), **rest}:
             return rest | {"env_vars": dict.fromkeys(variables, REDACTED)}

@@ -1,4 +1,4 @@
-"""Decides which connections to accept, and hands each to the part that it is for."""
+"""Decides which connections to accept, and hands each to the part that serves its purpose."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from raylite._protocol import greetings
 from raylite._protocol.greetings import Accepted, Hello, HelloReply, Refused
 from raylite._protocol.specs import Address, NodeRow
 
-PORT_IS_OPEN = b"."  # The answer to `CheckPort`. Any other is the text of an error.
+PORT_IS_OPEN = b"."  # The answer to `CheckPort`. Any other answer is the text of an error.
 
 _Caller = tuple[socket.socket, int]  # A connection, and the key of the node that has dialled it.
 

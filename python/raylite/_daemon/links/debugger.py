@@ -1,6 +1,7 @@
-"""Keeps a daemon in its cluster while a debugger is attached, and tells the others why it is slow.
+"""Keeps a daemon in its cluster while a debugger is attached, and tells other nodes of it.
 
-The head needs no heartbeat proxy, since only it declares deaths, and it discounts its own pauses.
+The head needs no heartbeat proxy, since only the head declares deaths, and it discounts its own
+pauses.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ from raylite._protocol.greetings import Heartbeat
 
 _LOOK_S = 0.25
 
-Ready = Callable[[str | None], None]  # It is given the reason, if the node cannot be guarded.
+# Called with None once the node is guarded, or with why it cannot be.
+Ready = Callable[[str | None], None]
 
 
 class DebuggerGuard:
@@ -30,14 +32,14 @@ class DebuggerGuard:
         self._endpoint = endpoint
         self._bus = bus
         self._log_path = log_path
-        self._debuggers: set[int] = set()  # They may not have attached yet.
+        self._debuggers: set[int] = set()  # The pids of debuggers, which may not have attached yet.
         self._told: set[Member] = set()
         self._proxy: socket.socket | None = None
-        self._waiting: list[Ready] = []  # For the heartbeat proxy to start.
+        self._waiting: list[Ready] = []  # The callbacks that wait for the heartbeat proxy to start.
         self._is_on = False
 
     def expect(self, debugger_pid: int, ready: Ready) -> None:
-        """Guard the node until that process has ended, and no other is attached."""
+        """Guard the node until `debugger_pid` has ended, and no debugger is attached."""
         self._debuggers.add(debugger_pid)
         if not self._is_on:
             self._is_on = True

@@ -1,7 +1,7 @@
 """The end of a daemon that joined a cluster for one program, on a machine with no node.
 
-It drains itself, for as long as that takes while anything would otherwise be lost. The program
-waits meanwhile, and is told what for.
+The daemon drains its own node. While an object or a call would otherwise be lost, the drain has no
+time limit. The program waits meanwhile, and is told what it waits for.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from raylite._protocol import messages
 _CHECK_S = 0.25
 _QUIET_S = 2.0
 _REPEAT_S = 30.0
-_IDLE_LIMIT_S = 6.0  # For a drain that would save nothing.
+_IDLE_LIMIT_S = 6.0  # The time limit of a drain that would save nothing.
 _REASON = "its driver has gone"
 
 
@@ -36,51 +36,57 @@ class HandOver:
         self._head_link = head_link
         self._reports = reports
         self._lifetime = lifetime
-        self._has_nothing_at_stake = False
+        self._loses_nothing = False
         now = time.monotonic()
         self._idle_until, self._quiet_until = now + _IDLE_LIMIT_S, now + _QUIET_S
         agent.drain.request(agent.bus.me, True, self._conclude)
         loop.later(_CHECK_S, self._check)
 
-    def publish_stake(self) -> str:
-        """Tell the program what would be lost if the daemon ended now, and return that."""
-        stake = "" if self._has_nothing_at_stake else self._describe_stake()
-        self._reports.tell_owner("at_stake", stake)
-        return stake
+    def publish_losses(self) -> str:
+        """Tell the program what would be lost if the daemon ended now, and return that text."""
+        losses = "" if self._loses_nothing else self._describe_losses()
+        self._reports.tell_owner("losses", losses)
+        return losses
 
     def _conclude(self, failure: str | None) -> None:
-        self._has_nothing_at_stake = failure is None
+        self._loses_nothing = failure is None
         self._lifetime.stop(_REASON if failure is None else f"its drain failed. {failure}")
 
     def _check(self) -> None:
-        now, has_lost_head, stake = time.monotonic(), self._head_link.is_lost, self.publish_stake()
-        if stake and has_lost_head and not self._agent.cluster.supervision.has_used_others:
-            # The holders are almost surely the job's own workers, which only the head can end.
+        now, has_lost_head = time.monotonic(), self._head_link.is_lost
+        losses = self.publish_losses()
+        if losses and has_lost_head and not self._agent.cluster.supervision.has_used_others:
+            # The references almost surely belong to the job's own workers, which only the head can
+            # end.
             self._reports.problem(
-                None, f"The head does not answer, so it cannot take over {stake}."
+                None, f"The head does not answer, so it cannot take over {losses}."
             )
             self._conclude(None)
-        elif not stake and (has_lost_head or now > self._idle_until):
+        elif not losses and (has_lost_head or now > self._idle_until):
             self._conclude(None)
         else:
-            if stake and now > self._quiet_until:
+            if losses and now > self._quiet_until:
                 self._quiet_until = now + _REPEAT_S
-                self._report_wait(stake)
+                self._report_wait(losses)
             self._loop.later(_CHECK_S, self._check)
 
-    def _report_wait(self, stake: str) -> None:
+    def _report_wait(self, losses: str) -> None:
         self._reports.problem(
             None,
-            f"Waiting for the cluster to take over {stake}. After Ctrl-C, that goes on for as long "
-            f"as this program's daemon (pid {os.getpid()}) runs.",
+            f"Waiting for the cluster to take over {losses}. After Ctrl-C, that goes on for as "
+            f"long as this program's daemon (pid {os.getpid()}) runs.",
         )
-        if (head := self._agent.head.head) is not None:  # The drain ends in the head's journal.
+        # The drain's last step is a write to the head's journal, so an outage would explain the
+        # wait.
+        if (head := self._agent.head.head) is not None:
             self._agent.bus.send(head, messages.ReportOutage())
 
-    def _describe_stake(self) -> str:
+    def _describe_losses(self) -> str:
         agent, objects = self._agent, self._agent.cluster.scheduler.objects
-        held = {object_id for member in agent.bus.living() for object_id in member.referenced_ids()}
-        records = [each for each in map(objects.lookup, held) if each and _is_users(each)]
+        referenced = {
+            object_id for member in agent.bus.living() for object_id in member.referenced_ids()
+        }
+        records = [each for each in map(objects.lookup, referenced) if each and _is_users(each)]
         calls = {
             task.definition.name
             for task in agent.drain.open_tasks()
@@ -90,7 +96,9 @@ class HandOver:
         parts = []
         if records:
             size = format_bytes(sum(map(_size, records)))
-            parts.append(f"{len(records)} of this program's objects ({size}), which others hold")
+            parts.append(
+                f"{len(records)} of this program's objects ({size}), which others reference"
+            )
         if calls:
             parts.append(f"its calls of {', '.join(f'{name}()' for name in sorted(calls)[:5])}")
         return ", and ".join(parts)

@@ -1,4 +1,4 @@
-"""A node's link to a remote head: joining through it, and dialling again when it is lost."""
+"""A node's link to a remote head: joining the cluster, and redialling when the link is lost."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class HeadLink:
         return self._lost_at is not None
 
     def join(self, failed: Callable[[str], None]) -> None:
-        """Register with the head, once the head has made sure that it can reach this node."""
+        """Register with the head, once the head has checked that it can dial this node."""
         endpoint = self._endpoint
         assert endpoint.first_link is not None
         self._peers.network.adopt(endpoint.head_key, endpoint.first_link)

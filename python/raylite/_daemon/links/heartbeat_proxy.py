@@ -1,7 +1,7 @@
-"""A process that tells the head that a daemon lives, for as long as a debugger is attached to it.
+"""A process that sends the head a daemon's heartbeats while a debugger is attached to it.
 
-The head grants nothing in advance. So when the debugger, the daemon or the machine goes, or the
-network fails, the node's timeout runs as usual.
+Each heartbeat only resets the node's timeout. So when the debugger, the daemon or the machine goes,
+or the network fails, the timeout runs out as usual.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def main() -> None:
     daemon = os.getppid()
     with suppress(ConnectionError):
         control.send(sock, ("ready",))
-    while not select.select([sock], [], [], TICK_S)[0]:  # Until the daemon closes it.
+    while not select.select([sock], [], [], TICK_S)[0]:  # Until the daemon closes the socket.
         if tracer_of(daemon):
             with suppress(OSError):
                 handshake.dial(head, credentials, parse(Hello, hello), _DIAL_S)[0].close()

@@ -57,7 +57,7 @@ class Peers:
             self.debugged.discard(member.key)
             self._reports.log(f"The {member} has left its debugger.")
 
-    # The network calls these.
+    # `Network` calls the methods below.
 
     @property
     def head_key(self) -> int:
@@ -68,7 +68,10 @@ class Peers:
         return member is not None and not member.is_alive
 
     def dial(self, key: int, done: Done) -> bool:
-        """The head dials no link, and a node's link to the head is left to `HeadLink`."""
+        """Start to dial a node, or return False if this side is not to dial.
+
+        The head dials no link, and `HeadLink` dials a node's link to the head.
+        """
         address, endpoint = self.address_of(key), self.endpoint
         if address is None or self.head_key in (key, endpoint.key) or self.network.is_closed:
             return False

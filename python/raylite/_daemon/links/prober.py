@@ -20,7 +20,7 @@ class Prober:
         peers.on_link_closed = self._link_closed
 
     def probe_all(self) -> None:
-        """Some nodes may have died while there was no head."""
+        """Probe every known node, since some may have died while there was no head."""
         for key in self._head.roster.rows:
             self._probe(key, _TRIES)
 

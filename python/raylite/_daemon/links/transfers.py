@@ -1,8 +1,8 @@
 """Moves the bytes of stored objects between nodes, straight from one store to another.
 
-A large object gets a connection and a thread of its own, so that it cannot hold up heartbeats.
-A small one crosses in a chunk on the control channel. So does a large one, chunk by chunk, for
-as long as its source cannot be dialled.
+A large object gets a connection and a thread of its own, so that its bytes cannot delay heartbeats.
+A small object crosses the message bus in one chunk. So does a large object, chunk by chunk, for as
+long as its source cannot be dialled.
 """
 
 from __future__ import annotations
@@ -73,14 +73,20 @@ class Transfers:
         self.sent_bytes = 0
         self._waiting: dict[bool, deque[_Transfer]] = {False: deque(), True: deque()}
         self._room = {False: _ACTIVE_SMALL, True: _ACTIVE_LARGE}
-        self._chunked: dict[bytes, _Transfer] = {}  # Those that await a chunk.
-        self._sockets: dict[socket.socket, int] = {}  # With the key of the other node.
-        self._redial_at: dict[int, float] = {}  # For the nodes with which a connection failed.
+        # The transfers that await a chunk, by object id.
+        self._chunked: dict[bytes, _Transfer] = {}
+        # Each open connection, with the other node's key.
+        self._sockets: dict[socket.socket, int] = {}
+        # By node key: when to dial again, after a failed connection.
+        self._redial_at: dict[int, float] = {}
         self._bus.on(messages.ReadChunk, self._read)
         self._bus.on(messages.Chunk, self._chunk)
 
     def copy(self, object_id: bytes, source: Member, size: int, done: Done) -> None:
-        """Call back with a sealed blob; or an error value; or neither, if the source lacks it."""
+        """Copy an object from `source` into this node's store.
+
+        `done` gets a sealed blob, or an error value, or neither if the source has no copy.
+        """
         transfer = _Transfer(object_id, source, size, done)
         self._waiting[transfer.is_large].append(transfer)
         self._start_next(transfer.is_large)
@@ -237,7 +243,10 @@ class Transfers:
         done: Callable[[_T | None], None],
         run: Callable[..., None],
     ) -> None:
-        """Run a job on this node's copy, held and pinned. `done` gets None if there is none."""
+        """Run a job on this node's copy, referenced and pinned meanwhile.
+
+        `done` gets None if this node has no copy.
+        """
         objects, store = self._objects, self._store
         record = objects.lookup(object_id)
         if record is None or record.blob is None:

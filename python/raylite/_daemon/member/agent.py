@@ -34,9 +34,10 @@ class Agent:
         self.views = ViewExchange(self.cluster, self.head)
         self.bundles = Bundles(self.cluster, self.views)
         self.drain = Drain(self.cluster, self.head, self.jobs, self.views)
-        self.on_registered: list[Callable[[], None]] = []  # With each head.
+        # Called at each registration, so again with each new head.
+        self.on_registered: list[Callable[[], None]] = []
         self.on_member_died: list[Callable[[Member], None]] = []
-        # This node is no longer a member. The arguments are why, and whether it was drained.
+        # Called when this node stops being a member, with the reason and whether it was drained.
         self.on_left: Callable[[str, bool], None] = lambda reason, was_drained: None
         self.on_actor_change: Callable[[Actor], None] | None = None  # Set on the head.
         self._owes_claims = False
@@ -64,7 +65,7 @@ class Agent:
             self.drain.finish()
         self.on_left(reason, was_drained)
 
-    # The compiled core calls these.
+    # The compiled core calls the methods below.
 
     def ask_head(
         self, request: HeadRequest[Any], callback: Callable[[Any], None] | None = None

@@ -20,14 +20,14 @@ class _Reservation(NamedTuple):
 
 class Bundles:
     def __init__(self, cluster: Cluster, views: ViewExchange) -> None:
-        self.removed: set[bytes] = set()  # The ids of placement groups.
+        self.removed: set[bytes] = set()  # The ids of the placement groups that have been removed.
         self._cluster = cluster
         self._bus = cluster.bus
         self._scheduler = cluster.scheduler
         self._views = views
         self._resources = cluster.scheduler.local.resources
         self._reservations: dict[BundleId, _Reservation] = {}
-        self._vacating: list[_Reservation] = []  # Released, but workers are still using them.
+        self._vacating: list[_Reservation] = []  # Released reservations that workers still use.
         self._bus.on(messages.PrepareBundles, self._prepare)
         self._bus.on(messages.CommitBundles, self._commit)
         self._bus.on(messages.ReleaseBundles, self._release)

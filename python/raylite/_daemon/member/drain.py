@@ -1,8 +1,9 @@
 """Takes a node out of the cluster without losing anything.
 
-The node takes no more work, and lets what it runs finish. The head's node then copies the values
-that it holds, and becomes the home of its objects. Only then does the head declare it gone, and
-every other node moves its holds to that successor as it fences it.
+The node takes no more work, and lets what it runs finish. The head's node, its *successor*, then
+copies the values that the draining node stores, and becomes the owner node of its objects. Only
+then does the head declare the drained node gone. Every other node fences the drained node, and
+moves its own references to the successor.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Drain:
         self._askers: list[Member] = []
         self._is_forced = self._leaves_objects = False
         self._successor: Member | None = None
-        self._ages: dict[Task | None, int] = {}  # In ticks, of each actor's oldest call.
+        self._ages: dict[Task | None, int] = {}  # The age in ticks of each actor's oldest call.
         self._echoes: dict[Member, list[Callable[[], None]]] = {}
         self._bus.on(messages.StartDrain, self._drain)
         self._bus.on(messages.DrainRefused, self._not_drained)
@@ -58,7 +59,7 @@ class Drain:
             self._successor = None
 
     def finish(self) -> None:
-        """This node has left."""
+        """Tell the local askers that the drain has succeeded, since this node has left."""
         self._not_drained(self._bus.me, None)
 
     def _not_drained(self, member: Member, reason: str | None) -> None:
@@ -163,8 +164,9 @@ class Drain:
         if failure is not None:
             self._give_up(f"The {successor} could not take its objects over: {failure}")
             return
-        # A node drops what it has not read when it fences this one, and takes the tasks that are
-        # still unanswered never to have begun. So every node must have read all results first.
+        # When another node fences this node, it drops the messages that it has not read, and
+        # assumes that its unanswered tasks never began. So every node must first have read all
+        # results.
         members = self._bus.living()
         request = messages.Leave("it was drained", successor.key, self._leaves_objects)
         leave = partial(self._head.ask, request)
@@ -205,7 +207,8 @@ class Drain:
             done()
 
         def confirm() -> None:
-            # Each home must know of the new copy before it can hear that the old one has gone.
+            # Each owner node must know of the new copy before it can hear that the old copy has
+            # gone.
             owners = dict.fromkeys(map(self._cluster.owner_of, records))
             done = _after(len(owners) + 1, conclude)
             for owner in owners:
@@ -230,7 +233,7 @@ class Drain:
 
 
 def can_be_left(task: Task) -> bool:
-    """Whether it is a call that has reached its actor, and whose results nobody holds.
+    """Whether the task is a call that has reached its actor, and whose results have no refs.
 
     A program that ends does not wait for such a call, which may be a server's endless loop.
     """

@@ -39,19 +39,22 @@ def find_feasible_nodes(
     shape = scheduling_class.shape
     preference = None if scheduling_class.constraint is None else scheduling_class.constraint[2]
     candidates = _large_sites(bus, scheduling_class, None)
-    if scheduling_class.owner_node is None:  # A guest's home has done the preferring.
-        if bus.me.is_draining and not candidates:  # The tasks that it waits for may need these.
+    # For a remote task, the owner node has already applied the preference.
+    if scheduling_class.owner_node is None:
+        # A drain waits for running tasks, which may need this work. So as a last resort it runs
+        # here.
+        if bus.me.is_draining and not candidates:
             candidates = _large_sites(bus, scheduling_class, bus.me)
-        liked = []
+        preferred = []
         if isinstance(preference, tuple):
-            liked = [each for each in candidates if matches(preference, each.facts["labels"])]
+            preferred = [each for each in candidates if matches(preference, each.facts["labels"])]
             unseen = (each for each in bus.living() if not each.sites)
-            if not liked and any(matches(preference, each.facts["labels"]) for each in unseen):
-                return {}, None  # Its first view has not come yet.
-        if not liked and scheduling_class.is_for_actors and not shape.amounts:
-            # A node is given no CPUs to keep work off it.
-            liked = [each for each in candidates if "CPU" in each.sites[None].total()]
-        candidates = {member: candidates[member] for member in liked} or candidates
+            if not preferred and any(matches(preference, each.facts["labels"]) for each in unseen):
+                return {}, None  # A matching node has not sent its first view yet.
+        if not preferred and scheduling_class.is_for_actors and not shape.amounts:
+            # Users give a node no CPUs to keep work off it, so prefer nodes that have some.
+            preferred = [each for each in candidates if "CPU" in each.sites[None].total()]
+        candidates = {member: candidates[member] for member in preferred} or candidates
     return candidates, None if candidates else _refusal(bus, removed_groups, scheduling_class)
 
 
@@ -87,7 +90,7 @@ def _refusal(
             continue
         named = [m for m in bus.members.values() if m.facts and m.facts["node_id"] in values]
         if any(member.is_alive and not member.sites for member in named):
-            return None  # Its first view has not come yet.
+            return None  # A matching node has not sent its first view yet.
         problems = [_why_not(member, scheduling_class) for member in named]
         problem = "; ".join(problems) or f"there is no node {' or '.join(values)}"
         return (

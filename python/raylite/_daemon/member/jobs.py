@@ -21,14 +21,15 @@ class _Job(Job):
 
 class Jobs:
     def __init__(self, cluster: Cluster, head: HeadClient) -> None:
-        self.drivers: list[Process] = []  # Those attached here, which may have no job yet.
+        self.drivers: list[Process] = []  # The drivers attached here. One may have no job yet.
         self.running: dict[str, Job] = {}
         # An ended job is known for as long as something, such as a detached actor, belongs to it.
         self.known: WeakValueDictionary[str, Job] = WeakValueDictionary()
         self._bus = cluster.bus
         self._scheduler = cluster.scheduler
         self._head = head
-        # A task may have been sent before its owner node knew that its job had ended.
+        # The jobs that have ended lately. A task may arrive that was sent before its owner node
+        # knew of the job's end.
         self._recent_ends: OrderedDict[str, None] = OrderedDict()
         self._bus.on(JobEnded, lambda _, job_id: self._ended(job_id))
 

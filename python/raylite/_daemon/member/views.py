@@ -15,11 +15,16 @@ class ViewExchange:
         self._cluster = cluster
         self._bus = cluster.bus
         self._head = head
-        self._published: tuple[Member | None, View] | None = None  # To which head, and what.
+        # The last view that was sent, with the head that got it.
+        self._published: tuple[Member | None, View] | None = None
         self._bus.on(Views, self.receive)
 
     def publish(self) -> None:
-        """Tell the head what is free here, if that has changed or other nodes may misjudge it."""
+        """Send the head this node's view, if the view has changed or remote tasks came or went.
+
+        Other nodes adjust their copy of the view as they send tasks, and a fresh view corrects
+        that.
+        """
         me = self._bus.me
         view: View = {
             "sites": {name: (site.total(), site.free()) for name, site in me.sites.items()},

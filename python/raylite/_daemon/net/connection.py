@@ -29,12 +29,13 @@ class Connection:
         on_frame: OnFrame,
         on_close: Callable[[Connection], None],
     ) -> None:
-        self.key = key  # Of the daemon at the other end.
-        self.has_news = True  # Bytes have come since its owner last cleared this.
+        self.key = key  # The key of the node at the other end.
+        self.has_news = True  # Bytes have come since `Network` last cleared this flag.
         self.silent_ticks = self.lively_ticks = 0
         self.unsent_bytes = 0
         self.is_open = True
-        self.problem: str | None = None  # What was malformed, if that is why it is closed.
+        # What was malformed, if that is why the connection was closed.
+        self.problem: str | None = None
         self._loop = loop
         self._socket = sock
         self._fd = sock.fileno()
@@ -47,7 +48,7 @@ class Connection:
         loop.watch(self._fd, self._on_event)
         self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
         if hasattr(sock, "cipher"):
-            import ssl  # A Python that was built without it can still use plain links.
+            import ssl  # Imported here, so that a Python without ssl can still use plain links.
 
             self._would_block = ssl.SSLWantReadError, ssl.SSLWantWriteError
             loop.later(0, self._on_event)  # TLS may have read ahead during the handshake.

@@ -17,7 +17,7 @@ _REJOIN_PATIENCE_S = 3600.0
 
 
 class Endpoint:
-    """Making one blocks until the head has answered, so that is done before the loop runs."""
+    """The constructor blocks until the head has answered, so call it before the loop runs."""
 
     def __init__(self, key: int, ip: str | None, settings: ClusterSettings) -> None:
         self.key = key
@@ -33,7 +33,8 @@ class Endpoint:
             is_ipv6 = head is not None and ":" in head[0]
             self.listening = addresses.listen(ip or ("::" if is_ipv6 else None), settings["port"])
             self.port = self.listening.getsockname()[1]
-        self.cluster_id = ""  # A head takes it from its journal, and other nodes from the head.
+        # A head takes the cluster's id from its journal, and other nodes take it from the head.
+        self.cluster_id = ""
         self.head_key = key
         self.first_link: socket.socket | None = None
         if head is None:

@@ -77,7 +77,7 @@ class Listener(Generic[_Hello]):
         self._step(fd)
 
     def _step(self, fd: int) -> None:
-        self._loop.unwatch(fd)  # The step may close it.
+        self._loop.unwatch(fd)  # The step may close the descriptor.
         try:
             wants_write = next(self._pending[fd][0])
         except StopIteration as finished:
@@ -91,7 +91,7 @@ class Listener(Generic[_Hello]):
             self._loop.watch(fd, partial(self._step, fd), not wants_write, wants_write)
 
     def _note_refusal(self, text: str) -> None:
-        """Log it, but so that strangers cannot rotate the rest of the log away."""
+        """Log a refusal, at a rate at which strangers cannot rotate the rest of the log away."""
         if not self._refusal_count:
             self._loop.later(60, self._sum_up_refusals)
         self._refusal_count += 1

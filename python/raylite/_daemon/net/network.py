@@ -1,16 +1,16 @@
 """Ordered, exactly-once delivery of messages to every living node.
 
-Frames are numbered, and kept until they are acknowledged, so they can be sent again by another
-way: over a new connection, dialled by either side, or through the head when two nodes cannot
-reach each other. Only the head's word ends a channel.
+Frames are numbered, and kept until they are acknowledged, so they can be sent again by another way:
+over a new connection, dialled by either side, or through the head when two nodes cannot reach each
+other. A channel ends only when the head declares the other node dead.
 
-A connection that falls silent is passed over but left open. It may only be slow, and to the head,
-a link that closes suggests a death.
+A connection that falls silent is passed over but left open. The connection may only be slow, and
+the head takes a closed link as a sign of a node's death.
 
-The head drops what it cannot pass on. Sending again on a timer would swamp a slow link, so a
-sender asks instead: a *poll* has no payload, and the number of the last frame sent. It travels
-behind those frames, so if they have not all come, the receiver answers with the poll's *round*.
-Each resending begins a new round, which makes the answers to earlier polls void.
+The head drops the frames that it cannot relay. Sending again on a timer would swamp a slow link, so
+a sender asks instead: a *poll* has no payload, and the number of the last frame sent. The poll
+travels behind the frames, so if they have not all come, the receiver answers with the poll's
+*round*. Each resending begins a new round, which makes the answers to earlier polls void.
 """
 
 from __future__ import annotations
@@ -31,10 +31,10 @@ from raylite._protocol.messages import Fragment
 
 TICK_S = 0.25
 _PING_TICKS = 2
-_SILENT_TICKS = 8  # Then another way is tried.
+_SILENT_TICKS = 8  # After this much silence on a connection, frames take another way.
 _DIAL_WAIT_TICKS = 3  # How long frames wait for a first direct connection.
 _LONGEST_REDIAL_TICKS = 120
-_PROVEN_TICKS = 20  # A connection with news in so many ticks is known to work.
+_PROVEN_TICKS = 20  # A connection that has brought bytes in this many ticks is known to work.
 _DIALLING = float("inf")
 _LAST_ROUND = (1 << 32) - 1
 _STALLS_TO_TELL = 2
@@ -50,7 +50,7 @@ class Peers(Protocol):
     def head_key(self) -> int: ...
     def is_dead(self, key: int) -> bool: ...
     def dial(self, key: int, done: Done) -> bool:
-        """Start to dial a node, or return False if this side is not to."""
+        """Start to dial a node, or return False if this side is not to dial."""
 
     def check(self, batch: object) -> None: ...
     def receive(self, key: int, batch: list[tuple[Any, ...]]) -> None: ...
@@ -68,7 +68,8 @@ class _Channel:
         self.unacknowledged: deque[tuple[int, bytes]] = deque()
         self.sent = 0
         self.received = 0
-        self.fragments = bytearray()  # Of a message that is too large for a frame.
+        # The fragments so far of a message that is too large for a frame.
+        self.fragments = bytearray()
         self.bytes_to_acknowledge = 0
         self.round = 1
         self.relay_at = 0  # The tick from which frames go through the head.
@@ -205,7 +206,8 @@ class Network:
         self, channel: _Channel, was_relayed: bool, sock: socket.socket | None, error: Any
     ) -> None:
         if sock is not None:
-            # Should it stall, another would too, and would keep the head from being tried.
+            # Redial only much later. If this connection stalls, another would stall too, and would
+            # keep the frames from being relayed through the head.
             channel.dial_at = self._ticks + _LONGEST_REDIAL_TICKS
             self.adopt(channel.key, sock)
             return

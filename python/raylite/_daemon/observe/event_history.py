@@ -33,9 +33,11 @@ class EventHistory:
         self._tasks = tasks
         self._node_id = bus.me.facts["node_id"]
         self.ended_processes: deque[Row] = deque(maxlen=_KEPT_PROCESSES)
-        self.jobs: dict[str, JobRow] = {}  # Of this node's drivers, and on the head of all.
+        # The jobs of this node's drivers. The head has the jobs of all nodes.
+        self.jobs: dict[str, JobRow] = {}
         self.problems: deque[Row] = deque(maxlen=_KEPT_PROBLEMS)
-        self.stalls: dict[Hashable, tuple[Row, float]] = {}  # With when each was last seen.
+        # Each active stall, and when it was last seen.
+        self.stalls: dict[Hashable, tuple[Row, float]] = {}
         self.spans: deque[tuple[Any, ...]] = deque(maxlen=span_count)
         bus.on(messages.JobChanged, self._store_job)
 
@@ -71,7 +73,7 @@ class EventHistory:
         }
         if worker.pid:
             self.ended_processes.append(row)
-        if worker.has_started and not is_meant:  # A failure to start has been reported.
+        if worker.has_started and not is_meant:  # A failure to start has been reported already.
             problem = self.problem("memory" if lacked_memory else "death", worker.job, report)
             self.problems.append(problem | {key: row[key] for key in ("worker_id", "actor_id")})
 

@@ -31,7 +31,7 @@ def is_running(task: Task) -> bool:
 
 
 def waits_for(task: Task) -> list[Task]:
-    """Return the tasks of which one, at least, must end before this one can go on."""
+    """Return the tasks of which one, at least, must end before `task` can go on."""
     if task.executing_node is not None:
         return []
     if is_running(task):

@@ -1,6 +1,6 @@
 """Reads the metrics of this node's processes, and sends the head what has changed.
 
-That happens every few seconds, when a process ends, and when somebody looks.
+Changes are sent every few seconds, when a process ends, and when a client reads the metrics.
 """
 
 from __future__ import annotations
@@ -71,7 +71,8 @@ class MetricsBuffers:
         self._head = head
         self._is_cut_off = is_cut_off
         self._buffers: dict[Process, _Buffer] = {}
-        self._owed: list[_Buffer] = []  # Of processes that ended while there was no head.
+        # The unsent buffers of processes that ended while there was no head.
+        self._owed: list[_Buffer] = []
         self._is_ticking = False
 
     def open(self, process: Process, fd: int) -> None:

@@ -51,12 +51,12 @@ class Reports:
         self.report(job, text)
 
     def report(self, job: Job | None, text: str, topic: ReportTopic = None) -> None:
-        """Log something, and tell the job's driver. Of the reports on one topic, it gets one."""
+        """Log something, and tell the job's driver. A driver gets one report on each topic."""
         self.log(text)
         self.tell_job(job, text, topic)
 
     def tell_job(self, job: Job | None, text: str, topic: ReportTopic = None) -> None:
-        """Report without logging, for what is the program's own business and not the node's."""
+        """Report without logging, for what concerns only the program and not the node."""
         if job is not None and "supervises" in job.settings:
             self._head.ask(NoteSubmission(job.settings["supervises"], text))
         elif job is None or job.driver is None:
@@ -91,7 +91,7 @@ class Reports:
                 self._bus.send(job.driver, Report(job_id, text, None))
 
     def open_shutdown_log(self, owner: Process, fd: int) -> None:
-        """The driver that started this node is closing its link, and will read this file."""
+        """The driver that started this node is closing its link, and will read the file `fd`."""
         self._shutdown_log, self.owners_job = ShutdownLog(fd), owner.job
 
     def tell_owner(self, *entry: Any) -> None:

@@ -13,8 +13,8 @@ from raylite._daemon.member.feasibility import allowed_sites
 
 _SHOWN = 5
 
-# No node has the resources; or actors and blocked tasks hold them; or running tasks do, which
-# will presumably end.
+# Why work cannot start. "infeasible": no node has the resources. "held": actors and blocked tasks
+# hold them. "busy": running tasks hold them, and will presumably end.
 Kind = Literal["infeasible", "held", "busy"]
 _KINDS: tuple[Kind, ...] = ("busy", "held", "infeasible")
 _REMEDIES = {
@@ -24,11 +24,11 @@ _REMEDIES = {
 
 
 class Holder(NamedTuple):
-    """Workers that are alike. These cross the network as plain tuples."""
+    """A set of workers that are alike and hold resources. A view carries it as a plain tuple."""
 
     site: Any
     description: str
-    amounts: dict[str, float]  # Of each.
+    amounts: dict[str, float]  # The resources of each worker.
     pids: list[int]
     will_end: bool
 
@@ -72,7 +72,7 @@ def own_holders(cluster: Cluster) -> list[Holder]:
 
 
 class Shortage:
-    """One look at the sites where a kind of work may run. `kind` is None if it fits on one."""
+    """A snapshot of the sites where a kind of work may run. `kind` is None if the work fits."""
 
     def __init__(self, cluster: Cluster, scheduling_class: SchedulingClass) -> None:
         self._cluster = cluster
@@ -120,7 +120,7 @@ class Shortage:
         resources = member.sites[name]
         if short := _lacking(self._needs, resources.total()):
             return _Site("infeasible", member, name, short, [])
-        # With nothing else short, it is GPUs: their free fractions are spread over several.
+        # If no total is short, the GPUs are: their free fractions are spread over several devices.
         short = _lacking(self._needs, resources.free()) or ["GPU"]
         everyone = own_holders(self._cluster) if member is self._cluster.bus.me else member.holders
         holders = [

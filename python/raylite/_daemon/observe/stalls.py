@@ -1,4 +1,4 @@
-"""Finds work that cannot go on, and says so: still queues, cycles, and paused generators."""
+"""Finds work that cannot go on, and says so: stuck queues, cycles, and paused generators."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from raylite._daemon.observe.traces import Trace, Traces, Victim
 from raylite._protocol import messages
 
 _REPORT_AFTER_S = 2.0
-# Waiting behind running tasks is ordinary, unless they do nothing, or it goes on for very long.
+# Waiting behind running tasks is ordinary, unless those tasks use no CPU, or the wait is very long.
 _IDLE_AFTER_S = 3.5
 _IDLE_CPU_S = 0.05
 _BUSY_AFTER_S = 600.0
@@ -33,8 +33,9 @@ _FOLLOWED_STEPS = 1000
 class _Standstill(NamedTuple):
     moves: int
     since: float
-    pids: list[int] | None = None  # Of the holders, once they have been looked at.
-    cpu_s: float = 0.0  # What those had used by then.
+    # The pids of the workers that hold the resources, once they have been looked up.
+    pids: list[int] | None = None
+    cpu_s: float = 0.0  # The CPU time that those workers had used by then.
 
 
 class Stalls:
@@ -78,7 +79,7 @@ class Stalls:
             self._reports.report(job, text(), topic)
 
     def _is_news(self, key: Hashable, now: float) -> bool:
-        """A stall is reported once, and its like again only after a long spell without any."""
+        """Whether to report a stall. The same stall is reported again only after a long absence."""
         self._reported_now.add(key)
         if key in self._reported_at:
             return False
@@ -103,7 +104,7 @@ class Stalls:
             waited_s = now - before.since
             is_stalled = waited_s >= _REPORT_AFTER_S
             if kind == "busy":
-                # They are all idle or they are not, so on a large machine a few will do.
+                # The stall needs every holder to be idle, so on a large machine a sample will do.
                 pids = shortage.own_pids()[:16]
                 cpu_s = sum(map(cpu_seconds, pids))
                 if before.pids is not None and before.pids != pids:  # A holder has just begun.
@@ -135,7 +136,11 @@ class Stalls:
         )
 
     def _check_paused_generators(self, now: float) -> None:
-        """Its reader may be waiting for what the generator holds up, and that cannot be seen."""
+        """Report generators that have long been paused because their caller reads no items.
+
+        The caller may be waiting for a call that is queued behind the generator, a cycle that the
+        daemon cannot see.
+        """
         previous, self._paused_since = self._paused_since, {}
         for worker in self._scheduler.local.workers:
             for task in running_tasks(worker):
@@ -202,7 +207,8 @@ class Stalls:
 
     def _traced(self, task: Task, waited_s: float, trace: Trace) -> None:
         task_id = task.result.binary()
-        # Every node of the cycle finds it. The one with the lowest id speaks for them.
+        # Every node on the cycle finds the cycle. The node of the task with the lowest id reports
+        # it.
         if trace.is_certain and trace.cycle_at == task_id == min(trace.blocked):
             self._deadlocked(task.definition.job, [task], trace.lines[:-1], trace.victim, waited_s)
 

@@ -13,7 +13,8 @@ from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.observe.explanations import describe_wait, is_running, waits_for
 from raylite._protocol import messages
 
-Victim = tuple[int, bytes]  # The key of the node that has the call, and its id.
+# The call to fail in order to break a deadlock: its node's key, and its id.
+Victim = tuple[int, bytes]
 
 _SHOWN_STEPS = 8
 _FOLLOWED_STEPS = 20_000
@@ -23,10 +24,10 @@ _ANSWER_S = 1.0
 
 class Trace(NamedTuple):
     lines: list[str]
-    blocked: list[bytes]  # The running tasks on the way, in order.
-    is_certain: bool  # Each step is the only thing that the one before can go on by.
-    cycle_at: bytes | None  # The task that the way has led back to.
-    victim: Victim | None  # The last call on the way that has not begun.
+    blocked: list[bytes]  # The running tasks on the path, in order.
+    is_certain: bool  # Each task on the path can go on only if the next task does.
+    cycle_at: bytes | None  # The task that the path has led back to.
+    victim: Victim | None  # The last call on the path that has not begun.
 
 
 class Traces:
@@ -146,7 +147,7 @@ class Traces:
     def _owner_of(self, record: Record) -> tuple[Member, bytes] | None:
         owner = self._cluster.owner_of(record)
         if owner is self._bus.me and record.is_foreign and self._head.head is not None:
-            owner = self._head.head  # A detached actor's supervisor.
+            owner = self._head.head  # The head supervises detached actors.
         is_known_here = record.is_ready or owner is self._bus.me or not owner.is_alive
         return None if is_known_here else (owner, record.binary())
 

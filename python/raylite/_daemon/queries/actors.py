@@ -1,4 +1,7 @@
-"""The actors that this node supervises or hosts, or has. The asker merges the two views."""
+"""The actors that this node supervises or runs, and those that have died lately.
+
+The asker merges the row from an actor's supervisor with the row from its executing node.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ def _living(cluster: Cluster, history: EventHistory, actor: Actor, detail: bool)
         state = "PENDING_CREATION"
     row = _row(actor_row(actor), state)
     row["pending_calls"] = actor.ready.count + sum(
-        lane.count for lane in actor.caller_queues.values()
+        queue.count for queue in actor.caller_queues.values()
     )
     current = None if state == "ALIVE" else constructor
     if worker is not None:

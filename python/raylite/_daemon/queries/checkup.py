@@ -69,14 +69,15 @@ class Checkup:
 
 
 class _Dials:
-    """Each is a whole handshake on a new connection, whatever links are open already."""
+    """Dials other nodes. Each dial is a whole handshake on a new connection, even if linked."""
 
     def __init__(self, threads: Threads, peers: Peers | None, others: list[Member]) -> None:
         self._threads = threads
         self._peers = peers
         self._waiting = deque(others)
         self._open_count = 0
-        self._outcomes: dict[str, dict[str, Any]] = {}  # By node id. Those not tried are left out.
+        # By node id. A node that has not been dialled is left out.
+        self._outcomes: dict[str, dict[str, Any]] = {}
         self._reply: Reply[Any] | None = None
 
     def start(self, reply: Reply[Any]) -> None:

@@ -45,7 +45,7 @@ class StateQueries:
         log: Log,
         add_handlers: Callable[[Dispatcher[Member]], None],
     ) -> None:
-        """`add_handlers` runs when the first query comes, which defers their import."""
+        """`add_handlers` runs when the first query comes, so the handlers are imported late."""
         self.stack_listeners: set[StackListener] = set()
         self._loop = loop
         self._bus = bus
@@ -105,7 +105,7 @@ class StateQueries:
             else:
                 self._bus.send(asker, messages.QueryReply(number, value, None))
 
-        # Looking at a node must never end it.
+        # A failure in a query's handler must never end the node.
         try:
             if not self._handlers.kinds:
                 self._add_handlers(self._handlers)

@@ -38,7 +38,7 @@ class LogQueries:
         on(queries.ReadJobLog, self._read_job_log)
 
     def _look(self, action: Callable[..., Any], *arguments: Any) -> Later[LogAnswer]:
-        """The first argument, if there is one, is the name of a log."""
+        """Run a function of `log_reader` on the log's thread. A first argument names a log."""
         writers = {
             stem: (worker.pid, title_of(worker))
             for worker in self._workers

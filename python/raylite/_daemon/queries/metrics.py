@@ -1,4 +1,4 @@
-"""Users' metrics, in two steps: every node sends the head its news, and then the head is read."""
+"""Users' metrics, in two steps: each node sends the head its changes, then the head is read."""
 
 from __future__ import annotations
 
@@ -23,6 +23,6 @@ class MetricQueries:
         dispatcher.on(queries.ReadMetrics, lambda _: self._totals.read() if self._totals else [])
 
     def _send(self, reply: Reply[bool]) -> None:
-        """Reply once the head has handled the news."""
+        """Reply once the head has handled this node's changes."""
         is_head = self._totals is not None
         self._buffers.send(lambda: self._head.ask(messages.Sync(), lambda _: reply(is_head)))

@@ -1,4 +1,4 @@
-"""The largest of the objects that match a query, and what holds each on this node."""
+"""The largest of the objects that match a query, and what references each on this node."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def add_up(scheduler: Scheduler) -> walks.Steps:
 
 
 def is_users(record: Record) -> bool:
-    """Definitions, actors and pickled code are records too."""
+    """Whether a record is a user's object, and not a definition, an actor or pickled code."""
     producer = record.producer_label
     is_internal = producer is not None and (producer is CODE or producer[1] == Kind.CONSTRUCTOR)
     return not (is_internal or record.attachment is not None or record.data == b"")
@@ -102,11 +102,11 @@ class _Holders:
     def __init__(self, cluster: Cluster, jobs: Jobs) -> None:
         self._objects = cluster.scheduler.objects
         drivers, workers = jobs.drivers, cluster.scheduler.local.workers
-        self._keepers = {
+        self._job_ids = {
             job.reference_holder: key for key, job in jobs.running.items() if job.driver
         }
         members = [each for each in cluster.bus.members.values() if each.is_alive]
-        self._processes: list[Process] = [*drivers, *workers, *members, *self._keepers]
+        self._processes: list[Process] = [*drivers, *workers, *members, *self._job_ids]
         self._viewers: dict[bytes, list[Process]] = {}
         for process in (*drivers, *workers):
             for object_id in process.peer.pinned_ids() if process.peer else ():
@@ -138,7 +138,7 @@ class _Holders:
     def _name(self, process: Process) -> str:
         if isinstance(process, Member):
             return f"the {process}"
-        if process in self._keepers:
-            return f"job {self._keepers[process]}, since a ref was pickled outside raylite"
+        if process in self._job_ids:
+            return f"job {self._job_ids[process]}, since a ref was pickled outside raylite"
         what = describe_worker(process) if isinstance(process, Worker) else "driver"
         return f"pid {process.pid} ({what})"

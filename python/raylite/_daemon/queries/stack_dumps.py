@@ -1,9 +1,10 @@
 """Gets the stacks of a worker that cannot be asked, because native code holds its GIL.
 
-A signal makes faulthandler write them. It goes to the service thread, so that no system call of
-the user's is interrupted. faulthandler reads other threads' frames without a lock, and can trip
-over one that is changing. `dump_guard` makes that harmless but final, so the signal is sent only
-when no Python code seems to be running.
+A signal makes faulthandler write the stacks. The signal goes to the service thread, so that no
+system call of the user's is interrupted. faulthandler reads other threads' frames without a lock,
+and can trip over one that is changing. `raylite._core.client.dump_guard` keeps such a fault from
+ending the worker, but no dump can follow it, so the signal is sent only when no Python code seems
+to be running.
 
 All of this blocks, and belongs on a helper thread.
 """
@@ -35,13 +36,14 @@ _one_at_a_time = threading.Lock()
 
 
 class NoStack(Exception):
-    """Says why."""
+    """A process's stacks cannot be had. The message says why."""
 
 
 def capture(pid: int) -> Generator[str, None, tuple[Threads, bool]]:
-    """Yield, for as long as it must wait, what to say if time runs out.
+    """Get the stacks of a process, as a generator that the caller advances until it is done.
 
-    Then return the stacks, and whether the GIL is held.
+    While it must wait, it yields the text to report if time runs out. Then it returns the stacks,
+    and whether the GIL is held.
     """
     fd_path, service_id, main_ident = _find_dump_file(pid)
     while True:
@@ -116,7 +118,7 @@ def _parse(text: str, main_ident: int) -> Threads:
     for line in text.splitlines():
         if match := _THREAD.match(line):
             frames = []
-            if match[1] == "Thread":  # The current one is the service thread.
+            if match[1] == "Thread":  # "Current thread" is the service thread, which is left out.
                 stacks[int(match[2], 16)] = frames
         elif match := _FRAME.match(line):
             number = int(match[2]) if match[2].isdigit() else None

@@ -90,7 +90,8 @@ class _Collection:
     def __init__(self, stacks: Stacks, processes: list[Process], patience_s: float) -> None:
         self._stacks = stacks
         self._rows = {each: stacks.identify(each) for each in processes}
-        self._silent = set(processes)  # Changed on the loop and on the helper thread.
+        # The processes that have not answered. Both the loop and the helper thread change this set.
+        self._silent = set(processes)
         self._lock = threading.Lock()
         self._deadline = time.monotonic() + patience_s
 
@@ -104,7 +105,7 @@ class _Collection:
                 self._stacks.outbox.notify(process, "stacks")
 
     def _heard(self, process: Process, threads: list[Row]) -> None:
-        # All that it finished before has been heard of, so the tasks match the stacks.
+        # The process's earlier results have been handled by now, so its tasks match its stacks.
         self._settle(process, {**self._stacks.identify(process), "threads": threads})
 
     def _settle(self, process: Process, news: dict[str, Any]) -> None:
@@ -121,7 +122,8 @@ class _Collection:
         reply([row for each, row in self._rows.items() if row["threads"] or each.is_alive])
 
     def _gather(self) -> None:
-        states = {each: process_state(each.pid) for each in self._rows}  # Before they are woken.
+        # Read the states first, since the request for stacks wakes each process.
+        states = {each: process_state(each.pid) for each in self._rows}
         self._stacks.threads.call_on_loop(self._ask)
         started_at = time.monotonic()
         captures = {each: capture(each.pid) for each in self._rows if isinstance(each, Worker)}

@@ -52,7 +52,8 @@ def measure(cluster: Cluster, store: Store, gauge: MemoryGauge) -> Row | None:
 
 def count_records(agent: Agent, store: Store) -> dict[str, int]:
     scheduler = agent.cluster.scheduler
-    # Each process keeps a bounded cache of the methods that it has called. Those are no leak.
+    # Each process keeps a bounded cache of the methods that it has called. Those definitions are no
+    # leak.
     attachments = (record.attachment for record in scheduler.objects.all_records())
     cached = sum(isinstance(a, Definition) and a.kind == Kind.METHOD for a in attachments)
     return {

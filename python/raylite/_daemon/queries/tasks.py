@@ -30,7 +30,7 @@ def search(cluster: Cluster, history: EventHistory, query: tuple[Any, ...]) -> S
 
 
 def count_states(scheduler: Scheduler) -> list[tuple[str, str, dict[str, int]]]:
-    """The cost does not grow with the number of tasks."""
+    """Count the tasks of each name by state. The cost does not grow with the number of tasks."""
     counts = {
         key: Counter(
             PENDING_ARGS_AVAIL=task_counts.count(TaskState.WAITING),
@@ -55,7 +55,7 @@ def count_states(scheduler: Scheduler) -> list[tuple[str, str, dict[str, int]]]:
 
 
 def state_of(task: Task) -> str | None:
-    """Return Ray's word for an open task's state, or None if it is not this node's to tell."""
+    """Return Ray's word for an open task's state, or None if the task was sent to another node."""
     if task.executing_node is not None:
         return None
     if task.worker is not None and task.worker.has_started and is_running(task):
@@ -153,7 +153,8 @@ class _Search:
         if self._query.matches(row):
             if not self._query.detail:
                 row["error_message"] = None
-            self._rows.pop((attempt.task, attempt.number, 0), None)  # It has ended meanwhile.
+            # The attempt may have been listed as open, and have ended since.
+            self._rows.pop((attempt.task, attempt.number, 0), None)
             self._rows[attempt.task, attempt.number, position + 1] = row
 
     def _row(self, attempt: Attempt, state: str) -> Row:

@@ -15,7 +15,7 @@ from raylite._daemon.queries.walks import Attempt
 
 
 def collect(cluster: Cluster, history: EventHistory, limit: int) -> walks.Steps:
-    """Return the node's name, what turns its times into the time of day, attempts and spans."""
+    """Return the node's name, its clock's offset from the time of day, attempts and spans."""
     now_ns = time.monotonic_ns()
     running = [
         _brief(Attempt._make(row_of(task))._replace(ended_ns=now_ns), "RUNNING")

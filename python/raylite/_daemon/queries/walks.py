@@ -18,7 +18,8 @@ TASK_TYPES = {
     int(Kind.CONSTRUCTOR): "ACTOR_CREATION_TASK",
     int(Kind.METHOD): "ACTOR_TASK",
 }
-# Of waiting tasks, and of small objects. There may be millions, and a search may match none.
+# The most waiting tasks, or small objects, that a search looks at. There may be millions, and a
+# search may match none.
 SEARCHED_ROWS = 50_000
 PAGE_ROWS = 128
 _PAGE_SLOTS = 512
@@ -77,9 +78,9 @@ def attempt_pages(scheduler: Scheduler) -> Iterator[list[tuple[int, Attempt]]]:
 
 
 def clock_offset_ns() -> int:
-    """Return what turns the monotonic times of the history into the time of day.
+    """Return the offset that turns the monotonic times of the history into the time of day.
 
-    It changes only when the clock is set, so that two answers give an event the same time.
+    The offset changes only when the clock is set, so that two answers give an event the same time.
     """
     global _offset_ns
     readings = sorted(time.time_ns() - time.monotonic_ns() for _ in range(3))

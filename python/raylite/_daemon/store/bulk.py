@@ -5,10 +5,12 @@
     source   one byte
 
 Without TLS the bytes never enter Python: the kernel sends straight from the store's pages. So the
-copy is good only if the source kept those pages until it was whole, and its last byte says so.
+copy is good only if the source kept those pages until the reader had written every byte. The
+source's last byte confirms that it did.
 
-With TLS they pass through one small buffer on each side, since OpenSSL works on memory. Mapping the
-store instead costs the source as much in page faults as it saves in copying, and the reader more.
+With TLS the bytes pass through one small buffer on each side, since OpenSSL works on memory.
+Mapping the store instead costs the source as much in page faults as it saves in copying, and the
+reader more.
 """
 
 from __future__ import annotations
@@ -29,7 +31,8 @@ _STEP_BYTES = 1 << 20
 _SENDFILE_BYTES = 1 << 30  # A 32-bit count cannot hold the size of every object.
 _SIZE = struct.Struct("<Q")
 _READER_PATIENCE_S = 10.0
-_SOURCE_PATIENCE_S = 60.0  # It sees no progress while the kernel's buffers drain.
+# Longer, since the source sees no progress while the kernel's buffers drain.
+_SOURCE_PATIENCE_S = 60.0
 _UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM
 
 
@@ -58,7 +61,7 @@ def receive(sock: socket.socket, fd: int, offset: int, size: int) -> None:
     if _fill(sock, buffer[: _SIZE.size]) != _SIZE.pack(size):
         raise ConnectionError("the source's copy has another size")
     end = offset + size
-    if _is_plain(sock) and hasattr(os, "splice"):  # A build of Python may leave it out.
+    if _is_plain(sock) and hasattr(os, "splice"):  # A build of Python may lack os.splice.
         offset = _splice(sock, fd, offset, end)
     while offset < end:
         offset = _write(fd, _fill(sock, buffer[: end - offset]), offset)
@@ -69,7 +72,8 @@ def receive(sock: socket.socket, fd: int, offset: int, size: int) -> None:
 def interrupt(sock: socket.socket) -> None:
     """Make another thread's `send` or `receive` fail now."""
     with suppress(OSError):
-        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # TLS's own method is not safe meanwhile.
+        # SSLSocket.shutdown is not safe while another thread uses the socket.
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
 def _splice(sock: socket.socket, fd: int, offset: int, end: int) -> int:

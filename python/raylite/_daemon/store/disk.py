@@ -32,7 +32,8 @@ class Disk:
         self.later: Callable[[float, Callable[[], None]], object] = loop.later
         self._threads = threads
         self._arena_fd = arena_fd
-        self._folder = os.path.realpath(folder)  # Errors name this, not the session's link to it.
+        # Errors name the real folder, not the session's link to it.
+        self._folder = os.path.realpath(folder)
 
     def spill(self, file: int, offset: int, size: int, done: Done) -> None:
         def write() -> int:
@@ -58,7 +59,8 @@ class Disk:
         def allocate() -> None:
             with self._create(file) as fd:
                 facts = call(os.fstatvfs, fd)
-                # Failing later would fill the disk for everyone meanwhile.
+                # Check first, since an allocation that fails part-way fills the disk for other
+                # programs meanwhile.
                 if facts.f_blocks and facts.f_bfree * facts.f_frsize < size:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 call(os.posix_fallocate, fd, 0, size)
@@ -110,7 +112,7 @@ class Disk:
     @contextmanager
     def _create(self, file: int) -> Iterator[int]:
         path = self._path(file)
-        # Cleaners of temporary folders remove those that have long been empty.
+        # Cleaners of temporary folders remove folders that have long been empty.
         if not os.path.isdir(self._folder):
             refuse_taken_path(self._folder)
             call(os.makedirs, self._folder, 0o700, exist_ok=True)
@@ -129,7 +131,8 @@ class Disk:
 
 def _copy(source: int, source_at: int, target: int | None, target_at: int, size: int) -> int:
     """Return the checksum of `size` bytes, and write them to `target` if there is one."""
-    # Once malloc has freed a block this large, it keeps up to twice as much for each thread.
+    # The buffer is mapped, not allocated: once malloc has freed a block this large, it keeps up to
+    # twice as much for each thread.
     flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
     buffer = memoryview(call(mmap.mmap, -1, min(size, _CHUNK_BYTES), flags))
     checksum = copied = 0

@@ -55,15 +55,15 @@ class StoreErrors:
         scheduler = self._scheduler
         names = dict.fromkeys(self._jobs.drivers, "the driver")
         names |= {worker: describe_worker(worker) for worker in scheduler.local.workers}
-        held: dict[str, set[Record | None]] = {}
+        referenced: dict[str, set[Record | None]] = {}
         for process, name in names.items():
             ids = process.referenced_ids() + (process.peer.pinned_ids() if process.peer else [])
-            held[f"{name} (pid {process.pid})"] = set(map(scheduler.objects.lookup, ids))
+            referenced[f"{name} (pid {process.pid})"] = set(map(scheduler.objects.lookup, ids))
         for record in scheduler.objects.all_records():
             if (task := record.task) is not None:
-                records = held.setdefault(f"the arguments of {task.definition.name}()", set())
+                records = referenced.setdefault(f"the arguments of {task.definition.name}()", set())
                 records.update(task.dependencies or (), task.nested or ())
-        return Counter({name: _stored_bytes(records) for name, records in held.items()})
+        return Counter({name: _stored_bytes(records) for name, records in referenced.items()})
 
 
 def _stored_bytes(roots: Iterable[Record | None]) -> int:

@@ -91,7 +91,7 @@ class DashboardProcess:
         self._answer(reason)
 
     def _stop_and_wait(self, reply: Callable[[bool], None]) -> None:
-        """Answer whether there was one, once its port is free."""
+        """Stop the dashboard. Once its port is free, answer whether there was a dashboard."""
         was_running = self._socket is not None
         self.stop()
         if was_running and self._is_child():
@@ -100,13 +100,13 @@ class DashboardProcess:
             reply(was_running)
 
     def close(self) -> None:
-        """The loop has ended. Wait until the port is free."""
+        """After the loop has ended, kill the dashboard and wait until its port is free."""
         if self._is_child():
             kill_group(self._pid)
             os.waitpid(self._pid, 0)
 
     def _is_child(self) -> bool:
-        """Once it has been reaped, its pid may be another's."""
+        """Whether `_pid` is still the dashboard's. After reaping, another process may have it."""
         with suppress(ChildProcessError):
             if self._pid and self._pid not in self._fork_servers.pids():
                 os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -1,4 +1,4 @@
-"""Says why a worker died, from all that is known of it."""
+"""Says why a worker died, from its exit code, its stderr and what the daemon did."""
 
 from __future__ import annotations
 

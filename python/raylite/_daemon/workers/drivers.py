@@ -73,7 +73,7 @@ class Drivers:
         dispatcher.on(requests.AcknowledgeOutput, self._forwarder.printed)
 
     def admit(self, sock: socket.socket, owns_node: bool) -> None:
-        """Welcome a driver. If it owns the node, the node ends with it."""
+        """Welcome a driver. If the driver owns the node, the node ends when the driver goes."""
         process = Process(self._scheduler.local.next_number())
         process.pid, uid = control.peer_of(sock)
         try:
@@ -97,7 +97,7 @@ class Drivers:
             gone()
 
     def disconnect(self, process: Process, report: str) -> None:
-        """End the job of a driver whose messages are garbled, once the server has done with it."""
+        """End the job of a driver whose messages are garbled, after the server's turn."""
         peer = self._drivers[process].link.peer
         self._reports.log(report)
         self._reports.tell_driver(process, report)
@@ -132,7 +132,7 @@ class Drivers:
         self._listener.close()
 
     def listen_anew(self) -> None:
-        """The socket's file has been removed."""
+        """Listen on a new socket, since the old socket's file has been removed."""
         listener = self._session.listen()
         listener.setblocking(False)
         self.close()
@@ -156,7 +156,7 @@ class Drivers:
         self.admit(sock, owns_node=False)
 
     def drop(self, process: Process, failure: str) -> None:
-        """Close its link and end its job, which has failed so unless it has ended already."""
+        """Close a driver's link and end its job, with `failure` unless the job had finished."""
         if process not in self._drivers:
             return
         link, watch, owns_node = self._drivers[process]
@@ -169,6 +169,8 @@ class Drivers:
             self._history.job_ended(process, failure)
             self._jobs.end(process)
             self._forwarder.forget(process)
-            process.peer = None  # The cycle would keep its job and rings until a collection.
+            # The cycle between process and peer would keep the job and the rings until a
+            # collection.
+            process.peer = None
         if owns_node:
             self._on_owner_gone()

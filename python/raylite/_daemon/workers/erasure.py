@@ -2,8 +2,8 @@
 
 As a job's workers start, the node lists their files in a manifest for that job and session. A line
 is a pattern for files in the session's folder, or "cache/" and the key of an entry in the cache.
-Manifests outlive the node, so one that was away at a deletion catches up when it joins. What is in
-use stays listed, and is tried again.
+Manifests outlive the node, so a node that was away at a deletion catches up when it joins. Files
+that are in use stay listed, and their removal is tried again.
 
 All I/O runs on the thread that writes the logs, and so follows a worker's last output.
 """
@@ -38,7 +38,7 @@ _EXIT_POLL_S = 0.02
 
 
 class Erasure:
-    """A job is known here by the job id of its supervisor, which no later job has."""
+    """Identifies a submitted job by the job id of its supervisor, which no later job has."""
 
     def __init__(
         self,
@@ -59,11 +59,13 @@ class Erasure:
         self._reports = reports
         self._scheduler = cluster.scheduler
         self._root = os.path.dirname(session.path)
-        self._is_local = cluster_id is None  # Then no later node belongs to this cluster.
+        # No later node belongs to the cluster of a local session.
+        self._is_local = cluster_id is None
         parent = session.path if self._is_local else self._root
         self._folder = f"{parent}/job-files-v1-{os.geteuid()}"
         self._cluster_id = cluster_id or "local"
-        self.unlock_files: Callable[[str], None] = lambda job_id: None  # Those in the cache.
+        # Releases the locks on a job's entries in the cache.
+        self.unlock_files: Callable[[str], None] = lambda job_id: None
         self._noted_jobs: WeakSet[Job] = WeakSet()
         self._retried: set[str] = set()
         cluster.bus.on(messages.JobDeleted, lambda _, job: self.job_deleted(job))
@@ -88,7 +90,7 @@ class Erasure:
         return partial(self.job_deleted, job)
 
     def job_deleted(self, job: SubmissionRow, done: Reply[None] = lambda _: None) -> None:
-        """`job` has fields of its record, which name its main files even if no manifest does."""
+        """Remove a deleted job's files. Its record names the main ones even if no manifest does."""
         from raylite._base.env_cache import package_keys
         from raylite._protocol.runtime_env import digests_in
 
@@ -100,7 +102,7 @@ class Erasure:
             lines = _supervisor_files(job["submission_id"], job_id)
             self._run(partial(self._append, job_id, os.path.basename(session), lines))
 
-        def forget() -> None:  # By now its workers have ended, and add no more rows.
+        def forget() -> None:  # The job's workers have ended, and add no more rows.
             job_ids = job_id, job["job_id"], *job.get("earlier_job_ids", ())
             self._history.forget_jobs({each for each in job_ids if each})
             done(None)
@@ -154,7 +156,7 @@ class Erasure:
 
         self._log.after_writes(work, done)
 
-    # On the thread.
+    # The methods below run on the log's thread.
 
     def _append(self, job_id: str, session_name: str, lines: list[str]) -> None:
         private_folder(self._folder)
@@ -162,7 +164,7 @@ class Erasure:
             file.writelines(f"{line}\n" for line in lines)
 
     def _manifests(self, job_pattern: str) -> list[tuple[str, str, str]]:
-        """Return those of this node and of ended ones, each with its job and its session."""
+        """Return the path, job id and session of each manifest of this node or an ended one."""
         found = []
         for path in _matching(f"{self._cluster_id}.{job_pattern}.*", self._folder):
             _, job_id, name = os.path.basename(path).split(".", 2)
@@ -171,11 +173,11 @@ class Erasure:
         return found
 
     def _remove_listed(self, job_id: str, in_use: dict[str, str | None]) -> bool:
-        """Return whether something is left."""
+        """Remove the files in a job's manifests, and return whether any had to be left."""
         has_leftovers = False
         for path, _, name in self._manifests(job_id):
             owners = in_use if name == self._session.name else {}
-            # Another node on this machine may be quicker.
+            # Another node on this machine may have removed the manifest first.
             with suppress(FileNotFoundError), open(path, "r+") as file:
                 lines = dict.fromkeys(file.read().split())
                 left = [line for line in lines if not self._settle(job_id, name, line, owners)]
@@ -191,11 +193,11 @@ class Erasure:
     def _settle(
         self, job_id: str, session_name: str, line: str, owners: dict[str, str | None]
     ) -> bool:
-        """Remove what a line names. Return False if that has to wait."""
+        """Remove what a line names. Return False if the removal has to wait."""
         if line in owners:  # A file that another job's worker has is no longer this job's.
             return owners[line] != job_id
         if line.startswith((_CACHE, _SETUP_LOG)) and job_id in owners.values():
-            return False  # A set-up may be about to make it.
+            return False  # A set-up for one of the job's workers may be about to make the file.
         if line.startswith(_CACHE):
             from raylite._base.env_cache import Cache
 

@@ -1,7 +1,7 @@
-"""Keeps the time while a worker ends in good order. `raylite._worker.ending` is its side.
+"""Enforces the time limits of a worker's orderly exit. `raylite._worker.ending` does the exit.
 
-Exit handlers have a time limit. The threads that user code started have none while their job runs,
-since the worker holds up no other work meanwhile. Whatever is cut short is reported.
+Exit handlers have a time limit. The threads that user code started have no limit while their job
+runs, since the worker holds up no other work meanwhile. Whatever is cut short is reported.
 """
 
 from __future__ import annotations
@@ -17,8 +17,10 @@ from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import describe_worker
 
 EXIT_GRACE_S = 30.0
-_PATIENCE_S = 5.0  # Before a slow exit is reported, and for threads that something waits for.
-_LINGERING = 16  # Workers that may stay past EXIT_GRACE_S. So endless threads cannot fill a node.
+# The wait before a slow exit is reported, and the limit for threads that delay something else.
+_PATIENCE_S = 5.0
+# How many workers may stay past EXIT_GRACE_S, so that endless threads cannot fill a node.
+_LINGERING = 16
 _THREAD_REMEDY = "End each in __ray_shutdown__, or give it daemon=True if it may be cut short."
 
 
@@ -53,7 +55,9 @@ class WorkerExit:
         if not threads:
             self._after(_PATIENCE_S, self._report_handlers)
         elif self._worker.pool.gpus and not self._exits.lifetime.is_stopping:
-            self._after(_PATIENCE_S, self._linger)  # A GPU's memory is free only once it has gone.
+            # A GPU's memory is free only once the worker has exited, so the worker keeps the GPU
+            # for a while.
+            self._after(_PATIENCE_S, self._linger)
         else:
             self._linger()
 
@@ -67,7 +71,7 @@ class WorkerExit:
             self.hurry()
 
     def hurry(self) -> None:
-        """Something waits for the worker to be gone."""
+        """Give the worker's threads a short time limit, since something waits for its exit."""
         if self._threads:
             self._after(_PATIENCE_S, self._abandon_threads)
 
@@ -92,7 +96,8 @@ class WorkerExit:
         )
 
     def _report_handlers(self) -> None:
-        if self._exits.lifetime.is_stopping:  # A program or a command is waiting for that.
+        # A program or a command is waiting for the node to stop.
+        if self._exits.lifetime.is_stopping:
             self._report(f"is still running its exit handlers. It has {EXIT_GRACE_S:g} s in all.")
         self._after(EXIT_GRACE_S - _PATIENCE_S, self._cut_handlers_short)
 

@@ -1,4 +1,4 @@
-"""The daemon's templates: one process for each environment, from which workers are forked."""
+"""The daemon's fork servers: one process for each environment, from which workers are forked."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from raylite._protocol import control
 from raylite._protocol.runtime_env import SPEC_VARIABLE
 from raylite._protocol.variables import Environment, process_variables
 
-Command = tuple[str, ...]  # Starts a template in another interpreter. Empty for the node's own.
+# The command for a fork server in another interpreter. It is empty for the node's own interpreter.
+Command = tuple[str, ...]
 
 _MODULE = "raylite._worker.fork_server"
 _DEFAULT_KEY = (), 1, ()
@@ -51,7 +52,7 @@ class ForkServer:
         given = variables.get("OMP_NUM_THREADS", "")
         for name in THREAD_VARIABLES:
             variables.setdefault(name, given if given.isdigit() else str(thread_count))
-        # numpy would start threads, and those do not survive a fork.
+        # With larger thread pools, importing numpy starts threads, which do not survive a fork.
         self._may_preload = all(variables[name] == "1" for name in THREAD_VARIABLES[:4])
         self._preloaded: set[str] = set()
         self._loop = loop
@@ -110,7 +111,7 @@ class ForkServer:
                 finally:
                     control.close_all(fds)
             except ConnectionError:
-                return  # It has died, and `died` will say how.
+                return  # The fork server has died, and `died` will say how.
             except OSError as error:
                 worker.refuse(describe_failure("start a worker", error))
             else:
@@ -144,20 +145,21 @@ class ForkServers:
         self._uses_numpy = False
 
     def prepare(self, uses_numpy: bool) -> None:
-        """Start the template that most tasks use, so that it is ready by the first of them."""
+        """Start the fork server that most tasks use, so that it is ready for the first task."""
         self.get(*_DEFAULT_KEY)
         if uses_numpy:
             self.preload_numpy()
 
     def preload_numpy(self) -> None:
-        """A client has imported numpy, so workers are likely to. They can share one import."""
+        """Import numpy in the fork servers. A client has imported it, so workers likely will."""
         if not self._uses_numpy:
             self._uses_numpy = True
             for fork_server in self._fork_servers.values():
                 fork_server.preload_numpy()
 
     def get(self, environment: Environment, thread_count: int, command: Command) -> ForkServer:
-        # Workers enter their folders after the fork, so files alone need no template of their own.
+        # Workers enter their folders after the fork, so files alone need no fork server of their
+        # own.
         key = tuple(item for item in environment if item[0] != SPEC_VARIABLE), thread_count, command
         if key not in self._fork_servers:
             self._fork_servers[key] = ForkServer(self._loop, self._log_path, self._exited, *key)
@@ -169,7 +171,7 @@ class ForkServers:
         return [fork_server.pid for fork_server in self._fork_servers.values()]
 
     def reap(self) -> None:
-        """Collect the daemon's children: templates, and the workers of those that died."""
+        """Collect the daemon's children: fork servers, and the workers of dead fork servers."""
         for pid, code in reap_children():
             key = next((k for k, each in self._fork_servers.items() if each.pid == pid), None)
             if key is None:

@@ -38,8 +38,10 @@ class OutputForwarder:
     def __init__(
         self, loop: Loop, outbox: Outbox, bus: MessageBus, jobs: Jobs, reports: Reports
     ) -> None:
-        self.on_progress: Callable[[], None] = lambda: None  # A driver may have caught up.
-        self.on_flush: list[Callable[[Job], None]] = []  # Send what is held back for this job.
+        # Called when a driver may have caught up.
+        self.on_progress: Callable[[], None] = lambda: None
+        # Each callback sends the output or reports that it has buffered for the job.
+        self.on_flush: list[Callable[[Job], None]] = []
         self._loop = loop
         self._outbox = outbox
         self._bus = bus
@@ -77,7 +79,7 @@ class OutputForwarder:
         self._catch_up()
 
     def forget(self, driver: Process) -> None:
-        """A driver, or another node, has gone."""
+        """Stop waiting for a driver, or another node, that has gone."""
         self._unprinted_bytes.pop(driver, None)
         self._catch_up()
         if isinstance(driver, Member):

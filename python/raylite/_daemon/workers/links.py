@@ -25,7 +25,7 @@ from raylite._protocol.settings import NodeWelcome, Welcome
 
 
 def shared_memory(name: str, size: int) -> int:
-    """Return a sparse file in memory. It does not count against /dev/shm."""
+    """Return a sparse file in memory, which does not count against /dev/shm."""
     fd = memfd_create(name)
     try:
         call(os.ftruncate, fd, size)
@@ -56,7 +56,7 @@ class Links:
         self.by_process: dict[Process, Link] = {}
 
     def open(self, process: Process, sock: socket.socket) -> Link:
-        """Give a process a channel. The process learns of it through `Link.welcome`."""
+        """Give a process a channel. The process gets the channel from `Link.welcome`."""
         fds = [shared_memory("raylite-channel", CHANNEL_BYTES)]
         try:
             fds.append(call(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
@@ -105,7 +105,7 @@ class Link:
         control.send(self._socket, ("worker",), [sock.fileno()])
 
     def keep_pins(self) -> None:
-        """Keep the client's present pins until the pipe that it has just sent is closed.
+        """Keep the client's present pins until the pipe that the client has sent is closed.
 
         That is how array views outlive a fork, or a `shutdown` on a node that goes on.
         """
@@ -150,7 +150,9 @@ class Link:
             self._links.on_garbled(self.peer.process, str(error))
             return False
         except OSError:
-            # With no descriptor to learn of their end by, the pins can only be kept for good.
+            # The daemon had no descriptor to spare for a pipe that the client may have sent.
+            # Without the pipe it cannot learn when the client's pins end, so it keeps them for
+            # good.
             self._server.storage.copy_pins(self.peer)
             return False
         if message == ("shutdown_log",):

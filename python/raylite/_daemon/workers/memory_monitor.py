@@ -27,7 +27,7 @@ from raylite._protocol.daemon_exit import record_oom_kills
 _FASTEST_GROWTH_BYTES_PER_S = 4 << 30
 _SHORTEST_PAUSE_S, _IDLE_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.25, 1.0
 _LONGEST_TRUST_S = 5.0  # How long an idle node with memory to spare goes without measuring.
-_CLAIM_S = 2.0  # How long after a kill by the kernel a death may be put down to it.
+_CLAIM_S = 2.0  # How long after an OOM kill a worker's death may be blamed on that kill.
 _TRIM_S = 2.0  # How long a kill may wait for the store's free pages to be given back.
 _LISTED_USERS = 8
 # Killing a worker that uses less than this share of the largest user's memory would not help.
@@ -60,7 +60,7 @@ class MemoryMonitor:
         self._reports = reports
         self.gauge = gauge
         self.threshold = threshold
-        self.kill_reports: dict[Worker, str] = {}  # For the workers that were killed here.
+        self.kill_reports: dict[Worker, str] = {}  # Why this monitor has killed each worker.
         self._victim: Worker | None = None
         self._trim_until: float | None = None  # None while memory is not short.
         self._safe_until = 0.0  # An idle node may skip the checks before this time.
@@ -71,7 +71,7 @@ class MemoryMonitor:
         loop.later(_IDLE_PAUSE_S, self._check)
 
     def record_kernel_kills(self) -> None:
-        """Note those that the daemon has survived, so that they are not blamed for its end."""
+        """Record the OOM kills that the daemon has survived, lest they be blamed for its end."""
         self._threads.run(lambda: record_oom_kills(self._session, self.gauge, self._kernel_kills))
 
     def claim_kernel_kill(self, worker: Worker) -> str | None:
@@ -145,7 +145,7 @@ class MemoryMonitor:
         self._scheduler.end_worker(victim, True)
 
     def _choose_victim(self, usage: Usage) -> Worker | None:
-        """Among the large users: what loses nothing, then what can be redone, then the rest."""
+        """Among the large workers, prefer idle ones, then those whose work can be redone."""
         sizes = {
             worker: private_bytes(worker.pid)
             for worker in self._scheduler.local.workers
@@ -157,7 +157,7 @@ class MemoryMonitor:
             return None
         least_loss = min(map(_loss, worth))
         group = [worker for worker in worth if _loss(worker) == least_loss]
-        # The newest of the larger ones, so that the oldest task gets to finish.
+        # Kill the newest of the larger workers, so that the oldest task gets to finish.
         threshold = max(sizes[worker] for worker in group) // 2
         return max((worker for worker in group if sizes[worker] >= threshold), key=_age_rank)
 

@@ -42,7 +42,8 @@ class Stream:
         self._partial_since = 0.0
 
     def read(self) -> int:
-        # The worker changes its label only while the pipe is empty, so look before emptying it.
+        # The worker changes its label only while the pipe is empty, so read the label before
+        # emptying the pipe.
         label = self._channel.label or "worker"
         try:
             data = os.read(self.fd, _READ_BYTES)

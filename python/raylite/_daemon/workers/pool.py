@@ -1,4 +1,4 @@
-"""The node's workers: starting and ending them for the scheduler, and telling it how they died."""
+"""The node's workers: starting and ending them for the scheduler, and reporting their deaths."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Workers:
             when_done()
 
     def close(self) -> None:
-        """The loop has ended. Kill whatever is left."""
+        """After the loop has ended, kill the workers and set-ups that are left."""
         for process in self.processes.values():
             process.stop(True)
         if self.setups is not None:
@@ -97,7 +97,7 @@ class Workers:
         if worker in self.processes:
             self._scheduler.end_worker(worker, True)
 
-    # Each WorkerProcess calls these.
+    # Each WorkerProcess calls the methods below.
 
     def setup_for(self, job: Job, environment: Environment) -> Setup:
         if self.setups is None:
@@ -109,7 +109,7 @@ class Workers:
         self._by_pid[process.child_pid] = process
 
     def failed_to_start(self, worker: Worker, report: str) -> None:
-        """Say once that workers are short, since tasks may go on with fewer and hide that."""
+        """Tell a job once that a worker could not start. Its tasks may go on, and so hide that."""
         job = worker.pool.job
         if job not in self._refused_jobs and not self._lifetime.is_stopping:
             self._refused_jobs.add(job)

@@ -1,4 +1,4 @@
-"""One worker process, from the scheduler's wish for it until its exit."""
+"""One worker process, from the scheduler's request to start it until its exit."""
 
 from __future__ import annotations
 
@@ -82,7 +82,8 @@ class WorkerProcess:
         self._time_limit: Timer | None = None
         self._watch: ExitWatch | None = None
         self._is_over = False
-        self.child_pid = 0  # The template's child: the worker, or what stands in for it.
+        # The fork server's child: the worker, or a wrapper that runs the worker.
+        self.child_pid = 0
 
     def start(self) -> None:
         pool = self.worker.pool
@@ -112,7 +113,7 @@ class WorkerProcess:
             self.fork(None)
 
     def fork(self, context: dict[str, Any] | None) -> None:
-        """`layout` says where its runtime_env has been set up."""
+        """Ask a fork server for the process. `context` says where the runtime_env was set up."""
         pool, command = self.worker.pool, tuple((context and context["command"]) or ())
         self._context = context
         try:
@@ -148,12 +149,12 @@ class WorkerProcess:
             kill_group(pid)
 
     def refuse(self, report: str) -> None:
-        """It could not be started. The scheduler hears of that in a turn of its own."""
+        """Give up on starting the worker. The scheduler hears of that in a later turn."""
         self._pool.failed_to_start(self.worker, report)
         self._loop.later(0, partial(self._end, report, False))
 
     def orphan(self, report: str) -> None:
-        """Its template has died, and will report no exit."""
+        """Watch the worker directly, since its fork server has died and will report no exit."""
         if not self.worker.pid:
             self.refuse(report)
             return
@@ -173,7 +174,7 @@ class WorkerProcess:
             self.exit.enter([])
 
     def start_timeout(self, task: Task) -> None:
-        """Interrupt the task when its timeout has passed, and kill it if that does not end it."""
+        """Interrupt the task after its timeout, and kill the worker if the task goes on."""
 
         def expire(ticket: int, force: bool) -> None:
             if task.worker is self.worker and task.ticket == ticket:
@@ -191,7 +192,7 @@ class WorkerProcess:
     def exited(self, code: int | None) -> None:
         assert self.link is not None
         event_log.note(event_log.EXITED, self.worker.pid, f"code {code}")
-        self.link.close()  # Its last results count.
+        self.link.close()  # This handles the worker's last frames, so its last results count.
         for stream in self.streams:
             stream.close()
         worker, services = self.worker, self._services
@@ -203,7 +204,7 @@ class WorkerProcess:
             memory_report = services.memory.claim_kernel_kill(worker)
         who = name_worker(worker, services.me.facts)
         if worker.is_leaving and code == 0 and memory_report is None:
-            # As after exit_actor(), whose call never returns. That is no news for the log.
+            # As after exit_actor(), whose call never returns. Such an exit is not logged.
             self._end(f"{who} {describe_exit(code)}, after it had been asked to leave.", False)
             return
         cause = memory_report or self._why_ended(code)

@@ -37,9 +37,11 @@ from raylite._protocol.runtime_env import (
 from raylite._protocol.variables import Environment, process_variables
 
 _FIRST_REPORT_S = 5.0
-_LONGEST_PAUSE_S = 120.0  # Between reports.
-_FAILURE_LIFE_S = 2.0  # So that a stream of tasks does not run the installer once for each.
-_UNUSED_LIFE_S = 30.0  # Longer than that of a template.
+_LONGEST_PAUSE_S = 120.0  # The longest pause between reports.
+# A failure is remembered this long, so that a stream of tasks does not run the installer once for
+# each task.
+_FAILURE_LIFE_S = 2.0
+_UNUSED_LIFE_S = 30.0  # Longer than the life of an unused fork server.
 _SHOWN_LINES = 10
 _NEEDS_PROCESS = ("working_dir", "py_modules", "py_executable", *INSTALLERS)
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CMAKE_ARGS")
@@ -51,7 +53,7 @@ class WaitingWorker(Protocol):
 
 
 class Setup:
-    """One job's environment, from the first wish for it until it has long had no workers."""
+    """One runtime_env of one job, from its first use until it has long had no workers."""
 
     def __init__(self, setups: Setups, job: Job, spec: str) -> None:
         self.job = job
@@ -112,7 +114,7 @@ class Setup:
         self._hang_up()
 
     def keep_house(self, now: float) -> bool:
-        """Return whether it is still of use."""
+        """Enforce the time limit, report progress, and return whether the set-up is needed."""
         if self.failure is not None:
             return now - self._used_at < _FAILURE_LIFE_S
         if self.workers:
@@ -133,7 +135,8 @@ class Setup:
                 f"A runtime_env is still being set up on {self._where}, after {waited_s:.0f} s: "
                 f"{self._activity}. Its log is {self._log}.{last}",
             )
-        # An install goes on after a cancellation, since the job is likely to want it again.
+        # An install goes on after a cancellation, since the job is likely to need the environment
+        # again.
         return bool(self.workers) or self.job.driver is not None
 
     def close(self) -> None:
@@ -155,7 +158,7 @@ class Setup:
             self._setups.by_pid[self.pid] = self
 
     def _send(self, message: tuple[Any, ...], data: bytes, *fds: int) -> None:
-        """Data goes in a file in memory, since it may not fit in a message."""
+        """Send a message to the set-up process, with `data` in a file, since it may be large."""
         assert self._socket is not None
         with open(memfd_create("raylite-runtime-env"), "wb") as file:
             file.write(data)
@@ -199,7 +202,7 @@ class Setup:
     def _pass_on(self, answer: tuple[int, bytes]) -> None:
         if self._socket is not None:
             try:
-                with suppress(ConnectionError):  # It has died, and `exited` will say how.
+                with suppress(ConnectionError):  # The process has died, and `exited` will say how.
                     self._send(("chunk", answer[0]), answer[1])
             except OSError as error:
                 self._fail(describe_failure("fetch its files", error))
@@ -273,7 +276,10 @@ class Setups:
         return self._setups[key]
 
     def keep_for_job(self, job: Job, name: str, fd: int) -> None:
-        """What a job has written in its working_dir must stay, even while it has no workers."""
+        """Keep a cache entry locked while the job runs, even when the job has no workers.
+
+        The job may have written files in its working_dir, and those must stay.
+        """
         if self._job_locks.setdefault((job, name), fd) != fd:
             os.close(fd)
 

@@ -1,4 +1,4 @@
-"""In local mode, a worker is a thread of its driver. No signal may go there."""
+"""In local mode, a worker is a thread of its driver. So the daemon must send it no signal."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class WorkerThread(WorkerProcess):
 
     def exited(self, code: int | None) -> None:
         assert self.link is not None
-        self.link.close()  # Its last results count.
+        self.link.close()  # This handles the worker's last frames, so its last results count.
         if self.was_killed:
             report = (
                 f"{_NAME} was stopped, because of kill(), cancel(), a timeout or its job's end."
