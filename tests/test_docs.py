@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from raylite._client import init_options, options
+from raylite._core.wire.messages import kinds_of
+from raylite._protocol.messages import NodeMessage
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -45,3 +47,25 @@ def test_reference_names_every_option(heading, rules):
     page = (ROOT / "docs/api.md").read_text("utf-8")
     section = page.split(f"\n## Options of {heading}\n")[1].split("\n## ")[0]
     assert [name for name in rules if f"`{name}`" not in section] == []
+
+
+def architecture_table(heading):
+    """Return the cells of each row of the table whose first column has this heading."""
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    rows = page.split(f"\n| {heading} |")[1].split("\n\n")[0].splitlines()[2:]
+    return [row.split("|")[1:-1] for row in rows]
+
+
+def test_the_architecture_lists_every_message_between_nodes():
+    listed = [name for *_, cell in architecture_table("Topic") for name in re.findall(r"\w+", cell)]
+    assert sorted(listed) == sorted(kinds_of(NodeMessage))
+
+
+@pytest.mark.parametrize(("heading", "source"), [("Task", "tasks.pyx"), ("Actor", "actors.pyx")])
+def test_the_architecture_shows_the_transitions_that_the_code_allows(heading, source):
+    code = (ROOT / "pyx/scheduler" / source).read_text("utf-8")
+    allowed = re.findall(r"^ALLOWED\[<int>(\w+)\] = (.*)", code, re.MULTILINE)
+    shown = [(first.strip(" `"), last) for first, _, last in architecture_table(heading)]
+    assert [(state, re.findall("[A-Z]+", targets)) for state, targets in shown] == [
+        (state, re.findall("[A-Z]+", targets)) for state, targets in allowed
+    ]
