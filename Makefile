@@ -35,8 +35,8 @@ lint: build .venv/has-lint
 	PATH="$(BIN):$$PATH" cython-lint $$(find pyx python tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/python ci/layers.py
 	$(BIN)/mypy
-	$(BIN)/stubtest raylite._base.syscalls raylite._core raylite.rllib._sum_tree --mypy-config-file pyproject.toml \
-		--allowlist ci/stubtest-allowlist.txt
+	$(BIN)/stubtest $$(cd python && find raylite -name '*.pyi' | sed 's/.pyi$$//; s,/,.,g') \
+		--mypy-config-file pyproject.toml --allowlist ci/stubtest-allowlist.txt
 
 bench: build .venv/has-bench
 	$(BIN)/python benchmarks/compare.py $(BENCH)

@@ -56,15 +56,19 @@ cdef class Client(Connection):
         self.notices = []
 
     def request(self, Message request not None, timeout_s=None):
-        """Sends a request of raylite._protocol.requests to the daemon, and returns the answer."""
-        cdef Reply reply = self.ask(RL_REQUEST, NULL, 0, encode_plain(request.wire))
+        """Sends a request of raylite._protocol.requests to the daemon, and returns the answer.
+
+        The daemon ends a client whose request is malformed. Fields often come from users, so they
+        are checked here first, where a wrong one costs only a TypeError.
+        """
+        cdef Reply reply = self.ask(RL_REQUEST, NULL, 0, encode_plain(request.checked_wire()))
         if not self.await_reply(reply, deadline_after(timeout_s)):
             raise TimeoutError(f"The daemon did not answer {request.wire[0]} within {timeout_s} s.")
         return decode_plain(reply.data)
 
     def tell(self, Message request not None):
         """Sends a request, and does not wait for the answer."""
-        cdef bytes payload = encode_plain(request.wire)
+        cdef bytes payload = encode_plain(request.checked_wire())
         cdef char* frame
         self.check_open()
         frame = self.channel.begin(RL_REQUEST, 0, sizeof(rl_request) + inline_size(payload))

@@ -4,6 +4,8 @@ cimport cython
 cdef class Message:
     cdef readonly tuple wire  # the name of its class, then the value of each field
 
+    cdef tuple checked_wire(self)
+
 
 @cython.final
 cdef class Dispatcher:

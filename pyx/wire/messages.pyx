@@ -29,6 +29,13 @@ cdef class Message:
             values += tuple([named[name] for name in names])
         self.wire = (type(self).__name__,) + values
 
+    cdef tuple checked_wire(self):
+        """The wire form, or a TypeError if the receiver would take it for malformed."""
+        fault = fields_fault(type(self), self.wire)
+        if fault is not None:
+            raise TypeError(f"A value has the wrong type or range for raylite: {fault}.")
+        return self.wire
+
     def __getattr__(self, name):
         try:
             return self.wire[list(type(self).__annotations__).index(name) + 1]
@@ -70,19 +77,18 @@ cdef str name_fault(dict kinds, object wire):
 
 
 cdef str wire_fault(dict kinds, object wire):
-    cdef str fault = name_fault(kinds, wire)
+    return name_fault(kinds, wire) or fields_fault(kinds[(<tuple>wire)[0]], wire)
+
+
+cdef str fields_fault(object kind, tuple wire):
     cdef Py_ssize_t index
-    cdef list schemas
-    if fault is not None:
-        return fault
-    kind = kinds[(<tuple>wire)[0]]
-    schemas = field_schemas.get(kind)
+    cdef list schemas = field_schemas.get(kind)
     if schemas is None:
         schemas = field_schemas[kind] = [Schema(each) for each in kind.__annotations__.values()]
-    if len(<tuple>wire) != len(schemas) + 1:
+    if len(wire) != len(schemas) + 1:
         return f"{wire[0]} has {len(wire) - 1} fields instead of {len(schemas)}"
     for index in range(len(schemas)):
-        fault = (<Schema>schemas[index]).fault((<tuple>wire)[index + 1])
+        fault = (<Schema>schemas[index]).fault(wire[index + 1])
         if fault is not None:
             return f"{wire[0]}.{list(kind.__annotations__)[index]}{fault}"
     return None

@@ -16,6 +16,7 @@ from raylite._base.exits import process_state
 from raylite._base.logfile import RotatingLog
 from raylite._cli import main
 from raylite._client import runtime, state_queries
+from raylite._protocol import queries
 from raylite.cluster_utils import Cluster
 from raylite.util import state
 from raylite.util.state.exception import RayStateApiException
@@ -200,7 +201,7 @@ def test_the_node_itself_serves_nothing_outside_its_log_folder(command, far):
     (logs_of(far) / "link.log").symlink_to(secret)
     for name in ("../secret", str(secret), "link.log"):
         answers, _ = state_queries.ask(
-            runtime.current, "logs", "read", name, None, node_id=far.node_id
+            runtime.current, queries.ReadLog(name, None), node_id=far.node_id
         )
         assert answers[far.node_id][0][0] == b""
         with pytest.raises((ValueError, RayStateApiException), match=re.escape(name)):

@@ -9,11 +9,16 @@ import raylite as ray
 from raylite._client import runtime
 from raylite.cluster_utils import Cluster
 from raylite.exceptions import WorkerCrashedError
+from raylite.util import state
 from support import wait_until
 
 GARBLING_DRIVER = """
     import sys
     from raylite._client import runtime
+    from raylite._core.wire.messages import Message
+
+    class Ping(Message):
+        one_too_many: int
 
     ray.init(sys.argv[1])
     actor = ray.remote(num_cpus=1)(type("Holder", (), {{"ping": lambda _: 1}})).remote()
@@ -41,11 +46,19 @@ def test_a_worker_is_ended_and_its_task_is_retried(start, attempts):
     wait_until(lambda: log.read_text().count("Malformed frame: its kind is 99.") == 2)
 
 
+def test_a_users_wrong_value_in_a_request_is_an_error_and_ends_nothing(start):
+    start(num_cpus=1)
+    kept = ray.put("kept")
+    with pytest.raises(TypeError, match="node_id cannot be of type int"):
+        state.get_stacks(node_id=5)
+    assert ray.get(ray.remote(lambda text: len(text)).remote(kept)) == 4
+
+
 @pytest.mark.parametrize(
     ("garble", "problem"),
     [
         ("runtime.current.channel.send(1, bytes(8))", "80 bytes announced, 16 left"),
-        ("runtime.current.client.tell(runtime.current.requests.Ping(1))", "Ping has 1 fields"),
+        ("runtime.current.client.tell(Ping(1))", "Ping has 1 fields"),
         ("runtime.current.socket.send(b'a line for some log')", "Malformed value"),
     ],
     ids=["frame", "request", "socket"],

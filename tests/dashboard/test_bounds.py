@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from raylite._daemon.observe.metric_totals import Totals
 
 from raylite._client import runtime
 from raylite._daemon.head.documents import Documents
+from raylite._daemon.head.metric_totals import Totals
 from raylite._protocol.metrics import MAX_SERIES, OVERFLOW
 from raylite.dashboard._history import History
 from raylite.tune import _dashboard_exporter

@@ -19,6 +19,7 @@ import pytest
 import raylite as ray
 from raylite import tune
 from raylite._client import state_queries
+from raylite._protocol import queries
 from raylite.cluster_utils import Cluster
 from raylite.util.metrics import Counter, Gauge, Histogram
 from support import nodes, wait_until
@@ -360,7 +361,7 @@ def test_a_new_head_gets_the_levels_and_counts_from_zero(world):
     count.inc(2)
     # This has the node send its changes, as it does by itself every few seconds.
     state_queries.ask(
-        ray._client.runtime.current, "metrics", "send", node_id=world.other.node_id, timeout_s=1
+        ray._client.runtime.current, queries.SendMetrics(), node_id=world.other.node_id, timeout_s=1
     )
     with contextlib.redirect_stderr(io.StringIO()) as said:
         cluster.add_node(**world.head, port=port)

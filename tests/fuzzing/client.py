@@ -20,6 +20,7 @@ from raylite._core.scheduler.objects import error_value
 from raylite._core.serialization.encoder import encode, encode_plain
 from raylite._core.store.windows import Windows
 from raylite._core.wire.channel import BOARD_BYTES, Board, Channel
+from raylite._protocol import requests
 
 TASK, DEFINITION, WANTED, OTHER = (id_of(1, serial) for serial in range(1, 5))
 STORED = encode(np.arange(1000))
@@ -68,6 +69,7 @@ class Client(f.StepTarget):
     def run(self, data):
         writer, seen = f.Writer(is_daemon=True), []
         host = SimpleNamespace(
+            requests=requests,
             unpack_error=lambda _: _EndError(),
             unmappable=lambda _, error: OSError(error.strerror),
             timed_out=lambda _: _EndError(),

@@ -89,7 +89,8 @@ class Handshake(Target):
         return mutate_bytes(rng, data, other)
 
     def run(self, data):
-        return f"{self._shake(data, is_dialer=False)}; {self._shake(data, is_dialer=True)}"
+        outcomes = self._shake(data, is_dialer=False), self._shake(data, is_dialer=True)
+        return ACCEPTED if ACCEPTED in outcomes else "; ".join(outcomes)  # A greeting suits one.
 
     def _greet(self, greeting):
         message = encode_plain(greeting)

@@ -69,7 +69,7 @@ def examine_cluster(runtime: Runtime, own: dict[str, str], options: dict[str, An
     living = [node for node in nodes if node["Alive"]]
     ask = partial(state_queries.ask, runtime, timeout_s=timeout_s)
     asked_at = time.time()
-    (machines, answered_at), dials, tasks = inspecting.together(
+    ((machines, gaps), answered_at), (dials, _), tasks = inspecting.together(
         lambda: (ask(queries.CheckMachine()), time.time()),
         partial(ask, queries.CheckLinks(timeout_s * _DIALS_SHARE)),
         partial(_run_tasks, living, timeout_s),
@@ -78,15 +78,15 @@ def examine_cluster(runtime: Runtime, own: dict[str, str], options: dict[str, An
     reports = {"this machine": own}
     for node in living:
         key = node["NodeID"]
-        if key not in machines.values:
+        if key not in machines:
             remedy = "Run `raylite doctor` on its machine, and read its logs/daemon.log."
-            gap = machines.gaps.get(key, "It has left the cluster.")
+            gap = gaps.get(key, "It has left the cluster.")
             findings.append((node, Finding("daemon", "error", gap, remedy)))
             continue
-        found = [Finding(*each) for each in machines.values[key]["findings"]]
-        found += _clock(machines.values[key]["time"], asked_at, answered_at)
+        found = [Finding(*each) for each in machines[key]["findings"]]
+        found += _clock(machines[key]["time"], asked_at, answered_at)
         if len(living) > 1:
-            found += _reach(node, living, dials.values)
+            found += _reach(node, living, dials)
         finding, their_versions = tasks[key]
         if their_versions is not None:
             reports[label(node)] = their_versions

@@ -93,7 +93,7 @@ class Ending:
         atexit._run_exitfuncs()
         if wait is not None:
             children = sys.modules["multiprocessing"].active_children()
-            self._await([each.name for each in children if not each.daemon], wait)
+            self._await([str(each.name) for each in children if not each.daemon], wait)
 
     def _await(self, names: list[str], wait: Callable[[], None]) -> None:
         self._runtime.service.repeat = None

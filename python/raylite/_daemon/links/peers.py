@@ -93,9 +93,10 @@ class Peers:
 
     def garbled(self, key: int, problem: str) -> None:
         member = self._bus.members.get(key) or "node at its other end"
-        self._reports.log(
-            f"Closed a connection with the {member}. {problem} If that goes on, check the "
-            "network, and that both have the same raylite."
+        self._reports.problem(
+            None,
+            f"The {self._bus.me} closed a connection with the {member}. {problem} If that goes on, "
+            "work between the two waits. Check the network, and that both have the same raylite.",
         )
 
     def relaying(self, key: int, problem: Exception) -> None:
