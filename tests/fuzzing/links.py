@@ -116,7 +116,7 @@ class Handshake(Target):
             while True:
                 next(steps)
         except handshake.HandshakeError as error:
-            return error.cause
+            return ACCEPTED if is_dialer and error.refusal else error.cause  # It was well formed.
         except StopIteration as end:
             assert proof == right, "A wrong proof was accepted."
             if is_dialer:
@@ -168,7 +168,7 @@ class Link(Target):
             bus.on(kind, lambda *_: events.append("handled"))
         loop = SimpleNamespace(watch=lambda _, call: watchers.append(call), unwatch=ignore)
         endpoint = SimpleNamespace(key=OURS, head_key=OURS)
-        reports = SimpleNamespace(log=log.append, problem=ignore)
+        reports = SimpleNamespace(problem=lambda _, text: log.append(text))
         network = Peers(loop, None, endpoint, bus, reports, ignore).network
         del bus.dispatcher.kinds["ReferenceAdded"]  # Its real handler expects an `AddReference`.
         sock = _Socket(data, piece_bytes)
