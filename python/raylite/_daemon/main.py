@@ -7,6 +7,7 @@ import socket
 import traceback
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from raylite._base import limits
 from raylite._base.logfile import CRASH_MARK
@@ -14,11 +15,15 @@ from raylite._base.sessions import Session
 from raylite._base.syscalls import adopt_orphans
 from raylite._base.version import __version__
 from raylite._core.node import postmortem
+from raylite._core.node.loop import Loop
 from raylite._daemon.exit_watch import ExitWatch
-from raylite._daemon.node import Node
+from raylite._daemon.workers.fork_servers import ForkServers
 from raylite._protocol import control
 from raylite._protocol.daemon_exit import forget_oom_kills
 from raylite._protocol.settings import DaemonSettings
+
+if TYPE_CHECKING:
+    from raylite._daemon.node import Node
 
 
 def main() -> None:
@@ -87,7 +92,13 @@ def _make_node(
     try:
         if lock_fd is None:
             lock_fd = session.lock()
-        return Node(session, settings, sock, lock_fd)
+        loop, cluster = Loop(), settings["cluster"]
+        fork_servers = ForkServers(loop, session.daemon_log)
+        if not (settings["local_mode"] or (cluster is not None and cluster["role"] == "driver")):
+            fork_servers.prepare(settings["uses_numpy"])
+        from raylite._daemon.node import Node  # The fork server starts up during this import.
+
+        return Node(session, settings, sock, lock_fd, loop, fork_servers)
     except (OSError, RuntimeError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno is None:
             text = details = str(error)  # raylite raised this error, and its text is complete.

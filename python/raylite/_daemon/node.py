@@ -92,7 +92,13 @@ _STOP_S = 3 * EXIT_GRACE_S
 
 class Node:
     def __init__(
-        self, session: Session, settings: DaemonSettings, starter: socket.socket, lock_fd: int
+        self,
+        session: Session,
+        settings: DaemonSettings,
+        starter: socket.socket,
+        lock_fd: int,
+        loop: Loop,
+        fork_servers: ForkServers,
     ) -> None:
         """`starter` is a socket to the daemon's first client, the process that started it."""
         self.must_rejoin = False
@@ -106,16 +112,13 @@ class Node:
         self._head: Head | None = None
         self._allocation_count, self._last_allocated_at = 0, 0.0
 
-        self.loop = loop = Loop()
+        self.loop = loop
         self._log = Log(loop, session.daemon_log)
         self._threads = Threads(loop, 2)
         self.lifetime = Lifetime(loop, self._log, self._wind_down)
-        self._fork_servers = ForkServers(loop, session.daemon_log)
+        self._fork_servers = fork_servers
         cluster = settings["cluster"]
         self._role = "head" if cluster is None else cluster["role"]
-        if self._role != "driver" and not settings["local_mode"]:
-            # The fork server starts up while the other parts are made.
-            self._fork_servers.prepare(settings["uses_numpy"])
         journal = Journal() if cluster is None else self._open_endpoint(cluster)
 
         gauge = MemoryGauge()

@@ -19,6 +19,11 @@ from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 
 CHILD_SOCKET_FD = 3
+# Makes the package without running its __init__.py, since a daemon uses nothing of the public API.
+_BARE_PACKAGE = (
+    "import importlib.util as u; "
+    "sys.modules.setdefault('raylite', u.module_from_spec(u.find_spec('raylite'))); "
+)
 _MESSAGE_BYTES = 1 << 16
 _IN_LAST_FD = encode_plain(None)  # Stands for a larger message, which is in a file in memory.
 _MAX_FDS = 8
@@ -99,7 +104,8 @@ def python_command(module: str) -> list[str]:
     install_folder = os.path.abspath(f"{__file__}/../../..")
     if install_folder not in folders:
         folders.append(install_folder)
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
+    prelude = _BARE_PACKAGE if module.startswith("raylite._daemon.") else ""
+    code = f"import sys; sys.path[:] = sys.argv[1:]; {prelude}from {module} import main; main()"
     return [sys.executable, "-u", "-c", code, *folders]
 
 
