@@ -163,13 +163,17 @@ def test_a_relay_that_forges_both_flags_gets_no_plain_text_from_the_side_with_tl
                 target.sendall(data)
             for source, target in onward.items():
                 target.sendall(source.recv(len(VERSION), socket.MSG_WAITALL))
-            with suppress(ConnectionError):
+            with suppress(OSError):
                 while True:
                     source = select.select([near, far], [], [], PATIENCE_S)[0][0]
                     if not (data := source.recv(9999)):
                         break
                     streams[source] += data
                     onward[source].sendall(data)
+                    if source is near and not dialer_has_tls:
+                        # One random proof in 600 reads as the start of a longer TLS record, for
+                        # which the acceptor would wait. So tell it that no more will come.
+                        far.shutdown(socket.SHUT_WR)
         return accepted.exception(), streams[near if dialer_has_tls else far]
 
     relayed = server.serve(relay)
