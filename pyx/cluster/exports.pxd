@@ -6,6 +6,7 @@ from raylite._core.cluster.pulls cimport PullManager
 from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.records cimport Actor, Member, Record, Route, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.wire.messages cimport Builder
 
 
 @cython.final
@@ -15,6 +16,7 @@ cdef class Exports:
     cdef References references
     cdef PullManager pull_manager
     cdef Lineages lineages
+    cdef Builder task_spec, run_task, call_actor
 
     cdef int send(self, Task task, Route route) except -1
     cdef int send_calls(self, Actor actor) except -1

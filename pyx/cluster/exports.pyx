@@ -19,7 +19,7 @@ from raylite._core.scheduler.resources cimport Resources
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport may_retry, result_at
 from raylite._core.wire.ids cimport id_to_bytes
-from raylite._core.wire.messages cimport Message
+from raylite._core.wire.messages cimport Builder
 
 cdef enum:
     # A larger dependency is left for the executing node to pull, so that it crosses the network
@@ -41,6 +41,9 @@ cdef class Exports:
         self.references = references
         self.pull_manager = pull_manager
         self.lineages = lineages
+        self.task_spec = Builder(bus.messages.TaskSpec)
+        self.run_task = Builder(bus.messages.RunTask)
+        self.call_actor = Builder(bus.messages.CallActor)
         bus.on(bus.messages.TaskDone, self._done)
         bus.on(bus.messages.TaskReturned, self._returned)
         bus.on(bus.messages.TaskBacklogged, self._backlogged)
@@ -52,7 +55,7 @@ cdef class Exports:
         cdef Actor actor = task.actor
         spec, constraint = self._hand_out(task, route.member), task.scheduling_class.constraint
         if actor is None:
-            message = self.bus.messages.RunTask(spec, constraint)
+            message = self.run_task.build((spec, constraint))
         else:
             message = self.bus.messages.ConstructActor(
                 spec, constraint, actor.record.binary(), actor.restart_count, actor.name,
@@ -77,7 +80,7 @@ cdef class Exports:
         while task is not None and actor.away.count < actor.concurrency + CALLS_AWAY:
             caller = None if task.is_rebuild else (<Process>task.caller_key).number
             spec = self._hand_out(task, actor.executing_node)
-            message = self.bus.messages.CallActor(spec, actor_id, actor.restart_count, caller)
+            message = self.call_actor.build((spec, actor_id, actor.restart_count, caller))
             self.bus.send(actor.executing_node, message)
             actor.away.push(task)
             task = actor.ready.first()
@@ -103,7 +106,7 @@ cdef class Exports:
         self.scheduler.tasks.move(task, SENT)
         task.executing_node = executor
         definition.task_counts.away_count += 1
-        return (<Message?>self.bus.messages.TaskSpec(
+        return self.task_spec.build((
             id_to_bytes(&task.result.id), definition_id, task.arguments, task.flags, dependencies,
             task.depth, task.priority, task.retries_used, task.outlives_job,
             id_to_bytes(&task.parent_id) if task.parent_id.node else None,

@@ -5,11 +5,13 @@ from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.records cimport Actor, Definition, Member, Record, Task
 from raylite._core.scheduler.scheduler cimport Scheduler
+from raylite._core.wire.messages cimport Builder
 
 
 @cython.final
 cdef class RemoteTasks:
     cdef MessageBus bus
+    cdef Builder task_done
     cdef Scheduler scheduler
     cdef References references
     # Remote tasks have come or gone since this node's last view. Their owner nodes have adjusted

@@ -18,6 +18,7 @@ from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport result_at
 from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport rl_id
+from raylite._core.wire.messages cimport Builder
 
 
 cdef tuple offer(Record record, Member owner):
@@ -40,6 +41,7 @@ cdef bint runs_here(Actor actor, incarnation) except -1:
 cdef class RemoteTasks:
     def __cinit__(self, MessageBus bus, Scheduler scheduler, References references):
         self.bus = bus
+        self.task_done = Builder(bus.messages.TaskDone)
         self.scheduler = scheduler
         self.references = references
         bus.on(bus.messages.ShareDefinition, self._define)
@@ -147,7 +149,7 @@ cdef class RemoteTasks:
         ]
         self.has_traffic |= task.actor is None
         task_id = id_to_bytes(&task.result.id)
-        message = self.bus.messages.TaskDone(task_id, task.retries_used, values)
+        message = self.task_done.build((task_id, task.retries_used, values))
         return self.bus.send_after_barrier(task.owner_node, message)
 
     cdef int report_item(self, Task task, uint64_t index, Record record) except -1:

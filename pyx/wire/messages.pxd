@@ -8,6 +8,13 @@ cdef class Message:
 
 
 @cython.final
+cdef class Builder:
+    cdef tuple name  # the start of the wire form
+
+    cdef Message build(self, tuple fields)
+
+
+@cython.final
 cdef class Dispatcher:
     cdef readonly dict kinds  # by name: the classes of the messages that have handlers
     cdef readonly dict handlers  # by the same names

@@ -7,6 +7,8 @@ first message arrives, which keeps the protocol cheap to import.
 """
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 
 from raylite._core.wire.schema cimport Schema
 
@@ -14,6 +16,13 @@ from functools import partial
 from types import GenericAlias
 
 from raylite._core.wire.cursor import MalformedError
+
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+
+cdef enum:
+    MAX_FIELDS = 31
 
 cdef dict field_schemas = {}  # by a message's class: a list with a Schema for each field
 cdef dict answer_schemas = {}  # by a request's class
@@ -54,6 +63,20 @@ cdef class Request(Message):
         return GenericAlias(cls, (answer_type,))
 
 
+@cython.final
+cdef class Builder:
+    """Makes the messages that every remote task needs, faster than a call of their class does."""
+
+    def __cinit__(self, kind):
+        self.name = (kind.__name__,)
+
+    cdef Message build(self, tuple fields):
+        """A plain Message with the wire form of `kind(*fields)`."""
+        cdef Message message = Message.__new__(Message)
+        message.wire = self.name + fields
+        return message
+
+
 def kinds_of(family):
     """By name: the subclasses that have none themselves. A class with none is its own family."""
     if family not in families:
@@ -68,8 +91,12 @@ def answer_type_of(kind):
     return kind.__orig_bases__[0].__args__[0]
 
 
+cdef inline bint has_name(object wire):
+    return type(wire) is tuple and len(<tuple>wire) and type((<tuple>wire)[0]) is str
+
+
 cdef str name_fault(dict kinds, object wire):
-    if type(wire) is not tuple or not wire or type((<tuple>wire)[0]) is not str:
+    if not has_name(wire):
         return "it is not a tuple that begins with a name"
     if (<tuple>wire)[0] not in kinds:
         return f"{wire[0]!r:.80} is not expected here"
@@ -77,7 +104,8 @@ cdef str name_fault(dict kinds, object wire):
 
 
 cdef str wire_fault(dict kinds, object wire):
-    return name_fault(kinds, wire) or fields_fault(kinds[(<tuple>wire)[0]], wire)
+    kind = kinds.get((<tuple>wire)[0]) if has_name(wire) else None
+    return name_fault(kinds, wire) if kind is None else fields_fault(kind, wire)
 
 
 cdef str fields_fault(object kind, tuple wire):
@@ -142,6 +170,7 @@ cdef class Dispatcher:
     def on(self, kind, handler):
         """Has `handler(sender, *fields)` called for each message of this class."""
         assert kind.__name__ not in self.kinds, f"{kind.__name__} has a handler already"
+        assert len(kind.__annotations__) <= MAX_FIELDS
         self.kinds[kind.__name__] = kind
         self.handlers[kind.__name__] = handler
 
@@ -151,4 +180,13 @@ cdef class Dispatcher:
 
     cpdef dispatch(self, object sender, tuple wire):
         """Returns what the handler returns. A message from outside must have passed check()."""
-        return self.handlers[wire[0]](sender, *wire[1:])
+        # This is `handler(sender, *wire[1:])`, without the three tuples that it would build.
+        cdef PyObject* arguments[MAX_FIELDS + 1]
+        cdef Py_ssize_t index, count = len(wire)
+        handler = self.handlers[wire[0]]
+        if count > MAX_FIELDS + 1:
+            raise TypeError(f"{wire[0]} has too many fields.")
+        arguments[0] = <PyObject*>sender
+        for index in range(1, count):
+            arguments[index] = PyTuple_GET_ITEM(wire, index)
+        return PyObject_Vectorcall(handler, arguments, count, NULL)

@@ -15,8 +15,11 @@ cdef class Schema:
     cdef Schema dict_key, dict_value
     cdef list fields  # (key, schema, is_required) for each key of a TypedDict
     cdef dict rules  # by a type's bit: a function that returns a value's fault, or None
+    cdef int ruled_types  # the bits of the types that have a rule
 
     cpdef str fault(self, object value)
+    cdef inline bint _is_within_limits(self, object value, int bit) except -1
+    cdef str _fault(self, object value, int bit)
     cdef int _add(self, object annotation) except -1
     cdef str _tuple_fault(self, tuple value)
     cdef str _dict_fault(self, dict value)

@@ -73,6 +73,9 @@ cdef class Schema:
                 self.bytes_length = limit
             else:
                 self.rules = {**(self.rules or {}), added: limit}
+                self.ruled_types |= added
+                if arguments[0] == tuple[Any, ...]:
+                    self.tuple_item = None  # the rule checks the items
             return added
         if origin is Literal:
             added, self.choices = STR, arguments
@@ -102,20 +105,32 @@ cdef class Schema:
         The text quotes no value, since a value may be a secret.
         """
         cdef int bit = bit_of(value)
+        # Most values are right scalars, which pass here without the set-up that _fault() needs.
+        if bit & self.types & ~self.ruled_types & (NONE | BOOL | INT | FLOAT | BYTES):
+            if self._is_within_limits(value, bit):
+                return None
+        return self._fault(value, bit)
+
+    cdef inline bint _is_within_limits(self, object value, int bit) except -1:
         cdef int overflow = 0
         cdef long long number
+        if bit == BYTES:
+            return self.bytes_length < 0 or len(<bytes>value) == self.bytes_length
+        if bit == INT and self.int_range is not None:
+            number = PyLong_AsLongLongAndOverflow(value, &overflow)
+            return not overflow and self.lowest <= number <= self.highest
+        return True
+
+    cdef str _fault(self, object value, int bit):
         cdef Py_ssize_t index
         cdef str fault = None
         if not bit & self.types:
             return f" cannot be {'None' if value is None else 'of type ' + type(value).__name__}"
-        if bit == BYTES:
-            if self.bytes_length >= 0 and len(<bytes>value) != self.bytes_length:
+        if not self._is_within_limits(value, bit):
+            if bit == BYTES:
                 return f" has {len(value)} bytes instead of {self.bytes_length}"
-        elif bit == INT and self.int_range is not None:
-            number = PyLong_AsLongLongAndOverflow(value, &overflow)
-            if overflow or not self.lowest <= number <= self.highest:
-                return f" is not from {self.lowest} to {self.highest}"
-        elif bit == STR and self.choices is not None and value not in self.choices:
+            return f" is not from {self.lowest} to {self.highest}"
+        if bit == STR and self.choices is not None and value not in self.choices:
             return f" is none of {', '.join(self.choices)}"
         elif bit == LIST and self.list_item is not None:
             for index in range(len(<list>value)):
@@ -126,7 +141,7 @@ cdef class Schema:
             fault = self._tuple_fault(value)
         elif bit == DICT:
             fault = self._dict_fault(value)
-        if fault is None and self.rules is not None and bit in self.rules:
+        if fault is None and bit & self.ruled_types:
             return self.rules[bit](value)
         return fault
 

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from types import GenericAlias
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, final
 
-from typing_extensions import dataclass_transform, disjoint_base
+from typing_extensions import Self, dataclass_transform, disjoint_base
 
 _Fields = ParamSpec("_Fields")
 _Answer = TypeVar("_Answer")
@@ -18,6 +18,10 @@ class Message:
 class Request(Message, Generic[_Answer]):
     @classmethod
     def __class_getitem__(cls, answer_type: Any) -> GenericAlias: ...
+
+@final
+class Builder:
+    def __new__(cls, kind: type[Message]) -> Self: ...
 
 def kinds_of(family: type[_Message]) -> dict[str, type[_Message]]: ...
 def answer_type_of(kind: type[Request[Any]]) -> Any: ...
