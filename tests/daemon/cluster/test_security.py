@@ -242,7 +242,9 @@ def test_another_unix_user_cannot_attach(machine, run_script, is_exposed):
     # The other user starts from descriptors, since pytest's own folders are closed to it.
     script = run_script(
         f"""
+        # What init() imports late must be loaded now, since the checkout may be closed too.
         import os, sys, raylite._base.tokens, raylite._base.addresses, encodings.idna
+        import raylite._client.connecting
         import inspect  # Python 3.15 imports it late, when its library may be closed to us.
         root = f"/proc/self/fd/{{os.open({str(here.root)!r}, os.O_PATH)}}"
         own = f"/proc/self/fd/{{os.open('.', os.O_PATH)}}"
