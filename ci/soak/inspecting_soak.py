@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import raylite as ray
-from raylite._daemon.observe import stack_dumps
+from raylite._daemon.queries import stack_dumps
 from raylite.cluster_utils import Cluster
 from raylite.util.state import get_stacks
 
