@@ -40,6 +40,7 @@ def test_nodes_are_added_awaited_and_removed(cluster):
     cluster.wait_for_nodes()
     reasons = [row["DeathReasonMessage"] for row in ray.nodes()]
     assert reasons[0] == "" and "stopped" in reasons[1] and "killed" in reasons[2]
+    assert [row["DeathReason"] for row in ray.nodes()] == [0, 1, 2]
     assert cluster.remaining_processes_alive()
     cluster.shutdown()
     assert has_exited(head.pid) and cluster.address is None and not ray.is_initialized()

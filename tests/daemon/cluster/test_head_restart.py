@@ -525,6 +525,7 @@ def test_a_head_opens_format_1(cluster, tmp_path):
         ("old head", "it was the head, and the head was restarted"),
         ("old node", "it was stopped, because it got SIGTERM"),
     ]
+    assert [node["DeathReason"] for node in raylite.nodes()] == [2, 1, 0]
     assert (step("restarts"), step("in group")) == (11, 21)
     group = get_placement_group("detached")
     assert node_id_in(group, 0) == head.node_id

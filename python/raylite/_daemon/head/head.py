@@ -19,7 +19,7 @@ from raylite._daemon.head.documents import Documents
 from raylite._daemon.head.groups import Groups
 from raylite._daemon.head.journal import Journal
 from raylite._daemon.head.packages import Packages
-from raylite._daemon.head.roster import Roster
+from raylite._daemon.head.roster import Roster, rows_by_key
 from raylite._daemon.head.service import Service
 from raylite._daemon.head.submissions import Submissions
 from raylite._daemon.head.tables import KeyValues, Names
@@ -243,7 +243,7 @@ class Head:
             self.roster.joining_s[key] += elapsed_s
             if self.roster.facts(key).get("is_onlooker"):
                 # Such a node leaves nothing behind, so the next head need not know of that node.
-                stored = {int(each): row for each, row in self.journal.stored("nodes").items()}
+                stored = rows_by_key(self.journal.stored("nodes"))
                 self._admit(node, {**stored, key: self.roster.rows[key]}, [])
             elif waited_s <= _ADMISSION_S < waited_s + elapsed_s:
                 self._bus.send(node, messages.NotAdmitted(outage))

@@ -10,12 +10,23 @@ from raylite._daemon.head.journal import Journal
 from raylite._protocol.messages import NodeChanged, NodeMessage
 from raylite._protocol.specs import NodeFacts, NodeRow, View
 
+# A dead node's row in journal 1 may lack `has_left`. Its writer began the reason with one of these
+# if the node had left, and the row holds no other sign of that.
+_LEFT_IN_JOURNAL_1 = "it was drained", "it was stopped, because "
+
+
+def rows_by_key(table: dict[bytes, NodeRow]) -> dict[int, NodeRow]:
+    """Return the journal's table of nodes by node key, with `has_left` in each dead node's row."""
+    rows = {int(key): row for key, row in table.items()}
+    for key, row in rows.items():
+        if row["reason"] is not None and "has_left" not in row:
+            rows[key] = {**row, "has_left": row["reason"].startswith(_LEFT_IN_JOURNAL_1)}
+    return rows
+
 
 class Roster:
     def __init__(self, bus: MessageBus, journal: Journal) -> None:
-        self.rows: dict[int, NodeRow] = {  # By node key. Dead nodes have rows too.
-            int(key): row for key, row in journal.rows("nodes", NodeRow).items()
-        }
+        self.rows = rows_by_key(journal.rows("nodes", NodeRow))  # Dead nodes have rows too.
         self.registered: dict[int, Member] = {}
         # By node key: how long the node has waited for its `Registered`.
         self.joining_s: dict[int, float] = {}

@@ -126,7 +126,7 @@ class Agent:
             return
         if member.is_alive:
             successor = self.bus.member(row["successor"]) if row["successor"] else None
-            member.has_left = row.get("has_left", successor is not None)
+            member.has_left = row.get("has_left", False)
             self.cluster.member_died(member, row["reason"], successor)
             self.jobs.member_died(member)
             self.drain.member_died(member)
