@@ -13,8 +13,10 @@ import pytest
 import raylite as ray
 from raylite._client import runtime
 from raylite.exceptions import ObjectStoreFullError, RayError, RaySystemError
+from raylite.util import state
 from support import wait_until
 from support.cgroups import child_cgroup
+from support.leaks import daemon_counts
 
 MIB = 1 << 20
 PROMISED_S = 30
@@ -70,10 +72,12 @@ def rlimit(kind, value):
 
 
 @contextmanager
-def without_descriptors(pid):
-    """Let a process keep the descriptors that it has, and open no other."""
+def without_descriptors(pid, spare=0):
+    """Let a process keep the descriptors that it has, and open only `spare` others."""
+    used = set(map(int, os.listdir(f"/proc/{pid}/fd")))
+    free = [fd for fd in range(len(used) + spare) if fd not in used]
     limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (free[spare - 1] + 1 if spare else 3, limits[1]))
     try:
         yield
     finally:
@@ -221,6 +225,47 @@ def test_a_daemon_without_descriptors_loses_no_object(start):
         with pytest.raises(RaySystemError, match=r"RLIMIT_NOFILE.* not lost"):
             ray.get(spilled)
     assert (ray.get(spilled) == 1).all() and (ray.get(resident) == 2).all()
+
+
+def use_a_runtime_env():
+    task = ray.remote(runtime_env={"config": {"eager_install": True}}, max_retries=0)(lambda: 7)
+    return ray.get(task.remote(), timeout=PROMISED_S)
+
+
+def list_the_nodes_objects():
+    return state.list_objects()
+
+
+@pytest.mark.parametrize("first_use", [use_a_runtime_env, list_the_nodes_objects])
+def test_a_daemon_survives_running_out_of_descriptors_at_any_step(start, first_use):
+    """The daemon imports these parts on first use, and an import opens files."""
+    start()
+    for spare in range(12):
+        with without_descriptors(runtime.current.daemon_pid, spare):
+            try:
+                first_use()
+            except (RayError, state.exception.RayStateApiException) as error:
+                assert "Too many open files" in str(error)
+            assert daemon_counts()["actors"] == 0
+    first_use()
+
+
+def test_the_daemon_sets_its_title_once_it_has_a_descriptor(run):
+    source = """
+        from raylite._daemon.main import _set_title
+
+        class Loop:
+            def later(self, delay_s, callback):
+                self.callback = callback
+
+        loop, limits = Loop(), resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        _set_title(loop)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        loop.callback()
+        print(open("/proc/self/cmdline").read())
+    """
+    assert run(source).startswith("raylite::daemon")
 
 
 def test_an_address_space_too_small_for_the_daemons_threads(run):

@@ -308,6 +308,7 @@ def _remove(path: str) -> None:
     try:
         os.rmdir(path)  # An empty folder, the usual case for spill, is not worth a slow import.
     except OSError:
-        import shutil
+        with suppress(OSError):  # The import needs a descriptor, as the removal does.
+            import shutil
 
-        shutil.rmtree(path, ignore_errors=True)
+            shutil.rmtree(path, ignore_errors=True)

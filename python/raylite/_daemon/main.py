@@ -53,7 +53,7 @@ def serve(
         if settings["parent_pid"] is not None:
             stop = partial(node.lifetime.stop, "the program that started it has ended")
             ExitWatch(node.loop, settings["parent_pid"], stop)
-        node.loop.later(0.01, _set_title)
+        node.loop.later(0.01, partial(_set_title, node.loop))
         node.run()
         if node.must_rejoin:
             _begin_anew(session, settings, node.files.lock_fd)
@@ -130,7 +130,11 @@ def _begin_anew(session: Session, settings: DaemonSettings, lock_fd: int) -> Non
     os.execv(command[0], command)
 
 
-def _set_title() -> None:
-    from setproctitle import setproctitle
-
-    setproctitle("raylite::daemon")
+def _set_title(loop: Loop) -> None:
+    """Import setproctitle, which is slow, once the starter has been served."""
+    try:
+        from setproctitle import setproctitle
+    except (OSError, MemoryError):
+        loop.later(1.0, partial(_set_title, loop))
+    else:
+        setproctitle("raylite::daemon")

@@ -2,7 +2,8 @@
 
 The daemon never unpickles, imports no user code, and does no disk I/O on its loop. A local session
 is a cluster of one node, which is its own head and has no port. The parts that a local session may
-never need are imported on first use, since a program waits for its daemon to start.
+never need are imported on first use, since a program waits for its daemon to start. Such an
+import opens files, so it can fail at a limit. That must fail the one request, never the node.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ from raylite._daemon.log import Log
 from raylite._daemon.member.agent import Agent
 from raylite._daemon.observe.event_history import EventHistory
 from raylite._daemon.observe.metrics_buffers import MetricsBuffers
+from raylite._daemon.observe.record_counts import count_records
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import own_holders
 from raylite._daemon.observe.stalls import Stalls
@@ -322,6 +324,7 @@ class Node:
         )
 
     def _make_membership(self, settings: ClusterSettings) -> None:
+        from raylite._daemon.links.hand_over import HandOver
         from raylite._daemon.links.membership import Membership
         from raylite._daemon.links.peers import Peers
         from raylite._daemon.links.transfers import Transfers
@@ -336,6 +339,9 @@ class Node:
         )
         self._membership = Membership(
             loop, threads, peers, transfers, agent, self._head, reports, self.lifetime, settings
+        )
+        self._start_hand_over = partial(
+            HandOver, loop, agent, reports=reports, lifetime=self.lifetime
         )
 
     def _serve_requests(self) -> None:
@@ -508,8 +514,6 @@ class Node:
         return partial(self._membership.debugger_guard.expect, asker.pid)
 
     def _count_records(self, _: Process) -> dict[str, int]:
-        from raylite._daemon.queries.stats import count_records
-
         sent_bytes = 0 if self._membership is None else self._membership.transfers.sent_bytes
         return {**count_records(self._agent, self.store), "sent_bytes": sent_bytes}
 
@@ -527,11 +531,8 @@ class Node:
         if self._role != "driver":
             self.lifetime.stop("its driver has gone")
             return
-        from raylite._daemon.links.hand_over import HandOver
-
         assert self._membership is not None and self._membership.head_link is not None
-        head_link = self._membership.head_link
-        self._hand_over = HandOver(self.loop, self._agent, head_link, self._reports, self.lifetime)
+        self._hand_over = self._start_hand_over(self._membership.head_link)
 
     def _give_way(self, reason: str) -> None:
         """Another head has taken over the journal."""

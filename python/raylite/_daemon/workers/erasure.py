@@ -29,6 +29,7 @@ from raylite._daemon.observe.reports import Reports
 from raylite._protocol import messages
 from raylite._protocol.jobs import log_name, settings_name, submitted_id
 from raylite._protocol.requests import Later, Reply
+from raylite._protocol.runtime_env import digests_in
 from raylite._protocol.specs import SubmissionRow
 
 _CACHE = "cache/"
@@ -91,13 +92,9 @@ class Erasure:
 
     def job_deleted(self, job: SubmissionRow, done: Reply[None] = lambda _: None) -> None:
         """Remove a deleted job's files. Its record names the main ones even if no manifest does."""
-        from raylite._base.env_cache import package_keys
-        from raylite._protocol.runtime_env import digests_in
-
         job_id, session = job["supervisor_job_id"], os.path.dirname(job["log_folder"] or "")
         if digests := digests_in(job["runtime_env"]):
-            keys = [_CACHE + key for each in digests for key in package_keys(job_id, each)]
-            self._run(partial(self._append, job_id, self._session.name, keys))
+            self._run(partial(self._append_packages, job_id, digests))
         if os.path.dirname(session) == self._root:
             lines = _supervisor_files(job["submission_id"], job_id)
             self._run(partial(self._append, job_id, os.path.basename(session), lines))
@@ -162,6 +159,12 @@ class Erasure:
         private_folder(self._folder)
         with open(f"{self._folder}/{self._cluster_id}.{job_id}.{session_name}", "a") as file:
             file.writelines(f"{line}\n" for line in lines)
+
+    def _append_packages(self, job_id: str, digests: Iterable[str]) -> None:
+        from raylite._base.env_cache import package_keys
+
+        keys = [_CACHE + key for each in digests for key in package_keys(job_id, each)]
+        self._append(job_id, self._session.name, keys)
 
     def _manifests(self, job_pattern: str) -> list[tuple[str, str, str]]:
         """Return the path, job id and session of each manifest of this node or an ended one."""

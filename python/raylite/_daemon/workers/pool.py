@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -11,6 +12,7 @@ from raylite._core.scheduler.records import Job, Worker
 from raylite._daemon.observe.event_history import EventHistory
 from raylite._daemon.workers.erasure import Erasure
 from raylite._daemon.workers.process import WorkerProcess, WorkerServices
+from raylite._daemon.workers.thread_workers import WorkerThread
 from raylite._protocol.runtime_env import SPEC_VARIABLE
 from raylite._protocol.variables import Environment
 
@@ -40,11 +42,7 @@ class Workers:
         services.fork_servers.on_exit = self._exited
 
     def start(self, worker: Worker) -> None:
-        kind = WorkerProcess
-        if worker.pool.job.settings.get("local_mode"):
-            from raylite._daemon.workers.thread_workers import WorkerThread
-
-            kind = WorkerThread
+        kind = WorkerThread if worker.pool.job.settings.get("local_mode") else WorkerProcess
         process = self.processes[worker] = kind(self._services, self, worker)
         if self._lifetime.is_stopping:
             process.refuse("The node is stopping.")
@@ -65,7 +63,8 @@ class Workers:
         """Set up a new job's runtime_env now, so that its first task need not wait."""
         variables = job.settings["env_vars"]
         if SPEC_VARIABLE in variables and not self._lifetime.is_stopping:
-            self.setup_for(job, tuple(sorted(variables.items())))
+            with suppress(OSError):  # The job's first worker tries again, and reports a failure.
+                self.setup_for(job, tuple(sorted(variables.items())))
 
     def end_all(self, when_done: Callable[[], None]) -> None:
         """Let idle workers run their exit handlers, and kill the others."""

@@ -106,11 +106,15 @@ class WorkerProcess:
 
     def launch(self) -> None:
         pool = self.worker.pool
-        if SPEC_VARIABLE in dict(pool.environment):
-            self._setup = self._pool.setup_for(pool.job, pool.environment)
-            self._setup.admit(self)
-        else:
+        if SPEC_VARIABLE not in dict(pool.environment):
             self.fork(None)
+            return
+        try:
+            self._setup = self._pool.setup_for(pool.job, pool.environment)
+        except OSError as error:
+            self.refuse(describe_failure("start a worker", error))
+        else:
+            self._setup.admit(self)
 
     def fork(self, context: dict[str, Any] | None) -> None:
         """Ask a fork server for the process. `context` says where the runtime_env was set up."""
