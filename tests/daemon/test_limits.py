@@ -232,11 +232,7 @@ def use_a_runtime_env():
     return ray.get(task.remote(), timeout=PROMISED_S)
 
 
-def list_the_nodes_objects():
-    return state.list_objects()
-
-
-@pytest.mark.parametrize("first_use", [use_a_runtime_env, list_the_nodes_objects])
+@pytest.mark.parametrize("first_use", [use_a_runtime_env, state.list_objects])
 def test_a_daemon_survives_running_out_of_descriptors_at_any_step(start, first_use):
     """The daemon imports these parts on first use, and an import opens files."""
     start()

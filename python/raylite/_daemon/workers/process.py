@@ -99,22 +99,17 @@ class WorkerProcess:
             self._services.outbox.order(
                 self.worker, "begin", pool.job.settings, dict(pool.environment), gpu_ids
             )
+            self.launch()
         except OSError as error:
             self.refuse(describe_failure("start a worker", error))
-        else:
-            self.launch()
 
     def launch(self) -> None:
         pool = self.worker.pool
-        if SPEC_VARIABLE not in dict(pool.environment):
-            self.fork(None)
-            return
-        try:
+        if SPEC_VARIABLE in dict(pool.environment):
             self._setup = self._pool.setup_for(pool.job, pool.environment)
-        except OSError as error:
-            self.refuse(describe_failure("start a worker", error))
-        else:
             self._setup.admit(self)
+        else:
+            self.fork(None)
 
     def fork(self, context: dict[str, Any] | None) -> None:
         """Ask a fork server for the process. `context` says where the runtime_env was set up."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from raylite._base.limits import describe_failure, process_limit_reached
+from raylite._base.limits import process_limit_reached
 from raylite._daemon.workers.process import WorkerProcess
 
 _NAME = "The worker, a thread of the driver in local mode,"
@@ -19,12 +19,9 @@ class WorkerThread(WorkerProcess):
             return
         self.worker.thread_of = driver
         self.link.on_hangup = partial(self.exited, None)
-        try:
-            self.link.welcome()
-            with self._their_socket:
-                self._services.links.by_process[driver].hand_over(self._their_socket)
-        except OSError as error:
-            self.refuse(describe_failure("start a worker", error))
+        self.link.welcome()
+        with self._their_socket:
+            self._services.links.by_process[driver].hand_over(self._their_socket)
 
     def stop(self, at_once: bool) -> None:
         if at_once:
