@@ -101,6 +101,24 @@ def test_errors_that_are_read_or_asked_for_are_not_printed(start, printed, gate)
     assert printed.err == ""
 
 
+def test_a_task_that_was_cancelled_as_it_ran_is_not_printed(start, printed, tmp_path):
+    @ray.remote
+    def spin():
+        (tmp_path / "running").touch()
+        while True:
+            pass
+
+    start()
+    ref = spin.remote()
+    wait_until((tmp_path / "running").exists)
+    ray.cancel(ref)
+    ray.wait([ref, fail.remote("nobody asked for this", KeyboardInterrupt)], num_returns=2)
+    del ref
+    wait_until(lambda: not state.list_objects())
+    ray.shutdown()
+    assert "nobody asked for this" in printed.err and "spin" not in printed.err
+
+
 def test_many_errors_are_counted_and_not_all_printed(start, printed):
     start()
     refs = [fail.remote(f"number {number}") for number in range(1000)]

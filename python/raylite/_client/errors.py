@@ -70,7 +70,9 @@ def pack_task_error(
         fields["actor_id"] = actor_id
     with suppress(BaseException):
         cause = error.cause if isinstance(error, RayTaskError) else error
-        if isinstance(cause, KeyboardInterrupt):  # As in Ray, an interrupted task is cancelled.
+        if isinstance(cause, exceptions.TaskCancelledError):
+            fields["was_cancelled"] = True
+        elif isinstance(cause, KeyboardInterrupt):  # As in Ray, an interrupted task is cancelled.
             cause = exceptions.TaskCancelledError()
         fields["class_name"] = _clip(type(cause).__qualname__, MAX_REPR_CHARS)
         fields["cause"] = _Writer(cause, dumps).parts

@@ -43,7 +43,9 @@ class UnreadErrors:
         if job is None or job.settings.get("ignores_unhandled_errors"):
             return
         kind, fields = decode_plain(error)
-        if kind in _MEANT or (kind == "ActorDiedError" and not fields.get("has_failed")):
+        if kind in _MEANT or fields.get("was_cancelled"):
+            return
+        if kind == "ActorDiedError" and not fields.get("has_failed"):
             return
         if job_id not in self._periods:
             self._periods[job_id] = _Period()
