@@ -14,6 +14,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "raylite needs a littl
 #define RL_PROTOCOL_VERSION 2
 #define RL_HEAD_KEY 1 /* the `node` in a detached actor's id: whichever node is the head */
 #define RL_INLINE_LIMIT_BYTES (100 * 1024)
+#define RL_SHORT_ERROR_BYTES 128 /* such an error, as the end of a stream is, always travels inline */
 #define RL_FRAME_LIMIT_BYTES 0x7ffffff8u
 #define RL_GENERATOR_IDS 0xffffffffu /* how many serials a generator task reserves */
 
@@ -42,6 +43,7 @@ enum {
     RL_ABANDON,    /* rl_request: give back the room of an RL_ALLOCATE unused */
     RL_REQUEST,    /* rl_request, a plain value (name, arguments); number 0 wants no reply */
     RL_YIELD,      /* rl_request (`number` is the item's index, `id` its task), a value */
+    RL_PULL,       /* rl_subject: bring the value to this node, and send RL_OBJECT again */
     /* From the daemon to a client. */
     RL_EXECUTE = 32, /* rl_execute, the arguments, then an id and a value for each dependency */
     RL_OBJECT,       /* rl_subject, a value */
@@ -56,6 +58,7 @@ enum {
     RL_RETRYABLE = 4,        /* DONE: retry_exceptions covers the error */
     RL_CERTAIN = 8,          /* BLOCKED: nothing but the awaited object ends the wait */
     RL_FETCHING = 16,        /* BLOCKED: the object is ready, but its value is slow to come */
+    RL_ELSEWHERE = 32,       /* OBJECT: the value is not on this node */
 };
 
 enum {

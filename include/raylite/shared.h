@@ -29,7 +29,8 @@ typedef struct {
     uint32_t bell;      /* the futex on which the client's leading thread sleeps */
     uint32_t sleeping;  /* a thread sleeps on `bell`, so the daemon must wake it */
     uint32_t listening; /* the daemon must wake the service thread at the next frame */
-    uint32_t bell_padding[13];
+    uint32_t must_wait; /* the client must ask for room before it sends another value or task */
+    uint32_t bell_padding[12];
     uint32_t ticket; /* the ticket of the next task that the worker may claim */
     uint32_t ticket_padding[15];
     char label[RL_LABEL_BYTES]; /* what the worker runs, for the prefix of its output */
@@ -44,7 +45,8 @@ typedef struct {
      * cannot keep the others from waking it. An odd number marks a doze: a sleep that a timer ends
      * within 1 ms. */
     uint32_t sleep_number;
-    uint32_t sleep_padding[15];
+    uint32_t heartbeat; /* rises twice a second, for as long as the daemon's loop runs */
+    uint32_t sleep_padding[14];
     uint32_t flags[RL_BOARD_SLOTS / 32];
 } rl_board;
 

@@ -27,6 +27,7 @@ cdef class Reply(Waiter):
     cdef rl_value value
     cdef bytes data
     cdef Pin pin
+    cdef readonly ObjectRef ref  # None unless take_notices() is to return the reply on arrival
 
 
 cdef class Client(Connection):
@@ -34,18 +35,20 @@ cdef class Client(Connection):
     cdef readonly Windows windows
     cdef dict replies  # by request number: each Reply that has yet to arrive
     cdef uint64_t last_request
-    cdef uint64_t arrival_count  # how many watched objects have become ready
+    cdef uint64_t arrival_count  # how often a watched object has become ready, or local
     cdef uint64_t error_count  # how many of those objects are errors
     cdef Running running  # the current task, in a worker that runs one task at a time
     # If tasks can run at once, as in local mode, a context variable for the current one; else None.
     cdef public object running_here
     cdef list inbox  # EXECUTE and ORDER frames; those before inbox_at have been taken
     cdef Py_ssize_t inbox_at
-    cdef list notices  # for the service thread: NOTICE payloads, and ready refs with callbacks
+    cdef list notices  # for the service thread: NOTICE payloads, local refs, and replies
 
     cpdef Running current_task(self)
     cdef int check_own(self, ObjectRef ref) except -1
     cdef bint watch(self, ObjectRef ref) except -1
+    cdef int pull(self, ObjectRef ref) except -1
+    cdef int await_room(self) except -1
     cdef int tell_blocked(self, Running task, const rl_id* awaited, int flags) except -1
     cdef int tell_resumed(self, Running task) except -1
     cdef Reply ask(self, int kind, const rl_id* id, uint64_t size, bytes payload)
@@ -55,5 +58,7 @@ cdef class Client(Connection):
     cdef uint64_t store(self, Encoder encoder) except? 0
     cdef ObjectRef put_encoded(self, Encoder encoder)
     cdef int abandon_allocation(self, uint64_t number) except -1
+    cdef int _receive_task(self, const rl_frame* frame) except -1
     cdef int _receive_object(self, const rl_frame* frame) except -1
     cdef int _receive_reply(self, const rl_frame* frame) except -1
+    cdef int _notify(self, object notice) except -1

@@ -1,10 +1,12 @@
 """A driver's or worker's conversation with its daemon: requests, replies and stored values."""
 
 cimport cython
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from raylite._core.client.connection cimport Connection, Waiter, deadline_after
-from raylite._core.client.refs cimport AWAITED, READY, UNWATCHED, ObjectRef, Pin, RefTable
+from raylite._core.client.refs cimport (
+    AWAITED, ELSEWHERE, LOCAL, PULLING, UNWATCHED, ObjectRef, Pin, RefTable, is_ready,
+)
 from raylite._core.serialization.decoder cimport (
     Decoder, count_copied_bytes, decode_plain, decoder_over,
 )
@@ -15,10 +17,10 @@ from raylite._core.wire.cursor cimport (
 )
 from raylite._core.wire.ids cimport Identified
 from raylite._core.wire.layout cimport (
-    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_EXECUTE, RL_FOREVER, RL_INLINE,
-    RL_INLINE_LIMIT_BYTES, RL_NOTICE, RL_OBJECT, RL_ORDER, RL_PUT, RL_REPLY, RL_REQUEST, RL_RESUMED,
-    RL_WATCH, rl_blocked, rl_event_ring, rl_execute, rl_frame, rl_id, rl_request, rl_subject,
-    rl_value,
+    RL_ABANDON, RL_ALLOCATE, RL_BLOCKED, RL_ELSEWHERE, RL_EXECUTE, RL_FETCH, RL_FETCHING,
+    RL_FOREVER, RL_INLINE, RL_INLINE_LIMIT_BYTES, RL_NOTICE, RL_OBJECT, RL_ORDER, RL_PULL, RL_PUT,
+    RL_REPLY, RL_REQUEST, RL_RESUMED, RL_SHORT_ERROR_BYTES, RL_WATCH, rl_blocked, rl_event_ring,
+    rl_execute, rl_frame, rl_id, rl_load, rl_request, rl_subject, rl_value,
 )
 from raylite._core.wire.mapping cimport Mapping, count_private_mappings
 from raylite._core.wire.messages cimport Message
@@ -27,6 +29,7 @@ from raylite._core.wire.cursor import MalformedError
 
 cdef enum:
     CACHED_PUT_BYTES = 8192  # a process keeps its own copy of what it puts, up to this size
+    CACHE_SHARE = 8  # the refs' copies of small values take at most this part of the store's size
     GIL_FREE_COPY_BYTES = 1 << 20
     # Copying a stored value of up to this size is faster than making and removing a mapping of it.
     COPIED_VALUE_BYTES = 256 << 10
@@ -49,7 +52,9 @@ cdef class Reply(Waiter):
 cdef class Client(Connection):
     def __init__(self, *link, uint32_t node, uint32_t number, Windows windows not None):
         Connection.__init__(self, *link)
-        self.refs = RefTable(self, node, number)
+        self.refs = RefTable(
+            self, node, number, min(windows.arena_bytes // CACHE_SHARE, windows.budget_bytes)
+        )
         self.windows = windows
         self.replies = {}
         self.inbox = []
@@ -89,12 +94,28 @@ cdef class Client(Connection):
             raise self.runtime.unpicklable(value, "the value given to put()", error) from error
         return self.put_encoded(encoder)
 
-    def subscribe(self, ObjectRef ref not None):
-        """Has take_notices() return the ref once it is ready, or returns True if it is already."""
+    def subscribe(self, ObjectRef ref not None, bint wants_local):
+        """Returns True if the ref is ready, and with `wants_local`, if its value is on this node.
+
+        If not, take_notices() returns the ref once it has come nearer to that.
+        """
+        cdef bint is_done = ref.state >= (LOCAL if wants_local else ELSEWHERE)
         self.check_open()
         self.watch(ref)
-        ref.has_callbacks = ref.state != READY
-        return ref.state == READY
+        if wants_local:
+            self.pull(ref)
+        ref.has_callbacks |= not is_done
+        return is_done
+
+    def is_cached(self, ObjectRef ref not None):
+        """Whether get() of a ready ref needs no answer from the daemon."""
+        return ref.data is not None
+
+    def fetch(self, ObjectRef ref not None):
+        """Asks for a local ref's value. take_notices() returns the Reply once it has come."""
+        cdef Reply reply = self.ask(RL_FETCH, &ref.id, 0, None)
+        reply.ref = ref
+        return reply
 
     def take_notices(self):
         cdef list empty = []
@@ -107,10 +128,10 @@ cdef class Client(Connection):
         Returns the task, which must be passed to end_waiting(), or None if nothing is lent.
         """
         cdef Running task = self.current_task()
-        if task is None or not task.lends_cpu:
+        if task is None or not task.lends_cpu or ref.state == LOCAL:
             return None
         task.wait_count += 1
-        self.tell_blocked(task, &ref.id, 0)
+        self.tell_blocked(task, &ref.id, RL_FETCHING if is_ready(ref) else 0)
         return task
 
     def end_waiting(self, Running task not None):
@@ -134,6 +155,23 @@ cdef class Client(Connection):
         ref.state = AWAITED
         self.send_id(RL_WATCH, &ref.id)
         return True
+
+    cdef int pull(self, ObjectRef ref) except -1:
+        """Has the daemon bring a value that is on another node, and then say that it is local."""
+        if ref.state == ELSEWHERE:
+            ref.state = PULLING
+            self.send_id(RL_PULL, &ref.id)
+        return 0
+
+    cdef int await_room(self) except -1:
+        """Waits, if the daemon has asked for that, until it can take more values and tasks."""
+        cdef Running task
+        if rl_load(&self.channel.shared.must_wait):
+            task = self.current_task()
+            error = self.request(self.runtime.requests.AwaitRoom(task and task.binary()))
+            if error is not None:
+                raise self.open_error(error)
+        return 0
 
     cdef int tell_blocked(self, Running task, const rl_id* awaited, int flags) except -1:
         cdef rl_blocked* frame
@@ -202,7 +240,7 @@ cdef class Client(Connection):
         cdef Mapping mapping
         cdef Reply reply
         if size <= RL_INLINE_LIMIT_BYTES:
-            return 0
+            return self.await_room()
         reply = self.ask(RL_ALLOCATE, NULL, size, None)
         try:
             self.await_reply(reply, RL_FOREVER)
@@ -228,10 +266,10 @@ cdef class Client(Connection):
     cdef ObjectRef put_encoded(self, Encoder encoder):
         cdef uint64_t allocation = self.store(encoder)
         cdef rl_id id = self.refs.reserve(1)
-        cdef ObjectRef ref = self.refs.adopt(&id, READY)
+        cdef ObjectRef ref = self.refs.adopt(&id, LOCAL)
         cdef rl_subject* frame
-        if encoder.total_size() <= CACHED_PUT_BYTES:
-            ref.data = encoder.to_bytes()
+        if encoder.total_size() <= CACHED_PUT_BYTES and self.refs.has_room_for(0):
+            self.refs.cache(ref, encoder.to_bytes())
         self.check_open()
         frame = <rl_subject*>self.channel.begin(
             RL_PUT, 0, sizeof(rl_subject) + encoder.framed_size(allocation)
@@ -252,12 +290,26 @@ cdef class Client(Connection):
             take(&cursor, sizeof(rl_frame))
             self.notices.append(inline_copy(take_value(&cursor)))
             rl_event_ring(self.service_fd)
-        elif frame.kind == RL_ORDER or (
-            frame.kind == RL_EXECUTE and frame.size >= sizeof(rl_execute)
-        ):
+        elif frame.kind == RL_EXECUTE and frame.size >= sizeof(rl_execute):
+            return self._receive_task(frame)
+        elif frame.kind == RL_ORDER:
             self.inbox.append((<const char*>frame)[:frame.size])
         else:
             raise MalformedError(f"Malformed frame: kind {frame.kind}, of {frame.size} bytes.")
+        return 0
+
+    cdef int _receive_task(self, const rl_frame* frame) except -1:
+        """Keeps no frame of a task that has been taken back, since a busy worker may get many."""
+        cdef int32_t lead = (<const rl_execute*>frame).ticket - rl_load(&self.channel.shared.ticket)
+        cdef Py_ssize_t index, kept = self.inbox_at
+        if lead == 0 and kept < len(self.inbox):
+            for index in range(self.inbox_at, len(self.inbox)):
+                if (<const rl_frame*><const char*><bytes>self.inbox[index]).kind == RL_ORDER:
+                    self.inbox[kept] = self.inbox[index]
+                    kept += 1
+            del self.inbox[kept:]
+        if lead >= 0:
+            self.inbox.append((<const char*>frame)[:frame.size])
         return 0
 
     cdef int _receive_object(self, const rl_frame* frame) except -1:
@@ -265,19 +317,20 @@ cdef class Client(Connection):
         cdef const rl_subject* head = <const rl_subject*>take(&cursor, sizeof(rl_subject))
         cdef const rl_value* value = take_value(&cursor)
         cdef ObjectRef ref = self.refs.find(&head.id)
-        if ref is None or ref.state == READY:
+        if ref is None or ref.state == LOCAL or (is_ready(ref) and frame.flags & RL_ELSEWHERE):
             return 0
-        if value.form == RL_INLINE or value.is_error:
-            ref.data = inline_copy(value)
+        if value.form == RL_INLINE and (
+            self.refs.has_room_for(value.size)
+            or (value.is_error and value.size <= RL_SHORT_ERROR_BYTES)
+        ):
+            self.refs.cache(ref, inline_copy(value))
         ref.is_error = value.is_error
-        ref.state = READY
+        ref.state = ELSEWHERE if frame.flags & RL_ELSEWHERE else LOCAL
         self.arrival_count += 1
         self.error_count += value.is_error
         if ref.has_callbacks:
             ref.has_callbacks = False
-            if not self.notices:
-                rl_event_ring(self.service_fd)
-            self.notices.append(ref)
+            self._notify(ref)
         return 0
 
     cdef int _receive_reply(self, const rl_frame* frame) except -1:
@@ -294,4 +347,10 @@ cdef class Client(Connection):
         elif head.id.node:
             reply.pin = self.refs.adopt_pin(&head.id, value)
         reply.has_arrived = True
+        return 0 if reply.ref is None else self._notify(reply)
+
+    cdef int _notify(self, object notice) except -1:
+        if not self.notices:
+            rl_event_ring(self.service_fd)
+        self.notices.append(notice)
         return 0

@@ -15,7 +15,7 @@ cdef class Waiter:
 
 cdef class Connection:
     cdef Channel channel
-    cdef Board board
+    cdef readonly Board board
     cdef uint32_t slot  # this client's bit on the board
     cdef int socket_fd  # borrowed; the other end closes when the daemon dies
     cdef int service_fd  # borrowed; wakes the service thread

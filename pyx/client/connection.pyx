@@ -140,6 +140,7 @@ cdef class Connection:
                 pause_us = min(pause_us * 2, 20_000)
                 self._check_daemon()
                 self.check_open()
+                self.runtime.still_waiting()
         self.board.flag(self.slot, can_wait)
         return 0
 

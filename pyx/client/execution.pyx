@@ -8,9 +8,9 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint32_t, uint64_t
 
-from raylite._core.client.client cimport Client, Running
+from raylite._core.client.client cimport Client, Reply, Running
 from raylite._core.client.connection cimport Waiter, deadline_after
-from raylite._core.client.results cimport open_reply
+from raylite._core.client.results cimport await_fetch, open_reply
 from raylite._core.serialization.decoder cimport Decoder, decode_plain, decoder_over
 from raylite._core.serialization.encoder cimport Encoder
 from raylite._core.wire.cursor cimport (
@@ -28,7 +28,7 @@ cdef enum:
 
 
 class DependencyFailed(Exception):
-    """A dependency of the task is an error, which is this exception's `args[0]`."""
+    """A dependency of the task is an error. `args[0]` is that error's encoded form."""
 
 
 cdef Encoder encode_error(packed_error, list refs):
@@ -232,16 +232,36 @@ cdef class Executor:
         args = decoder.read(0)
         return args, None if decoder.at_end() else decoder.read(0)
 
+    def must_fetch(self, Call call not None):
+        """Whether prepare() would wait for an argument that may be on disk."""
+        cdef Cursor cursor = over_frame(<const rl_frame*><const char*>call.frame)
+        cdef const rl_execute* head = <const rl_execute*>take(&cursor, sizeof(rl_execute))
+        take_value(&cursor)
+        for _ in range(head.dependency_count):
+            take(&cursor, sizeof(rl_id))
+            if take_value(&cursor).form == RL_STORED:
+                return True
+        return False
+
+    def move_here(self, Call call not None):
+        """Makes this thread the call's own, after prepare() has run on another."""
+        call.thread = PyThread_get_thread_ident()
+
     cdef Decoder _dependency(self, Call call, Cursor* cursor):
         cdef Client client = self.ref_client
         cdef const rl_id* id = <const rl_id*>take(cursor, sizeof(rl_id))
         cdef const rl_value* value = take_value(cursor)
-        if value.is_error:
-            raise DependencyFailed(client.open_error(inline_copy(value)))
+        cdef Reply reply
         if value.form == RL_INLINE:
+            if value.is_error:
+                raise DependencyFailed(inline_copy(value))
             return decoder_over(value_bytes(value), value.size, call.frame, client.refs)
         if value.form == RL_STORED:
-            return open_reply(client, client.ask(RL_FETCH, id, 0, None), RL_FOREVER)
+            reply = client.ask(RL_FETCH, id, 0, None)
+            await_fetch(client, reply, RL_FOREVER)
+            if value.is_error:
+                raise DependencyFailed(reply.data)
+            return open_reply(client, reply)
         # The daemon's pin ends with the task, but an array view may live on.
         client.send_id(RL_PIN, id)
         return client.open_pin(client.refs.adopt_pin(id, value))

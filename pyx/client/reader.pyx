@@ -8,7 +8,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from raylite._core.client.client cimport Client
-from raylite._core.client.refs cimport READY, UNWATCHED, ObjectRef
+from raylite._core.client.refs cimport UNWATCHED, ObjectRef
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.wire.layout cimport rl_id
 
@@ -53,7 +53,7 @@ cdef class Reader:
         return ref
 
     cdef bint _is_at_end(self) except -1:
-        return self.next.state == READY and self.next.is_error and (
+        return self.next.is_error and self.next.data is not None and (
             decode_plain(self.next.data)[0] == "ObjectRefStreamEndOfStreamError"
         )
 

@@ -7,10 +7,10 @@ reference to it already: a value that the process has a ref to, or the task that
 """
 
 cimport cython
-from libc.stdint cimport uint32_t, uintptr_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from raylite._core.client.connection cimport Connection
-from raylite._core.wire.ids cimport Identified, IdTable, Resolver, id_from_bytes
+from raylite._core.wire.ids cimport Identified, IdTable, Resolver, id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport (
     RL_ADD_REFERENCE, RL_RELEASE, RL_UNPIN, rl_id, rl_same_id, rl_value,
 )
@@ -21,10 +21,18 @@ from types import GenericAlias
 cdef extern from "Python.h":
     Py_ssize_t reference_count "Py_REFCNT"(void* pointer)
 
+cdef enum:
+    BYTES_OBJECT_BYTES = 48  # what a bytes object takes beyond its contents
+
 
 @cython.final
 cdef class RefTable(Resolver):
-    def __cinit__(self, Connection connection not None, uint32_t node, uint32_t client):
+    def __cinit__(
+        self, Connection connection not None, uint32_t node, uint32_t client,
+        uint64_t cache_limit_bytes,
+    ):
+        self.cache_limit_bytes = cache_limit_bytes
+        self.unfinished_fetches = {}
         self.connection = connection
         self.refs = IdTable()
         self.last_id = rl_id(node, client, 0)
@@ -56,7 +64,7 @@ cdef class RefTable(Resolver):
         return ref
 
     cdef ObjectRef find(self, const rl_id* id):
-        cdef void* ref = <void*>self.refs.get(id)
+        cdef void* ref = <void*><uintptr_t>self.refs.get(id)
         # A dying ref is still listed while the callbacks of its weak references run.
         return None if ref == NULL or reference_count(ref) == 0 else <ObjectRef>ref
 
@@ -67,6 +75,13 @@ cdef class RefTable(Resolver):
             self.connection.send_id(RL_ADD_REFERENCE, id)
             ref.has_reference = True
         return ref
+
+    cdef bint has_room_for(self, uint64_t size) noexcept:
+        return self.cached_bytes + size < self.cache_limit_bytes
+
+    cdef void cache(self, ObjectRef ref, bytes data) noexcept:
+        ref.data = data
+        self.cached_bytes += len(data) + BYTES_OBJECT_BYTES
 
     cdef Pin adopt_pin(self, const rl_id* id, const rl_value* value):
         """Wraps a pin that the daemon counts, or is about to. Freeing the Pin unpins the value."""
@@ -91,6 +106,10 @@ cdef class ObjectRef(Identified):
             return
         if self.table.refs.get(&self.id) == <uintptr_t><void*>self:
             self.table.refs.remove(&self.id)
+        if self.data is not None:
+            self.table.cached_bytes -= len(self.data) + BYTES_OBJECT_BYTES
+        if self.table.unfinished_fetches:
+            self.table.unfinished_fetches.pop(id_to_bytes(&self.id), None)
         if self.has_reference and self.table.connection is not None:
             self.table.connection.send_id(RL_RELEASE, &self.id)
 

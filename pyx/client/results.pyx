@@ -2,11 +2,11 @@
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.client.client cimport Client, Reply, Running
 from raylite._core.client.connection cimport Waiter, deadline_after
-from raylite._core.client.refs cimport READY, ObjectRef
+from raylite._core.client.refs cimport ELSEWHERE, LOCAL, ObjectRef, is_ready
 from raylite._core.serialization.decoder cimport Decoder, decoder_over
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.layout cimport (
@@ -17,9 +17,14 @@ cdef enum:
     # Asking the daemon about an object that exists does not count as waiting for the object, so
     # even a timeout of zero allows this long for the daemon's answer.
     ANSWER_NS = 2_000_000_000
+    QUICK_ANSWER_NS = 10_000_000
     SLOW_FETCH_NS = 200_000_000
+    LONG_WAIT_NS = 1_000_000_000  # after this long, a task's wait() tells the daemon all its refs
+    TOLD_REFS = 1000
+    FETCHES_AHEAD = 128  # so that the daemon's replies to one get() take bounded memory
+    KEPT_FETCHES = 16
 
-cdef uint64_t last_stamp = 0
+cdef uint32_t last_stamp = 0
 
 
 @cython.final
@@ -31,10 +36,11 @@ cdef class Watch(Waiter):
     cdef ObjectRef ref
     cdef uint64_t* counter
     cdef uint64_t seen
+    cdef int goal  # the State that `ref` is to reach
     cdef Running blocked_task  # None until the daemon is told that a task waits
 
     cdef bint is_ready(self) noexcept:
-        return self.ref.state == READY or self.counter[0] != self.seen
+        return self.ref.state >= self.goal or self.counter[0] != self.seen
 
     cdef bint sleep(self, ObjectRef ref, uint64_t deadline_ns, bint is_certain) except -1:
         cdef Running task = self.blocked_task
@@ -48,7 +54,8 @@ cdef class Watch(Waiter):
         # The daemon ignores a BLOCKED frame whose object is ready, so one is sent for each object.
         if task is not None:
             is_certain &= task.thread == <unsigned long>PyThread_get_thread_ident()
-            self.client.tell_blocked(task, &ref.id, RL_CERTAIN if is_certain else 0)
+            flags = RL_FETCHING if is_ready(ref) else RL_CERTAIN if is_certain else 0
+            self.client.tell_blocked(task, &ref.id, flags)
         return self.client.wait(self, deadline_ns, False)
 
     cdef int finish(self) except -1:
@@ -57,16 +64,27 @@ cdef class Watch(Waiter):
         return 0
 
 
-cdef Watch new_watch(Client client, uint64_t* counter):
+cdef Watch new_watch(Client client, uint64_t* counter, int goal):
     cdef Watch watch = Watch.__new__(Watch)
     watch.client = client
     watch.counter = counter
     watch.seen = counter[0]
+    watch.goal = goal
     return watch
 
 
-cdef uint64_t time_to_answer(uint64_t deadline_ns) noexcept:
-    return deadline_ns if deadline_ns == RL_FOREVER else max(deadline_ns, rl_now_ns() + ANSWER_NS)
+cdef int ping(Client client, uint64_t deadline_ns) except -1:
+    """Waits until the daemon has handled all that this client has sent, unless it is stopped."""
+    cdef Reply reply = client.ask(
+        RL_REQUEST, NULL, 0, encode_plain(client.runtime.requests.Ping().wire)
+    )
+    cdef uint64_t now_ns = rl_now_ns()
+    if not (
+        client.wait(reply, max(deadline_ns, now_ns + QUICK_ANSWER_NS), False)
+        or client.runtime.is_daemon_stopped()
+    ):
+        client.wait(reply, now_ns + ANSWER_NS, False)
+    return 0
 
 
 cdef int catch_up(Client client, bint has_asked, uint64_t deadline_ns) except -1:
@@ -76,10 +94,7 @@ cdef int catch_up(Client client, bint has_asked, uint64_t deadline_ns) except -1
     frames just sent, so that objects which are ready already count as ready.
     """
     if has_asked and deadline_ns != RL_FOREVER:
-        client.await_reply(
-            client.ask(RL_REQUEST, NULL, 0, encode_plain(client.runtime.requests.Ping().wire)),
-            time_to_answer(deadline_ns),
-        )
+        ping(client, deadline_ns)
     return client.pump()
 
 
@@ -101,18 +116,16 @@ cdef ObjectRef first_error(list refs):
 
 cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
     """Returns when all the refs are ready, and raises as soon as any of them is an error."""
-    cdef Watch watch = new_watch(client, &client.error_count)
+    cdef Watch watch = new_watch(client, &client.error_count, ELSEWHERE)
     cdef Py_ssize_t index = len(refs) - 1
     cdef ObjectRef failed = first_error(refs)
     try:
         # The last ref is likely to be ready last, so waiting for it first spares many wake-ups.
         while failed is None and index >= 0:
-            if (<ObjectRef>refs[index]).state == READY:
+            if is_ready(<ObjectRef>refs[index]):
                 index -= 1
             elif not watch.sleep(refs[index], deadline_ns, deadline_ns == RL_FOREVER):
-                raise client.runtime.timed_out(
-                    [ref for ref in refs if (<ObjectRef>ref).state != READY]
-                )
+                raise client.runtime.timed_out([ref for ref in refs if not is_ready(ref)])
             if watch.seen != client.error_count:
                 watch.seen = client.error_count
                 failed = first_error(refs)
@@ -122,15 +135,21 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
         if not client.closed:
             errors = [ref.binary() for ref in refs if (<ObjectRef>ref).is_error]
             client.tell(client.runtime.requests.MarkErrorsRead(errors))
+        if failed.data is None:
+            read_all(client, [failed], deadline_ns)  # raises the error, once it has come
         raise client.open_error(failed.data)
     return 0
 
 
-cdef Decoder open_reply(Client client, Reply reply, uint64_t deadline_ns):
-    """A decoder over the value that a FETCH brings, or None if the deadline passes first."""
-    cdef Running task = client.current_task()
-    deadline_ns = time_to_answer(deadline_ns)
-    if task is not None and not client.wait(reply, rl_now_ns() + SLOW_FETCH_NS, False):
+cdef bint await_fetch(Client client, Reply reply, uint64_t deadline_ns) except -1:
+    """Returns whether a FETCH was answered by the deadline, or at least without any copying."""
+    cdef Running task
+    if reply.has_arrived:
+        return True
+    task = client.current_task()
+    if task is not None and not client.wait(
+        reply, min(rl_now_ns() + SLOW_FETCH_NS, deadline_ns), False
+    ) and rl_now_ns() < deadline_ns:
         # The object may have to be rebuilt, and that may need this task's CPU.
         task.wait_count += 1
         try:
@@ -138,17 +157,38 @@ cdef Decoder open_reply(Client client, Reply reply, uint64_t deadline_ns):
             client.wait(reply, deadline_ns, False)
         finally:
             client.tell_resumed(task)
-    if not client.await_reply(reply, deadline_ns):
-        return None
+    if not client.wait(reply, deadline_ns, False):
+        ping(client, deadline_ns)
+    return reply.has_arrived
+
+
+cdef Decoder open_reply(Client client, Reply reply):
+    """A decoder over the value that a FETCH has brought."""
+    if reply.value.is_error:
+        raise client.open_error(reply.data)
     if reply.pin is not None:
         return client.open_pin(reply.pin)
     return decoder_over(reply.data, len(reply.data), reply.data, client.refs)
 
 
+def read_reply(Client client not None, Reply reply not None):
+    """The value that Client.fetch() has brought."""
+    if reply.value.is_error:
+        client.tell(client.runtime.requests.MarkErrorsRead([reply.ref.binary()]))
+    return open_reply(client, reply).read(0)
+
+
+cdef Reply start_fetch(Client client, ObjectRef ref):
+    cdef dict unfinished = client.refs.unfinished_fetches
+    cdef Reply reply = unfinished.pop(ref.binary(), None) if unfinished else None
+    return client.ask(RL_FETCH, &ref.id, 0, None) if reply is None else reply
+
+
 cdef list read_all(Client client, list refs, uint64_t deadline_ns):
     cdef list values = []
-    cdef list fetching = None
-    cdef Py_ssize_t index
+    cdef list fetching = None  # the indexes of the values that are not at hand
+    cdef Py_ssize_t index, position, asked_count = 0
+    cdef dict unfinished
     cdef ObjectRef ref
     cdef Decoder decoder
     for index in range(len(refs)):
@@ -158,16 +198,27 @@ cdef list read_all(Client client, list refs, uint64_t deadline_ns):
             decoder.copies_arrays = True
             values.append(decoder.read(0))
         else:
-            values.append(client.ask(RL_FETCH, &ref.id, 0, None))
+            values.append(None)
             if fetching is None:
                 fetching = []
             fetching.append(index)
-    if fetching is not None:
-        for index in fetching:
-            decoder = open_reply(client, values[index], deadline_ns)
-            if decoder is None:
-                raise client.runtime.timed_out([refs[index]])
-            values[index] = decoder.read(0)
+    if fetching is None:
+        return values
+    for index in fetching[FETCHES_AHEAD:]:
+        client.pull(refs[index])
+    for position in range(len(fetching)):
+        if asked_count - position <= FETCHES_AHEAD // 2:
+            for index in fetching[asked_count:position + FETCHES_AHEAD]:
+                values[index] = start_fetch(client, refs[index])
+                asked_count += 1
+        index = fetching[position]
+        if not await_fetch(client, values[index], deadline_ns):
+            unfinished = client.refs.unfinished_fetches
+            unfinished[refs[index].binary()] = values[index]
+            if len(unfinished) > KEPT_FETCHES:
+                del unfinished[next(iter(unfinished))]
+            raise client.runtime.timed_out([refs[index]])
+        values[index] = open_reply(client, values[index]).read(0)
     return values
 
 
@@ -197,7 +248,7 @@ cpdef object get(Client client, object wanted, object timeout_s):
             )
         ref = <ObjectRef>item
         client.check_own(ref)
-        if ref.state != READY or ref.is_error:
+        if not is_ready(ref) or ref.is_error:
             must_wait = True
             has_asked |= client.watch(ref)
     if must_wait:
@@ -217,7 +268,7 @@ cdef list checked_for_wait(Client client, object wanted, object count, bint* has
             f"{wanted!r:.80}. Put the refs in a list."
         )
     refs = list(wanted)
-    last_stamp += 1
+    last_stamp = last_stamp + 1 or 1
     for item in refs:
         if type(item) is not ObjectRef:
             raise TypeError(
@@ -225,12 +276,13 @@ cdef list checked_for_wait(Client client, object wanted, object count, bint* has
                 f"{item!r:.80}. Pass only what put() and .remote() return."
             )
         ref = <ObjectRef>item
-        if ref.stamp == last_stamp:
+        # Stamps wrap around, so a match is only a sign of a duplicate.
+        if ref.stamp == last_stamp and refs.count(ref) > 1:
             raise ValueError(f"wait() got {ref!r} twice. Pass each ref once.")
         ref.stamp = last_stamp
         if ref.table is not client.refs:
             client.check_own(ref)
-        if ref.state != READY:
+        if not is_ready(ref):
             has_asked[0] |= client.watch(ref)
     if refs and not 0 < count <= len(refs):
         raise ValueError(
@@ -240,9 +292,12 @@ cdef list checked_for_wait(Client client, object wanted, object count, bint* has
     return refs
 
 
-cdef int await_some(Client client, list refs, Py_ssize_t count, uint64_t deadline_ns) except -1:
-    cdef Watch watch = new_watch(client, &client.arrival_count)
-    cdef ObjectRef unready = None
+cdef int await_some(
+    Client client, list refs, Py_ssize_t count, int goal, uint64_t deadline_ns
+) except -1:
+    cdef Watch watch = new_watch(client, &client.arrival_count, goal)
+    cdef bint needs_all = count == len(refs)
+    cdef ObjectRef ref, unready = None
     cdef uint64_t missing = 0
     cdef uint64_t counted_at = 0
     try:
@@ -250,23 +305,41 @@ cdef int await_some(Client client, list refs, Py_ssize_t count, uint64_t deadlin
             watch.seen = client.arrival_count
             # Counting the ready refs costs a pass over the list, so it is done again only when
             # enough objects have arrived for the count to be reached.
-            if watch.seen - counted_at >= missing or unready.state == READY:
+            if watch.seen - counted_at >= missing or unready.state >= goal:
                 missing = count
                 counted_at = watch.seen
                 for item in refs:
-                    if (<ObjectRef>item).state != READY:
-                        unready = <ObjectRef>item
+                    ref = <ObjectRef>item
+                    if ref.state < goal:
+                        unready = ref
+                        if ref.state == ELSEWHERE:
+                            client.pull(ref)
                     elif missing == 1:
                         return 0
                     else:
                         missing -= 1
-            if not watch.sleep(unready, deadline_ns, False):
-                return 0
+            if deadline_ns != RL_FOREVER or needs_all or client.current_task() is None:
+                if not watch.sleep(unready, deadline_ns, deadline_ns == RL_FOREVER):
+                    return 0
+            elif not watch.sleep(unready, rl_now_ns() + LONG_WAIT_NS, False):
+                tell_alternatives(client, watch.blocked_task, refs, goal)
+                client.wait(watch, RL_FOREVER, False)
     finally:
         watch.finish()
 
 
-def wait(Client client not None, wanted, num_returns, timeout_s):
+cdef int tell_alternatives(Client client, Running task, list refs, int goal) except -1:
+    """Tells the daemon all that could end a task's wait, so that it can find a deadlock."""
+    cdef list object_ids = [ref.binary() for ref in refs if (<ObjectRef>ref).state < goal]
+    if task is not None and len(object_ids) <= TOLD_REFS and (
+        task.thread == <unsigned long>PyThread_get_thread_ident()
+    ):
+        client.tell(client.runtime.requests.WaitForAny(task.binary(), object_ids))
+    return 0
+
+
+def wait(Client client not None, wanted, num_returns, timeout_s, bint fetch_local):
+    cdef int goal = LOCAL if fetch_local else ELSEWHERE
     cdef bint has_asked = False
     cdef list ready = []
     cdef Py_ssize_t count, index, kept = 0
@@ -280,10 +353,10 @@ def wait(Client client not None, wanted, num_returns, timeout_s):
         return [], []
     count = num_returns
     catch_up(client, has_asked, deadline_ns)
-    await_some(client, refs, count, deadline_ns)
+    await_some(client, refs, count, goal, deadline_ns)
     for index in range(len(refs)):
         item = refs[index]
-        if (<ObjectRef>item).state != READY:
+        if (<ObjectRef>item).state < goal:
             refs[kept] = item
             kept += 1
             continue

@@ -91,6 +91,7 @@ cdef class Target:
         self._check(args, kwargs)
         self._connect()
         client, definition = self.client, self.definition
+        client.await_room()
         if actor is not None:
             client.check_own(actor)
             if self.before_call is not None:

@@ -21,12 +21,15 @@ cdef class MessageBus:
     # The release barrier: a deque of (sequence number, Member, message) and (sequence number, None,
     # callback). An entry waits until every AddReference up to its number has been confirmed.
     cdef object barrier
+    cdef int closed_count  # while this is above 0, no entry passes the barrier
 
     cpdef Member member(self, uint32_t key)
     cdef Member owner_of(self, const rl_id* id)
+    cdef Member heir_of(self, Member member)
     cpdef int send(self, Member member, Message message) except -1
     cdef int send_add_reference(self, Member owner, bytes object_id) except -1
     cpdef int send_after_barrier(self, Member member, Message message) except -1
     cdef int fence(self, Member member) except -1
+    cdef int renumber_barrier(self) except -1
     cpdef bint flush(self) except -1
     cdef int _open_barrier(self) except -1

@@ -62,7 +62,7 @@ cdef class MessageBus:
         self._open_barrier()
 
     def is_quiet(self):
-        return not (self.barrier or self.confirming or self.listed)
+        return not (self.barrier or self.confirming or self.listed or self.closed_count)
 
     cpdef Member member(self, uint32_t key):
         """The Member with this key, which is made if the key is new.
@@ -78,10 +78,12 @@ cdef class MessageBus:
 
     cdef Member owner_of(self, const rl_id* id):
         """The id's owner node: the node that made the id, or its successor after a drain."""
-        cdef Member owner = self.member(id.node)
-        while owner.successor is not None:
-            owner = owner.successor
-        return owner
+        return self.heir_of(self.member(id.node))
+
+    cdef Member heir_of(self, Member member):
+        while member.successor is not None:
+            member = member.successor
+        return member
 
     cpdef int send(self, Member member, Message message) except -1:
         if member.is_alive:
@@ -99,7 +101,9 @@ cdef class MessageBus:
     cpdef int send_after_barrier(self, Member member, Message message) except -1:
         # An unconfirmed AddReference to the receiver itself need not be waited for, since messages
         # to one node arrive in order.
-        if not self.barrier and len(self.confirming) == (member in self.confirming):
+        if not (self.barrier or self.closed_count) and (
+            len(self.confirming) == (member in self.confirming)
+        ):
             return self.send(member, message)
         self.barrier.append((self.last_sequence, member, message))
         return 0
@@ -111,20 +115,20 @@ cdef class MessageBus:
         self._open_barrier()
 
     cdef int fence(self, Member member) except -1:
-        """Drops the messages for a dead node, and stops waiting for its confirmations.
-
-        The caller has just registered this node's references again with the dead node's successor,
-        if there is one. Every entry at the barrier must wait for those too, and so is renumbered.
-        """
+        """Drops the messages for a dead node, and stops waiting for its confirmations."""
         member.outbox = []
         member.unconfirmed.clear()
         self.confirming.pop(member, None)
+        return self._open_barrier()
+
+    cdef int renumber_barrier(self) except -1:
+        """Makes every entry at the barrier wait for all the AddReferences sent so far."""
         self.barrier = deque([(self.last_sequence, to, item) for _, to, item in self.barrier])
         return self._open_barrier()
 
     cdef int _open_barrier(self) except -1:
         cdef uint64_t oldest
-        while self.barrier:
+        while self.barrier and not self.closed_count:
             oldest = self.last_sequence + 1
             for owner in self.confirming:
                 oldest = min(oldest, <uint64_t>(<Member>owner).unconfirmed[0])
@@ -146,6 +150,7 @@ cdef class MessageBus:
         listed, self.listed = self.listed, []
         for member in listed:
             batch, member.outbox = member.outbox, []
+            member.outbox_bytes = 0
             if member is self.me:
                 was_for_me = True
                 self.receive(member.key, batch)

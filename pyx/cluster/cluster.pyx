@@ -18,9 +18,13 @@ from raylite._core.cluster.supervision cimport Supervision
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
 from raylite._core.scheduler.objects cimport add_reference_to_each
-from raylite._core.scheduler.records cimport Actor, Member, Queue, Record, SchedulingClass, Task
+from raylite._core.scheduler.records cimport (
+    Actor, Member, Queue, Record, SchedulingClass, Task, untracked,
+)
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport RL_HEAD_KEY
+
+from functools import partial
 
 HEAD_KEY = RL_HEAD_KEY
 
@@ -48,8 +52,11 @@ cdef class Cluster(Neighbours):
         """Acts on the events so far, and sends the messages. Returns whether work remains."""
         cdef bint has_more
         self.pull_manager.serve_demands()
+        self.references.send_values()
         has_more = self.scheduler.settle(now)
-        return self.bus.flush() or has_more or len(self.pull_manager.changed) > 0
+        return self.bus.flush() or has_more or len(self.pull_manager.changed) > 0 or (
+            self.references.can_send_values()
+        )
 
     def tick(self, double now):
         """To be called every TICK_S for as long as it returns True, and after any new work."""
@@ -91,13 +98,10 @@ cdef class Cluster(Neighbours):
         The dead node's references stay until forget(), since it may have passed a ref to a node
         that has yet to register its own reference.
         """
-        cdef Record record
-        cdef list ownerless = [
-            record
-            for record in self.scheduler.objects.all_records()
-            if record.is_foreign and record.id.node != RL_HEAD_KEY
-            and self.bus.owner_of(&record.id) is member
-        ]
+        cdef Member each
+        cdef set keys = {
+            each.key for each in self.bus.members.values() if self.bus.heir_of(each) is member
+        } - {HEAD_KEY}
         member.is_alive = False
         member.reason = reason
         member.successor = successor
@@ -106,12 +110,26 @@ cdef class Cluster(Neighbours):
         self.pull_manager.member_died(member)
         self.supervision.member_died(member)
         self.exports.member_died(member)
-        for record in ownerless:
-            self.references.owner_gone(record, member)
-            self.pull_manager.owner_changed(record)
+        self.scheduler.objects.chores.start(self._lose_owner(member, keys))
         self.remote_tasks.member_died(member)
         self.router.forget_the_dead()
         self.bus.fence(member)
+
+    def _lose_owner(self, Member member, set keys):
+        """Visits the records whose owner node has died or been drained. `keys` made their ids."""
+        # Nothing may be released until this node's references are registered with the successor.
+        self.bus.closed_count += member.successor is not None
+        yield from self.scheduler.objects.chores.in_batches(
+            self.scheduler.objects.walk(keys), partial(self._owner_gone, member)
+        )
+        self.bus.closed_count -= member.successor is not None
+        self.bus.renumber_barrier()
+
+    def _owner_gone(self, Member member, Record record):
+        # A record that was first referenced since the death is registered with the successor.
+        if record.is_foreign and record.registered_key in (0, member.key):
+            self.references.owner_gone(record, member)
+            self.pull_manager.owner_changed(record)
 
     def forget(self, Member member not None):
         """Releases a dead node's references, and ends the actors that die with that node.
@@ -123,10 +141,12 @@ cdef class Cluster(Neighbours):
     def inherit(self, Member old_owner not None, Record record not None, list nested):
         """Makes this node the owner node of a draining node's object, whose value is here."""
         if record.is_foreign:
-            record.is_foreign = record.is_registered = record.is_kept = False
+            record.is_foreign = record.is_kept = False
+            record.registered_key = 0
             self.scheduler.objects.add_reference(old_owner, record)
             add_reference_to_each(nested)
-            record.nested = nested + (record.nested or [])
+            if nested:
+                record.nested = untracked(nested + (record.nested or []))
 
     cdef int register(self, Record record) except -1:
         return self.references.register(record)

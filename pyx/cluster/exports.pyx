@@ -10,10 +10,10 @@ from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.pulls cimport PullManager
 from raylite._core.cluster.references cimport References
-from raylite._core.scheduler.objects cimport add_reference_to_each, error_value, is_here
+from raylite._core.scheduler.objects cimport add_reference_to_each, error_value, has_copies
 from raylite._core.scheduler.records cimport (
-    ALIVE, CONSTRUCTOR, DEAD, METHOD, QUEUED, SENT, STARTING, Actor, Definition, Member, Process,
-    Queue, Record, Route, Task,
+    ALIVE, CONSTRUCTOR, DEAD, METHOD, QUEUED, STARTING, Actor, Definition, Member, Process,
+    Queue, Record, Route, Task, is_here,
 )
 from raylite._core.scheduler.resources cimport Resources
 from raylite._core.scheduler.scheduler cimport Scheduler
@@ -77,7 +77,7 @@ cdef class Exports:
             return 0
         actor.away_incarnation = actor.restart_count
         actor_id = id_to_bytes(&actor.record.id)
-        while task is not None and actor.away.count < actor.concurrency + CALLS_AWAY:
+        while task is not None and has_room(actor.away, actor.concurrency, CALLS_AWAY):
             caller = None if task.is_rebuild else (<Process>task.caller_key).number
             spec = self._hand_out(task, actor.executing_node)
             message = self.call_actor.build((spec, actor_id, actor.restart_count, caller))
@@ -103,7 +103,7 @@ cdef class Exports:
                 self.references.describe(record, INLINE_ARGUMENT_BYTES)
                 for record in task.dependencies
             ]
-        self.scheduler.tasks.move(task, SENT)
+        self.scheduler.tasks.mark_sent(task)
         task.executing_node = executor
         definition.task_counts.away_count += 1
         return self.task_spec.build((
@@ -142,7 +142,7 @@ cdef class Exports:
         for index in range(len(values)):
             record = result_at(task, index)
             self._accept(executor, record, values[index])
-            if record.locations and not is_here(record):
+            if has_copies(record) and not is_here(record):
                 elsewhere = [record] if elsewhere is None else elsewhere + [record]
         if elsewhere is not None:
             self.lineages.remember(task, elsewhere)
@@ -161,7 +161,7 @@ cdef class Exports:
     def _item_yielded(self, Member executor, bytes task_id, index, tuple value):
         cdef Task task = self._task_at(executor, task_id)
         cdef Record record = self.scheduler.tasks.streams.item(task, index)
-        if record.locations and value[0] is None and value[2] == record.size:
+        if has_copies(record) and value[0] is None and value[2] == record.size:
             # A retry has yielded an item that has copies already. The new copy is kept too: if the
             # others are lost, this attempt will not yield the item again, and no rebuild can start
             # before the attempt ends, which may be never.
@@ -171,7 +171,7 @@ cdef class Exports:
             self.pull_manager.add_location(record, executor)
         else:
             self._accept(executor, record, value)
-        if record.locations and not is_here(record):
+        if has_copies(record) and not is_here(record):
             self.lineages.remember(task, [record])
         self.scheduler.yielded(task, index, record)
 
@@ -203,7 +203,7 @@ cdef class Exports:
 
         The executing node keeps a result that is stored or contains refs, until a FreeCopy arrives.
         """
-        cdef bint is_wanted = not (is_here(record) or record.locations)
+        cdef bint is_wanted = not (is_here(record) or has_copies(record))
         data, is_error, size, object_ids = value
         if is_wanted:
             nested = object_ids and [self.scheduler.objects.obtain(each) for each in object_ids]

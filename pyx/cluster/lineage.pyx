@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.scheduler.objects cimport error_value
 from raylite._core.scheduler.records cimport (
-    METHOD, Actor, Definition, Record, SchedulingClass, Stream, Task,
+    METHOD, Actor, Definition, Record, SchedulingClass, Stream, Task, size_of, untracked,
 )
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport rl_id
@@ -51,12 +51,6 @@ cdef class Ancestor:
     cdef rl_id id
     cdef uint64_t size
     cdef Lineage lineage
-
-
-cdef inline uint64_t size_of(Record record):
-    if record.data is not None:
-        return len(record.data)
-    return record.size if record.blob is None else record.blob.size
 
 
 @cython.final
@@ -110,7 +104,7 @@ cdef class Lineages:
         lineage.sequence = task.sequence
         lineage.outlives_job = task.outlives_job
         lineage.nested = task.nested
-        lineage.held = [task.definition.record, *(task.nested or ())]
+        lineage.held = untracked([task.definition.record, *(task.nested or ())])
         lineage.inputs = [self._input(lineage, record) for record in task.dependencies or ()]
         for record in lineage.held:
             record.ref_count += 1
@@ -118,6 +112,7 @@ cdef class Lineages:
             self.used_bytes += 0 if counted[0] else counted[1]
             counted[0] += 1
         self.used_bytes += OVERHEAD_BYTES + len(lineage.arguments)
+        self.scheduler.objects.packs.count_arguments(lineage.arguments, 1)
         self.kept[lineage] = None
         return lineage
 
@@ -156,6 +151,7 @@ cdef class Lineages:
                 continue
             del self.kept[lineage]
             self.used_bytes -= OVERHEAD_BYTES + len(lineage.arguments)
+            self.scheduler.objects.packs.count_arguments(lineage.arguments, -1)
             for record in lineage.held:
                 counted = self.held_counts[record]
                 counted[0] -= 1
@@ -194,8 +190,7 @@ cdef class Lineages:
         task.result.is_foreign = False
         task.is_rebuild = True
         task.scheduling_class = lineage.scheduling_class
-        task.arguments = lineage.arguments
-        task.flags = lineage.flags
+        self.scheduler.tasks.set_arguments(task, lineage.arguments, lineage.flags)
         task.depth = lineage.depth
         task.priority = lineage.priority
         if task.stream is not None:

@@ -11,8 +11,10 @@ cimport cython
 from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.cluster.lineage cimport Lineages
 from raylite._core.cluster.references cimport References
-from raylite._core.scheduler.objects cimport is_here
-from raylite._core.scheduler.records cimport CONSTRUCTOR, METHOD, WAITING, Member, Record, Task
+from raylite._core.scheduler.objects cimport has_copies
+from raylite._core.scheduler.records cimport (
+    CONSTRUCTOR, METHOD, WAITING, Member, Record, Task, is_here, untracked,
+)
 from raylite._core.scheduler.scheduler cimport Scheduler
 
 from functools import partial
@@ -138,7 +140,7 @@ cdef class PullManager:
         failed_key = source.key if has_failed else 0
         self.bus.send(owner, self.bus.messages.PullFinished(record.binary(), has_come, failed_key))
         if has_come:
-            record.is_kept |= record.is_registered
+            record.is_kept |= record.registered_key != 0
             if record.is_ready:
                 self.scheduler.objects.fill(record, None, blob, False)
             else:
@@ -171,7 +173,7 @@ cdef class PullManager:
             return
         if has_copy and reader is not self.bus.me:
             self.add_location(record, reader)
-        if failed_key == self.bus.me.key and not record.locations:
+        if failed_key == self.bus.me.key and not has_copies(record):
             error = self.transfers.unreadable(record)
             self.bus.send(reader, self.bus.messages.ObjectReady(object_id, error, True, 0, 0))
         self._remove_location(record, self.bus.members.get(failed_key))
@@ -181,7 +183,7 @@ cdef class PullManager:
 
     cdef int add_location(self, Record record, Member member) except -1:
         if record.locations is None:
-            record.locations = []
+            record.locations = untracked([])
         if member not in record.locations:
             record.locations.append(member)
         return 0
@@ -196,11 +198,9 @@ cdef class PullManager:
 
     cdef int member_died(self, Member member) except -1:
         cdef Record record
-        for record in self.scheduler.objects.all_records():
-            self._remove_location(record, member)
-            if record in self.demands:
-                self.demands[record].pop(member, None)
-                self.changed[record] = None
+        for record, readers in self.demands.items():
+            readers.pop(member, None)
+            self.changed[record] = None
         return 0
 
     cdef int serve_demands(self) except -1:
@@ -213,9 +213,9 @@ cdef class PullManager:
 
     def _serve(self, Record record, dict readers):
         cdef Member reader
-        if record.data is not None:
+        if record.data is not None or record.pack is not None:
             for reader in readers:
-                self.references.send_ready(reader, record)
+                self.references.send_value(reader, record)
             readers.clear()
         elif record.blob is not None and readers.get(self.bus.me, True) is None:
             del readers[self.bus.me]
@@ -225,7 +225,7 @@ cdef class PullManager:
             self.scheduler.objects.release(record)
             return
         # The owner node's own copy comes last among equals, since that node has scheduling to do.
-        loads = dict.fromkeys(record.locations or (), 0)
+        loads = dict.fromkeys(record.locations if has_copies(record) else (), 0)
         if record.blob is not None:
             loads[self.bus.me] = 0
         for source in readers.values():

@@ -7,10 +7,16 @@ bus.pyx for the release barrier, which keeps a release from overtaking a new ref
 cimport cython
 
 from raylite._core.cluster.bus cimport MessageBus
-from raylite._core.scheduler.objects cimport ObjectTable, error_value, is_here
-from raylite._core.scheduler.records cimport Member, Record
+from raylite._core.scheduler.objects cimport ObjectTable, error_value
+from raylite._core.scheduler.records cimport UNSENT_BYTES, Member, Record, is_here, size_of
 from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
-from raylite._core.wire.layout cimport RL_HEAD_KEY, rl_id
+from raylite._core.wire.layout cimport RL_HEAD_KEY, RL_SHORT_ERROR_BYTES, rl_id
+
+from collections import deque
+from functools import partial
+
+cdef enum:
+    MESSAGE_BYTES = 1024  # counted for each value that is sent, so that few go in one turn
 
 
 @cython.final
@@ -18,6 +24,7 @@ cdef class References:
     def __cinit__(self, MessageBus bus not None, ObjectTable objects not None):
         self.bus = bus
         self.objects = objects
+        self.wanted_values = {}
         bus.on(bus.messages.AddReference, self._add_reference)
         bus.on(bus.messages.RemoveReference, self._remove_reference)
         bus.on(bus.messages.WatchObject, self._watch)
@@ -30,7 +37,7 @@ cdef class References:
             return 0  # a detached actor, whose life does not depend on references
         owner = self.bus.owner_of(&record.id)
         if owner.is_alive and owner is not self.bus.me:
-            record.is_registered = True
+            record.registered_key = owner.key
             return self.bus.send_add_reference(owner, id_to_bytes(&record.id))
         if record.attachment is None and not is_here(record):
             self.objects.complete(record, lost_with(owner, record), None, None, True)
@@ -38,8 +45,8 @@ cdef class References:
 
     cdef int release_remote(self, Record record) except -1:
         object_id = id_to_bytes(&record.id)
-        if record.is_registered:
-            record.is_registered = record.is_watched = False
+        if record.registered_key:
+            record.registered_key = record.is_watched = False
             message = self.bus.messages.RemoveReference(object_id)
             self.bus.send_after_barrier(self.bus.owner_of(&record.id), message)
         if record.locations is not None:
@@ -54,19 +61,56 @@ cdef class References:
         return self.bus.send(self.bus.owner_of(&record.id), message)
 
     cdef int send_ready(self, Member member, Record record) except -1:
-        message = self.bus.messages.ObjectReady(*self.describe(record, <size_t>-1))
-        return self.bus.send(member, message)
+        """Tells a node that an object is ready. A node that is behind pulls the value later."""
+        cdef tuple fields = self.describe(
+            record, <size_t>-1 if self._has_room(member) else RL_SHORT_ERROR_BYTES
+        )
+        member.outbox_bytes += 0 if fields[1] is None else len(fields[1])
+        return self.bus.send(member, self.bus.messages.ObjectReady(*fields))
+
+    cdef int send_value(self, Member member, Record record) except -1:
+        """Sends a node a small value that it has asked for, once there is room on the link."""
+        record.ref_count += 1
+        self.wanted_values.setdefault(member, deque()).append(record)
+        return 0
+
+    cdef int send_values(self) except -1:
+        cdef Member member
+        cdef Record record
+        if not self.wanted_values:
+            return 0
+        for member, records in list(self.wanted_values.items()):
+            while records and (self._has_room(member) or not member.is_alive):
+                record = records.popleft()
+                size = size_of(record) + MESSAGE_BYTES
+                self.reading_bytes += size
+                self.objects.packs.read(record, partial(self._read, member, record.binary(), size))
+                self.objects.release(record)
+            if not records:
+                del self.wanted_values[member]
+        return 0
+
+    cdef bint can_send_values(self) except -1:
+        return len(self.wanted_values) > 0 and any([
+            self._has_room(<Member>member) for member in self.wanted_values
+        ])
+
+    cdef inline bint _has_room(self, Member member) noexcept:
+        return member.unacknowledged_bytes + member.outbox_bytes + self.reading_bytes < UNSENT_BYTES
+
+    def _read(self, Member member, bytes object_id, size, bytes data, bint is_error):
+        self.reading_bytes -= size
+        member.outbox_bytes += size
+        self.bus.send(member, self.bus.messages.ObjectReady(object_id, data, is_error, 0, 0))
 
     cdef tuple describe(self, Record record, size_t limit):
         """A ready object, as the fields of ObjectReady. A value over `limit` is left out."""
+        cdef bytes data = self.objects.packs.value_now(record) if size_of(record) <= limit else None
         object_id = id_to_bytes(&record.id)
-        if record.is_error or (record.data is not None and <size_t>len(record.data) <= limit):
-            return object_id, record.data, record.is_error, 0, 0
-        if record.data is not None:
-            return object_id, None, False, len(record.data), self.bus.me.key
-        if record.blob is not None:
-            return object_id, None, False, record.blob.size, self.bus.me.key
-        return object_id, None, False, record.size, record.location_key
+        if data is not None:
+            return object_id, data, record.is_error, 0, 0
+        key = self.bus.me.key if is_here(record) else record.location_key
+        return object_id, None, record.is_error, size_of(record), key
 
     cdef Record learn(self, Record record, bytes data, bint is_error, size, location_key):
         """Updates a record with the fields that describe() returned on another node."""
@@ -84,7 +128,7 @@ cdef class References:
         unless its value is here.
         """
         cdef bint was_watched = record.is_watched
-        record.is_registered = record.is_watched = False
+        record.registered_key = record.is_watched = False
         self.objects.stop_keeping(record)
         self.register(record)
         return self.watch(record) if was_watched and not record.is_ready else 0

@@ -11,7 +11,7 @@ from raylite._core.cluster.bus cimport MessageBus
 from raylite._core.cluster.references cimport References
 from raylite._core.scheduler.objects cimport add_reference_to_each
 from raylite._core.scheduler.records cimport (
-    ALIVE, CONSTRUCTOR, DEAD, ENDED, FUNCTION, METHOD, QUEUED, SENT, STARTING, Actor, Definition,
+    ALIVE, CONSTRUCTOR, DEAD, FUNCTION, METHOD, QUEUED, SENT, STARTING, Actor, Definition,
     Member, Record, Task,
 )
 from raylite._core.scheduler.scheduler cimport Scheduler
@@ -19,6 +19,8 @@ from raylite._core.scheduler.tasks cimport result_at
 from raylite._core.wire.ids cimport id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport rl_id
 from raylite._core.wire.messages cimport Builder
+
+from functools import partial
 
 
 cdef tuple offer(Record record, Member owner):
@@ -120,8 +122,7 @@ cdef class RemoteTasks:
         )
         task.owner_node = owner
         task.wants_local = True
-        task.arguments = arguments
-        task.flags = flags
+        self.scheduler.tasks.set_arguments(task, arguments, flags)
         task.depth = depth
         task.priority = priority
         task.retries_used = retries_used
@@ -204,17 +205,18 @@ cdef class RemoteTasks:
             self.scheduler.cancel(task, force, recursive, reason)
 
     cdef int member_died(self, Member member) except -1:
-        cdef Record record
-        cdef Task task
-        for record in self.scheduler.objects.all_records():
-            task = record.task
-            if task is None or task.owner_node is not member or task.state == ENDED:
-                continue
-            if task.definition.kind == METHOD and member.successor and task.stream is None:
-                continue  # the owner node has drained, and has left this call to run
-            if task.definition.kind != CONSTRUCTOR:
-                self.scheduler.cancel(task, True, True, f"its owner node, {member}, died")
-            elif task.worker is None and task.actor.state != DEAD:
-                # This is a detached actor's constructor, which the next head will place again.
-                self.return_to_owner(task)
+        for job in list(self.bus.agent.jobs.known.values()):
+            tasks = job.open_tasks.walk()
+            self.scheduler.objects.chores.for_each(tasks, partial(self._owner_died, member))
         return 0
+
+    def _owner_died(self, Member member, Task task):
+        if task.owner_node is not member:
+            return
+        if task.definition.kind == METHOD and member.successor and task.stream is None:
+            return  # the owner node has drained, and has left this call to run
+        if task.definition.kind != CONSTRUCTOR:
+            self.scheduler.cancel(task, True, True, f"its owner node, {member}, died")
+        elif task.worker is None and task.actor.state != DEAD:
+            # This is a detached actor's constructor, which the next head will place again.
+            self.return_to_owner(task)

@@ -15,6 +15,7 @@ cdef class Router:
     cdef object feasible_nodes  # raylite._daemon.member.agent.Agent.find_feasible_nodes
     # The `elsewhere` list of a scheduling class, if this pass has found all of those nodes full.
     cdef list without_room
+    cdef list overtakers  # the queues that _overtake() has given slots, and that have tasks away
 
     cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1
     cdef uint32_t preferred_node(self, Task task) except? 0

@@ -10,20 +10,24 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.cluster.bus cimport MessageBus
-from raylite._core.cluster.exports cimport Exports, load
-from raylite._core.scheduler.objects cimport is_here
-from raylite._core.scheduler.placement cimport queue_key, site_with_room
+from raylite._core.cluster.exports cimport Exports, has_room, load
+from raylite._core.scheduler.objects cimport has_copies
+from raylite._core.scheduler.placement cimport site_with_room
+from raylite._core.scheduler.queues cimport queue_key
 from raylite._core.scheduler.records cimport (
-    WAITING, Member, Queue, Record, Route, SchedulingClass, Task, TaskList,
+    WAITING, Member, Queue, Record, Route, SchedulingClass, Task, TaskList, is_here,
 )
 from raylite._core.scheduler.resources cimport Resources, Shape
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.wire.layout cimport RL_INLINE_LIMIT_BYTES
 
+from operator import methodcaller
+
 cdef enum:
     # A queue that has made no progress for this long sends one task to wait on a node with no room,
     # since a node that is always busy with its own work never shows any.
     STANDING_TICKS = 10
+    OVERTAKERS = 32  # how many queues may have been given slots on nodes that are full
 
 
 cdef Py_ssize_t room_in(list sites, Shape shape, bint when_idle) except -1:
@@ -57,7 +61,16 @@ cdef tuple find_candidate(list candidates, uint32_t key):
 
 cdef Queue plain_twin(Queue queue):
     """The queue with no preferred node that takes `queue`'s tasks if they run here, or None."""
-    return queue.scheduling_class.queues.get(queue_key(0, queue.depth, queue.priority))
+    key = queue_key(0, queue.depth, queue.priority, queue.is_consuming)
+    return queue.scheduling_class.queues.get(key)
+
+
+cdef bint must_share(Queue holder, Queue queue) noexcept:
+    if holder.priority != queue.priority:
+        return holder.priority < queue.priority
+    return queue.is_consuming > holder.is_consuming or (
+        holder.scheduling_class.pool.job is not queue.scheduling_class.pool.job
+    )
 
 
 @cython.final
@@ -67,9 +80,13 @@ cdef class Router:
         self.scheduler = scheduler
         self.exports = exports
         self.feasible_nodes = feasible_nodes
+        self.overtakers = []
 
     cdef int find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
         candidates, scheduling_class.refusal = self.feasible_nodes(scheduling_class)
+        for sites in candidates.values():
+            if len(sites) > 1:
+                sites.sort(key=methodcaller("surplus", scheduling_class.shape))
         scheduling_class.sites = candidates.pop(self.bus.me, [])
         scheduling_class.elsewhere = sorted(candidates.items(), key=_node_key)
         if scheduling_class.owner_node is not None:
@@ -86,6 +103,7 @@ cdef class Router:
         cdef dict sizes = None
         cdef Record record
         for record in task.dependencies or ():
+            has_copies(record)  # brings `location_key` up to date
             is_all_here &= is_here(record)
             if record.blob is None and (is_here(record) or record.size <= RL_INLINE_LIMIT_BYTES):
                 continue
@@ -103,7 +121,20 @@ cdef class Router:
             if scheduling_class.turn % count < <size_t>len(scheduling_class.elsewhere):
                 return (<Member>scheduling_class.elsewhere[scheduling_class.turn % count][0]).key
             best = self.bus.me.key
+        elif count > 1 and scheduling_class.is_for_actors and scheduling_class.constraint:
+            best = self._best_bundle(scheduling_class) or best
         return 0 if is_all_here and best == self.bus.me.key else best
+
+    def _best_bundle(self, SchedulingClass scheduling_class):
+        """The key of the node whose free bundle an actor would waste least of, or 0."""
+        cdef Shape shape = scheduling_class.shape
+        choices = [
+            (site.surplus(shape), member is not self.bus.me, member.key)
+            for member, sites in [(self.bus.me, scheduling_class.sites), *scheduling_class.elsewhere]
+            for site in sites
+            if scheduling_class.constraint[0] is not None and site.fits(shape)
+        ]
+        return min(choices)[2] if choices and min(choices)[0] != max(choices)[0] else 0
 
     cdef int export(self, Queue queue, bint only_to_preferred) except -1:
         cdef SchedulingClass scheduling_class = queue.scheduling_class
@@ -111,7 +142,7 @@ cdef class Router:
         cdef Py_ssize_t index
         cdef Member member
         cdef Route route
-        cdef bint has_room = False
+        cdef bint has_found_room = False
         if scheduling_class.owner_node is not None:
             while queue.tasks.count and not scheduling_class.sites:
                 self.scheduler.neighbours.return_to_owner(queue.tasks.first())
@@ -142,8 +173,8 @@ cdef class Router:
                 return 0
             # Each owner node starts at an offset of its own, so that not all pick the same node.
             member, sites = scheduling_class.elsewhere[(index + self.bus.me.key) % count]
-            has_room |= self._fill_room(queue, member, sites)
-        if queue.preferred and not has_room:
+            has_found_room |= self._fill_room(queue, member, sites)
+        if queue.preferred and not has_found_room:
             self.without_room = scheduling_class.elsewhere
         for route in queue.routes.values():
             if route.version != scheduling_class.version:
@@ -160,17 +191,20 @@ cdef class Router:
         return 0
 
     cdef int _overtake(self, Queue queue) except -1:
-        """Gives `queue` slots on the nodes where queues of lower priority have leases.
+        """Gives `queue` slots on the nodes where other queues, which must share, have leases.
 
-        Those nodes then have tasks of both priorities, and start the higher priority first.
+        Those nodes then have tasks of both queues, and choose between them as for their own.
         """
         cdef Queue lower
         cdef Route route, theirs
-        for lower in reversed(self.scheduler.local.queues):
-            if lower.priority >= queue.priority:
-                break
-            if lower.away_count == 0:
+        for lower in self.scheduler.local.queues:
+            if lower.away_count == 0 or not must_share(lower, queue):
                 continue
+            if queue not in self.overtakers:
+                self.overtakers = [each for each in self.overtakers if (<Queue>each).away_count]
+                if len(self.overtakers) == OVERTAKERS:
+                    return 0
+                self.overtakers.append(queue)
             for member, sites in queue.scheduling_class.elsewhere:
                 theirs = lower.routes.get(member)
                 if theirs is not None and load(theirs):
@@ -213,7 +247,9 @@ cdef class Router:
     cdef int _top_up(self, Route route, size_t window) except -1:
         cdef Queue queue = route.queue
         cdef Task task = queue.tasks.first()
-        while task is not None and load(route) < route.slots * window:
+        while task is not None and window and has_room(
+            route.sent, route.slots + route.delayed_count, route.slots * (window - 1)
+        ):
             # A task that allows no retries is not sent ahead. If the node died, nobody would know
             # whether the task had begun, so it would have to fail.
             if task.definition.max_retries == 0 and load(route) >= route.slots:
@@ -264,6 +300,7 @@ cdef class Router:
     cdef int tick(self) except -1:
         cdef Queue queue
         cdef Task first
+        self.overtakers = [each for each in self.overtakers if (<Queue>each).away_count]
         for queue in self.scheduler.local.queues:
             first = queue.tasks.first()
             if first is None or queue.scheduling_class.version != self.scheduler.local.version:
@@ -289,7 +326,7 @@ cdef class Router:
         for scheduling_class in self.scheduler.local.scheduling_classes.values():
             for key, queue in list(scheduling_class.queues.items()):
                 preferred = self.bus.members.get(queue.preferred)
-                if not (queue.is_active or preferred is None or preferred.is_alive):
+                if not (queue.is_active or queue.is_hidden or not preferred or preferred.is_alive):
                     del scheduling_class.queues[key]
                 for member in [each for each in queue.routes if not each.is_alive]:
                     del queue.routes[member]

@@ -72,8 +72,7 @@ cdef class Supervision:
                     self.locate(actor)
 
     def _all_actors(self):
-        records = self.scheduler.objects.all_records()
-        return [record.attachment for record in records if isinstance(record.attachment, Actor)]
+        return list(self.scheduler.actors.known)
 
     def _locate(self, Member asker, bytes actor_id):
         cdef Actor actor = self._supervised(actor_id)
@@ -221,8 +220,8 @@ cdef class Supervision:
             [obtain(each) for each in call["dependencies"]] or None,
             [obtain(each) for each in call["nested"]] or None,
         )
-        task.arguments = call["arguments"]
-        task.flags = call.get("flags", 0)  # absent for a job's supervisor, and in an old journal
+        flags = call.get("flags", 0)  # absent for a job's supervisor, and in an old journal
+        self.scheduler.tasks.set_arguments(task, call["arguments"], flags)
         task.scheduling_class = self.scheduler.local.scheduling_class(
             actor.definition.job, actor.definition.description, call["constraint"], None
         )

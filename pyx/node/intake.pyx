@@ -12,7 +12,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from raylite._core.node.outbox cimport Peer
 from raylite._core.node.storage cimport Storage
 from raylite._core.scheduler.records cimport (
-    ALIVE, CONSTRUCTOR, FUNCTION, Actor, Definition, Record, Task, Worker,
+    ALIVE, CONSTRUCTOR, FUNCTION, UNSENT_BYTES, Actor, Definition, Record, Task, Worker,
 )
 from raylite._core.scheduler.scheduler cimport Scheduler
 from raylite._core.scheduler.tasks cimport result_at
@@ -25,9 +25,9 @@ from raylite._core.wire.event_log cimport describe_last
 from raylite._core.wire.ids cimport id_to_bytes
 from raylite._core.wire.layout cimport (
     RL_ABANDON, RL_ADD_REFERENCE, RL_ALLOCATE, RL_BLOCKED, RL_CERTAIN, RL_DONE, RL_FAILED, RL_FETCH,
-    RL_FETCHING, RL_GENERATOR_IDS, RL_HEAD_KEY, RL_PIN, RL_PUT, RL_RELEASE, RL_REQUEST, RL_RESUMED,
-    RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD, rl_blocked, rl_done, rl_frame, rl_id,
-    rl_request, rl_subject, rl_submit, rl_value,
+    RL_FETCHING, RL_GENERATOR_IDS, RL_HEAD_KEY, RL_PACKED_ARGUMENTS, RL_PIN, RL_PULL, RL_PUT,
+    RL_RELEASE, RL_REQUEST, RL_RESUMED, RL_RETRYABLE, RL_SUBMIT, RL_UNPIN, RL_WATCH, RL_YIELD,
+    rl_blocked, rl_done, rl_frame, rl_id, rl_request, rl_store, rl_subject, rl_submit, rl_value,
 )
 from raylite._core.wire.messages cimport Dispatcher
 from raylite._core.wire.schema cimport Schema
@@ -36,6 +36,12 @@ from functools import partial
 from typing import Any
 
 from raylite._core.wire.cursor import MalformedError
+
+cdef enum:
+    FREE_EXCESS = 1024  # tasks that a client may submit past the limit, before it asks for room
+
+EXCESS_LIMIT = FREE_EXCESS
+UNSENT_LIMIT_BYTES = UNSENT_BYTES
 
 cdef Schema ERROR = Schema(tuple[str, dict[str, Any]])
 
@@ -96,6 +102,7 @@ cdef class Intake:
         self.storage = storage
         self.outbox = storage.outbox
         self.requests = requests
+        self.task_limit = <uint64_t>-1
 
     cdef int handle(self, Peer peer, const rl_frame* frame) except -1:
         cdef Cursor cursor = over_frame(frame)
@@ -120,10 +127,13 @@ cdef class Intake:
             record = self.objects.create(id)
             self.objects.add_reference(peer.process, record)
             self.storage.accept(peer, record, take_result(&cursor))
+            self._check_room(peer, None)
         elif kind == RL_ADD_REFERENCE:
             self.objects.add_reference(peer.process, self.objects.require(id))
         elif kind == RL_WATCH:
             self.objects.watch(peer.process, self.objects.require(id))
+        elif kind == RL_PULL:
+            self.storage.pull(peer, id)
         elif kind == RL_PIN:
             record = self.objects.find(id)
             # In local mode a killed worker's thread runs on, and may pin an object that is gone.
@@ -159,6 +169,14 @@ cdef class Intake:
             id.serial += 1
         return 0
 
+    cdef inline void _check_room(self, Peer peer, Task task) noexcept:
+        """Has a client that has sent a value, for `task` or for none, ask before it sends more."""
+        if self.objects.packs.is_behind() or peer.excess_count >= FREE_EXCESS or (
+            task is not None and task.owner_node is not None
+            and task.owner_node.unacknowledged_bytes >= UNSENT_BYTES
+        ):
+            rl_store(&peer.channel.shared.must_wait, 1)
+
     cdef Task _task_on(self, Peer peer, const rl_id* id):
         """The task with this id, or None unless this peer is running it.
 
@@ -179,7 +197,11 @@ cdef class Intake:
         cdef object attachment = self.objects.require(&head.definition).attachment
         cdef Definition definition
         cdef Actor actor = None
+        cdef int flags = head.frame.flags
         cdef list awaited, nested
+        cdef bytes data
+        cdef Record packed
+        cdef rl_id id
         if type(attachment) is not Definition:
             refuse(&head.definition, "names no definition")
         definition = <Definition>attachment
@@ -190,17 +212,23 @@ cdef class Intake:
         # This check comes last, since the lookups above make a record for each unknown id, which
         # could be one of the task's own.
         self._check_new(peer, &head.task, max(definition.result_count, <uint32_t>1))
+        data = inline_copy(arguments)
+        if not (
+            self.objects.packs.has_room_for_arguments(len(data))
+            or definition.kind == CONSTRUCTOR or flags & RL_PACKED_ARGUMENTS
+        ):
+            # As an object, the arguments can leave the heap. A client does this for long ones.
+            id = self.objects.fresh_id()
+            packed = self.objects.create(&id)
+            self.objects.complete(packed, data, None, nested, False)
+            awaited, nested, data = [*(awaited or ()), packed], None, b""
+            flags |= RL_PACKED_ARGUMENTS
         self.scheduler.submit(
-            peer.process,
-            &head.task,
-            definition,
-            actor,
-            self._task_on(peer, &head.parent),
-            awaited,
-            nested,
-            inline_copy(arguments),
-            head.frame.flags,
+            peer.process, &head.task, definition, actor, self._task_on(peer, &head.parent), awaited,
+            nested, data, flags,
         )
+        peer.excess_count += self.scheduler.tasks.open_count > self.task_limit
+        self._check_room(peer, None)
         return 0
 
     cdef Actor _actor_for(self, Definition definition, const rl_id* id):
@@ -224,6 +252,8 @@ cdef class Intake:
         task.started_ns = head.started_ns
         task.ended_ns = task.worker.free_since_ns = head.ended_ns
         self.has_backlog |= task.worker.sent.count > 1
+        peer.excess_count = 0
+        self._check_room(peer, task)
         if flags & RL_FAILED:
             value = take_value(cursor)
             return self.scheduler.failed(
@@ -249,6 +279,7 @@ cdef class Intake:
             refuse(&head.id, f"names a task that cannot yield an item {head.number} now")
         record = self.scheduler.tasks.streams.item(task, head.number)
         self.storage.accept(peer, record, value)
+        self._check_room(peer, task)
         return self.scheduler.yielded(task, head.number, record)
 
     cdef int _request(self, Peer peer, Cursor* cursor) except -1:

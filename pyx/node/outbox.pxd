@@ -22,19 +22,20 @@ cdef class Peer:
     cdef readonly IdTable pins  # by object id: how many pins the process has on that object
     # By request number: the blob that the process is writing, or None until the room is granted.
     cdef dict allocations
+    cdef public size_t excess_count  # tasks that it has submitted while the node had too many
     cdef tuple constraint  # the scheduling constraint that the worker was last sent
     cdef set definitions  # the Definitions that the worker has been sent
 
 
 @cython.final
 cdef class Outbox(Effects):
-    # `workers` and `on_unread_error` need the scheduler, which needs the outbox, so the daemon sets
-    # them after construction.
+    # These three need the scheduler, which needs the outbox, so the daemon sets them afterwards.
     cdef public object workers  # has the methods start(worker) and stop(worker, at_once)
     cdef public object on_unread_error
+    cdef public object pack_files  # a raylite._daemon.store.pack_files.PackFiles
     cdef Store store
     cdef ObjectTable objects
-    cdef uint64_t inline_budget_bytes  # for all inline values together; see is_over_budget()
+    cdef int arena_fd  # borrowed
     cdef list listed  # the Peers that have frames for the next flush
 
     cdef char* begin(self, Peer peer, int kind, int flags, uint64_t size) except NULL
@@ -44,6 +45,6 @@ cdef class Outbox(Effects):
     cdef int reply_with_place(
         self, Peer peer, uint64_t number, const rl_id* pinned, Blob blob
     ) except -1
-    cdef bint is_over_budget(self, Record record) noexcept
     cdef int _send_plain(self, Peer peer, int kind, tuple message) except -1
+    cdef list _inline_dependencies(self, Task task, uint64_t* size)
     cdef char* _write_dependency(self, char* at, Task task, Record record) except NULL

@@ -4,10 +4,14 @@ Frames are published once a turn, by flush(), so a burst costs one wake-up for e
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport uint32_t, uint64_t
+from posix.unistd cimport pread
 
 from raylite._core.scheduler.effects cimport Effects
-from raylite._core.scheduler.records cimport Definition, Process, Record, Task, Worker
+from raylite._core.scheduler.records cimport (
+    Definition, Process, Record, Task, Worker, is_here, size_of,
+)
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.store.store cimport Blob, Store, is_readable
 from raylite._core.wire.channel cimport Channel
@@ -15,13 +19,13 @@ from raylite._core.wire.cursor cimport inline_size, write_inline, write_value_he
 from raylite._core.wire.event_log cimport event_log, rl_note_frame
 from raylite._core.wire.ids cimport IdTable
 from raylite._core.wire.layout cimport (
-    RL_EXECUTE, RL_IN_ARENA, RL_IN_FILE, RL_NOTICE, RL_OBJECT, RL_ORDER, RL_REPLY, RL_STORED,
-    rl_channel, rl_event_ring, rl_execute, rl_frame, rl_futex_ring, rl_id, rl_load, rl_request,
-    rl_subject, rl_swap, rl_value,
+    RL_ELSEWHERE, RL_EXECUTE, RL_IN_ARENA, RL_IN_FILE, RL_NOTICE, RL_OBJECT, RL_ORDER, RL_REPLY,
+    RL_SHORT_ERROR_BYTES, RL_STORED, rl_channel, rl_event_ring, rl_execute, rl_frame,
+    rl_futex_ring, rl_id, rl_load, rl_request, rl_store, rl_subject, rl_swap, rl_value,
 )
 
 cdef enum:
-    ALWAYS_INLINE_BYTES = 8192
+    BACKLOG_BYTES = 1 << 20  # a client that is this far behind is left to fetch what it watches
     # Once an EXECUTE frame is this large, the worker is left to fetch the remaining dependencies.
     FRAME_BUDGET_BYTES = 4 << 20
 
@@ -30,10 +34,6 @@ cdef inline char* write_place(char* at, Blob blob) noexcept:
     if blob.block is None:
         return write_value_header(at, RL_IN_FILE, False, blob.size, blob.file)
     return write_value_header(at, RL_IN_ARENA, False, blob.size, blob.block.offset)
-
-
-cdef inline bint travels_inline(Record record, uint64_t frame_bytes) noexcept:
-    return record.data is not None and (record.is_error or frame_bytes < FRAME_BUDGET_BYTES)
 
 
 @cython.final
@@ -53,14 +53,18 @@ cdef class Peer:
         self.definitions = set()
 
     def pinned_ids(self):
-        return self.pins.keys()
+        return self.pins.keys(<size_t>-1)
+
+    def let_write(self):
+        self.excess_count = 0
+        rl_store(&self.channel.shared.must_wait, 0)
 
 
 @cython.final
 cdef class Outbox(Effects):
-    def __cinit__(self, Store store not None, uint64_t inline_budget_bytes):
+    def __cinit__(self, Store store not None, int arena_fd):
         self.store = store
-        self.inline_budget_bytes = inline_budget_bytes
+        self.arena_fd = arena_fd
         self.listed = []
 
     def order(self, Process process not None, *message):
@@ -128,14 +132,6 @@ cdef class Outbox(Effects):
         del self.listed[:]
         return 0
 
-    cdef bint is_over_budget(self, Record record) noexcept:
-        """Whether an inline value should move to the store, where it can be spilled."""
-        return (
-            self.objects.inline_bytes > self.inline_budget_bytes
-            and len(record.data) > ALWAYS_INLINE_BYTES
-            and not record.is_error
-        )
-
     cpdef int start_worker(self, Worker worker) except -1:
         self.workers.start(worker)
         return 0
@@ -150,6 +146,8 @@ cdef class Outbox(Effects):
         cdef uint64_t size = sizeof(rl_execute) + inline_size(task.arguments)
         cdef rl_execute* frame
         cdef Record record
+        cdef list values = None
+        cdef Py_ssize_t index
         cdef char* at
         if peer is None:
             return 0  # the worker could not be started, and its death will be reported
@@ -170,10 +168,7 @@ cdef class Outbox(Effects):
             identity = actor.record.binary(), actor.name, actor.interface, actor.restart_count
             self._send_plain(peer, RL_ORDER, ("become", *identity))
         if task.dependencies is not None:
-            for record in task.dependencies:
-                size += sizeof(rl_id) + (
-                    inline_size(record.data) if travels_inline(record, size) else sizeof(rl_value)
-                )
+            values = self._inline_dependencies(task, &size)
         frame = <rl_execute*>self.begin(peer, RL_EXECUTE, task.flags, size)
         frame.task = task.result.id
         rl_note_frame(&event_log, &frame.frame, worker.pid)
@@ -181,14 +176,25 @@ cdef class Outbox(Effects):
         frame.ticket = task.ticket
         frame.dependency_count = 0 if task.dependencies is None else len(task.dependencies)
         at = write_inline(<char*>(frame + 1), task.arguments, False)
-        if task.dependencies is not None:
-            for record in task.dependencies:
-                (<rl_id*>at)[0] = record.id
-                if travels_inline(record, at - <char*>frame):
-                    at = write_inline(at + sizeof(rl_id), record.data, record.is_error)
-                else:
-                    at = self._write_dependency(at + sizeof(rl_id), task, record)
+        for index in range(frame.dependency_count):
+            record = task.dependencies[index]
+            (<rl_id*>at)[0] = record.id
+            if values[index] is None:
+                at = self._write_dependency(at + sizeof(rl_id), task, record)
+            else:
+                at = write_inline(at + sizeof(rl_id), values[index], record.is_error)
         return 0
+
+    cdef list _inline_dependencies(self, Task task, uint64_t* size):
+        """For each dependency, its value if that travels in the frame, whose `size` it adds to."""
+        cdef list values = []
+        cdef Record record
+        cdef bytes data
+        for record in task.dependencies:
+            data = self.objects.packs.value_now(record) if size[0] < FRAME_BUDGET_BYTES else None
+            size[0] += sizeof(rl_id) + (sizeof(rl_value) if data is None else inline_size(data))
+            values.append(data)
+        return values
 
     cdef char* _write_dependency(self, char* at, Task task, Record record) except NULL:
         """Pins a stored value and writes its place, or else leaves it for the worker to fetch."""
@@ -199,7 +205,7 @@ cdef class Outbox(Effects):
             and blob.pins == 0
             and self.store.pinned_bytes + blob.size > self.store.capacity_bytes // 2
         ):
-            return write_value_header(at, RL_STORED, False, 0, 0)
+            return write_value_header(at, RL_STORED, record.is_error, 0, 0)
         self.store.pin(blob)
         if task.pinned is None:
             task.pinned = []
@@ -215,14 +221,20 @@ cdef class Outbox(Effects):
         return self._send_plain(worker.peer, RL_NOTICE, ("cancel", task.result.binary()))
 
     cpdef int deliver(self, Process process, Record record) except -1:
-        cdef bint is_inline = record.data is not None and not self.is_over_budget(record)
-        cdef uint64_t size = inline_size(record.data) if is_inline else sizeof(rl_value)
-        cdef char* frame = self.begin(<Peer>process.peer, RL_OBJECT, 0, sizeof(rl_subject) + size)
+        cdef Peer peer = <Peer>process.peer
+        cdef bytes data = None
+        cdef char* frame
+        if peer.channel.backlog.size < BACKLOG_BYTES or size_of(record) <= RL_SHORT_ERROR_BYTES:
+            data = self.objects.packs.value_now(record)
+        frame = self.begin(
+            peer, RL_OBJECT, 0 if is_here(record) else RL_ELSEWHERE,
+            sizeof(rl_subject) + (sizeof(rl_value) if data is None else inline_size(data)),
+        )
         (<rl_subject*>frame).id = record.id
-        if is_inline:
-            write_inline(frame + sizeof(rl_subject), record.data, record.is_error)
+        if data is None:
+            write_value_header(frame + sizeof(rl_subject), RL_STORED, record.is_error, 0, 0)
         else:
-            write_value_header(frame + sizeof(rl_subject), RL_STORED, False, 0, 0)
+            write_inline(frame + sizeof(rl_subject), data, record.is_error)
         return 0
 
     cpdef int forget(self, Worker worker, Definition definition) except -1:
@@ -235,6 +247,26 @@ cdef class Outbox(Effects):
     cpdef int unpin(self, list blobs) except -1:
         for blob in blobs:
             self.store.unpin(blob)
+        return 0
+
+    cpdef int write_pack(self, bytearray contents, object done) except -1:
+        self.pack_files.write(contents, done)
+        return 0
+
+    cpdef bytes read_pack_now(self, object blob, size_t offset, size_t size):
+        cdef bytes data
+        if (<Blob>blob).block is None:
+            return None
+        data = PyBytes_FromStringAndSize(NULL, size)
+        if <size_t>pread(self.arena_fd, <char*>data, size, (<Blob>blob).block.offset + offset) != size:
+            return None
+        self.store.touch(blob)
+        return data
+
+    cpdef int read_pack(
+        self, object blob, size_t offset, size_t size, Record record, object done
+    ) except -1:
+        self.pack_files.read(blob, offset, size, record, done)
         return 0
 
     cpdef bint has_room_for(self, Task task) except -1:

@@ -42,12 +42,12 @@ cdef class Server(Turn):
     """
 
     cdef Loop loop
-    cdef Board board
+    cdef readonly Board board
     cdef readonly Outbox outbox
     cdef Cluster cluster
     cdef Scheduler scheduler
     cdef readonly Storage storage
-    cdef Intake intake
+    cdef readonly Intake intake
     cdef object disconnect_garbled
     cdef list peers  # Peer by slot; None if the slot is free, or its process is being disconnected
     cdef list free_slots  # a heap, so that the part of the board in use stays short
@@ -61,7 +61,7 @@ cdef class Server(Turn):
 
     def __cinit__(
         self, Loop loop not None, Board board not None, Outbox outbox not None,
-        Cluster cluster not None, int arena_fd, bint has_spare_cpu, requests, store_errors,
+        Cluster cluster not None, bint has_spare_cpu, requests, store_errors,
         disconnect_garbled,
     ):
         self.loop = loop
@@ -70,7 +70,7 @@ cdef class Server(Turn):
         self.cluster = cluster
         self.scheduler = cluster.scheduler
         self.outbox.objects = self.scheduler.objects
-        self.storage = Storage(self.outbox, arena_fd, store_errors)
+        self.storage = Storage(self.outbox, store_errors)
         self.intake = Intake(self.scheduler, self.storage, requests)
         self.disconnect_garbled = disconnect_garbled
         self.peers = []
@@ -121,7 +121,7 @@ cdef class Server(Turn):
                 self._note_message()
             has_more = self.cluster.settle(now_ns * 1e-9)
             self.outbox.flush()
-            if not self.is_ticking and self.scheduler.local.queues:
+            if not self.is_ticking and self.scheduler.local.needs_ticks():
                 self.is_ticking = True
                 self.loop.later(TICK_S, self._tick)
             word_count = (len(self.peers) + 31) // 32

@@ -6,15 +6,13 @@ ObjectRef has gone.
 
 cimport cython
 from libc.stdint cimport uint64_t
-from posix.unistd cimport pwrite
 
 from raylite._core.node.outbox cimport Outbox, Peer
-from raylite._core.scheduler.objects cimport is_here
-from raylite._core.scheduler.records cimport Record
+from raylite._core.scheduler.records cimport Record, is_here
 from raylite._core.store.store cimport Blob, is_readable
-from raylite._core.wire.cursor cimport misplaced, value_bytes, value_refs
+from raylite._core.wire.cursor cimport misplaced, value_bytes, value_refs, write_value_header
 from raylite._core.wire.ids cimport IdTable
-from raylite._core.wire.layout cimport RL_INLINE, RL_STORED, rl_id, rl_value
+from raylite._core.wire.layout cimport RL_INLINE, RL_OBJECT, RL_STORED, rl_id, rl_subject, rl_value
 
 from functools import partial
 
@@ -23,11 +21,10 @@ from raylite._core.wire.cursor import MalformedError
 
 @cython.final
 cdef class Storage:
-    def __cinit__(self, Outbox outbox not None, int arena_fd, errors):
+    def __cinit__(self, Outbox outbox not None, errors):
         self.outbox = outbox
         self.store = outbox.store
         self.objects = outbox.objects
-        self.arena_fd = arena_fd
         self.errors = errors
 
     cdef int allocate(self, Peer peer, uint64_t number, uint64_t size) except -1:
@@ -81,43 +78,47 @@ cdef class Storage:
                 raise MalformedError(f"Malformed frame: there is no allocation {value.place}.")
             self.store.seal(blob)
             return self.objects.complete(record, None, blob, nested, False)
-        self.objects.complete(record, value_bytes(value)[:value.size], None, nested, value.is_error)
-        if record.data is not None and self.outbox.is_over_budget(record):
-            record.ref_count += 1
-            self.store.allocate(value.size, partial(self._move_to_store, record))
-        return 0
-
-    def _move_to_store(self, Record record, Blob blob, _error):
-        """Moves an inline value into `blob`. If that cannot be done, the value stays inline."""
-        cdef Py_ssize_t size = len(record.data)
-        if blob is not None and blob.block is not None and (
-            pwrite(self.arena_fd, <const char*>record.data, size, blob.block.offset) == size
-        ):
-            self.objects.inline_bytes -= size
-            record.data = None
-            record.blob = blob
-            self.store.seal(blob)
-        elif blob is not None:
-            self._drop(blob)
-        self.objects.release(record)
+        return self.objects.complete(
+            record, value_bytes(value)[:value.size], None, nested, value.is_error
+        )
 
     cdef int fetch(self, Peer peer, uint64_t number, const rl_id* id) except -1:
         cdef Record record = self.objects.require(id)
         if not is_here(record):
             return self.objects.neighbours.pull(record, partial(self._pulled, peer, number, record))
         if record.blob is None:
-            return self.outbox.reply(peer, number, record.data, record.is_error)
+            data = self.objects.packs.value_now(record)
+            if data is None:
+                return self.objects.packs.read(record, partial(self._read, peer, number))
+            return self.outbox.reply(peer, number, data, record.is_error)
         self.pin(peer.pins, record)
         if is_readable(record.blob):
             return self.outbox.reply_with_place(peer, number, id, record.blob)
         self.store.restore(record.blob, partial(self._restored, peer, number, record))
         return 0
 
+    def _read(self, Peer peer, uint64_t number, bytes data, bint is_error):
+        self.outbox.reply(peer, number, data, is_error)
+
     def _pulled(self, Peer peer, uint64_t number, Record record, bytes error):
         if error is not None:
             self.outbox.reply(peer, number, error, True)
         elif peer.is_open:
             self.fetch(peer, number, &record.id)
+
+    cdef int pull(self, Peer peer, const rl_id* id) except -1:
+        cdef Record record = self.objects.require(id)
+        if is_here(record):
+            return self.outbox.deliver(peer.process, record)
+        return self.objects.neighbours.pull(record, partial(self._tell_pulled, peer, record))
+
+    def _tell_pulled(self, Peer peer, Record record, _error):
+        """A pull that has failed is over too. The client gets the error if it reads the value."""
+        cdef char* frame
+        if peer.is_open:
+            frame = self.outbox.begin(peer, RL_OBJECT, 0, sizeof(rl_subject) + sizeof(rl_value))
+            (<rl_subject*>frame).id = record.id
+            write_value_header(frame + sizeof(rl_subject), RL_STORED, record.is_error, 0, 0)
 
     def _restored(self, Peer peer, uint64_t number, Record record, error):
         if error is None:
@@ -140,13 +141,13 @@ cdef class Storage:
     def copy_pins(self, Peer peer not None):
         """Adds a pin on each object that the peer pins. Pass the result to unpin_all() to undo."""
         cdef IdTable pins = IdTable()
-        for object_id in peer.pins.keys():
+        for object_id in peer.pinned_ids():
             self.pin(pins, self.objects.lookup(object_id))
         return pins
 
     cpdef int unpin_all(self, IdTable pins) except -1:
         cdef Record record
-        for object_id in pins.keys():
+        for object_id in pins.keys(<size_t>-1):
             record = self.objects.lookup(object_id)
             while pins.get(&record.id):
                 self.unpin(pins, record)

@@ -15,6 +15,7 @@ cdef class ActorTable:
     cdef TaskManager tasks
     cdef LocalScheduler local
     cdef readonly dict living  # ordered set of the actors that this node supervises or executes
+    cdef dict known  # ordered set of all the actors that have a record here
     cdef list listed  # actors that may have calls to send
 
     cpdef Actor at(self, Record record)
@@ -46,5 +47,6 @@ cdef class ActorTable:
     cdef int _advance(self, Actor actor, TaskList caller_queue) except -1
     cdef int _hold_back(self, Actor actor, Task task) except -1
     cdef int _fill_groups(self, Actor actor) except -1
+    cdef inline bint _has_room(self, Actor actor) noexcept
     cdef int _fail_all(self, TaskList tasks, bytes error) except -1
     cdef int drop_constructor(self, Actor actor) except -1

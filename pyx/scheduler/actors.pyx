@@ -18,9 +18,10 @@ from raylite._core.scheduler.records cimport (
     ALIVE, DEAD, PARKED, QUEUED, SENT, STARTING, WAITING, Actor, ActorState, Definition, Member,
     Process, Record, Task, TaskList, Worker,
 )
-from raylite._core.scheduler.tasks cimport TaskManager, may_retry
+from raylite._core.scheduler.tasks cimport AHEAD_BYTES, TaskManager, may_retry
 from raylite._core.serialization.decoder cimport decode_plain
 
+from functools import partial
 from operator import attrgetter
 
 cdef enum:
@@ -42,6 +43,13 @@ def describe_actor(Actor actor not None):
     return f"{kind}{name}(id {actor.record.hex()})"
 
 
+def first_waiting(Actor actor):
+    """Some call that waits in the actor's own queues, or None."""
+    if actor.ready.count or not actor.caller_queues:
+        return actor.ready.first()
+    return next(reversed(actor.caller_queues.values())).first()
+
+
 @cython.final
 cdef class ActorTable:
     def __cinit__(self, Neighbours neighbours not None, TaskManager tasks, LocalScheduler local):
@@ -49,6 +57,7 @@ cdef class ActorTable:
         self.tasks = tasks
         self.local = local
         self.living = {}
+        self.known = {}
         self.listed = []
 
     cpdef Actor at(self, Record record):
@@ -62,6 +71,7 @@ cdef class ActorTable:
             actor.away = TaskList(None)
             actor.caller_queues = {}
             actor.group_queues = {}
+            self.known[actor] = None
         return actor
 
     cpdef Actor declare(
@@ -144,6 +154,7 @@ cdef class ActorTable:
     cdef int add_call(self, Task task) except -1:
         cdef Actor actor = task.actor
         cdef TaskList caller_queue
+        actor.has_remote_calls |= task.owner_node is not None
         if not (actor.is_supervised or actor.is_located):
             actor.is_located = True
             self.neighbours.locate(actor)
@@ -274,7 +285,7 @@ cdef class ActorTable:
                 continue
             if actor.is_paused and (actor.long_call is None or actor.long_call.state != SENT):
                 continue
-            while actor.ready.count and actor.worker.sent.count < actor.concurrency + SENT_AHEAD:
+            while actor.ready.count and self._has_room(actor):
                 task = actor.ready.first()
                 if task.dependencies is not None and self.neighbours.localize(task):
                     self._hold_back(actor, task)
@@ -288,6 +299,13 @@ cdef class ActorTable:
             if actor.group_queues:
                 self._fill_groups(actor)
         return 0
+
+    cdef inline bint _has_room(self, Actor actor) noexcept:
+        cdef TaskList sent = actor.worker.sent
+        return sent.count < actor.concurrency or (
+            sent.count < actor.concurrency + SENT_AHEAD and sent.weight < AHEAD_BYTES
+            and not actor.worker.is_stuck
+        )
 
     cdef int _fill_groups(self, Actor actor) except -1:
         """Sends the calls for which their concurrency groups have room.
@@ -332,10 +350,8 @@ cdef class ActorTable:
             if actor.is_self_referencing:
                 self.tasks.objects.release(actor.record)
             self.tasks.objects.stop_keeping(actor.record)
-            self._fail_all(actor.ready, death)
-            for caller_queue in actor.caller_queues.values():
-                self._fail_all(caller_queue, death)
-            actor.caller_queues.clear()
+            chores = self.tasks.objects.chores
+            chores.for_each(iter(partial(first_waiting, actor), None), self._fail_with_actor)
             # A constructor that may be running keeps its arguments until its worker or executing
             # node is done with it.
             if actor.constructor is not None and (
@@ -348,6 +364,12 @@ cdef class ActorTable:
             self.take_back(actor)
             self.local.dismiss(actor.worker, at_once)
         return 0
+
+    def _fail_with_actor(self, Task task):
+        cdef TaskList calls = task.task_list
+        self.tasks.fail(task, task.actor.death)
+        if calls.count == 0 and calls.owner is not None:
+            del task.actor.caller_queues[calls.owner]
 
     cdef int worker_died(self, Worker worker, str report, bint lacked_memory) except -1:
         cdef Actor actor = worker.actor
@@ -424,7 +446,7 @@ cdef class ActorTable:
             self.living.pop(actor, None)
             self.tasks.objects.stop_keeping(actor.record)
         for calls in [actor.ready, *actor.caller_queues.values()]:
-            for task in calls.tasks():
+            for task in calls.tasks() if actor.has_remote_calls else ():
                 if task.owner_node is not None:
                     self.neighbours.return_to_owner(task)
             if calls is not actor.ready:

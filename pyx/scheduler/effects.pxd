@@ -13,5 +13,10 @@ cdef class Effects:
     cpdef int forget(self, Worker worker, Definition definition) except -1
     cpdef int discard(self, object blob) except -1
     cpdef int unpin(self, list blobs) except -1
+    cpdef int write_pack(self, bytearray contents, object done) except -1
+    cpdef bytes read_pack_now(self, object blob, size_t offset, size_t size)
+    cpdef int read_pack(
+        self, object blob, size_t offset, size_t size, Record record, object done
+    ) except -1
     cpdef bint has_room_for(self, Task task) except -1
     cpdef int report_unread(self, tuple label, bytes error) except -1

@@ -39,6 +39,20 @@ cdef class Effects:
     cpdef int unpin(self, list blobs) except -1:
         raise NotImplementedError
 
+    cpdef int write_pack(self, bytearray contents, object done) except -1:
+        """Stores a pack, and calls `done(blob, None)` or `done(None, error)`, perhaps at once."""
+        raise NotImplementedError
+
+    cpdef bytes read_pack_now(self, object blob, size_t offset, size_t size):
+        """Part of a pack, or None if the pack is not in memory."""
+        raise NotImplementedError
+
+    cpdef int read_pack(
+        self, object blob, size_t offset, size_t size, Record record, object done
+    ) except -1:
+        """Calls `done(data, None)`, or `done(None, error)` with an error that names `record`."""
+        raise NotImplementedError
+
     cpdef bint has_room_for(self, Task task) except -1:
         """Whether the task's arguments fit in the store beside what is pinned already."""
         raise NotImplementedError

@@ -13,7 +13,9 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from raylite._core.scheduler.records cimport CONSTRUCTOR, Actor, Definition, Task, TaskCounts
+from raylite._core.scheduler.records cimport (
+    CONSTRUCTOR, ENDS_ACTOR, Actor, Definition, Task, TaskCounts,
+)
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport id_to_bytes
@@ -26,7 +28,6 @@ cdef enum:
     KEPT_ACTORS = 1000
     TALLIED_NAMES = 1000
     ERROR_BYTES = 16384
-    ENDS_ACTOR = 1 << 16  # a bit of Task.flags, above the 16 bits that come from the frame
 
 OTHER_NAMES = "(other names)"
 

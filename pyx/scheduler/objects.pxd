@@ -1,8 +1,9 @@
 cimport cython
-from libc.stdint cimport uint64_t
 
+from raylite._core.scheduler.chores cimport Chores
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
+from raylite._core.scheduler.packs cimport Packs
 from raylite._core.scheduler.records cimport Process, Record
 from raylite._core.wire.ids cimport IdTable
 from raylite._core.wire.layout cimport rl_id
@@ -13,12 +14,14 @@ cdef class ObjectTable:
     cdef Effects effects
     cdef Neighbours neighbours
     cdef rl_id last_id  # the last id that the daemon itself chose; its `node` is this node's key
-    cdef IdTable records  # Record by id; the table owns a Python reference to each
+    # By id: a Record, to which the table owns a Python reference, or a frozen one (see packs.pyx).
+    cdef readonly IdTable records
+    cdef readonly Packs packs
+    cdef readonly Chores chores
     cdef list pending_free  # records whose ref_count fell to 0; collect() frees those still at 0
-    cdef list unblocked  # tasks whose last missing argument has come, for Scheduler.settle
+    cdef object unblocked  # a deque of the tasks whose last missing argument has come
     # The Actors and Definitions of freed records, for Scheduler.collect_garbage.
     cdef list freed_attachments
-    cdef readonly uint64_t inline_bytes
 
     cdef Record find(self, const rl_id* id)
     cdef Record require(self, const rl_id* id)
@@ -37,11 +40,7 @@ cdef class ObjectTable:
         self, Record record, bytes data, object blob, list nested, bint is_error
     ) except -1
     cdef int fill(self, Record record, bytes data, object blob, bint is_error) except -1
-    cdef bint collect(self, int budget) except -1
-
-
-cdef inline bint is_here(Record record) noexcept:
-    return record.data is not None or record.blob is not None
+    cdef bint collect(self) except -1
 
 
 cdef inline void add_reference_to_each(list records):
@@ -50,4 +49,5 @@ cdef inline void add_reference_to_each(list records):
             (<Record>record).ref_count += 1
 
 
+cdef bint has_copies(Record record) except -1
 cpdef bytes error_value(str kind, str message, dict fields=*)

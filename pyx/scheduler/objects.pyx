@@ -7,19 +7,40 @@ needs neither a deep stack nor a long turn of the loop.
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport uint32_t, uintptr_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
+from raylite._core.scheduler.chores cimport Chores
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.neighbours cimport Neighbours
-from raylite._core.scheduler.records cimport Member, Process, Record, Task
+from raylite._core.scheduler.packs cimport Packs, is_frozen
+from raylite._core.scheduler.records cimport Member, Process, Record, Task, is_here, untracked
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport IdTable, id_from_bytes, id_to_bytes
 from raylite._core.wire.layout cimport rl_id
+
+from collections import deque
+from functools import partial
+from itertools import chain
 
 
 cpdef bytes error_value(str kind, str message, dict fields=None):
     """The value that makes a reader raise raylite.exceptions.<kind>."""
     return encode_plain((kind, {"message": message, **(fields or {})}))
+
+
+cdef bint has_copies(Record record) except -1:
+    """Whether a living node is among the record's locations.
+
+    Dead nodes are dropped from the list here, so that a node's death need not visit every record.
+    """
+    cdef Py_ssize_t index
+    if record.locations is None:
+        return False
+    for index in reversed(range(len(record.locations))):
+        if not (<Member>record.locations[index]).is_alive:
+            lost = record.locations.pop(index)
+            record.location_key = (<Member>(record.locations or [lost])[0]).key
+    return len(record.locations) > 0
 
 
 cdef inline int deliver(ObjectTable objects, Process process, Record record) except -1:
@@ -35,8 +56,10 @@ cdef class ObjectTable:
         self.last_id = rl_id(key, 0, 0)
         self.effects = effects
         self.records = IdTable()
+        self.packs = Packs(effects, self.records)
+        self.chores = Chores()
         self.pending_free = []
-        self.unblocked = []
+        self.unblocked = deque()
         self.freed_attachments = []
 
     def __len__(self):
@@ -61,30 +84,21 @@ cdef class ObjectTable:
         cdef rl_id id = id_from_bytes(object_id)
         return self.require(&id)
 
-    def all_records(self):
-        return [self.lookup(object_id) for object_id in self.records.keys()]
-
-    def page(self, size_t slot, size_t slot_count):
-        """The records in `slot_count` of the table's slots from `slot` on, or None past the end.
-
-        A walk in pages may miss or repeat a record, since insertions and removals between two pages
-        move records to other slots.
-        """
-        cdef size_t index
-        if slot >= self.records.capacity:
-            return None
-        return [
-            <Record><void*>self.records.slots[index].value
-            for index in range(slot, min(slot + slot_count, self.records.capacity))
-            if self.records.slots[index].value
-        ]
+    def walk(self, nodes=None):
+        """Yields every record, or those whose ids the `nodes` made. Events may come in between."""
+        for object_id in chain.from_iterable(self.records.batches(1, nodes)):
+            record = self.lookup(object_id)
+            if record is not None:
+                yield record
 
     def holders(self, Record record not None, list processes not None):
         return [each for each in processes if (<Process?>each).references.get(&record.id)]
 
     cdef Record find(self, const rl_id* id):
-        cdef void* record = <void*>self.records.get(id)
-        return None if record == NULL else <Record>record
+        cdef uint64_t word = self.records.get(id)
+        if is_frozen(word):
+            return self.packs.thaw(id, word)
+        return <Record><void*><uintptr_t>word if word else None
 
     cdef Record require(self, const rl_id* id):
         """Finds or makes an id's record. For a foreign id, registers with the owner node."""
@@ -93,7 +107,7 @@ cdef class ObjectTable:
             if id.node == self.last_id.node:
                 return self.require_own(id)
             record = self.create(id)
-        if record.is_foreign and not record.is_registered:
+        if record.is_foreign and not record.registered_key:
             self.neighbours.register(record)
             self.free_if_unreferenced(record)
         return record
@@ -141,19 +155,32 @@ cdef class ObjectTable:
 
     cpdef int remove_all_references(self, Process process) except -1:
         cdef IdTable references = process.references
-        cdef Record record
-        cdef size_t index
-        process.references = IdTable()
-        for index in range(references.capacity):
-            if references.slots[index].value:
-                record = self.find(&references.slots[index].id)
-                record.ref_count -= references.slots[index].value - 1
-                self.release(record)
+        if references.count:
+            process.references = IdTable()
+            self.chores.start(self._remove_references(references))
         return 0
+
+    def _remove_references(self, IdTable references):
+        cdef Record record
+        cdef rl_id id
+        for batch in references.batches(self.chores.batch_size):
+            for object_id in batch:
+                id = id_from_bytes(object_id)
+                record = self.find(&id)
+                record.ref_count -= references.get(&id) - 1
+                self.release(record)
+                references.remove(&id)
+            if references.count:
+                yield
 
     cdef int release(self, Record record) except -1:
         assert record.ref_count, "an object was released too often"
         record.ref_count -= 1
+        # Packs has passed over this record, and may be able to evict it now.
+        if record.older == NULL and record.ref_count and (
+            record.pack is not None or (record.data is not None and record.offset == 0)
+        ):
+            self.packs.list_resident(record, False)
         return self.free_if_unreferenced(record)
 
     cdef int stop_keeping(self, Record record) except -1:
@@ -170,10 +197,17 @@ cdef class ObjectTable:
         return 0
 
     cdef int release_each(self, list records) except -1:
-        if records is not None:
-            for record in records:
-                self.release(<Record>record)
+        if records is None:
+            return 0
+        if len(records) > self.chores.batch_size:
+            self.chores.for_each(records, self._release)
+            return 0
+        for record in records:
+            self.release(<Record>record)
         return 0
+
+    def _release(self, Record record):
+        self.release(record)
 
     cpdef int watch(self, Process process, Record record) except -1:
         if record.is_foreign and not (record.is_ready or record.is_watched):
@@ -199,13 +233,13 @@ cdef class ObjectTable:
         cdef Task task
         cdef Process watcher = record.watcher
         if record.is_ready and (
-            is_here(record) or (record.locations and (blob is None or blob.size != record.size))
+            is_here(record) or (has_copies(record) and (blob is None or blob.size != record.size))
         ):
             return 0 if blob is None else self.effects.discard(blob)
         record.is_ready = True
         if nested is not None:
             add_reference_to_each(nested)
-            record.nested = nested if record.nested is None else record.nested + nested
+            record.nested = untracked(nested if record.nested is None else record.nested + nested)
         self.fill(record, data, blob, is_error)
         if watcher is not None and watcher.references.get(&record.id):
             deliver(self, watcher, record)
@@ -227,11 +261,13 @@ cdef class ObjectTable:
         record.data = data
         record.blob = blob
         if data is not None:
-            self.inline_bytes += len(data)
+            self.packs.inline_bytes += len(data)
+            self.packs.list_resident(record, False)
         return self.neighbours.filled(record) if record.is_wanted else 0
 
-    cdef bint collect(self, int budget) except -1:
-        """Frees up to `budget` records that have no references. Returns whether more may remain."""
+    cdef bint collect(self) except -1:
+        """Frees a batch of records that have no references. Returns whether more may remain."""
+        cdef Py_ssize_t budget = 2 * self.chores.batch_size  # more than a chore's step can release
         cdef Record record
         while self.pending_free and budget:
             budget -= 1
@@ -239,7 +275,7 @@ cdef class ObjectTable:
             record.is_pending_free = False
             if record.ref_count:
                 continue
-            if record.is_registered or record.locations or record.lineage is not None:
+            if record.registered_key or record.locations or record.lineage is not None:
                 self.neighbours.release_remote(record)
             if record.is_kept:
                 continue
@@ -247,12 +283,14 @@ cdef class ObjectTable:
             Py_DECREF(record)
             if record.blob is not None:
                 self.effects.discard(record.blob)
-            if record.data is not None:
-                self.inline_bytes -= len(record.data)
-            if record.is_error and record.is_unread:
-                self.effects.report_unread(record.producer_label, record.data)
+            if record.is_error and record.is_unread and is_here(record):
+                self.packs.read(record, partial(self._report_unread, record.producer_label))
+            self.packs.forget(record)
             self.release_each(record.nested)
             if record.attachment is not None:
                 self.freed_attachments.append(record.attachment)
             record.nested = record.attachment = record.dependents = None
         return len(self.pending_free) > 0
+
+    def _report_unread(self, tuple label, bytes error, _is_error):
+        self.effects.report_unread(label, error)

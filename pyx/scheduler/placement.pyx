@@ -3,61 +3,36 @@
 A worker leases resources for one queue, and keeps the lease while it has tasks from that queue.
 Further tasks are sent ahead to the worker, so that it never waits for the daemon between two tasks.
 The daemon takes those back when the worker blocks or turns out slow, when resources come free, and
-when a deeper queue waits.
+when more urgent work waits.
 
-Higher priorities go first. Within a priority deeper queues go first, so that children finish before
-new parents start, except that a queue which has made no progress for STARVED_TICKS gets a turn.
-Among equals, the queue with the oldest task goes first. A pass costs time in proportion to the
-active queues and their workers.
+A pass visits the queues in the order of queues.pyx. reservations.pyx keeps later queues from taking
+what an earlier one waits for, and growth.pyx limits the number of workers.
 """
 
 cimport cython
-from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t
 
 from raylite._core.scheduler.effects cimport Effects
+from raylite._core.scheduler.growth cimport Growth
 from raylite._core.scheduler.neighbours cimport Neighbours
+from raylite._core.scheduler.queues cimport Queues
 from raylite._core.scheduler.records cimport (
-    Job, Member, Pool, Queue, SchedulingClass, Task, TaskList, Worker,
+    BUSY, HELD, INFEASIBLE, Job, Member, Pool, Queue, SchedulingClass, Task, Worker,
 )
-from raylite._core.scheduler.resources cimport Resources, Shape
-from raylite._core.scheduler.tasks cimport TaskManager
+from raylite._core.scheduler.reservations cimport Reservations
+from raylite._core.scheduler.resources cimport Resources
+from raylite._core.scheduler.tasks cimport AHEAD_BYTES, TaskManager
 
 from weakref import WeakValueDictionary
 
 cdef enum:
     MAX_WINDOW = 64
-    PATIENCE_TICKS = 2  # a queue that is held back for this long gets one more worker anyway
-    STARVED_TICKS = 20
     START_ATTEMPTS = 10
-    KEPT_DEPTH = 16  # queues deeper than this are deleted when they empty; others are reused
+    SPARE_IDLE = 8  # past two idle workers for each CPU and these, a new worker ends an idle one
 
+cdef double MEMORY_PAUSE_S = 1
 cdef double START_RETRY_S = 0.25
 cdef double IDLE_LIFE_S = 2  # for idle workers beyond one for each CPU, or whose job has ended
-
-
-cdef inline uint64_t age_rank(Queue queue) noexcept:
-    return <uint64_t>-1 if queue.tasks.head == NULL else (<Task>queue.tasks.head).sequence
-
-
-cdef inline int64_t urgency(Queue queue) noexcept:
-    cdef bint is_starved = queue.still_ticks >= STARVED_TICKS and queue.moves == queue.moves_at_tick
-    return queue.priority * (1LL << 32) + (UINT32_MAX if is_starved else queue.depth)
-
-
-cdef inline bint goes_before(Queue a, Queue b) noexcept:
-    return urgency(a) > urgency(b) if urgency(a) != urgency(b) else age_rank(a) < age_rank(b)
-
-
-cdef bint must_yield(Queue queue, Queue saving) except -1:
-    """Whether `queue` would take resources that are being saved up for the queue `saving`."""
-    if queue.priority >= saving.priority:
-        return False
-    if not any([site in saving.scheduling_class.sites for site in queue.scheduling_class.sites]):
-        return False
-    return any([
-        name in saving.scheduling_class.shape.amounts
-        for name in queue.scheduling_class.shape.amounts
-    ])
 
 
 @cython.final
@@ -69,13 +44,20 @@ cdef class LocalScheduler:
         self.resources = Resources(totals, range(int(totals.get("GPU", 0))))
         self.scheduling_classes = WeakValueDictionary()
         self.pools = WeakValueDictionary()
-        self.queues = []
+        self.order = Queues()
+        self.queues = self.order.active
+        self.reservations = Reservations(self.queues, self.resources)
         self.workers = {}
         self.refused = []
         self.version = 1
-        self.blocked_counts = {}
+        self.idle = {}
         self.idle_limit = min(max(int(totals.get("CPU", 0)), 1), 1 << 20)
-        self.blocked_limit = 2 * self.idle_limit
+        self.growth = Growth(effects, self.idle_limit)
+
+    def save_up(self, bytes group_id, dict amounts not None):
+        """Keeps these resources from later tasks, for a placement group. With none, stops."""
+        self.reservations.want_for_group(group_id, amounts, self.tasks.last_sequence)
+        self.needs_pass = True
 
     cdef SchedulingClass scheduling_class(
         self, Job job, dict description, tuple constraint, Member owner_node
@@ -98,6 +80,7 @@ cdef class LocalScheduler:
             scheduling_class.queues = {}
             scheduling_class.constraint = constraint
             scheduling_class.owner_node = owner_node
+            scheduling_class.family = job, frozenset(amounts), is_for_actors, constraint, owner_node
         return scheduling_class
 
     cdef Pool _pool(self, Job job, tuple environment, int thread_count, tuple gpus):
@@ -115,68 +98,56 @@ cdef class LocalScheduler:
         return self.last_number
 
     cdef int enqueue(self, Task task, bint is_returning) except -1:
-        cdef SchedulingClass scheduling_class = task.scheduling_class
         cdef uint32_t preferred = 0
-        cdef Queue queue
         if self.has_neighbours and not task.wants_local:
-            self._find_feasible_nodes(scheduling_class)
+            self._find_feasible_nodes(task.scheduling_class)
             preferred = self.neighbours.preferred_node(task)
-        key = queue_key(preferred, task.depth, task.priority)
-        queue = scheduling_class.queues.get(key)
-        if queue is None:
-            queue = scheduling_class.queues[key] = Queue()
-            queue.preferred = preferred
-            queue.routes = {}
-            queue.scheduling_class = scheduling_class
-            queue.depth = task.depth
-            queue.priority = task.priority
-            queue.tasks = TaskList(queue)
-            queue.workers = []
-            queue.window = scheduling_class.max_window
-        if is_returning:
-            queue.tasks.insert_in_order(task)
-        else:
-            queue.tasks.push(task)
-        if not queue.is_active:
-            queue.is_active = True
-            self.queues.append(queue)
         self.needs_pass = True
-        return 0
+        return self.order.add(task, preferred, is_returning)
 
     cdef int place(self) except -1:
+        if self.needs_pass:
+            while self._pass():
+                pass
+            self.needs_pass = len(self.order.lanes) > 0 and self.order.has_unvisited()
+        return 0
+
+    cdef bint _pass(self) except -1:
+        """Returns True if it has stopped early, because the order of the queues may have changed."""
+        cdef SchedulingClass scheduling_class
         cdef Py_ssize_t position
-        cdef Queue queue, rival
-        cdef Queue saving = None
-        if not self.needs_pass:
-            return 0
-        self._sort_queues()
+        cdef Queue queue
+        self.reservations.clear()
+        self.order.sort()
         for queue in self.queues:
             self._find_feasible_nodes(queue.scheduling_class)
             if queue.scheduling_class.refusal is not None:
                 self.refused.append(queue)
-            elif queue.preferred:
+            elif queue.preferred and not queue.scheduling_class.pool.job.is_ending:
                 self.neighbours.export(queue, True)
         for position in range(len(self.queues)):
             queue = self.queues[position]
-            rival = saving if saving is not None and must_yield(queue, saving) else None
-            if rival is None and not queue.preferred:
-                self._lease_while_possible(queue)
+            scheduling_class = queue.scheduling_class
+            if scheduling_class.pool.job.is_ending:
+                continue
+            if self.reservations.yields_to_group(queue):
+                self.reservations.save_for_group()
+            if not queue.preferred and self._lease_while_possible(queue):
+                return True
             if self.has_neighbours:
                 self.neighbours.export(queue, False)
-            if saving is None and queue.priority > (<Queue>self.queues[-1]).priority:
-                saving = queue if self._would_fit_in_time(queue) else None
-            if rival is None:
-                rival = self._starved_queue(position)
-            if rival is None:
-                self._send_ahead(queue)
-            elif urgency(rival) > urgency(queue):
-                for worker in queue.workers[:]:
-                    if (<Worker>worker).sent.count > 1:
-                        self.take_back(<Worker>worker)
-                        if (<Worker>worker).lease is None:
-                            return self.place()  # the lease ended, freeing resources for the rival
-        self.needs_pass = False
-        return 0
+            if self.reservations.made and self._give_way(queue):
+                return True
+            self._send_ahead(queue)
+            if queue.tasks.count == 0 or len(self.queues) == 1:
+                continue
+            if queue.preferred or not scheduling_class.sites:
+                queue.obstacle = (
+                    HELD if scheduling_class.sites or scheduling_class.elsewhere else INFEASIBLE
+                )
+            elif self.reservations.site_for(queue) is None:
+                queue.obstacle = BUSY if self.reservations.save_for(position) else HELD
+        return False
 
     cdef int _find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
         if scheduling_class.version != self.version:
@@ -184,59 +155,25 @@ cdef class LocalScheduler:
             self.neighbours.find_feasible_nodes(scheduling_class)
         return 0
 
-    cdef int _sort_queues(self) except -1:
-        """Drops the queues that have emptied, and sorts the rest, which are nearly in order."""
-        cdef Py_ssize_t kept = 0
-        cdef Py_ssize_t position, slot
-        cdef Queue queue
-        for position in range(len(self.queues)):
-            queue = self.queues[position]
-            if queue.tasks.count == 0 and queue.away_count == 0 and not queue.workers:
-                queue.is_active = queue.is_held_back = False
-                queue.still_ticks = 0
-                if queue.depth > KEPT_DEPTH:
-                    key = queue_key(queue.preferred, queue.depth, queue.priority)
-                    del queue.scheduling_class.queues[key]
-                continue
-            slot = kept
-            while slot and goes_before(queue, <Queue>self.queues[slot - 1]):
-                self.queues[slot] = self.queues[slot - 1]
-                slot -= 1
-            self.queues[slot] = queue
-            kept += 1
-        if kept < len(self.queues):
-            del self.queues[kept:]
-        return 0
-
-    cdef int _lease_while_possible(self, Queue queue) except -1:
-        cdef Resources site = site_with_room(queue.scheduling_class)
+    cdef bint _lease_while_possible(self, Queue queue) except -1:
+        """Returns True if it has stopped after one lease, so that another job can have the next."""
+        cdef Resources site = self.reservations.site_for(queue)
         queue.is_held_back = False
         while site is not None and self.now >= queue.paused_until:
             if queue.tasks.count == 0 and not self._steal(queue):
                 break
-            if not self._should_start_more(queue) and queue.held_ticks < PATIENCE_TICKS:
+            if queue.held_ticks < self.growth.patience(queue):
                 queue.is_held_back = True
                 queue.still_ticks = 0  # held back, not starved: going first would not help
-                return 0
+                return False
             if not self._lease(queue, site):
                 break
-            site = site_with_room(queue.scheduling_class)
             queue.held_ticks = 0
+            if self.order.has_several_jobs:
+                return True
+            site = self.reservations.site_for(queue)
         queue.held_ticks = 0
-        return 0
-
-    cdef bint _should_start_more(self, Queue queue) except -1:
-        """Whether to start one more task of the queue, given that the resources for it are free.
-
-        The number of blocked workers is capped for each depth. The cap cannot deadlock a tree of
-        tasks, whose deepest level blocks on nothing. In other patterns, a queue that has been held
-        back for PATIENCE_TICKS gets a worker anyway.
-        """
-        if queue.scheduling_class.is_for_actors:
-            return True
-        if self.blocked_counts and self.blocked_counts.get(queue.depth, 0) >= self.blocked_limit:
-            return False
-        return not queue.workers or self.effects.has_room_for(queue.tasks.first())
+        return False
 
     cdef bint _lease(self, Queue queue, Resources site) except -1:
         cdef SchedulingClass scheduling_class = queue.scheduling_class
@@ -248,52 +185,30 @@ cdef class LocalScheduler:
             pool = self._pool(pool.job, pool.environment, pool.thread_count, gpus)
         if pool.idle and not scheduling_class.is_for_actors:
             worker = pool.idle.pop()
-            self.idle_count -= 1
+            del self.idle[worker]
         elif self.now < scheduling_class.pool.retry_at:
             site.release(scheduling_class.shape, gpus)
             return False
         else:
+            if len(self.idle) >= 2 * self.idle_limit + SPARE_IDLE:
+                self.dismiss(next(iter(self.idle)), False)
             worker = Worker(self.next_number(), pool)
             self.workers[worker] = None
             self.effects.start_worker(worker)
         worker.lease = queue
         worker.site = site
         worker.is_stuck = False
+        worker.began_at = self.now
         if scheduling_class.is_for_actors:
             worker.actor = task.actor
             task.actor.worker = worker
         else:
             queue.workers.append(worker)
+            self.growth.count_running(worker, 1)
         queue.moves += 1
+        queue.reservation = None
         self.tasks.send(task, worker)
         return True
-
-    cdef bint _would_fit_in_time(self, Queue queue) except -1:
-        """Whether the queue's first task lacks only resources that running tasks will release."""
-        cdef SchedulingClass scheduling_class = queue.scheduling_class
-        cdef bint would_fit
-        cdef Worker worker
-        if (
-            queue.tasks.count == 0
-            or queue.preferred
-            or site_with_room(scheduling_class) is not None
-        ):
-            return False
-        running = [
-            worker
-            for worker in self.workers
-            if worker.site in scheduling_class.sites
-            and worker.actor is None
-            and not worker.is_blocked
-        ]
-        for worker in running:
-            worker.site.add(worker.lease.scheduling_class.shape, 1)
-        would_fit = any([
-            site.room_for(scheduling_class.shape, False) for site in scheduling_class.sites
-        ])
-        for worker in running:
-            worker.site.add(worker.lease.scheduling_class.shape, -1)
-        return would_fit
 
     cdef bint _steal(self, Queue queue) except -1:
         cdef Worker busiest = None
@@ -305,26 +220,31 @@ cdef class LocalScheduler:
             self.take_back(busiest)
         return queue.tasks.count > 0
 
-    cdef Queue _starved_queue(self, Py_ssize_t position):
-        """An earlier queue that waits for resources leased by the queue at `position`, or None."""
-        cdef Queue queue = self.queues[position]
-        cdef Shape shape = queue.scheduling_class.shape
-        cdef Resources site
-        cdef Queue other
-        cdef Py_ssize_t index
-        if not queue.workers:
-            return None
-        site = (<Worker>queue.workers[0]).site
-        for index in range(position):
-            other = self.queues[index]
+    cdef bint _give_way(self, Queue queue) except -1:
+        """Takes back what was sent ahead, where more urgent work waits for the workers' resources.
+
+        Returns whether a lease has ended.
+        """
+        cdef Worker worker
+        for worker in queue.workers:
             if (
-                other.tasks.count
-                and site in other.scheduling_class.sites
-                and not site.fits(other.scheduling_class.shape)
-                and site.would_fit(other.scheduling_class.shape, shape, len(queue.workers))
+                worker.sent.count > 1 and worker.site.is_overdrawn(queue.scheduling_class.shape)
+                and self.reservations.is_outranked(queue, worker.site)
             ):
-                return other
-        return None
+                queue.window = 1
+                self.take_back(worker)
+                if worker.lease is None:
+                    return True
+        return False
+
+    cdef inline bint _may_send_ahead(self, Worker worker) except -1:
+        return not (
+            worker.is_blocked or worker.is_stuck or worker.sent.weight >= AHEAD_BYTES
+            or (
+                self.reservations.made
+                and worker.site.is_overdrawn(worker.lease.scheduling_class.shape)
+            )
+        )
 
     cdef int _send_ahead(self, Queue queue) except -1:
         """Sends the queue's tasks ahead to its workers, so that their backlogs rise evenly."""
@@ -333,12 +253,12 @@ cdef class LocalScheduler:
         if queue.tasks.count == 0 or not queue.scheduling_class.sites:
             return 0
         for worker in queue.workers:
-            if not (worker.is_blocked or worker.is_stuck):
+            if self._may_send_ahead(worker):
                 level = min(level, worker.sent.count)
         while level < queue.window:
             level += 1
             for worker in queue.workers:
-                if worker.sent.count < level and not (worker.is_blocked or worker.is_stuck):
+                if worker.sent.count < level and self._may_send_ahead(worker):
                     self.tasks.send(queue.tasks.first(), worker)
                     if queue.tasks.count == 0:
                         return 0
@@ -350,7 +270,10 @@ cdef class LocalScheduler:
         self.set_blocked(worker, False)
         self.needs_pass = True
         worker.is_stuck = False
+        worker.began_at = self.now
         queue.moves += 1
+        queue.paused_until = min(queue.paused_until, self.now + MEMORY_PAUSE_S)
+        self.growth.finished(queue)
         if not task.has_blocked:
             queue.window = min(queue.window * 2, queue.scheduling_class.max_window)
         if task.definition.max_calls:
@@ -359,6 +282,13 @@ cdef class LocalScheduler:
             if worker.call_counts[function] >= task.definition.max_calls:
                 return self.dismiss(worker, False)
         return self._idle_if_done(worker)
+
+    cdef void pause_for_memory(self, Queue queue, int kill_count) noexcept:
+        """Starts no more of a queue's tasks for a while, since one was killed for memory.
+
+        The pause doubles with each kill of that task, but is cut short when another one finishes.
+        """
+        queue.paused_until = self.now + MEMORY_PAUSE_S * (1 << min(kill_count, 10))
 
     cdef int take_back(self, Worker worker) except -1:
         for task in self.tasks.revoke(worker):
@@ -371,7 +301,7 @@ cdef class LocalScheduler:
         self._end_lease(worker)
         worker.idle_since = self.now
         worker.pool.idle.append(worker)
-        self.idle_count += 1
+        self.idle[worker] = None
         return 0
 
     cdef int set_blocked(self, Worker worker, bint is_blocked) except -1:
@@ -383,9 +313,7 @@ cdef class LocalScheduler:
         worker.site.lend_cpu(queue.scheduling_class.shape, 1 if is_blocked else -1)
         if worker.actor is not None:
             return 0
-        count = self.blocked_counts.pop(queue.depth, 0) + (1 if is_blocked else -1)
-        if count:
-            self.blocked_counts[queue.depth] = count
+        self.growth.count_blocked(worker)
         if is_blocked:
             queue.window = 1
             self.take_back(worker)
@@ -398,8 +326,10 @@ cdef class LocalScheduler:
             worker.is_retiring = worker.is_alive and not at_once and worker.actor is None
             if worker.lease is None:
                 worker.pool.idle.remove(worker)
-                self.idle_count -= 1
-            elif worker.actor is None:
+                del self.idle[worker]
+            else:
+                self.reservations.leaving[worker] = None
+            if worker.lease is not None and worker.actor is None:
                 worker.lease.workers.remove(worker)
                 self.take_back(worker)
         return self.effects.stop_worker(worker, at_once) if worker.is_alive else 0
@@ -407,8 +337,8 @@ cdef class LocalScheduler:
     cdef int dismiss_idle(self, Job job) except -1:
         """Ends the idle workers of one job, or of every job if `job` is None."""
         cdef Worker worker
-        for worker in list(self.workers):
-            if worker.lease is None and not worker.is_leaving and job in (None, worker.job):
+        for worker in list(self.idle):
+            if job in (None, worker.job):
                 self.dismiss(worker, False)
         return 0
 
@@ -441,7 +371,11 @@ cdef class LocalScheduler:
 
     cdef int _end_lease(self, Worker worker) except -1:
         worker.site.release(worker.lease.scheduling_class.shape, worker.pool.gpus)
-        if not worker.is_leaving:
+        if worker.actor is None:
+            self.growth.count_running(worker, -1)
+        if worker.is_leaving:
+            del self.reservations.leaving[worker]
+        else:
             worker.lease.workers.remove(worker)
         worker.lease = worker.site = None
         self.needs_pass = True
@@ -453,13 +387,11 @@ cdef class LocalScheduler:
         cdef Worker worker
         cdef bint has_surplus_workers = False
         self.needs_pass = True
+        self.order.tick()
+        self.reservations.tick(self.now)
+        self.growth.tick(self.queues, self.ticked_at)
+        self.ticked_at = self.now
         for queue in self.queues[:]:
-            queue.held_ticks += queue.is_held_back
-            if queue.tasks.count and queue.moves == queue.moves_at_tick:
-                queue.still_ticks += 1
-            else:
-                queue.moves_at_tick = queue.moves
-                queue.still_ticks = 0
             for worker in queue.workers[:]:
                 if worker.sent.count > 1 and (
                     <int32_t>((<Task>worker.sent.first().next).ticket - worker.ticket_at_tick) < 0
@@ -468,12 +400,33 @@ cdef class LocalScheduler:
                     queue.window = 1
                     self.take_back(worker)
                 worker.ticket_at_tick = worker.next_ticket
-        if self.idle_count:
-            for worker in list(self.workers):
-                if worker.lease is not None or worker.is_leaving:
-                    continue
-                if self.idle_count > self.idle_limit or worker.job.driver is None:
-                    has_surplus_workers = True
-                    if self.now - worker.idle_since > IDLE_LIFE_S:
-                        self.dismiss(worker, False)
-        return has_surplus_workers or len(self.queues) > 0
+        self._probe()
+        for worker in list(self.idle):
+            if len(self.idle) > self.idle_limit or worker.job.driver is None:
+                has_surplus_workers = True
+                if self.now - worker.idle_since > IDLE_LIFE_S:
+                    self.dismiss(worker, False)
+        return has_surplus_workers or self.needs_ticks()
+
+    cpdef bint needs_ticks(self) except -1:
+        return len(self.queues) > 0 or self.reservations.group.shape is not None
+
+    cdef int _probe(self) except -1:
+        """Has the next pass visit some hidden queues for which a node has room."""
+        cdef SchedulingClass scheduling_class
+        cdef Queue queue
+        for queue in self.order.probe():
+            scheduling_class = queue.scheduling_class
+            self._find_feasible_nodes(scheduling_class)
+            if queue.tasks.count and not queue.is_active and (
+                scheduling_class.refusal is not None
+                or self.reservations.site_for(queue) is not None
+                or any([
+                    (<Resources>site).fits(scheduling_class.shape)
+                    for _, sites in scheduling_class.elsewhere
+                    for site in sites
+                ])
+            ):
+                queue.is_probed = True
+                self.order.show(queue)
+        return 0

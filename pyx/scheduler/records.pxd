@@ -12,8 +12,12 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.resources cimport Resources, Shape
-from raylite._core.wire.ids cimport Identified, IdTable
+from raylite._core.wire.ids cimport Identified, IdTable, flag
 from raylite._core.wire.layout cimport rl_id
+
+
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void* pointer)
 
 cpdef enum TaskState:
     WAITING  # waits for its arguments, or for an earlier call by the same caller
@@ -32,6 +36,20 @@ cpdef enum Kind:
     CONSTRUCTOR
     METHOD
 
+cdef enum:
+    UNSENT_BYTES = 8 << 20  # values for a node wait while this much is on its way to that node
+
+# The bits of Task.flags above the 16 that come from its frame.
+cdef enum:
+    ENDS_ACTOR = 1 << 16  # the call exits its actor on purpose
+    CONSUMES = 1 << 17  # the task is likely to free a large result
+
+# Why a queue's first task did not start in the last pass.
+cdef enum Obstacle:
+    BUSY  # running tasks will free the resources, or the queue has yet to be visited
+    HELD  # a node has the resources, but it is not known when they will be free
+    INFEASIBLE
+
 cdef enum Output:
     RESULTS  # a fixed number of results
     STREAM  # a generator's items, which the caller reads as they come
@@ -42,6 +60,12 @@ cdef class Job:
     cdef readonly dict settings  # what the job's workers need to know
     cdef public Process driver  # or, on other nodes, the driver's node; None once the job has ended
     cdef readonly Process reference_holder  # a stand-in, whose references last as long as the job
+    cdef readonly OpenTasks open_tasks
+    cdef bint is_ending  # the job's tasks are being cancelled, so none of them is started
+    cdef int64_t share  # the CPUs that its running tasks hold here, in Resources' units
+    cdef double usage  # the recent history of `share`: a sum over ticks, which decays
+    cdef dict blocked  # by queue depth: an ordered set of the job's blocked workers of plain tasks
+    cdef uint64_t usage_tick  # the tick at which `usage` was last brought up to date
 
 
 cdef class Process:
@@ -50,7 +74,7 @@ cdef class Process:
     cdef public Job job
     cdef public object peer  # the daemon's end of the process's channel: a Peer of node/outbox.pxd
     cdef readonly bint is_alive
-    cdef IdTable references  # by object id: how many references the process has to that object
+    cdef readonly IdTable references  # by object id: how many references the process has to that object
     cdef readonly dict actors  # ordered set of the actors that die with this process
 
 
@@ -69,6 +93,8 @@ cdef class Member(Process):
     cdef readonly str reason  # why the node is dead
     cdef public bint has_left  # the node is dead because it was stopped or drained
     cdef readonly Member successor  # the node that took over this one's objects in a drain
+    cdef public uint64_t unacknowledged_bytes  # of the messages that have been sent to the node
+    cdef uint64_t outbox_bytes  # of the objects' values in `outbox`
     cdef list outbox  # messages for the node, which the message bus sends at its next flush
     cdef object unconfirmed  # sequence numbers of new references that the node has yet to confirm
 
@@ -85,7 +111,10 @@ cdef class Worker(Process):
     cdef readonly bint is_retiring  # dismissed gracefully, so the actors it created live on
     cdef readonly bint has_started
     cdef bint is_lingering  # dismissed, and kept alive only by threads that user code started
-    cdef bint is_stuck  # the running task is slow, so no tasks are sent ahead to this worker
+    # The running task is slow, or tasks have been taken back. None is sent ahead until one ends.
+    cdef bint is_stuck
+    cdef double began_at  # when the worker got its lease, or last ended a task
+    cdef public bint had_rivals  # it was killed for memory, of which other tasks were using much
     cdef uint32_t ticket_at_tick  # next_ticket as of the last tick
     cdef double idle_since
     cdef uint64_t free_since_ns  # when the worker became ready, or ended its last task
@@ -94,15 +123,36 @@ cdef class Worker(Process):
 
 
 @cython.final
+cdef class Pack:
+    # Small values that have left the heap together, as one blob of the store: see packs.pyx.
+    cdef readonly object blob
+    cdef size_t number
+    cdef size_t size  # in bytes
+    cdef size_t live_bytes  # of the entries that have not been freed
+    cdef size_t read_count  # reads under way, which keep the blob
+    cdef list labels  # the producer labels of its frozen records
+
+
+@cython.final
 @cython.no_gc
 cdef class Record(Identified):
     cdef readonly uint32_t ref_count
-    cdef readonly bint is_ready
-    cdef readonly bint is_error
-    cdef public bint is_unread  # a result that nothing has read; an error is reported when freed
-    cdef bint is_pending_free  # the record is in ObjectTable.pending_free
-    cdef readonly bytes data  # the value, if it is inline
-    cdef readonly object blob  # the value, if it is in the store
+    cdef uint32_t location_key  # the key of a node that was last known to have the value
+    cdef uint32_t registered_key  # the node that counts a reference from this node, or 0
+    cdef readonly uint32_t offset  # of the value in `pack`, or in a pack being written; or else 0
+    cdef readonly flag is_ready
+    cdef readonly flag is_error
+    cdef public flag is_unread  # a result that nothing has read; an error is reported when freed
+    cdef flag is_pending_free  # the record is in ObjectTable.pending_free
+    cdef readonly flag is_foreign  # another node is the owner node
+    cdef flag is_watched  # the owner node will tell this node when the object is ready
+    cdef readonly flag is_kept  # stays even at ref_count 0, until the owner node frees it
+    cdef flag is_wanted  # a pull, by this node or another, waits for the value
+    # The value is in one of these three. In a cluster, a ready record's may instead be elsewhere.
+    cdef readonly bytes data  # a small value, in the heap
+    cdef readonly Pack pack  # a small value that has left the heap
+    cdef readonly object blob  # a large value, in the store
+    cdef readonly uint64_t size  # in bytes, of a value that is in a pack or on another node
     cdef readonly list nested  # the records whose refs are inside the value; each is referenced
     cdef readonly Task task  # the open task that is to produce the value, or None
     cdef list dependents  # the tasks that wait for this object as an argument
@@ -110,16 +160,11 @@ cdef class Record(Identified):
     cdef list other_watchers
     cdef readonly tuple producer_label  # the Definition.label of the task that produces the value
     cdef readonly object attachment  # the Definition or Actor that this id names
-    # In a cluster, a ready record may have neither data nor blob: its value is elsewhere.
-    cdef readonly uint64_t size  # in bytes, of a value that is on another node
-    cdef uint32_t location_key  # the key of a node that was last known to have the value
-    cdef readonly bint is_foreign  # another node is the owner node
-    cdef readonly bint is_registered  # the owner node counts a reference from this node
-    cdef bint is_watched  # the owner node will tell this node when the object is ready
-    cdef readonly bint is_kept  # stays even at ref_count 0, until the owner node frees it
-    cdef bint is_wanted  # a pull, by this node or another, waits for the value
-    cdef readonly list locations  # on the owner node: the other Members that keep a copy
+    # On the owner node: the other Members that keep a copy. has_copies() drops those that are dead.
+    cdef readonly list locations
     cdef object lineage  # on the owner node: the Lineage that can rebuild the value
+    cdef void* older  # neighbours in the ring of Packs.residents; NULL outside it
+    cdef void* newer
 
 
 @cython.final
@@ -129,6 +174,7 @@ cdef class TaskCounts:
     cdef readonly uint64_t away_count  # how many of the SENT tasks are on other nodes
     cdef readonly uint64_t finished_count
     cdef readonly uint64_t failed_count  # failed attempts, so a task may count several times
+    cdef bint have_blocked  # one of the tasks has waited for an object
 
 
 @cython.final
@@ -163,12 +209,13 @@ cdef class Task:
     cdef readonly Member owner_node  # None unless this is a remote task
     cdef readonly Member executing_node  # None unless the task is away
     # A constructor that is away has finished. A later message gives the actor's new state.
-    cdef bint has_finished_remotely
-    cdef bint wants_local  # the task is to run on this node, once its arguments have been pulled
-    cdef bint is_pulling  # the task is counted in scheduling_class.pulling_count
-    cdef readonly bint is_rebuild
+    cdef flag has_finished_remotely
+    cdef flag wants_local  # the task is to run on this node, once its arguments have been pulled
+    cdef flag is_pulling  # the task is counted in scheduling_class.pulling_count
+    cdef readonly flag is_rebuild
     cdef bytes arguments
     cdef int flags
+    cdef uint32_t weight  # about how many bytes were sent with the task
     cdef readonly list dependencies
     cdef readonly list nested
     cdef list pinned  # the argument blobs that were pinned for the worker when the task was sent
@@ -178,19 +225,22 @@ cdef class Task:
     cdef uint32_t depth  # how many of the task's ancestors are plain tasks
     cdef int32_t priority
     cdef readonly Stream stream
-    cdef readonly bint outlives_job  # the task descends from a detached actor
-    cdef readonly bint is_cancelled
-    cdef bint has_overrun  # the task was cancelled for running past its timeout
-    cdef public bint cancels_children  # cancelled recursively: children submitted later are too
-    cdef bint has_blocked
+    cdef readonly flag outlives_job  # the task descends from a detached actor
+    cdef readonly flag is_cancelled
+    cdef flag has_overrun  # the task was cancelled for running past its timeout
+    cdef public flag cancels_children  # cancelled recursively: children submitted later are too
+    cdef flag has_blocked
     # For a task that is away or remote: the task has blocked or waited for a rebuild on its
     # executing node, and so no longer takes up a place in its Route's lease.
-    cdef bint is_delayed
+    cdef flag is_delayed
+    cdef unsigned char memory_kill_count  # how often it was killed for memory at no cost in retries
     cdef readonly int64_t retries_used
     cdef readonly Worker worker
     cdef readonly uint32_t ticket
     cdef readonly Record awaited  # the object that the running task is blocked on, or None
-    cdef readonly bint awaits_for_certain  # nothing but `awaited` can end that wait
+    cdef readonly flag awaits_for_certain  # nothing but `awaited` can end that wait
+    # In a long wait of another kind: the records of which one, at least, must become ready first.
+    cdef public list alternatives
     cdef uint64_t submitted_ns
     cdef uint64_t started_ns  # as the worker reported it; until then, when the task was sent
     cdef uint64_t ended_ns  # as the worker reported it; 0 until then
@@ -200,6 +250,8 @@ cdef class Task:
     cdef readonly TaskList task_list  # the one TaskList that the task is in, or None
     cdef void* previous
     cdef void* next
+    cdef void* older_of_job  # neighbours in the job's OpenTasks
+    cdef void* newer_of_job
 
 
 @cython.final
@@ -225,6 +277,7 @@ cdef class TaskList:
     cdef void* head  # the list owns a reference to each of its tasks
     cdef void* tail
     cdef readonly size_t count
+    cdef uint64_t weight  # the sum of its tasks' weights
     cdef readonly object owner
 
     cdef void push(self, Task task) noexcept
@@ -233,6 +286,18 @@ cdef class TaskList:
     cpdef Task first(self)
     cpdef Task last(self)
     cdef void _link(self, Task task, void* previous, void* next) noexcept
+
+
+@cython.final
+cdef class OpenTasks:
+    cdef void* oldest  # the list owns a reference to each of its tasks
+    cdef void* newest
+    cdef readonly size_t count
+
+    cdef void add(self, Task task) noexcept
+    cdef void remove(self, Task task) noexcept
+    cdef void _link(self, Task task, void* older) noexcept
+    cdef void _unlink(self, Task task) noexcept
 
 
 @cython.final
@@ -264,6 +329,7 @@ cdef class Actor:
     cdef Task long_call
     cdef bint is_self_referencing  # a detached actor has a reference to its own record
     cdef readonly bint is_supervised  # this node keeps the constructor and decides on restarts
+    cdef bint has_remote_calls  # another node has sent this node a call for the actor
     cdef bint is_located  # this node has asked the supervisor for updates on the actor
     cdef dict subscribers  # on the supervisor: ordered set of the Members that get those updates
     cdef readonly Member executing_node  # None unless the actor is alive on another node
@@ -294,13 +360,27 @@ cdef class SchedulingClass:
     cdef dict queues  # by queue_key()
     cdef readonly tuple constraint  # a raylite._core.scheduler.specs.Constraint, or None
     cdef readonly Member owner_node  # None unless the class's tasks are remote tasks
+    cdef tuple family  # equal for classes that differ only in their amounts and kinds of worker
     cdef uint64_t version  # LocalScheduler.version when the next three fields were computed
-    cdef readonly list sites  # this node's Resources that could run the class's tasks
+    cdef readonly list sites  # this node's Resources that could run the class's tasks, best first
     cdef list elsewhere  # (Member, sites) for each other node that could run them
     cdef tuple refusal  # (error kind, message) if no node can ever run them; otherwise None
     cdef Py_ssize_t pulling_count  # tasks that are pulling their arguments in order to run here
     cdef size_t turn  # a counter, with which the "spread" strategy takes nodes in rotation
     cdef object __weakref__
+
+
+@cython.final
+cdef class Reservation:
+    # Resources that are saved up for one task or placement group: see reservations.pyx.
+    cdef Shape shape
+    cdef int32_t priority
+    cdef Resources site  # where the resources are being saved up in this pass, or None
+    cdef double lapsed_at  # tasks that began before this time are not waited for
+    cdef int64_t patience_ticks
+    cdef int64_t idle_ticks  # for how long resources have lain idle since a holder last ended
+    cdef Py_ssize_t holder_count
+    cdef bint is_withholding  # other work could have used the saved resources in the last pass
 
 
 @cython.final
@@ -312,9 +392,17 @@ cdef class Queue:
     cdef readonly list workers  # the workers that have a lease for this queue, and run its tasks
     cdef readonly uint64_t moves  # progress: rises when a task is placed, and when one finishes
     cdef size_t window  # how many tasks each leased worker may have at once
-    cdef bint is_active  # the queue is in LocalScheduler.queues
-    cdef bint is_held_back  # resources are free, but LocalScheduler._should_start_more says no
-    cdef int held_ticks  # for how many ticks the queue has been held back
+    cdef bint is_consuming  # its tasks take large results that little else needs
+    cdef bint is_active  # the queue is in Queues.active
+    cdef bint is_hidden  # the queue has an entry in a Lane's heap
+    cdef bint is_probed  # the queue was hidden and may fit now, so the next pass visits it
+    cdef Obstacle obstacle
+    cdef Reservation reservation  # None until the queue has had to save up for its first task
+    cdef readonly bint is_held_back  # resources are free, but Growth allows no more workers yet
+    cdef int64_t held_ticks  # for how many ticks the queue has been held back since it last moved
+    cdef int64_t quiet_ticks  # for how many ticks none of the queue's tasks has finished
+    cdef int64_t usual_quiet_ticks  # how long such a time has lately been, and ended by itself
+    cdef bint is_starved  # as of the last tick, the queue has long had neither a turn nor a CPU
     cdef uint64_t moves_at_tick
     cdef int still_ticks  # for how many ticks the queue has had tasks, and `moves` has not risen
     cdef double paused_until
@@ -338,3 +426,20 @@ cdef class Route:
     cdef size_t window  # how many tasks may be sent for each slot
     cdef bint has_backlog  # the node has reported that some of the sent tasks wait for resources
     cdef uint64_t version  # LocalScheduler.version when the node was last found feasible
+
+
+cdef inline bint is_here(Record record) noexcept:
+    return record.data is not None or record.blob is not None or record.pack is not None
+
+
+cdef inline uint64_t size_of(Record record) except? 0:
+    if record.data is not None:
+        return len(record.data)
+    return record.size if record.blob is None else record.blob.size
+
+
+cdef inline list untracked(list items):
+    """Hides a Record's or a Task's list from the collector, whose passes would visit millions."""
+    if items is not None:
+        PyObject_GC_UnTrack(<void*>items)
+    return items

@@ -13,6 +13,8 @@ cdef class Job:
     def __init__(self, dict settings not None, Process driver):
         self.driver = driver
         self.reference_holder = Process(0)
+        self.open_tasks = OpenTasks()
+        self.blocked = {}
         self.settings = settings
 
 
@@ -23,8 +25,8 @@ cdef class Process:
         self.references = IdTable()
         self.actors = {}
 
-    def referenced_ids(self):
-        return self.references.keys()
+    def referenced_ids(self, size_t limit=<size_t>-1):
+        return self.references.keys(limit)
 
 
 @cython.final
@@ -55,9 +57,25 @@ cdef class Worker(Process):
 
 
 @cython.final
+cdef class Pack:
+    pass
+
+
+@cython.final
 @cython.no_gc
 cdef class Record(Identified):
-    pass
+    @property
+    def is_here(self):
+        return is_here(self)
+
+    @property
+    def stored(self):
+        """The blob that has the value, alone or in a pack, or None."""
+        return self.blob if self.pack is None else self.pack.blob
+
+    @property
+    def value_bytes(self):
+        return size_of(self)
 
 
 @cython.final
@@ -118,6 +136,7 @@ cdef class TaskList:
         else:
             (<Task>task.next).previous = task.previous
         self.count -= 1
+        self.weight -= task.weight
         task.task_list = None
         Py_DECREF(task)
 
@@ -141,6 +160,61 @@ cdef class TaskList:
         else:
             (<Task>next).previous = <void*>task
         self.count += 1
+        self.weight += task.weight
+
+
+@cython.final
+cdef class OpenTasks:
+    """A job's tasks that have not ended, in a doubly linked list."""
+
+    def walk(self):
+        """Yields the open tasks, oldest first. Tasks may open and end between two steps."""
+        cdef Task bookmark = Task.__new__(Task)
+        cdef size_t left = self.count
+        cdef Task task
+        self._link(bookmark, NULL)
+        try:
+            while left and bookmark.newer_of_job != NULL:
+                task = <Task>bookmark.newer_of_job
+                self._unlink(bookmark)
+                self._link(bookmark, <void*>task)
+                if task.definition is not None:  # or else it is another walk's bookmark
+                    left -= 1
+                    yield task
+        finally:
+            self._unlink(bookmark)
+
+    cdef void add(self, Task task) noexcept:
+        self._link(task, self.newest)
+        self.count += 1
+
+    cdef void remove(self, Task task) noexcept:
+        self._unlink(task)
+        self.count -= 1
+
+    cdef void _link(self, Task task, void* older) noexcept:
+        Py_INCREF(task)
+        task.older_of_job = older
+        if older == NULL:
+            task.newer_of_job, self.oldest = self.oldest, <void*>task
+        else:
+            task.newer_of_job = (<Task>older).newer_of_job
+            (<Task>older).newer_of_job = <void*>task
+        if task.newer_of_job == NULL:
+            self.newest = <void*>task
+        else:
+            (<Task>task.newer_of_job).older_of_job = <void*>task
+
+    cdef void _unlink(self, Task task) noexcept:
+        if task.older_of_job == NULL:
+            self.oldest = task.newer_of_job
+        else:
+            (<Task>task.older_of_job).newer_of_job = task.newer_of_job
+        if task.newer_of_job == NULL:
+            self.newest = task.older_of_job
+        else:
+            (<Task>task.newer_of_job).older_of_job = task.older_of_job
+        Py_DECREF(task)
 
 
 @cython.final
@@ -155,6 +229,11 @@ cdef class Pool:
 
 @cython.final
 cdef class SchedulingClass:
+    pass
+
+
+@cython.final
+cdef class Reservation:
     pass
 
 

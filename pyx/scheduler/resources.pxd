@@ -2,6 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t
 
 
+cdef enum:
+    UNIT = 10_000
+
 ctypedef struct Need:
     Py_ssize_t index
     int64_t amount
@@ -25,12 +28,15 @@ cdef class Resources:
     cdef Py_ssize_t width
     cdef int64_t* totals
     cdef int64_t* available  # negative for the CPU while resumed tasks oversubscribe it
+    cdef int64_t* reserved  # what the present pass of the local scheduler saves up for older work
     cdef dict gpu_shares  # by GPU number: the free share; None for another node's resources
 
     cpdef Shape shape(self, dict amounts)
     cpdef bint fits(self, Shape shape) except -1
     cpdef Py_ssize_t room_for(self, Shape shape, bint when_idle) except -1
-    cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept
+    cdef bint has_spare(self, Shape shape) except -1
+    cdef bint is_overdrawn(self, Shape shape) except -1
+    cdef void reserve(self, Shape shape, int times) noexcept
     cdef void add(self, Shape shape, Py_ssize_t times) noexcept
     cdef void refund(self, Shape shape) noexcept
     cpdef tuple acquire(self, Shape shape)

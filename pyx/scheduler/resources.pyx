@@ -8,7 +8,6 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, realloc
 
 cdef enum:
-    UNIT = 10_000
     CPU = 0
     ROOM_LIMIT = 1024  # the most that room_for() returns, as for a shape that needs nothing
 
@@ -54,6 +53,7 @@ cdef class Resources:
     def __dealloc__(self):
         free(self.totals)
         free(self.available)
+        free(self.reserved)
 
     def total(self):
         return {
@@ -68,6 +68,14 @@ cdef class Resources:
             for name, index in self.indexes.items()
             if index < self.width and self.available[index] > 0
         }
+
+    def surplus(self, Shape shape not None):
+        """Ranks sites by how much of them work of this shape would leave unused, GPUs first."""
+        totals = self.total()
+        unneeded = totals.keys() - shape.amounts.keys()
+        return "GPU" in unneeded, len(unneeded), sum([
+            totals.get(name, 0) / amount for name, amount in shape.amounts.items() if amount
+        ])
 
     def set_free(self, dict amounts not None):
         cdef Py_ssize_t index
@@ -111,21 +119,31 @@ cdef class Resources:
             count = min(count, amounts[shape.needs[i].index] // shape.needs[i].amount)
         return max(count, 0)
 
-    cdef bint would_fit(self, Shape shape, Shape freed, Py_ssize_t times) noexcept:
-        """Whether `shape` would fit if `freed` were released `times` times.
-
-        The caller must have passed `shape` to fits(), which widens the arrays for it.
-        """
-        cdef Py_ssize_t i, j
-        cdef int64_t amount
+    cdef bint has_spare(self, Shape shape) except -1:
+        """Whether the shape's amounts are available beside what is reserved."""
+        cdef Py_ssize_t i, index
+        self._widen(shape.width)
         for i in range(shape.count):
-            amount = self.available[shape.needs[i].index]
-            for j in range(freed.count):
-                if freed.needs[j].index == shape.needs[i].index:
-                    amount += freed.needs[j].amount * times
-            if amount < shape.needs[i].amount:
+            index = shape.needs[i].index
+            if self.available[index] - self.reserved[index] < shape.needs[i].amount:
                 return False
         return True
+
+    cdef bint is_overdrawn(self, Shape shape) except -1:
+        """Whether a reservation still lacks some of a resource that the shape takes."""
+        cdef Py_ssize_t i, index
+        self._widen(shape.width)
+        for i in range(shape.count):
+            index = shape.needs[i].index
+            if self.reserved[index] > max(self.available[index], 0):
+                return True
+        return False
+
+    cdef void reserve(self, Shape shape, int times) noexcept:
+        """Adds `times` times the shape to what is reserved, after has_spare() for that shape."""
+        cdef Py_ssize_t i
+        for i in range(shape.count):
+            self.reserved[shape.needs[i].index] += shape.needs[i].amount * times
 
     cdef void add(self, Shape shape, Py_ssize_t times) noexcept:
         """Adds `times` times the shape to what is available.
@@ -175,6 +193,7 @@ cdef class Resources:
         if width > self.width:
             self.totals = widened(self.totals, self.width, width)
             self.available = widened(self.available, self.width, width)
+            self.reserved = widened(self.reserved, self.width, width)
             self.width = width
         return 0
 

@@ -21,6 +21,7 @@ cdef class Scheduler:
     cdef readonly TaskManager tasks
     cdef readonly LocalScheduler local
     cdef readonly ActorTable actors
+    cdef readonly size_t method_count  # how many of the records are definitions of methods
 
     cdef Task submit(
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,

@@ -20,10 +20,12 @@ from raylite._core.scheduler.tasks cimport TaskManager, may_retry
 from raylite._core.wire.ids cimport id_from_bytes
 from raylite._core.wire.layout cimport rl_id
 
-cdef enum:
-    FREES_PER_TURN = 4096
+from functools import partial
+from itertools import islice
 
-cdef double MEMORY_PAUSE_S = 1
+cdef enum:
+    FREE_MEMORY_KILLS = 8  # for each task, beside one for each CPU
+
 cdef dict KINDS = {"function": FUNCTION, "constructor": CONSTRUCTOR, "method": METHOD}
 cdef dict OUTPUTS = {"streaming": STREAM, "dynamic": DYNAMIC}
 cdef str JOB_ENDED = "its job ended"
@@ -74,6 +76,7 @@ cdef class Scheduler:
         definition.group = description.get("group", "")
         definition.workers = {}
         self.tasks.history.define(definition)
+        self.method_count += definition.kind == METHOD
         if definition.kind != METHOD:
             definition.max_calls = description["max_calls"]
             definition.scheduling_class = self.local.scheduling_class(
@@ -104,8 +107,7 @@ cdef class Scheduler:
         cdef Task task = self.tasks.open(
             caller, id, definition, actor, parent, dependencies, nested
         )
-        task.arguments = arguments
-        task.flags = flags
+        self.tasks.set_arguments(task, arguments, flags)
         if parent is not None and task.scheduling_class is not None:
             self._capture(task, parent.scheduling_class or parent.worker.lease.scheduling_class)
         if definition.kind == CONSTRUCTOR and definition.description["is_detached"]:
@@ -199,6 +201,7 @@ cdef class Scheduler:
         if task.actor is None:
             return self.local.finished(worker, task)
         self.local.set_blocked(worker, False)
+        worker.is_stuck = False
         return self.actors.list_for_sending(task.actor)
 
     cpdef int blocked(self, Task task, Record awaited, bint is_certain, bint is_fetching) except -1:
@@ -210,7 +213,8 @@ cdef class Scheduler:
             return 0
         task.awaited = awaited
         task.awaits_for_certain = is_certain
-        task.has_blocked = True
+        task.alternatives = None
+        task.has_blocked = task.definition.task_counts.have_blocked = True
         if task.actor is not None and not task.actor.lends_cpus:
             return 0
         if task.actor is None:
@@ -218,8 +222,15 @@ cdef class Scheduler:
         return self.local.set_blocked(task.worker, True)
 
     cpdef int resumed(self, Task task) except -1:
-        task.awaited = None
+        task.awaited = task.alternatives = None
         return self.local.set_blocked(task.worker, False)
+
+    def lend_cpus(self, Task task not None, bint is_waiting):
+        """Lends out a running plain task's CPUs while it waits to submit more, or takes them back."""
+        if task.worker is not None and task.actor is None:
+            if is_waiting:
+                self.tasks.note_delay(task)
+            self.local.set_blocked(task.worker, is_waiting)
 
     def time_out(self, Task task not None, bint force):
         """Stops a running task that has passed its timeout, and without `force` its children."""
@@ -227,8 +238,15 @@ cdef class Scheduler:
         self.cancel(task, force, not force, "its parent timed out")
 
     def cancel(self, Task task not None, bint force, bint recursive, str reason):
+        self.objects.chores.start(self._cancel_tree(task, force, recursive, reason))
+
+    def _cancel_tree(self, Task task, bint force, bint recursive, str reason):
         cdef list pending = [task]
+        cdef Py_ssize_t count = 0
         while pending:
+            count += 1
+            if count % self.objects.chores.batch_size == 0:
+                yield
             task = pending.pop()
             task.cancels_children |= recursive and task.actor is None and not task.is_cancelled
             if recursive and task.children:
@@ -280,12 +298,18 @@ cdef class Scheduler:
             self.tasks.fail(task, error_value(kind, message))
             self.local.needs_pass = True
 
+    def for_each_waiting(self, Queue queue not None, fail):
+        """Calls `fail` with each task that waits in the queue now. It must remove the task."""
+        tasks = iter(lambda: queue.tasks.first(), None)
+        self.objects.chores.for_each(islice(tasks, queue.tasks.count), fail)
+
     def end_worker(self, Worker worker not None, bint at_once):
         """Ends a worker. Its task is retried, or its actor restarted, as after any other death."""
         self.local.dismiss(worker, at_once)
 
     def worker_started(self, Worker worker not None):
         worker.has_started = True
+        worker.began_at = self.local.now
         worker.free_since_ns = self.tasks.history.now_ns()
         if worker.lease is not None:
             worker.lease.scheduling_class.pool.failed_starts = 0
@@ -319,10 +343,12 @@ cdef class Scheduler:
         self.local.remove(worker)
         self.process_gone(worker, f"the worker that created it (pid {worker.pid}) died")
         if failed_to_start and queue is not None and self.local.note_failed_start(queue):
-            for task in queue.tasks.tasks():
-                kind = "WorkerCrashedError" if task.actor is None else "ActorDiedError"
-                message = f"No worker could be started for {task.definition.name}().\n{report}"
-                self.fail_waiting(task, kind, message)
+            self.for_each_waiting(queue, partial(self._fail_unstarted, report))
+
+    def _fail_unstarted(self, str report, Task task):
+        kind = "WorkerCrashedError" if task.actor is None else "ActorDiedError"
+        message = f"No worker could be started for {task.definition.name}().\n{report}"
+        self.fail_waiting(task, kind, message)
 
     def _task_died(self, Task task, str report, bint lacked_memory):
         cdef Queue queue = task.worker.lease
@@ -332,12 +358,15 @@ cdef class Scheduler:
             reason = "cancel() was called, and its worker has ended" if has_job else JOB_ENDED
             self.tasks.fail(task, cancellation(task, reason))
         elif may_retry(task):
-            # A task that ran out of memory beside other tasks may not be the cause, so it uses up
-            # no retry. A task that ran alone is the cause.
-            counts = not (lacked_memory and self._others_are_running(task.worker))
+            # A task that was killed while others used much memory may fit once they have ended, so
+            # it uses up no retry. They may never end, so that holds only for so many kills.
+            is_free = lacked_memory and task.worker.had_rivals and (
+                task.memory_kill_count < min(FREE_MEMORY_KILLS + self.local.idle_limit, 255)
+            )
             if lacked_memory:
-                queue.paused_until = self.local.now + MEMORY_PAUSE_S
-            self.tasks.retry(task, error_value(kind, report), counts)
+                self.local.pause_for_memory(queue, task.memory_kill_count if is_free else 0)
+            task.memory_kill_count += is_free
+            self.tasks.retry(task, error_value(kind, report), not is_free)
             self.local.enqueue(task, True)
         else:
             message = (
@@ -345,13 +374,6 @@ cdef class Scheduler:
                 f"left (max_retries={task.definition.max_retries}).\n{report}"
             )
             self.tasks.fail(task, error_value(kind, message))
-
-    def _others_are_running(self, Worker worker):
-        return any(
-            other is not worker and other.has_started and not other.is_blocked
-            for queue in self.local.queues
-            for other in queue.workers
-        )
 
     def driver_gone(self, Process driver not None):
         driver.is_alive = False
@@ -361,20 +383,23 @@ cdef class Scheduler:
     def end_job(self, Job job not None):
         """Ends the job's tasks and actors, except detached actors and what descends from them."""
         cdef Actor actor
-        cdef Record record
-        cdef Task task
         job.driver = None
         for actor in list(self.actors.living):
             if actor.definition.job is job and not actor.outlives_job:
                 self.actors.end(actor, f"{JOB_ENDED}.", is_busy(actor))
         self.objects.remove_all_references(job.reference_holder)
-        for record in self.objects.all_records():
-            task = record.task
-            if task is None or task.actor is not None:
-                continue
-            if task.definition.job is job and not task.outlives_job:
-                self._cancel(task, True, False, JOB_ENDED)
+        self.objects.chores.start(self._end_tasks(job))
+
+    def _end_tasks(self, Job job):
+        job.is_ending = True
+        yield from self.objects.chores.in_batches(job.open_tasks.walk(), self._end_with_job)
+        job.is_ending = False
+        self.local.needs_pass = True
         self.local.dismiss_idle(job)
+
+    def _end_with_job(self, Task task):
+        if task.actor is None and not task.outlives_job:
+            self._cancel(task, True, False, JOB_ENDED)
 
     def process_gone(self, Process process not None, str reason):
         cdef Actor actor
@@ -395,7 +420,7 @@ cdef class Scheduler:
 
     cpdef int collect_garbage(self) except -1:
         """Frees a batch of unreferenced records, and ends the actors and definitions they name."""
-        self.objects.collect(FREES_PER_TURN)
+        self.objects.collect()
         while self.objects.freed_attachments:
             self._end_attachment(self.objects.freed_attachments.pop())
         return 0
@@ -403,27 +428,34 @@ cdef class Scheduler:
     cpdef bint settle(self, double now) except -1:
         """Frees, queues and sends what the events call for. Returns whether work remains."""
         cdef ObjectTable objects = self.objects
-        cdef list batch
+        cdef Py_ssize_t budget = objects.chores.batch_size
+        cdef bint has_more
+        cdef Queue queue
         self.local.now = now
         self.tasks.history.turn_ns = <uint64_t>(now * 1e9)
+        objects.chores.step()
         self.collect_garbage()
-        while objects.unblocked:
-            batch, objects.unblocked = objects.unblocked, []
-            for task in batch:
-                self._start(<Task>task)
+        while objects.unblocked and budget:
+            budget -= 1
+            self._start(<Task>objects.unblocked.popleft())
         self.local.place()
         while self.local.refused:
             queue = self.local.refused.pop()
-            for task in (<Queue>queue).tasks.tasks():
-                self.fail_waiting(task, *(<Queue>queue).scheduling_class.refusal)
+            for task in queue.tasks.tasks(objects.chores.batch_size):
+                self.fail_waiting(task, *queue.scheduling_class.refusal)
         self.actors.send_calls()
-        return len(objects.pending_free) > 0 or len(objects.unblocked) > 0
+        has_more = objects.packs.settle(not objects.chores.pending)
+        return has_more or self.local.needs_pass or len(objects.pending_free) > 0 or (
+            bool(objects.unblocked) or bool(objects.chores.pending)
+        )
 
     cdef int _end_attachment(self, object attachment) except -1:
         if isinstance(attachment, Actor):
+            del self.actors.known[attachment]
             if (<Actor>attachment).is_supervised:
                 self.actors.end(attachment, "its last handle was deleted.", False)
             return 0
+        self.method_count -= (<Definition>attachment).kind == METHOD
         for worker in (<Definition>attachment).workers:
             self.effects.forget(worker, attachment)
         (<Definition>attachment).workers.clear()

@@ -12,8 +12,8 @@ A dynamic generator has no reader. Its result has a reference to each of its ite
 cimport cython
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
-from raylite._core.scheduler.objects cimport ObjectTable, error_value, is_here
-from raylite._core.scheduler.records cimport DYNAMIC, Member, Process, Record, Stream, Task
+from raylite._core.scheduler.objects cimport ObjectTable, error_value, has_copies
+from raylite._core.scheduler.records cimport DYNAMIC, Member, Process, Record, Stream, Task, is_here
 from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.ids cimport id_from_bytes
@@ -78,7 +78,7 @@ cdef class Streams:
         id.serial += original.count
         while True:
             record = self.objects.find(&id)
-            if record is wanted or not (record is None or is_here(record) or record.locations):
+            if record is wanted or not (record is None or is_here(record) or has_copies(record)):
                 task.stream.limit = id.serial - task.result.id.serial
                 return 0
             id.serial -= 1
@@ -116,13 +116,20 @@ cdef class Streams:
         """
         cdef rl_id id = id_from_bytes(task_id)
         cdef Record result = self.objects.find(&id)
-        id.serial += 1 + first_index
-        while reader.references.get(&id):
-            self.objects.remove_reference(reader, self.objects.find(&id))
-            id.serial += 1
         if result is not None and result.task is not None:
             result.task.stream.reader = None
             self.has_read(result.task, 0)
+        self.objects.chores.for_each(
+            self._unread(reader, task_id, first_index),
+            lambda record: self.objects.remove_reference(reader, record),
+        )
+
+    def _unread(self, Process reader, bytes task_id, uint64_t first_index):
+        cdef rl_id id = id_from_bytes(task_id)
+        id.serial += 1 + first_index
+        while reader.references.get(&id):
+            yield self.objects.find(&id)
+            id.serial += 1
 
     # Back-pressure.
 

@@ -10,6 +10,9 @@ from raylite._core.scheduler.records cimport (
 from raylite._core.scheduler.streams cimport Streams
 from raylite._core.wire.layout cimport rl_id
 
+cdef enum:
+    AHEAD_BYTES = 1 << 20  # a worker whose tasks weigh this much is sent no more ahead
+
 
 @cython.final
 cdef class TaskManager:
@@ -24,8 +27,10 @@ cdef class TaskManager:
         self, Process caller, const rl_id* id, Definition definition, Actor actor, Task parent,
         list dependencies, list nested,
     )
+    cdef void set_arguments(self, Task task, bytes arguments, int flags) noexcept
     cdef int move(self, Task task, TaskState target) except -1
     cdef int note_delay(self, Task task) except -1
+    cdef int mark_sent(self, Task task) except -1
     cdef int send(self, Task task, Worker worker) except -1
     cdef list revoke(self, Worker worker)
     cdef int fail(self, Task task, bytes error, list nested=*) except -1

@@ -1,14 +1,14 @@
 """The life of a task, wherever it runs: its references, and the states that it passes through."""
 
 cimport cython
-from libc.stdint cimport int32_t, uint32_t
+from libc.stdint cimport UINT32_MAX, int32_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.history cimport History
 from raylite._core.scheduler.objects cimport ObjectTable, add_reference_to_each
 from raylite._core.scheduler.records cimport (
     CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, WAITING, Actor,
-    Definition, Member, Process, Record, Route, Task, TaskState, Worker,
+    Definition, Member, Process, Record, Route, Task, TaskState, Worker, size_of, untracked,
 )
 from raylite._core.scheduler.streams cimport Streams
 from raylite._core.wire.layout cimport rl_id
@@ -53,8 +53,9 @@ cdef class TaskManager:
         task.scheduling_class = definition.scheduling_class
         task.definition = definition
         task.actor = actor
-        task.dependencies = dependencies
-        task.nested = nested
+        task.dependencies = untracked(dependencies)
+        task.nested = untracked(nested)
+        definition.job.open_tasks.add(task)
         definition.record.ref_count += 1
         if definition.kind == METHOD:
             actor.record.ref_count += 1
@@ -62,7 +63,7 @@ cdef class TaskManager:
         add_reference_to_each(nested)
 
         if definition.result_count > 1:
-            task.other_results = []
+            task.other_results = untracked([])
         for index in range(max(definition.result_count, <uint32_t>1)):
             result_id.serial = id.serial + index
             record = None if is_new else self.objects.find(&result_id)
@@ -91,7 +92,7 @@ cdef class TaskManager:
                 if not record.is_ready:
                     task.missing_count += 1
                     if record.dependents is None:
-                        record.dependents = []
+                        record.dependents = untracked([])
                     record.dependents.append(task)
 
         if isinstance(caller, Worker) and (<Worker>caller).actor is not None:
@@ -112,6 +113,11 @@ cdef class TaskManager:
                     parent.children = {}
                 parent.children[task] = None
         return task
+
+    cdef void set_arguments(self, Task task, bytes arguments, int flags) noexcept:
+        task.arguments = arguments
+        task.flags = flags
+        self.objects.packs.count_arguments(arguments, 1)
 
     cdef int move(self, Task task, TaskState target) except -1:
         """The one place where a task's state changes.
@@ -135,7 +141,7 @@ cdef class TaskManager:
         if task.task_list is not None:
             task.task_list.remove(task)
         if task.state == SENT:
-            task.worker = task.awaited = None
+            task.worker = task.awaited = task.alternatives = None
             if task.pinned is not None:
                 self.effects.unpin(task.pinned)
                 task.pinned = None
@@ -160,8 +166,19 @@ cdef class TaskManager:
             self.objects.neighbours.report_delay(task)
         return 0
 
-    cdef int send(self, Task task, Worker worker) except -1:
+    cdef int mark_sent(self, Task task) except -1:
+        """Moves the task to SENT, and weighs the small values that may travel with it."""
+        cdef uint64_t weight = len(task.arguments)
         self.move(task, SENT)
+        if task.dependencies is not None:
+            for record in task.dependencies:
+                if (<Record>record).data is not None or (<Record>record).pack is not None:
+                    weight += size_of(<Record>record)
+        task.weight = min(weight, <uint64_t>UINT32_MAX)
+        return 0
+
+    cdef int send(self, Task task, Worker worker) except -1:
+        self.mark_sent(task)
         task.worker = worker
         task.started_ns = self.history.turn_ns
         task.ended_ns = 0
@@ -182,6 +199,8 @@ cdef class TaskManager:
             self.move(task, QUEUED)
             revoked.append(task)
             task = worker.sent.last()
+        # The revoked frames stay in the worker's memory until it is free to skip them.
+        worker.is_stuck |= len(revoked) > 0
         return revoked
 
     cdef int fail(self, Task task, bytes error, list nested=None) except -1:
@@ -210,6 +229,8 @@ cdef class TaskManager:
         if task.owner_node is not None:
             self.objects.neighbours.report(task)
         self.open_count -= 1
+        task.definition.job.open_tasks.remove(task)
+        self.objects.packs.count_arguments(task.arguments, -1)
         for index in range(max(task.definition.result_count, <uint32_t>1)):
             record = result_at(task, index)
             record.task = None

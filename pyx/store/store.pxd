@@ -40,6 +40,7 @@ cdef class Store:
     cpdef int pin(self, Blob blob) except -1
     cpdef int unpin(self, Blob blob) except -1
     cpdef int discard(self, Blob blob) except -1
+    cdef int touch(self, Blob blob) except -1
     cdef Blob _new_blob(self, uint64_t size)
     cdef int _settle(self, Blob blob) except -1
     cdef int _advance(self) except -1

@@ -96,6 +96,12 @@ cdef class Store:
         blob.is_discarded = True
         return self._settle(blob)
 
+    cdef int touch(self, Blob blob) except -1:
+        """Notes a use of a blob that took no pin, so that it is evicted last."""
+        if blob in self.evictable:
+            self.evictable.move_to_end(blob)
+        return 0
+
     def restore(self, Blob blob not None, callback):
         """Makes a pinned blob readable, and calls back with None or an error."""
         cdef Demand demand

@@ -175,6 +175,13 @@ cdef class Board:
         self.shared = <rl_board*>self.mapping.address
         self.doorbell_fd = doorbell_fd
 
+    @property
+    def heartbeat(self):
+        return rl_load(&self.shared.heartbeat)
+
+    def beat(self):
+        rl_store(&self.shared.heartbeat, self.shared.heartbeat + 1)
+
     cdef void flag(self, uint32_t slot, bint can_wait) noexcept nogil:
         """Asks the daemon to visit the client in `slot`, and wakes the daemon if it sleeps.
 

@@ -1,22 +1,17 @@
 """Ids, and a hash table keyed by them that makes no Python objects."""
 
 cimport cython
-from libc.stdint cimport uint64_t, uintptr_t
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
-from posix.mman cimport MADV_HUGEPAGE, madvise
+from libc.string cimport memcpy, memmove
 
 from raylite._core.wire.layout cimport rl_id, rl_same_id
 
-
-cdef extern from *:
-    void prefetch "__builtin_prefetch"(const void* address)
-
 cdef enum:
     SMALLEST_CAPACITY = 16
-    KEPT_CAPACITY = 16384  # only larger tables shrink, so that bursts do not keep resizing one
-    HUGE_PAGE_BYTES = 2 << 20
-    PREFETCH_DISTANCE = 4
+    KEPT_CAPACITY = 1024  # only larger tables shrink, so that bursts do not keep resizing one
+    FEWEST_VALUES = 8  # a page's array has room for at least this many
 
 
 cdef bytes id_to_bytes(const rl_id* id):
@@ -51,114 +46,204 @@ cdef class Resolver:
 
 cdef inline size_t ideal_slot(const rl_id* id, size_t capacity) noexcept:
     # The multiplier was found by search: at each capacity up to 2**26, the bits of it that reach
-    # the result are far from any simple fraction, so consecutive serials hardly ever collide.
+    # the result are far from any simple fraction, so consecutive pages hardly ever collide.
     # Fibonacci hashing (the top bits of a product with the golden ratio) would spread them too, but
     # a table emptied in slot order would then cluster.
-    cdef uint64_t mixed = id.serial + ((<uint64_t>id.client << 36) ^ (<uint64_t>id.node << 20))
+    cdef uint64_t mixed = (
+        id.serial // PAGE_IDS + ((<uint64_t>id.client << 36) ^ (<uint64_t>id.node << 20))
+    )
     return <size_t>((mixed * 0x38DA1297DA185BF7ULL) >> 32) & (capacity - 1)
 
 
-cdef void prefer_huge_pages(void* address, size_t size) noexcept:
-    """Asks for huge pages: with small ones, nearly each look-up in a large table misses the TLB."""
-    cdef size_t skipped = -<uintptr_t>address % HUGE_PAGE_BYTES
-    if size >= skipped + HUGE_PAGE_BYTES:
-        size -= skipped
-        madvise(<char*>address + skipped, size - size % HUGE_PAGE_BYTES, MADV_HUGEPAGE)
+cdef inline uint64_t bit_of(const rl_id* id) noexcept:
+    return <uint64_t>1 << (id.serial % PAGE_IDS)
+
+
+cdef inline size_t count_bits(uint64_t bits) noexcept:
+    # __builtin_popcountll is a library call unless the build requires a newer processor.
+    bits -= bits >> 1 & 0x5555555555555555ULL
+    bits = (bits & 0x3333333333333333ULL) + (bits >> 2 & 0x3333333333333333ULL)
+    return ((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0FULL) * 0x0101010101010101ULL >> 56
+
+
+cdef inline uint64_t* value_at(IdPage* page, uint64_t bit) noexcept:
+    return &page.values[count_bits(page.mask & (bit - 1))]
+
+
+cdef inline bint reallocate(IdPage* page, size_t count) noexcept:
+    cdef void* values = PyMem_Realloc(page.values, count * sizeof(uint64_t))
+    if values != NULL:
+        page.values = <uint64_t*>values
+    return values != NULL
 
 
 @cython.final
 cdef class IdTable:
-    """Maps ids to non-zero words (counts or pointers), by linear probing."""
+    """Maps ids to non-zero words, such as counts or pointers.
+
+    A process numbers its ids consecutively, so the table hashes pages of ids, by linear probing.
+    An entry among its neighbours takes under 10 bytes, and a resize moves only the pages.
+    """
 
     def __cinit__(self):
         if not self._resize(SMALLEST_CAPACITY):
             raise MemoryError()
 
     def __dealloc__(self):
-        free(self.slots)
+        cdef size_t index
+        for index in range(self.capacity):
+            PyMem_Free(self.pages[index].values)
+        free(self.pages)
 
-    cdef uintptr_t get(self, const rl_id* id) noexcept:
-        return self._find(id).value
+    def batches(self, size_t size, nodes=None):
+        """Yields the ids in lists of about `size`, or only those whose node is in `nodes`.
 
-    cdef int set(self, const rl_id* id, uintptr_t value) except -1:
-        cdef IdSlot* slot
-        if self.count * 2 >= self.capacity and not self._resize(self.capacity * 2):
-            raise MemoryError()
-        slot = self._find(id)
-        self.count += slot.value == 0
-        slot.id = id[0]
-        slot.value = value
+        The table may change between two lists. An id that is in it throughout is yielded once.
+        """
+        cdef bytearray firsts = bytearray(self.page_count * sizeof(rl_id))
+        cdef rl_id* first = <rl_id*><char*>firsts
+        cdef size_t index, count = 0
+        cdef list batch = []
+        for index in range(self.capacity):
+            if self.pages[index].mask and (nodes is None or self.pages[index].first.node in nodes):
+                first[count] = self.pages[index].first
+                count += 1
+        for index in range(count):
+            if <size_t>len(batch) >= size:
+                yield batch
+                batch = []
+            list_ids(self._find(&first[index]), batch)
+        yield batch
+
+    cdef uint64_t get(self, const rl_id* id) noexcept:
+        cdef IdPage* page = self._find(id)
+        return value_at(page, bit_of(id))[0] if page.mask & bit_of(id) else 0
+
+    cdef int set(self, const rl_id* id, uint64_t value) except -1:
+        self._entry(id)[0] = value
         return 0
 
     cdef void remove(self, const rl_id* id) noexcept:
-        cdef IdSlot* slot = self._find(id)
-        if slot.value:
-            self._vacate(slot)
+        cdef IdPage* page = self._find(id)
+        if page.mask & bit_of(id):
+            self._erase(page, bit_of(id))
 
     cdef int increment(self, const rl_id* id) except -1:
-        return self.set(id, self.get(id) + 1)
+        cdef uint64_t* value = self._entry(id)
+        value[0] += 1
+        return 0
 
     cdef bint decrement(self, const rl_id* id) noexcept:
         """Lowers the id's count, and removes the id at zero. Returns False if the id is absent."""
-        cdef IdSlot* slot = self._find(id)
-        if slot.value == 0:
+        cdef IdPage* page = self._find(id)
+        cdef uint64_t* value
+        if not page.mask & bit_of(id):
             return False
-        if slot.value == 1:
-            self._vacate(slot)
-        else:
-            slot.value -= 1
+        value = value_at(page, bit_of(id))
+        value[0] -= 1
+        if value[0] == 0:
+            self._erase(page, bit_of(id))
         return True
 
-    cdef list keys(self):
+    cdef list keys(self, size_t limit):
+        """The ids, or about `limit` of them."""
         cdef list found = []
         cdef size_t index
         for index in range(self.capacity):
-            if self.slots[index].value:
-                found.append(id_to_bytes(&self.slots[index].id))
+            if <size_t>len(found) >= limit:
+                break
+            list_ids(&self.pages[index], found)
         return found
 
-    cdef IdSlot* _find(self, const rl_id* id) noexcept:
+    cdef inline IdPage* _find(self, const rl_id* id) noexcept:
+        """The id's page, or the empty slot where that page belongs."""
+        cdef rl_id first = rl_id(id.node, id.client, id.serial - id.serial % PAGE_IDS)
         cdef size_t index = ideal_slot(id, self.capacity)
-        cdef rl_id near
-        if self.capacity > KEPT_CAPACITY:
-            # Ids are mostly visited in order, up or down, and a large table is not in the cache.
-            near = rl_id(id.node, id.client, id.serial + PREFETCH_DISTANCE)
-            prefetch(&self.slots[ideal_slot(&near, self.capacity)])
-            near.serial -= 2 * PREFETCH_DISTANCE
-            prefetch(&self.slots[ideal_slot(&near, self.capacity)])
-        while self.slots[index].value and not rl_same_id(&self.slots[index].id, id):
+        while self.pages[index].mask and not rl_same_id(&self.pages[index].first, &first):
             index = (index + 1) & (self.capacity - 1)
-        return &self.slots[index]
+        return &self.pages[index]
 
-    cdef void _vacate(self, IdSlot* slot) noexcept:
-        """Empties a slot, and moves later entries back into the gap, so no tombstone is needed."""
+    cdef uint64_t* _entry(self, const rl_id* id) except NULL:
+        """Where the id's value is. A new entry is 0, and the caller must set it."""
+        cdef IdPage* page
+        cdef uint64_t* value
+        cdef size_t count, later_count
+        if self.page_count * 2 >= self.capacity and not self._resize(self.capacity * 2):
+            raise MemoryError()
+        page = self._find(id)
+        if page.mask & bit_of(id):
+            return value_at(page, bit_of(id))
+        count = count_bits(page.mask)
+        if count == 0:
+            if not reallocate(page, FEWEST_VALUES):
+                raise MemoryError()
+            page.first = rl_id(id.node, id.client, id.serial - id.serial % PAGE_IDS)
+            self.page_count += 1
+        elif count == FEWEST_VALUES or count == 2 * FEWEST_VALUES:
+            if not reallocate(page, 2 * count if count == FEWEST_VALUES else PAGE_IDS):
+                raise MemoryError()
+        value = value_at(page, bit_of(id))
+        later_count = page.values + count - value
+        if later_count:
+            memmove(value + 1, value, later_count * sizeof(uint64_t))
+        value[0] = 0
+        page.mask |= bit_of(id)
+        self.count += 1
+        return value
+
+    cdef void _erase(self, IdPage* page, uint64_t bit) noexcept:
+        cdef uint64_t* value = value_at(page, bit)
+        cdef size_t count = count_bits(page.mask) - 1
+        page.mask &= ~bit
+        self.count -= 1
+        if count == 0:
+            self._vacate(page)
+            return
+        memmove(value, value + 1, (page.values + count - value) * sizeof(uint64_t))
+        if count == FEWEST_VALUES // 2:
+            reallocate(page, FEWEST_VALUES)
+
+    cdef void _vacate(self, IdPage* page) noexcept:
+        """Empties a slot, and moves later pages back into the gap, so no tombstone is needed."""
         cdef size_t mask = self.capacity - 1
-        cdef size_t gap = slot - self.slots
+        cdef size_t gap = page - self.pages
         cdef size_t index = (gap + 1) & mask
         cdef size_t ideal
-        while self.slots[index].value:
-            ideal = ideal_slot(&self.slots[index].id, self.capacity)
+        PyMem_Free(page.values)
+        while self.pages[index].mask:
+            ideal = ideal_slot(&self.pages[index].first, self.capacity)
             if ((index - ideal) & mask) >= ((index - gap) & mask):
-                self.slots[gap] = self.slots[index]
+                self.pages[gap] = self.pages[index]
                 gap = index
             index = (index + 1) & mask
-        self.slots[gap].value = 0
-        self.count -= 1
-        if self.capacity > KEPT_CAPACITY and self.count < self.capacity // 16:
+        self.pages[gap].mask = 0
+        self.pages[gap].values = NULL
+        self.page_count -= 1
+        if self.capacity > KEPT_CAPACITY and self.page_count < self.capacity // 16:
             self._resize(self.capacity // 4)
 
     cdef bint _resize(self, size_t capacity) noexcept:
-        cdef IdSlot* old = self.slots
+        cdef IdPage* old = self.pages
         cdef size_t old_capacity = self.capacity
-        cdef IdSlot* slots = <IdSlot*>calloc(capacity, sizeof(IdSlot))
+        cdef IdPage* pages = <IdPage*>calloc(capacity, sizeof(IdPage))
         cdef size_t index
-        if slots == NULL:
+        if pages == NULL:
             return False
-        prefer_huge_pages(slots, capacity * sizeof(IdSlot))
-        self.slots = slots
+        self.pages = pages
         self.capacity = capacity
         for index in range(old_capacity):
-            if old[index].value:
-                self._find(&old[index].id)[0] = old[index]
+            if old[index].mask:
+                self._find(&old[index].first)[0] = old[index]
         free(old)
         return True
+
+
+cdef int list_ids(const IdPage* page, list ids) except -1:
+    cdef rl_id id = page.first
+    cdef uint64_t bits = page.mask
+    while bits:
+        if bits & 1:
+            ids.append(id_to_bytes(&id))
+        bits >>= 1
+        id.serial += 1
+    return 0

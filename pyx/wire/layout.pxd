@@ -6,10 +6,11 @@ from libc.stdint cimport uint16_t, uint32_t, uint64_t
 cdef extern from "raylite/frames.h" nogil:
     enum:
         RL_PROTOCOL_VERSION, RL_HEAD_KEY, RL_INLINE_LIMIT_BYTES, RL_FRAME_LIMIT_BYTES
+        RL_SHORT_ERROR_BYTES
         RL_SUBMIT, RL_DONE, RL_PUT, RL_ADD_REFERENCE, RL_RELEASE, RL_PIN, RL_UNPIN, RL_WATCH
-        RL_BLOCKED, RL_RESUMED, RL_FETCH, RL_ALLOCATE, RL_ABANDON, RL_REQUEST, RL_YIELD
+        RL_BLOCKED, RL_RESUMED, RL_FETCH, RL_ALLOCATE, RL_ABANDON, RL_REQUEST, RL_YIELD, RL_PULL
         RL_EXECUTE, RL_OBJECT, RL_REPLY, RL_ORDER, RL_NOTICE
-        RL_PACKED_ARGUMENTS, RL_FAILED, RL_RETRYABLE, RL_CERTAIN, RL_FETCHING
+        RL_PACKED_ARGUMENTS, RL_FAILED, RL_RETRYABLE, RL_CERTAIN, RL_FETCHING, RL_ELSEWHERE
         RL_INLINE, RL_STORED, RL_IN_ARENA, RL_IN_FILE
 
     const uint32_t RL_GENERATOR_IDS
@@ -87,6 +88,7 @@ cdef extern from "raylite/shared.h" nogil:
         uint32_t bell
         uint32_t sleeping
         uint32_t listening
+        uint32_t must_wait
         uint32_t ticket
         char* label
         char* up_bytes
@@ -94,6 +96,7 @@ cdef extern from "raylite/shared.h" nogil:
 
     ctypedef struct rl_board:
         uint32_t sleep_number
+        uint32_t heartbeat
         uint32_t* flags
 
     uint32_t rl_load(const uint32_t* word)

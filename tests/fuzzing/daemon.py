@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from fuzzing import frames as f
 from fuzzing.frames import NIL, Step, frame, id_of, inline, located, numbered
-from fuzzing.scene import STORE_BYTES, Scene, ignore, memory_file
+from fuzzing.scene import Scene, ignore, memory_file
 from fuzzing.target import ACCEPTED
 from raylite._core.node.loop import Loop
 from raylite._core.node.server import Server
@@ -164,7 +164,7 @@ class Daemon(f.StepTarget):
 class _Session:
     def __init__(self, loop, doorbell_fd):
         self._loop, self._doorbell_fd = loop, doorbell_fd
-        self.fds = [memory_file(BOARD_BYTES), memory_file(STORE_BYTES)]
+        self.fds = [memory_file(BOARD_BYTES)]
         self._scene = scene = Scene(self, Journal())
         self._scheduler = scene.scheduler
         self._writers, self._leaving, self._problems = {}, [], []
@@ -178,7 +178,6 @@ class _Session:
             board,
             scene.outbox,
             cluster,
-            self.fds[1],
             False,
             stand_ins,
             errors,
@@ -212,7 +211,7 @@ class _Session:
         self._leave(self._driver)
         for actor in list(self._scheduler.actors.living):
             self._scheduler.actors.end(actor, "it is over.", True)
-        for record in self._scheduler.objects.all_records():
+        for record in list(self._scheduler.objects.walk()):
             if record.task is not None and record.task.outlives_job:
                 self._scheduler.cancel(record.task, True, False, "it is over")
         self._turn()

@@ -46,7 +46,7 @@ class Scene:
     def __init__(self, workers, journal):
         self.disk = FullDisk()
         self.store = Store(STORE_BYTES, self.disk)
-        self.outbox = Outbox(self.store, STORE_BYTES)
+        self.outbox = Outbox(self.store, -1)
         self.outbox.workers, self.outbox.on_unread_error = workers, ignore
         facts = node_facts("node", "head", {"CPU": 3.0})
         self.agent = Agent(KEY, facts, STORE_BYTES, self.outbox)

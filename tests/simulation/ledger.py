@@ -9,6 +9,13 @@ from raylite._protocol.constraints import NODE_ID_LABEL
 _FREED = ("unknown to this node", "freed before its owner node", "last handle")
 
 
+def value_of(record):
+    """The bytes of a record's value, wherever on its node they are."""
+    if record.pack is not None:
+        return record.pack.blob.data[record.offset : record.offset + record.size]
+    return record.data or (record.blob and record.blob.data)
+
+
 class Origin:
     """How an object or an actor is made, and what has befallen it."""
 
@@ -97,7 +104,7 @@ class Ledger:
         owner = self._owner(object_id)
         if not owner.is_lost:
             record = owner.objects.lookup(object_id)
-            is_freed = record is None or _FREED[0].encode() in (record.data or b"")
+            is_freed = record is None or _FREED[0].encode() in (value_of(record) or b"")
             self._require(not is_freed, "a held object was freed", client, object_id)
 
     def check_value(self, client, object_id, value, is_error):
@@ -139,7 +146,8 @@ class Ledger:
                 "actors": len(scheduler.actors.living),
                 "records": len(node.objects),
                 "blobs": len(node.blobs),
-                "inline bytes": node.objects.inline_bytes,
+                "inline bytes": node.objects.packs.inline_bytes,
+                "chores": len(node.objects.chores),
                 "lineage bytes": cluster.lineages.used_bytes,
                 "references": sum(len(each.referenced_ids()) for each in node.bus.members.values()),
                 "pulls": len(cluster.pull_manager.pulls) + len(cluster.pull_manager.demands),

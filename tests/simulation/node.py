@@ -44,6 +44,11 @@ class Node:
         self.bus, self.cluster = agent.bus, agent.cluster
         self.scheduler = self.cluster.scheduler
         self.objects = self.scheduler.objects
+        # Small limits make these few objects and queues take the paths that millions would.
+        self.objects.packs.budget_bytes = world.random.choice((0, 2000, 50_000, 1 << 30))
+        self.objects.packs.pack_bytes = world.random.choice((1, 500, 50_000))
+        self.objects.chores.batch_size = world.random.choice((2, 5, 2048))
+        self.scheduler.local.order.crowd_size = world.random.choice((0, 16))
         self.bus.transport = partial(world.send, self)
         self.cluster.pull_manager.transfers = self.transfers
         self.bus.on(messages.ReadChunk, self.transfers.read)
@@ -166,6 +171,25 @@ class FakeEffects(Effects):
         return 0
 
     def unpin(self, blobs):
+        return 0
+
+    def write_pack(self, contents, done):
+        node = self._node
+        node.later(
+            node.world.delay(0.002), lambda: done(node.new_blob(bytes(contents), len(contents)), None)
+        )
+        return 0
+
+    def read_pack_now(self, blob, offset, size):
+        assert blob in self._node.blobs, "a pack was read after it had been discarded"
+        return blob.data[offset : offset + size] if self._node.world.chance(0.5) else None
+
+    def read_pack(self, blob, offset, size, record, done):
+        def read():
+            assert blob in self._node.blobs, "a pack was discarded while it was being read"
+            done(blob.data[offset : offset + size], None)
+
+        self._node.later(self._node.world.delay(0.002), read)
         return 0
 
     def has_room_for(self, task):

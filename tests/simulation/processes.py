@@ -15,7 +15,7 @@ from raylite._core.scheduler.records import Kind, Process
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._protocol import messages
-from simulation.ledger import Origin
+from simulation.ledger import Origin, value_of
 from simulation.programs import Program
 from support.specs import description, job_settings
 
@@ -133,7 +133,7 @@ class Client:
         self.world.note(self, "gets", object_id)
         if not record.is_ready:
             yield from self._block(record, False, partial(self._watch, record))
-        if record.data is None and record.blob is None:
+        if not record.is_here:
             yield from self._block(record, True, partial(node.cluster.fetch, record))
         self.read(record)
 
@@ -144,7 +144,7 @@ class Client:
                 record = self.node.objects.lookup(item_id(task_id, index))
                 if not record.is_ready:
                     yield from self._block(record, False, partial(self._watch, record))
-                if record.is_error and decode_plain(record.data)[0].endswith("EndOfStreamError"):
+                if record.is_error and b"EndOfStreamError" in (record.data or b""):
                     result = self.node.objects.lookup(task_id)
                     assert result.is_error or index == self.ledger.origins[task_id].item_count
                     break
@@ -159,8 +159,8 @@ class Client:
         streams.drop(self.process, task_id, index)
 
     def read(self, record):
-        assert record.blob is None or record.blob in self.node.blobs, "a held blob was discarded"
-        value = decode_plain(record.data or record.blob.data)
+        assert not record.stored or record.stored in self.node.blobs, "a held blob was discarded"
+        value = decode_plain(value_of(record))
         self.ledger.check_value(self, record.binary(), value, record.is_error)
         for object_id in () if record.is_error else value[1]:
             self.hold(object_id, record.binary())

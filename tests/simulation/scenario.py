@@ -66,7 +66,7 @@ class Scenario:
 
     def _note_records(self):
         for node in self.world.running():
-            for record in node.objects.all_records():
+            for record in node.objects.walk():
                 task, attachment = record.task, record.attachment
                 facts = {
                     "references": record.ref_count,

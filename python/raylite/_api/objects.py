@@ -52,17 +52,17 @@ def wait(
     """Wait until `num_returns` refs are ready, or for `timeout` seconds.
 
     Return at most that many ready refs, and all the others, both in the given order. A generator
-    is ready if `next()` would not wait. Values are copied between nodes only when they are read,
-    whatever `fetch_local` says.
+    is ready if `next()` would not wait. With `fetch_local`, the values are copied to this node,
+    and a ref is ready only once its value has come.
     """
     client = (runtime.current or require_runtime()).client
     try:
-        return results.wait(client, ray_waitables, num_returns, timeout)
+        return results.wait(client, ray_waitables, num_returns, timeout, fetch_local)
     except TypeError:  # Looking for generators first would cost every call a pass over its list.
         is_list = isinstance(ray_waitables, list)
         if not (is_list and any(type(each) is ObjectRefGenerator for each in ray_waitables)):
             raise
-    return generators.wait(client, ray_waitables, num_returns, timeout)
+    return generators.wait(client, ray_waitables, num_returns, timeout, fetch_local)
 
 
 def cancel(

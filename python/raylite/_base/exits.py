@@ -8,6 +8,7 @@ import signal
 from raylite._base.cgroups import process_ids, read_text
 from raylite._base.syscalls import pidfd_open
 
+BY_SIGNAL = "stopped by a signal"
 _STATES = {b"R": "running", b"D": "waiting for I/O", b"T": "stopped", b"Z": "ended", b"X": "ended"}
 
 
@@ -66,9 +67,17 @@ def descendants(ancestor: int) -> dict[int, int]:
 
 def process_state(pid: int, thread_id: int | None = None) -> str:
     """Return "running", "sleeping", "waiting for I/O", "stopped" or "ended"."""
+    return _STATES.get(_state_letter(pid, thread_id).upper(), "sleeping")
+
+
+def describe_stop(pid: int) -> str | None:
+    """If the process is stopped, return words that follow "is"."""
+    return {b"T": BY_SIGNAL, b"t": "held in a debugger"}.get(_state_letter(pid, None))
+
+
+def _state_letter(pid: int, thread_id: int | None) -> bytes:
     try:
         with open(f"/proc/{pid}/task/{thread_id or pid}/stat", "rb") as file:
-            letter = file.read().rpartition(b") ")[2][:1]
+            return file.read().rpartition(b") ")[2][:1]
     except OSError:
-        return "ended"
-    return _STATES.get(letter.upper(), "sleeping")
+        return b"X"

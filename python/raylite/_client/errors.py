@@ -53,11 +53,20 @@ def pack_task_error(
     dumps: Dumps,
     note: str | None = None,
     actor_id: str | None = None,
+    origin: Packed | None = None,
 ) -> Packed:
-    """Describe the exception that a task raised in this process. Never raises."""
+    """Describe the exception that a task raised in this process. Never raises.
+
+    `origin` is the packed form of `error` if that is the error of one of the task's arguments.
+    """
     pid = os.getpid()
     actor = f", actor_id={actor_id}" if actor_id else ""
-    message = f"{function_name}() failed (pid={pid}, ip={node_ip}{actor}):\n{_format(error)}"
+    heading = f"{function_name}() failed (pid={pid}, ip={node_ip}{actor}):\n"
+    if origin is not None and "cause_at" in origin[1]:
+        # Only the first failure of a chain of tasks is told, or each error would quote them all.
+        message = heading + origin[1]["message"][origin[1]["cause_at"] :]
+    else:
+        message = heading + _format(error)
     if note:
         message += f"\n{note}"
     fields: dict[str, Any] = {
@@ -66,6 +75,8 @@ def pack_task_error(
         "pid": pid,
         "ip": node_ip,
     }
+    if origin is not None:
+        fields["cause_at"] = len(heading)
     if actor_id:
         fields["actor_id"] = actor_id
     with suppress(BaseException):

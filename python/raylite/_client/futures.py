@@ -24,17 +24,22 @@ class _Condition(RLock, threading.Condition):  # type: ignore[misc]
 
 
 class RefFuture(futures.Future[Any]):
+    reads_value = True
+
     def __init__(self) -> None:
         super().__init__()
         self._condition = _Condition()
 
-
-class Readiness(RefFuture):
-    reads_value = False
+    def is_waited_for(self) -> bool:
+        """Whether a thread is in `result`, or in `concurrent.futures.wait`, for this future."""
+        return bool(self._condition._waiters or self._waiters)  # type: ignore[attr-defined]
 
 
 class AwaitedFuture(RefFuture):
     """A future for `await`, where a StopIteration would pass for a return value."""
+
+    def is_waited_for(self) -> bool:
+        return True
 
     def set_exception(self, exception: BaseException | None) -> None:
         if isinstance(exception, StopIteration):
@@ -42,3 +47,7 @@ class AwaitedFuture(RefFuture):
             exception = RuntimeError(f"The awaited task raised StopIteration.\n{cause}")
             exception.__cause__ = cause
         super().set_exception(exception)
+
+
+class Readiness(AwaitedFuture):
+    reads_value = False

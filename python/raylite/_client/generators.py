@@ -90,7 +90,7 @@ class ObjectRefGenerator(Generic[_T]):
         return None
 
     def _is_ready(self, ref: ObjectRef[Any], timeout_s: float | None) -> bool:
-        return bool(results.wait(self._client, [ref], 1, timeout_s)[0])
+        return bool(results.wait(self._client, [ref], 1, timeout_s, False)[0])
 
 
 class DynamicObjectRefGenerator:
@@ -123,12 +123,12 @@ def _list_items(task_id: bytes, count: int) -> DynamicObjectRefGenerator:
 
 
 def wait(
-    client: Client, waitables: list[Any], count: int, timeout_s: float | None
+    client: Client, waitables: list[Any], count: int, timeout_s: float | None, fetch_local: bool
 ) -> tuple[list[Any], list[Any]]:
     """As `raylite.wait`, with generators, which are ready if `next()` would not wait."""
     refs = [
         each._reader.next if isinstance(each, ObjectRefGenerator) else each for each in waitables
     ]
-    ready, others = results.wait(client, refs, count, timeout_s)
+    ready, others = results.wait(client, refs, count, timeout_s, fetch_local)
     given = dict(zip(refs, waitables, strict=True))
     return [given[ref] for ref in ready], [given[ref] for ref in others]

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from raylite._base.exits import describe_stop
 from raylite._base.limits import describe_unmappable
 from raylite._base.locks import RLock
 from raylite._base.logfile import log_tail
 from raylite._base.sessions import Session
 from raylite._client import exceptions
+from raylite._client.daemon_watch import DaemonWatch
 from raylite._client.serialization import unpicklable
 from raylite._client.service import Service
 from raylite._core.client.client import Client
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from raylite._client.wrapped_daemon import WrappedDaemon
 
 _ANSWER_S = 2.0
+_NODES_ANSWER_S = 1.0
+_HURRIED_ANSWER_S = 0.2  # For other nodes, when a get() has timed out already.
 _LEAVE_S = 10.0
 _KEEP_PINS_S = 30.0
 
@@ -73,7 +77,8 @@ class Runtime:
             number=welcome["number"],
             windows=Windows(arena_fd, welcome["store_bytes"], self.session.spill),
         )
-        self.service = Service(self.client)
+        self.service = Service(self.client, self.still_waiting)
+        self._watch = DaemonWatch(self.client.board, welcome["pid"], self.service.print_report)
 
     @property
     def address(self) -> str:
@@ -144,7 +149,12 @@ class Runtime:
     # The compiled client calls the methods below: see `Host` in its stub.
 
     def still_waiting(self) -> None:
-        """Run a Python frame, so that a waiting thread receives any asynchronous exception."""
+        """Watch the daemon. As a Python frame, this also receives any asynchronous exception."""
+        if self.worker is None and hasattr(self, "job"):
+            self._watch.look(self.job["stall_timeout"])
+
+    def is_daemon_stopped(self) -> bool:
+        return describe_stop(self.node["pid"]) is not None
 
     def daemon_lost(self) -> None:
         if self.worker is not None:
@@ -176,7 +186,7 @@ class Runtime:
         return _restore_ref, (ref.binary(),)
 
     def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> Future[Any]:
-        return self.service.future_for(ref, is_awaited)
+        return self.service.futures.add(ref, is_awaited)
 
     def unpack_error(self, packed: tuple[str, dict[str, Any]]) -> BaseException:
         from raylite._client.errors import unpack_error
@@ -191,17 +201,14 @@ class Runtime:
 
     def timed_out(self, refs: list[ObjectRef[Any]]) -> Exception:
         count = "" if len(refs) == 1 else f" with {len(refs)} objects missing. The first"
-        return exceptions.GetTimeoutError(f"get() timed out{count}: {self.explain(refs[0])}")
+        cause = self.explain(refs[0], _HURRIED_ANSWER_S)
+        return exceptions.GetTimeoutError(f"get() timed out{count}: {cause}")
 
-    def explain(self, ref: ObjectRef[Any]) -> str:
-        try:
-            answer: str = self.client.request(requests.Explain(ref.binary()), timeout_s=_ANSWER_S)
-        except TimeoutError:
-            return (
-                f"The raylite daemon (pid {self.node['pid']}) does not answer. It may be stopped, "
-                "in a debugger, or short of CPU or memory."
-            )
-        return answer
+    def explain(self, ref: ObjectRef[Any], patience_s: float = _NODES_ANSWER_S) -> str:
+        if not self.is_daemon_stopped():
+            with suppress(TimeoutError):
+                return self.client.request(requests.Explain(ref.binary(), patience_s), _ANSWER_S)
+        return self._watch.describe()
 
 
 class _Descriptor:

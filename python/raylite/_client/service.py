@@ -13,32 +13,30 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
-from raylite._base.locks import RLock
+from raylite._client.pending_futures import PendingFutures
+from raylite._core.client.client import Client, Reply
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
 from raylite._protocol import requests
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from raylite._core.client.client import Client, Running
-
 _REPEAT_MS = 20
 _JOIN_S = 5.0
+_LOOK_S = 0.5  # How often long waits for futures are looked at.
 
 
 class Service:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, watch_daemon: Callable[[], None]) -> None:
+        """`watch_daemon` raises if it is time to give up on a daemon that does not answer."""
         self._client = client
-        self._futures: dict[ObjectRef[Any], dict[Future[Any], Running | None]] = {}
-        self._lock = RLock()
+        self._watch_daemon = watch_daemon
+        self.futures = PendingFutures(client)
         self._thread: threading.Thread | None = None
         self._printed_at = 0.0  # Infinite while the service thread is printing.
         self.handlers: dict[str, Callable[..., None]] = {
             "output": self._print_output,
-            "report": self._print_report,
+            "report": self.print_report,
             "stacks": self.send_stacks,
         }
         self.repeat: Callable[[], bool] | None = None  # Called often, until it returns False.
@@ -73,77 +71,35 @@ class Service:
     def forget_thread(self) -> None:
         self._thread = None
 
-    def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> Future[Any]:
-        """If `is_awaited` is None, the future signals readiness and reads no value."""
-        from raylite._client.futures import AwaitedFuture, Readiness, RefFuture
-
-        kinds = {True: AwaitedFuture, False: RefFuture, None: Readiness}
-        future = kinds[is_awaited]()
-        with self._lock:
-            is_ready = self._client.subscribe(ref)
-            if not is_ready:
-                was_listening = bool(self._futures)
-                try:
-                    self._futures.setdefault(ref, {})[future] = self._client.begin_waiting(ref)
-                finally:  # Even after Ctrl-C, since later futures assume a listening thread.
-                    if not was_listening:
-                        self._client.wake_service()
-        if is_ready:
-            self._resolve(future, ref)
-        else:
-            # The callback gets the id and no ref, or a kept future would keep the object alive.
-            future.add_done_callback(partial(self._on_done, ref.binary()))
-        return future
-
-    def _on_done(self, object_id: bytes, future: Future[Any]) -> None:
-        if future.cancelled() and not self._client.closed:
-            ref = self._client.refs.from_binary(object_id)
-            with self._lock:
-                futures = self._futures.get(ref, {})
-                self._end_waiting(futures.pop(future, None))
-                if not futures:
-                    self._futures.pop(ref, None)
-
-    def _end_waiting(self, task: Running | None) -> None:
-        if task is not None:
-            self._client.end_waiting(task)
-
     def _serve(self) -> None:
-        while not self._client.closed:
-            self._client.rest(bool(self._futures), -1 if self.repeat is None else _REPEAT_MS)
+        client, looked_at = self._client, 0.0
+        while not client.closed:
+            timeout_ms = _REPEAT_MS if self.repeat else int(_LOOK_S * 1000) if self.futures else -1
+            client.rest(bool(self.futures), timeout_ms)
             self._handle_notices()
             if self.repeat is not None and not self.repeat():
                 self.repeat = None
+            if self.futures and (now := time.monotonic()) - looked_at >= _LOOK_S:
+                looked_at = now
+                self._look()
         self._handle_notices()
-        with self._lock:
-            abandoned = list(self._futures)
-        for ref in abandoned:
-            self._complete(ref)
+        self.futures.fail_all(partial(get, client, [], None))  # That raises why the link closed.
+
+    def _look(self) -> None:
+        try:
+            self._watch_daemon()
+            self.futures.tell_long_waits()
+        except Exception as error:
+            self.futures.fail_all(partial(_raise, error))
 
     def _handle_notices(self) -> None:
         for notice in self._client.take_notices():
             if isinstance(notice, ObjectRef):
-                self._complete(notice)
+                self.futures.advance(notice)
+            elif isinstance(notice, Reply):
+                self.futures.fetched(notice)
             else:
                 self.handlers[notice[0]](*notice[1:])
-
-    def _complete(self, ref: ObjectRef[Any]) -> None:
-        with self._lock:
-            futures = self._futures.pop(ref, {})
-        for future, task in futures.items():
-            self._end_waiting(task)
-            self._resolve(future, ref)
-
-    def _resolve(self, future: Future[Any], ref: ObjectRef[Any]) -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                is_read = self._client.closed or getattr(future, "reads_value", True)
-                value = get(self._client, ref, None) if is_read else None
-            except BaseException as error:
-                # The traceback would keep this frame, and so the ref, until a collection.
-                future.set_exception(error.with_traceback(None))
-            else:
-                future.set_result(value)
 
     def _print_output(self, label: str, where: str, is_stderr: bool, data: bytes) -> None:
         lines = data.decode(errors="replace").removesuffix("\n").split("\n")
@@ -152,7 +108,7 @@ class Service:
         with suppress(Exception):  # The daemon has gone, and needs no receipt.
             self._client.tell(requests.AcknowledgeOutput(len(data)))
 
-    def _print_report(self, text: str) -> None:
+    def print_report(self, text: str) -> None:
         self._write(sys.stderr, f"(raylite) {text}\n")
 
     def _write(self, stream: Any, text: str) -> None:
@@ -165,3 +121,7 @@ class Service:
                 stream.write(text.encode("ascii", "backslashreplace").decode())
             stream.flush()
         self._printed_at = time.monotonic()
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error

@@ -43,6 +43,7 @@ from raylite._daemon.observe.record_counts import count_records
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import own_holders
 from raylite._daemon.observe.stalls import Stalls
+from raylite._daemon.observe.stopped_workers import StoppedWorkers
 from raylite._daemon.observe.traces import Traces
 from raylite._daemon.observe.unread_errors import UnreadErrors
 from raylite._daemon.pacing import Pacer, until_beat
@@ -53,8 +54,10 @@ from raylite._daemon.requests.tasks import TaskRequests
 from raylite._daemon.requests.telemetry import TelemetryRequests
 from raylite._daemon.requests.workers import WorkerRequests
 from raylite._daemon.session_files import SessionFiles
+from raylite._daemon.store.admission import Admission
 from raylite._daemon.store.disk import Disk
 from raylite._daemon.store.errors import StoreErrors
+from raylite._daemon.store.pack_files import PackFiles
 from raylite._daemon.threads import Threads
 from raylite._daemon.workers.dashboard_process import DashboardProcess
 from raylite._daemon.workers.drivers import Drivers
@@ -193,11 +196,13 @@ class Node:
         self.store = Store(store_bytes, self._disk)
         # The store is never mapped whole. Small values and lineage are in the daemon's own heap.
         heap_bytes = machine.address_space_bytes() // 8
-        self._outbox = Outbox(self.store, min(store_bytes // 4, heap_bytes))
+        self._outbox = Outbox(self.store, arena_fd)
         lineage_bytes = min(max(_LINEAGE_BYTES, store_bytes // 2), heap_bytes)
         self._agent = agent = Agent(self._key, facts, lineage_bytes, self._outbox)
         self.scheduler = agent.cluster.scheduler
-        self._store_errors = StoreErrors(self.store, self.scheduler, agent.jobs)
+        self.scheduler.objects.packs.budget_bytes = min(store_bytes // 4, heap_bytes)
+        self._store_errors = errors = StoreErrors(self.store, self.scheduler, agent.jobs)
+        self._outbox.pack_files = PackFiles(self.store, self._disk, self._threads, errors)
         quota = cgroups.cpu_quota()
         self._has_spare_cpu = quota is None or quota >= len(os.sched_getaffinity(0))
         self._requests: Dispatcher[Process] = Dispatcher()
@@ -206,7 +211,6 @@ class Node:
             Board(board_fd, doorbell_fd),
             self._outbox,
             agent.cluster,
-            arena_fd,
             self._has_spare_cpu,
             self._requests,
             self._store_errors,
@@ -229,6 +233,9 @@ class Node:
         self._outbox.on_unread_error = self._unread_errors.report
         self._traces = Traces(loop, agent.cluster, agent.head)
         self._stalls = Stalls(agent.cluster, self._traces, self._history, self._reports)
+        self._stopped_workers = StoppedWorkers(
+            self.scheduler, self._stalls, lambda worker, cause: self._workers.kill(worker, cause)
+        )
         self._metrics = MetricsBuffers(loop, agent.head, self._is_cut_off)
         self._metric_totals = None
         if self._head is not None:
@@ -259,6 +266,10 @@ class Node:
             reports.open_shutdown_log,
         )
         links.on_closed.append(self._metrics.close)
+        heap_bytes = machine.address_space_bytes() // 4
+        self._admission = Admission(
+            loop, self.scheduler, self._server.intake, gauge, heap_bytes, reports
+        )
         self._forwarder = forwarder = OutputForwarder(
             loop, self._outbox, agent.bus, agent.jobs, reports
         )
@@ -334,6 +345,7 @@ class Node:
         peers = Peers(
             loop, threads, self._endpoint, agent.bus, reports, self._server.heard_from_node
         )
+        peers.network.is_full = self.scheduler.objects.packs.is_catching_up
         transfers = Transfers(
             loop, threads, peers, agent.cluster, self.store, self._disk, self._store_errors, reports
         )
@@ -351,7 +363,7 @@ class Node:
         WorkerRequests(self.scheduler, self._workers).serve(dispatcher)
         ClusterRequests(self.loop, agent, self.store).serve(dispatcher)
         TelemetryRequests(links, self._history, self._metrics).serve(dispatcher)
-        for part in (self._drivers, self._dashboard, self._queries):
+        for part in (self._drivers, self._dashboard, self._queries, self._admission):
             part.serve(dispatcher)
         dispatcher.on(requests.KeepPins, lambda process: links.by_process[process].keep_pins())
         dispatcher.on(requests.ExpectDebugger, self._expect_debugger)
@@ -432,7 +444,10 @@ class Node:
     def _keep_house(self) -> None:
         now, me = time.monotonic(), self._agent.bus.me
         self._reports.tell_owner("alive")
+        self._server.board.beat()
+        self._admission.keep_house()
         self._stalls.check(now)
+        self._stopped_workers.check(now)
         self._history.retire_stalls(now)
         if self._membership is not None:
             me.holders = [tuple(holder) for holder in own_holders(self._agent.cluster)]

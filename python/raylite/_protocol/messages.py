@@ -399,12 +399,13 @@ class DrainRefused(NodeMessage):
 
 
 class TakeOver(NodeMessage):
-    """From a draining node to its successor."""
+    """From a draining node to its successor, in batches. Each waits for the answer to the last."""
 
     # Each object that the sender owns, with the refs in the object's value.
     owned: dict[ObjectId, list[ObjectId]]
     copies: list[ObjectId]  # The values that the sender keeps for other owner nodes.
     kept: list[tuple[JobSettings, list[ObjectId]]]  # The objects that must last as long as a job.
+    is_last: bool
 
 
 class TakenOver(NodeMessage):

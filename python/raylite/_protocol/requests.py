@@ -156,9 +156,23 @@ class KeepPins(DaemonRequest[None]):
 
 
 class Explain(DaemonRequest[str]):
-    """Answer with what an object waits for."""
+    """Answer with what an object waits for, as far as other nodes tell within `patience_s`."""
 
     object_id: ObjectId
+    patience_s: float
+
+
+class WaitForAny(DaemonRequest[None]):
+    """The task cannot go on until one of these objects is ready. With none, that is no longer so."""
+
+    task_id: ObjectId
+    object_ids: list[ObjectId]
+
+
+class AwaitRoom(DaemonRequest[bytes | None]):
+    """Answer once the client may send more values and tasks, or with the error if it may not."""
+
+    task_id: ObjectId | None  # The task that waits.
 
 
 class PauseGenerator(DaemonRequest[None]):

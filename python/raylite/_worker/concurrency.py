@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from types import CoroutineType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     import asyncio
@@ -119,12 +119,26 @@ class AsyncCalls:
             self._tasks[call].cancel()
 
 
+async def _prepare_on_thread(worker: Worker, call: Call) -> Any:
+    """Read arguments that may be on disk, without stopping the event loop."""
+    from asyncio import to_thread
+
+    arguments = await to_thread(worker.executor.prepare, call)
+    worker.executor.move_here(call)
+    if call.is_cancelled:
+        raise KeyboardInterrupt
+    return arguments
+
+
 async def run_coroutine(worker: Worker, call: Call) -> None:
     running_call.set(call)
     try:
         if call.is_cancelled:
             raise KeyboardInterrupt
-        args, kwargs = worker.executor.prepare(call)
+        if worker.executor.must_fetch(call):
+            args, kwargs = await _prepare_on_thread(worker, call)
+        else:
+            args, kwargs = worker.executor.prepare(call)
         call.is_interruptible = True
         assert call.callee.function is not None
         result = call.callee.function(*args, **(kwargs or {}))

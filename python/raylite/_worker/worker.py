@@ -22,10 +22,11 @@ from raylite._base import preloading
 from raylite._base.green_threads import refuse_green_threads
 from raylite._base.limits import explain_refusal
 from raylite._client import serialization
-from raylite._client.errors import pack_task_error
+from raylite._client.errors import Packed, pack_task_error, unpack_error
 from raylite._client.runtime import Runtime
 from raylite._client.worker_context import ActorIdentity
 from raylite._core.client.execution import Call, DependencyFailed, Executor
+from raylite._core.serialization.decoder import decode_plain
 from raylite._protocol import requests
 from raylite._protocol.specs import Description, JobSettings
 from raylite._worker.callees import Routine
@@ -235,9 +236,10 @@ class Worker:
             return
         if self.ending.code is not None:
             return  # The worker's exit probably caused this error, and will fail the call.
-        is_retryable = False
+        is_retryable, origin = False, None
         if isinstance(error, DependencyFailed):
-            error = error.args[0]
+            origin = decode_plain(error.args[0])
+            error = unpack_error(origin)
         elif call.callee.was_interrupted(call, error):
             error = call.callee.interruption(call).with_traceback(error.__traceback__)
         elif isinstance(error, KeyboardInterrupt) and (limit := explain_refusal(error)):
@@ -246,9 +248,11 @@ class Worker:
             os._exit(1)
         else:
             is_retryable = call.callee.retries(error)
-        self.executor.fail(call, *self.pack_error(call, error), is_retryable)
+        self.executor.fail(call, *self.pack_error(call, error, origin), is_retryable)
 
-    def pack_error(self, call: Call, error: BaseException) -> tuple[Any, list[ObjectRef[Any]]]:
+    def pack_error(
+        self, call: Call, error: BaseException, origin: Packed | None = None
+    ) -> tuple[Any, list[ObjectRef[Any]]]:
         refs: list[ObjectRef[Any]] = []
         packed = pack_task_error(
             error,
@@ -257,6 +261,7 @@ class Worker:
             lambda value: serialization.dumps(value, refs),
             explain_refusal(error),
             None if self.actor is None else self.actor.actor_id.hex(),
+            origin,
         )
         # The frames hold the arguments, and may be in a cycle with the error.
         traceback.clear_frames(error.__traceback__)

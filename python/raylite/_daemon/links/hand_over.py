@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import time
+from itertools import islice
 
 from raylite._base.memory import format_bytes
 from raylite._core.node.loop import Loop
@@ -24,6 +25,7 @@ _CHECK_S = 0.25
 _QUIET_S = 2.0
 _REPEAT_S = 30.0
 _IDLE_LIMIT_S = 6.0  # The time limit of a drain that would save nothing.
+_SAMPLED = 10_000  # How many objects and calls are looked at, to describe what would be lost.
 _REASON = "its driver has gone"
 
 
@@ -83,21 +85,23 @@ class HandOver:
 
     def _describe_losses(self) -> str:
         agent, objects = self._agent, self._agent.cluster.scheduler.objects
-        referenced = {
-            object_id for member in agent.bus.living() for object_id in member.referenced_ids()
-        }
+        members = agent.bus.living()
+        limit = _SAMPLED // len(members) + 1
+        referenced = {each for member in members for each in member.referenced_ids(limit)}
+        is_sample = any(member.references.count > limit for member in members)
         records = [each for each in map(objects.lookup, referenced) if each and _is_users(each)]
         calls = {
             task.definition.name
-            for task in agent.drain.open_tasks()
+            for task in islice(agent.drain.open_tasks(), _SAMPLED)
             if task.actor is not None and not can_be_left(task)
             if task.definition.kind == Kind.METHOD or task.definition.description["is_detached"]
         }
         parts = []
         if records:
-            size = format_bytes(sum(map(_size, records)))
+            size = format_bytes(sum(each.value_bytes for each in records))
             parts.append(
-                f"{len(records)} of this program's objects ({size}), which others reference"
+                f"{'at least ' * is_sample}{len(records)} of this program's objects ({size}), "
+                "which others reference"
             )
         if calls:
             parts.append(f"its calls of {', '.join(f'{name}()' for name in sorted(calls)[:5])}")
@@ -106,9 +110,3 @@ class HandOver:
 
 def _is_users(record: Record) -> bool:
     return not (record.is_foreign or record.attachment or record.producer_label is CODE)
-
-
-def _size(record: Record) -> int:
-    if record.data is not None:
-        return len(record.data)
-    return record.size if record.blob is None else record.blob.size

@@ -85,6 +85,10 @@ class Peers:
         self._on_message()
         self._bus.receive(key, batch)
 
+    def note_unacknowledged(self, key: int, size: int) -> None:
+        if (member := self._bus.members.get(key)) is not None:
+            member.unacknowledged_bytes = size
+
     def heard(self, key: int) -> None:
         self.on_heard(key)
 

@@ -8,8 +8,9 @@ moves its own references to the successor.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, islice
 
 from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.actors import describe_actor
@@ -25,6 +26,14 @@ _LINGERING_TICKS = 10
 Outcome = Callable[[str | None], None]  # Gets None, or why the node was not drained.
 
 
+class _Inheritance:
+    """What a successor has been sent so far. Each stand-in process keeps some records alive."""
+
+    def __init__(self) -> None:
+        self.owned, self.others = Process(0), Process(0)
+        self.nested: dict[bytes, list[bytes]] = {}
+
+
 class Drain:
     def __init__(self, cluster: Cluster, head: HeadClient, jobs: Jobs, views: ViewExchange) -> None:
         self._cluster = cluster
@@ -37,6 +46,8 @@ class Drain:
         self._askers: list[Member] = []
         self._is_forced = self._leaves_objects = False
         self._successor: Member | None = None
+        self._unsent: Iterator[Record] | None = None  # None once the last batch has been sent.
+        self._inheritances: dict[Member, _Inheritance] = {}
         self._ages: dict[Task | None, int] = {}  # The age in ticks of each actor's oldest call.
         self._echoes: dict[Member, list[Callable[[], None]]] = {}
         self._bus.on(messages.StartDrain, self._drain)
@@ -56,7 +67,8 @@ class Drain:
         for callback in self._echoes.pop(member, []):
             callback()
         if member is self._successor:
-            self._successor = None
+            self._successor = self._unsent = None
+        self._drop_inheritance(member)
 
     def finish(self) -> None:
         """Tell the local askers that the drain has succeeded, since this node has left."""
@@ -73,7 +85,7 @@ class Drain:
         self._is_forced |= is_forced
         if self._head.head is self._bus.me:
             self._give_up("It is the head. Stop it with `raylite stop`; its tables are kept.")
-        elif not self._is_blocked():
+        elif self._successor is None and not self._is_blocked():
             self._set_draining(True)
 
     def describe_losses(self) -> str:
@@ -97,7 +109,7 @@ class Drain:
                 asker, messages.DrainRefused(f"The {self._bus.me} was not drained. {why}")
             )
         self._askers, self._is_forced, self._successor = [], False, None
-        self._ages = {}
+        self._ages, self._unsent = {}, None
         for actor in self._scheduler.actors.living:
             self._scheduler.actors.resume(actor)
         self._set_draining(False)
@@ -129,40 +141,47 @@ class Drain:
         is_for_driver = me.facts["role"] == "driver"
         if scheduler.local.workers or (scheduler.tasks.open_count and not is_for_driver):
             return
-        calls = self.open_tasks()
-        is_idle, head = all(map(can_be_left, calls)), self._head.head
+        is_idle = not scheduler.objects.chores and all(map(can_be_left, self.open_tasks()))
+        head = self._head.head
         if is_idle and self._bus.is_quiet() and head is not None and head.is_alive:
-            for call in calls:
+            for call in self.open_tasks():
                 assert call.executing_node is not None
                 nested = [record.binary() for record in call.nested or ()]
                 self._bus.send(
                     call.executing_node, messages.AdoptArguments(call.result.binary(), nested)
                 )
             self._successor = head
-            self._bus.send(head, self._describe_objects())
+            self._unsent, self._leaves_objects = scheduler.objects.walk(), False
+            self._send_batch(head, self._unsent)
 
-    def open_tasks(self) -> list[Task]:
-        records = self._scheduler.objects.all_records() if self._scheduler.tasks.open_count else ()
-        return list(dict.fromkeys(record.task for record in records if record.task is not None))
+    def open_tasks(self) -> Iterator[Task]:
+        jobs = list(self._jobs.known.values())
+        return chain.from_iterable(job.open_tasks.walk() for job in jobs)
 
-    def _describe_objects(self) -> messages.TakeOver:
-        records = [each for each in self._scheduler.objects.all_records() if not each.attachment]
+    def _send_batch(self, successor: Member, unsent: Iterator[Record]) -> None:
+        size = self._scheduler.objects.chores.batch_size
+        batch = list(islice(unsent, size))
+        records = [each for each in batch if not each.attachment]
         owned = {
             record.binary(): [each.binary() for each in record.nested or ()]
             for record in records
             if record.ref_count and not record.is_foreign and record.task is None
         }
-        self._leaves_objects = bool(owned)
+        self._leaves_objects |= bool(owned)
         copies = [record.binary() for record in records if record.is_kept and record.blob]
-        kept = [
-            (job.settings, job.reference_holder.referenced_ids())
-            for job in self._jobs.running.values()
-        ]
-        return messages.TakeOver(owned, copies, [each for each in kept if each[1]])
+        kept = []
+        if is_last := len(batch) < size:
+            self._unsent = None
+            jobs = [job for job in self._jobs.running.values() if job.reference_holder.references.count]
+            kept = [(job.settings, job.reference_holder.referenced_ids()) for job in jobs]
+        self._bus.send(successor, messages.TakeOver(owned, copies, kept, is_last))
 
     def _taken_over(self, successor: Member, failure: str | None) -> None:
         if failure is not None:
             self._give_up(f"The {successor} could not take its objects over: {failure}")
+            return
+        if self._unsent is not None:
+            self._send_batch(successor, self._unsent)
             return
         # When another node fences this node, it drops the messages that it has not read, and
         # assumes that its unanswered tasks never began. So every node must first have read all
@@ -182,10 +201,16 @@ class Drain:
         owned: dict[bytes, list[bytes]],
         copies: list[bytes],
         kept: list[tuple[JobSettings, list[bytes]]],
+        is_last: bool,
     ) -> None:
-        objects, holder = self._scheduler.objects, Process(0)
-        for object_id in {*owned, *copies, *(each for nested in owned.values() for each in nested)}:
-            objects.add_reference(holder, objects.obtain(object_id))
+        objects = self._scheduler.objects
+        inheritance = self._inheritances.setdefault(leaver, _Inheritance())
+        for object_id, nested in owned.items():
+            objects.add_reference(inheritance.owned, objects.obtain(object_id))
+            if nested:
+                inheritance.nested[object_id] = nested
+        for object_id in chain(copies, *owned.values()):
+            objects.add_reference(inheritance.others, objects.obtain(object_id))
         for settings, object_ids in kept:
             job = self._jobs.get(settings)
             for object_id in object_ids if job.driver is not None else ():
@@ -194,13 +219,13 @@ class Drain:
         failures: list[bytes] = []
 
         def conclude() -> None:
-            if not failures:
-                for object_id, nested in owned.items():
-                    inner = [objects.obtain(each) for each in nested]
-                    self._cluster.inherit(leaver, objects.obtain(object_id), inner)
-            objects.remove_all_references(holder)
-            failure = decode_plain(failures[0])[1]["message"] if failures else None
-            self._bus.send(leaver, messages.TakenOver(failure))
+            if failures:
+                self._drop_inheritance(leaver)
+                self._bus.send(leaver, messages.TakenOver(decode_plain(failures[0])[1]["message"]))
+            elif is_last:
+                objects.chores.start(self._inherit(leaver, inheritance))
+            else:
+                self._bus.send(leaver, messages.TakenOver(None))
 
         def fetched(done: Callable[[], None], error: bytes | None) -> None:
             failures.extend([error] if error else [])
@@ -215,11 +240,29 @@ class Drain:
                 self._echo(owner, done)
             self._bus.after_barrier(done)
 
-        missing = [record for record in records if not _is_here(record)]
+        missing = [record for record in records if not record.is_here]
         one_done = _after(len(missing) + 1, confirm)
         for record in missing:
             self._cluster.fetch(record, partial(fetched, one_done))
         one_done()
+
+    def _inherit(self, leaver: Member, inheritance: _Inheritance) -> Iterator[None]:
+        objects = self._scheduler.objects
+
+        def inherit(object_id: bytes) -> None:
+            if leaver.is_alive:
+                nested = [objects.obtain(each) for each in inheritance.nested.get(object_id, ())]
+                self._cluster.inherit(leaver, objects.obtain(object_id), nested)
+
+        object_ids = chain.from_iterable(inheritance.owned.references.batches(1))
+        yield from objects.chores.in_batches(object_ids, inherit)
+        self._drop_inheritance(leaver)
+        self._bus.send(leaver, messages.TakenOver(None))
+
+    def _drop_inheritance(self, leaver: Member) -> None:
+        if (inheritance := self._inheritances.pop(leaver, None)) is not None:
+            self._scheduler.objects.remove_all_references(inheritance.owned)
+            self._scheduler.objects.remove_all_references(inheritance.others)
 
     def _answer_echo(self, member: Member) -> None:
         self._bus.send(member, messages.Echoed())
@@ -239,10 +282,6 @@ def can_be_left(task: Task) -> bool:
     """
     is_at_actor = task.definition.kind == Kind.METHOD and task.executing_node is not None
     return is_at_actor and all(each.ref_count == 1 for each in task.results())
-
-
-def _is_here(record: Record) -> bool:
-    return record.data is not None or record.blob is not None
 
 
 def _after(count: int, callback: Callable[[], None]) -> Callable[[], None]:

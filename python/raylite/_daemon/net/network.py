@@ -4,6 +4,9 @@ Frames are numbered, and kept until they are acknowledged, so they can be sent a
 over a new connection, dialled by either side, or through the head when two nodes cannot reach each
 other. A channel ends only when the head declares the other node dead.
 
+A node that cannot keep up with the values that it gets withholds its acknowledgements. The sender
+then makes its own clients wait, once too much is unacknowledged.
+
 A connection that falls silent is passed over but left open. The connection may only be slow, and
 the head takes a closed link as a sign of a node's death.
 
@@ -17,6 +20,7 @@ from __future__ import annotations
 
 import socket
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -41,6 +45,7 @@ _STALLS_TO_TELL = 2
 _BATCH_BYTES = 4 << 20
 _ACK_BYTES = 1 << 20
 _RELAY_BYTES = 64 << 20
+_WITHHOLD_S = 0.005
 
 
 class Peers(Protocol):
@@ -54,6 +59,7 @@ class Peers(Protocol):
 
     def check(self, batch: object) -> None: ...
     def receive(self, key: int, batch: list[tuple[Any, ...]]) -> None: ...
+    def note_unacknowledged(self, key: int, size: int) -> None: ...
     def heard(self, key: int) -> None: ...
     def link_closed(self, key: int) -> None: ...
     def garbled(self, key: int, problem: str) -> None: ...
@@ -66,8 +72,10 @@ class _Channel:
         self.key = key
         self.connection: Connection | None = None
         self.unacknowledged: deque[tuple[int, bytes]] = deque()
+        self.unacknowledged_bytes = 0
         self.sent = 0
-        self.received = 0
+        self.received = self.acknowledged = 0
+        self.is_withholding = False  # A timer is set to acknowledge what has been received.
         # The fragments so far of a message that is too large for a frame.
         self.fragments = bytearray()
         self.bytes_to_acknowledge = 0
@@ -89,6 +97,7 @@ class Network:
         self._connections: set[Connection] = set()
         self._ticks = 0
         self.is_closed = False
+        self.is_full: Callable[[], bool] = lambda: False
 
     def is_connected(self, key: int) -> bool:
         return key in self._channels and self._channels[key].connection is not None
@@ -110,6 +119,7 @@ class Network:
         channel = self._channels.get(key) or self._open(key)
         channel.sent += 1
         channel.unacknowledged.append((channel.sent, payload))
+        self._count_unacknowledged(channel, len(payload))
         self._transmit(channel, channel.sent, payload)
 
     def take_fragment(self, sender: Member, data: bytes, is_last: bool) -> None:
@@ -231,8 +241,23 @@ class Network:
     def _transmit(self, channel: _Channel, sequence: int, payload: bytes, round: int = 0) -> None:
         connection = channel.connection or self._way(channel)
         if connection is not None:
-            channel.bytes_to_acknowledge = 0
-            connection.send(self._key, channel.key, round, sequence, channel.received, payload)
+            if not self.is_full():
+                channel.bytes_to_acknowledge, channel.acknowledged = 0, channel.received
+            elif not channel.is_withholding:
+                channel.is_withholding = True
+                self._loop.later(_WITHHOLD_S, partial(self._end_withholding, channel))
+            connection.send(self._key, channel.key, round, sequence, channel.acknowledged, payload)
+
+    def _end_withholding(self, channel: _Channel) -> None:
+        channel.is_withholding = False
+        if self._channels.get(channel.key) is channel:
+            self._transmit(channel, 0, b"")
+
+    def _count_unacknowledged(self, channel: _Channel, size: int) -> None:
+        """Tell of a change only around `_ACK_BYTES` and above, since most frames are small."""
+        before, channel.unacknowledged_bytes = channel.unacknowledged_bytes, channel.unacknowledged_bytes + size
+        if max(before, channel.unacknowledged_bytes) > _ACK_BYTES:
+            self._peers.note_unacknowledged(channel.key, channel.unacknowledged_bytes)
 
     def _resend(self, channel: _Channel) -> None:
         channel.round = channel.round % _LAST_ROUND + 1
@@ -280,7 +305,7 @@ class Network:
             if channel.dial_failures:
                 self._dial_soon(channel)
         while channel.unacknowledged and channel.unacknowledged[0][0] <= ack:
-            channel.unacknowledged.popleft()
+            self._count_unacknowledged(channel, -len(channel.unacknowledged.popleft()[1]))
         if not payload:
             if sequence:
                 self._transmit(channel, 0, b"", round if sequence > channel.received else 0)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+
+from raylite._base.exits import describe_stop
 from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.actors import describe_actor
-from raylite._core.scheduler.records import ActorState, Kind, Queue, Task, TaskState, Worker
+from raylite._core.scheduler.records import ActorState, Kind, Queue, Record, Task, TaskState, Worker
 from raylite._daemon.observe.shortages import Shortage
 from raylite._protocol.runtime_env import SPEC_VARIABLE
+
+# `running_tasks`, or a cache of it for many questions about one moment.
+Running = Callable[[Worker], Collection[Task]]
 
 
 def running_tasks(worker: Worker) -> list[Task]:
@@ -26,17 +32,27 @@ def title_of(worker: Worker) -> str:
     return "idle" if task is None else f"task {task.definition.name}"
 
 
-def is_running(task: Task) -> bool:
-    return task.worker is not None and task in running_tasks(task.worker)
+def is_running(task: Task, running: Running = running_tasks) -> bool:
+    return task.worker is not None and task in running(task.worker)
 
 
-def waits_for(task: Task) -> list[Task]:
+def awaited_by(task: Task) -> list[Record]:
+    """Return the objects that a running task is known to wait for."""
+    return task.alternatives or ([] if task.awaited is None else [task.awaited])
+
+
+def is_surely_waiting(task: Task) -> bool:
+    """Whether a running task cannot go on until one of the objects that it awaits is ready."""
+    return task.alternatives is not None or (task.awaited is not None and task.awaits_for_certain)
+
+
+def waits_for(task: Task, running: Running = running_tasks) -> list[Task]:
     """Return the tasks of which one, at least, must end before `task` can go on."""
     if task.executing_node is not None:
         return []
-    if is_running(task):
-        awaited = task.awaited
-        return [] if awaited is None or awaited.task is None else [awaited.task]
+    if is_running(task, running):
+        producers = [record.task for record in awaited_by(task) if record.task is not None]
+        return producers if len(producers) == len(awaited_by(task)) else []
     for record in task.dependencies or ():
         if record.task is not None:
             return [record.task]
@@ -44,14 +60,14 @@ def waits_for(task: Task) -> list[Task]:
         first = None if task.task_list is None else task.task_list.first()
         return [] if first is None or first is task else [first]
     if task.worker is not None:
-        return running_tasks(task.worker)
+        return list(running(task.worker))
     actor = task.actor
     if actor is None or task.definition.kind == Kind.CONSTRUCTOR:
         return []
     if actor.state == ActorState.STARTING:
         return [] if actor.constructor is None else [actor.constructor]
-    running = [] if actor.worker is None else running_tasks(actor.worker)
-    return [each for each in running if each.definition.group == task.definition.group]
+    calls = [] if actor.worker is None else running(actor.worker)
+    return [each for each in calls if each.definition.group == task.definition.group]
 
 
 def describe_wait(cluster: Cluster, task: Task) -> str:
@@ -66,7 +82,9 @@ def describe_wait(cluster: Cluster, task: Task) -> str:
         if not task.worker.has_started:
             return f"{name} waits for its worker to start."
         again = f" (retry {task.retries_used})" if task.retries_used else ""
-        blocked = f", and is blocked on the result of {blocker}" if blockers or task.awaited else ""
+        blocked = f", and is blocked on the result of {blocker}" if awaited_by(task) else ""
+        if stop := describe_stop(task.worker.pid):
+            blocked = f", which is {stop}"
         if task.stream is not None and task.stream.permit is not None:
             blocked = ", and is paused until its caller takes more of its items"
         if task.actor is not None and task.definition.kind == Kind.METHOD:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from raylite._core.scheduler.records import Definition, Kind
 from raylite._core.store.store import Store
 from raylite._daemon.member.agent import Agent
 
@@ -11,11 +10,9 @@ def count_records(agent: Agent, store: Store) -> dict[str, int]:
     scheduler = agent.cluster.scheduler
     # Each process keeps a bounded cache of the methods that it has called. Those definitions are no
     # leak.
-    attachments = (record.attachment for record in scheduler.objects.all_records())
-    cached = sum(isinstance(a, Definition) and a.kind == Kind.METHOD for a in attachments)
     return {
-        "objects": len(scheduler.objects) - cached,
-        "inline_bytes": scheduler.objects.inline_bytes,
+        "objects": len(scheduler.objects) - scheduler.method_count,
+        "inline_bytes": scheduler.objects.packs.inline_bytes,
         "tasks": scheduler.tasks.open_count,
         "actors": len(scheduler.actors.living),
         "workers": len(scheduler.local.workers),

@@ -97,7 +97,10 @@ class Shortage:
         """Return the rest of a sentence whose subject is a task or an actor."""
         needs = _format(self._needs) or "no resources"
         if self.kind is None:
-            return f"needs {needs}, which is free, and waits for a worker."
+            return (
+                f"needs {needs}, which is free. It waits for a worker, or for older work that is "
+                "saving up those resources."
+            )
         if not self._sites:
             return f"needs {needs} {self._describe_constraint()}"
         is_alone = len(self._sites) == 1 and self._sites[0].member is self._cluster.bus.me

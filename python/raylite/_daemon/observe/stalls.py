@@ -12,8 +12,9 @@ from raylite._base.memory import cpu_seconds
 from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.records import Job, Kind, Member, Queue, Record, Task, Worker
 from raylite._daemon.observe import explanations
+from raylite._daemon.observe.cycles import Waits
 from raylite._daemon.observe.event_history import EventHistory
-from raylite._daemon.observe.explanations import is_running, running_tasks, waits_for
+from raylite._daemon.observe.explanations import awaited_by, is_running, running_tasks, waits_for
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.observe.shortages import Shortage
 from raylite._daemon.observe.traces import Trace, Traces, Victim
@@ -27,7 +28,6 @@ _BUSY_AFTER_S = 600.0
 _REPEAT_AFTER_S = 600.0
 _REPORTS_PER_CHECK = 5
 _SAMPLED_TASKS = 1000
-_FOLLOWED_STEPS = 1000
 
 
 class _Standstill(NamedTuple):
@@ -61,17 +61,18 @@ class Stalls:
         self._budget = _REPORTS_PER_CHECK
         self._reported_now = set()
         self._check_queues(now)
-        self._check_cycles(now)
+        waits = Waits(self._scheduler.local.workers)
+        self._check_cycles(now, waits)
         self._check_paused_generators(now)
         if len(self._bus.members) > 1:
-            self._check_cycles_across_nodes(now)
+            self._check_cycles_across_nodes(now, waits)
         for key, reported_at in list(self._reported_at.items()):
             if key in self._reported_now:
                 self._reported_at[key] = now
             elif now - reported_at > _REPEAT_AFTER_S:
                 del self._reported_at[key]
 
-    def _report(
+    def report(
         self, key: Hashable, job: Job, text: Callable[[], str], topic: messages.ReportTopic = None
     ) -> None:
         self._history.stalled(key, job, text)
@@ -120,9 +121,9 @@ class Stalls:
                 waiting.append(self._describe(queue, shortage, ""))
             text = partial(self._describe, queue, shortage, f" for {waited_s:.0f} s")
             if is_stalled:
-                self._report((job, topic), job, text, topic)
-            if kind != "busy" and _has_timed_out(job, waited_s):
-                self._give_up(queue.tasks.tasks(), text())
+                self.report((job, topic), job, text, topic)
+            if kind != "busy" and has_timed_out(job, waited_s):
+                self._scheduler.for_each_waiting(queue, partial(self._give_up, text()))
 
     def _describe(self, queue: Queue, shortage: Shortage, how_long: str) -> str:
         names = Counter(task.definition.name for task in queue.tasks.tasks(_SAMPLED_TASKS))
@@ -158,18 +159,18 @@ class Stalls:
                 )
                 limit_s = _IDLE_AFTER_S if held_up else _BUSY_AFTER_S
                 if waited_s >= limit_s:
-                    self._report((job, "paused", name), job, partial(str, text))
-                if _has_timed_out(job, waited_s):
-                    self._give_up(behind, text)
+                    self.report((job, "paused", name), job, partial(str, text))
+                if has_timed_out(job, waited_s):
+                    for call in behind:
+                        self._give_up(text, call)
 
-    def _check_cycles(self, now: float) -> None:
+    def _check_cycles(self, now: float, waits: Waits) -> None:
         previous, self._cycles = self._cycles, {}
-        for cycle in self._find_cycles():
+        for cycle in waits.cycles():
             members = frozenset(cycle)
             since = self._cycles[members] = previous.get(members, now)
             steps = [explanations.describe_wait(self._cluster, task) for task in cycle]
-            waiting = [task.result.binary() for task in cycle if not is_running(task)]
-            victim = (self._bus.me.key, waiting[0]) if waiting else None
+            victim = self._bus.me.key, min(cycle, key=is_running).result.binary()
             self._deadlocked(cycle[0].definition.job, cycle, steps, victim, now - since)
 
     def _deadlocked(
@@ -181,23 +182,26 @@ class Stalls:
         )
         key = job, frozenset(task.definition.name for task in tasks)
         if waited_s >= _REPORT_AFTER_S:
-            self._report(key, job, partial(str, text))
-        if victim is not None and _has_timed_out(job, waited_s):
+            self.report(key, job, partial(str, text))
+        if victim is not None and has_timed_out(job, waited_s):
             self._bus.send(self._bus.member(victim[0]), messages.FailStalledTask(victim[1], text))
 
     def _fail_victim(self, _: Member, task_id: bytes, text: str) -> None:
         record = self._scheduler.objects.lookup(task_id)
-        if record is not None and record.task is not None:
-            self._give_up([record.task], text)
+        if record is None or record.task is None:
+            return
+        if is_running(record.task):
+            self._scheduler.cancel(record.task, False, False, text)
+        else:
+            self._give_up(text, record.task)
 
-    def _check_cycles_across_nodes(self, now: float) -> None:
+    def _check_cycles_across_nodes(self, now: float, waits: Waits) -> None:
         """Trace the longest waits that leave this node. A trace that comes back is a cycle."""
         previous, self._blocked_since = self._blocked_since, {}
-        for worker in self._scheduler.local.workers:
-            for task in running_tasks(worker) if worker.actor else ():
-                if task.awaited and task.awaits_for_certain and not _path_to_running(task)[1]:
-                    wait = task, task.awaited
-                    self._blocked_since[wait] = previous.get(wait, now)
+        for task in waits.waiting[:_SAMPLED_TASKS]:
+            if task.actor is not None and waits.leaves_node(task):
+                wait = task, awaited_by(task)[0]
+                self._blocked_since[wait] = previous.get(wait, now)
         due = [wait for wait, since in self._blocked_since.items() if now - since >= 1]
         self._turn += _REPORTS_PER_CHECK
         for index in range(min(len(due), _REPORTS_PER_CHECK)):
@@ -212,41 +216,10 @@ class Stalls:
         if trace.is_certain and trace.cycle_at == task_id == min(trace.blocked):
             self._deadlocked(task.definition.job, [task], trace.lines[:-1], trace.victim, waited_s)
 
-    def _find_cycles(self) -> list[list[Task]]:
-        # Start from every task that is blocked without a timeout. Strike out those that wait for
-        # anything else, until the rest wait only for each other.
-        paths: dict[Task, tuple[list[Task], list[Task]]] = {}
-        for worker in self._scheduler.local.workers:
-            for task in running_tasks(worker):
-                if task.awaited is not None and task.awaits_for_certain:
-                    paths[task] = _path_to_running(task)
-        while free := [
-            task
-            for task, (_, ends) in paths.items()
-            if not ends or not all(end in paths for end in ends)
-        ]:
-            for task in free:
-                del paths[task]
-
-        cycles = []
-        visited: set[Task] = set()
-        for task in sorted(paths, key=lambda each: each.result.binary()):
-            walk = []
-            while task not in visited:
-                visited.add(task)
-                walk.append(task)
-                task = paths[task][1][0]
-            if task in walk:
-                cycles.append(
-                    [step for each in walk[walk.index(task) :] for step in paths[each][0]]
-                )
-        return cycles
-
-    def _give_up(self, tasks: list[Task], text: str) -> None:
-        for task in tasks:
-            is_actor = task.definition.kind == Kind.CONSTRUCTOR
-            kind = "ActorUnschedulableError" if is_actor else "TaskUnschedulableError"
-            self._scheduler.fail_waiting(task, kind, f"stall_timeout has passed. {text}")
+    def _give_up(self, text: str, task: Task) -> None:
+        is_actor = task.definition.kind == Kind.CONSTRUCTOR
+        kind = "ActorUnschedulableError" if is_actor else "TaskUnschedulableError"
+        self._scheduler.fail_waiting(task, kind, f"stall_timeout has passed. {text}")
 
 
 def _waiting_calls(worker: Worker) -> list[Task]:
@@ -256,18 +229,6 @@ def _waiting_calls(worker: Worker) -> list[Task]:
     return sent + worker.actor.ready.tasks(_SAMPLED_TASKS)
 
 
-def _has_timed_out(job: Job, waited_s: float) -> bool:
+def has_timed_out(job: Job, waited_s: float) -> bool:
     timeout_s = job.settings["stall_timeout"]
     return timeout_s is not None and waited_s >= timeout_s
-
-
-def _path_to_running(task: Task) -> tuple[list[Task], list[Task]]:
-    """Follow what a blocked task waits for. Return the path, and the running tasks at its end."""
-    path = [task]
-    ends = waits_for(task)
-    while ends and not is_running(ends[0]):
-        if len(path) > _FOLLOWED_STEPS:
-            return path, []
-        path.append(ends[0])
-        ends = waits_for(ends[0])
-    return path, ends

@@ -10,7 +10,13 @@ from raylite._core.cluster.cluster import Cluster
 from raylite._core.node.loop import Loop
 from raylite._core.scheduler.records import Actor, ActorState, Kind, Member, Record, Task
 from raylite._daemon.member.head_client import HeadClient
-from raylite._daemon.observe.explanations import describe_wait, is_running, waits_for
+from raylite._daemon.observe.explanations import (
+    awaited_by,
+    describe_wait,
+    is_running,
+    is_surely_waiting,
+    waits_for,
+)
 from raylite._protocol import messages
 
 # The call to fail in order to break a deadlock: its node's key, and its id.
@@ -41,14 +47,16 @@ class Traces:
         self._bus.on(messages.FollowTrace, self._trace)
         self._bus.on(messages.TraceFinished, self._traced)
 
-    def follow(self, object_id: bytes, done: Callable[[Trace], None]) -> None:
+    def follow(
+        self, object_id: bytes, done: Callable[[Trace], None], patience_s: float = _ANSWER_S
+    ) -> None:
         self._count += 1
         self._pending[self._count] = done
         start = Trace([], [], True, None, None)
         trace, member = self._advance(self._bus.me.key, self._count, object_id, start, _HOPS)
         if member is not None:
             late = trace._replace(lines=[*trace.lines, f"The {member} has not answered yet."])
-            self._loop.later(_ANSWER_S, partial(self._traced, member, self._count, late))
+            self._loop.later(patience_s, partial(self._traced, member, self._count, late))
 
     def _trace(
         self,
@@ -100,7 +108,7 @@ class Traces:
                 if task.result.binary() in blocked:
                     break
                 blocked.append(task.result.binary())
-                is_certain &= task.awaits_for_certain
+                is_certain &= is_surely_waiting(task) and len(awaited_by(task)) == 1
             is_certain &= len(blockers) < 2
             chain[task] = None
             task = next(iter(blockers), None)
@@ -132,7 +140,7 @@ class Traces:
                 actor.record if actor and is_constructor else task.result
             ).binary()
         if is_running(task):
-            return None if task.awaited is None else self._owner_of(task.awaited)
+            return next(map(self._owner_of, awaited_by(task)), None)
         for record in task.dependencies or ():
             if not record.is_ready:
                 return self._owner_of(record)
@@ -153,9 +161,10 @@ class Traces:
 
 
 def _describe_ready(record: Record) -> str:
-    if record.data is None and record.blob is None:
-        where = f"the {record.locations[0]}" if record.locations else "another node"
+    if not record.is_here:
+        living = (f"the {member}" for member in record.locations or () if member.is_alive)
+        where = next(living, "another node")
         return f"The object was made on {where}, and is copied here, or rebuilt, on demand."
-    if record.blob is not None and record.blob.block is None:
+    if record.stored is not None and record.stored.block is None:
         return "The object is ready. It is on disk, and is read back on demand."
     return f"The object is ready{', and is an error' if record.is_error else ''}."

@@ -26,7 +26,7 @@ def add_up(scheduler: Scheduler) -> walks.Steps:
             if is_users(record) and location_of(record) != "elsewhere":
                 total = totals.setdefault((producer_of(record), status_of(record)), [0, 0])
                 total[0] += 1
-                total[1] += size_of(record)
+                total[1] += record.value_bytes
         yield
     return totals
 
@@ -38,15 +38,9 @@ def is_users(record: Record) -> bool:
     return not (is_internal or record.attachment is not None or record.data == b"")
 
 
-def size_of(record: Record) -> int:
-    if record.blob is not None:
-        return record.blob.size
-    return record.size if record.data is None else len(record.data)
-
-
 def location_of(record: Record) -> str:
-    if record.blob is not None:
-        return "disk" if record.blob.block is None else "memory"
+    if record.stored is not None:
+        return "disk" if record.stored.block is None else "memory"
     if record.data is not None:
         return "inline"
     return "elsewhere" if record.is_ready or record.is_foreign else "pending"
@@ -73,7 +67,7 @@ def largest(cluster: Cluster, jobs: Jobs, fields: tuple[Any, ...]) -> walks.Step
         for record in page:
             if budget <= 0 and record.blob is None:
                 continue
-            size = size_of(record)
+            size = record.value_bytes
             if (len(heap) < query.limit or size > heap[0][0]) and is_users(record):
                 budget -= 1
                 row = _row(cluster.bus.me.facts, record) | holders.describe(record)
@@ -89,7 +83,7 @@ def largest(cluster: Cluster, jobs: Jobs, fields: tuple[Any, ...]) -> walks.Step
 def _row(node: NodeFacts, record: Record) -> Row:
     return {
         "object_id": record.hex(),
-        "object_size": size_of(record),
+        "object_size": record.value_bytes,
         "task_status": status_of(record),
         "node_id": node["node_id"],
         "ip": node["ip"],

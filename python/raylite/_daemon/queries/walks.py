@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Generator, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from raylite._core.scheduler.records import Kind, Record
@@ -22,7 +23,6 @@ TASK_TYPES = {
 # search may match none.
 SEARCHED_ROWS = 50_000
 PAGE_ROWS = 128
-_PAGE_SLOTS = 512
 _CLOCK_STEP_NS = 1_000_000
 _ERROR_TYPES = {
     "RayTaskError": "TASK_EXECUTION_EXCEPTION",
@@ -58,10 +58,9 @@ def record_pages(scheduler: Scheduler, only_id: str | None = None) -> Iterator[l
         record = scheduler.objects.lookup(bytes.fromhex(only_id)) if is_id else None
         yield [] if record is None else [record]
         return
-    slot = 0
-    while (page := scheduler.objects.page(slot, _PAGE_SLOTS)) is not None:
+    records = scheduler.objects.walk()
+    while page := list(islice(records, PAGE_ROWS)):
         yield page
-        slot += _PAGE_SLOTS
 
 
 def attempt_pages(scheduler: Scheduler) -> Iterator[list[tuple[int, Attempt]]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.records import Process, Task
 from raylite._core.serialization.encoder import encode_plain
@@ -30,6 +32,7 @@ class TaskRequests:
         dispatcher.on(requests.MarkErrorsRead, self._mark_errors_read)
         dispatcher.on(requests.KeepForJob, self._keep_for_job)
         dispatcher.on(requests.Explain, self._explain)
+        dispatcher.on(requests.WaitForAny, self._wait_for_any)
         dispatcher.on(requests.PauseGenerator, self._pause_generator)
         dispatcher.on(requests.MarkItemsRead, self._mark_items_read)
         dispatcher.on(requests.DropGenerator, self._drop_generator)
@@ -64,9 +67,13 @@ class TaskRequests:
                 process.job.reference_holder if process.job.driver else process, record
             )
 
-    def _explain(self, _: Process, object_id: bytes) -> Later[str]:
-        follow = self._traces.follow
-        return lambda reply: follow(object_id, lambda trace: reply("\n".join(trace.lines)))
+    def _explain(self, _: Process, object_id: bytes, patience_s: float) -> Later[str]:
+        follow = partial(self._traces.follow, object_id, patience_s=patience_s)
+        return lambda reply: follow(lambda trace: reply("\n".join(trace.lines)))
+
+    def _wait_for_any(self, _: Process, task_id: bytes, object_ids: list[bytes]) -> None:
+        if (task := self._task(task_id)) is not None and task.worker is not None:
+            task.alternatives = list(filter(None, map(self._objects.lookup, object_ids))) or None
 
     def _pause_generator(
         self, process: Process, task_id: bytes, count: int, permit_id: bytes

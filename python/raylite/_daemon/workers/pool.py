@@ -53,9 +53,15 @@ class Workers:
     def stop(self, worker: Worker, at_once: bool) -> None:
         self.processes[worker].stop(at_once)
 
+    def kill(self, worker: Worker, cause: str) -> None:
+        """`cause` ends the sentence that reports the worker's death."""
+        self.processes[worker].kill_cause = cause
+        self._scheduler.end_worker(worker, True)
+
     def disconnect(self, worker: Worker, report: str) -> None:
         """End a worker whose messages are garbled, once the server has finished with its frames."""
-        self.processes[worker].was_disconnected = True
+        cause = "was ended by raylite, because its messages were garbled."
+        self.processes[worker].kill_cause = cause
         self._services.reports.problem(worker.pool.job, report)
         self._services.loop.later(0, partial(self._end_disconnected, worker))
 

@@ -69,7 +69,8 @@ class WorkerProcess:
         self.worker = worker
         self.link: Link | None = None
         self.streams: list[Stream] = []
-        self.was_killed = self.was_disconnected = False
+        self.was_killed = False
+        self.kill_cause: str | None = None
         self._services = services
         self._loop = services.loop
         self._pool = pool
@@ -232,10 +233,8 @@ class WorkerProcess:
 
     def _why_ended(self, code: int | None) -> str | None:
         """If the daemon itself has ended the worker, say why."""
-        if self.was_disconnected:
-            return "was ended by raylite, because its messages were garbled."
-        if not self.was_killed or code != -signal.SIGKILL:
-            return None
+        if self.kill_cause is not None or not self.was_killed or code != -signal.SIGKILL:
+            return self.kill_cause
         if self._services.lifetime.is_stopping:
             return "was killed by raylite, because its node is stopping."
         return "was killed by raylite, because of kill(), cancel() or its job's end."

@@ -44,7 +44,7 @@ class Record:
         kind = field.type.strip_typedefs()
         if kind.code == gdb.TYPE_CODE_ENUM:
             return str(field).rpartition("_")[2]
-        if kind.code == gdb.TYPE_CODE_INT:
+        if kind.code in (gdb.TYPE_CODE_INT, gdb.TYPE_CODE_BOOL):
             return int(field)
         if kind.code != gdb.TYPE_CODE_PTR:
             return self._memory.read(int(field.address), kind.sizeof).hex()  # An id.
@@ -136,14 +136,20 @@ class Memory:
             yield task
             address = task.next
 
-    def records(self) -> Iterator[Record]:
-        """Return the object records by id, which is the order in which each process made them."""
+    def records(self) -> Iterator[Record | str]:
+        """Yield the object records by id, or the id alone for one that is frozen."""
         table = self.scheduler.objects.records
-        slot = struct.Struct(f"<IIQ{self.word}")
-        size = self.at("struct __pyx_t_7raylite_5_core_4wire_3ids_IdSlot", 0).type.sizeof
-        data = self.read(table.slots, table.capacity * size)
-        slots = (slot.unpack_from(data, offset) for offset in range(0, len(data), size))
-        return (self.record("Record", each[3]) for each in sorted(s for s in slots if s[3]))
+        page = struct.Struct(f"<IIQQ{self.word}")
+        size = self.at("struct __pyx_t_7raylite_5_core_4wire_3ids_IdPage", 0).type.sizeof
+        data = self.read(table.pages, table.capacity * size)
+        pages = (page.unpack_from(data, offset) for offset in range(0, len(data), size))
+        for node, client, first, mask, values in sorted(each for each in pages if each[3]):
+            serials = [first + bit for bit in range(64) if mask >> bit & 1]
+            words = struct.iter_unpack("<Q", self.read(values, 8 * len(serials)))
+            for serial in serials:
+                (word,) = next(words)
+                object_id = struct.pack("<IIQ", node, client, serial).hex()
+                yield object_id if word & 1 else self.record("Record", word)
 
 
 def _show(rows: Iterator[str], count: int, limit: int | None, indent: str = "  ") -> None:
@@ -203,7 +209,9 @@ def workers(memory: Memory, limit: int | None) -> None:
 def objects(memory: Memory, limit: int | None) -> None:
     """Print the store's totals, and each object with its references, size and place."""
 
-    def describe(record: Record) -> str:
+    def describe(record: Record | str) -> str:
+        if isinstance(record, str):
+            return f"{record} in a pack"
         if record.task is not None and not record.is_ready:
             what = f"pending: {record.task.definition.name} is {record.task.state}"
         elif (attachment := record.attachment) is not None:
@@ -213,6 +221,8 @@ def objects(memory: Memory, limit: int | None) -> None:
                 what = f"definition of {attachment.name}"
         elif (size := record.data) is not None:
             what = f"{size} bytes inline"
+        elif record.pack is not None:
+            what = f"{record.size} bytes in a pack"
         elif (blob := record.blob) is not None:
             place = "on disk" if blob.block is None else "in memory"
             what = f"{blob.size} bytes {place}, pins={blob.pins}"
