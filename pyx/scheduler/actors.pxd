@@ -22,6 +22,7 @@ cdef class ActorTable:
     cpdef Actor declare(
         self, Process creator, Record record, Definition definition, tuple name, bytes interface
     )
+    cdef int stop_expecting(self, Actor actor, bint has_come) except -1
     cdef int move(
         self, Actor actor, ActorState target, int64_t incarnation, Member executing_node
     ) except -1

@@ -102,6 +102,20 @@ cdef class ActorTable:
                 creator.actors[actor] = None
         return actor
 
+    def expect_constructor(self, Process creator not None, Record record not None):
+        """Notes a new detached actor, which ends if its creator never submits the constructor."""
+        cdef Actor actor = self.at(record)
+        actor.declarer = creator
+        creator.declared[actor] = None
+
+    cdef int stop_expecting(self, Actor actor, bint has_come) except -1:
+        if actor.declarer is not None:
+            del actor.declarer.declared[actor]
+            actor.declarer = None
+            if not has_come:
+                self.end(actor, "its creator ended, or was interrupted, before it had begun.", True)
+        return 0
+
     cdef int move(
         self, Actor actor, ActorState target, int64_t incarnation, Member executing_node
     ) except -1:

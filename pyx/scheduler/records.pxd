@@ -76,6 +76,7 @@ cdef class Process:
     cdef readonly bint is_alive
     cdef readonly IdTable references  # by object id: how many references the process has to that object
     cdef readonly dict actors  # ordered set of the actors that die with this process
+    cdef dict declared  # ordered set of the detached actors whose constructors it has yet to submit
 
 
 @cython.final
@@ -309,6 +310,7 @@ cdef class Actor:
     cdef readonly tuple name  # (namespace, name), or None
     cdef readonly bytes interface  # the serialized description that a handle is built from
     cdef readonly Process owner  # the actor dies with this process; None if it is detached
+    cdef Process declarer  # the process in whose `declared` the actor is, or None
     cdef readonly bint outlives_job  # the actor is detached, or descends from one that is
     cdef readonly bint is_ordered
     cdef readonly size_t concurrency

@@ -24,6 +24,7 @@ cdef class Process:
         self.is_alive = True
         self.references = IdTable()
         self.actors = {}
+        self.declared = {}
 
     def referenced_ids(self, size_t limit=<size_t>-1):
         return self.references.keys(limit)

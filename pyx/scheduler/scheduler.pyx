@@ -113,6 +113,7 @@ cdef class Scheduler:
         if definition.kind == CONSTRUCTOR and definition.description["is_detached"]:
             # This task never runs. It keeps the arguments alive until the head has references.
             self.tasks.move(task, PARKED)
+            self.actors.stop_expecting(actor, True)
             self.neighbours.hand_over(task)
         else:
             self.admit(task)
@@ -415,6 +416,8 @@ cdef class Scheduler:
             else:
                 remedy = "Give it lifetime='detached' to have it outlive its creator."
                 self.actors.end(actor, f"{reason}. {remedy}", is_busy(actor))
+        for actor in list(process.declared):
+            self.actors.stop_expecting(actor, False)
         self.tasks.streams.process_gone()
         self.objects.remove_all_references(process)
 
@@ -452,6 +455,7 @@ cdef class Scheduler:
     cdef int _end_attachment(self, object attachment) except -1:
         if isinstance(attachment, Actor):
             del self.actors.known[attachment]
+            self.actors.stop_expecting(attachment, False)
             if (<Actor>attachment).is_supervised:
                 self.actors.end(attachment, "its last handle was deleted.", False)
             return 0

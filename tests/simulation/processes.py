@@ -106,7 +106,7 @@ class Client:
         record = node.objects.add(self.process, object_id)
         self.held.append(object_id)
         if origin.options["is_detached"]:
-            node.scheduler.actors.at(record)
+            node.scheduler.actors.expect_constructor(self.process, record)
             details = definition.description, definition.job.settings
             yield from self.find(messages.DeclareDetached(object_id, name, b"", *details))
         else:

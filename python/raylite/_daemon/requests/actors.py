@@ -43,7 +43,7 @@ class ActorRequests:
         record = self._objects.add(creator, actor_id)
         request: HeadRequest[FoundActor]
         if definition.description["is_detached"]:
-            self._actors.at(record)
+            self._actors.expect_constructor(creator, record)
             details = definition.description, definition.job.settings
             request = messages.DeclareDetached(actor_id, name, interface, *details)
         else:
