@@ -154,6 +154,7 @@ class ActorClass:
         settings: Description = {
             "kind": "constructor",
             "lends_cpus": bool(options.get("lends_cpus")),
+            "reports_stall": options.get("reports_stall") is not False,
             "name": self._code.name,
             "result_count": 0,
             "max_retries": 0,

@@ -74,6 +74,17 @@ def test_stall_timeout_fails_tasks_and_actors_and_the_session_goes_on(start):
     assert ray.get(echo.remote(1)) == 1
 
 
+def test_an_actor_that_reports_no_stall_outlasts_stall_timeout(start):
+    start(num_cpus=1, stall_timeout=0.5)
+    holder = Counter.options(num_cpus=1).remote()
+    ray.get(holder.add.remote())
+    patient = Counter.options(num_cpus=1, reports_stall=False).remote()
+    with pytest.raises(exceptions.ActorUnschedulableError):
+        ray.get(Counter.options(num_cpus=1).remote().add.remote(), timeout=PATIENCE_S)
+    ray.kill(holder)
+    assert ray.get(patient.add.remote(), timeout=PATIENCE_S) == 1
+
+
 def test_a_cycle_of_actors_is_reported_with_its_members(start, printed):
     start()
     a, b, c = peers = [Peer.options(name=name).remote() for name in ("ann", "bob", "cat")]

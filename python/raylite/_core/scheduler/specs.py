@@ -119,6 +119,7 @@ class DescriptionFields(TypedDict, total=False):
     is_async: bool
     is_ordered: bool
     lends_cpus: bool
+    reports_stall: bool
     concurrency: Count
     groups: dict[str, int]
     # Of a method.

@@ -119,10 +119,13 @@ class Stalls:
             if len(waiting) < _REPORTS_PER_CHECK:
                 waiting.append(self._describe(queue, shortage, ""))
             text = partial(self._describe, queue, shortage, f" for {waited_s:.0f} s")
+            if not any(map(_reports_stall, queue.tasks.tasks(_SAMPLED_TASKS))):
+                self._standstills[queue] = _Standstill(queue.moves, now)
+                continue
             if is_stalled:
                 self._report((job, topic), job, text, topic)
             if kind != "busy" and _has_timed_out(job, waited_s):
-                self._give_up(queue.tasks.tasks(), text())
+                self._give_up(list(filter(_reports_stall, queue.tasks.tasks())), text())
 
     def _describe(self, queue: Queue, shortage: Shortage, how_long: str) -> str:
         names = Counter(task.definition.name for task in queue.tasks.tasks(_SAMPLED_TASKS))
@@ -254,6 +257,10 @@ def _waiting_calls(worker: Worker) -> list[Task]:
         return []
     sent = worker.sent.tasks(_SAMPLED_TASKS)[worker.actor.concurrency :]
     return sent + worker.actor.ready.tasks(_SAMPLED_TASKS)
+
+
+def _reports_stall(task: Task) -> bool:
+    return task.definition.description.get("reports_stall", True)
 
 
 def _has_timed_out(job: Job, waited_s: float) -> bool:
