@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import sys
 import threading
 
 import cloudpickle
@@ -15,6 +16,8 @@ from raylite.util.joblib import register_ray
 from raylite.util.multiprocessing import Pool
 from raylite.util.queue import Queue
 from support import PATIENCE_S, leaks, wait_until
+
+MANY = 5000  # More refs than `as_completed` passes to `wait` at once.
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -200,3 +203,56 @@ def test_inspection_lists_every_culprit_despite_a_cycle(printed):
     _, failures = ray.util.inspect_serializability(config, "config")
     assert {each.path for each in failures} == {("config", "lock"), ("config", "rows", "1")}
     assert "config['rows'][1] is a generator" in printed.out
+
+
+@ray.remote
+def echo(value):
+    return value
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda count: ray.util.as_completed(map(echo.remote, range(count)), chunk_size=1),
+        lambda count: ray.util.map_unordered(echo, range(count), backpressure_size=None),
+        lambda count: ray.util.map_unordered(echo, range(count), backpressure_size=MANY // 2),
+    ],
+    ids=["as_completed", "unbounded", "wide_window"],
+)
+def test_many_unordered_results_cost_no_pass_over_the_rest(results, monkeypatch):
+    lengths = []
+
+    def counting(refs, **options):
+        lengths.append(len(refs))
+        return ray.wait(refs, **options)
+
+    monkeypatch.setattr(ray.util.helpers, "wait", counting)
+    assert sorted(results(MANY)) == list(range(MANY))
+    assert sum(lengths) <= 2 * MANY
+
+
+def test_as_completed_of_many_yields_what_is_ready_and_obeys_a_timeout(gate):
+    slow = ray.remote(gate.hold).remote("slow")
+    results = ray.util.as_completed([slow, *map(ray.put, range(MANY))], chunk_size=7, timeout=0.01)
+    assert [next(results) for _ in range(MANY)] == list(range(MANY))  # The last chunk is short.
+    gate.open()
+    assert list(results) == ["slow"]
+
+
+def test_as_completed_of_many_refuses_what_wait_refuses():
+    refs = [*map(ray.put, range(MANY))]
+    with pytest.raises(ValueError, match="twice"):
+        next(ray.util.as_completed([*refs, refs[0]]))
+    with pytest.raises(TypeError, match="holds int"):
+        next(ray.util.as_completed([*refs, 1]))
+    with pytest.raises(ValueError, match="timeout"):
+        next(ray.util.as_completed(refs, timeout=-2))
+
+
+def test_an_abandoned_as_completed_drops_its_refs(gate):
+    slow = ray.remote(gate.hold).remote()
+    count_before = sys.getrefcount(slow)
+    next(ray.util.as_completed([slow, *map(ray.put, range(MANY))]))
+    assert sys.getrefcount(slow) == count_before
+    gate.open()
+    ray.get(slow)

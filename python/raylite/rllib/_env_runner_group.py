@@ -192,7 +192,7 @@ class EnvRunnerGroup:
         if workers and raylite.is_initialized():
             with suppress(exceptions.RayError, ValueError):  # The session may have ended.
                 closing = [worker.actor.close.remote() for worker in workers.values()]
-                raylite.wait(closing, num_returns=len(closing), timeout=_CLOSE_S)
+                raylite.wait(closing, num_returns=len(closing), timeout=_CLOSE_S, fetch_local=False)
                 for worker in workers.values():
                     raylite.kill(worker.actor)
         vars(self).pop("_spec", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -15,6 +16,15 @@ __all__ = ["ActorPool"]
 _V = TypeVar("_V")
 
 
+class _Backlog(deque[tuple[Callable[[Any, Any], Any], Any]]):
+    """Has a list's `pop(0)`, which subclasses of the pool call, without its cost."""
+
+    def pop(self, index: int = -1) -> tuple[Callable[[Any, Any], Any], Any]:
+        entry = self[index]
+        del self[index]
+        return entry
+
+
 class ActorPool:
     """Shares work among actors. An actor is busy until its result has been taken.
 
@@ -24,9 +34,9 @@ class ActorPool:
     # Subclasses in other libraries, Flower for one, rely on the names and shapes of these fields.
     def __init__(self, actors: Iterable[ActorHandle]) -> None:
         self._idle_actors = list(actors)
-        self._pending_submits: list[tuple[Callable[[Any, Any], Any], Any]] = []
+        self._pending_submits = _Backlog()
         # In the order of submission: a ref, a list of refs, or why there is neither.
-        self._index_to_future: dict[int, Any] = {}
+        self._index_to_future: dict[int, Any] = OrderedDict()
         self._future_to_actor: dict[Any, tuple[int, ActorHandle]] = {}
         self._next_task_index = 0
 

@@ -8,6 +8,7 @@ import queue
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import raylite
@@ -112,7 +113,8 @@ class Queue:
         actor, self.actor = self.actor, None
         if actor is None:
             return
-        if force or raylite.wait([actor.exit.remote()], timeout=grace_period_s)[1]:
+        wait = partial(raylite.wait, timeout=grace_period_s, fetch_local=False)
+        if force or wait([actor.exit.remote()])[1]:
             raylite.kill(actor)
 
     @property

@@ -230,7 +230,7 @@ class Pool:
         self._exit_idle_if_done()
         exits, self._exits = self._exits, []
         if exits and raylite.is_initialized():
-            raylite.wait(exits, num_returns=len(exits))
+            raylite.wait(exits, num_returns=len(exits), fetch_local=False)
 
     def __enter__(self) -> Pool:
         self._check_running()
