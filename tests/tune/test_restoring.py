@@ -129,6 +129,22 @@ def test_pbt_goes_on_after_a_restore(synch):
         assert column(results, "step") == [6, 6] and min(column(results, "score")) > 50
 
 
+def test_a_searcher_that_was_not_saved_at_each_trial_goes_on_exactly(monkeypatch):
+    monkeypatch.setattr("raylite.tune._suggestions._SAVED_BYTES_PER_TRIAL", 1000)
+    space = {"rate": tune.uniform(0, 1), "steps": 2}
+    options = {"metric": "score", "mode": "max", "reuse_actors": True, "num_samples": 30}
+    whole = fit(Climber, space, search_alg=ConcurrencyLimiter(OptunaSearch(), 1), **options)
+    (saved,) = Path(whole.experiment_path).glob("searcher-*")
+    count = int(saved.stem.partition("-")[2])
+    assert count < 28
+    journal = Path(whole.experiment_path, "journal.jsonl")
+    lines = journal.read_text().splitlines(keepends=True)
+    starts = [index for index, line in enumerate(lines) if '"searcher_crc32"' in line]
+    journal.write_text("".join(lines[: starts[28]]))
+    resumed = tune.Tuner.restore(whole.experiment_path, Climber).fit()
+    assert column(resumed, "score") == column(whole, "score")
+
+
 def test_a_searcher_and_a_callback_keep_their_state(storage):
     class Interrupter(tune.Callback):
         count = 0

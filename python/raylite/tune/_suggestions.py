@@ -14,7 +14,7 @@ from typing import Any
 from raylite._base import durable
 from raylite._base.validators import require, show
 from raylite._training import storage
-from raylite._training.values import as_plain, flatten_dict, merge_dicts, to_json
+from raylite._training.values import as_plain, flatten_dict, is_plain, merge_dicts, to_json
 from raylite.tune._config import TuneConfig
 from raylite.tune._journal import Event
 from raylite.tune._syncer import SyncThread
@@ -25,6 +25,9 @@ from raylite.tune.search.basic_variant import _Variants
 from raylite.tune.search.sample import Function
 from raylite.tune.search.searcher import _set_properties
 from raylite.tune.trial import Trial
+
+_SAVED_BYTES_PER_TRIAL = 16 << 10
+_NOT_SAVED = -1  # As a checksum, it matches no file that an earlier experiment has left.
 
 
 def search_algorithm(config: TuneConfig) -> BasicVariantGenerator | Searcher:
@@ -69,12 +72,16 @@ class Suggestions:
 
 
 class SearcherSuggestions(Suggestions):
-    """A `Searcher` cannot be made to repeat itself, so its state is saved after each suggestion.
+    """A `Searcher` need not repeat itself, so its state is saved after each suggestion.
 
     The state file is named by the count of trials, and is written before the trial's event, which
     has the file's checksum. The file is synced along with the journal, and only then are earlier
     files deleted. A restore loads the latest whole file, and gives the searcher the later results.
     If a power cut took the newest files, the searcher is also asked again for their trials.
+
+    A state that grows with the trials would make those saves cost the square of their number. So a
+    searcher that is sure to repeat itself is saved less often as it grows, and is asked again
+    in a restore for the trials since.
     """
 
     def __init__(
@@ -101,6 +108,7 @@ class SearcherSuggestions(Suggestions):
         self._unknown: set[str] = set()  # Trials that the searcher did not suggest again.
         self._can_save = True
         self._has_whole_file = False
+        self._next_save = 0  # Below this count of trials, a repeatable searcher is not saved.
         spec = {"num_samples": config.num_samples}
         uses_space = _set_properties(searcher, config.metric, config.mode, space, spec)
         unused = [path for path, node in _space.variables(space) if not isinstance(node, Function)]
@@ -123,8 +131,12 @@ class SearcherSuggestions(Suggestions):
                 )
             self.total = number
             return None
-        self._save(number + 1)
         flat = flatten_dict(suggestion)
+        # Only plain values can be compared with the journal's when the searcher is asked again.
+        if number + 1 < self._next_save and is_plain(flat):
+            self.details = {"searcher_crc32": _NOT_SAVED}
+        else:
+            self._save(number + 1)
         # `merge_dicts` does not enter lists, so the space's variables are set by their paths.
         paths = {_space.name_of(path): path for path, _ in _space.variables(self._space)}
         placed = {path: flat[name] for name, path in paths.items() if name in flat}
@@ -136,9 +148,10 @@ class SearcherSuggestions(Suggestions):
         self._awaited.add(trial.trial_id)
         count, path = number + 1, self._path(number + 1)
         if replayed is None:
-            self._sync_thread.add(path, self._folder)
-            self._sync_thread.remove_after_sync(self._outdated)
-            self._outdated = [path]
+            if self.details.get("searcher_crc32") != _NOT_SAVED:
+                self._sync_thread.add(path, self._folder)
+                self._sync_thread.remove_after_sync(self._outdated)
+                self._outdated = [path]
             return
         assert self._deferred is not None
         self._deferred.append((trial.trial_id, partial(self._ask_again, trial)))
@@ -240,6 +253,8 @@ class SearcherSuggestions(Suggestions):
             )
         else:
             self._has_whole_file, self.details = True, {"searcher_crc32": _checksum(path)}
+            if self._searcher._is_repeatable:
+                self._next_save = count + os.path.getsize(path) // _SAVED_BYTES_PER_TRIAL
 
 
 def _checksum(path: str) -> int | None:

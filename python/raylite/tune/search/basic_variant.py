@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from itertools import accumulate
 from typing import Any
 
 from raylite._base.validators import require, show
@@ -48,22 +50,18 @@ class _Variants:
     ) -> None:
         points = options.points_to_evaluate[: None if samples < 0 else samples]
         self._presets = [_space.Grid(_with_point(space, point)) for point in points]
+        self._starts = [0, *accumulate(grid.size for grid in self._presets)]
         self._grid = _space.Grid(space)
         self._is_constant = options.constant_grid_search
         self._seed = seed
         self.total: int | None = None
         if samples >= 0:
-            self.total = sum(grid.size for grid in self._presets)
-            self.total += (samples - len(points)) * self._grid.size
+            self.total = self._starts[-1] + (samples - len(points)) * self._grid.size
 
     def config(self, number: int) -> dict[str, Any]:
-        place = number
-        for grid in self._presets:
-            if place < grid.size:
-                break
-            place -= grid.size
-        else:
-            grid, place = self._grid, place % self._grid.size
+        index = bisect_right(self._starts, number) - 1
+        grid = self._presets[index] if index < len(self._presets) else self._grid
+        place = (number - self._starts[index]) % grid.size
         seed = f"{self._seed} {number - place if self._is_constant else number}"
         config: dict[str, Any] = _space.draw(grid.point(place), seed)
         return config

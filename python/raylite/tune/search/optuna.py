@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -34,6 +35,8 @@ class OptunaSearch(Searcher):
         seed: For the default sampler.
     """
 
+    _has_own_sampler = False
+
     def __init__(
         self,
         space: dict[str, Any] | Callable[[Any], dict[str, Any] | None] | None = None,
@@ -56,7 +59,10 @@ class OptunaSearch(Searcher):
         self._rewards = evaluated_rewards
         if evaluated_rewards and len(evaluated_rewards) != len(self._points):
             raise ValueError("Give one of evaluated_rewards for each of points_to_evaluate.")
+        # Without a seed, Optuna would draw one at first use, perhaps after the state was saved.
+        seed = int.from_bytes(os.urandom(4), "little") if seed is None else seed
         self._sampler = sampler or optuna.samplers.TPESampler(seed=seed)
+        self._has_own_sampler = sampler is None
         self._study_name, self._storage = study_name, storage
         self._study: Any = None
         self._asked: dict[str, Any] = {}
@@ -84,6 +90,11 @@ class OptunaSearch(Searcher):
     def _ot_study(self) -> Any:
         return self.study
 
+    @property
+    def _is_repeatable(self) -> bool:
+        is_built_in = type(self).__module__.startswith(f"{__package__}.")
+        return is_built_in and self._has_own_sampler and not (self._storage or self._define)
+
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
@@ -109,9 +120,13 @@ class OptunaSearch(Searcher):
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if isinstance(self.metric, str) and not math.isnan(value := number(result, self.metric)):
             asked, step = self._asked[trial_id], int(result[TRAINING_ITERATION])
-            if asked.user_attrs.get("step", 0) < step and not self._has_ended(asked):
-                asked.set_user_attr("step", step)
-                asked.report(value, step)
+            if asked.user_attrs.get("step", 0) < step:
+                try:
+                    asked.set_user_attr("step", step)
+                    asked.report(value, step)
+                except RuntimeError:
+                    if not self._has_ended(asked):  # Asking first would read the whole study.
+                        raise
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -171,8 +186,6 @@ class OptunaSearch(Searcher):
 
     def _has_ended(self, asked: Any) -> bool:
         """After a restore, a database may be ahead of this searcher's saved state."""
-        if self._storage is None:
-            return False
         return bool(self.study.get_trials(deepcopy=False)[asked.number].state.is_finished())
 
     def _check_goal(self) -> None:

@@ -30,6 +30,11 @@ class Searcher:
     _metric: Any = None
     _mode: Any = None
 
+    @property
+    def _is_repeatable(self) -> bool:
+        """Whether, from a saved state, the same calls are sure to give the same suggestions."""
+        return False
+
     def __init__(self, metric: Any = None, mode: Any = None) -> None:
         for each in mode if isinstance(mode, list) else [mode]:
             check_mode(each)
@@ -114,6 +119,10 @@ class _Wrapper(Searcher):
     @property
     def mode(self) -> Any:
         return self.searcher.mode
+
+    @property
+    def _is_repeatable(self) -> bool:
+        return type(self) in (ConcurrencyLimiter, Repeater) and self.searcher._is_repeatable
 
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
