@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+import raylite
 from raylite import tune
 from raylite.tune import schedulers
 from raylite.tune.schedulers import (
@@ -16,6 +17,7 @@ from raylite.tune.schedulers import (
 from raylite.tune.schedulers.pb2 import PB2
 from raylite.tune.search import ConcurrencyLimiter, Searcher
 from raylite.tune.trial import Trial
+from support import wait_until
 from support.tuning import Climber, climb, column, fit, history
 
 pytestmark = pytest.mark.usefixtures("session")
@@ -199,5 +201,6 @@ def test_a_trial_is_restarted_with_the_cpus_that_are_left():
         def step(self):
             return {**super().step(), "cpus": self.trial_resources.head_cpus}
 
+    wait_until(lambda: raylite.available_resources().get("CPU") == 2)
     result = race(schedulers.ResourceChangingScheduler(), [1], Counting, steps=3)[0]
     assert (history(result, "cpus"), history(result, "score")) == ([1, 2, 2], [1, 2, 3])

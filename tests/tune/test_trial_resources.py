@@ -42,11 +42,13 @@ class Helper:
         (lambda config: {"cpu": config["cpus"]}, 1),
     ],
 )
-def test_as_many_run_at_once_as_fit(needs, at_once):
+def test_as_many_run_at_once_as_fit(needs, at_once, gate):
+    def meet(config):
+        gate.arrivals.add()
+        gate.wait_for_arrivals(at_once)
+
     census = Census()
-    fit(
-        tune.with_resources(lambda config: 1, needs), {"cpus": 2}, num_samples=5, callbacks=[census]
-    )
+    fit(tune.with_resources(meet, needs), {"cpus": 2}, num_samples=5, callbacks=[census])
     assert census.most == at_once
 
 

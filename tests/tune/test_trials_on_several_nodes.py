@@ -8,6 +8,7 @@ import pytest
 import raylite
 from raylite import tune
 from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from support import wait_until
 from support.cluster_fixtures import check_empty, cluster, folder  # noqa: F401
 from support.tuning import Climber, climb, column, fit, history, report_with_state, state_in
 
@@ -120,6 +121,29 @@ def test_trials_go_round_a_node_that_other_work_has_filled(add_nodes):
     raylite.get(squatter.get_config.remote())
     results = fit(lambda config: {"node": node_id()}, num_samples=3)
     assert column(results, "node") == [free.node_id] * 3
+
+
+def test_a_trial_moves_on_from_a_node_that_stays_full(add_nodes):
+    nodes = add_nodes(2)
+    squatters = {}
+    for node in nodes:
+        there = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
+        squatter = raylite.remote(num_cpus=1, scheduling_strategy=there)(Climber).remote()
+        squatters[node.node_id] = squatter
+        raylite.get(squatter.get_config.remote())
+    wait_until(lambda: "CPU" not in raylite.available_resources())
+    freed = min(squatters)  # Of equal nodes, Tune asks for the one with the greatest id.
+
+    class Liberator(tune.Callback):
+        def on_step_end(self, trials, **info):
+            if trials and freed in squatters:
+                raylite.kill(squatters.pop(freed))
+
+        def __reduce__(self):
+            return tune.Callback, ()
+
+    results = fit(lambda config: {"node": node_id()}, callbacks=[Liberator()])
+    assert column(results, "node") == [freed]
 
 
 def test_the_example_with_22_actors_in_each_trial_learns(start_python):

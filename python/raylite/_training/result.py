@@ -45,12 +45,12 @@ def best_checkpoint(saved: list[SavedCheckpoint], metric: str, mode: str) -> Che
 
 
 def checkpoints_to_drop(
-    saved: list[SavedCheckpoint], keep: CheckpointConfig
+    earlier: list[SavedCheckpoint], latest: SavedCheckpoint, keep: CheckpointConfig
 ) -> list[SavedCheckpoint]:
     """Return the checkpoints beyond `num_to_keep`. The latest stays, for the run to resume from."""
     if keep.num_to_keep is None:
         return []
-    ranked = saved
+    ranked = [*earlier, latest]
     if metric := keep.checkpoint_score_attribute:
-        ranked = sorted(saved, key=lambda s: score(s.metrics, metric, keep.checkpoint_score_order))
-    return [each for each in ranked[: -keep.num_to_keep] if each is not saved[-1]]
+        ranked.sort(key=lambda s: score(s.metrics, metric, keep.checkpoint_score_order))
+    return [each for each in ranked[: -keep.num_to_keep] if each is not latest]

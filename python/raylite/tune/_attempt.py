@@ -23,7 +23,6 @@ from raylite.tune import result as keys
 from raylite.tune._actor_manager import ActorManager, TrackedActor
 from raylite.tune._callback_list import CallbackList
 from raylite.tune._journal import Event
-from raylite.tune._logs import TrialLogs
 from raylite.tune._progress import counters_in
 from raylite.tune._session import TrialInfo
 from raylite.tune._trial_actor import Reply
@@ -79,15 +78,14 @@ class Attempt:
     ) -> None:
         self.trial = trial
         self.tracked = tracked
-        self.started = time.monotonic()
+        self._experiment = experiment = tracked.kind.experiment
         self.must_save = False
-        self.may_save = tracked.experiment.can_save
+        self.may_save = experiment.can_save
         self._loop = loop
         self._actors = actors
         self._callbacks = callbacks
-        self._experiment = tracked.experiment
-        self._recorder = tracked.experiment.recorder
-        self._logs = TrialLogs(trial)
+        self._recorder = experiment.recorder
+        self._logs = experiment.logs_of(trial)
         self._nodes = actors.resources.totals
         self._ref: raylite.ObjectRef[Any] | None = None
         self._on_reply: Callable[[Any], None] = self._on_begun
@@ -97,10 +95,10 @@ class Attempt:
         self._is_saved = True
         self._has_final_status = False
         self._hook: str | None = None
-        self._will_reuse = bool(tracked.experiment.spec.tune.reuse_actors)
+        self._will_reuse = bool(experiment.spec.tune.reuse_actors)
 
     def begin(self) -> None:
-        trial, experiment, needs = self.trial, self._experiment, self.tracked.needs
+        trial, experiment, needs = self.trial, self._experiment, self.tracked.kind.needs
         self._logs.write_params()
         info = TrialInfo(
             trial.trial_id, str(trial), experiment.name, trial.path, needs._bundles, needs.strategy
@@ -117,6 +115,10 @@ class Attempt:
         else:
             self._await(ref, self._on_begun)
 
+    def fail_to_start(self, error: BaseException) -> None:
+        self._nodes = self.tracked.nodes
+        self._fail(error)
+
     def end(self, status: str) -> None:
         """Give the trial this status and release its actor, once the call in flight returns."""
         self._wanted_status = max(self._wanted_status, status, key=_PRECEDENCE.index)
@@ -131,11 +133,8 @@ class Attempt:
                     f"The trial {self.trial} was killed, since it did not save or clean up within "
                     f"{_CLEANUP_GRACE_S:g} s."
                 )
-            self.abandon(self._wanted_status or Trial.PENDING)
-
-    def abandon(self, status: str) -> None:
-        self._commit_status(status)
-        self._release_actor(None)
+            self._commit_status(self._wanted_status or Trial.PENDING)
+            self._release_actor(None)
 
     def take_reply(self) -> None:
         ref, self._ref = self._ref, None

@@ -9,6 +9,7 @@ import math
 import time
 from concurrent import futures
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import raylite
@@ -18,15 +19,16 @@ from raylite._training.storage import publish_checkpoint, stage_checkpoint
 from raylite._training.values import flatten_dict
 from raylite.tune import _session, _wrappers
 from raylite.tune import result as keys
-from raylite.tune._actor_manager import ActorManager
+from raylite.tune._actor_manager import ActorKind, ActorManager, TrackedActor
 from raylite.tune._attempt import Attempt
 from raylite.tune._callback_list import CallbackList, Interrupts
-from raylite.tune._dashboard_exporter import DashboardExporter
+from raylite.tune._dashboard_exporter import DashboardExporter, running_elsewhere
 from raylite.tune._experiment_state import ExperimentSpec, ExperimentState
 from raylite.tune._journal import Event
 from raylite.tune._logs import TrialLogs
 from raylite.tune._resource_manager import ResourceManager
 from raylite.tune._restoring import restore
+from raylite.tune._stall_watch import StallWatch
 from raylite.tune._trial_folder import TO_RESTORE
 from raylite.tune.error import TuneError
 from raylite.tune.resources import PlacementGroupFactory
@@ -36,7 +38,6 @@ from raylite.tune.trial import Trial, _TrialList
 
 _TICK_S = 0.1
 _SYNC_POLL_S = 0.0005
-_MISPLACED_AFTER_S = 1.0
 _IDLE_WARNING_S = 10.0
 _NODE_WAIT_S = 300.0  # How long to wait for a new node, after losing the only one that fits.
 _ENDLESS_LOOKAHEAD = 128
@@ -76,6 +77,8 @@ class Controller:
         self._last_needs: PlacementGroupFactory | None = None
         self._have_fitted: set[PlacementGroupFactory] = set()
         self._ticked_at = self._busy_at = time.monotonic()
+        elsewhere = partial(running_elsewhere, self._exporters.values())
+        self._stalls = StallWatch(elsewhere, self.callbacks.warn_once)
 
     def get_trials(self) -> list[Trial]:
         return self.trials
@@ -97,6 +100,8 @@ class Controller:
         if trial.status == Trial.RUNNING:
             self._attempts[trial].end(Trial.TERMINATED)
         else:
+            if trial in self.trials.starting:
+                self.actors.withdraw(trial)
             self.set_status(trial, Trial.TERMINATED)
             self.commit()
             self.callbacks.call("on_trial_complete", trial=trial)
@@ -108,6 +113,10 @@ class Controller:
     @property
     def is_exhausted(self) -> bool:
         return all(experiment.is_exhausted for experiment in self.experiments)
+
+    @property
+    def has_waiting_trials(self) -> bool:
+        return bool(self.trials.count_of(Trial.PENDING, Trial.PAUSED)) or self.actors.is_overdue
 
     def needs_of(self, trial: Trial) -> PlacementGroupFactory:
         return self._experiment_of[trial].needs_of(trial)
@@ -194,10 +203,13 @@ class Controller:
         if self._has_changes and not self._is_ending:
             self._start_trials()
         self.commit()
-        goes_on = bool(self._attempts) or not (self._is_ending or self._is_finished())
-        if self.replies:
-            for ref in raylite.wait(list(self.replies), timeout=self._wait_timeout_s())[0]:
-                self.replies.pop(ref).take_reply()
+        goes_on = bool(self._active_count) or not (self._is_ending or self._is_finished())
+        if awaited := [*self.actors.requests, *self.replies]:
+            for ref in raylite.wait(awaited, timeout=self._wait_timeout_s())[0]:
+                if ref in self.replies:
+                    self.replies.pop(ref).take_reply()
+                else:
+                    self._take_actor(ref)
         elif self._syncs:
             futures.wait(self._syncs, _TICK_S, futures.FIRST_COMPLETED)
         elif goes_on and not self._has_changes:
@@ -208,6 +220,10 @@ class Controller:
             self._tick(now)
         self.callbacks.call("on_step_end")
         return goes_on
+
+    @property
+    def _active_count(self) -> int:
+        return len(self._attempts) + len(self.trials.starting)
 
     def _wait_timeout_s(self) -> float:
         """The end of a sync cannot wake `wait`, so the loop polls, less often as a sync lasts."""
@@ -222,12 +238,13 @@ class Controller:
         self._ticked_at, self._has_changes = now, True
         self.actors.refresh()
         for attempt in list(self._attempts.values()):
-            is_overdue = now - attempt.started > _MISPLACED_AFTER_S
-            if is_overdue and self.actors.is_misplaced(attempt.tracked):
-                attempt.abandon(Trial.PENDING)
-            else:
-                attempt.check_deadline(now)
+            attempt.check_deadline(now)
         if self._attempts:
+            self._stalls.note_running()
+        may_be_stalled = bool(self.trials.starting) and self._stalls.may_be_stalled()
+        for trial in self.actors.review_requests(may_be_stalled):
+            self.trials.move(trial, Trial.PENDING)
+        if self._active_count:
             self._busy_at = now
         elif now - self._busy_at > _IDLE_WARNING_S and not self.trials.count_of(Trial.PENDING):
             paused = self.trials.count_of(Trial.PAUSED)
@@ -241,12 +258,14 @@ class Controller:
             exporter.tick(now)
 
     def _describe(self) -> list[str]:
-        return [self.actors.resources.describe_use(), self.scheduler.debug_string()]
+        return [self.actors.describe_use(), self.scheduler.debug_string()]
 
     def _start_trials(self) -> None:
         self.expects_more = True
         deadline = time.monotonic() + _TICK_S
-        while len(self._attempts) < self._limit and not self._is_ending:
+        for assigned in self.actors.assign_idle():
+            self._begin(*assigned)
+        while self._active_count < self._limit and not self._is_ending:
             if time.monotonic() > deadline:  # Replies and Ctrl-C must have their turn.
                 return
             while self.expects_more and self._wants_lookahead():
@@ -261,7 +280,7 @@ class Controller:
                 self._check_progress()
                 break
         self._has_changes = False
-        self.actors.close_idle()
+        self.actors.close_unused()
 
     def _wants_lookahead(self) -> bool:
         lookahead = self.scheduler._lookahead
@@ -275,12 +294,12 @@ class Controller:
             self.expects_more = False
             return False
         needs = self._last_needs
-        return needs is None or not self._attempts or self.actors.has_room(needs)
+        return needs is None or not self._active_count or self.actors.has_room(needs)
 
     def _check_progress(self) -> None:
         waiting = self.trials.count_of(Trial.PENDING, Trial.PAUSED)
         has_enough = self.trials.count_of(Trial.PENDING) > self.scheduler._lookahead
-        if waiting and not self._attempts and (has_enough or self.is_exhausted):
+        if waiting and not self._active_count and (has_enough or self.is_exhausted):
             raise TuneError(
                 f"Nothing runs, and {type(self.scheduler).__name__}.choose_trial_to_run() picks "
                 f"none of the {waiting} trials that wait. It must resume or stop each of them."
@@ -298,18 +317,40 @@ class Controller:
         """Return False if the trial has to wait."""
         if trial.status not in (Trial.PENDING, Trial.PAUSED):
             raise TuneError(f"The scheduler chose to run {trial}, which is {trial.status}.")
-        if trial in self._attempts:  # The trial's previous actor is still cleaning up.
+        # The trial's previous actor may still be cleaning up, or its next may be starting.
+        if trial in self._attempts or trial in self.trials.starting:
             return False
         needs = self._last_needs = self.needs_of(trial)
-        tracked = self.actors.take(self._experiment_of[trial], needs)
-        if tracked is None:
+        kind = ActorKind(self._experiment_of[trial], needs)
+        if (tracked := self.actors.take_idle(kind)) is not None:
+            self._begin(trial, tracked)
+            return True
+        if not self.actors.request(trial, kind):
             can_fit = self.actors.resources.can_ever_hold(needs)
             return not can_fit and self._fail_misfit(trial, needs)
         self._have_fitted.add(needs)
-        self.set_status(trial, Trial.RUNNING)
-        self._attempts[trial] = Attempt(trial, tracked, self, self.actors, self.callbacks)
-        self._attempts[trial].begin()
+        if trial.status == Trial.PAUSED:
+            self.set_status(trial, Trial.PENDING)
+        self.trials.mark_starting(trial)
         return True
+
+    def _take_actor(self, ref: raylite.ObjectRef[str]) -> None:
+        if (assigned := self.actors.take_request(ref)) is None:
+            return
+        try:
+            raylite.get(ref)
+        except raylite.exceptions.RayError as error:
+            self._new_attempt(*assigned).fail_to_start(error)
+        else:
+            self._begin(*assigned)
+
+    def _begin(self, trial: Trial, tracked: TrackedActor) -> None:
+        self.set_status(trial, Trial.RUNNING)
+        self._new_attempt(trial, tracked).begin()
+
+    def _new_attempt(self, trial: Trial, tracked: TrackedActor) -> Attempt:
+        self._attempts[trial] = Attempt(trial, tracked, self, self.actors, self.callbacks)
+        return self._attempts[trial]
 
     def _fail_misfit(self, trial: Trial, needs: PlacementGroupFactory) -> bool:
         """Fail a trial that no node can hold, and return True.
@@ -336,6 +377,9 @@ class Controller:
 
     def _suspend_all(self) -> None:
         self._is_ending = True
+        for trial in list(self.trials.starting):
+            self.actors.withdraw(trial)
+            self.trials.move(trial, Trial.PENDING)
         for attempt in self._attempts.values():
             attempt.end(Trial.PENDING)
 
@@ -401,8 +445,10 @@ class Controller:
             )
 
     def set_status(self, trial: Trial, status: str, error: BaseException | None = None) -> None:
-        previous = trial.status
-        self._experiment_of[trial].recorder.set_status(trial, status, error)
+        previous, experiment = trial.status, self._experiment_of[trial]
+        if status in (Trial.TERMINATED, Trial.ERROR):
+            experiment.finish_logs(trial)
+        experiment.recorder.set_status(trial, status, error)
         self.notify_status(trial, previous)
 
     def notify_status(self, trial: Trial, previous: str) -> None:
@@ -438,6 +484,7 @@ class Controller:
     def forget(self, attempt: Attempt) -> None:
         del self._attempts[attempt.trial]
         self._has_changes, self._busy_at = True, time.monotonic()
+        self._stalls.note_running()
 
 
 def _scheduler(given: Any, metric: str | None, mode: str | None) -> TrialScheduler:

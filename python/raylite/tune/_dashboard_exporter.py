@@ -11,6 +11,7 @@ import math
 import os
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from numbers import Real
@@ -34,6 +35,7 @@ _ERROR_CHARACTERS = 2000
 _EVERY_S = 1.0
 _ALL_EVERY_S = 60.0
 _TIME_SHARE = 0.01
+_ANSWER_S = 5.0
 
 
 class _Curves:
@@ -185,6 +187,23 @@ class DashboardExporter:
                 for index in range(len(self._metrics))
             ],
         }
+
+
+def running_elsewhere(own: Iterable[DashboardExporter]) -> list[str]:
+    """Return the names of the cluster's other experiments that have a running trial."""
+    own_keys = {exporter._key for exporter in own}
+    try:
+        published = documents.read("tune", timeout=_ANSWER_S)
+    except (TimeoutError, exceptions.RayError):
+        return []
+    names = []
+    for document in published:
+        with suppress(ValueError, TypeError, KeyError):  # Any program may publish there.
+            summary = json.loads(document.summary)
+            is_live = summary["state"] == "running" and document.age_s < 1.5 * _ALL_EVERY_S
+            if is_live and document.key not in own_keys and summary["counts"][Trial.RUNNING]:
+                names.append(str(summary["name"]))
+    return names
 
 
 def _numbers(result: dict[str, Any], metrics: list[str]) -> list[float]:

@@ -19,6 +19,7 @@ from raylite.experimental import internal_kv
 from raylite.tune import _pickles, _wrappers, registry
 from raylite.tune._config import ResumeConfig, TuneConfig
 from raylite.tune._journal import Event, Journal
+from raylite.tune._logs import TrialLogs
 from raylite.tune._recorder import Recorder, _inside
 from raylite.tune._suggestions import SearcherSuggestions, Suggestions, search_algorithm
 from raylite.tune._syncer import Syncer
@@ -71,6 +72,7 @@ class ExperimentState:
         self.folder = spec.folder
         self.name = os.path.basename(self.folder)
         self.trainable_name = registry._name_of(spec.trainable)
+        self.actor_name = _safe(self.trainable_name)  # Labels the trials' processes and output.
         self.trainable = registry._resolve(spec.trainable)
         self.stopper = _as_stopper(spec.run.stop)
         self.search = search_algorithm(spec.tune)
@@ -96,6 +98,7 @@ class ExperimentState:
         self.started = time.monotonic()
         self._journal: Journal | None = None
         self._folders: set[str] = set()
+        self._logs: dict[Trial, TrialLogs] = {}
 
     def open(self, trials: _TrialList) -> None:
         """Put the trainable in the object store, and lock the experiment's folder."""
@@ -111,8 +114,7 @@ class ExperimentState:
                 _working_directory() or self.folder,
             )
         )
-        # The class's name labels the trials' processes and output.
-        named = type(_safe(self.trainable_name), (TrialActor,), {})
+        named = type(self.actor_name, (TrialActor,), {})
         self.actor_class = raylite.remote(lends_cpus=True)(named)
         self._journal = Journal(self.folder)
         self.syncer = Syncer(self.folder)
@@ -213,6 +215,16 @@ class ExperimentState:
             trial.placement_group_factory = _wrappers.needs(self.trainable, trial.config)
         return trial.placement_group_factory
 
+    def logs_of(self, trial: Trial) -> TrialLogs:
+        """They are kept while the trial is paused, so that it resumes without reading them."""
+        if trial not in self._logs:
+            self._logs[trial] = TrialLogs(trial)
+        return self._logs[trial]
+
+    def finish_logs(self, trial: Trial) -> None:
+        if (logs := self._logs.pop(trial, None)) is not None:
+            logs.complete_table()
+
     def close(self, how: str) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._release_references)
@@ -223,6 +235,8 @@ class ExperimentState:
                 cleanup.callback(self.syncer.close)
             if self._journal.is_open:
                 self.recorder.roll_back()
+                for trial in list(self._logs):
+                    self.finish_logs(trial)
                 self.syncer.logs.flush()  # A restore trusts the logs from before an `end`.
                 self.recorder.note("end", how=how)
                 self.recorder.commit()

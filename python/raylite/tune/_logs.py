@@ -23,15 +23,24 @@ from raylite.tune.trial import Trial, _read_results
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _EVENTS_FILE = f"events.out.tfevents.0{EVENTS_FILE_SUFFIX}"
+_SPARE_ROWS = 200
 
 
 class TrialLogs:
+    """A new column means writing the whole table again. To keep that cost in proportion to the
+    results, new columns wait while more rows have been rewritten than the table has, or until the
+    trial ends. The table is valid meanwhile, and result.json has everything.
+    """
+
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._prefix = os.path.join(trial.path, "")
         self._columns: dict[str, None] | None = None
         if not trial.last_result:
             self._columns = {}
+        self._row_count = 0
+        self._rewritten_rows = 0  # Over all the times that the table has gained columns.
+        self._lacks_columns = False
 
     def write_params(self) -> None:
         self._make_folder()
@@ -40,17 +49,27 @@ class TrialLogs:
     def add_result(self, result: dict[str, Any]) -> None:
         row = _row(result)
         if self._columns is None:
-            self._columns = self._read_columns()
+            rows = self._read_rows()
+            self._columns, self._row_count = _columns_of(rows), len(rows)
         is_first = not self._columns
         mode = os.O_TRUNC if is_first else os.O_APPEND
         self._write(keys.EXPR_RESULT_FILE, f"{to_json(result)}\n", mode)
         self._write(_EVENTS_FILE, _tensorboard.records(row, time.time(), is_first), mode)
+        self._row_count += 1
         if is_first:
             self._write_table([row])
-        elif row.keys() <= self._columns.keys():
-            self._write(keys.EXPR_PROGRESS_FILE, _csv([map(row.get, self._columns)]))
+            return
+        self._lacks_columns |= not row.keys() <= self._columns.keys()
+        if self._lacks_columns and self._rewritten_rows <= self._row_count + _SPARE_ROWS:
+            self.complete_table()
         else:
-            self._write_table([_row(each) for each in _read_results(self._trial.path)])
+            self._write(keys.EXPR_PROGRESS_FILE, _csv([map(row.get, self._columns)]))
+
+    def complete_table(self) -> None:
+        if self._lacks_columns:
+            self._write_table(self._read_rows())
+            self._rewritten_rows += self._row_count
+            self._lacks_columns = False
 
     def add_error(self, text: str) -> str:
         self._make_folder()
@@ -82,11 +101,11 @@ class TrialLogs:
         with storage.writing(self._trial.path, TO_RESTORE):
             os.makedirs(self._trial.path, exist_ok=True)
 
-    def _read_columns(self) -> dict[str, None]:
-        return {name: None for each in _read_results(self._trial.path) for name in _row(each)}
+    def _read_rows(self) -> list[dict[str, Any]]:
+        return [_row(each) for each in _read_results(self._trial.path)]
 
     def _write_table(self, rows: list[dict[str, Any]]) -> None:
-        columns = self._columns = {name: None for row in rows for name in row}
+        columns = self._columns = _columns_of(rows)
         lines = [columns, *(map(row.get, columns) for row in rows)]
         self._write(keys.EXPR_PROGRESS_FILE, _csv(lines), os.O_TRUNC)
 
@@ -113,6 +132,10 @@ def write(trial: Trial, path: str, data: bytes, mode: int = os.O_APPEND) -> None
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:
     return flatten_dict({k: v for k, v in result.items() if k != keys.CONFIG_PREFIX})
+
+
+def _columns_of(rows: list[dict[str, Any]]) -> dict[str, None]:
+    return {name: None for row in rows for name in row}
 
 
 def _csv(lines: Iterable[Iterable[Any]]) -> str:

@@ -76,9 +76,7 @@ class Recorder:
         self, trial: Trial, path: str, metrics: dict[str, Any], keep: CheckpointConfig
     ) -> None:
         saved = SavedCheckpoint(Checkpoint(path), metrics)
-        dropped = [
-            each.checkpoint.path for each in checkpoints_to_drop([*trial._saved, saved], keep)
-        ]
+        dropped = [each.checkpoint.path for each in checkpoints_to_drop(trial._saved, saved, keep)]
         details = {} if metrics is trial.last_result else {"result": metrics}
         names = [os.path.basename(each) for each in dropped]
         self._note("checkpoint", trial, folder=os.path.basename(path), dropped=names, **details)

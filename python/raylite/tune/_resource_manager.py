@@ -1,12 +1,14 @@
-"""Counts what this run's trials need on each node, and so decides when and where one starts.
+"""Counts what this run's trials need on each node, which limits how many actors it asks for.
 
-The cluster's count of available resources would not do. It does not know the room that trials keep
-for their actors, and it counts as free the CPUs that a waiting trial has lent to its tasks.
+The cluster's count of available resources would not do as that limit. It does not know the room
+that trials keep for their actors, and it counts as free the CPUs that a waiting trial has lent to
+its tasks. Neither count says when a trial starts, since other work may take resources at any time.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from raylite.tune.resources import PlacementGroupFactory
@@ -22,15 +24,22 @@ _SHOWN_NODES = 5
 class ResourceManager:
     def __init__(self) -> None:
         self.totals: dict[str, Amounts] = {}
+        self.usable_cpus: dict[str, float] = {}  # Each node's, less those that other work holds.
         self._available: dict[str, Amounts] = {}
-        self._taken: dict[str, Counter[str]] = {}
+        self._taken: defaultdict[str, defaultdict[str, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
 
-    def update(self, nodes: list[dict[str, Any]]) -> None:
+    def update(self, nodes: list[dict[str, Any]], is_settled: bool) -> None:
+        """`is_settled` says that the nodes' figures include all that has been taken."""
         usable = [node for node in nodes if node["Alive"] and not node.get("IsDraining")]
         self.totals = {node["NodeID"]: node["Resources"] for node in usable}
-        self._available = {node["NodeID"]: node["Available"] for node in usable}
-        for node_id in self.totals:
-            self._taken.setdefault(node_id, Counter())
+        self._available = {node["NodeID"]: dict(node["Available"]) for node in usable}
+        before, self.usable_cpus = self.usable_cpus, {}
+        for node, total in self.totals.items():
+            cpus = self._taken[node]["CPU"] + self._available[node].get("CPU", 0)
+            most = total.get("CPU", 0)
+            self.usable_cpus[node] = min(cpus, most if is_settled else before.get(node, most))
 
     def find(self, needs: PlacementGroupFactory) -> Reservation | None:
         """Return the nodes that have room for `needs` beside the running trials, or None."""
@@ -45,26 +54,27 @@ class ResourceManager:
         return self._arrange(needs, free) is not None
 
     def is_available(self, node: str, amounts: Amounts) -> bool:
-        """Return whether this much was free at the last `update`, counting other jobs' work too."""
+        """Return whether this much is free, if other work has what it had at the last `update`."""
         return _fits(amounts, self._available.get(node, {}))
 
     def get_num_cpus(self) -> float:
         return sum(total.get("CPU", 0) for total in self.totals.values())
 
     def take(self, reservation: Reservation) -> None:
-        for node, amounts in reservation:
-            self._taken[node].update(amounts)
+        self._count(reservation, 1)
 
     def give_back(self, reservation: Reservation) -> None:
-        for node, amounts in reservation:
-            self._taken[node].subtract(amounts)
+        self._count(reservation, -1)
 
-    def describe_use(self) -> str:
+    def describe_use(self, waiting: Iterable[Reservation]) -> str:
         total: Counter[str] = Counter()
         taken: Counter[str] = Counter()
         for node, amounts in self.totals.items():
             total.update(amounts)
             taken.update(self._taken[node])
+        for reservation in waiting:
+            for _, amounts in reservation:
+                taken.subtract(amounts)
         shown = [name for name in total if name in ("CPU", "GPU") or taken[name] > _SLACK]
         used = ", ".join(f"{abs(round(taken[n], 4)):g}/{total[n]:g} {n}" for n in shown)
         nodes = f", on {len(self.totals)} nodes" if len(self.totals) > 1 else ""
@@ -88,6 +98,13 @@ class ResourceManager:
             f"needs {wanted}, which does not fit even in the empty cluster: {nodes}. Ask for less "
             "with tune.with_resources(), give init() more, or add a node."
         )
+
+    def _count(self, reservation: Reservation, sign: int) -> None:
+        for node, amounts in reservation:
+            available = self._available.get(node, {})
+            for name, amount in amounts.items():
+                self._taken[node][name] += sign * amount
+                available[name] = available.get(name, 0) - sign * amount
 
     def _arrange(
         self, needs: PlacementGroupFactory, free: dict[str, Amounts]

@@ -176,6 +176,7 @@ class CLIReporter(ProgressReporter):
     def _headline(self, trial_list: _TrialList, done: bool) -> str:
         elapsed = timedelta(seconds=int(time.monotonic() - self._started))
         counts = {status: len(trials) for status, trials in trial_list.by_status.items()}
+        counts[Trial.PENDING] += len(trial_list.starting)
         if not done:
             counts[Trial.PENDING] += max((self._total or 0) - len(trial_list), 0)
         listed = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
@@ -210,6 +211,7 @@ class CLIReporter(ProgressReporter):
             islice(reversed(by_status[Trial.ERROR]), max(limit // 4, 1)),
             by_status[Trial.PAUSED],
             self._best if self._is_sorted and self._best else finished,
+            trial_list.starting,
             by_status[Trial.PENDING],
         )
         shown = list(islice(chain(*groups), limit))

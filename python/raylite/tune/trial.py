@@ -31,7 +31,9 @@ class Trial:
        +----------+  +---> PAUSED
     ```
 
-    A running trial is pending again after a failure that it may retry, or when the driver ends.
+    A trial is running only once its process has started. Until then it is pending, as is a paused
+    trial that is to resume. A running trial is pending again after a failure that it may retry, or
+    when the driver ends.
     """
 
     PENDING = "PENDING"
@@ -112,7 +114,11 @@ class Trial:
 
 
 class _TrialList(list[Trial]):
-    """All trials in order, with indexes that spare a search through them."""
+    """All trials in order, with indexes that spare a search through them.
+
+    A pending trial whose actor has been requested is in `starting` instead of `by_status`, so that
+    schedulers do not choose it again.
+    """
 
     def __init__(self, trials: Iterable[Trial] = ()) -> None:
         super().__init__()
@@ -127,6 +133,7 @@ class _TrialList(list[Trial]):
                 Trial.TERMINATED,
             )
         }
+        self.starting: dict[Trial, None] = {}
         for trial in trials:
             self.add(trial)
 
@@ -136,9 +143,16 @@ class _TrialList(list[Trial]):
         self.by_status[trial.status][trial] = None
 
     def move(self, trial: Trial, status: str) -> None:
-        del self.by_status[trial.status][trial]
+        del (self.starting if trial in self.starting else self.by_status[trial.status])[trial]
         self.by_status[status][trial] = None
         trial.status = status
+
+    def mark_starting(self, trial: Trial) -> None:
+        self.starting[trial] = self.by_status[Trial.PENDING].pop(trial)
+
+    def is_active(self, trial: Trial) -> bool:
+        """Return whether the trial runs, or will as soon as its actor has started."""
+        return trial.status == Trial.RUNNING or trial in self.starting
 
     def first(self, status: str) -> Trial | None:
         """Return the trial that has had this status for longest."""
@@ -148,8 +162,8 @@ class _TrialList(list[Trial]):
         return sum(len(self.by_status[status]) for status in statuses)
 
     def live(self) -> list[Trial]:
-        statuses = Trial.RUNNING, Trial.PAUSED, Trial.PENDING
-        return [trial for status in statuses for trial in self.by_status[status]]
+        running, paused = self.by_status[Trial.RUNNING], self.by_status[Trial.PAUSED]
+        return [*running, *paused, *self.starting, *self.by_status[Trial.PENDING]]
 
 
 def _read_results(folder: str) -> list[dict[str, Any]]:

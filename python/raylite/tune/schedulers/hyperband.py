@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from raylite._training.checks import check_number
@@ -21,6 +23,11 @@ class _Bracket:
     passed: dict[Trial, int] = field(default_factory=dict)  # Milestones passed, by live trial.
     size: int = 0
     halvings: int = 0
+
+    @cached_property
+    def behind(self) -> OrderedDict[Trial, None]:
+        """The live trials that have yet to reach the next halving. It is made anew after each."""
+        return OrderedDict.fromkeys(t for t, count in self.passed.items() if count <= self.halvings)
 
 
 class HyperBandScheduler(_RankingScheduler):
@@ -66,6 +73,7 @@ class HyperBandScheduler(_RankingScheduler):
             self._bracket_count += 1
         self._live.setdefault(bracket, self._bracket_count - 1)
         self._homes[trial], bracket.passed[trial] = bracket, 0
+        bracket.behind[trial] = None
         bracket.size += 1
         self._open = bracket if bracket.size < bracket.capacity else None
 
@@ -80,6 +88,8 @@ class HyperBandScheduler(_RankingScheduler):
             return self.CONTINUE
         bracket.scores[passed][trial] = score
         bracket.passed[trial] += 1
+        if bracket.passed[trial] > bracket.halvings:
+            bracket.behind.pop(trial, None)
         return self.STOP if score == -math.inf else self.PAUSE
 
     def on_trial_complete(
@@ -100,8 +110,8 @@ class HyperBandScheduler(_RankingScheduler):
         for bracket in list(self._live):
             if bracket is not self._open or not tune_controller.expects_more:
                 self._halve(tune_controller, bracket)
-            for trial, passed in bracket.passed.items():
-                if trial.status == Trial.PAUSED and passed <= bracket.halvings:
+            for trial in bracket.behind:
+                if trial.status == Trial.PAUSED:
                     return trial
         return tune_controller.trials.first(Trial.PENDING)
 
@@ -116,11 +126,12 @@ class HyperBandScheduler(_RankingScheduler):
         return "\n".join(lines)
 
     def _halve(self, controller: TuneController, bracket: _Bracket) -> None:
-        while bracket.passed and min(bracket.passed.values()) > bracket.halvings:
+        while bracket.passed and not bracket.behind:
             scores = bracket.scores[bracket.halvings]
-            if any(trial.status == Trial.RUNNING for trial in bracket.passed):
+            if any(trial in bracket.passed for trial in controller.trials.by_status[Trial.RUNNING]):
                 return  # A trial is still saving its checkpoint.
             bracket.halvings += 1
+            del bracket.behind
             if bracket is self._open:
                 self._open = None
             ranked = sorted(scores, key=scores.__getitem__, reverse=True)
@@ -130,5 +141,6 @@ class HyperBandScheduler(_RankingScheduler):
     def _forget(self, trial: Trial) -> None:
         bracket = self._homes.pop(trial)
         del bracket.passed[trial]
+        bracket.behind.pop(trial, None)
         if not bracket.passed:
             del self._live[bracket]

@@ -75,7 +75,7 @@ class MedianStoppingRule(_RankingScheduler):
         means = sorted(mean for mean in others if mean is not None)
         if score > -math.inf and len(means) < self._min_samples:
             is_due = 0 < self._min_time_slice <= time - curve.slice_start
-            if is_due and tune_controller.trials.count_of(Trial.PENDING, Trial.PAUSED):
+            if is_due and tune_controller.has_waiting_trials:
                 curve.slice_start = time
                 return self.PAUSE
         elif score == -math.inf or curve.best < _quantile(means, 0.5):

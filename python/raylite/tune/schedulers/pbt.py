@@ -6,8 +6,10 @@ import json
 import math
 import os
 import random
+from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from raylite._base.validators import require, show
@@ -21,12 +23,66 @@ from raylite.tune.trial import Trial
 
 __all__ = ["PopulationBasedTraining"]
 
+_DRAWS = 8
+
 
 @dataclass
 class _Member:
     score: float | None = None  # At the end of the trial's latest interval.
     ranked_at: float = 0.0  # The trial's `time_attr` when it got that score.
     rounds: int = 0
+    number: int = 0  # The order of arrival, which breaks ties.
+
+
+class _Population:
+    """Keeps the members in two orders, so that no result costs a pass over all of them."""
+
+    def __init__(self, members: dict[Trial, _Member]) -> None:
+        self.by_rounds: list[tuple[int, int, Trial]] = []
+        self.by_score: list[tuple[float, int, Trial]] = []  # The worst is first.
+        self._members = members
+        self._count = 0
+        for trial, member in members.items():
+            self._enter(trial, member)
+
+    def add(self, trial: Trial) -> None:
+        self._enter(trial, self._members.setdefault(trial, _Member()))
+
+    def remove(self, trial: Trial) -> None:
+        self._unlist(self._members.pop(trial))
+
+    def update(self, trial: Trial, score: float | None, rounds: int) -> None:
+        self._unlist(member := self._members[trial])
+        member.score, member.rounds = score, rounds
+        self._list(trial, member)
+
+    def rank_of(self, trial: Trial) -> int:
+        member = self._members[trial]
+        return bisect_left(self.by_score, (member.score, member.number))
+
+    def at(self, ranks: range) -> list[Trial]:
+        return [self.by_score[rank][-1] for rank in ranks]
+
+    def extremes(self, fraction: float) -> tuple[range, range]:
+        """Return the ranks of the worst trials and the best. A NaN metric is among the worst."""
+        size = len(self.by_score)
+        count = min(math.ceil(size * fraction), size // 2)
+        worst_count = max(count, bisect_left(self.by_score, (-math.inf, math.inf)))
+        return range(worst_count), range(max(size - count, worst_count), size)
+
+    def _enter(self, trial: Trial, member: _Member) -> None:
+        member.number, self._count = self._count, self._count + 1
+        self._list(trial, member)
+
+    def _list(self, trial: Trial, member: _Member) -> None:
+        insort(self.by_rounds, (member.rounds, member.number, trial))
+        if member.score is not None:
+            insort(self.by_score, (member.score, member.number, trial))
+
+    def _unlist(self, member: _Member) -> None:
+        del self.by_rounds[bisect_left(self.by_rounds, (member.rounds, member.number))]
+        if member.score is not None:
+            del self.by_score[bisect_left(self.by_score, (member.score, member.number))]
 
 
 class PopulationBasedTraining(_RankingScheduler):
@@ -80,7 +136,7 @@ class PopulationBasedTraining(_RankingScheduler):
         self._num_perturbations = 0
 
     def on_trial_add(self, tune_controller: TuneController, trial: Trial) -> None:
-        self._members[trial] = _Member()
+        self._population.add(trial)
         config = copy_containers(trial.config)
         if not tune_controller.is_replaying and (drawn := _fill(config, self._mutations)):
             trial.evaluated_params.update(flatten_dict(drawn))
@@ -97,80 +153,89 @@ class PopulationBasedTraining(_RankingScheduler):
         member, time = self._members[trial], self._time(result)
         if not time >= max(member.ranked_at + self._interval, self._burn_in):
             return self.CONTINUE
-        member.score, member.ranked_at = self._score(result), time
-        member.rounds += 1
+        self._population.update(trial, self._score(result), member.rounds + 1)
+        member.ranked_at = time
         if self._is_synch:
             return self.PAUSE
-        worst, best = self._extremes()
-        if trial in best:
+        worst, best = self._population.extremes(self._fraction)
+        rank = self._population.rank_of(trial)
+        if rank in best:
             tune_controller.request_checkpoint(trial)
-        elif trial in worst and self._replace(tune_controller, trial, best):
+        elif rank in worst and self._replace(
+            tune_controller, trial, self._draw_source(best), bool(best)
+        ):
             return self.NOOP
         elif member.score == -math.inf:
             return self.STOP
-        others_wait = tune_controller.trials.count_of(Trial.PENDING, Trial.PAUSED)
-        return self.PAUSE if others_wait else self.CONTINUE
+        return self.PAUSE if tune_controller.has_waiting_trials else self.CONTINUE
 
     def on_trial_complete(
         self, tune_controller: TuneController, trial: Trial, result: dict[str, Any]
     ) -> None:
-        del self._members[trial]
+        self._population.remove(trial)
 
     def on_trial_error(self, tune_controller: TuneController, trial: Trial) -> None:
-        del self._members[trial]
+        self._population.remove(trial)
 
     def on_trial_remove(self, tune_controller: TuneController, trial: Trial) -> None:
-        del self._members[trial]
+        self._population.remove(trial)
 
     def choose_trial_to_run(self, tune_controller: TuneController) -> Trial | None:
-        members = self._members
-        if self._is_synch and members:
+        if self._is_synch and self._members:
             self._end_round(tune_controller)
-        waiting = [
-            trial
-            for trial, member in members.items()
-            if trial.status != Trial.RUNNING
-            and (not self._is_synch or member.rounds <= self._settled_rounds)
-        ]
-        return min(waiting, key=lambda trial: members[trial].rounds, default=None)
+        for rounds, _, trial in self._population.by_rounds:
+            if self._is_synch and rounds > self._settled_rounds:
+                break
+            if not tune_controller.trials.is_active(trial):
+                return trial
+        return None
 
     def debug_string(self) -> str:
         return f"{type(self).__name__} has replaced {self._num_perturbations} trials"
 
+    @cached_property
+    def _population(self) -> _Population:
+        """Made at first use, since a scheduler from a stored experiment may have none."""
+        return _Population(self._members)
+
     def _end_round(self, controller: TuneController) -> None:
-        rounds = min(member.rounds for member in self._members.values())
+        rounds = self._population.by_rounds[0][0]
         if rounds <= self._settled_rounds or controller.trials.count_of(Trial.RUNNING):
             return
         self._settled_rounds = rounds
-        worst, best = self._extremes()
-        for trial in worst:
+        worst, best = self._population.extremes(self._fraction)
+        # A replacement changes the ranks, so the trials are looked up first.
+        losers, sources = self._population.at(worst), self._with_checkpoints(best)
+        for trial in losers:
+            source = random.choice(sources) if sources else None
             if (
-                not self._replace(controller, trial, best)
+                not self._replace(controller, trial, source, bool(best))
                 and self._members[trial].score == -math.inf
             ):
                 controller.stop_trial(trial)
         controller.commit()
 
-    def _extremes(self) -> tuple[list[Trial], list[Trial]]:
-        """Return the worst trials and the best. A trial with a NaN metric is among the worst."""
-        scores = {
-            t: member.score for t, member in self._members.items() if member.score is not None
-        }
-        ranked = sorted(scores, key=scores.__getitem__)
-        count = min(math.ceil(len(ranked) * self._fraction), len(ranked) // 2)
-        worst = ranked[: max(count, sum(score == -math.inf for score in scores.values()))]
-        return worst, ranked[max(len(ranked) - count, len(worst)) :]
+    def _with_checkpoints(self, ranks: range) -> list[Trial]:
+        return [trial for trial in self._population.at(ranks) if trial.has_checkpoint()]
 
-    def _replace(self, controller: TuneController, trial: Trial, best: list[Trial]) -> bool:
-        sources = [each for each in best if each.has_checkpoint()]
-        if controller.is_replaying or not sources:
-            if best and not controller.can_save(trial) and not controller.is_replaying:
+    def _draw_source(self, best: range) -> Trial | None:
+        """Return any of the best trials that has a checkpoint. Usually they all have."""
+        for _ in range(_DRAWS) if best else ():
+            if (source := self._population.by_score[random.choice(best)][-1]).has_checkpoint():
+                return source
+        sources = self._with_checkpoints(best)
+        return random.choice(sources) if sources else None
+
+    def _replace(
+        self, controller: TuneController, trial: Trial, source: Trial | None, has_better: bool
+    ) -> bool:
+        if controller.is_replaying or source is None:
+            if has_better and not controller.can_save(trial) and not controller.is_replaying:
                 controller.warn_once(
                     f"{type(self).__name__} cannot copy the best trials, since they have no "
                     "checkpoints. Report checkpoints, or in a class, define save_checkpoint()."
                 )
             return False
-        source = random.choice(sources)
         config = self._new_config(trial, source)
         if self._explore is not None:
             config = self._explore(config)
@@ -178,7 +243,8 @@ class PopulationBasedTraining(_RankingScheduler):
         if self._logs_config:
             _log(trial, source, config)
         member, metrics = self._members[trial], source._saved[-1].metrics
-        member.score, member.ranked_at = self._members[source].score, self._time(metrics)
+        self._population.update(trial, self._members[source].score, member.rounds)
+        member.ranked_at = self._time(metrics)
         controller.clone(trial, source, config)
         self._num_perturbations += 1
         return True

@@ -15,14 +15,18 @@ __all__ = ["ResourceChangingScheduler"]
 def _share_cpus(
     controller: TuneController, trial: Trial, result: dict[str, Any], scheduler: Any
 ) -> PlacementGroupFactory | None:
-    """Once no trial waits, give each an even share of the CPUs, as far as one node has them."""
+    """Once no trial waits, give each an even share of the CPUs that other work leaves free.
+
+    A trial gets no more than one node has, and never less than it had.
+    """
     trials, base = controller.trials, scheduler.base_trial_resources
-    if trials.count_of(Trial.PENDING) or not controller.is_exhausted:
+    if trials.count_of(Trial.PENDING) or trials.starting or not controller.is_exhausted:
         return None
-    resources, (head, *others) = controller._resource_updater, base._bundles
-    share = resources.get_num_cpus() // len(trials.live()) - sum(b.get("CPU", 0) for b in others)
-    largest = max(total.get("CPU", 0) for total in resources.totals.values())
-    cpus = max(min(share, largest), base.head_cpus)
+    usable, (head, *others) = controller._resource_updater.usable_cpus.values(), base._bundles
+    live_count = trials.count_of(Trial.RUNNING, Trial.PAUSED)
+    share = round(sum(usable), 4) // live_count - sum(b.get("CPU", 0) for b in others)
+    largest = round(max(usable, default=0), 4)
+    cpus = max(min(share, largest), controller.needs_of(trial).head_cpus)
     return PlacementGroupFactory([{**head, "CPU": cpus}, *others], base.strategy)
 
 

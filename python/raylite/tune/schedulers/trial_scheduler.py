@@ -41,6 +41,10 @@ class TuneController(Protocol):
         """Whether every trial has been made."""
 
     @property
+    def has_waiting_trials(self) -> bool:
+        """Whether another trial could use the resources of one that pauses."""
+
+    @property
     def _resource_updater(self) -> ResourceManager:
         """The nodes' resources. Ray's example of an allocation function uses this name."""
 
