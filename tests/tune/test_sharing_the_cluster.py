@@ -1,5 +1,6 @@
 """Other work may take or free resources at any time. Trials wait for them, and that is no stall."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,6 +188,23 @@ def test_a_waiting_trial_can_be_stopped(start):
     assert watcher.most_running == 0
     free()
     wait_until(lambda: raylite.available_resources().get("CPU") == 2)
+
+
+def test_ctrl_c_leaves_a_waiting_trial_for_a_restore(start):
+    class Interrupter(tune.Callback):
+        def on_step_end(self, iteration, **info):
+            if iteration == 1:
+                signal.raise_signal(signal.SIGINT)
+
+        def __reduce__(self):
+            return tune.Callback, ()
+
+    start()
+    free = hold_with_actor(2)
+    results = fit(Climber, {"rate": 1, "steps": 1}, callbacks=[Interrupter()])
+    assert [trial.status for trial in results.trials] == ["PENDING"]
+    free()
+    assert tune.Tuner.restore(results.experiment_path, Climber).fit().num_terminated == 1
 
 
 def test_few_configs_are_drawn_ahead_of_the_resources(start, gate):

@@ -146,6 +146,25 @@ def test_a_trial_moves_on_from_a_node_that_stays_full(add_nodes):
     assert column(results, "node") == [freed]
 
 
+def test_a_trial_that_waits_for_a_lost_node_starts_on_one_that_joins(add_nodes, printed):
+    doomed, joined = add_nodes(1), []
+    squatter = raylite.remote(num_cpus=1)(Climber).remote()
+    raylite.get(squatter.get_config.remote())
+
+    class Vandal(tune.Callback):
+        def on_step_end(self, trials, **info):
+            if trials and doomed:
+                add_nodes.remove(doomed.pop(), allow_graceful=False)
+            if "A node is gone" in printed.err and not joined:
+                joined.extend(add_nodes(1))
+
+        def __reduce__(self):
+            return tune.Callback, ()
+
+    results = fit(lambda config: {"node": node_id()}, callbacks=[Vandal()])
+    assert column(results, "node") == [joined[0].node_id]
+
+
 def test_the_example_with_22_actors_in_each_trial_learns(start_python):
     script = start_python(EXAMPLE, "--trials", "12").finish()
     assert "12 trials ended, 0 failed." in script.stdout
