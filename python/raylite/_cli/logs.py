@@ -138,7 +138,7 @@ def _choose_file(
         exact = [file for file in files if file["name"] == pattern]
         files = exact or [file for file in files if fnmatchcase(file["name"], pattern)]
         if not files:
-            raise Failure(f"No log matches {pattern!r}. `raylite logs` lists them.")
+            raise Failure(_describe_absence(pattern, node_id, options))
         on_head = [file for file in exact if file["is_head_node"]]
         if len(files) > 1 and on_head:
             print("(This is the head's. --node chooses another.)", file=sys.stderr)
@@ -152,6 +152,14 @@ def _choose_file(
     else:
         inspecting.print_lines(_table(files))
     return None
+
+
+def _describe_absence(pattern: str, node_id: str | None, options: dict[str, Any]) -> str:
+    """A node that has removed a log of that name says so."""
+    query, timeout_s = queries.LocateLog(pattern, 0), options["timeout"]
+    answers, _ = state_queries.ask(require_runtime(), query, node_id=node_id, timeout_s=timeout_s)
+    problems = (problem for _, problem, _ in answers.values() if problem)
+    return next(problems, f"No log matches {pattern!r}. `raylite logs` lists them.")
 
 
 def _list_files(node_id: str | None, options: dict[str, Any]) -> list[dict[str, Any]]:

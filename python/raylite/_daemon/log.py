@@ -41,7 +41,7 @@ class Log:
         self._unwritten_bytes += len(data)
         self._thread.run(partial(file.write, data), partial(self._written, len(data)))
 
-    def after_writes(self, job: Callable[[], Any], done: Done) -> None:
+    def after_writes(self, job: Callable[[], Any], done: Done | None = None) -> None:
         """Run a job on the log's thread, once the files have all that has been appended so far."""
         self._thread.run(job, done)
 

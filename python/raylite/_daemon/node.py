@@ -63,6 +63,7 @@ from raylite._daemon.workers.exits import EXIT_GRACE_S, WorkerExits
 from raylite._daemon.workers.fork_servers import ForkServers
 from raylite._daemon.workers.forwarding import OutputForwarder
 from raylite._daemon.workers.links import Links, shared_memory
+from raylite._daemon.workers.log_retention import LogRetention
 from raylite._daemon.workers.memory_monitor import MemoryMonitor
 from raylite._daemon.workers.output import Output
 from raylite._daemon.workers.pool import Workers
@@ -278,8 +279,17 @@ class Node:
             self._settings["memory_threshold"],
         )
         cluster_id = None if endpoint is None else endpoint.cluster_id
+        self._retention = retention = LogRetention(self._log, session.logs)
         self._erasure = Erasure(
-            loop, self._log, session, agent.cluster, agent.head, self._history, reports, cluster_id
+            loop,
+            self._log,
+            retention,
+            session,
+            agent.cluster,
+            agent.head,
+            self._history,
+            reports,
+            cluster_id,
         )
         exits = WorkerExits(loop, agent.cluster, self._outbox, reports, self.lifetime)
         services = WorkerServices(
@@ -295,7 +305,9 @@ class Node:
             reports,
             self.lifetime,
         )
-        self._workers = workers = Workers(services, self._history, self._erasure, self._make_setups)
+        self._workers = workers = Workers(
+            services, self._history, self._erasure, retention, self._make_setups
+        )
         self._outbox.workers = workers
         agent.bus.on(
             messages.PrepareRuntimeEnv,
@@ -320,7 +332,13 @@ class Node:
 
         where = name_node(self._agent.bus.me.facts)
         return Setups(
-            self.loop, self._session, self._agent.head, self._reports, self._erasure, where
+            self.loop,
+            self._session,
+            self._agent.head,
+            self._reports,
+            self._erasure,
+            self._retention,
+            where,
         )
 
     def _make_membership(self, settings: ClusterSettings) -> None:
@@ -391,7 +409,7 @@ class Node:
         peers = None if self._membership is None else self._membership.peers
         for part in (
             checkup.Checkup(loop, threads, agent.bus, peers, self._session.spill),
-            logs.LogQueries(cluster, self._log, threads, self._session.logs),
+            logs.LogQueries(cluster, self._log, self._retention, threads, self._session.logs),
             metrics.MetricQueries(self._metrics, agent.head, self._metric_totals),
             problems.Problems(loop, cluster, history, store, self._memory, journal),
             processes.ProcessQueries(agent, history, threads),

@@ -15,6 +15,7 @@ from raylite._core.wire.messages import Dispatcher
 from raylite._daemon.log import Log
 from raylite._daemon.observe.explanations import title_of
 from raylite._daemon.threads import Threads
+from raylite._daemon.workers.log_retention import LogRetention
 from raylite._protocol import queries
 from raylite._protocol.queries import LogAnswer
 from raylite._protocol.requests import Later, Reply
@@ -23,10 +24,13 @@ _JobLog = tuple[bytes, Place | None, str | None]
 
 
 class LogQueries:
-    def __init__(self, cluster: Cluster, log: Log, threads: Threads, folder: str) -> None:
+    def __init__(
+        self, cluster: Cluster, log: Log, retention: LogRetention, threads: Threads, folder: str
+    ) -> None:
         self._workers = cluster.scheduler.local.workers
         self._me = cluster.bus.me
         self._log = log
+        self._retention = retention
         self._threads = threads
         self._folder = folder
 
@@ -46,15 +50,15 @@ class LogQueries:
             if not arguments or arguments[0].startswith(f"{stem}.")
         }
 
-        def done(reply: Reply[LogAnswer], result: Any, error: Exception | None) -> None:
-            problem = (
-                None
-                if error is None
-                else describe_failure(f"read the logs of the {self._me}", error)
-            )
-            reply((result, problem, writers))
+        def job() -> tuple[Any, str | None]:
+            removal = self._retention.describe_removal(arguments[0]) if arguments else None
+            return None if removal else action(self._folder, *arguments), removal
 
-        job = partial(action, self._folder, *arguments)
+        def done(reply: Reply[LogAnswer], outcome: Any, error: Exception | None) -> None:
+            if error is not None:
+                outcome = None, describe_failure(f"read the logs of the {self._me}", error)
+            reply((outcome[0], outcome[1], writers))
+
         return lambda reply: self._log.after_writes(job, partial(done, reply))
 
     def _read_job_log(

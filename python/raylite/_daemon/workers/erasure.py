@@ -3,7 +3,8 @@
 As a job's workers start, the node lists their files in a manifest for that job and session. A line
 is a pattern for files in the session's folder, or "cache/" and the key of an entry in the cache.
 Manifests outlive the node, so a node that was away at a deletion catches up when it joins. Files
-that are in use stay listed, and their removal is tried again.
+that are in use stay listed, and their removal is tried again. Logs that are gone for their age are
+taken off the list.
 
 All I/O runs on the thread that writes the logs, and so follows a worker's last output.
 """
@@ -26,6 +27,7 @@ from raylite._daemon.log import Log
 from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.observe.event_history import EventHistory
 from raylite._daemon.observe.reports import Reports
+from raylite._daemon.workers.log_retention import LogRetention, stem_of
 from raylite._protocol import messages
 from raylite._protocol.jobs import log_name, settings_name, submitted_id
 from raylite._protocol.requests import Later, Reply
@@ -34,6 +36,7 @@ from raylite._protocol.specs import SubmissionRow
 
 _CACHE = "cache/"
 _SETUP_LOG = "logs/runtime_env-"
+_NOTES_PER_COMPACTION = 200
 _RETRY_S = 1.0
 _EXIT_POLL_S = 0.02
 
@@ -45,6 +48,7 @@ class Erasure:
         self,
         loop: Loop,
         log: Log,
+        retention: LogRetention,
         session: Session,
         cluster: Cluster,
         head: HeadClient,
@@ -54,6 +58,7 @@ class Erasure:
     ) -> None:
         self._loop = loop
         self._log = log
+        self._retention = retention
         self._session = session
         self._head = head
         self._history = history
@@ -69,6 +74,7 @@ class Erasure:
         self.unlock_files: Callable[[str], None] = lambda job_id: None
         self._noted_jobs: WeakSet[Job] = WeakSet()
         self._retried: set[str] = set()
+        self._grown: list[str] = []  # The job id of each note since the last compaction.
         cluster.bus.on(messages.JobDeleted, lambda _, job: self.job_deleted(job))
 
     def note_worker(self, worker: Worker) -> None:
@@ -109,6 +115,11 @@ class Erasure:
     def _note(self, job: Job, lines: Iterable[str]) -> None:
         if (job_id := submitted_id(job.settings)) is not None:
             self._run(partial(self._append, job_id, self._session.name, list(lines)))
+            self._grown.append(job_id)
+            if len(self._grown) >= _NOTES_PER_COMPACTION:
+                for each in set(self._grown):
+                    self._run(partial(self._compact, each))
+                self._grown.clear()
             if job not in self._noted_jobs:  # A detached actor may outlive the deletion.
                 self._noted_jobs.add(job)
                 self._erase_if_deleted({job_id})
@@ -155,10 +166,25 @@ class Erasure:
 
     # The methods below run on the log's thread.
 
+    def _path(self, job_id: str, session_name: str) -> str:
+        return f"{self._folder}/{self._cluster_id}.{job_id}.{session_name}"
+
     def _append(self, job_id: str, session_name: str, lines: list[str]) -> None:
         private_folder(self._folder)
-        with open(f"{self._folder}/{self._cluster_id}.{job_id}.{session_name}", "a") as file:
+        with open(self._path(job_id, session_name), "a") as file:
             file.writelines(f"{line}\n" for line in lines)
+
+    def _compact(self, job_id: str) -> None:
+        """Rewrite a manifest without repeats, and without the logs that no longer exist."""
+        path = self._path(job_id, self._session.name)
+        draft = f"{self._folder}/.{self._session.name}"
+        with suppress(FileNotFoundError):  # The job may have been deleted.
+            with open(path) as old, open(draft, "w") as new:
+                for line in dict.fromkeys(old.read().split()):
+                    stem = stem_of(line.removeprefix("logs/"))
+                    if stem is None or self._retention.may_exist(stem):
+                        new.write(f"{line}\n")
+            os.replace(draft, path)
 
     def _append_packages(self, job_id: str, digests: Iterable[str]) -> None:
         from raylite._base.env_cache import package_keys

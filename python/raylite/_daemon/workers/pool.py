@@ -11,6 +11,7 @@ from weakref import WeakSet
 from raylite._core.scheduler.records import Job, Worker
 from raylite._daemon.observe.event_history import EventHistory
 from raylite._daemon.workers.erasure import Erasure
+from raylite._daemon.workers.log_retention import LogRetention
 from raylite._daemon.workers.process import WorkerProcess, WorkerServices
 from raylite._daemon.workers.thread_workers import WorkerThread
 from raylite._protocol.runtime_env import SPEC_VARIABLE
@@ -26,6 +27,7 @@ class Workers:
         services: WorkerServices,
         history: EventHistory,
         erasure: Erasure,
+        retention: LogRetention,
         make_setups: Callable[[], Setups],
     ) -> None:
         self.processes: dict[Worker, WorkerProcess] = {}
@@ -35,6 +37,7 @@ class Workers:
         self._lifetime = services.lifetime
         self._history = history
         self._erasure = erasure
+        self._retention = retention
         self._make_setups = make_setups
         self._by_pid: dict[int, WorkerProcess] = {}
         self._refused_jobs: WeakSet[Job] = WeakSet()
@@ -44,6 +47,7 @@ class Workers:
     def start(self, worker: Worker) -> None:
         kind = WorkerThread if worker.pool.job.settings.get("local_mode") else WorkerProcess
         process = self.processes[worker] = kind(self._services, self, worker)
+        self._retention.begin(f"worker-{worker.number}")
         if self._lifetime.is_stopping:
             process.refuse("The node is stopping.")
         else:
@@ -121,6 +125,8 @@ class Workers:
         if self._when_empty is not None and not self.processes:
             self._when_empty()
         is_meant = worker.is_leaving or self._lifetime.is_stopping
+        has_failed = not is_meant or lacked_memory or process.was_disconnected
+        self._retention.end(f"worker-{worker.number}", has_failed)
         self._history.worker_ended(worker, report, lacked_memory, is_meant)
         self._scheduler.worker_died(worker, report, lacked_memory)
         worker.peer = None

@@ -24,6 +24,7 @@ from raylite._core.scheduler.records import Job
 from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.workers.erasure import Erasure
+from raylite._daemon.workers.log_retention import LogRetention
 from raylite._protocol import control, messages
 from raylite._protocol.jobs import submitted_id
 from raylite._protocol.runtime_env import (
@@ -73,7 +74,9 @@ class Setup:
         self._timeout_s = -1
         self._activity = "starting"
         self._lines: deque[str] = deque(maxlen=_SHOWN_LINES)
-        self._log = f"{setups.session.logs}/runtime_env-{os.urandom(4).hex()}.log"
+        self._log_stem = f"runtime_env-{os.urandom(4).hex()}"
+        self._log = f"{setups.session.logs}/{self._log_stem}.log"
+        setups.retention.begin(self._log_stem)
 
     def start(self, variables: dict[str, str], install_variables: dict[str, str]) -> None:
         spec = json.loads(self._spec)
@@ -142,6 +145,7 @@ class Setup:
     def close(self) -> None:
         self._stop()
         self._locks.close()
+        self._setups.retention.end(self._log_stem, self.failure is not None)
 
     def _spawn(self, order: bytes) -> None:
         with ExitStack() as theirs:
@@ -247,6 +251,7 @@ class Setups:
         head: HeadClient,
         reports: Reports,
         erasure: Erasure,
+        retention: LogRetention,
         where: str,
     ) -> None:
         """`where` names this node in messages."""
@@ -255,6 +260,7 @@ class Setups:
         self.head = head
         self.reports = reports
         self.erasure = erasure
+        self.retention = retention
         self.where = where
         self.by_pid: dict[int, Setup] = {}
         self._setups: dict[tuple[Job, str, Environment], Setup] = {}
