@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from raylite._base import limits
 from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
-from raylite._base.syscalls import adopt_orphans
 from raylite._base.version import __version__
 from raylite._core.node import postmortem
 from raylite._core.node.loop import Loop
@@ -44,7 +43,6 @@ def serve(
     os.chdir("/")
     limits.process_name = "The raylite daemon"
     limits.raise_descriptor_limit()
-    adopt_orphans()  # If a fork server dies, its workers become this process's children.
     try:
         node = _make_node(session, settings, sock, lock_fd)
         if node is None:

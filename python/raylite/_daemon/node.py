@@ -338,6 +338,7 @@ class Node:
             self._reports,
             self._erasure,
             self._retention,
+            self._fork_servers,
             where,
         )
 

@@ -124,6 +124,9 @@ class WorkerProcess:
         else:
             self.fork_server.fork(self)
 
+    def has_started(self) -> bool:
+        return self.worker.has_started
+
     def open_descriptors(self) -> list[int]:
         """Return the worker's socket, stdout and stderr, for the caller to send and close."""
         assert self.link is not None and self._their_socket is not None
@@ -153,7 +156,7 @@ class WorkerProcess:
         self._loop.later(0, partial(self._end, report, False))
 
     def orphan(self, report: str) -> None:
-        """Watch the worker directly, since its fork server has died and will report no exit."""
+        """Watch the worker directly, since its fork server has ended and will report no exit."""
         if not self.worker.pid:
             self.refuse(report)
             return

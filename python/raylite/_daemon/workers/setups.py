@@ -24,6 +24,7 @@ from raylite._core.scheduler.records import Job
 from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.workers.erasure import Erasure
+from raylite._daemon.workers.fork_servers import ForkServers
 from raylite._daemon.workers.log_retention import LogRetention
 from raylite._protocol import control, messages
 from raylite._protocol.jobs import submitted_id
@@ -42,7 +43,8 @@ _LONGEST_PAUSE_S = 120.0  # The longest pause between reports.
 # A failure is remembered this long, so that a stream of tasks does not run the installer once for
 # each task.
 _FAILURE_LIFE_S = 2.0
-_UNUSED_LIFE_S = 30.0  # Longer than the life of an unused fork server.
+_UNUSED_LIFE_S = 30.0
+_KEPT_UNUSED = 16  # How many set-ups that have no workers are kept, running or finished.
 _SHOWN_LINES = 10
 _NEEDS_PROCESS = ("working_dir", "py_modules", "py_executable", *INSTALLERS)
 _BUILD_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CMAKE_ARGS")
@@ -72,6 +74,7 @@ class Setup:
         self._started_at = self._used_at = time.monotonic()
         self._report_at_s = _FIRST_REPORT_S
         self._timeout_s = -1
+        self._is_closed = False
         self._activity = "starting"
         self._lines: deque[str] = deque(maxlen=_SHOWN_LINES)
         self._log_stem = f"runtime_env-{os.urandom(4).hex()}"
@@ -112,7 +115,7 @@ class Setup:
         while self._read():
             pass
         self.pid = 0
-        if self.context is None and self.failure is None:
+        if self.context is None and self.failure is None and not self._is_closed:
             self._fail(f"its process {describe_exit(code)}.{log_tail(self._log)}")
         self._hang_up()
 
@@ -143,7 +146,10 @@ class Setup:
         return bool(self.workers) or self.job.driver is not None
 
     def close(self) -> None:
+        self._is_closed = True
         self._stop()
+        if self.context is not None and self.context["command"]:
+            self._setups.fork_servers.retire_unused_of(tuple(self.context["command"]))
         self._locks.close()
         self._setups.retention.end(self._log_stem, self.failure is not None)
 
@@ -252,6 +258,7 @@ class Setups:
         reports: Reports,
         erasure: Erasure,
         retention: LogRetention,
+        fork_servers: ForkServers,
         where: str,
     ) -> None:
         """`where` names this node in messages."""
@@ -261,8 +268,10 @@ class Setups:
         self.reports = reports
         self.erasure = erasure
         self.retention = retention
+        self.fork_servers = fork_servers
         self.where = where
         self.by_pid: dict[int, Setup] = {}
+        # The least recently used is first.
         self._setups: dict[tuple[Job, str, Environment], Setup] = {}
         self._job_locks: dict[tuple[Job, str], int] = {}
 
@@ -276,7 +285,10 @@ class Setups:
             if name in named or name.startswith(("PIP_", "UV_"))
         }
         key = job, spec, tuple(relevant.items())
-        if key not in self._setups:
+        if key in self._setups:
+            self._setups[key] = self._setups.pop(key)
+        else:
+            self._close_unused(_KEPT_UNUSED - 1)
             self._setups[key] = Setup(self, job, spec)
             self._setups[key].start(variables, relevant)
         return self._setups[key]
@@ -293,7 +305,13 @@ class Setups:
         for key, setup in list(self._setups.items()):
             if not setup.keep_house(now):
                 self._setups.pop(key).close()
+        self._close_unused(_KEPT_UNUSED)
         self._let_go({job for job, _ in self._job_locks if job.driver is None})
+
+    def _close_unused(self, kept_count: int) -> None:
+        unused = [key for key, setup in self._setups.items() if not setup.workers]
+        for key in unused[:-kept_count]:
+            self._setups.pop(key).close()
 
     def release(self, supervisor_job_id: str) -> None:
         """A submitted job is deleted. Unlock its files, unless a worker still runs in them."""
