@@ -189,7 +189,8 @@ class Bulk(Target):
         self._fd = memory_file(0)
 
     def samples(self):
-        return [struct.pack("<Q", self._SIZE) + bytes(range(1, self._SIZE + 1)) + b"."]
+        size = struct.pack("<Q", self._SIZE)
+        return [size + bytes(range(1, self._SIZE + 1)) + size]
 
     def run(self, data):
         outcomes = {self._copy(data, kind) for kind in (socket.socket, _Unspliceable)}
@@ -205,7 +206,7 @@ class Bulk(Target):
             source.shutdown(socket.SHUT_WR)
             outcome = ACCEPTED
             try:
-                bulk.receive(reader, self._fd, self._AT, self._SIZE)
+                bulk.receive(reader, self._fd, self._AT, self._SIZE, bulk.Progress())
             except ConnectionError as error:
                 outcome = str(error)
         whole, written = bytes(self._AT) + data[8 : 8 + self._SIZE], os.pread(self._fd, 1 << 20, 0)

@@ -248,3 +248,43 @@ def test_a_transfer_that_breaks_midway_is_finished(set_up, network, fault):
         wait_until(lambda: living_ids() != site.first_ids)
         network.heal()
     assert get(is_right)
+
+
+@pytest.mark.parametrize("use_tls", [False, True], ids=["plain", "TLS"])
+def test_a_broken_transfer_goes_on_from_where_it_was(set_up, network, use_tls):
+    site = set_up(NEVER_S, tls=use_tls)
+    a, b, size = site.machines["a"], site.machines["b"], 128 << 20
+    for machine in (a, b):  # What is in these buffers at a break is sent again.
+        for name in ("tcp_rmem", "tcp_wmem"):
+            machine.run(f"tee /proc/sys/net/ipv4/{name}", "4096 131072 1048576")
+    ref = call("b", numbers, size)
+    raylite.wait([ref], fetch_local=False)
+    # Each connection is reset after 64 MiB, so none can carry the whole object.
+    rule = f"ip saddr {b.ip} ct bytes > {64 << 20} tcp flags & rst == 0 reject with tcp reset"
+    a.run("nft -f -", f"add rule inet test input {rule}")
+    assert get(call("a", are_numbers, ref, size))
+
+    def sent_bytes():
+        return nodes.counts(site.nodes["b"].get_session_dir_path())["sent_bytes"]
+
+    assert size < wait_until(lambda: (count := sent_bytes()) > size and count) < size + (30 << 20)
+    assert a.received_bytes() < size + (40 << 20)
+    log = nodes.log_of(site.nodes["a"])
+    assert log.count("The copy goes on at byte") == 2 and "in chunks" not in log
+
+
+def test_a_source_that_refused_a_connection_is_dialled_again_soon(set_up, network):
+    site = set_up(NEVER_S)
+    a, b = site.machines["a"], site.machines["b"]
+    assert are_numbers(get(call("b", numbers, LARGE)), LARGE)
+    b.refuse(a)
+    assert are_numbers(get(call("b", numbers, LARGE)), LARGE)
+    assert "at byte 0" in nodes.log_of(site.nodes["a"])
+
+    def is_dialled_for_a_copy():
+        assert are_numbers(get(call("b", numbers, LARGE)), LARGE)
+        return b.dropped_count()
+
+    network.heal()
+    b.run("nft -f -", f"add rule inet test input ip saddr {a.ip} tcp flags syn / syn,ack counter")
+    wait_until(is_dialled_for_a_copy)

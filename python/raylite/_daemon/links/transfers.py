@@ -3,6 +3,10 @@
 A large object gets a connection and a thread of its own, so that its bytes cannot delay heartbeats.
 A small object crosses the message bus in one chunk. So does a large object, chunk by chunk, for as
 long as its source cannot be dialled.
+
+When a connection breaks, the reader keeps the bytes that are known to be good, and asks for the
+rest. It dials again at once if the connection brought any. Otherwise it pauses its dialling of that
+source, for longer each time, and goes on in chunks meanwhile.
 """
 
 from __future__ import annotations
@@ -35,7 +39,7 @@ Done = Callable[["Blob | None", bytes | None], None]
 
 _CHUNK_BYTES = 1 << 20
 _ACTIVE_LARGE, _ACTIVE_SMALL = 4, 32
-_REDIAL_S = 30.0
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30.0
 
 
 class _Transfer:
@@ -47,6 +51,7 @@ class _Transfer:
         self.is_large = size > _CHUNK_BYTES
         self.blob: Blob
         self.received = 0
+        self.dialled_at = 0.0
 
 
 class Transfers:
@@ -77,8 +82,8 @@ class Transfers:
         self._chunked: dict[bytes, _Transfer] = {}
         # Each open connection, with the other node's key.
         self._sockets: dict[socket.socket, int] = {}
-        # By node key: when to dial again, after a failed connection.
-        self._redial_at: dict[int, float] = {}
+        # By node key, after a connection that brought nothing: when the pause ends, and its length.
+        self._pauses: dict[int, tuple[float, float]] = {}
         self._bus.on(messages.ReadChunk, self._read)
         self._bus.on(messages.Chunk, self._chunk)
 
@@ -97,7 +102,7 @@ class Transfers:
         for sock, key in self._sockets.items():
             if key == member.key:
                 bulk.interrupt(sock)
-        self._redial_at.pop(member.key, None)
+        self._pauses.pop(member.key, None)
 
     def unreadable(self, record: Record) -> bytes:
         message = (
@@ -140,9 +145,10 @@ class Transfers:
             transfer.size - transfer.received <= _CHUNK_BYTES
             or address is None
             or not self._peers.network.is_connected(key)
-            or time.monotonic() < self._redial_at.get(key, 0)
+            or time.monotonic() < self._pauses.get(key, (0, 0))[0]
         ):
             return False
+        transfer.dialled_at = time.monotonic()
         wanted = Fetch(transfer.object_id, transfer.received)
         self._threads.run_alone(
             lambda: self._peers.endpoint.dial(address, key, wanted)[0],
@@ -153,15 +159,20 @@ class Transfers:
     def _dialled(
         self, transfer: _Transfer, sock: socket.socket | None, error: Exception | None
     ) -> None:
+        progress = bulk.Progress()
+
         def finish(_: None, error: Exception | None) -> None:
             self._close(sock)
-            if error is None:
-                transfer.received = transfer.size
+            transfer.received += progress.count
+            if progress.count:
+                self._pauses.pop(transfer.source.key, None)
             elif transfer.source.is_alive:
-                self._redial_at[transfer.source.key] = time.monotonic() + _REDIAL_S
+                self._pause_dialling(transfer)
+            if error is not None and transfer.source.is_alive:
                 self._reports.log(
-                    f"Could not copy object {transfer.object_id.hex()} straight from the "
-                    f"{transfer.source}, and will ask for it in chunks: {error}"
+                    f"A connection for object {transfer.object_id.hex()} from the "
+                    f"{transfer.source} has failed. The copy goes on at byte {transfer.received} "
+                    f"of {transfer.size}{'' if progress.count else ', in chunks for now'}: {error}"
                 )
             self._advance(transfer)
 
@@ -169,15 +180,29 @@ class Transfers:
             finish(None, error)
         else:
             self._sockets[sock] = transfer.source.key
-            job = partial(self._stream, bulk.receive, sock, transfer.received, transfer.blob)
+            job = partial(
+                self._stream, bulk.receive, sock, transfer.received, progress, transfer.blob
+            )
             self._threads.run_alone(job, finish)
 
+    def _pause_dialling(self, transfer: _Transfer) -> None:
+        """A dial that hangs holds up its transfer, so most of the time is left to chunks."""
+        now, key = time.monotonic(), transfer.source.key
+        doubled_s = 2 * self._pauses.get(key, (0, 0))[1]
+        pause_s = max(_SHORTEST_PAUSE_S, doubled_s, 3 * (now - transfer.dialled_at))
+        pause_s = min(pause_s, _LONGEST_PAUSE_S)
+        self._pauses[key] = now + pause_s, pause_s
+
     def _stream(
-        self, move: Callable[..., None], sock: socket.socket, start: int, blob: Blob
-    ) -> int:
+        self,
+        move: Callable[..., None],
+        sock: socket.socket,
+        start: int,
+        progress: bulk.Progress,
+        blob: Blob,
+    ) -> None:
         with self._disk.opened(blob) as (fd, offset):
-            move(sock, fd, offset + start, blob.size - start)
-        return int(blob.size - start)
+            move(sock, fd, offset + start, blob.size - start, progress)
 
     def _close(self, sock: socket.socket | None) -> None:
         if sock is not None:
@@ -215,12 +240,14 @@ class Transfers:
     # The source's side.
 
     def serve(self, sock: socket.socket, key: int, object_id: bytes, start: int) -> None:
-        def finish(count: int | None) -> None:
-            self.sent_bytes += count or 0
+        progress = bulk.Progress()
+
+        def finish(_: None) -> None:
+            self.sent_bytes += progress.count
             self._close(sock)
 
         self._sockets[sock] = key
-        job = partial(self._stream, bulk.send, sock, start)
+        job = partial(self._stream, bulk.send, sock, start, progress)
         self._with_copy(object_id, job, finish, self._threads.run_alone)
 
     def _read(self, reader: Member, object_id: bytes, size: int, start: int) -> None:
