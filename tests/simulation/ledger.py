@@ -152,6 +152,13 @@ class Ledger:
         found.update((f"journal {table}", 1) for table, _ in self.world.disk if table in _EMPTIED)
         return found
 
+    def long_memories(self, limit):
+        """Describe the tables that have more than `limit` dead nodes."""
+        running = self.world.running()
+        counts = {str(node): len(node.bus.members) for node in running}
+        counts["journal"] = sum(table == "nodes" for table, _ in self.world.disk)
+        return [f"{name} has {n} nodes" for name, n in counts.items() if n > len(running) + limit]
+
     def _require(self, condition, complaint, client, object_id):
         if not condition:
             self.world.note(client, "fails on", object_id)

@@ -68,6 +68,11 @@ class Node:
     def is_lost(self):
         return self.successor is None and (self.death is not None or not self.is_up)
 
+    def refuses(self, sender):
+        """A link ends with a death, and a node takes no new one from a member that it lacks."""
+        member = self.bus.members.get(sender.key)
+        return sender.death is not None and (member is None or not member.facts)
+
     def later(self, delay_s, callback, *arguments):
         self.world.later(delay_s, callback, *arguments, on=self)
 

@@ -8,6 +8,7 @@ take a node's last CPU.
 from raylite._protocol import messages, requests
 from raylite._protocol.constraints import NODE_ID_LABEL
 from simulation.ledger import Origin
+from support.specs import group_spec
 
 _DEPTH = 3
 _COMMON = {"max_calls": 0, "digest": b"", "env_vars": {}, "refs": [], "may_be_captured": False}
@@ -169,14 +170,7 @@ class Program:
     def _create_group(self, number):
         strategy = self.random.choice(("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"))
         count = self.random.randint(1, min(self.ledger.node_count, 3 - (strategy == "STRICT_PACK")))
-        given = {
-            "bundles": [{"CPU": 0.25, f"slot{number}": 1}] * count,
-            "selectors": [()] * count,
-            "strategy": strategy,
-            "name": "",
-            "namespace": "",
-            "is_detached": False,
-        }
+        given = group_spec([{"CPU": 0.25, f"slot{number}": 1}] * count, strategy=strategy)
         self.group = self.client.fresh_id(), count
         yield from self.client.ask_head(messages.AddGroup(self.group[0], given, self.client.job_id))
         if self.chance(0.5):

@@ -1,28 +1,49 @@
 """One run: start a cluster and its drivers, inject faults, stop injecting, demand completion."""
 
 import gc
+from contextlib import ExitStack
 from functools import partial
+from unittest.mock import patch
 
+from raylite._protocol import messages, requests
 from simulation.node import NODE_TIMEOUT_S, Node
 from simulation.processes import Driver, WorkerProcess
 from simulation.programs import Program
 from simulation.world import World
+from support.specs import group_spec
 
 _PATIENCE_S = 60
+_MEMORIES = (
+    "raylite._daemon.member.recent_deaths._REMEMBERED_NODES",
+    "raylite._daemon.member.recent_deaths._REMEMBERED_DRIVERS",
+    "raylite._daemon.member.bundles._REMEMBERED_REMOVALS",
+    "raylite._daemon.head.groups._REMEMBERED_REMOVALS",
+)
 
 
 def simulate(seed, node_count=None, log=None):
     """Raise if a check fails. Otherwise return a digest of all that happened."""
     # The scheduler caches queues weakly, so the moment of a collection would change its choices.
     gc.disable()
+    is_forgetful = seed % 3 == 1
     try:
-        return Scenario(seed, node_count, log).run()
+        with remembering(1) if is_forgetful else ExitStack():
+            return Scenario(seed, node_count, log, is_forgetful).run()
     finally:
         gc.enable()
 
 
+def remembering(count):
+    """Return a context in which nodes remember only this many past nodes and removed groups."""
+    patches = ExitStack()
+    for name in _MEMORIES:
+        patches.enter_context(patch(name, count))
+    return patches
+
+
 class Scenario:
-    def __init__(self, seed, node_count, log):
+    def __init__(self, seed, node_count, log, is_forgetful):
+        self.is_forgetful = is_forgetful
         self.world = world = World(seed, log)
         self.random = world.random
         self.ledger = world.ledger
@@ -44,6 +65,8 @@ class Scenario:
         self._wait(lambda: [str(node) for node in world.running() if not node.has_joined])
         for number in range(self.random.randint(1, 2) + count // 20):
             self._add_driver(number)
+        for number in range(12 * self.is_forgetful):
+            world.later(world.delay(0.7), self._churn, number)
         for _ in range(self.random.randint(1, 6) + count // 20 if self.faults else 0):
             world.run_for(world.delay(self.random.choice((0.02, 0.3))))
             self.random.choice(self.faults)()
@@ -51,6 +74,8 @@ class Scenario:
         self._wait(lambda: [] if world.head.is_up and world.head.has_joined else ["no head"])
         Driver(world.head, lambda client: Program(client).run_janitor())
         self._wait(self.ledger.leftovers)
+        if self.is_forgetful:
+            self._wait(lambda: self.ledger.long_memories(2))
         return world.digest
 
     def _wait(self, find_problems):
@@ -124,6 +149,15 @@ class Scenario:
                 head.later(0, head.agent.drain.request, member, False, outcome)
 
         self._with_victim(drain)
+
+    def _churn(self, number):
+        """A group and a node come and go, and so displace earlier ones from every memory."""
+        head, group_id = self.world.head, b"churn %d" % number
+        spec = group_spec([{"nowhere": 1}])
+        for request in (messages.AddGroup(group_id, spec, ""), requests.RemoveGroup(group_id)):
+            head.later(0, head.agent.head.ask, request)
+        if number % 3 == 0:
+            self._drain()
 
     def _cut_briefly(self):
         node = self.random.choice(self.world.running() or [self.world.head])

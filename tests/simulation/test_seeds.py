@@ -3,6 +3,7 @@
 import pytest
 
 from raylite._daemon.head.head import Head
+from raylite._daemon.head.inheritance import Inheritance
 from raylite._daemon.member.bundles import Bundles
 from simulation.scenario import simulate
 
@@ -41,6 +42,8 @@ def test_a_seed_repeats_exactly():
     [
         (Head, "_count_fence", lambda *_: None, "did not end"),
         (Bundles, "tick", lambda _: None, "did not end"),
+        (Bundles, "_group_settled", lambda *_: None, "did not end"),
+        (Inheritance, "tick", lambda _: None, "did not end"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, cls, name, fault, complaint):

@@ -75,7 +75,7 @@ class World:
                 self.later(delay_s, self._deliver, source, self.nodes[key], link)
 
     def _deliver(self, source, target, link):
-        if not target.is_up or (not source.is_up and self.chance(0.5)):
+        if not target.is_up or target.refuses(source) or (not source.is_up and self.chance(0.5)):
             link.clear()
         elif not self.can_talk(source, target):
             self.later(0.05, self._deliver, source, target, link)

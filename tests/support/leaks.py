@@ -40,7 +40,7 @@ def no_leaks(patience_s=PATIENCE_S):
         raise
 
 
-NOT_LEAKS = ("workers", "sent_bytes", "known_nodes", "known_jobs", "routes")
+NOT_LEAKS = ("workers", "sent_bytes", "channels", "known_nodes", "known_jobs", "routes")
 
 
 def daemon_counts():

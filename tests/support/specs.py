@@ -30,6 +30,11 @@ def job_settings(job_id, node_key):
     }
 
 
+def group_spec(bundles, **given):
+    usual = {"strategy": "PACK", "name": "", "namespace": "", "is_detached": False}
+    return {"bundles": bundles, "selectors": [()] * len(bundles), **usual, **given}
+
+
 def description(given):
     """Add the keys that only a worker reads."""
     common = {"retry_exceptions": False}

@@ -422,7 +422,8 @@ class Node:
         loop, agent, head = self.loop, self._agent, self._head
         agent.on_registered += self._erasure.catch_up, self._admit_starter
         agent.on_member_died += self._forwarder.forget, self._queries.member_died
-        agent.on_member_died += self._history.member_died, self._report_death
+        agent.on_member_died.append(self._history.member_died)
+        agent.on_death_news = self._report_death
         agent.on_left = self._left
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.on_signal(number, partial(self.lifetime.stop, f"it got {number.name}"))
@@ -533,8 +534,11 @@ class Node:
         return partial(self._membership.debugger_guard.expect, asker.pid)
 
     def _count_records(self, _: Process) -> dict[str, int]:
-        sent_bytes = 0 if self._membership is None else self._membership.transfers.sent_bytes
-        return {**count_records(self._agent, self.store), "sent_bytes": sent_bytes}
+        counts = {**count_records(self._agent, self.store), "sent_bytes": 0, "channels": 0}
+        if self._membership is not None:
+            counts["sent_bytes"] = self._membership.transfers.sent_bytes
+            counts["channels"] = self._membership.peers.network.count_channels()
+        return counts
 
     # The node's end.
 

@@ -21,6 +21,13 @@ class OpenLink(Purpose):
     """The connection is to carry the two nodes' messages."""
 
 
+class OpenMemberLink(Purpose):
+    """Like `OpenLink`, from a node whose registration a head has stored.
+
+    Dead nodes are not remembered for ever. So a node that does not know such a dialer refuses it.
+    """
+
+
 class Probe(Purpose):
     """The handshake alone shows that the node can be reached."""
 

@@ -300,10 +300,9 @@ class Register(NodeMessage):
 
 
 class Registered(NodeMessage):
-    nodes: dict[NodeKey, NodeRow]
+    nodes: dict[NodeKey, NodeRow]  # All but those that died long ago, which are all forgotten.
     views: dict[NodeKey, View]
-    removed_groups: list[bytes]
-    ended_jobs: list[str]
+    ended_jobs: list[str]  # Only for a node that may have missed their ends.
 
 
 class NotAdmitted(NodeMessage):

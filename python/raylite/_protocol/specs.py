@@ -41,6 +41,8 @@ class _NodeRow(TypedDict):
 
 class NodeRow(_NodeRow, total=False):
     has_left: bool  # The node was stopped or drained, and did not fail.
+    death_number: Count  # Greater for a later death.
+    has_objects: bool  # The node was drained, and its successor still has objects that it made.
 
 
 # Each item is a set of workers that are alike: their bundle, a description, the resources that each

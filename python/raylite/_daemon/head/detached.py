@@ -12,6 +12,7 @@ from functools import partial
 from raylite._core.cluster.cluster import HEAD_KEY
 from raylite._core.scheduler.records import Actor, ActorState, Member, Process
 from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.index import Index
 from raylite._daemon.head.journal import Journal
 from raylite._daemon.head.tables import Names, owner_key
 from raylite._daemon.member.agent import Agent
@@ -46,6 +47,7 @@ class DetachedActors:
         self._unsettled = unsettled
         self._on_death = on_death
         self._rows: dict[bytes, DetachedRow] = {}
+        self._by_job: Index[str, bytes] = Index()
         # By actor id: the actor, and the stand-in process that references its definition.
         self._actors: dict[bytes, tuple[Actor, Process]] = {}
         self._unclaimed: dict[bytes, bool] = {}  # By actor id: whether the actor had been alive.
@@ -61,10 +63,6 @@ class DetachedActors:
                 self._supervise(self._bus.member(row["creator"]), actor_id, row)
                 continue
             restart_count, was_alive = states.get(actor_id, (0, False))
-            group = (row["recipe"]["constraint"] or (None,))[0]
-            if group is not None and group[0] not in journal.tables.get("groups", {}):
-                # Otherwise the actor would wait for the group for ever.
-                agent.bundles.removed.add(group[0])
             actor = self._supervise(self._bus.me, actor_id, row)
             self._supervision.construct(actor, row["recipe"], restart_count)
             self._unclaimed[actor_id] = was_alive
@@ -77,8 +75,8 @@ class DetachedActors:
         dispatcher.on(messages.ConstructDetached, self._construct)
         dispatcher.on(messages.ActorsClaimed, lambda node: self.node_settled(node.key))
 
-    def job_ids(self) -> set[str]:
-        return {row["job"]["job_id"] for row in self._rows.values()}
+    def has_job(self, job_id: str) -> bool:
+        return job_id in self._by_job
 
     def create(
         self,
@@ -137,6 +135,7 @@ class DetachedActors:
         scheduler.objects.add_reference(holder, record)
         actor = scheduler.actors.declare(creator, record, definition, row["name"], row["interface"])
         self._rows[actor_id], self._actors[actor_id] = row, (actor, holder)
+        self._by_job.add(row["job"]["job_id"], actor_id)
         if actor.state == ActorState.DEAD:
             self._changed(actor)
         return actor
@@ -164,7 +163,7 @@ class DetachedActors:
                 "actor_states", actor_id, (actor.restart_count, actor.state == ActorState.ALIVE)
             )
             return
-        del self._rows[actor_id]
+        self._by_job.discard(self._rows.pop(actor_id)["job"]["job_id"], actor_id)
         self._scheduler.objects.remove_all_references(self._actors.pop(actor_id)[1])
         self._names.release(actor_id)
         journal.delete("actors", actor_id)

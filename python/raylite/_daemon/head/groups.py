@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
+from itertools import count
 from operator import itemgetter
 from typing import NamedTuple
 
 from raylite._core.scheduler.records import Member
 from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.index import Index
 from raylite._daemon.head.journal import Journal
 from raylite._daemon.head.planning import plan
 from raylite._daemon.head.roster import Roster
@@ -30,12 +33,21 @@ class Groups:
     def __init__(self, roster: Roster, journal: Journal) -> None:
         self._roster = roster
         self._journal = journal
-        self._rows: dict[bytes, GroupRow] = dict(journal.rows("groups", GroupRow))
-        self._removed: dict[bytes, GroupRow] = {}
+        self._rows: dict[bytes, GroupRow] = {}
+        self._removed: OrderedDict[bytes, GroupInfo] = OrderedDict()
+        self._numbers: dict[bytes, int] = {}  # Greater for a later group.
+        self._counter = count()
+        # The groups that lack a node for some bundle, the oldest first.
+        self._unplaced: OrderedDict[bytes, GroupRow] = OrderedDict()
+        self._by_name: Index[tuple[str, str], bytes] = Index()
+        self._by_job: Index[str, bytes] = Index()
+        self._by_node: Index[int | None, bytes] = Index()
         self._attempts: dict[int, _Attempt] = {}
         self._attempt_count = 0
         self._tick_count = 0
         self._waiters: dict[bytes, list[Callable[[bool], None]]] = {}
+        for group_id, row in journal.rows("groups", GroupRow).items():
+            self._add(group_id, row)
 
     def serve(self, dispatcher: Dispatcher[Member]) -> None:
         dispatcher.on(messages.AddGroup, self._create)
@@ -48,16 +60,13 @@ class Groups:
     def as_in(self, journal: Journal) -> Groups:
         """Return a table of the groups in `journal`, and of the removed groups that it lacks."""
         groups = Groups(self._roster, journal)
-        groups._removed = {
-            key: row for key, row in self._removed.items() if key not in groups._rows
-        }
+        groups._removed = OrderedDict(
+            each for each in self._removed.items() if each[0] not in groups._rows
+        )
         return groups
 
     def has_unplaced(self) -> bool:
-        return any(None in row["nodes"] for row in self._rows.values())
-
-    def removed_ids(self) -> list[bytes]:
-        return list(self._removed)
+        return bool(self._unplaced)
 
     def tick(self, has_news: bool) -> None:
         self._tick_count += 1
@@ -65,7 +74,7 @@ class Groups:
             return
         # Place one group at a time, since two plans would count on the same free resources.
         misfit = None
-        for group_id, row in self._rows.items():
+        for group_id, row in self._unplaced.items():
             if self._attempts:
                 return
             # Waiting groups are mostly alike, so skip those that equal the last one that did not
@@ -82,56 +91,84 @@ class Groups:
 
     def node_registered(self, key: int, bundles: list[tuple[bytes, int]]) -> None:
         """Make the table agree with the bundles that a node really has."""
-        unknown = set(bundles)
-        for group_id, row in self._rows.items():
+        unknown, unplaced_count = set(bundles), len(self._unplaced)
+        for group_id in self._by_node.find(key):
+            row = self._rows[group_id]
             recorded = {(group_id, i) for i, node in enumerate(row["nodes"]) if node == key}
             if lost := recorded - unknown:
                 nodes = [None if (group_id, i) in lost else n for i, n in enumerate(row["nodes"])]
                 self._write(group_id, nodes, "RESCHEDULING")
             unknown -= recorded
+        if len(self._unplaced) > unplaced_count:
+            for group_id in sorted(self._unplaced, key=self._numbers.__getitem__):
+                self._unplaced.move_to_end(group_id)
         if unknown:
             self._roster.send(key, messages.ReleaseBundles(sorted(unknown)))
 
     def job_ended(self, job_id: str) -> None:
-        for group_id, row in list(self._rows.items()):
-            if row["job_id"] == job_id and not row["is_detached"]:
+        for group_id in self._by_job.find(job_id):
+            if not self._rows[group_id]["is_detached"]:
                 self._remove(group_id)
 
     def _create(self, _: Member, group_id: bytes, spec: GroupSpec, job_id: str) -> bool:
         if group_id not in self._rows:
             if spec["name"] and self._find(spec["namespace"], spec["name"]) is not None:
                 return False
-            self._rows[group_id] = {**spec, "job_id": job_id, "nodes": [], "state": "PENDING"}
+            self._add(group_id, {**spec, "job_id": job_id, "nodes": [], "state": "PENDING"})
             self._write(group_id, [None] * len(spec["bundles"]), "PENDING")
             self.tick(has_news=True)
         return True
 
+    def _add(self, group_id: bytes, row: GroupRow) -> None:
+        self._numbers[group_id] = next(self._counter)
+        self._by_name.add((row["namespace"], row["name"]), group_id)
+        self._by_job.add(row["job_id"], group_id)
+        self._set_row(group_id, row)
+
+    def _set_row(self, group_id: bytes, row: GroupRow) -> None:
+        for key in self._rows.get(group_id, row)["nodes"]:
+            self._by_node.discard(key, group_id)
+        self._rows[group_id] = row
+        for key in row["nodes"]:
+            self._by_node.add(key, group_id)
+        if None in row["nodes"]:
+            self._unplaced[group_id] = row
+        else:
+            self._unplaced.pop(group_id, None)
+
     def _remove(self, group_id: bytes) -> None:
         if group_id not in self._rows:
             return
-        self._removed[group_id] = {**self._rows.pop(group_id), "state": "REMOVED"}
+        row = self._rows[group_id]
+        self._set_row(group_id, {**row, "nodes": []})
+        del self._rows[group_id], self._numbers[group_id]
+        self._by_name.discard((row["namespace"], row["name"]), group_id)
+        self._by_job.discard(row["job_id"], group_id)
+        self._removed[group_id] = self._info({**row, "state": "REMOVED"})
         if len(self._removed) > _REMEMBERED_REMOVALS:
-            del self._removed[next(iter(self._removed))]
+            self._removed.popitem(last=False)
         self._attempts = {n: a for n, a in self._attempts.items() if a.group_id != group_id}
         self._journal.delete("groups", group_id)
         self._roster.announce(messages.GroupRemoved(group_id))
         self._wake(group_id, False)
 
     def _find(self, namespace: str, name: str) -> bytes | None:
-        for group_id, row in self._rows.items():
-            if (row["namespace"], row["name"]) == (namespace, name):
-                return group_id
-        return None
+        return next(iter(self._by_name.find((namespace, name))), None)
 
     def _describe(self, _: Member, group_id: bytes) -> GroupInfo | None:
-        row = self._rows.get(group_id) or self._removed.get(group_id)
-        return None if row is None else self._info(row)
+        row = self._rows.get(group_id)
+        return self._removed.get(group_id) if row is None else self._info(row)
 
     def _describe_all(self, _: Member) -> dict[bytes, GroupInfo]:
-        return {key: self._info(row) for key, row in (self._removed | self._rows).items()}
+        return {**self._removed, **{key: self._info(row) for key, row in self._rows.items()}}
 
     def _info(self, row: GroupRow) -> GroupInfo:
-        nodes = [self._roster.facts(key)["node_id"] if key else None for key in row["nodes"]]
+        # A row as it is stored may still name a node whose own row is being deleted.
+        roster = self._roster
+        nodes = [
+            roster.facts(key)["node_id"] if key and key in roster.rows else None
+            for key in row["nodes"]
+        ]
         return {**row, "nodes": nodes}
 
     def _await(self, _: Member, group_id: bytes) -> bool | Later[bool]:
@@ -145,7 +182,7 @@ class Groups:
             reply(is_created)
 
     def _write(self, group_id: bytes, nodes: list[int | None], state: GroupState) -> None:
-        self._rows[group_id] = {**self._rows[group_id], "nodes": nodes, "state": state}
+        self._set_row(group_id, {**self._rows[group_id], "nodes": nodes, "state": state})
         self._journal.set("groups", group_id, self._rows[group_id])
 
     def _try(self, group_id: bytes, row: GroupRow) -> None:

@@ -17,6 +17,8 @@ from raylite._core.wire.messages import Dispatcher, kinds_of
 from raylite._daemon.head.detached import DetachedActors
 from raylite._daemon.head.documents import Documents
 from raylite._daemon.head.groups import Groups
+from raylite._daemon.head.index import Index
+from raylite._daemon.head.inheritance import Inheritance
 from raylite._daemon.head.journal import Journal
 from raylite._daemon.head.packages import Packages
 from raylite._daemon.head.roster import Roster, rows_by_key
@@ -45,7 +47,7 @@ _VIEW_COPIES_PER_TICK = 10_000
 _REMEMBERED_JOBS = 10_000
 _UNKNOWN_NODE: NodeRow = {
     "facts": None,
-    "reason": "this cluster has never had such a node",
+    "reason": "it ended long ago, or was never in this cluster",
     "successor": 0,
     "is_forgotten": True,
 }
@@ -77,6 +79,9 @@ class Head:
         self._jobs: dict[str, int] = {  # The key of each driver's node.
             job_id.decode(): key for job_id, key in journal.rows("jobs", NodeKey).items()
         }
+        self._jobs_by_node: Index[int, str] = Index()
+        for job_id, key in self._jobs.items():
+            self._jobs_by_node.add(key, job_id)
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._silence_s = {key: 0.0 for key in roster.rows if not roster.is_dead(key)}
         self._hangup_s: dict[int, float] = {}  # The time left for a node to dial again.
@@ -89,9 +94,12 @@ class Head:
         }
         # Drivers' nodes that left no object behind, so that no error will need their rows.
         self._disposable: set[int] = set()
+        self._inheritance = Inheritance(agent.cluster.scheduler.objects, roster.objects_freed)
         self.names = Names(journal)
         self.groups = Groups(roster, journal)
-        self.packages = Packages(journal, lambda: self._jobs.keys() | self.detached.job_ids())
+        self.packages = Packages(
+            journal, lambda job_id: job_id in self._jobs or self.detached.has_job(job_id)
+        )
         self.submissions = Submissions(journal, roster, self.packages, self, bus.me.key)
         self.detached = DetachedActors(
             agent, journal, self.names, set(self._silence_s), self.submissions.actor_died
@@ -104,14 +112,14 @@ class Head:
                 self.declare_dead(key, "it was the head, and the head was restarted")
 
     def _serve(self, requests: Dispatcher[Member]) -> None:
-        bus, rows = self._bus, self.roster.rows
+        bus, roster = self._bus, self.roster
         bus.on(messages.Register, self._register)
         bus.on(messages.ViewChanged, self._view_changed)
         bus.on(messages.ReportOutage, lambda node: self._report_outage(node, None))
         bus.on(messages.BundlesPrepared, self.groups.prepared)
         documents = Documents()
         bus.on(messages.DocumentPublished, documents.publish)
-        requests.on(messages.DescribeNode, lambda _, key: rows.get(key, _UNKNOWN_NODE))
+        requests.on(messages.DescribeNode, lambda _, key: roster.find(key) or _UNKNOWN_NODE)
         requests.on(messages.NodeFenced, lambda node, key: self._count_fence(node.key, key))
         requests.on(messages.Leave, self._leave)
         requests.on(messages.AddJob, self._add_job)
@@ -135,7 +143,10 @@ class Head:
             copy.tables[name] = self.journal.stored(name)
 
         def describe_node(_: Member, key: int) -> NodeRow | Later[NodeRow]:
-            return copy.tables["nodes"].get(b"%d" % key) or (lambda reply: None)
+            row: NodeRow | None = copy.tables["nodes"].get(b"%d" % key)
+            if row is not None:
+                return row
+            return _UNKNOWN_NODE if self.roster.find(key) is None else lambda reply: None
 
         requests.on(messages.DescribeNode, describe_node)
         KeyValues(copy).serve(requests)
@@ -180,6 +191,7 @@ class Head:
                     "may be off, overloaded or cut off (--node-timeout sets the limit)",
                 )
         self.groups.tick(has_news=bool(self._new_views))
+        self._inheritance.tick()
         self.packages.tick(elapsed_s)
         self.submissions.tick(elapsed_s)
         self._spread_views()
@@ -206,7 +218,10 @@ class Head:
         if self._silence_s.pop(key, None) is None:
             return
         roster = self.roster
-        roster.write(key, _dead(roster.rows[key], reason, successor, has_left))
+        row = roster.as_dead(key, reason, successor, has_left)
+        if successor == self._bus.me.key:
+            row["has_objects"] = self._inheritance.add(roster.registered[key])
+        roster.write(key, row)
         for table in (roster.registered, roster.joining_s, roster.views):
             table.pop(key, None)
         self._new_views.pop(key, None)
@@ -217,7 +232,7 @@ class Head:
         self.names.node_died(key)
         self.groups.node_died(key)
         self.submissions.node_died(key, reason)
-        for job_id in [job_id for job_id, node in self._jobs.items() if node == key]:
+        for job_id in self._jobs_by_node.find(key):
             self._end_job(job_id)
         self.detached.node_settled(key)
 
@@ -225,17 +240,18 @@ class Head:
         roster, key = self.roster, node.key
         if roster.is_dead(key):
             return
+        # A node that is new to the cluster runs no job yet, unless it has one from the journal.
+        knows_jobs = key in roster.rows or node is self._bus.me
         roster.write(key, {"facts": facts, "reason": None, "successor": 0, "is_forgotten": False})
         roster.registered[key] = node
         roster.joining_s[key] = self._silence_s[key] = 0.0
-        tables = dict(roster.rows), self.groups.removed_ids()
-        self.journal.after_commit(partial(self._admit, node, *tables))
+        self.journal.after_commit(partial(self._admit, node, dict(roster.rows), knows_jobs))
         self.groups.node_registered(key, bundles)
 
-    def _admit(self, node: Member, rows: dict[int, NodeRow], removed_groups: list[bytes]) -> None:
+    def _admit(self, node: Member, rows: dict[int, NodeRow], knows_jobs: bool) -> None:
         self.roster.joining_s.pop(node.key, None)
-        views, ended_jobs = dict(self.roster.views), list(self._ended_jobs)
-        self._bus.send(node, messages.Registered(rows, views, removed_groups, ended_jobs))
+        views, ended_jobs = dict(self.roster.views), list(self._ended_jobs) if knows_jobs else []
+        self._bus.send(node, messages.Registered(rows, views, ended_jobs))
 
     def _admit_during_outage(self, outage: str, elapsed_s: float) -> None:
         for key, waited_s in list(self.roster.joining_s.items()):
@@ -244,7 +260,7 @@ class Head:
             if self.roster.facts(key).get("is_onlooker"):
                 # Such a node leaves nothing behind, so the next head need not know of that node.
                 stored = rows_by_key(self.journal.stored("nodes"))
-                self._admit(node, {**stored, key: self.roster.rows[key]}, [])
+                self._admit(node, {**stored, key: self.roster.rows[key]}, False)
             elif waited_s <= _ADMISSION_S < waited_s + elapsed_s:
                 self._bus.send(node, messages.NotAdmitted(outage))
 
@@ -254,7 +270,7 @@ class Head:
             self._disposable.add(node.key)
             # Nothing is lost with the node, so the node may stop before its departure is stored.
             if self.journal.outage or facts.get("is_onlooker"):
-                row = _dead(self.roster.rows[node.key], reason, successor, has_left=True)
+                row = self.roster.as_dead(node.key, reason, successor, has_left=True)
                 self._bus.send(node, messages.NodeChanged(node.key, row))
         self.declare_dead(node.key, reason, successor, has_left=True)
 
@@ -263,11 +279,8 @@ class Head:
             self._unfenced[dead].discard(key)
             if not self._unfenced[dead]:
                 del self._unfenced[dead]
-                self.roster.write(dead, {**self.roster.rows[dead], "is_forgotten": True})
-                if dead in self._disposable:
-                    self._disposable.remove(dead)
-                    del self.roster.rows[dead]
-                    self.journal.delete("nodes", b"%d" % dead)
+                self.roster.forget(dead, dead in self._disposable)
+                self._disposable.discard(dead)
 
     def _forward(self, node: Member, message: tuple[Any, ...]) -> None:
         self._bus.receive(node.key, [message])
@@ -309,6 +322,7 @@ class Head:
 
     def _add_job(self, node: Member, job_id: str) -> None:
         self._jobs[job_id] = node.key
+        self._jobs_by_node.add(node.key, job_id)
         self.journal.set("jobs", job_id.encode(), node.key)
         self._report_outage(node, job_id)
 
@@ -321,13 +335,9 @@ class Head:
 
         Such an end is announced at once, without waiting for the journal.
         """
-        self._jobs.pop(job_id, None)
+        self._jobs_by_node.discard(self._jobs.pop(job_id, 0), job_id)
         self._ended_jobs.append(job_id)
         self.groups.job_ended(job_id)
         self.journal.delete("jobs", job_id.encode())
         announce = self.roster.announce_now if is_final else self.roster.announce
         announce(messages.JobEnded(job_id))
-
-
-def _dead(row: NodeRow, reason: str, successor: int, has_left: bool) -> NodeRow:
-    return {**row, "reason": reason, "successor": successor, "has_left": has_left}

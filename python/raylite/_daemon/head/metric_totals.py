@@ -18,17 +18,19 @@ _REPORTS = 20
 
 
 class _Series:
-    __slots__ = "levels", "touched_at", "values"
+    __slots__ = "levels", "prune_at", "touched_at", "values"
 
     def __init__(self, width: int) -> None:
         self.values = [0.0] * width  # For a gauge, the level that came last.
         # For a gauge, the level of each living process.
         self.levels: dict[tuple[Member, int], float] = {}
+        self.prune_at = 1  # With more levels than this, those of dead nodes are dropped.
         self.touched_at = 0.0
 
     def read(self) -> list[float]:
         for source in [source for source in self.levels if not source[0].is_alive]:
             del self.levels[source]
+        self.prune_at = 2 * len(self.levels) + 1
         return [sum(self.levels.values())] if self.levels else self.values
 
 
@@ -64,6 +66,8 @@ class Totals:
             series.levels[node, process] = values[0]
             if is_last:
                 del series.levels[node, process]
+            if len(series.levels) > series.prune_at:
+                series.read()
 
     def read(self) -> list[tuple[Any, ...]]:
         return [

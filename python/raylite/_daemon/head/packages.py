@@ -19,9 +19,10 @@ _SWEEP_S = 1.0
 
 
 class Packages:
-    def __init__(self, journal: Journal, needed_jobs: Callable[[], set[str]]) -> None:
+    def __init__(self, journal: Journal, is_needed: Callable[[str], bool]) -> None:
+        """`is_needed` says whether a job is running or has a detached actor."""
         self._journal = journal
-        self._needed_jobs = needed_jobs
+        self._is_needed = is_needed
         self._unswept_s = 0.0
         # Each row has the number of chunks, and the ids of the jobs.
         self._rows: dict[str, tuple[int, list[str]]] = {
@@ -42,9 +43,8 @@ class Packages:
 
     def sweep(self) -> None:
         self._unswept_s = 0.0
-        needed = self._needed_jobs()
         for digest, (count, jobs) in list(self._rows.items()):
-            if not _living(jobs, needed):
+            if not self._living(jobs):
                 del self._rows[digest]
                 self._journal.delete("packages", digest.encode())
                 for index in range(count):
@@ -68,7 +68,7 @@ class Packages:
             return False
         count, jobs = self._rows[digest]
         if job_id not in jobs:
-            self._write(digest, count, [*_living(jobs, self._needed_jobs()), job_id])
+            self._write(digest, count, [*self._living(jobs), job_id])
         return all(_key(digest, index) in self._chunks for index in range(count))
 
     def _write(self, digest: str, count: int, jobs: list[str]) -> None:
@@ -88,9 +88,8 @@ class Packages:
         chunk = self._chunks.get(_key(digest, index))
         return (0, b"") if chunk is None else (self._rows[digest][0], chunk)
 
-
-def _living(holders: list[str], needed_jobs: set[str]) -> list[str]:
-    return [each for each in holders if each.partition("/")[0] in needed_jobs]
+    def _living(self, holders: list[str]) -> list[str]:
+        return [each for each in holders if self._is_needed(each.partition("/")[0])]
 
 
 def _key(digest: str, index: int) -> bytes:

@@ -1,4 +1,8 @@
-"""The nodes that are registered with the head, and how the head speaks to them."""
+"""The nodes that are registered with the head, and how the head speaks to them.
+
+The row of a dead node is deleted once its death is no longer recent. If that node was drained, its
+row stays for as long as its objects do, but is given only to the nodes that ask for it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from functools import partial
 from raylite._core.cluster.bus import MessageBus
 from raylite._core.scheduler.records import Member
 from raylite._daemon.head.journal import Journal
+from raylite._daemon.member.recent_deaths import RecentDeaths, death_order
 from raylite._protocol.messages import NodeChanged, NodeMessage
 from raylite._protocol.specs import NodeFacts, NodeRow, View
 
@@ -26,19 +31,33 @@ def rows_by_key(table: dict[bytes, NodeRow]) -> dict[int, NodeRow]:
 
 class Roster:
     def __init__(self, bus: MessageBus, journal: Journal) -> None:
-        self.rows = rows_by_key(journal.rows("nodes", NodeRow))  # Dead nodes have rows too.
+        self.rows = rows_by_key(journal.rows("nodes", NodeRow))  # Of recent deaths too.
         self.registered: dict[int, Member] = {}
         # By node key: how long the node has waited for its `Registered`.
         self.joining_s: dict[int, float] = {}
         self.views: dict[int, View] = {}
         self._bus = bus
         self._journal = journal
+        self._recent = RecentDeaths()
+        self._old_rows: dict[int, NodeRow] = {}  # Of the nodes that only their objects keep known.
+        self._death_count = max((death_order(row)[0] for row in self.rows.values()), default=0)
+        for key, row in sorted(self.rows.items(), key=lambda item: death_order(item[1])):
+            if row.get("has_objects"):  # They were lost with the last head.
+                self.rows[key] = {**row, "has_objects": False}
+            if row["is_forgotten"]:
+                self._age(key)
+
+    def find(self, key: int) -> NodeRow | None:
+        return self.rows.get(key) or self._old_rows.get(key)
 
     def facts(self, key: int) -> NodeFacts:
         facts = self.rows[key]["facts"]
         if facts is None:
             raise LookupError(f"the node {key:08x} has no facts")
         return facts
+
+    def is_alive(self, key: int) -> bool:
+        return key in self.rows and self.rows[key]["reason"] is None
 
     def is_dead(self, key: int) -> bool:
         return key in self.rows and self.rows[key]["reason"] is not None
@@ -47,6 +66,38 @@ class Roster:
         self.rows[key] = row
         self._journal.set("nodes", b"%d" % key, row)
         self.announce(NodeChanged(key, row))
+
+    def as_dead(self, key: int, reason: str, successor: int, has_left: bool) -> NodeRow:
+        """Return the row that a living node gets at its death."""
+        self._death_count += 1
+        row: NodeRow = {**self.rows[key], "reason": reason, "successor": successor}
+        return {**row, "has_left": has_left, "death_number": self._death_count}
+
+    def forget(self, key: int, is_disposable: bool) -> None:
+        """Every living node has fenced this one. No error will need a disposable node's row."""
+        self.write(key, {**self.rows[key], "is_forgotten": True})
+        if is_disposable:
+            self._retire(key)
+        else:
+            self._age(key)
+
+    def objects_freed(self, key: int) -> None:
+        if key in self.rows:
+            self.write(key, {**self.rows[key], "has_objects": False})
+        else:
+            self._journal.delete("nodes", b"%d" % key)
+            self.announce(NodeChanged(key, {**self._old_rows.pop(key), "has_objects": False}))
+
+    def _age(self, key: int) -> None:
+        if (old := self._recent.add(key, self.rows[key]["facts"])) is not None:
+            self._retire(old)
+
+    def _retire(self, key: int) -> None:
+        row = self.rows.pop(key)
+        if row.get("has_objects"):
+            self._old_rows[key] = row
+        else:
+            self._journal.delete("nodes", b"%d" % key)
 
     def send(self, key: int, message: NodeMessage) -> None:
         """Send a node a message, once all that has been written to the journal so far is stored."""

@@ -17,6 +17,7 @@ from raylite._core.scheduler.records import Member
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.index import Index
 from raylite._daemon.head.journal import Journal
 from raylite._daemon.head.packages import Packages
 from raylite._daemon.head.roster import Roster
@@ -73,9 +74,11 @@ class Submissions:
                     "wrote it."
                 )
         self._rows: dict[str, SubmissionRow] = {}
+        self._by_driver: Index[str | None, str] = Index()
+        self._by_supervisor: Index[str, str] = Index()
         for key, row in journal.rows(_TABLE, SubmissionRow).items():
             _check_consistent(key.decode(), row)
-            self._rows[key.decode()] = row
+            self._add(row)
             if (redacted := _redacted(row["runtime_env"])) != row["runtime_env"]:
                 row["runtime_env"] = redacted
                 journal.set(_TABLE, key, row)
@@ -135,7 +138,8 @@ class Submissions:
         self._packages.release(order["packages"], order["uploader"])
         if name in self._rows:
             return self._rows[name]["actor"] == actor_id
-        row = self._rows[name] = self._open[actor_id] = _new_row(order)
+        row = self._open[actor_id] = _new_row(order)
+        self._add(row)
         self._write(row)
         job: JobSettings = {
             "job_id": row["supervisor_job_id"],
@@ -159,7 +163,7 @@ class Submissions:
         return True
 
     def _find(self, _: Member, name: str) -> SubmissionRow | None:
-        by_driver = (row for row in self._rows.values() if row["job_id"] == name)
+        by_driver = (self._rows[each] for each in self._by_driver.find(name))
         row = self._rows.get(name) or next(by_driver, None)
         return None if row is None else row.copy()
 
@@ -182,6 +186,8 @@ class Submissions:
         if name not in self._rows or self._rows[name]["end_time"] is None:
             return False
         row = self._rows.pop(name)
+        self._by_driver.discard(row["job_id"], name)
+        self._by_supervisor.discard(row["supervisor_job_id"], name)
         self._journal.delete(_TABLE, name.encode())
         self._packages.sweep()
         self._journal.purge()
@@ -189,8 +195,7 @@ class Submissions:
         return True
 
     def _deleted(self, _: Member, job_ids: list[str]) -> list[str]:
-        kept = {row["supervisor_job_id"] for row in self._rows.values()}
-        return [each for each in job_ids if each not in kept]
+        return [each for each in job_ids if each not in self._by_supervisor]
 
     # What nodes and supervisors say.
 
@@ -203,6 +208,8 @@ class Submissions:
         if (row := self._rows.get(name)) is not None:
             if row["job_id"] is not None and row["job_id"] != job_id:
                 row["earlier_job_ids"] = [*row.get("earlier_job_ids", ()), row["job_id"]]
+            self._by_driver.discard(row["job_id"], name)
+            self._by_driver.add(job_id, name)
             row["job_id"], row["driver"] = job_id, (node.facts["ip"], pid)
             self._write(row)
             # The driver's detached actors may need the packages after the supervisor has gone.
@@ -263,6 +270,12 @@ class Submissions:
         row["error_type"], row["exit_code"] = error_type, exit_code
         self._write(row)
         self._supervisors.end_supervisor(row["actor"], row["supervisor_job_id"])
+
+    def _add(self, row: SubmissionRow) -> None:
+        name = row["submission_id"]
+        self._rows[name] = row
+        self._by_driver.add(row["job_id"], name)
+        self._by_supervisor.add(row["supervisor_job_id"], name)
 
     def _write(self, row: SubmissionRow) -> None:
         self._journal.set(_TABLE, row["submission_id"].encode(), row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from raylite._core.scheduler.records import Member
 from raylite._core.serialization.decoder import decode_plain
 from raylite._core.serialization.encoder import encode_plain
 from raylite._core.wire.messages import Dispatcher
+from raylite._daemon.head.index import Index
 from raylite._daemon.head.journal import Journal
 from raylite._protocol import messages, requests
 from raylite._protocol.requests import FoundActor
@@ -27,9 +29,11 @@ class Names:
         self._journal = journal
         self._actors: dict[ActorName, tuple[bytes, bytes]] = {}  # The id and the interface.
         self.by_id: dict[bytes, ActorName] = {}
+        self._by_owner: Index[int, bytes] = Index()
         for actor_id, (name, interface) in journal.rows("names", tuple[ActorName, bytes]).items():
             self._actors[name] = actor_id, interface
             self.by_id[actor_id] = name
+            self._by_owner.add(owner_key(actor_id), actor_id)
 
     def serve(self, dispatcher: Dispatcher[Member]) -> None:
         dispatcher.on(
@@ -46,16 +50,18 @@ class Names:
         if holder[0] != actor_id:
             return holder
         self.by_id[actor_id] = name
+        self._by_owner.add(owner_key(actor_id), actor_id)
         self._journal.set("names", actor_id, (name, interface))
         return None
 
     def release(self, actor_id: bytes) -> None:
         if actor_id in self.by_id:
             del self._actors[self.by_id.pop(actor_id)]
+            self._by_owner.discard(owner_key(actor_id), actor_id)
             self._journal.delete("names", actor_id)
 
     def node_died(self, key: int) -> None:
-        for actor_id in [each for each in self.by_id if owner_key(each) == key]:
+        for actor_id in self._by_owner.find(key):
             self.release(actor_id)
 
 
@@ -65,6 +71,7 @@ class KeyValues:
         self._values: dict[tuple[bytes, bytes], bytes] = {
             decode_plain(key): value for key, value in journal.rows("kv", bytes).items()
         }
+        self._sorted = sorted(self._values)  # So that the keys with one prefix are neighbours.
 
     def serve(self, dispatcher: Dispatcher[Member]) -> None:
         dispatcher.on(requests.KvPut, self._put)
@@ -74,6 +81,8 @@ class KeyValues:
 
     def _put(self, _: Member, namespace: bytes, key: bytes, value: bytes, overwrite: bool) -> bool:
         existed = (namespace, key) in self._values
+        if not existed:
+            insort(self._sorted, (namespace, key))
         if overwrite or not existed:
             self._values[namespace, key] = value
             self._journal.set("kv", encode_plain((namespace, key)), value)
@@ -85,13 +94,21 @@ class KeyValues:
             if by_prefix
             else [key] * ((namespace, key) in self._values)
         )
+        start = bisect_left(self._sorted, (namespace, key))
+        del self._sorted[start : start + len(keys)]
         for each in keys:
             del self._values[namespace, each]
             self._journal.delete("kv", encode_plain((namespace, each)))
         return len(keys)
 
     def _list(self, _: Member, namespace: bytes, prefix: bytes) -> list[bytes]:
-        return [key for where, key in self._values if where == namespace and key.startswith(prefix)]
+        keys = []
+        for index in range(bisect_left(self._sorted, (namespace, prefix)), len(self._sorted)):
+            where, key = self._sorted[index]
+            if where != namespace or not key.startswith(prefix):
+                break
+            keys.append(key)
+        return keys
 
 
 class Answers:

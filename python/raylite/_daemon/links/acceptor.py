@@ -36,7 +36,8 @@ class Acceptor:
         self._rows = rows
         self._purposes: Dispatcher[_Caller] = Dispatcher()
         on = self._purposes.on
-        on(greetings.OpenLink, lambda caller: peers.network.adopt(caller[1], caller[0]))
+        for kind in (greetings.OpenLink, greetings.OpenMemberLink):
+            on(kind, lambda caller: peers.network.adopt(caller[1], caller[0]))
         on(
             greetings.Fetch,
             lambda caller, object_id, start: serve_object(caller[0], caller[1], object_id, start),
@@ -60,6 +61,14 @@ class Acceptor:
             return Refused("fenced", "the head has declared it dead")
         if hello.cluster_id not in ("", endpoint.cluster_id):
             return Refused("fenced", "the head began a new cluster")
+        if hello.purpose == greetings.OpenMemberLink().wire:
+            if self._rows is not None and row is None:
+                return Refused(
+                    "fenced", "the head has no record of it, so it was away for too long"
+                )
+            # If the dialer has only just joined, it goes through the head and dials again.
+            if self._rows is None and not self._peers.is_announced(hello.key):
+                return Refused("fenced", f"the node at {where} has not heard of it from the head")
         return Accepted(endpoint.key, endpoint.cluster_id)
 
     def accepted(self, sock: socket.socket, hello: Hello) -> None:

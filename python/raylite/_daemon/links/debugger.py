@@ -95,9 +95,10 @@ class DebuggerGuard:
         self._debuggers = {pid for pid in self._debuggers if pid and not has_exited(pid)}
         self._is_on = bool(self._debuggers or tracer_of(os.getpid()))
         if self._is_on:
-            for member in set(self._bus.living()) - self._told:
-                self._told.add(member)
+            living = set(self._bus.living())
+            for member in living - self._told:
                 self._bus.send(member, messages.DebuggerChanged(True))
+            self._told = living
             self._loop.later(_LOOK_S, self._look)
         else:
             while self._told:

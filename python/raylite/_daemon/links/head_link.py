@@ -15,7 +15,7 @@ from raylite._daemon.member.agent import Agent
 from raylite._daemon.net.endpoint import DIAL_S
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.threads import Threads
-from raylite._protocol.greetings import Accepted, CheckPort, OpenLink
+from raylite._protocol.greetings import Accepted, CheckPort
 from raylite._protocol.handshake import HandshakeError
 from raylite._protocol.settings import ClusterSettings
 
@@ -117,7 +117,7 @@ class HeadLink:
             )
         if not self._is_dialling:
             self._is_dialling = True
-            dial = partial(endpoint.dial, endpoint.head_address, 0, OpenLink())
+            dial = partial(endpoint.dial, endpoint.head_address, 0, endpoint.link_purpose)
             self._threads.run_alone(dial, self._dialled)
 
     def _dialled(

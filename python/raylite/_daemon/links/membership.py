@@ -23,7 +23,7 @@ from raylite._daemon.net.network import TICK_S
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.pacing import until_beat
 from raylite._daemon.threads import Threads
-from raylite._protocol.greetings import Hello
+from raylite._protocol.greetings import Hello, OpenMemberLink
 from raylite._protocol.messages import NotAdmitted
 from raylite._protocol.settings import ClusterSettings
 
@@ -70,10 +70,7 @@ class Membership:
             )
         agent.cluster.pull_manager.transfers = transfers
         agent.on_registered.append(self._registered)
-        agent.on_member_died[:0] = [
-            lambda dead: peers.network.drop(dead.key),
-            transfers.member_died,
-        ]
+        agent.on_member_died[:0] = peers.member_died, transfers.member_died
 
     def join(self, failed: Callable[[str], None]) -> None:
         self._agent.bus.on(NotAdmitted, partial(self._not_admitted, failed))
@@ -93,6 +90,8 @@ class Membership:
 
     def _registered(self) -> None:
         self._has_joined = True
+        if not self._agent.bus.me.facts.get("is_onlooker"):  # It may be admitted unstored.
+            self.peers.endpoint.link_purpose = OpenMemberLink()
 
     def _not_admitted(self, failed: Callable[[str], None], _: Member, outage: str) -> None:
         """The head's own node gets this message too, if the journal fails as the head starts."""

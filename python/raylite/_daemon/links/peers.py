@@ -12,7 +12,6 @@ from raylite._daemon.net.endpoint import Endpoint
 from raylite._daemon.net.network import Network
 from raylite._daemon.observe.reports import Reports
 from raylite._daemon.threads import Done, Threads
-from raylite._protocol.greetings import OpenLink
 from raylite._protocol.messages import DebuggerChanged, Fragment
 from raylite._protocol.specs import Address
 
@@ -57,6 +56,14 @@ class Peers:
             self.debugged.discard(member.key)
             self._reports.log(f"The {member} has left its debugger.")
 
+    def is_announced(self, key: int) -> bool:
+        member = self._bus.members.get(key)
+        return member is not None and bool(member.facts)
+
+    def member_died(self, member: Member) -> None:
+        self.network.drop(member.key)
+        self.debugged.discard(member.key)
+
     # `Network` calls the methods below.
 
     @property
@@ -75,7 +82,7 @@ class Peers:
         address, endpoint = self.address_of(key), self.endpoint
         if address is None or self.head_key in (key, endpoint.key) or self.network.is_closed:
             return False
-        self._threads.run_alone(lambda: endpoint.dial(address, key, OpenLink())[0], done)
+        self._threads.run_alone(lambda: endpoint.dial(address, key, endpoint.link_purpose)[0], done)
         return True
 
     def check(self, batch: object) -> None:

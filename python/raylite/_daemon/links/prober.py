@@ -25,15 +25,18 @@ class Prober:
             self._probe(key, _TRIES)
 
     def _link_closed(self, key: int) -> None:
-        if key in self._head.roster.rows:
-            if self._head.roster.facts(key)["port"]:
-                self._probe(key, _TRIES)
-            else:
-                self._head.hung_up(key)
+        if key not in self._head.roster.rows:
+            # The node never registered, so no death will end its channel. If it dials again, it
+            # begins with its first frame.
+            self._network.drop(key)
+        elif self._head.roster.facts(key)["port"]:
+            self._probe(key, _TRIES)
+        else:
+            self._head.hung_up(key)
 
     def _probe(self, key: int, tries: int) -> None:
         roster, network = self._head.roster, self._network
-        if roster.is_dead(key) or network.is_closed or network.is_connected(key):
+        if not roster.is_alive(key) or network.is_closed or network.is_connected(key):
             return
         address = roster.facts(key)["ip"], roster.facts(key)["port"]
 

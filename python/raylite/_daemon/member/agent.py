@@ -18,6 +18,8 @@ from raylite._daemon.member.bundles import Bundles
 from raylite._daemon.member.drain import Drain
 from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.member.jobs import Jobs
+from raylite._daemon.member.past_members import PastMembers
+from raylite._daemon.member.recent_deaths import death_order
 from raylite._daemon.member.views import ViewExchange
 from raylite._protocol import messages
 from raylite._protocol.requests import HeadRequest
@@ -32,15 +34,18 @@ class Agent:
         self.head = HeadClient(self.bus)
         self.jobs = Jobs(self.cluster, self.head)
         self.views = ViewExchange(self.cluster, self.head)
-        self.bundles = Bundles(self.cluster, self.views)
+        self.bundles = Bundles(self.cluster, self.head, self.views)
         self.drain = Drain(self.cluster, self.head, self.jobs, self.views)
         # Called at each registration, so again with each new head.
         self.on_registered: list[Callable[[], None]] = []
         self.on_member_died: list[Callable[[Member], None]] = []
+        # Called too, unless this node learns of a death that was settled before it asked or joined.
+        self.on_death_news: Callable[[Member], None] = lambda member: None
         # Called when this node stops being a member, with the reason and whether it was drained.
         self.on_left: Callable[[str, bool], None] = lambda reason, was_drained: None
         self.on_actor_change: Callable[[Actor], None] | None = None  # Set on the head.
         self._owes_claims = False
+        self._past = PastMembers(self.bus)
         self.bus.on(messages.Registered, self._registered)
         self.bus.on(messages.NodeChanged, self._node_changed)
 
@@ -80,7 +85,7 @@ class Agent:
         self.head.ask(messages.DescribeNode(member.key), learn)
 
     def find_feasible_nodes(self, scheduling_class: SchedulingClass) -> feasibility.FeasibleNodes:
-        return feasibility.find_feasible_nodes(self.bus, self.bundles.removed, scheduling_class)
+        return feasibility.find_feasible_nodes(self.bus, self.bundles.is_removed, scheduling_class)
 
     def actor_changed(self, actor: Actor) -> None:
         if actor.state == ActorState.DEAD and (actor.name or not actor.is_supervised):
@@ -95,7 +100,6 @@ class Agent:
         head: Member,
         nodes: dict[int, NodeRow],
         views: dict[int, View],
-        removed_groups: list[bytes],
         ended_jobs: list[str],
     ) -> None:
         for key in nodes:
@@ -103,10 +107,19 @@ class Agent:
         self.head.registered()
         # Drained nodes come first, since their objects may have passed to a node that then died.
         for key, row in sorted(nodes.items(), key=lambda item: not item[1]["successor"]):
-            self._node_changed(head, key, row)
+            self._apply(self.bus.members.setdefault(key, Member(key)), row)
+        # The last head may have died before it could announce that these are forgotten.
+        missed = {
+            key: _forgotten_row(member)
+            for key, member in self.bus.members.items()
+            if not (member.is_alive or key in nodes or member in self._past)
+        }
+        for key, row in missed.items():
+            self._apply(self.bus.members[key], row)
+        for key, row in sorted((missed | nodes).items(), key=lambda item: death_order(item[1])):
+            self._note_if_past(key, row)
         self.views.receive(head, views)
-        self.bundles.removed.update(removed_groups)
-        self.jobs.catch_up(ended_jobs)
+        self.jobs.catch_up(set(ended_jobs))
         self.cluster.supervision.locate_detached()
         self._owes_claims = True
         self.tick()
@@ -114,7 +127,15 @@ class Agent:
             callback()
 
     def _node_changed(self, _: Member, key: int, row: NodeRow) -> None:
-        member = self.bus.members.setdefault(key, Member(key))
+        if key in self.bus.members or not row["is_forgotten"]:
+            self._apply(self.bus.members.setdefault(key, Member(key)), row)
+            self._note_if_past(key, row)
+
+    def _note_if_past(self, key: int, row: NodeRow) -> None:
+        if row["is_forgotten"] and self.bus.members.get(key, self.bus.me) is not self.bus.me:
+            self._past.note(self.bus.members[key], row)
+
+    def _apply(self, member: Member, row: NodeRow) -> None:
         if member is self.bus.me:
             if row["reason"] is not None:
                 self.left(row["reason"], bool(row["successor"]))
@@ -130,12 +151,20 @@ class Agent:
             self.cluster.member_died(member, row["reason"], successor)
             self.jobs.member_died(member)
             self.drain.member_died(member)
+            self._past.member_died(member)
             for callback in self.on_member_died:
                 callback(member)
+            if not row["is_forgotten"]:
+                self.on_death_news(member)
         if row["is_forgotten"]:
             self.cluster.forget(member)
         else:
-            self.bus.after_barrier(partial(self.head.ask, messages.NodeFenced(key)))
+            self.bus.after_barrier(partial(self.head.ask, messages.NodeFenced(member.key)))
+
+
+def _forgotten_row(member: Member) -> NodeRow:
+    facts = member.facts or None
+    return {"facts": facts, "reason": member.reason, "successor": 0, "is_forgotten": True}
 
 
 def _is_being_adopted(actor: Actor) -> bool:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from functools import partial
 from typing import NamedTuple
 
 from raylite._core.cluster.cluster import Cluster
 from raylite._core.scheduler.records import Member
 from raylite._core.scheduler.resources import Resources, Shape
+from raylite._daemon.member.head_client import HeadClient
 from raylite._daemon.member.views import ViewExchange
-from raylite._protocol import messages
+from raylite._protocol import messages, requests
 from raylite._protocol.specs import BundleId
+
+_REMEMBERED_REMOVALS = 1000
 
 
 class _Reservation(NamedTuple):
@@ -19,8 +24,10 @@ class _Reservation(NamedTuple):
 
 
 class Bundles:
-    def __init__(self, cluster: Cluster, views: ViewExchange) -> None:
-        self.removed: set[bytes] = set()  # The ids of the placement groups that have been removed.
+    def __init__(self, cluster: Cluster, head: HeadClient, views: ViewExchange) -> None:
+        self._removed: OrderedDict[bytes, None] = OrderedDict()  # The latest groups to be removed.
+        self._awaited: set[bytes] = set()  # The groups that the head has been asked about.
+        self._head = head
         self._cluster = cluster
         self._bus = cluster.bus
         self._scheduler = cluster.scheduler
@@ -32,6 +39,17 @@ class Bundles:
         self._bus.on(messages.CommitBundles, self._commit)
         self._bus.on(messages.ReleaseBundles, self._release)
         self._bus.on(messages.GroupRemoved, self._group_removed)
+
+    def is_removed(self, group_id: bytes) -> bool:
+        """Whether a group that offers no site for some work is known to have been removed.
+
+        If not, the head is asked, since the removal may have been long ago. Should the head say so,
+        all waiting work is looked at again.
+        """
+        if group_id not in self._removed and group_id not in self._awaited:
+            self._awaited.add(group_id)
+            self._head.ask(requests.AwaitGroup(group_id), partial(self._group_settled, group_id))
+        return group_id in self._removed
 
     def committed(self) -> list[BundleId]:
         return [name for name in self._reservations if name in self._bus.me.sites]
@@ -85,6 +103,13 @@ class Bundles:
         self.tick()
         self._views.publish()
 
+    def _group_settled(self, group_id: bytes, is_created: bool) -> None:
+        self._awaited.remove(group_id)
+        if not is_created:
+            self._group_removed(self._bus.me, group_id)
+
     def _group_removed(self, head: Member, group_id: bytes) -> None:
-        self.removed.add(group_id)
+        self._removed[group_id] = None
+        if len(self._removed) > _REMEMBERED_REMOVALS:
+            self._removed.popitem(last=False)
         self._release(head, [name for name in self._reservations if name[0] == group_id])

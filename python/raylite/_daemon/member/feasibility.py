@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from raylite._core.cluster.bus import MessageBus
@@ -34,7 +35,7 @@ def allowed_sites(
 
 
 def find_feasible_nodes(
-    bus: MessageBus, removed_groups: set[bytes], scheduling_class: SchedulingClass
+    bus: MessageBus, is_removed: Callable[[bytes], bool], scheduling_class: SchedulingClass
 ) -> FeasibleNodes:
     shape = scheduling_class.shape
     preference = None if scheduling_class.constraint is None else scheduling_class.constraint[2]
@@ -55,7 +56,7 @@ def find_feasible_nodes(
             # Users give a node no CPUs to keep work off it, so prefer nodes that have some.
             preferred = [each for each in candidates if "CPU" in each.sites[None].total()]
         candidates = {member: candidates[member] for member in preferred} or candidates
-    return candidates, None if candidates else _refusal(bus, removed_groups, scheduling_class)
+    return candidates, None if candidates else _refusal(bus, is_removed, scheduling_class)
 
 
 def _large_sites(
@@ -79,11 +80,11 @@ def _is_in(site: tuple[bytes, int] | None, group: tuple[bytes, int, bool] | None
 
 
 def _refusal(
-    bus: MessageBus, removed_groups: set[bytes], scheduling_class: SchedulingClass
+    bus: MessageBus, is_removed: Callable[[bytes], bool], scheduling_class: SchedulingClass
 ) -> tuple[str, str] | None:
     group, selector, _ = scheduling_class.constraint or (None, (), None)
     what = "Actor" if scheduling_class.is_for_actors else "Task"
-    if group is not None and group[0] in removed_groups:
+    if group is not None and is_removed(group[0]):
         return f"{what}PlacementGroupRemoved", f"Its placement group {group[0].hex()} was removed."
     for label, is_negated, values in selector:
         if label != NODE_ID_LABEL or is_negated or not values:

@@ -37,6 +37,7 @@ class Endpoint:
         self.cluster_id = ""
         self.head_key = key
         self.first_link: socket.socket | None = None
+        self.link_purpose: Purpose = OpenLink()
         if head is None:
             self.ip = ip or addresses.default_ip()
             self.head_address: Address = self.ip, self.port

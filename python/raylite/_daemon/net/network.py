@@ -93,6 +93,9 @@ class Network:
     def is_connected(self, key: int) -> bool:
         return key in self._channels and self._channels[key].connection is not None
 
+    def count_channels(self) -> int:
+        return len(self._channels)
+
     def send(self, key: int, messages: list[tuple[Any, ...]]) -> None:
         if self.is_closed:
             return
@@ -205,6 +208,10 @@ class Network:
     def _dialled(
         self, channel: _Channel, was_relayed: bool, sock: socket.socket | None, error: Any
     ) -> None:
+        if self._channels.get(channel.key) is not channel:  # The node has died meanwhile.
+            if sock is not None:
+                sock.close()
+            return
         if sock is not None:
             # Redial only much later. If this connection stalls, another would stall too, and would
             # keep the frames from being relayed through the head.
