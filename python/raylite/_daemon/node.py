@@ -66,6 +66,7 @@ from raylite._daemon.workers.exits import EXIT_GRACE_S, WorkerExits
 from raylite._daemon.workers.fork_servers import ForkServers
 from raylite._daemon.workers.forwarding import OutputForwarder
 from raylite._daemon.workers.links import Links, shared_memory
+from raylite._daemon.workers.log_retention import LogRetention
 from raylite._daemon.workers.memory_monitor import MemoryMonitor
 from raylite._daemon.workers.output import Output
 from raylite._daemon.workers.pool import Workers
@@ -289,8 +290,17 @@ class Node:
             self._settings["memory_threshold"],
         )
         cluster_id = None if endpoint is None else endpoint.cluster_id
+        self._retention = retention = LogRetention(self._log, session.logs)
         self._erasure = Erasure(
-            loop, self._log, session, agent.cluster, agent.head, self._history, reports, cluster_id
+            loop,
+            self._log,
+            retention,
+            session,
+            agent.cluster,
+            agent.head,
+            self._history,
+            reports,
+            cluster_id,
         )
         exits = WorkerExits(loop, agent.cluster, self._outbox, reports, self.lifetime)
         services = WorkerServices(
@@ -306,7 +316,9 @@ class Node:
             reports,
             self.lifetime,
         )
-        self._workers = workers = Workers(services, self._history, self._erasure, self._make_setups)
+        self._workers = workers = Workers(
+            services, self._history, self._erasure, retention, self._make_setups
+        )
         self._outbox.workers = workers
         agent.bus.on(
             messages.PrepareRuntimeEnv,
@@ -331,7 +343,14 @@ class Node:
 
         where = name_node(self._agent.bus.me.facts)
         return Setups(
-            self.loop, self._session, self._agent.head, self._reports, self._erasure, where
+            self.loop,
+            self._session,
+            self._agent.head,
+            self._reports,
+            self._erasure,
+            self._retention,
+            self._fork_servers,
+            where,
         )
 
     def _make_membership(self, settings: ClusterSettings) -> None:
@@ -403,7 +422,7 @@ class Node:
         peers = None if self._membership is None else self._membership.peers
         for part in (
             checkup.Checkup(loop, threads, agent.bus, peers, self._session.spill),
-            logs.LogQueries(cluster, self._log, threads, self._session.logs),
+            logs.LogQueries(cluster, self._log, self._retention, threads, self._session.logs),
             metrics.MetricQueries(self._metrics, agent.head, self._metric_totals),
             problems.Problems(loop, cluster, history, store, self._memory, journal),
             processes.ProcessQueries(agent, history, threads),
@@ -415,7 +434,8 @@ class Node:
         loop, agent, head = self.loop, self._agent, self._head
         agent.on_registered += self._erasure.catch_up, self._admit_starter
         agent.on_member_died += self._forwarder.forget, self._queries.member_died
-        agent.on_member_died += self._history.member_died, self._report_death
+        agent.on_member_died.append(self._history.member_died)
+        agent.on_death_news = self._report_death
         agent.on_left = self._left
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.on_signal(number, partial(self.lifetime.stop, f"it got {number.name}"))
@@ -529,8 +549,11 @@ class Node:
         return partial(self._membership.debugger_guard.expect, asker.pid)
 
     def _count_records(self, _: Process) -> dict[str, int]:
-        sent_bytes = 0 if self._membership is None else self._membership.transfers.sent_bytes
-        return {**count_records(self._agent, self.store), "sent_bytes": sent_bytes}
+        counts = {**count_records(self._agent, self.store), "sent_bytes": 0, "channels": 0}
+        if self._membership is not None:
+            counts["sent_bytes"] = self._membership.transfers.sent_bytes
+            counts["channels"] = self._membership.peers.network.count_channels()
+        return counts
 
     # The node's end.
 
