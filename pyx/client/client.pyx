@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from raylite._core.client.connection cimport Connection, Waiter, deadline_after
 from raylite._core.client.refs cimport (
-    AWAITED, ELSEWHERE, LOCAL, PULLING, UNWATCHED, ObjectRef, Pin, RefTable, is_ready,
+    AWAITED, ELSEWHERE, LOCAL, PULLING, UNWATCHED, ObjectRef, Pin, RefTable, is_made,
 )
 from raylite._core.serialization.decoder cimport (
     Decoder, count_copied_bytes, decode_plain, decoder_over,
@@ -131,7 +131,7 @@ cdef class Client(Connection):
         if task is None or not task.lends_cpu or ref.state == LOCAL:
             return None
         task.wait_count += 1
-        self.tell_blocked(task, &ref.id, RL_FETCHING if is_ready(ref) else 0)
+        self.tell_blocked(task, &ref.id, RL_FETCHING if is_made(ref) else 0)
         return task
 
     def end_waiting(self, Running task not None):
@@ -317,7 +317,7 @@ cdef class Client(Connection):
         cdef const rl_subject* head = <const rl_subject*>take(&cursor, sizeof(rl_subject))
         cdef const rl_value* value = take_value(&cursor)
         cdef ObjectRef ref = self.refs.find(&head.id)
-        if ref is None or ref.state == LOCAL or (is_ready(ref) and frame.flags & RL_ELSEWHERE):
+        if ref is None or ref.state == LOCAL or (is_made(ref) and frame.flags & RL_ELSEWHERE):
             return 0
         if value.form == RL_INLINE and (
             self.refs.has_room_for(value.size)

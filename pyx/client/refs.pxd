@@ -57,5 +57,5 @@ cdef class Pin:
     cdef object mapping
 
 
-cdef inline bint is_ready(ObjectRef ref) noexcept:
+cdef inline bint is_made(ObjectRef ref) noexcept:
     return ref.state >= ELSEWHERE

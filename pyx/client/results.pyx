@@ -6,7 +6,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from raylite._core.client.client cimport Client, Reply, Running
 from raylite._core.client.connection cimport Waiter, deadline_after
-from raylite._core.client.refs cimport ELSEWHERE, LOCAL, ObjectRef, is_ready
+from raylite._core.client.refs cimport ELSEWHERE, LOCAL, ObjectRef, is_made
 from raylite._core.serialization.decoder cimport Decoder, decoder_over
 from raylite._core.serialization.encoder cimport encode_plain
 from raylite._core.wire.layout cimport (
@@ -54,7 +54,7 @@ cdef class Watch(Waiter):
         # The daemon ignores a BLOCKED frame whose object is ready, so one is sent for each object.
         if task is not None:
             is_certain &= task.thread == <unsigned long>PyThread_get_thread_ident()
-            flags = RL_FETCHING if is_ready(ref) else RL_CERTAIN if is_certain else 0
+            flags = RL_FETCHING if is_made(ref) else RL_CERTAIN if is_certain else 0
             self.client.tell_blocked(task, &ref.id, flags)
         return self.client.wait(self, deadline_ns, False)
 
@@ -122,10 +122,10 @@ cdef int await_all(Client client, list refs, uint64_t deadline_ns) except -1:
     try:
         # The last ref is likely to be ready last, so waiting for it first spares many wake-ups.
         while failed is None and index >= 0:
-            if is_ready(<ObjectRef>refs[index]):
+            if is_made(<ObjectRef>refs[index]):
                 index -= 1
             elif not watch.sleep(refs[index], deadline_ns, deadline_ns == RL_FOREVER):
-                raise client.runtime.timed_out([ref for ref in refs if not is_ready(ref)])
+                raise client.runtime.timed_out([ref for ref in refs if not is_made(ref)])
             if watch.seen != client.error_count:
                 watch.seen = client.error_count
                 failed = first_error(refs)
@@ -248,7 +248,7 @@ cpdef object get(Client client, object wanted, object timeout_s):
             )
         ref = <ObjectRef>item
         client.check_own(ref)
-        if not is_ready(ref) or ref.is_error:
+        if not is_made(ref) or ref.is_error:
             must_wait = True
             has_asked |= client.watch(ref)
     if must_wait:
@@ -282,7 +282,7 @@ cdef list checked_for_wait(Client client, object wanted, object count, bint* has
         ref.stamp = last_stamp
         if ref.table is not client.refs:
             client.check_own(ref)
-        if not is_ready(ref):
+        if not is_made(ref):
             has_asked[0] |= client.watch(ref)
     if refs and not 0 < count <= len(refs):
         raise ValueError(

@@ -219,7 +219,7 @@ cdef class Lineages:
     def _loss(self, Record record):
         member = self.bus.members.get(record.location_key)
         if member is None:
-            where = "it had been freed"
+            where = "its node died long ago" if record.location_key else "it had been freed"
         elif member.is_alive:
             where = f"{member} could not read its copy"
         else:

@@ -165,7 +165,8 @@ cdef bytes lost_with(Member owner, Record record):
         kind, cause = "ObjectLostError", "it was freed before its owner node was drained."
     elif not owner.facts:
         kind, cause = "ObjectLostError", (
-            "its ref comes from a session that has since ended. Create the object again."
+            "its ref comes from a session that has since ended, or from a node that died long "
+            "ago. Create the object again."
         )
     else:
         kind, cause = "OwnerDiedError", (

@@ -128,9 +128,10 @@ cdef class Router:
     def _best_bundle(self, SchedulingClass scheduling_class):
         """The key of the node whose free bundle an actor would waste least of, or 0."""
         cdef Shape shape = scheduling_class.shape
+        cdef list nodes = [(self.bus.me, scheduling_class.sites), *scheduling_class.elsewhere]
         choices = [
             (site.surplus(shape), member is not self.bus.me, member.key)
-            for member, sites in [(self.bus.me, scheduling_class.sites), *scheduling_class.elsewhere]
+            for member, sites in nodes
             for site in sites
             if scheduling_class.constraint[0] is not None and site.fits(shape)
         ]

@@ -13,6 +13,7 @@ from raylite._core.scheduler.records cimport (
     Definition, Process, Record, Task, Worker, is_here, size_of,
 )
 from raylite._core.serialization.encoder cimport encode_plain
+from raylite._core.store.allocator cimport Block
 from raylite._core.store.store cimport Blob, Store, is_readable
 from raylite._core.wire.channel cimport Channel
 from raylite._core.wire.cursor cimport inline_size, write_inline, write_value_header
@@ -254,11 +255,12 @@ cdef class Outbox(Effects):
         return 0
 
     cpdef bytes read_pack_now(self, object blob, size_t offset, size_t size):
+        cdef Block block = (<Blob>blob).block
         cdef bytes data
-        if (<Blob>blob).block is None:
+        if block is None:
             return None
         data = PyBytes_FromStringAndSize(NULL, size)
-        if <size_t>pread(self.arena_fd, <char*>data, size, (<Blob>blob).block.offset + offset) != size:
+        if <size_t>pread(self.arena_fd, <char*>data, size, block.offset + offset) != size:
             return None
         self.store.touch(blob)
         return data

@@ -15,7 +15,7 @@ cdef class ObjectTable:
     cdef Neighbours neighbours
     cdef rl_id last_id  # the last id that the daemon itself chose; its `node` is this node's key
     # By id: a Record, to which the table owns a Python reference, or a frozen one (see packs.pyx).
-    cdef readonly IdTable records
+    cdef IdTable records
     cdef readonly Packs packs
     cdef readonly Chores chores
     cdef list pending_free  # records whose ref_count fell to 0; collect() frees those still at 0

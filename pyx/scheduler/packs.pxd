@@ -47,8 +47,8 @@ cdef class Packs:
     cdef void list_resident(self, Record record, bint is_first) noexcept
     cdef Record thaw(self, const rl_id* id, uint64_t word)
     cdef int forget(self, Record record) except -1
-    cpdef bytes value_now(self, Record record)
-    cpdef int read(self, Record record, object callback) except -1
+    cdef bytes value_now(self, Record record)
+    cdef int read(self, Record record, object callback) except -1
     cdef bint settle(self, bint may_compact) except -1
     cdef void _unlist(self, Record record) noexcept
     cdef int _evict(self) except -1

@@ -36,7 +36,7 @@ cdef enum:
     WRITES_AT_ONCE = 8
     EVICTIONS_PER_TURN = 8192
     KEPT_SPARSE = 16
-    # The widths of a frozen record's fields. Three more bits mark it as frozen, an error and unread.
+    # The widths of a frozen record's fields. Three more bits say: frozen, an error, unread.
     NUMBER_BITS = 20
     OFFSET_BITS = 15  # in units of 8 bytes
     SIZE_BITS = 17
@@ -203,7 +203,7 @@ cdef class Packs:
             self._check_use(pack)
 
     cdef int _freeze(self, Record record) except -1:
-        """Freezes a packed record if it can. If not, it is tried again when it loses a reference."""
+        """Freezes a packed record, or leaves it to be tried again when it loses a reference."""
         cdef Pack pack = record.pack
         cdef uint64_t word = pack.number
         # The two Python references are the object table's and the caller's.
@@ -244,13 +244,13 @@ cdef class Packs:
 
     # Reading.
 
-    cpdef bytes value_now(self, Record record):
+    cdef bytes value_now(self, Record record):
         """The record's small value, or None if it has none here or its pack is on disk."""
         if record.pack is None:
             return record.data
         return self.effects.read_pack_now(record.pack.blob, record.offset, record.size)
 
-    cpdef int read(self, Record record, object callback) except -1:
+    cdef int read(self, Record record, object callback) except -1:
         """Calls `callback(value, is_error)` with a small value, or with why it cannot be read.
 
         The record may be freed meanwhile.

@@ -113,7 +113,7 @@ cdef class LocalScheduler:
         return 0
 
     cdef bint _pass(self) except -1:
-        """Returns True if it has stopped early, because the order of the queues may have changed."""
+        """Returns True if it has stopped early, since the queues' order may have changed."""
         cdef SchedulingClass scheduling_class
         cdef Py_ssize_t position
         cdef Queue queue

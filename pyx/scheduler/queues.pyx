@@ -216,9 +216,9 @@ cdef class Queues:
         for lane in self.lanes.values():
             if lane.probe_at >= len(lane.hidden):
                 lane.probe_at = 0
-            found += [each[-1] for each in lane.hidden[lane.probe_at:lane.probe_at + PROBES_PER_TICK]]
+            found += lane.hidden[lane.probe_at:lane.probe_at + PROBES_PER_TICK]
             lane.probe_at += PROBES_PER_TICK
-        return found
+        return [entry[-1] for entry in found]
 
     cdef int tick(self) except -1:
         cdef Queue queue
@@ -235,7 +235,8 @@ cdef class Queues:
             ])
             job = queue.scheduling_class.pool.job
             if job.usage_tick != self.tick_count:
-                job.usage = job.usage * pow(USAGE_DECAY, self.tick_count - job.usage_tick) + job.share
+                job.usage *= pow(USAGE_DECAY, self.tick_count - job.usage_tick)
+                job.usage += job.share
                 job.usage_tick = self.tick_count
         return 0
 

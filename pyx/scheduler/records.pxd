@@ -76,7 +76,7 @@ cdef class Process:
     cdef readonly bint is_alive
     cdef readonly IdTable references  # by object id: how many references the process has to that object
     cdef readonly dict actors  # ordered set of the actors that die with this process
-    cdef dict declared  # ordered set of the detached actors whose constructors it has yet to submit
+    cdef dict declared  # ordered set of its new detached actors that lack their constructors
 
 
 @cython.final
@@ -400,7 +400,7 @@ cdef class Queue:
     cdef bint is_probed  # the queue was hidden and may fit now, so the next pass visits it
     cdef Obstacle obstacle
     cdef Reservation reservation  # None until the queue has had to save up for its first task
-    cdef readonly bint is_held_back  # resources are free, but Growth allows no more workers yet
+    cdef bint is_held_back  # resources are free, but Growth allows no more workers yet
     cdef int64_t held_ticks  # for how many ticks the queue has been held back since it last moved
     cdef int64_t quiet_ticks  # for how many ticks none of the queue's tasks has finished
     cdef int64_t usual_quiet_ticks  # how long such a time has lately been, and ended by itself

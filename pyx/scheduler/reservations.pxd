@@ -14,6 +14,7 @@ cdef class Reservations:
     cdef list savers  # for each of those, its Queue, or None for the placement group's
     cdef Reservation group  # its shape is None unless the head wants room for a placement group
     cdef bytes group_id
+    cdef int group_ticks_left  # the head renews this, so that a dead head leaves nothing withheld
     cdef uint64_t group_sequence  # tasks up to this one are older than the placement group
 
     cdef int clear(self) except -1

@@ -21,6 +21,7 @@ from raylite._core.scheduler.resources cimport Resources, Shape
 cdef enum:
     FIRST_PATIENCE_TICKS = 40
     PATIENCE_GROWTH = 4
+    GROUP_TICKS = 60
 
 
 cdef Reservation new_reservation(Shape shape, int priority):
@@ -67,10 +68,10 @@ cdef class Reservations:
         """Saves up `amounts` of the node's resources, or with none, stops."""
         self.clear()
         self.group.shape = self.resources.shape(amounts) if amounts else None
-        self.group.idle_ticks = 0
+        self.group_ticks_left = GROUP_TICKS
         if amounts and group_id != self.group_id:
             self.group_id, self.group_sequence = group_id, last_sequence
-            self.group.patience_ticks = FIRST_PATIENCE_TICKS
+            self.group.idle_ticks, self.group.patience_ticks = 0, FIRST_PATIENCE_TICKS
 
     def free_soon(self):
         """The node's resources that are free, or that a placement group can wait for."""
@@ -122,7 +123,8 @@ cdef class Reservations:
         cdef Py_ssize_t index
         cdef Queue other
         cdef list sites = [
-            site for site in queue.scheduling_class.sites if not (<Resources>site).is_overdrawn(shape)
+            site for site in queue.scheduling_class.sites
+            if not (<Resources>site).is_overdrawn(shape)
         ]
         if not sites:
             return True
@@ -181,8 +183,12 @@ cdef class Reservations:
             if reservation is not self.group and reservation.is_withholding:
                 age(reservation, now)
         # The head withholds a group's resources from later groups too, which this node cannot see.
-        if self.group.shape is not None and not self.resources.fits(self.group.shape):
-            age(self.group, now)
+        if self.group.shape is not None:
+            if not self.resources.fits(self.group.shape):
+                age(self.group, now)
+            self.group_ticks_left -= 1
+            if self.group_ticks_left == 0:
+                self.want_for_group(None, None, 0)
         return 0
 
 

@@ -227,7 +227,7 @@ cdef class Scheduler:
         return self.local.set_blocked(task.worker, False)
 
     def lend_cpus(self, Task task not None, bint is_waiting):
-        """Lends out a running plain task's CPUs while it waits to submit more, or takes them back."""
+        """Lends out a plain task's CPUs while it waits to submit more, or takes them back."""
         if task.worker is not None and task.actor is None:
             if is_waiting:
                 self.tasks.note_delay(task)

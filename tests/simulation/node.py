@@ -181,7 +181,8 @@ class FakeEffects(Effects):
     def write_pack(self, contents, done):
         node = self._node
         node.later(
-            node.world.delay(0.002), lambda: done(node.new_blob(bytes(contents), len(contents)), None)
+            node.world.delay(0.002),
+            lambda: done(node.new_blob(bytes(contents), len(contents)), None),
         )
         return 0
 

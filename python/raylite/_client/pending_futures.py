@@ -126,13 +126,17 @@ class PendingFutures:
         return False
 
     def _fetch_more(self) -> None:
-        while self._unfetched and len(self._fetching) < _FETCHES_AT_ONCE and not self._client.closed:
+        while (
+            self._unfetched and len(self._fetching) < _FETCHES_AT_ONCE and not self._client.closed
+        ):
             ref, future = self._unfetched.popleft()
             if not future.cancelled():
                 self._fetching[self._client.fetch(ref)] = future
 
     def _read_at_hand(self, future: RefFuture, ref: ObjectRef[Any]) -> None:
-        _resolve(future, partial(get, self._client, ref, None) if future.reads_value else type(None))
+        _resolve(
+            future, partial(get, self._client, ref, None) if future.reads_value else type(None)
+        )
 
     def _on_done(self, object_id: bytes, future: Any) -> None:
         if future.cancelled() and not self._client.closed:

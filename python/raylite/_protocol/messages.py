@@ -364,6 +364,13 @@ class JobDeleted(NodeMessage):
 # Placement groups, which the head commits in two phases.
 
 
+class SaveUp(NodeMessage):
+    """Keep these resources from later tasks for a few seconds, or with none, stop doing so."""
+
+    group_id: bytes
+    amounts: Amounts
+
+
 class PrepareBundles(NodeMessage):
     attempt: Count
     bundles: dict[BundleId, Amounts]

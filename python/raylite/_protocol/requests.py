@@ -163,7 +163,7 @@ class Explain(DaemonRequest[str]):
 
 
 class WaitForAny(DaemonRequest[None]):
-    """The task cannot go on until one of these objects is ready. With none, that is no longer so."""
+    """The task cannot go on until one of these objects is ready. With none, it can go on."""
 
     task_id: ObjectId
     object_ids: list[ObjectId]

@@ -55,6 +55,7 @@ class View(TypedDict):
 
     # The total and free resources of each bundle. The key None stands for the node's own resources.
     sites: dict[BundleId | None, tuple[Amounts, Amounts]]
+    free_soon: Amounts  # The node's own resources that are free once its running tasks have ended.
     is_draining: bool
     holders: Holders
     waiting: list[str]  # A sentence for each queue that cannot move.

@@ -4,6 +4,7 @@ from typing import final
 from typing_extensions import Self
 
 from raylite._core.cluster.cluster import Cluster
+from raylite._core.node.intake import Intake
 from raylite._core.node.loop import Loop, Turn
 from raylite._core.node.outbox import Outbox, Peer
 from raylite._core.node.storage import Storage, StoreErrors
@@ -21,7 +22,6 @@ class Server(Turn):
         board: Board,
         outbox: Outbox,
         cluster: Cluster,
-        arena_fd: int,
         has_spare_cpu: bool,
         requests: Dispatcher[Process],
         store_errors: StoreErrors,
@@ -31,6 +31,10 @@ class Server(Turn):
     def outbox(self) -> Outbox: ...
     @property
     def storage(self) -> Storage: ...
+    @property
+    def intake(self) -> Intake: ...
+    @property
+    def board(self) -> Board: ...
     def connect(self, process: Process, channel: Channel, service_fd: int) -> Peer: ...
     def drain(self, peer: Peer) -> None: ...
     def disconnect(self, peer: Peer) -> None: ...

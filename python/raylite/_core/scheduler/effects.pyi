@@ -1,7 +1,12 @@
+from collections.abc import Callable
+from typing import Any
+
 from typing_extensions import disjoint_base
 
 from raylite._core.scheduler.records import Definition, Process, Record, Task, Worker
 from raylite._core.store.store import Blob
+
+_Done = Callable[[Any, bytes | None], None]
 
 @disjoint_base
 class Effects:
@@ -16,3 +21,8 @@ class Effects:
     def unpin(self, blobs: list[Blob]) -> int: ...
     def has_room_for(self, task: Task) -> bool: ...
     def report_unread(self, label: tuple[str, int, str], error: bytes) -> int: ...
+    def write_pack(self, contents: bytearray, done: _Done) -> int: ...
+    def read_pack_now(self, blob: Any, offset: int, size: int) -> bytes | None: ...
+    def read_pack(
+        self, blob: Any, offset: int, size: int, record: Record | None, done: _Done
+    ) -> int: ...

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, final
 
@@ -6,7 +7,7 @@ from typing_extensions import Self, disjoint_base
 from raylite._core.scheduler.resources import Resources, Shape
 from raylite._core.scheduler.specs import Constraint, Description, JobSettings, NodeFacts
 from raylite._core.store.store import Blob
-from raylite._core.wire.ids import Identified
+from raylite._core.wire.ids import Identified, IdTable
 
 class TaskState(IntEnum):
     WAITING = 0
@@ -33,6 +34,8 @@ class Job:
     def reference_holder(self) -> Process: ...
     @property
     def settings(self) -> JobSettings: ...
+    @property
+    def open_tasks(self) -> OpenTasks: ...
 
 @disjoint_base
 class Process:
@@ -46,7 +49,9 @@ class Process:
     def is_alive(self) -> bool: ...
     @property
     def actors(self) -> dict[Actor, None]: ...
-    def referenced_ids(self) -> list[bytes]: ...
+    @property
+    def references(self) -> IdTable: ...
+    def referenced_ids(self, limit: int = ...) -> list[bytes]: ...
 
 @final
 class Member(Process):
@@ -57,6 +62,7 @@ class Member(Process):
     holders: list[tuple[Any, ...]]
     waiting: list[str]
     store_bytes: int
+    unacknowledged_bytes: int
     def __init__(self, key: int) -> None: ...
     @property
     def key(self) -> int: ...
@@ -68,6 +74,7 @@ class Member(Process):
 @disjoint_base
 class Worker(Process):
     thread_of: Process | None
+    had_rivals: bool
     def __init__(self, number: int, pool: Pool) -> None: ...
     @property
     def pool(self) -> Pool: ...
@@ -87,6 +94,11 @@ class Worker(Process):
     def has_started(self) -> bool: ...
     @property
     def site(self) -> Resources | None: ...
+
+@final
+class Pack:
+    @property
+    def blob(self) -> Blob: ...
 
 @final
 class Record(Identified):
@@ -114,7 +126,15 @@ class Record(Identified):
     @property
     def is_foreign(self) -> bool: ...
     @property
-    def is_registered(self) -> bool: ...
+    def is_here(self) -> bool: ...
+    @property
+    def pack(self) -> Pack | None: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def stored(self) -> Blob | None: ...
+    @property
+    def value_bytes(self) -> int: ...
     @property
     def is_kept(self) -> bool: ...
     @property
@@ -189,6 +209,7 @@ class Task:
     @property
     def is_cancelled(self) -> bool: ...
     cancels_children: bool
+    alternatives: list[Record] | None
     @property
     def retries_used(self) -> int: ...
     @property
@@ -219,6 +240,12 @@ class TaskList:
     def tasks(self, limit: int = ...) -> list[Task]: ...
     def first(self) -> Task | None: ...
     def last(self) -> Task | None: ...
+
+@final
+class OpenTasks:
+    @property
+    def count(self) -> int: ...
+    def walk(self) -> Iterator[Task]: ...
 
 @final
 class Actor:
@@ -290,6 +317,9 @@ class SchedulingClass:
     def owner_node(self) -> Member | None: ...
     @property
     def sites(self) -> list[Resources]: ...
+
+@final
+class Reservation: ...
 
 @final
 class Queue:

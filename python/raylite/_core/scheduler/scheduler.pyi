@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import final
 
 from typing_extensions import Self
@@ -13,6 +14,7 @@ from raylite._core.scheduler.records import (
     Job,
     Member,
     Process,
+    Queue,
     Record,
     Task,
     Worker,
@@ -72,3 +74,7 @@ class Scheduler:
     def collect_garbage(self) -> int: ...
     def settle(self, now: float) -> bool: ...
     def tick(self, now: float) -> bool: ...
+    @property
+    def method_count(self) -> int: ...
+    def lend_cpus(self, task: Task, is_waiting: bool) -> None: ...
+    def for_each_waiting(self, queue: Queue, fail: Callable[[Task], object]) -> None: ...

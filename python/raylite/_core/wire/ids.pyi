@@ -1,3 +1,4 @@
+from collections.abc import Container, Iterator
 from typing import final
 
 from typing_extensions import disjoint_base
@@ -14,3 +15,4 @@ class Resolver: ...
 class IdTable:
     @property
     def count(self) -> int: ...
+    def batches(self, size: int, nodes: Container[int] | None = None) -> Iterator[list[bytes]]: ...

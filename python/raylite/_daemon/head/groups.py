@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from itertools import count
 from operator import itemgetter
@@ -16,11 +16,13 @@ from raylite._daemon.head.planning import plan
 from raylite._daemon.head.roster import Roster
 from raylite._protocol import messages, requests
 from raylite._protocol.requests import Later
-from raylite._protocol.specs import BundleId, GroupInfo, GroupRow, GroupSpec, GroupState
+from raylite._protocol.specs import Amounts, BundleId, GroupInfo, GroupRow, GroupSpec, GroupState
 
 _REMEMBERED_REMOVALS = 1000
 _RETRY_TICKS = 10
 _PROBLEM = itemgetter("bundles", "selectors", "strategy", "nodes")
+
+_Offers = dict[int, tuple[Amounts, dict[str, str]]]  # By node key: resources and labels.
 
 
 class _Attempt(NamedTuple):
@@ -45,6 +47,8 @@ class Groups:
         self._attempts: dict[int, _Attempt] = {}
         self._attempt_count = 0
         self._tick_count = 0
+        self._saver: bytes | None = None  # The group for which nodes save up resources.
+        self._savings: dict[int, Amounts] = {}  # By node key.
         self._waiters: dict[bytes, list[Callable[[bool], None]]] = {}
         for group_id, row in journal.rows("groups", GroupRow).items():
             self._add(group_id, row)
@@ -72,16 +76,44 @@ class Groups:
         self._tick_count += 1
         if not has_news and self._tick_count % _RETRY_TICKS:
             return
-        # Place one group at a time, since two plans would count on the same free resources.
-        misfit = None
+        if self._saver not in self._unplaced:
+            self._save_up(None, {})
+        if self._attempts or not self._unplaced:
+            return  # One group is placed at a time, or two plans would count on the same resources.
+        offers, later_offers = self._offers(False), self._offers(True)
+        may_save, is_saving, misfit = offers != later_offers, False, None
         for group_id, row in self._unplaced.items():
-            if self._attempts:
-                return
             # Waiting groups are mostly alike, so skip those that equal the last one that did not
             # fit.
-            if None in row["nodes"] and (problem := _PROBLEM(row)) != misfit:
-                self._try(group_id, row)
-                misfit = problem
+            if (problem := _PROBLEM(row)) == misfit:
+                continue
+            misfit = problem
+            if (indexes := _plan(row, offers)) is not None:
+                self._prepare(group_id, row, indexes)
+                return
+            if may_save and (indexes := _plan(row, later_offers)) is not None:
+                may_save, is_saving = False, True
+                self._save_up(group_id, {key: _sum(row, some) for key, some in indexes.items()})
+                for key, amounts in self._savings.items():
+                    offers[key] = dict(Counter(offers[key][0]) - Counter(amounts)), offers[key][1]
+        if not is_saving:
+            self._save_up(None, {})
+
+    def _offers(self, is_later: bool) -> _Offers:
+        """Return what is free on each node now, or with `is_later`, once its tasks have ended."""
+        return {
+            key: (view["free_soon"] if is_later else view["sites"][None][1], facts["labels"])
+            for key, view in self._roster.views.items()
+            if (facts := self._roster.facts(key))["role"] != "driver" and not view["is_draining"]
+        }
+
+    def _save_up(self, group_id: bytes | None, savings: dict[int, Amounts]) -> None:
+        """Have nodes keep resources from later tasks, for the oldest group that waits for tasks."""
+        is_due = group_id != self._saver or self._tick_count % _RETRY_TICKS == 0
+        for key in self._savings | savings:
+            if is_due or savings.get(key) != self._savings.get(key):
+                self._roster.send(key, messages.SaveUp(group_id or b"", savings.get(key, {})))
+        self._saver, self._savings = group_id, savings
 
     def node_died(self, key: int) -> None:
         for number, attempt in list(self._attempts.items()):
@@ -151,6 +183,8 @@ class Groups:
         self._journal.delete("groups", group_id)
         self._roster.announce(messages.GroupRemoved(group_id))
         self._wake(group_id, False)
+        if group_id == self._saver:
+            self._save_up(None, {})
 
     def _find(self, namespace: str, name: str) -> bytes | None:
         return next(iter(self._by_name.find((namespace, name))), None)
@@ -185,19 +219,7 @@ class Groups:
         self._set_row(group_id, {**self._rows[group_id], "nodes": nodes, "state": state})
         self._journal.set("groups", group_id, self._rows[group_id])
 
-    def _try(self, group_id: bytes, row: GroupRow) -> None:
-        offers = {
-            key: ({} if view["is_draining"] else view["sites"][None][1], facts["labels"])
-            for key, view in self._roster.views.items()
-            if (facts := self._roster.facts(key))["role"] != "driver"
-        }
-        chosen = plan(row["bundles"], row["selectors"], row["strategy"], row["nodes"], offers)
-        if chosen is None:
-            return
-        indexes: dict[int, list[int]] = {}
-        for index, key in enumerate(chosen):
-            if row["nodes"][index] is None:
-                indexes.setdefault(key, []).append(index)
+    def _prepare(self, group_id: bytes, row: GroupRow, indexes: dict[int, list[int]]) -> None:
         self._attempt_count += 1
         self._attempts[self._attempt_count] = _Attempt(group_id, indexes, set(indexes))
         for key, some in indexes.items():
@@ -234,3 +256,22 @@ class Groups:
     ) -> None:
         for key, some in attempt.indexes.items():
             self._roster.send(key, kind([(attempt.group_id, index) for index in some]))
+
+
+def _plan(row: GroupRow, offers: _Offers) -> dict[int, list[int]] | None:
+    """Return the indexes of the group's missing bundles by node key, or None if they do not fit."""
+    chosen = plan(row["bundles"], row["selectors"], row["strategy"], row["nodes"], offers)
+    if chosen is None:
+        return None
+    indexes: dict[int, list[int]] = {}
+    for index, key in enumerate(chosen):
+        if row["nodes"][index] is None:
+            indexes.setdefault(key, []).append(index)
+    return indexes
+
+
+def _sum(row: GroupRow, indexes: list[int]) -> Amounts:
+    total: Counter[str] = Counter()
+    for index in indexes:
+        total.update(row["bundles"][index])
+    return dict(total)

@@ -35,6 +35,7 @@ class Bundles:
         self._resources = cluster.scheduler.local.resources
         self._reservations: dict[BundleId, _Reservation] = {}
         self._vacating: list[_Reservation] = []  # Released reservations that workers still use.
+        self._bus.on(messages.SaveUp, lambda _, *fields: cluster.scheduler.local.save_up(*fields))
         self._bus.on(messages.PrepareBundles, self._prepare)
         self._bus.on(messages.CommitBundles, self._commit)
         self._bus.on(messages.ReleaseBundles, self._release)

@@ -172,7 +172,9 @@ class Drain:
         kept = []
         if is_last := len(batch) < size:
             self._unsent = None
-            jobs = [job for job in self._jobs.running.values() if job.reference_holder.references.count]
+            jobs = [
+                job for job in self._jobs.running.values() if job.reference_holder.references.count
+            ]
             kept = [(job.settings, job.reference_holder.referenced_ids()) for job in jobs]
         self._bus.send(successor, messages.TakeOver(owned, copies, kept, is_last))
 

@@ -28,6 +28,7 @@ class ViewExchange:
         me = self._bus.me
         view: View = {
             "sites": {name: (site.total(), site.free()) for name, site in me.sites.items()},
+            "free_soon": self._cluster.scheduler.local.reservations.free_soon(),
             "is_draining": me.is_draining,
             "holders": me.holders,
             "waiting": me.waiting,

@@ -262,7 +262,10 @@ class Network:
 
     def _count_unacknowledged(self, channel: _Channel, size: int) -> None:
         """Tell of a change only around `_ACK_BYTES` and above, since most frames are small."""
-        before, channel.unacknowledged_bytes = channel.unacknowledged_bytes, channel.unacknowledged_bytes + size
+        before, channel.unacknowledged_bytes = (
+            channel.unacknowledged_bytes,
+            channel.unacknowledged_bytes + size,
+        )
         if max(before, channel.unacknowledged_bytes) > _ACK_BYTES:
             self._peers.note_unacknowledged(channel.key, channel.unacknowledged_bytes)
 

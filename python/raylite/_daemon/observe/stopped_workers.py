@@ -49,6 +49,8 @@ class StoppedWorkers:
         if stop == BY_SIGNAL:
             text += f" Resume it with `kill -CONT {worker.pid}`, or kill it."
             if has_timed_out(worker.job, waited_s):
-                self._kill(worker, f"was killed by raylite: it was {stop} until stall_timeout passed.")
+                self._kill(
+                    worker, f"was killed by raylite: it was {stop} until stall_timeout passed."
+                )
         if waited_s >= _REPORT_AFTER_S or worker.is_leaving:
             self._stalls.report(("stopped", worker.number), worker.job, partial(str, text))

@@ -144,5 +144,7 @@ class Admission:
             self._reported.append(writer.process.number)
             name = "The driver" if writer.task is None else f"{writer.task.definition.name}()"
             self._reports.problem(
-                writer.process.job, f"{name} (pid {writer.process.pid}) is waiting {cause}", "memory"
+                writer.process.job,
+                f"{name} (pid {writer.process.pid}) is waiting {cause}",
+                "memory",
             )

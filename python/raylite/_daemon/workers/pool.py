@@ -131,7 +131,7 @@ class Workers:
         if self._when_empty is not None and not self.processes:
             self._when_empty()
         is_meant = worker.is_leaving or self._lifetime.is_stopping
-        has_failed = not is_meant or lacked_memory or process.was_disconnected
+        has_failed = not is_meant or lacked_memory or process.kill_cause is not None
         self._retention.end(f"worker-{worker.number}", has_failed)
         self._history.worker_ended(worker, report, lacked_memory, is_meant)
         self._scheduler.worker_died(worker, report, lacked_memory)

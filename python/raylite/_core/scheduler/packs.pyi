@@ -1,0 +1,19 @@
+from typing import final
+
+from typing_extensions import Self
+
+from raylite._core.scheduler.effects import Effects
+from raylite._core.wire.ids import IdTable
+
+@final
+class Packs:
+    budget_bytes: int
+    pack_bytes: int
+    def __new__(cls, effects: Effects, records: IdTable) -> Self: ...
+    @property
+    def inline_bytes(self) -> int: ...
+    @property
+    def failure(self) -> bytes | None: ...
+    def must_writers_wait(self) -> bool: ...
+    def is_catching_up(self) -> bool: ...
+    def retry(self) -> None: ...
