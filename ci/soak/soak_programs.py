@@ -164,7 +164,7 @@ def nested_refs(run):
 def no_retries(run):
     key, length = run.key(), run.length()
     refs = [run.place(work.make, max_retries=0).remote(key + n, length, 0.2) for n in range(4)]
-    ray.wait(refs, num_returns=len(refs))
+    ray.wait(refs, num_returns=len(refs), fetch_local=False)
     kinds = exceptions.WorkerCrashedError, exceptions.NodeDiedError, exceptions.ObjectLostError
     for index, ref in enumerate(refs):
         with run.after_a_kill(*kinds):
@@ -302,7 +302,7 @@ class Keeper:
 
     def __call__(self, run):
         for ref, keys in self._make(run):
-            ray.wait([ref])
+            ray.wait([ref], fetch_local=False)
             self.held.append(Held(ref, keys, time.monotonic()))
         # A read on the mortal node rebuilds the object there alone, so it can be lost again.
         each = run.random.choice(self.held)

@@ -49,6 +49,7 @@ const struct {
     [RL_BLOCKED] = {"BLOCKED from pid", 'i'}, [RL_RESUMED] = {"RESUMED from pid", 'i'},
     [RL_FETCH] = {"FETCH from pid", 'i'},     [RL_ALLOCATE] = {"ALLOCATE from pid", 0},
     [RL_ABANDON] = {"ABANDON from pid", 0},   [RL_REQUEST] = {"REQUEST from pid", 't'},
+    [RL_PULL] = {"PULL from pid", 'i'},
     [RL_YIELD] = {"YIELD from pid", 'i'},     [RL_EXECUTE] = {"EXECUTE to pid", 'i'},
     [RL_MESSAGE] = {"message from key", 't'}, [RL_STARTED] = {"start of worker", 0},
     [RL_EXITED] = {"exit of worker", 't'},

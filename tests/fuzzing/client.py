@@ -93,7 +93,7 @@ class Client(f.StepTarget):
     def _converse(self, reader, writer, steps, seen):
         """Each step comes by itself, but the last comes while a FETCH is waiting for its reply."""
         wanted, other = reader.refs.fresh(WANTED), reader.refs.fresh(OTHER)
-        reader.subscribe(other)
+        reader.subscribe(other, False)
         for step in [Step(0, frame(f.OBJECT, WANTED, located(f.STORED, 0, 0))), *steps[:-1]]:
             writer.take(step)
             reader.rest(False, 0)

@@ -15,7 +15,7 @@ def test_a_chain_is_rebuilt_without_having_been_kept(cluster):
     ref = call.remote(np.zeros, LARGE)
     for _ in range(200):
         ref = call.remote(np.add, ref, 1)
-    ray.wait([ref])
+    ray.wait([ref], fetch_local=False)
     wait_until(lambda: counts_on(node)["blobs"] == 1)
     kill_node(cluster, node)
     cluster.add_node()
@@ -25,7 +25,7 @@ def test_a_chain_is_rebuilt_without_having_been_kept(cluster):
 def test_a_lost_argument_is_rebuilt_on_the_only_cpu(cluster):
     (node,) = start_nodes(cluster, {})
     first, second = call.remote(np.ones, LARGE), call.remote(np.ones, LARGE)
-    ray.wait([first, second], num_returns=2)
+    ray.wait([first, second], num_returns=2, fetch_local=False)
     kill_node(cluster, node)
     cluster.add_node()
     assert ray.get(call.remote(np.sum, first)) == LARGE
@@ -38,7 +38,7 @@ def test_what_cannot_be_rebuilt_names_the_node_and_the_reason(cluster, gate):
     once = call.options(max_retries=0)
     result, (put,) = once.remote(np.ones, LARGE), ray.get(call.remote(lambda: [ray.put(1)]))
     actor = Counter.remote()
-    ray.wait([result, actor.add.remote()], num_returns=2)
+    ray.wait([result, actor.add.remote()], num_returns=2, fetch_local=False)
     running = once.remote(gate.hold)
     gate.wait_for_arrivals()
     kill_node(cluster, node)
@@ -57,7 +57,7 @@ def test_an_actors_result_is_rebuilt_ahead_of_the_call_that_needs_it(cluster):
     (node,) = start_nodes(cluster, {})
     actor = on(node, Counter, soft=True, max_restarts=1, max_task_retries=1).remote()
     array = actor.call.remote(np.ones, LARGE)
-    ray.wait([array])
+    ray.wait([array], fetch_local=False)
     cluster.add_node()
     kill_node(cluster, node)
     assert ray.get(actor.call.remote(np.sum, array)) == LARGE

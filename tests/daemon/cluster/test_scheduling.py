@@ -24,7 +24,7 @@ def test_a_burst_of_actors_fills_three_nodes_exactly(cluster, printed):
 
     actors = [Counter.options(num_cpus=1).remote() for _ in range(146)]
     refs = [actor.add.remote() for actor in actors]
-    ready, (last,) = ray.wait(refs, num_returns=145)
+    ready, (last,) = ray.wait(refs, num_returns=145, fetch_local=False)
     wait_until(lambda: "1 actor (Counter) could not start" in printed.err)
     report = printed.err.partition("1 actor (Counter) could not start")[2]
     assert "needs 1 CPU" in report and "49 CPU (0 CPU free): actor Counter holds" in report
@@ -76,7 +76,7 @@ def test_a_node_that_is_always_busy_still_takes_a_remote_task(cluster, gate):
 def test_a_task_runs_where_its_large_argument_is(cluster):
     for node in start_nodes(cluster, {}, {}, head_cpus=1):
         array = on(node).remote(np.ones, LARGE)
-        ray.wait([array])
+        ray.wait([array], fetch_local=False)
         wait_until(lambda: ray.available_resources().get("CPU") == 3)
         assert ray.get(call.remote(lambda _: here(), array)) == node.node_id
 

@@ -88,7 +88,7 @@ def test_an_endless_generator_is_rebuilt_only_as_far_as_it_is_needed(cluster):
     stream = arrays.options(_generator_backpressure_num_objects=1).remote(1 << 60)
     ref = next(stream)
     ray.cancel(stream)
-    ray.wait([stream.completed()])
+    ray.wait([stream.completed()], fetch_local=False)
     del stream
     kill_node(cluster, node)
     cluster.add_node()
