@@ -27,7 +27,7 @@ cdef class Packs:
     cdef bint is_compacting
     cdef size_t write_count  # how many packs are being written
     cdef uint64_t writing_bytes  # of the values in those packs, which are in the heap until then
-    cdef list finished  # a callable for each write or read that has ended since the last settle()
+    cdef object finished  # a deque with a callable for each write or read that has ended
     cdef readonly bytes failure  # the error of the last write, if that failed
 
     cdef inline uint64_t heap_bytes(self) noexcept:

@@ -22,6 +22,7 @@ from raylite._core.scheduler.records cimport Pack, Record
 from raylite._core.wire.ids cimport IdTable
 from raylite._core.wire.layout cimport RL_SHORT_ERROR_BYTES, rl_id, rl_padded
 
+from collections import deque
 from functools import partial
 
 
@@ -81,7 +82,7 @@ cdef class Packs:
         self.by_number = []
         self.free_numbers = []
         self.sparse = {}
-        self.finished = []
+        self.finished = deque()
 
     def must_writers_wait(self):
         return self.is_behind()
@@ -117,10 +118,8 @@ cdef class Packs:
 
     cdef bint settle(self, bint may_compact) except -1:
         """Acts on finished writes and reads, and starts new ones. Returns whether work remains."""
-        if self.finished:
-            finished, self.finished = self.finished, []
-            for step in finished:
-                step()
+        while self.finished:
+            self.finished.popleft()()
         if may_compact and len(self.sparse) > KEPT_SPARSE and not self.is_compacting:
             self._compact(next(iter(self.sparse)))
         return self._evict() or len(self.finished) > 0
@@ -192,6 +191,7 @@ cdef class Packs:
             else:
                 record.offset = 0
             self.list_resident(record, True)
+        del chosen[:]  # nothing may point to a record that is to be frozen
         self.failure = error
         if error is None:
             pack.blob, pack.size, pack.labels = blob, size, []
@@ -239,7 +239,7 @@ cdef class Packs:
         record.producer_label = record.pack.labels[label]
         self.records.set(id, <uintptr_t><void*>record)
         Py_INCREF(record)
-        self.list_resident(record, True)
+        self.list_resident(record, False)  # by its turn, whatever has thawed it has let go
         return record
 
     # Reading.
