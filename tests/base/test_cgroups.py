@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from raylite._base import cgroups, limits, memory
-from raylite._base.memory import MemoryGauge, Usage
+from raylite._base.memory import MemoryGauge, Usage, nearest_to_kill
 from support.cgroups import child_cgroup
 
 MIB = 1 << 20
@@ -108,6 +108,73 @@ def test_v2_memory_is_judged_over_all_ancestors(machine):
     machine("0::/a/b/c", v2(), {"cg/a/b/memory.high": 100 * MIB})
     assert gauge.usage()[:3] == (150 * MIB, 100 * MIB, "cgroup /a/b (memory.high)")
     assert gauge.available_bytes() == 0
+    assert nearest_to_kill(gauge.usages()).source == "cgroup /a/b (memory.max)"
+
+
+SWAP = {
+    "proc/meminfo": "MemTotal: 4194304 kB\nMemAvailable: 3145728 kB\nSReclaimable: 20480 kB\n"
+    "SwapTotal: 1048576 kB\nSwapFree: 512000 kB\nSwapCached: 24576 kB",
+    "proc/sys/vm/swappiness": 60,
+}
+V2_SWAPPING = {
+    "cg/a/b/memory.max": 100 * MIB,
+    "cg/a/b/memory.current": 90 * MIB,
+    "cg/a/b/memory.swap.current": 30 * MIB,
+}
+V1_SWAPPING = {
+    "cg/a/b/memory.limit_in_bytes": 100 * MIB,
+    "cg/a/b/memory.usage_in_bytes": 90 * MIB,
+    "cg/a/b/memory.stat": f"total_swap {30 * MIB}",
+}
+MEMSW = f"total_swap {30 * MIB}\nhierarchical_memsw_limit {150 * MIB}"
+
+
+@pytest.mark.parametrize(
+    ("files", "used_mib", "limit_mib"),
+    [
+        ({}, 1024 + 500, 4096 + 1024),
+        (V2_SWAPPING, 120, 630),
+        (V2_SWAPPING | {"cg/a/b/memory.swap.max": 50 * MIB}, 120, 150),
+        (V2_SWAPPING | {"cg/a/b/memory.swap.max": 0}, 120, 130),
+        (
+            V2_SWAPPING | {"cg/a/memory.swap.max": 50 * MIB, "cg/a/memory.swap.current": 45 * MIB},
+            120,
+            135,
+        ),
+        (V2_SWAPPING | {"cg/a/b/memory.stat": f"swapcached {10 * MIB}"}, 110, 630),
+        (V2_SWAPPING | {"proc/sys/vm/swappiness": 0}, 120, 130),
+        (V1_SWAPPING, 120, 630),
+        (V1_SWAPPING | {"cg/a/b/memory.stat": MEMSW}, 120, 150),
+        (V1_SWAPPING | {"cg/a/b/memory.swappiness": 0}, 120, 130),
+    ],
+)
+def test_swap_puts_off_a_kill_but_does_not_enlarge_the_store(machine, files, used_mib, limit_mib):
+    is_v1 = "cg/a/b/memory.limit_in_bytes" in files
+    layout = ("4:memory:/a/b", v1("memory", "/cg")) if is_v1 else ("0::/a/b", v2())
+    gauge = MemoryGauge(machine(*layout, SWAP | files))
+    assert nearest_to_kill(gauge.usages())[:2] == (used_mib * MIB, limit_mib * MIB)
+    assert gauge.available_bytes() == (10 if files else 3072) * MIB
+
+
+@pytest.mark.parametrize(("kernel_mib", "used_mib"), [(15, 75), (60, 70)])
+def test_v1_kernel_memory_is_cache_as_far_as_the_machine_has_any(machine, kernel_mib, used_mib):
+    files = SWAP | V1_SWAPPING | {"cg/a/b/memory.kmem.usage_in_bytes": kernel_mib * MIB}
+    gauge = MemoryGauge(machine("4:memory:/a/b", v1("memory", "/cg"), files))
+    assert gauge.usage().used_bytes == used_mib * MIB
+
+
+def test_oom_group_applies_to_the_limits_at_and_above_it(machine):
+    files = {f"cg/{name}/memory.max": 100 * MIB for name in ("a", "a/b", "a/b/c")}
+    gauge = MemoryGauge(machine("0::/a/b/c", v2(), files | {"cg/a/b/memory.oom.group": 1}))
+    assert list(map(gauge.kills_all_at, gauge.usages())) == [False, True, True, True]
+
+
+@pytest.mark.parametrize("parent", ["", "/a"])
+@pytest.mark.parametrize("own", [cgroups.WORKERS_CGROUP, cgroups.OTHERS_CGROUP])
+def test_raylites_own_cgroups_are_not_taken_for_limits(machine, parent, own):
+    files = {f"cg{parent}/memory.max": 100 * MIB, f"cg{parent}/{own}/memory.max": MIB}
+    gauge = MemoryGauge(machine(f"0::{parent}/{own}", v2(), files))
+    assert (gauge.groups[0].name, gauge.limit_bytes()) == (parent or "/", 100 * MIB)
 
 
 def test_the_machine_can_be_fuller_than_the_cgroup(machine):

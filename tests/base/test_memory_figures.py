@@ -1,9 +1,11 @@
 import mmap
 import os
+import subprocess
 
 import pytest
 
 from raylite._base import memory
+from raylite._base.process_table import ProcessTable, short_command
 
 MIB = 1 << 20
 
@@ -21,18 +23,24 @@ def test_a_process_that_is_gone_uses_nothing():
     assert (memory.private_bytes(2**30), memory.cpu_seconds(2**30)) == (0, 0.0)
 
 
-def test_largest_processes_have_short_printable_commands(tmp_path):
-    commands = {1: b"", 2: b"/usr/bin/python\0a\nb\xff\0", 3: b"x" * 500, 4: b"small"}
-    for pid, pages in {1: 10, 2: 90, 3: 50, 4: 11}.items():
-        folder = tmp_path / f"proc/{pid}"
-        folder.mkdir(parents=True)
-        (folder / "statm").write_text(f"999 {pages} 10 0 0 0 0\n")
-        (folder / "cmdline").write_bytes(commands[pid])
-    assert memory.largest_processes(2, str(tmp_path)) == [
-        (2, 80 * mmap.PAGESIZE, "python a b?"),
-        (3, 40 * mmap.PAGESIZE, "x" * 77 + "..."),
-    ]
-    assert len(memory.largest_processes(9, str(tmp_path))) == 3
+@pytest.mark.parametrize(
+    ("raw", "text"),
+    [(b"/usr/bin/python\0a\nb\xff\0", "python a b?"), (b"x" * 500, "x" * 77 + "...")],
+)
+def test_commands_are_short_and_printable(tmp_path, raw, text):
+    (tmp_path / "proc/7").mkdir(parents=True)
+    (tmp_path / "proc/7/cmdline").write_bytes(raw)
+    assert short_command(7, str(tmp_path)) == text
+
+
+def test_a_zombie_is_neither_listed_nor_waited_for():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        table = ProcessTable()
+        assert child.pid in table.family(os.getpid()) and child.pid not in table.ending
+        child.kill()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        table = ProcessTable()
+        assert child.pid not in {*table.sizes, *table.ending}
 
 
 def test_cpu_seconds_survive_an_awkward_process_name(tmp_path):

@@ -1,51 +1,20 @@
 """The memory monitor and the kernel's OOM killer, in real cgroups."""
 
+import os
 import re
+import signal
 import textwrap
 
 import pytest
 
 import raylite as ray
+from raylite._base.cgroups import read_fields, read_int
+from support import wait_until
 from support.cgroups import child_cgroup
+from support.hogs import PRELUDE
 
 MIB = 1 << 20
 LIMIT_BYTES = 600 * MIB
-
-# With the threshold at a half, a worker can sit above it for as long as the monitor needs.
-PRELUDE = """
-import os, signal
-from pathlib import Path
-from support import Gate, Tally, wait_until
-
-gate, attempts = Gate(Path.cwd()), Tally(Path.cwd() / "attempts")
-
-def take(mib):
-    return b"x" * (mib << 20)
-
-@ray.remote
-def hog(mib):
-    attempts.add()
-    held = take(mib)
-    return gate.hold(len(held) >> 20)
-
-@ray.remote
-class Keeper:
-    def keep(self, mib):
-        self.held = take(mib)
-        return os.getpid()
-
-    def pid(self):
-        return os.getpid()
-
-    def hog(self, mib):
-        gate.hold(take(mib))
-
-def report(ref):
-    try:
-        print("returned", ray.get(ref))
-    except ray.exceptions.RayError as error:
-        print(f"{type(error).__name__}: {error}")
-"""
 
 
 @pytest.fixture
@@ -56,6 +25,8 @@ def limited():
 
 @pytest.fixture
 def run(limited, run_script, monkeypatch):
+    """With the threshold at a half, a worker can sit above it for as long as the monitor needs."""
+
     def run(source, threshold=0.5, group=limited):
         monkeypatch.setenv("RAYLITE_MEMORY_USAGE_THRESHOLD", str(threshold))
         return run_script(PRELUDE + textwrap.dedent(source), preexec_fn=group.enter)
@@ -198,6 +169,162 @@ def test_the_kernels_oom_killer_is_recognised_and_a_plain_sigkill_is_not(run, li
     for text in reports[1:4:2]:
         assert text.startswith("OutOfMemoryError") and "killed by the kernel's OOM killer" in text
         assert limited.folder.name in text and "600.0 MiB" in text and "raise the limit" in text
+
+
+# Each leaves its pid in a file, takes 350 MiB and waits.
+SUBPROCESSES = {
+    "child": "subprocess.run(command)",
+    "grandchild": "subprocess.run(['sh', '-c', '\"$@\"; true', 'sh', *command])",
+    "new session": "subprocess.run(command, start_new_session=True)",
+    "orphan": "subprocess.run(['sh', '-c', '\"$@\" &', 'sh', *command]); gate.hold()",
+}
+
+
+@pytest.mark.parametrize("kind", SUBPROCESSES)
+def test_a_tasks_subprocesses_count_as_the_task_and_die_with_it(run, kind):
+    text = run(f"""
+        from support import has_exited
+        code = "import os, signal; print(os.getpid(), file=open('pid', 'w'), flush=True); "
+        command = [sys.executable, "-c", code + "held = b'x' * (350 << 20); signal.pause()"]
+
+        @ray.remote(max_retries=0)
+        def convert():
+            {SUBPROCESSES[kind]}
+
+        ray.init(num_cpus=1)
+        keeper = Keeper.remote()
+        pid = ray.get(keeper.keep.remote(40))
+        report(convert.remote())
+        wait_until(lambda: has_exited(int(Path("pid").read_text())))
+        assert ray.get(keeper.pid.remote()) == pid
+    """).stdout
+    assert text.startswith("OutOfMemoryError") and "killed by raylite's memory monitor" in text
+    assert re.search(r"of memory:\n +\d{3}\.\d MiB .*convert\(\), with \d subprocess", text)
+
+
+def test_a_submitted_jobs_program_is_a_driver_and_not_its_supervisors_subprocess(run):
+    script = run("""
+        from raylite.job_submission import JobSubmissionClient
+        Path("job.py").write_text(
+            "import pathlib, support; held = b'x' * (350 << 20); "
+            "support.Gate(pathlib.Path(__file__).parent).hold()"
+        )
+        ray.init(num_cpus=1)
+        client = JobSubmissionClient()
+        job = client.submit_job(entrypoint=f"{sys.executable} {os.getcwd()}/job.py")
+        wait_until(lambda: "would not help" in Path("stderr").read_text())
+        gate.open()
+        wait_until(lambda: client.get_job_status(job).is_terminal())
+        print(client.get_job_status(job))
+    """)
+    assert script.stdout == "SUCCEEDED\n"
+
+
+def test_the_kernels_cache_of_names_does_not_count_as_used(run, limited):
+    limited.set_limit(300 * MIB)
+    usage = "memory.current" if limited.limit_path.name == "memory.max" else "memory.usage_in_bytes"
+    script = run(f"""
+        from support.waiting import GLANCE_S
+        import time
+
+        @ray.remote(max_retries=0)
+        def look_for_files():
+            for n in range(500_000):  # The kernel remembers each name that it has not found.
+                os.path.exists(f"{{n:0250}}")
+                if n % 1000 == 0 and int(Path("{limited.folder / usage}").read_text()) > 200 << 20:
+                    time.sleep(GLANCE_S)
+                    return "cached"
+
+        ray.init(num_cpus=1)
+        report(look_for_files.remote())
+    """)
+    if script.stdout == "returned None\n":
+        pytest.skip("the kernel caches no missing names in this folder, or charges none")
+    assert (script.stdout, script.stderr) == ("returned cached\n", "")
+
+
+def test_nothing_more_is_killed_while_a_killed_process_holds_its_memory(
+    limited, start_script, monkeypatch
+):
+    source = """
+        import time
+        from support.waiting import GLANCE_S
+        ray.init(num_cpus=1)
+        greedy, keeper = Keeper.remote(), Keeper.options(max_restarts=1).remote()
+        print("greedy", ray.get(greedy.keep.remote(180)))
+        input()
+        pid = ray.get(keeper.keep.remote(130))  # Together, they are over the threshold.
+        time.sleep(GLANCE_S)
+        print("over")
+        input()
+        print("survived", ray.get(keeper.pid.remote()) == pid)
+    """
+    monkeypatch.setenv("RAYLITE_MEMORY_USAGE_THRESHOLD", "0.5")
+    with child_cgroup("freezer") as freezer:
+        freezer.set("freezer.state", "THAWED")  # Only v1's freezer holds a killed process back.
+        script = start_script(PRELUDE + textwrap.dedent(source), preexec_fn=limited.enter)
+        pid = int(script.wait_for("greedy"))
+        freezer.write("cgroup.procs", pid)
+        try:
+            freezer.set_limit("FROZEN")
+            wait_until(lambda: freezer.limit_path.read_text() == "FROZEN\n")
+            os.kill(pid, signal.SIGKILL)
+            script.resume()
+            script.wait_for("over")
+        finally:
+            freezer.set_limit("THAWED")
+        script.resume()
+        assert script.finish().stdout.endswith("survived True\n")
+
+
+def test_a_bystander_survives_tasks_that_outrun_the_monitor(run):
+    source = """
+        ray.init(num_cpus=1)
+        keeper, value = Keeper.remote(), ray.put(take(20))
+        pid = ray.get(keeper.keep.remote(20))
+        for _ in range(10):
+            report(hog.options(max_retries=0).remote(700))
+            assert ray.get(keeper.pid.remote()) == pid and len(ray.get(value)) == 20 << 20
+    """
+    assert run(source, threshold=0.99).stdout.count("OutOfMemoryError: The worker") == 10
+
+
+def test_memory_high_is_reported_and_kills_nothing(run, limited):
+    limited.set_limit(2000 * MIB)
+    limited.set("memory.high", LIMIT_BYTES)
+    script = run("""
+        ray.init(num_cpus=1)
+        ref = hog.options(max_retries=0).remote(350)
+        wait_until(lambda: "the kernel slows" in Path("stderr").read_text())
+        gate.open()
+        report(ref)
+    """)
+    assert script.stdout == "returned 350\n"
+    assert "(memory.high) was using" in script.stderr and "killed" not in script.stderr
+
+
+def test_swap_is_used_up_before_anything_is_killed(run, limited):
+    if read_fields("/proc/meminfo")["SwapFree"] < LIMIT_BYTES:
+        pytest.skip("the machine has too little swap")
+    limited.set_limit(200 * MIB)
+    if limited.limit_path.name == "memory.max":
+        if not read_int("/proc/sys/vm/swappiness"):
+            pytest.skip("vm.swappiness is 0")
+        limited.set("memory.swap.max", 400 * MIB)
+    else:
+        limited.set("memory.memsw.limit_in_bytes", 600 * MIB)
+        limited.set("memory.swappiness", 60)
+    source = """
+        ray.init(num_cpus=1)
+        keeper = Keeper.remote()
+        ray.get(keeper.keep.remote(220))
+        print("swapped")
+        report(keeper.hog.remote(200))
+    """
+    text = run(source, threshold=0.7).stdout
+    assert text.startswith("swapped\nOutOfMemoryError") and "raylite's memory monitor" in text
+    assert "of its 600.0 MiB of memory and swap, over the threshold of 70%" in text
+    assert re.search(r"users of memory:\n +[34]\d\d\.\d MiB .*Keeper", text)
 
 
 @pytest.mark.parametrize("value", ["0", "95", "nan", "lots"])

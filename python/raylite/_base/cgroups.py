@@ -7,6 +7,9 @@ path, which lets tests supply their own /proc and /sys.
 import os
 from typing import NamedTuple
 
+# The two cgroups into which `worker_cgroup` may divide a node's own.
+WORKERS_CGROUP, OTHERS_CGROUP = "raylite-workers", "raylite-others"
+
 
 def read_text(path: str) -> str:
     try:
@@ -50,7 +53,10 @@ class Cgroup(NamedTuple):
 
 
 def ancestry(controller: str, root: str = "") -> list[Cgroup]:
-    """This process's cgroup for a controller, then each ancestor that is visible from here."""
+    """This process's cgroup for a controller, then each ancestor that is visible from here.
+
+    The cgroups that raylite makes are left out: they come and go, and their limit follows the rest.
+    """
     version, name = 2, ""
     for line in read_text(f"{root}/proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
@@ -61,6 +67,8 @@ def ancestry(controller: str, root: str = "") -> list[Cgroup]:
             name = path
     if not name:
         return []
+    if name.endswith((f"/{WORKERS_CGROUP}", f"/{OTHERS_CGROUP}")):
+        name = os.path.dirname(name)
 
     best: list[Cgroup] = []
     for point, top in _mounts(controller, version, root).items():

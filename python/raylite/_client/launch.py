@@ -23,7 +23,12 @@ from raylite._client import exceptions
 from raylite._client.discovery import OWNER_VARIABLE, own_roots
 from raylite._client.node_settings import daemon_config
 from raylite._protocol import control
-from raylite._protocol.daemon_exit import child_exit_code, describe_daemon_exit, record_oom_kills
+from raylite._protocol.daemon_exit import (
+    child_exit_code,
+    describe_daemon_exit,
+    describe_last_group_kill,
+    record_oom_kills,
+)
 from raylite._protocol.settings import ClusterSettings, DaemonSettings, Welcome
 
 PATIENCE_S = 10.0
@@ -82,7 +87,10 @@ def prepare_daemon(
 ) -> tuple[Session, DaemonSettings]:
     """Make a daemon's session, and return it with the daemon's settings."""
     config = daemon_config(options, is_standalone, cluster)
-    session = create_session(temp_root(options.get("_temp_dir")))
+    root = temp_root(options.get("_temp_dir"))
+    if (death := describe_last_group_kill(root)) is not None:
+        say(death)
+    session = create_session(root)
     if cluster is not None and cluster["role"] == "head":
         # Pruning removes only sessions' folders, so the state of a fixed port outlives them.
         folder = cluster["state_folder"] or f"{session.path}/head"

@@ -14,6 +14,7 @@ from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
 from raylite._base.syscalls import adopt_orphans
 from raylite._base.version import __version__
+from raylite._base.worker_cgroup import Keeper
 from raylite._core.node import postmortem
 from raylite._core.node.loop import Loop
 from raylite._daemon.exit_watch import ExitWatch
@@ -45,6 +46,7 @@ def serve(
     limits.process_name = "The raylite daemon"
     limits.raise_descriptor_limit()
     adopt_orphans()  # If a fork server dies, its workers become this process's children.
+    keeper = Keeper()
     try:
         node = _make_node(session, settings, sock, lock_fd)
         if node is None:
@@ -71,6 +73,7 @@ def serve(
     finally:
         forget_oom_kills(session)
         session.remove_spill()
+        keeper.close()
 
 
 def _log_failure(session: Session, text: str) -> None:

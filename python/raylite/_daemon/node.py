@@ -273,6 +273,7 @@ class Node:
             self.scheduler,
             self.store,
             agent.jobs,
+            agent.head,
             reports,
             gauge,
             self._settings["memory_threshold"],

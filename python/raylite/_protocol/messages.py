@@ -428,6 +428,12 @@ class Report(NodeMessage):
     topic: ReportTopic  # Of the reports on one topic, a driver is shown one.
 
 
+class MemoryShort(NodeMessage):
+    """What the head is to add to the reason if the sender now dies. Empty words take it back."""
+
+    warning: str
+
+
 class ReportOutage(NodeMessage):
     """Asks the head for a `Report`, if its journal has an outage."""
 

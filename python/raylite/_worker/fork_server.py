@@ -16,6 +16,7 @@ from typing import NoReturn
 from setproctitle import setproctitle
 
 from raylite._base.limits import describe_failure
+from raylite._base.worker_cgroup import join_workers
 from raylite._core.node.forks import Forker
 from raylite._core.serialization import pickling
 from raylite._core.serialization.numpy_versions import loads
@@ -34,6 +35,7 @@ def main(exec_command: list[str] | None = None) -> None:
     """`exec_command` starts a worker that cannot be a plain fork, in another interpreter."""
     sock = control.inherited_socket()
     setproctitle("raylite::fork-server")
+    join_workers()
     pickling.dumps(lambda: None, [])  # Loads the pickler once, for all workers to share.
     forker = Forker(sock.fileno())
     fork_limit: int | None = _WARM_AFTER_FORKS

@@ -80,6 +80,7 @@ class Head:
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
         self._silence_s = {key: 0.0 for key in roster.rows if not roster.is_dead(key)}
         self._hangup_s: dict[int, float] = {}  # The time left for a node to dial again.
+        self._memory_warnings: dict[int, str] = {}
         self._new_views: dict[int, View] = {}  # The views that have not been passed on yet.
         # For each dead node whose references still stand: the nodes that have yet to fence it.
         self._unfenced = {
@@ -108,6 +109,7 @@ class Head:
         bus.on(messages.Register, self._register)
         bus.on(messages.ViewChanged, self._view_changed)
         bus.on(messages.ReportOutage, lambda node: self._report_outage(node, None))
+        bus.on(messages.MemoryShort, self._memory_short)
         bus.on(messages.BundlesPrepared, self.groups.prepared)
         documents = Documents()
         bus.on(messages.DocumentPublished, documents.publish)
@@ -200,11 +202,17 @@ class Head:
         if key in self._silence_s:
             self._hangup_s[key] = _HANGUP_GRACE_S
 
+    def _memory_short(self, node: Member, warning: str) -> None:
+        if node.key in self._silence_s:
+            self._memory_warnings[node.key] = warning
+
     def declare_dead(
         self, key: int, reason: str, successor: int = 0, has_left: bool = False
     ) -> None:
         if self._silence_s.pop(key, None) is None:
             return
+        if (warning := self._memory_warnings.pop(key, "")) and not has_left:
+            reason += f". It may have run out of memory: {warning}"
         roster = self.roster
         roster.write(key, _dead(roster.rows[key], reason, successor, has_left))
         for table in (roster.registered, roster.joining_s, roster.views):
