@@ -93,6 +93,7 @@ def test_tasks_that_fit_only_one_at_a_time_all_finish(run):
 
 def test_an_actor_killed_for_memory_says_so(run):
     text = run("ray.init(); report(Keeper.remote().hog.remote(350))").stdout
+    assert text.startswith("OutOfMemoryError")
     assert "killed by raylite's memory monitor" in text and "Keeper" in text
 
 

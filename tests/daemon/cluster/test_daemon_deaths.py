@@ -1,6 +1,7 @@
 """Whoever outlives a daemon learns why it ended, and memory is blamed only with evidence."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -38,6 +39,11 @@ def ending():
     return str(caught.value).partition("Its log is")[0]
 
 
+def last_words(command):
+    """The same for a command. On a slow machine it has named the log before, while it waited."""
+    return re.sub(r".*Still waiting.*\n", "", command.stderr).partition("Its log is")[0]
+
+
 @pytest.fixture
 def service(limited, machine):
     """A head in a cgroup of its own, to which this program is attached."""
@@ -52,7 +58,7 @@ def test_a_kill_for_memory_is_named_to_programs_and_by_the_service(service, limi
     command, head = service
     volunteer(head.pid)
     subprocess.run([sys.executable, "-c", f"b'x' * {2 * LIMIT_BYTES}"], preexec_fn=limited.enter)
-    for text in (ending(), command.finish(1).stderr.partition("Its log is")[0]):
+    for text in (ending(), last_words(command.finish(1))):
         assert "OOM killer" in text and limited.folder.name in text and "200.0 MiB" in text
 
 
@@ -66,7 +72,7 @@ def test_an_earlier_kill_for_memory_is_not_blamed(service, number):
     wait_until(lambda: record.exists() and record.read_bytes() not in (before, b""))
     os.kill(head.pid, number)
     assert "has ended, and" in ending()
-    said = command.finish(int(number == signal.SIGKILL)).stderr.partition("Its log is")[0]
+    said = last_words(command.finish(int(number == signal.SIGKILL)))
     assert "memory" not in said and ("killed by SIGKILL" in said) == (number == signal.SIGKILL)
 
 

@@ -125,7 +125,7 @@ def test_the_last_node_to_end_puts_the_cgroup_back(container, here, start_python
     wait_until(lambda: has_exited(keepers[0]))
     ray.init(second.address)
     try:
-        assert cgroup_of(ray.get(ray.remote(os.getpid).remote())) == WORKERS_CGROUP
+        assert cgroup_of(ray.get(ray.remote(lambda: os.getpid()).remote())) == WORKERS_CGROUP
     finally:
         ray.shutdown()
     assert cgroup_of(second.pid) == cgroup_of(neighbour.pid) == OTHERS_CGROUP
@@ -150,7 +150,7 @@ def test_the_next_node_takes_over_what_a_killed_container_left(container, here, 
     script = here.python("-c", "import raylite; raylite.init('local')", preexec_fn=container.enter)
     script.finish()
     assert settings(container) == before
-    assert script.stderr == ""  # Memory was not the cause.
+    assert "OOM" not in script.stderr  # Memory was not the cause.
 
 
 def test_a_cgroup_that_another_program_has_begun_to_divide_is_left_to_it(container, here):
