@@ -29,7 +29,7 @@ from raylite._core.wire.cursor import MalformedError
 
 cdef enum:
     CACHED_PUT_BYTES = 8192  # a process keeps its own copy of what it puts, up to this size
-    CACHE_SHARE = 8  # the refs' copies of small values take at most this part of the store's size
+    CACHE_SHARE = 16  # the refs' copies of small values take at most this part of the store's size
     GIL_FREE_COPY_BYTES = 1 << 20
     # Copying a stored value of up to this size is faster than making and removing a mapping of it.
     COPIED_VALUE_BYTES = 256 << 10

@@ -15,7 +15,7 @@ cdef enum:
 ctypedef struct IdPage:
     rl_id first  # its serial is a multiple of PAGE_IDS
     uint64_t mask  # bit n is set if the id `first + n` has a value; 0 marks an empty slot
-    uint64_t* values  # one for each set bit, in order
+    uint64_t* values  # one for each set bit, in order; NULL for as long as all are 1
 
 
 @cython.no_gc
@@ -41,7 +41,9 @@ cdef class IdTable:
     cdef bint decrement(self, const rl_id* id) noexcept
     cdef list keys(self, size_t limit)
     cdef inline IdPage* _find(self, const rl_id* id) noexcept
+    cdef IdPage* _page(self, const rl_id* id) except NULL
     cdef uint64_t* _entry(self, const rl_id* id) except NULL
+    cdef inline void _mark(self, IdPage* page, const rl_id* id) noexcept
     cdef void _erase(self, IdPage* page, uint64_t bit) noexcept
     cdef void _vacate(self, IdPage* page) noexcept
     cdef bint _resize(self, size_t capacity) noexcept

@@ -70,6 +70,13 @@ cdef inline uint64_t* value_at(IdPage* page, uint64_t bit) noexcept:
     return &page.values[count_bits(page.mask & (bit - 1))]
 
 
+cdef inline size_t room_for(size_t count) noexcept:
+    """A page with `count` entries has an array with room for at least this many."""
+    if count > 2 * FEWEST_VALUES:
+        return PAGE_IDS
+    return FEWEST_VALUES if count <= FEWEST_VALUES else 2 * FEWEST_VALUES
+
+
 cdef inline bint reallocate(IdPage* page, size_t count) noexcept:
     cdef void* values = PyMem_Realloc(page.values, count * sizeof(uint64_t))
     if values != NULL:
@@ -82,7 +89,8 @@ cdef class IdTable:
     """Maps ids to non-zero words, such as counts or pointers.
 
     A process numbers its ids consecutively, so the table hashes pages of ids, by linear probing.
-    An entry among its neighbours takes under 10 bytes, and a resize moves only the pages.
+    Among its neighbours, an entry takes under 10 bytes, or 2 if all are counts of 1. A resize moves
+    only the pages.
     """
 
     def __cinit__(self):
@@ -117,7 +125,9 @@ cdef class IdTable:
 
     cdef uint64_t get(self, const rl_id* id) noexcept:
         cdef IdPage* page = self._find(id)
-        return value_at(page, bit_of(id))[0] if page.mask & bit_of(id) else 0
+        if not page.mask & bit_of(id):
+            return 0
+        return 1 if page.values == NULL else value_at(page, bit_of(id))[0]
 
     cdef int set(self, const rl_id* id, uint64_t value) except -1:
         self._entry(id)[0] = value
@@ -129,8 +139,13 @@ cdef class IdTable:
             self._erase(page, bit_of(id))
 
     cdef int increment(self, const rl_id* id) except -1:
-        cdef uint64_t* value = self._entry(id)
-        value[0] += 1
+        cdef IdPage* page = self._page(id)
+        cdef uint64_t* value
+        if page.values == NULL and not page.mask & bit_of(id):
+            self._mark(page, id)
+        else:
+            value = self._entry(id)
+            value[0] += 1
         return 0
 
     cdef bint decrement(self, const rl_id* id) noexcept:
@@ -139,10 +154,11 @@ cdef class IdTable:
         cdef uint64_t* value
         if not page.mask & bit_of(id):
             return False
-        value = value_at(page, bit_of(id))
-        value[0] -= 1
-        if value[0] == 0:
+        value = NULL if page.values == NULL else value_at(page, bit_of(id))
+        if value == NULL or value[0] == 1:
             self._erase(page, bit_of(id))
+        else:
+            value[0] -= 1
         return True
 
     cdef list keys(self, size_t limit):
@@ -163,45 +179,52 @@ cdef class IdTable:
             index = (index + 1) & (self.capacity - 1)
         return &self.pages[index]
 
-    cdef uint64_t* _entry(self, const rl_id* id) except NULL:
-        """Where the id's value is. A new entry is 0, and the caller must set it."""
-        cdef IdPage* page
-        cdef uint64_t* value
-        cdef size_t count, later_count
+    cdef IdPage* _page(self, const rl_id* id) except NULL:
+        """As _find(), after making sure that there is room for another page."""
         if self.page_count * 2 >= self.capacity and not self._resize(self.capacity * 2):
             raise MemoryError()
-        page = self._find(id)
-        if page.mask & bit_of(id):
-            return value_at(page, bit_of(id))
-        count = count_bits(page.mask)
-        if count == 0:
-            if not reallocate(page, FEWEST_VALUES):
+        return self._find(id)
+
+    cdef uint64_t* _entry(self, const rl_id* id) except NULL:
+        """Where the id's value is. A new entry is 0, and the caller must set it."""
+        cdef IdPage* page = self._page(id)
+        cdef size_t count = count_bits(page.mask)
+        cdef size_t index, later_count
+        cdef bint has_array = page.values != NULL
+        cdef uint64_t* value
+        if not has_array or room_for(count + 1) > room_for(count):
+            if not reallocate(page, room_for(count + 1)):
                 raise MemoryError()
-            page.first = rl_id(id.node, id.client, id.serial - id.serial % PAGE_IDS)
-            self.page_count += 1
-        elif count == FEWEST_VALUES or count == 2 * FEWEST_VALUES:
-            if not reallocate(page, 2 * count if count == FEWEST_VALUES else PAGE_IDS):
-                raise MemoryError()
+            for index in range(0 if has_array else count):
+                page.values[index] = 1
         value = value_at(page, bit_of(id))
-        later_count = page.values + count - value
-        if later_count:
-            memmove(value + 1, value, later_count * sizeof(uint64_t))
-        value[0] = 0
-        page.mask |= bit_of(id)
-        self.count += 1
+        if not page.mask & bit_of(id):
+            later_count = page.values + count - value
+            if later_count:
+                memmove(value + 1, value, later_count * sizeof(uint64_t))
+            value[0] = 0
+            self._mark(page, id)
         return value
 
+    cdef inline void _mark(self, IdPage* page, const rl_id* id) noexcept:
+        if page.mask == 0:
+            page.first = rl_id(id.node, id.client, id.serial - id.serial % PAGE_IDS)
+            self.page_count += 1
+        page.mask |= bit_of(id)
+        self.count += 1
+
     cdef void _erase(self, IdPage* page, uint64_t bit) noexcept:
-        cdef uint64_t* value = value_at(page, bit)
-        cdef size_t count = count_bits(page.mask) - 1
+        cdef uint64_t* value
+        cdef size_t count
         page.mask &= ~bit
         self.count -= 1
-        if count == 0:
+        if page.mask == 0:
             self._vacate(page)
-            return
-        memmove(value, value + 1, (page.values + count - value) * sizeof(uint64_t))
-        if count == FEWEST_VALUES // 2:
-            reallocate(page, FEWEST_VALUES)
+        elif page.values != NULL:
+            value, count = value_at(page, bit), count_bits(page.mask)
+            memmove(value, value + 1, (page.values + count - value) * sizeof(uint64_t))
+            if count == FEWEST_VALUES // 2:
+                reallocate(page, FEWEST_VALUES)
 
     cdef void _vacate(self, IdPage* page) noexcept:
         """Empties a slot, and moves later pages back into the gap, so no tombstone is needed."""

@@ -13,6 +13,7 @@ from raylite._base import limits
 from raylite._base.logfile import CRASH_MARK
 from raylite._base.sessions import Session
 from raylite._base.version import __version__
+from raylite._base.worker_cgroup import Keeper
 from raylite._core.node import postmortem
 from raylite._core.node.loop import Loop
 from raylite._daemon.exit_watch import ExitWatch
@@ -43,6 +44,7 @@ def serve(
     os.chdir("/")
     limits.process_name = "The raylite daemon"
     limits.raise_descriptor_limit()
+    keeper = Keeper()
     try:
         node = _make_node(session, settings, sock, lock_fd)
         if node is None:
@@ -69,6 +71,7 @@ def serve(
     finally:
         forget_oom_kills(session)
         session.remove_spill()
+        keeper.close()
 
 
 def _log_failure(session: Session, text: str) -> None:

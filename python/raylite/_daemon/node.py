@@ -201,7 +201,7 @@ class Node:
         lineage_bytes = min(max(_LINEAGE_BYTES, store_bytes // 2), heap_bytes)
         self._agent = agent = Agent(self._key, facts, lineage_bytes, self._outbox)
         self.scheduler = agent.cluster.scheduler
-        self.scheduler.objects.packs.budget_bytes = min(store_bytes // 4, heap_bytes)
+        self.scheduler.objects.packs.budget_bytes = min(store_bytes // 8, heap_bytes)
         self._store_errors = errors = StoreErrors(self.store, self.scheduler, agent.jobs)
         self._outbox.pack_files = PackFiles(self.store, self._disk, self._threads, errors)
         quota = cgroups.cpu_quota()
@@ -285,6 +285,7 @@ class Node:
             self.scheduler,
             self.store,
             agent.jobs,
+            agent.head,
             reports,
             gauge,
             self._settings["memory_threshold"],
