@@ -15,6 +15,7 @@ from raylite._core.scheduler.resources cimport UNIT, Shape
 
 cdef enum:
     LEAST_PATIENCE_TICKS = 2
+    LONGEST_USUAL_TICKS = 100
     NEVER = 1 << 30
     FOLLOWED_STEPS = 16
 
@@ -109,7 +110,10 @@ cdef class Growth:
         return 0
 
     cdef void finished(self, Queue queue) noexcept:
-        queue.usual_quiet_ticks = max(queue.quiet_ticks, queue.usual_quiet_ticks // 2)
+        if queue.quiet_ticks:
+            queue.usual_quiet_ticks = max(
+                min(queue.quiet_ticks, <int64_t>LONGEST_USUAL_TICKS), queue.usual_quiet_ticks - 1
+            )
         queue.quiet_ticks = queue.held_ticks = 0
 
     cdef int tick(self, list queues, double last_tick_at) except -1:

@@ -380,8 +380,8 @@ cdef class Reservation:
     cdef Resources site  # where the resources are being saved up in this pass, or None
     cdef double lapsed_at  # tasks that began before this time are not waited for
     cdef int64_t patience_ticks
-    cdef int64_t idle_ticks  # for how long resources have lain idle since a holder last ended
-    cdef Py_ssize_t holder_count
+    cdef int64_t idle_ticks  # for how long resources have lain idle since holder_count last fell
+    cdef Py_ssize_t holder_count  # the fewest running tasks that have been in the way
     cdef bint is_withholding  # other work could have used the saved resources in the last pass
 
 

@@ -6,12 +6,13 @@ sent no more tasks, so that the resources come free. The head has a node do the 
 placement group that waits.
 
 A running task may never end, and may even wait for a task that the reservation keeps from starting.
-So a reservation *lapses* if it keeps resources idle for long while none of the running tasks ends.
+So a reservation *lapses* if it keeps resources idle for long while the running tasks get no fewer.
 It resumes once those tasks are out of its way, with more patience, so it succeeds in the end if all
 tasks do end.
 """
 
 cimport cython
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.stdint cimport uint64_t
 
 from raylite._core.scheduler.queues cimport compare, is_starved
@@ -30,6 +31,7 @@ cdef Reservation new_reservation(Shape shape, int priority):
     reservation.priority = priority
     reservation.patience_ticks = FIRST_PATIENCE_TICKS
     reservation.lapsed_at = -1
+    reservation.holder_count = PY_SSIZE_T_MAX
     return reservation
 
 
@@ -72,6 +74,7 @@ cdef class Reservations:
         if amounts and group_id != self.group_id:
             self.group_id, self.group_sequence = group_id, last_sequence
             self.group.idle_ticks, self.group.patience_ticks = 0, FIRST_PATIENCE_TICKS
+            self.group.holder_count = PY_SSIZE_T_MAX
 
     def free_soon(self):
         """The node's resources that are free, or that a placement group can wait for."""
@@ -160,7 +163,7 @@ cdef class Reservations:
             would_fit = site.has_spare(reservation.shape)
             release_all(site, holders, reservation.lapsed_at, -1)
             if would_fit and (count or saver is None):
-                if count != reservation.holder_count:
+                if count < reservation.holder_count:
                     reservation.holder_count, reservation.idle_ticks = count, 0
                 reservation.site = site
                 reservation.is_withholding = False
@@ -197,4 +200,5 @@ cdef void age(Reservation reservation, double now) noexcept:
     if reservation.idle_ticks > reservation.patience_ticks:
         reservation.idle_ticks = 0
         reservation.lapsed_at = now
+        reservation.holder_count = PY_SSIZE_T_MAX
         reservation.patience_ticks *= PATIENCE_GROWTH

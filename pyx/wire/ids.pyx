@@ -1,9 +1,8 @@
 """Ids, and a hash table keyed by them that makes no Python objects."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memmove
 
 from raylite._core.wire.layout cimport rl_id, rl_same_id
@@ -78,7 +77,8 @@ cdef inline size_t room_for(size_t count) noexcept:
 
 
 cdef inline bint reallocate(IdPage* page, size_t count) noexcept:
-    cdef void* values = PyMem_Realloc(page.values, count * sizeof(uint64_t))
+    # Not Python's allocator: these arrays outlive the objects around them, and would pin arenas.
+    cdef void* values = realloc(page.values, count * sizeof(uint64_t))
     if values != NULL:
         page.values = <uint64_t*>values
     return values != NULL
@@ -100,7 +100,7 @@ cdef class IdTable:
     def __dealloc__(self):
         cdef size_t index
         for index in range(self.capacity):
-            PyMem_Free(self.pages[index].values)
+            free(self.pages[index].values)
         free(self.pages)
 
     def batches(self, size_t size, nodes=None):
@@ -232,7 +232,7 @@ cdef class IdTable:
         cdef size_t gap = page - self.pages
         cdef size_t index = (gap + 1) & mask
         cdef size_t ideal
-        PyMem_Free(page.values)
+        free(page.values)
         while self.pages[index].mask:
             ideal = ideal_slot(&self.pages[index].first, self.capacity)
             if ((index - ideal) & mask) >= ((index - gap) & mask):

@@ -28,7 +28,8 @@ class Origin:
         self.is_simple = is_simple  # Making it again needs no actor.
         client.ledger.origin_count += 1
         self.number = client.ledger.origin_count
-        self.id = self.actor = None
+        self.id = self.actor = self.size = None
+        self.activity = None  # What its task does, given the worker. By default that is random.
         self.nested = []
         self.run_count = self.item_count = self.lead = 0
         self.raises = self.has_finished = self.is_cancelled = False

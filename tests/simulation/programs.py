@@ -51,6 +51,9 @@ class Program:
         self.client.exit()
 
     def run_task(self):
+        if self.origin.activity is not None:
+            yield from self.origin.activity(self.client)
+            return
         yield self.world.delay(self.random.choice((0.0005, 0.005, 0.05)))
         if self.origin.kind == "method" and self.depth < _DEPTH and self.chance(0.2):
             yield from self.client.get(self._submit([], [], _DEPTH)[0])
@@ -62,6 +65,8 @@ class Program:
         return self._some([each for each in self.client.held if each in self.ledger.origins])
 
     def size(self):
+        if self.origin is not None and self.origin.size is not None:
+            return self.origin.size
         return self.random.choice((0, 0, 0, 20_000, 200_000, 200_000, 300_000))
 
     def _step(self):
@@ -194,7 +199,8 @@ class Program:
     def _function(self, is_leaf):
         constraint = self._constraint()
         shapes = [{"CPU": 1}, {"CPU": 1}, {"CPU": 0.25}]
-        shapes += [{"CPU": 1, "disk": 1}, {"GPU": 0.5}] * is_leaf
+        shapes += [{"CPU": 1, "disk": 1}, {"GPU": 0.5}, {}] * is_leaf
+        shapes += [{"CPU": 1, "memory": self.random.randint(1, 500)}] * is_leaf
         is_grouped = constraint is not None and constraint[0] is not None
         resources = {"CPU": 0.25} if is_grouped else self.random.choice(shapes)
         return {
@@ -205,6 +211,7 @@ class Program:
             "resources": resources,
             "constraint": constraint,
             "max_calls": int(self.chance(0.05)),
+            **({"priority": self.random.randint(-2, 2)} if self.chance(0.1) else {}),
             "may_be_captured": constraint is None and resources == {"CPU": 0.25},
         }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from raylite._protocol.queries import StateQuery
 from raylite._protocol.requests import Later, Reply
 
 _SLICE_S = 0.001
+_LONGEST_WALK_S = 60.0
 
 _Answers = tuple[dict[str, Any], dict[str, str]]
 StackListener = Callable[[Process, list[dict[str, Any]]], None]
@@ -53,6 +55,8 @@ class StateQueries:
         self._add_handlers = add_handlers
         self._handlers: Dispatcher[Member] = Dispatcher()
         self._open: dict[int, _OpenQuery] = {}
+        # The long answers under way, each with the time at which it is given up.
+        self._walks: deque[tuple[Generator[None, None, Any], Reply[Any], float]] = deque()
         self._count = 0
         bus.on(messages.Query, self._answer)
         bus.on(messages.QueryReply, self._note)
@@ -71,19 +75,31 @@ class StateQueries:
     def in_slices(self, steps: Generator[None, None, Any]) -> Later[Any]:
         """Answer with what `steps` returns. Wherever it yields, the scheduler may take a turn."""
 
-        def advance(reply: Reply[Any]) -> None:
-            deadline = time.monotonic() + _SLICE_S
-            try:
-                while time.monotonic() < deadline:
-                    next(steps)
-            except StopIteration as end:
-                reply(end.value)
-            except Exception as error:
-                reply(self._failure(error))
-            else:
-                self._loop.later(_SLICE_S, lambda: advance(reply))
+        def start(reply: Reply[Any]) -> None:
+            self._walks.append((steps, reply, time.monotonic() + _LONGEST_WALK_S))
+            if len(self._walks) == 1:
+                self._advance()
 
-        return advance
+        return start
+
+    def _advance(self) -> None:
+        """Give one slice to one walk, so that many queries cost the node no more than one does."""
+        steps, reply, give_up_at = self._walks.popleft()
+        deadline = time.monotonic() + _SLICE_S
+        try:
+            while time.monotonic() < deadline:
+                next(steps)
+        except StopIteration as end:
+            reply(end.value)
+        except Exception as error:
+            reply(self._failure(error))
+        else:
+            if deadline < give_up_at:
+                self._walks.append((steps, reply, give_up_at))
+            else:
+                reply(Unanswerable(f"has more records than it can search in {_LONGEST_WALK_S:g} s."))
+        if self._walks:
+            self._loop.later(_SLICE_S, self._advance)
 
     def _ask(
         self, query: tuple[Any, ...], node_id: str | None, timeout_s: float, reply: Reply[_Answers]
