@@ -91,6 +91,39 @@ def test_tasks_that_fit_only_one_at_a_time_all_finish(run):
     assert text == "[170, 170]\n"
 
 
+def test_a_task_that_can_never_fit_fails_though_another_task_runs(run):
+    text = run("""
+        ray.init(num_cpus=2)
+        small = hog.remote(0)
+        gate.wait_for_arrivals()
+        report(hog.options(max_retries=1).remote(320))
+        gate.open()
+        assert (ray.get(small), attempts.count) == (0, 3)
+    """).stdout
+    assert text.startswith("OutOfMemoryError")
+
+
+def test_a_driver_waits_to_submit_while_memory_is_short_and_is_told(run):
+    script = run(
+        """
+        import threading
+
+        ray.init(num_cpus=1)
+        ballast, refs = take(220), [hog.remote(0)]
+        echo = ray.remote(lambda number: number)
+        submit = lambda: [refs.append(echo.remote(number)) for number in range(200_000)]
+        (thread := threading.Thread(target=submit)).start()
+        wait_until(lambda: "waiting in .remote()" in Path("stderr").read_text())
+        assert len(refs) < 100_000
+        gate.open()
+        thread.join()
+        assert ray.get(refs) == [0, *range(200_000)]
+        """,
+        threshold=0.95,
+    )
+    assert "Submit fewer at a time" in script.stderr
+
+
 def test_an_actor_killed_for_memory_says_so(run):
     text = run("ray.init(); report(Keeper.remote().hog.remote(350))").stdout
     assert text.startswith("OutOfMemoryError")

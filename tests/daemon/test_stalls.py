@@ -1,5 +1,6 @@
 """Work that cannot go on is reported, explained, and on request failed."""
 
+import asyncio
 import os
 import time
 
@@ -111,6 +112,52 @@ def test_stall_timeout_breaks_a_cycle(start, shape):
         ref = a.ask.remote(*{"self": [a], "threads": [b, a, b, a]}.get(shape, [b, a]))
     with pytest.raises(exceptions.TaskUnschedulableError, match="Deadlock"):
         ray.get(ref, timeout=20)
+
+
+WAITS = {
+    "wait": lambda me: ray.wait([me.add.remote()]),
+    "wait_for_any": lambda me: ray.wait([me.add.remote(), me.add.remote()]),
+    "generator": lambda me: next(me.items.remote()),
+    "future": lambda me: me.add.remote().future().result(),
+    "await": lambda me: asyncio.run(awaiting(me.add.remote())),
+}
+
+
+async def awaiting(ref):
+    return await ref
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_cycle_through_any_way_of_waiting_is_broken(start, name):
+    @ray.remote
+    class Narcissus:
+        def add(self):
+            return 1
+
+        def items(self):
+            yield 1
+
+        def wait(self, wait):
+            found = wait(ray.get_runtime_context().current_actor)
+            return ray.get(found[0] if isinstance(found, tuple) else found)
+
+    start(stall_timeout=0.5)
+    actor = Narcissus.remote()
+    with pytest.raises(exceptions.TaskUnschedulableError, match="Deadlock"):
+        ray.get(actor.wait.remote(WAITS[name]), timeout=PATIENCE_S)
+    assert ray.get(actor.add.remote()) == 1
+
+
+def test_a_wait_for_any_of_which_one_can_end_is_no_deadlock(start, printed):
+    start(stall_timeout=0.1)
+    actor = Counter.remote()
+
+    def wait():
+        stuck = actor.add.remote()
+        return [stuck], len(ray.wait([stuck, call.remote(time.sleep, 3)])[0])
+
+    (stuck,), ready_count = ray.get(actor.call.remote(wait))
+    assert (ray.get(stuck), ready_count, printed.err) == (1, 1, "")
 
 
 def test_a_wait_that_will_time_out_is_no_deadlock(start, printed):
