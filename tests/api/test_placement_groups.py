@@ -120,6 +120,16 @@ def test_actors_in_bundles_get_their_own_gpus(make_group):
     assert ray.get(actors[0].call.remote(group_id)) == group.id.hex()
 
 
+@pytest.mark.skipif(ENGINE == "ray", reason="Ray may give the first actor the bundle with the GPU")
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_actor_without_a_gpu_leaves_the_gpus_bundle_free(make_group, order):
+    group = make_group(*[{"CPU": 1, "GPU": 1}, {"CPU": 1}][::order])
+    plain = inside(group, Counter, num_cpus=1).remote()
+    assert ray.get(plain.add.remote()) == 1
+    learner = inside(group, Counter, num_cpus=1, num_gpus=1).remote()
+    assert ray.get(learner.add.remote(), timeout=PATIENCE_S) == 1
+
+
 def test_work_knows_its_group(make_group):
     def look():
         context, group = ray.get_runtime_context(), util.get_current_placement_group()

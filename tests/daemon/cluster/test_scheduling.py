@@ -10,7 +10,7 @@ import pytest
 import raylite as ray
 from api.support import Counter, call, echo, is_pending
 from raylite import exceptions
-from support import wait_until
+from support import PATIENCE_S, wait_until
 from support.placing import LARGE, here, on, start_nodes
 
 
@@ -148,3 +148,17 @@ def test_a_higher_priority_overtakes_the_tasks_sent_ahead(cluster, attempts):
     assert max(order) - min(order) < 50
     for ref in low:
         ray.cancel(ref)
+
+
+@pytest.mark.parametrize("is_gpu_here", [True, False])
+def test_an_actor_without_a_gpu_leaves_the_gpus_bundle_on_another_node_free(cluster, is_gpu_here):
+    cluster.add_node(num_cpus=1, num_gpus=int(is_gpu_here))
+    ray.init(cluster.address)
+    cluster.add_node(num_cpus=1, num_gpus=int(not is_gpu_here))
+    group = ray.util.placement_group([{"CPU": 1, "GPU": 1}, {"CPU": 1}])
+    inside = {"placement_group": group, "num_cpus": 1}
+    plain = Counter.options(**inside).remote()
+    assert ray.get(plain.add.remote()) == 1
+    learner = Counter.options(**inside, num_gpus=1).remote()
+    assert ray.get(learner.add.remote(), timeout=PATIENCE_S) == 1
+    ray.util.remove_placement_group(group)

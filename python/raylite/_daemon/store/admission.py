@@ -28,7 +28,7 @@ from raylite._protocol.requests import Later, Reply
 _POLL_S = 0.002
 _TASK_BYTES = 640  # About what an open task and its result take, in the daemon and in its caller.
 _TASKS_SHARE = 1 / 32  # Of the node's memory.
-_SHORT_SHARE = 1 / 3  # Memory is short once this much of it is in use.
+_SHORT_SHARE = 1 / 5  # Memory is short once this much of it is in use.
 _MEASURE_S = 0.05
 _PATIENCE_S = 10.0
 _REMEMBERED_REPORTS = 1000
