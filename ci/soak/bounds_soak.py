@@ -119,7 +119,9 @@ def pauses(options):
         node = cluster.add_node(num_cpus=1)
         with holder(cluster, PUTS, count):
             token = f"{folder}/raylite-{os.geteuid()}/cluster_token"
-            yield during(cluster, "status", RAYLITE_TMPDIR=f"{folder}/far", RAYLITE_TOKEN_FILE=token)
+            yield during(
+                cluster, "status", RAYLITE_TMPDIR=f"{folder}/far", RAYLITE_TOKEN_FILE=token
+            )
             yield during(cluster, "memory")
             yield during(cluster, "list", "objects")
             os.kill(node.pid, signal.SIGKILL)

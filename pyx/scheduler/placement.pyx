@@ -150,10 +150,22 @@ cdef class LocalScheduler:
         return False
 
     cdef int _find_feasible_nodes(self, SchedulingClass scheduling_class) except -1:
+        cdef bint had_nodes
         if scheduling_class.version != self.version:
             scheduling_class.version = self.version
+            had_nodes = bool(scheduling_class.sites or scheduling_class.elsewhere)
             self.neighbours.find_feasible_nodes(scheduling_class)
+            if scheduling_class.is_for_actors and scheduling_class.elsewhere and not had_nodes:
+                for queue in list(scheduling_class.queues.values()):
+                    self._choose_nodes_again(queue)
         return 0
+
+    def _choose_nodes_again(self, Queue queue):
+        cdef Task task
+        for _ in range(queue.tasks.count):
+            task = queue.tasks.first()
+            queue.tasks.remove(task)
+            self.enqueue(task, False)
 
     cdef bint _lease_while_possible(self, Queue queue) except -1:
         """Returns True if it has stopped after one lease, so that another job can have the next."""

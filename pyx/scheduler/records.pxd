@@ -74,7 +74,7 @@ cdef class Process:
     cdef public Job job
     cdef public object peer  # the daemon's end of the process's channel: a Peer of node/outbox.pxd
     cdef readonly bint is_alive
-    cdef readonly IdTable references  # by object id: how many references the process has to that object
+    cdef readonly IdTable references  # by object id: how many references the process has
     cdef readonly dict actors  # ordered set of the actors that die with this process
     cdef dict declared  # ordered set of its new detached actors that lack their constructors
 

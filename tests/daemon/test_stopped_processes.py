@@ -69,7 +69,10 @@ def test_stall_timeout_ends_a_wait_for_a_stopped_daemon(start, printed, wait):
     start(stall_timeout=0.5)
     assert ray.get(echo.remote(0)) == 0
     remedy = f"kill -CONT {runtime.current.daemon_pid}"
-    with stopped(runtime.current.daemon_pid), pytest.raises(exceptions.RaySystemError, match=remedy):
+    with (
+        stopped(runtime.current.daemon_pid),
+        pytest.raises(exceptions.RaySystemError, match=remedy),
+    ):
         wait()
     assert printed.err.count(remedy) == 1
     assert ray.get(echo.remote(2)) == 2

@@ -27,7 +27,13 @@ class Stage:
         self.world = world = World(1)
         world.latency_s, world.stall_chance = 0.0005, 0
         self.nodes = [
-            Node(world, "node" if index else "head", {"CPU": cpus, "memory": 1000 * cpus}, "", 1 << 30)
+            Node(
+                world,
+                "node" if index else "head",
+                {"CPU": cpus, "memory": 1000 * cpus},
+                "",
+                1 << 30,
+            )
             for index, cpus in enumerate(layout)
         ]
         for node in self.nodes:
@@ -44,7 +50,7 @@ class Stage:
         Driver(self.nodes[0], program)
 
     def submit(self, client, duration_s, runs=None, *arguments, size=0, actor=None, **options):
-        """Submit a task that adds its start and end to `runs`. A function can be its `duration_s`."""
+        """Submit a task that adds its start and end to `runs`. `duration_s` may be a body."""
 
         def activity(worker):
             began_at = self.now

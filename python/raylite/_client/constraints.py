@@ -74,11 +74,14 @@ def constraint(options: dict[str, Any]) -> Constraint | None:
     return None if group is None else (group._group_id, index, captures), selector, preference
 
 
-def check_fits_group(options: dict[str, Any], resources: dict[str, float]) -> None:
-    """Raise `ValueError` if the options name a group that can never hold these resources."""
+def check_fits_group(options: dict[str, Any], resources: dict[str, float]) -> int | None:
+    """Raise `ValueError` if the options name a group that can never hold these resources.
+
+    If some bundles fit them better than others, return how few kinds of resources go unused.
+    """
     group, index, _ = _group(options)
     if group is None:
-        return
+        return None
     bundles = group.bundle_specs
     if not -1 <= index < len(bundles):
         raise ValueError(
@@ -86,9 +89,13 @@ def check_fits_group(options: dict[str, Any], resources: dict[str, float]) -> No
             f"{len(bundles) - 1}, or -1 for any bundle."
         )
     allowed = bundles if index == -1 else [bundles[index]]
-    for bundle in allowed:
-        if all(to_steps(need) <= to_steps(bundle.get(name, 0)) for name, need in resources.items()):
-            return
+    unused_counts = {
+        len({name for name, amount in bundle.items() if amount} - resources.keys())
+        for bundle in allowed
+        if all(to_steps(need) <= to_steps(bundle.get(name, 0)) for name, need in resources.items())
+    }
+    if unused_counts:
+        return min(unused_counts) if len(unused_counts) > 1 else None
     where = "any bundles" if index == -1 else f"bundle {index}"
     raise ValueError(
         f"The request {resources} cannot fit into {where} of its placement group: {show(allowed)}. "

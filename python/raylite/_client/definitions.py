@@ -51,8 +51,10 @@ class Code:
         self, runtime: Runtime, options: dict[str, Any], resources: dict[str, float]
     ) -> Description:
         """Return the part of a description that says which code runs, and where."""
-        check_fits_group(options, resources)
+        unused_count = check_fits_group(options, resources)
         where = constraint(options)
+        if where and where[2] is None and isinstance(self.value, type):
+            where = where[0], where[1], unused_count
         if self._export is None or self._client is not runtime.client:
             self._export, self._client = self._put(runtime.client), runtime.client
         ref, digest = self._export

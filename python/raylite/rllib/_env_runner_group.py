@@ -142,7 +142,9 @@ class EnvRunnerGroup:
         while jobs := {call: w for call, w in self._calls.items() if not w.is_starting}:
             rollouts.append(self._take(self._wait(jobs)))
         if self._calls:
-            ready = raylite.wait(list(self._calls), num_returns=len(self._calls), timeout=0, fetch_local=False)[0]
+            ready = raylite.wait(
+                list(self._calls), num_returns=len(self._calls), timeout=0, fetch_local=False
+            )[0]
             for call in ready or ([] if self._idle else [self._wait(self._calls)]):
                 self._take(call)
         return sorted(filter(None, rollouts), key=lambda rollout: rollout.worker_index)

@@ -150,14 +150,17 @@ def test_a_higher_priority_overtakes_the_tasks_sent_ahead(cluster, attempts):
         ray.cancel(ref)
 
 
-@pytest.mark.parametrize("is_gpu_here", [True, False])
-def test_an_actor_without_a_gpu_leaves_the_gpus_bundle_on_another_node_free(cluster, is_gpu_here):
-    cluster.add_node(num_cpus=1, num_gpus=int(is_gpu_here))
+@pytest.mark.parametrize("is_early", [True, False])
+@pytest.mark.parametrize("gpus", [(1, 0), (0, 1)])
+def test_an_actor_without_a_gpu_leaves_another_nodes_gpu_bundle_free(cluster, gpus, is_early):
+    cluster.add_node(num_cpus=1, num_gpus=gpus[0])
     ray.init(cluster.address)
-    cluster.add_node(num_cpus=1, num_gpus=int(not is_gpu_here))
     group = ray.util.placement_group([{"CPU": 1, "GPU": 1}, {"CPU": 1}])
     inside = {"placement_group": group, "num_cpus": 1}
-    plain = Counter.options(**inside).remote()
+    plain = Counter.options(**inside).remote() if is_early else None
+    cluster.add_node(num_cpus=1, num_gpus=gpus[1])
+    ray.get(group.ready())
+    plain = plain or Counter.options(**inside).remote()
     assert ray.get(plain.add.remote()) == 1
     learner = Counter.options(**inside, num_gpus=1).remote()
     assert ray.get(learner.add.remote(), timeout=PATIENCE_S) == 1

@@ -8,6 +8,7 @@ from raylite._core.scheduler.records import Actor, Definition, Process, Record, 
 from raylite._core.scheduler.tasks import TaskManager
 
 def describe_actor(actor: Actor) -> str: ...
+def first_waiting(actor: Actor) -> Task | None: ...
 
 @final
 class ActorTable:

@@ -26,7 +26,9 @@ Role = Literal[
 Term = tuple[str, bool, tuple[str, ...] | None]
 Selector = tuple[Term, ...]
 Placement = tuple[bytes, int, bool]  # Group id, bundle index or -1, captures children.
-Preference = Selector | str | None
+# Labels; "spread"; or, for an actor in any bundle of a group, how many kinds of resources it leaves
+# unused in the bundle that it fits best.
+Preference = Selector | str | int | None
 Constraint = tuple[Placement | None, Selector, Preference]
 
 

@@ -52,6 +52,12 @@ def find_feasible_nodes(
             unseen = (each for each in bus.living() if not each.sites)
             if not preferred and any(matches(preference, each.facts["labels"]) for each in unseen):
                 return {}, None  # A matching node has not sent its first view yet.
+        elif isinstance(preference, int) and all(
+            len(site.total().keys() - shape.amounts.keys()) > preference
+            for sites in candidates.values()
+            for site in sites
+        ):
+            candidates = {}  # The node with the best bundle has not told of it yet.
         if not preferred and scheduling_class.is_for_actors and not shape.amounts:
             # Users give a node no CPUs to keep work off it, so prefer nodes that have some.
             preferred = [each for each in candidates if "CPU" in each.sites[None].total()]

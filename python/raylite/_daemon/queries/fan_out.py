@@ -97,7 +97,7 @@ class StateQueries:
             if deadline < give_up_at:
                 self._walks.append((steps, reply, give_up_at))
             else:
-                reply(Unanswerable(f"has more records than it can search in {_LONGEST_WALK_S:g} s."))
+                reply(Unanswerable(f"has too many records to search in {_LONGEST_WALK_S:g} s."))
         if self._walks:
             self._loop.later(_SLICE_S, self._advance)
 
