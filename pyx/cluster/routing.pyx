@@ -123,7 +123,9 @@ cdef class Router:
             best = self.bus.me.key
         elif count > 1 and scheduling_class.is_for_actors and scheduling_class.constraint:
             best = self._best_bundle(scheduling_class) or best
-        return 0 if is_all_here and best == self.bus.me.key else best
+        if is_all_here and best == self.bus.me.key:
+            return 0
+        return best or self.bus.me.key  # a freed argument that is being rebuilt has no location
 
     def _best_bundle(self, SchedulingClass scheduling_class):
         """The key of the node whose free bundle an actor would waste least of, or 0."""

@@ -32,6 +32,7 @@ cdef class ObjectTable:
     cpdef int remove_reference(self, Process process, Record record) except -1
     cpdef int remove_all_references(self, Process process) except -1
     cdef int release(self, Record record) except -1
+    cdef inline void _offer_for_eviction(self, Record record) noexcept
     cdef int free_if_unreferenced(self, Record record) except -1
     cdef int stop_keeping(self, Record record) except -1
     cdef int release_each(self, list records) except -1

@@ -109,6 +109,7 @@ cdef class ObjectTable:
             record = self.create(id)
         if record.is_foreign and not record.registered_key:
             self.neighbours.register(record)
+            self._offer_for_eviction(record)
             self.free_if_unreferenced(record)
         return record
 
@@ -176,12 +177,16 @@ cdef class ObjectTable:
     cdef int release(self, Record record) except -1:
         assert record.ref_count, "an object was released too often"
         record.ref_count -= 1
-        # Packs has passed over this record, and may be able to evict it now.
-        if record.older == NULL and record.ref_count and (
-            record.pack is not None or (record.data is not None and record.offset == 0)
+        if record.ref_count:
+            self._offer_for_eviction(record)  # Packs may have passed over it for this reference
+        return self.free_if_unreferenced(record)
+
+    cdef inline void _offer_for_eviction(self, Record record) noexcept:
+        if record.older == NULL and (
+            record.offset == 0 if record.data is not None
+            else record.pack is not None or record.is_foreign
         ):
             self.packs.list_resident(record, False)
-        return self.free_if_unreferenced(record)
 
     cdef int stop_keeping(self, Record record) except -1:
         if record.is_kept:
@@ -256,13 +261,14 @@ cdef class ObjectTable:
         return 0
 
     cdef int fill(self, Record record, bytes data, object blob, bint is_error) except -1:
+        self.packs.unlist(record)
         record.is_error = is_error
         record.is_unread &= is_error
         record.data = data
         record.blob = blob
         if data is not None:
             self.packs.inline_bytes += len(data)
-            self.packs.list_resident(record, False)
+        self._offer_for_eviction(record)
         return self.neighbours.filled(record) if record.is_wanted else 0
 
     cdef bint collect(self) except -1:

@@ -45,12 +45,12 @@ cdef class Packs:
             self.argument_bytes += <int64_t>len(arguments) * sign
 
     cdef void list_resident(self, Record record, bint is_first) noexcept
+    cdef void unlist(self, Record record) noexcept
     cdef Record thaw(self, const rl_id* id, uint64_t word)
     cdef int forget(self, Record record) except -1
     cdef bytes value_now(self, Record record)
     cdef int read(self, Record record, object callback) except -1
     cdef bint settle(self, bint may_compact) except -1
-    cdef void _unlist(self, Record record) noexcept
     cdef int _evict(self) except -1
     cdef int _freeze(self, Record record) except -1
     cdef int _leave_pack(self, Record record) except -1

@@ -5,7 +5,8 @@ spills and comes back like any other. A value is read from its pack on demand, a
 
 The Record of a packed value would still take more memory than a value of 100 bytes. So a record to
 which nothing points, and that has only references from processes, is *frozen* into its word in the
-object table. ObjectTable.find thaws it again.
+object table. ObjectTable.find thaws it again. So is the record of another node's small object whose
+value has not been asked for.
 
 A pack is a run of entries: an id, a size, and the value, padded to 8 bytes. It is discarded with
 its last entry. Once several packs are mostly freed entries, the values that are left in them return
@@ -44,6 +45,8 @@ cdef enum:
     LABEL_BITS = 6
     COUNT_BITS = 3
 
+cdef object FOREIGN = object()  # in Pack.labels, stands for the records that another node owns
+
 
 cdef inline uint64_t shift_out(uint64_t* word, int bits) noexcept:
     cdef uint64_t field = word[0] & ((<uint64_t>1 << bits) - 1)
@@ -64,7 +67,16 @@ cdef inline bint must_stay(Record record) noexcept:
 
 cdef inline bint is_plain(Record record) noexcept:
     """Whether the record has nothing that a frozen one lacks."""
-    return not (record.is_foreign or record.is_kept or record.is_wanted) and (
+    if record.is_foreign and not (
+        record.registered_key == record.id.node and record.producer_label is None
+    ):
+        return False
+    if record.pack is None and not (record.is_foreign and record.blob is None and (
+        record.size > 0 and record.location_key == record.id.node if record.is_ready
+        else not (record.size or record.is_watched)
+    )):
+        return False
+    return not (record.is_kept or record.is_wanted) and (
         record.nested is None and record.task is None and record.attachment is None
         and record.locations is None and record.lineage is None
     )
@@ -95,13 +107,13 @@ cdef class Packs:
         self.failure = None
 
     cdef void list_resident(self, Record record, bint is_first) noexcept:
-        """Lists a record with a small value for eviction, as the first or the last to go."""
+        """Lists a record for eviction, as the first or the last to go."""
         record.older = <void*>self.residents if is_first else self.residents.older
         record.newer = (<Record>record.older).newer
         (<Record>record.older).newer = (<Record>record.newer).older = <void*>record
         self.resident_bytes += cost_of(record)
 
-    cdef void _unlist(self, Record record) noexcept:
+    cdef void unlist(self, Record record) noexcept:
         if record.older != NULL:
             (<Record>record.older).newer = record.newer
             (<Record>record.newer).older = record.older
@@ -110,7 +122,7 @@ cdef class Packs:
 
     cdef int forget(self, Record record) except -1:
         """Frees the small value, if any, of a record that is being freed."""
-        self._unlist(record)
+        self.unlist(record)
         if record.data is not None:
             self.inline_bytes -= len(record.data)
             record.data = None
@@ -144,7 +156,7 @@ cdef class Packs:
         ):
             count += 1
             record = <Record>self.residents.newer
-            self._unlist(record)
+            self.unlist(record)
             if record.data is None:
                 self._freeze(record)
             elif not must_stay(record):
@@ -203,22 +215,26 @@ cdef class Packs:
             self._check_use(pack)
 
     cdef int _freeze(self, Record record) except -1:
-        """Freezes a packed record, or leaves it to be tried again when it loses a reference."""
+        """Freezes a record, or leaves it to be tried again when it loses a reference."""
         cdef Pack pack = record.pack
-        cdef uint64_t word = pack.number
+        cdef uint64_t word = 0 if pack is None else pack.number
+        cdef uint64_t label_index = 0
         # The two Python references are the object table's and the caller's.
         if reference_count(<void*>record) != 2 or not is_plain(record) or (
-            pack.number >> NUMBER_BITS or record.offset // 8 >> OFFSET_BITS
+            word >> NUMBER_BITS or record.offset // 8 >> OFFSET_BITS
             or record.size >> SIZE_BITS or record.ref_count >> COUNT_BITS
         ):
             return 0
-        if record.producer_label not in pack.labels:
-            if len(pack.labels) >> LABEL_BITS:
-                return 0
-            pack.labels.append(record.producer_label)
+        if pack is not None:
+            label = FOREIGN if record.is_foreign else record.producer_label
+            if label not in pack.labels:
+                if len(pack.labels) >> LABEL_BITS:
+                    return 0
+                pack.labels.append(label)
+            label_index = pack.labels.index(label)
         word = word << OFFSET_BITS | record.offset // 8
         word = word << SIZE_BITS | record.size
-        word = word << LABEL_BITS | <uint64_t>pack.labels.index(record.producer_label)
+        word = word << LABEL_BITS | label_index
         word = word << COUNT_BITS | record.ref_count
         self.records.set(&record.id, word << 3 | record.is_unread << 2 | record.is_error << 1 | 1)
         Py_DECREF(record)
@@ -226,17 +242,24 @@ cdef class Packs:
 
     cdef Record thaw(self, const rl_id* id, uint64_t word):
         cdef Record record = Record.__new__(Record)
-        cdef size_t label
+        cdef size_t label_index
         record.id = id[0]
-        record.is_ready = shift_out(&word, 1)
+        shift_out(&word, 1)
         record.is_error = shift_out(&word, 1)
         record.is_unread = shift_out(&word, 1)
         record.ref_count = shift_out(&word, COUNT_BITS)
-        label = shift_out(&word, LABEL_BITS)
+        label_index = shift_out(&word, LABEL_BITS)
         record.size = shift_out(&word, SIZE_BITS)
         record.offset = shift_out(&word, OFFSET_BITS) * 8
-        record.pack = self.by_number[word]
-        record.producer_label = record.pack.labels[label]
+        record.is_ready = record.size > 0
+        record.pack = self.by_number[word] if record.offset else None
+        label = FOREIGN if record.pack is None else record.pack.labels[label_index]
+        if label is FOREIGN:
+            record.is_foreign = True
+            record.registered_key = id.node
+            record.location_key = id.node if record.is_ready else 0
+        else:
+            record.producer_label = label
         self.records.set(id, <uintptr_t><void*>record)
         Py_INCREF(record)
         self.list_resident(record, False)  # by its turn, whatever has thawed it has let go
@@ -308,7 +331,7 @@ cdef class Packs:
                     <Record><void*><uintptr_t>word
                 )
                 if record.pack is pack:
-                    self._unlist(record)
+                    self.unlist(record)
                     record.data = contents[offset:offset + entry.size]
                     self.inline_bytes += entry.size
                     self._leave_pack(record)

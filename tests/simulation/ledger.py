@@ -103,7 +103,10 @@ class Ledger:
         ):
             return
         owner = self._owner(object_id)
-        if not owner.is_lost:
+        origin = self.origins.get(object_id)
+        # A drained node hands over no actors, and may leave once they are dead.
+        is_left = origin and origin.kind == "constructor" and owner.key != owner_key(object_id)
+        if not (owner.is_lost or (is_left and self._may_be_dead(origin))):
             record = owner.objects.lookup(object_id)
             is_freed = record is None or _FREED[0].encode() in (value_of(record) or b"")
             self._require(not is_freed, "a held object was freed", client, object_id)
@@ -205,7 +208,9 @@ class Ledger:
                 is_disturbed = origin.actor.has_crashed or self.has_lost_node
                 return is_disturbed and is_limited
             case "ActorDiedError" | "ActorUnschedulableError" | "ActorPlacementGroupRemoved":
-                return self._may_be_dead(origin.actor)
+                # A lineage does not keep its actor alive.
+                is_rebuild = origin.has_finished and self.has_lost_node
+                return self._may_be_dead(origin.actor) or (is_rebuild and "last handle" in message)
         return False
 
     def _may_be_cancelled(self, origin):

@@ -73,6 +73,17 @@ def errors(size, count):
             raise AssertionError("the task did not fail")
 
 
+def boxes(size, count):
+    """Tasks put the values, and return lists of refs."""
+    step = 1000
+
+    @ray.remote
+    def make(start):
+        return [ray.put(value(each, size)) for each in range(start, min(start + step, count))]
+
+    check([ref for start in range(0, count, step) for ref in ray.get(make.remote(start))], size)
+
+
 def reads(size, count):
     """One task reads all that the driver has put, through refs in a list."""
     refs = [ray.put(value(number, size)) for number in range(count)]
@@ -92,7 +103,8 @@ class Payload:
 
 
 LOCAL = {each.__name__: each for each in (puts, results, arguments, items, errors)}
-ROUTES = LOCAL | {f"remote-{each.__name__}": each for each in (results, arguments, items, reads)}
+_REMOTE = results, arguments, items, boxes, reads
+ROUTES = LOCAL | {f"remote-{each.__name__}": each for each in _REMOTE}
 
 
 def peak_bytes(pid):
