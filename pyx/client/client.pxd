@@ -15,7 +15,8 @@ cdef class Running(Identified):
     # What the API needs to know about the task that is calling it.
     cdef bint lends_cpu  # the task's CPUs are lent out while it waits for an object
     cdef int wait_count  # how many of the task's waits are under way; it resumes at 0
-    cdef unsigned long thread  # the id of the thread that runs the task
+    cdef readonly unsigned long thread  # the id of the thread that runs the task
+    cdef public object asyncio_task  # of an async actor's call, while that runs
 
 
 @cython.final

@@ -148,8 +148,7 @@ cdef class ObjectRef(Identified):
 
     def as_future(self):
         """An asyncio future, in the current event loop, that gets this object's value or error."""
-        from asyncio import wrap_future
-        return wrap_future(self.table.connection.runtime.future_for(self, True))
+        return self.table.connection.runtime.future_for(self, True).wrap()
 
     def __await__(self):
         return self.as_future().__await__()

@@ -13,6 +13,8 @@ from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.records cimport STARTING, Actor, Job, Queue, Task, Worker
 from raylite._core.scheduler.resources cimport UNIT, Shape
 
+from itertools import islice
+
 cdef enum:
     LEAST_PATIENCE_TICKS = 2
     LONGEST_USUAL_TICKS = 100
@@ -41,12 +43,22 @@ cdef bint ends_by_itself(Task task) except -1:
     return False
 
 
+cdef Task blocked_like(Task task, dict blocked):
+    """The latest task of the same function among those of the `blocked` workers, or None."""
+    cdef Task other
+    for worker in islice(reversed(blocked), FOLLOWED_STEPS):
+        other = (<Worker>worker).sent.first()
+        if other is not None and other.definition.task_counts is task.definition.task_counts:
+            return other
+    return None
+
+
 cdef int64_t patience_for(Queue queue, int64_t extra_count, bint is_needless) noexcept:
     """With `extra_count` workers past the limit. `is_needless` if more are unlikely to help."""
     if queue.quiet_ticks <= 2 * queue.usual_quiet_ticks:
         return NEVER
     if is_needless:
-        return LEAST_PATIENCE_TICKS + 4 * extra_count * extra_count
+        return LEAST_PATIENCE_TICKS + 4 * extra_count + extra_count * extra_count // 4
     return LEAST_PATIENCE_TICKS + extra_count * extra_count // 1024
 
 
@@ -54,7 +66,7 @@ cdef int64_t patience_for(Queue queue, int64_t extra_count, bint is_needless) no
 cdef class Growth:
     def __cinit__(self, Effects effects not None, Py_ssize_t cpu_count):
         self.effects = effects
-        self.blocked_limit = 2 * cpu_count
+        self.cpu_count = cpu_count
         self.light_limit = max(2 * cpu_count, 8)
         self.doubling_limit = max(16 * cpu_count, 64)
 
@@ -68,18 +80,18 @@ cdef class Growth:
         cdef Job job = queue.scheduling_class.pool.job
         cdef Task task = queue.tasks.first()
         cdef dict blocked = job.blocked.get(queue.depth) if job.blocked else None
-        cdef Worker newest
+        cdef bint has_idle = len(queue.scheduling_class.pool.idle) > 0
+        cdef Task like
         if queue.scheduling_class.is_for_actors:
             return 0
-        if blocked is not None and len(blocked) >= self.blocked_limit:
-            if not task.definition.task_counts.have_blocked:
+        if blocked is not None and len(blocked) >= self._blocked_limit(shape) and not has_idle:
+            like = blocked_like(task, blocked)
+            if like is None:
                 return LEAST_PATIENCE_TICKS
-            newest = next(reversed(blocked))
-            return patience_for(
-                queue, len(blocked) - self.blocked_limit, ends_by_itself(newest.sent.first())
-            )
+            extra_count = len(blocked) - self._blocked_limit(shape)
+            return patience_for(queue, extra_count, ends_by_itself(like))
         if shape.cpu < UNIT and self.light_count >= self.light_limit and not (
-            queue.scheduling_class.pool.idle
+            has_idle
             or (self.credit > 0 and (shape.count or self.light_count < self.doubling_limit))
         ):
             if not queue.workers:
@@ -88,6 +100,12 @@ cdef class Growth:
                 return NEVER
             return patience_for(queue, max(self.light_count - self.doubling_limit, 0), False)
         return 0 if not queue.workers or self.effects.has_room_for(task) else LEAST_PATIENCE_TICKS
+
+    cdef Py_ssize_t _blocked_limit(self, Shape shape) noexcept:
+        """As many tasks may block as could run at once, and one more for each CPU."""
+        if shape.cpu == 0:
+            return self.doubling_limit
+        return self.cpu_count + min(self.cpu_count * UNIT // min(shape.cpu, <int64_t>UNIT), 1 << 20)
 
     cdef void count_running(self, Worker worker, int sign) noexcept:
         """Counts a leased worker of plain tasks as running (1), or as no longer running (-1)."""

@@ -180,7 +180,8 @@ cdef class LocalScheduler:
                 return False
             if not self._lease(queue, site):
                 break
-            queue.held_ticks = 0
+            if queue.held_ticks:
+                queue.quiet_ticks = queue.held_ticks = 0  # that quiet did not end by itself
             if self.order.has_several_jobs:
                 return True
             site = self.reservations.site_for(queue)

@@ -209,6 +209,15 @@ cdef class Queues:
                 return True
         return False
 
+    def stuck_hidden(self, Py_ssize_t limit):
+        """Some of the first hidden queues of each lane that does not wait for running tasks."""
+        return [
+            entry[-1]
+            for key, lane in self.lanes.items()
+            if key[-1] != BUSY
+            for entry in (<Lane>lane).hidden[:limit]
+        ]
+
     cdef list probe(self):
         """Some hidden queues of each lane. Repeated calls come round to them all."""
         cdef list found = []

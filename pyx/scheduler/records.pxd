@@ -175,7 +175,6 @@ cdef class TaskCounts:
     cdef readonly uint64_t away_count  # how many of the SENT tasks are on other nodes
     cdef readonly uint64_t finished_count
     cdef readonly uint64_t failed_count  # failed attempts, so a task may count several times
-    cdef bint have_blocked  # one of the tasks has waited for an object
 
 
 @cython.final
@@ -400,7 +399,7 @@ cdef class Queue:
     cdef bint is_probed  # the queue was hidden and may fit now, so the next pass visits it
     cdef Obstacle obstacle
     cdef Reservation reservation  # None until the queue has had to save up for its first task
-    cdef bint is_held_back  # resources are free, but Growth allows no more workers yet
+    cdef readonly bint is_held_back  # resources are free, but Growth allows no more workers yet
     cdef int64_t held_ticks  # for how many ticks the queue has been held back since it last moved
     cdef int64_t quiet_ticks  # for how many ticks none of the queue's tasks has finished
     cdef int64_t usual_quiet_ticks  # how long such a time has lately been, and ended by itself

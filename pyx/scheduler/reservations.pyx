@@ -146,6 +146,8 @@ cdef class Reservations:
     cdef bint yields_to_group(self, Queue queue) noexcept:
         if self.group.shape is None or self.group.site is not None or queue.tasks.count == 0:
             return False
+        if not queue.scheduling_class.sites:
+            return False  # such as the group's own work, which would otherwise hasten the group
         return queue.priority < 0 or (
             queue.priority == 0 and queue.depth == 0
             and (<Task>queue.tasks.head).sequence > self.group_sequence

@@ -215,7 +215,7 @@ cdef class Scheduler:
         task.awaited = awaited
         task.awaits_for_certain = is_certain
         task.alternatives = None
-        task.has_blocked = task.definition.task_counts.have_blocked = True
+        task.has_blocked = True
         if task.actor is not None and not task.actor.lends_cpus:
             return 0
         if task.actor is None:

@@ -44,6 +44,24 @@ def test_a_packed_value_keeps_the_refs_in_it(start):
     check([inner for inner, _ in ray.get(boxes)], 1000)
 
 
+def test_an_async_actors_calls_start_in_order_though_their_arguments_spill(start, gate):
+    @ray.remote
+    class Log:
+        def __init__(self):
+            self.numbers = gate.hold([])
+
+        async def add(self, number, padding):
+            self.numbers.append(number)
+            return len(self.numbers) - 1
+
+    start(object_store_memory=4 * MB)
+    log = Log.remote()
+    refs = [log.add.remote(number, bytes(4000)) for number in range(4000)]
+    wait_until(lambda: daemon_counts()["disk_bytes"] > 5 * MB)
+    gate.open()
+    assert ray.get(refs) == list(range(4000))
+
+
 def test_a_packed_error_that_nobody_reads_is_printed(start, printed):
     start(object_store_memory=2 * MB)
     unread = call.remote(fail, KeyError("nobody reads this", bytes(2000)))

@@ -2,7 +2,10 @@
 
 import asyncio
 import os
+import threading
 import time
+from concurrent import futures
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -50,6 +53,17 @@ def test_a_queue_that_moves_is_not_reported_and_does_not_time_out(start, printed
     start(num_cpus=1, stall_timeout=1)
     ray.get([call.remote(time.sleep, 0.1) for _ in range(45)])
     assert not printed.err
+
+
+def test_a_group_that_waits_for_tasks_does_not_time_out_and_one_that_cannot_fit_does(start):
+    start(stall_timeout=0.5)
+    refs = [call.remote(time.sleep, 0.5) for _ in range(12)]
+    groups = [ray.util.placement_group([{"CPU": cpus}]) for cpus in (2, 3)]
+    ray.get([groups[0].ready(), *refs])
+    with pytest.raises(exceptions.TaskUnschedulableError, match="no place yet"):
+        ray.get(groups[1].ready(), timeout=PATIENCE_S)
+    for group in groups:
+        ray.util.remove_placement_group(group)
 
 
 def test_a_parent_that_holds_what_its_child_needs_is_named(start):
@@ -146,6 +160,59 @@ def test_a_cycle_through_any_way_of_waiting_is_broken(start, name):
     with pytest.raises(exceptions.TaskUnschedulableError, match="Deadlock"):
         ray.get(actor.wait.remote(WAITS[name]), timeout=PATIENCE_S)
     assert ray.get(actor.add.remote()) == 1
+
+
+@pytest.mark.parametrize("wait", [lambda ref: ref, lambda ref: asyncio.gather(awaiting(ref))])
+def test_a_cycle_through_an_async_actor_is_broken(start, wait):
+    @ray.remote
+    class Helper:
+        async def help(self, asker):
+            return await wait(asker.add.remote())
+
+    start(stall_timeout=0.5)
+    asker, helper = Counter.remote(), Helper.remote()
+    with pytest.raises(exceptions.TaskUnschedulableError, match="Deadlock"):
+        ray.get(asker.call.remote(lambda: ray.get(helper.help.remote(asker))), timeout=PATIENCE_S)
+
+
+async def report_in_the_background(ref):
+    report = asyncio.ensure_future(awaiting(ref))
+    await asyncio.to_thread(time.sleep, 4)
+    report.cancel()
+
+
+async def await_for_a_while(ref):
+    asyncio.get_running_loop().call_later(4, asyncio.current_task().cancel)
+    with suppress(asyncio.CancelledError):
+        await ref
+
+
+def test_waits_that_are_timed_or_in_the_background_are_no_deadlock(start, printed):
+    def call_itself(wait):
+        ref = ray.get_runtime_context().current_actor.add.remote()
+        with suppress(futures.TimeoutError):
+            wait(ref)
+        return [ref]
+
+    start(stall_timeout=0.1)
+    waits = [
+        lambda ref: ref.future().result(4),
+        lambda ref: futures.wait([ref.future()], 4),
+        lambda ref: (threading.Thread(target=ref.future().result).start(), time.sleep(4)),
+        lambda ref: asyncio.run(report_in_the_background(ref)),
+        lambda ref: asyncio.run(await_for_a_while(ref)),
+    ]
+    boxes = ray.get([Counter.remote().call.remote(call_itself, wait) for wait in waits])
+    assert (ray.get([ref for (ref,) in boxes]), printed.err) == ([1] * len(waits), "")
+
+
+def test_stall_timeout_fails_many_kinds_of_tasks_that_fit_nowhere(start):
+    start(stall_timeout=0.5)
+    refs = [echo.options(resources={"absent": 1 + number}).remote(0) for number in range(300)]
+    assert not ray.wait(refs, num_returns=len(refs), timeout=PATIENCE_S)[1]
+    for ref in refs:
+        with pytest.raises(exceptions.TaskUnschedulableError):
+            ray.get(ref)
 
 
 def test_a_wait_for_any_of_which_one_can_end_is_no_deadlock(start, printed):

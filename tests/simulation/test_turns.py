@@ -247,8 +247,32 @@ def test_tasks_that_wait_for_a_slow_actor_get_few_workers(layout):
         yield FOR_EVER_S
 
     stage.run(program)
-    assert stage.peak(70, lambda local: len(local.workers)) <= 20
+    assert stage.peak(70, lambda local: len(local.workers)) <= 32
     assert len(runs) == 300
+
+
+def test_blocked_tasks_do_not_slow_the_ones_that_block_only_briefly(layout):
+    stage, runs = Stage(layout), []
+
+    def program(client):
+        slow = stage.submit(client, FOR_EVER_S, resources={})
+
+        def wait(worker):
+            worker.hold(slow, None)
+            yield from worker.get(slow)
+
+        def ask(worker):
+            yield from worker.get(stage.submit(worker, 0.001))
+
+        for _ in range(12):
+            stage.submit(client, wait)
+        yield 10
+        for _ in range(50):
+            yield from client.get(stage.submit(client, ask, runs))
+
+    stage.run(program)
+    stage.world.run_for(14)
+    assert len(runs) == 50
 
 
 @pytest.mark.parametrize(("duration_s", "most"), [(0.0001, 8), (0.3, 80)])

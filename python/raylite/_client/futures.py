@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from concurrent import futures
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raylite._base.locks import RLock
+
+if TYPE_CHECKING:
+    import asyncio
 
 __all__ = ["AwaitedFuture", "Readiness", "RefFuture"]
 
@@ -25,21 +29,42 @@ class _Condition(RLock, threading.Condition):  # type: ignore[misc]
 
 class RefFuture(futures.Future[Any]):
     reads_value = True
+    waiting_thread: int | None = None  # The thread that waits with no timeout, or runs `wrapper`.
+    _wrapper: weakref.ref[asyncio.Future[Any]] | None = None
 
     def __init__(self) -> None:
         super().__init__()
         self._condition = _Condition()
 
-    def is_waited_for(self) -> bool:
-        """Whether a thread is in `result`, or in `concurrent.futures.wait`, for this future."""
-        return bool(self._condition._waiters or self._waiters)  # type: ignore[attr-defined]
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        try:
+            return super().result()
+        finally:
+            del self  # An error's traceback keeps this frame, and the future keeps the error.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.waiting_thread = threading.get_ident() if timeout is None else None
+        try:
+            return super().exception(timeout)
+        finally:
+            self.waiting_thread = None
+
+    def wrap(self) -> asyncio.Future[Any]:
+        """Return a future for the running event loop."""
+        from asyncio import wrap_future
+
+        self.waiting_thread, wrapper = threading.get_ident(), wrap_future(self)
+        self._wrapper = weakref.ref(wrapper)
+        return wrapper
+
+    @property
+    def wrapper(self) -> asyncio.Future[Any] | None:
+        return None if self._wrapper is None else self._wrapper()
 
 
 class AwaitedFuture(RefFuture):
     """A future for `await`, where a StopIteration would pass for a return value."""
-
-    def is_waited_for(self) -> bool:
-        return True
 
     def set_exception(self, exception: BaseException | None) -> None:
         if isinstance(exception, StopIteration):

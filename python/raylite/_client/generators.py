@@ -46,11 +46,9 @@ class ObjectRefGenerator(Generic[_T]):
         return self
 
     async def __anext__(self) -> ObjectRef[_T]:
-        from asyncio import wrap_future
-
         while True:
             ref = self._reader.next
-            await wrap_future(self._client.runtime.future_for(ref, None))
+            await self._client.runtime.future_for(ref, None).wrap()
             try:
                 if (taken := self._reader.take(ref)) is not None:
                     return taken

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raylite._base.locks import RLock
+from raylite._client.certain_waits import waited_for
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get, read_reply
 from raylite._protocol import requests
@@ -102,12 +103,17 @@ class PendingFutures:
 
     def tell_long_waits(self) -> None:
         """Tell the daemon what each task has long been waiting for, so it can find a deadlock."""
-        waits: dict[bytes, list[bytes]] = {}
+        made: dict[Running, dict[RefFuture, bytes]] = {}
         with self._lock:
             for ref, futures in self._awaiting.items():
                 for future, (task, _) in futures.items():
-                    if task is not None and future.is_waited_for():
-                        waits.setdefault(task.binary(), []).append(ref.binary())
+                    if task is not None and future.waiting_thread is not None:
+                        made.setdefault(task, {})[future] = ref.binary()
+        waits = {
+            task.binary(): [object_ids[future] for future in certain]
+            for task, object_ids in made.items()
+            if (certain := waited_for(task, object_ids))
+        }
         lasting = {
             task_id: object_ids
             for task_id, object_ids in waits.items()

@@ -29,8 +29,7 @@ from raylite._protocol.settings import Welcome
 from raylite._protocol.specs import JobSettings
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
+    from raylite._client.futures import RefFuture
     from raylite._client.metrics_buffer import MetricsBuffer
     from raylite._client.worker_context import WorkerContext
     from raylite._client.wrapped_daemon import WrappedDaemon
@@ -185,7 +184,7 @@ class Runtime:
     def reduce_ref(self, ref: ObjectRef[Any]) -> tuple[Any, ...]:
         return _restore_ref, (ref.binary(),)
 
-    def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> Future[Any]:
+    def future_for(self, ref: ObjectRef[Any], is_awaited: bool | None) -> RefFuture:
         return self.service.futures.add(ref, is_awaited)
 
     def unpack_error(self, packed: tuple[str, dict[str, Any]]) -> BaseException:

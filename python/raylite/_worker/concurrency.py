@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import asyncio
     from queue import SimpleQueue
 
-    from raylite._core.client.execution import Call
+    from raylite._core.client.execution import Call, Executor
     from raylite._worker.worker import Worker
 
 running_call: ContextVar[Call | None] = ContextVar("raylite_running")
@@ -72,6 +72,7 @@ class AsyncCalls:
         self._loop = loop
         self._limit = limit
         self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._arguments = ArgumentReader(worker.executor)
         self._inbox_emptied: SimpleQueue[None] = worker.new_queue()
         self._is_backed_up = False
 
@@ -98,12 +99,12 @@ class AsyncCalls:
             if call is None:
                 self._inbox_emptied.put(None)
                 return
-            self._tasks[call] = self._loop.create_task(self._run(call))
+            self._tasks[call] = call.asyncio_task = self._loop.create_task(self._run(call))
         self._is_backed_up = True
 
     async def _run(self, call: Call) -> None:
         try:
-            await run_coroutine(self._worker, call)
+            await run_coroutine(self._worker, call, self._arguments)
         finally:
             del self._tasks[call]
             if self._is_backed_up:
@@ -119,24 +120,41 @@ class AsyncCalls:
             self._tasks[call].cancel()
 
 
-async def _prepare_on_thread(worker: Worker, call: Call) -> Any:
-    """Read arguments that may be on disk, without stopping the event loop."""
-    from asyncio import to_thread
+class ArgumentReader:
+    """Reads arguments that may be on disk, without stopping the event loop or reordering calls."""
 
-    arguments = await to_thread(worker.executor.prepare, call)
-    worker.executor.move_here(call)
-    if call.is_cancelled:
-        raise KeyboardInterrupt
-    return arguments
+    def __init__(self, executor: Executor) -> None:
+        from asyncio import Lock
+
+        self._executor = executor
+        self._lock = Lock()
+        self.waiting_count = 0
+
+    async def read(self, call: Call) -> Any:
+        from asyncio import to_thread
+
+        self.waiting_count += 1
+        try:
+            async with self._lock:
+                if self._executor.must_fetch(call):
+                    arguments = await to_thread(self._executor.prepare, call)
+                    self._executor.move_here(call)
+                else:
+                    arguments = self._executor.prepare(call)
+        finally:
+            self.waiting_count -= 1
+        if call.is_cancelled:
+            raise KeyboardInterrupt
+        return arguments
 
 
-async def run_coroutine(worker: Worker, call: Call) -> None:
+async def run_coroutine(worker: Worker, call: Call, arguments: ArgumentReader) -> None:
     running_call.set(call)
     try:
         if call.is_cancelled:
             raise KeyboardInterrupt
-        if worker.executor.must_fetch(call):
-            args, kwargs = await _prepare_on_thread(worker, call)
+        if arguments.waiting_count or worker.executor.must_fetch(call):
+            args, kwargs = await arguments.read(call)
         else:
             args, kwargs = worker.executor.prepare(call)
         call.is_interruptible = True
@@ -149,4 +167,4 @@ async def run_coroutine(worker: Worker, call: Call) -> None:
     else:
         worker.executor.succeed(call, result)
     finally:
-        args, kwargs, result = (), None, None
+        args, kwargs, result, call.asyncio_task = (), None, None, None

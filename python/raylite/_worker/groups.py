@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
-from raylite._worker.concurrency import run_coroutine, running_call
+from raylite._worker.concurrency import ArgumentReader, run_coroutine, running_call
 
 if TYPE_CHECKING:
     import asyncio
@@ -73,6 +73,7 @@ class _Loop:
         self._needs_thread = loop is None
         self._loop = loop or worker.new_loop()
         self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._arguments = ArgumentReader(worker.executor)
 
     def run(self) -> NoReturn:
         while True:
@@ -95,10 +96,10 @@ class _Loop:
             self._tasks[call].cancel()
 
     def _start(self, call: Call) -> None:
-        self._tasks[call] = self._loop.create_task(self._run(call))
+        self._tasks[call] = call.asyncio_task = self._loop.create_task(self._run(call))
 
     async def _run(self, call: Call) -> None:
         try:
-            await run_coroutine(self._worker, call)
+            await run_coroutine(self._worker, call, self._arguments)
         finally:
             del self._tasks[call]

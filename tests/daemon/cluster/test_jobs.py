@@ -104,8 +104,9 @@ class TestOnOneCluster:
                 return pathlib.Path("made").read_text()
 
             print(ray.get([far.options(resources={"far": 1}).remote(), near.remote()]))
-            print(os.environ["RAYLITE_JOB_SUBMISSION_ID"], os.environ.get("OMP_NUM_THREADS"))
-            print(sys.argv[1:], ray.get_runtime_context().get_job_id(), file=sys.stderr)
+            # One string each, since a task's output can come between two arguments of print.
+            print(f"{os.environ['RAYLITE_JOB_SUBMISSION_ID']} {os.environ.get('OMP_NUM_THREADS')}")
+            print(f"{sys.argv[1:]} {ray.get_runtime_context().get_job_id()}", file=sys.stderr)
             sys.exit(7)
         """
         (source / "main.py").write_text(textwrap.dedent(script))

@@ -13,7 +13,10 @@ _Answer = TypeVar("_Answer")
 _T = TypeVar("_T")
 
 @disjoint_base
-class Running(Identified): ...
+class Running(Identified):
+    asyncio_task: Any
+    @property
+    def thread(self) -> int: ...
 
 @final
 class Reply(Waiter):

@@ -107,7 +107,7 @@ def describe_wait(cluster: Cluster, task: Task) -> str:
         busy_with = blocker if blockers else "other calls"
         return f"{name} waits for the actor {actor}, which is busy with {busy_with}."
     if task.task_list is not None and isinstance(task.task_list.owner, Queue):
-        return f"{name} {Shortage(cluster, task.task_list.owner.scheduling_class).describe()}"
+        return f"{name} {Shortage(cluster, task.task_list.owner).describe()}"
     return f"{name} is queued behind {blocker if blockers else 'other tasks'}."
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from raylite._base.memory import format_bytes
 from raylite._core.cluster.cluster import Cluster
-from raylite._core.scheduler.records import Member, SchedulingClass, Worker
+from raylite._core.scheduler.records import Member, Queue, Worker
 from raylite._daemon.member.feasibility import allowed_sites
 
 _SHOWN = 5
@@ -74,12 +74,16 @@ def own_holders(cluster: Cluster) -> list[Holder]:
 class Shortage:
     """A snapshot of the sites where a kind of work may run. `kind` is None if the work fits."""
 
-    def __init__(self, cluster: Cluster, scheduling_class: SchedulingClass) -> None:
+    def __init__(self, cluster: Cluster, queue: Queue) -> None:
         self._cluster = cluster
-        self._scheduling_class = scheduling_class
+        self._scheduling_class = scheduling_class = queue.scheduling_class
         self._needs = scheduling_class.shape.amounts
         self._sites: list[_Site] = []
         self.kind: Kind | None = None
+        self._is_held_back = queue.is_held_back
+        if queue.is_held_back:
+            self.kind = "busy"
+            return
         for member, sites in allowed_sites(cluster.bus, scheduling_class).items():
             for name, resources in sites.items():
                 if resources.fits(scheduling_class.shape):
@@ -90,12 +94,37 @@ class Shortage:
 
     def own_pids(self) -> list[int]:
         """Return the processes on this node that hold what is short."""
+        if self._is_held_back:
+            return [each.pid for each in self._busy_workers() if not each.is_blocked]
         own = [site for site in self._sites if site.member is self._cluster.bus.me]
         return [pid for site in own for holder in site.holders for pid in holder.pids if pid]
+
+    def may_end_with_tasks(self) -> bool:
+        """Whether the work's placement group has no place, while tasks run that may make room."""
+        group = (self._scheduling_class.constraint or (None,))[0]
+        if self._sites or group is None:
+            return False
+        members = self._cluster.bus.living()
+        return any(holder.will_end for member in members for holder in self._holders(member))
+
+    def _holders(self, member: Member) -> Iterable[Holder]:
+        is_own = member is self._cluster.bus.me
+        return own_holders(self._cluster) if is_own else map(Holder._make, member.holders)
+
+    def _busy_workers(self) -> list[Worker]:
+        workers = self._cluster.scheduler.local.workers
+        return [each for each in workers if each.pid and each.sent.count]
 
     def describe(self) -> str:
         """Return the rest of a sentence whose subject is a task or an actor."""
         needs = _format(self._needs) or "no resources"
+        if self._is_held_back:
+            return (
+                f"needs {needs}, which is free, but the node has {len(self._busy_workers())} "
+                "workers whose tasks do not end, and adds more only slowly. If those tasks wait "
+                "for an object, pass its ref as an argument instead, so that they start when it "
+                "is ready. If they must all run at once, make them actors."
+            )
         if self.kind is None:
             return (
                 f"needs {needs}, which is free. It waits for a worker, or for older work that is "
@@ -125,10 +154,9 @@ class Shortage:
             return _Site("infeasible", member, name, short, [])
         # If no total is short, the GPUs are: their free fractions are spread over several devices.
         short = _lacking(self._needs, resources.free()) or ["GPU"]
-        everyone = own_holders(self._cluster) if member is self._cluster.bus.me else member.holders
         holders = [
             holder
-            for holder in map(Holder._make, everyone)
+            for holder in self._holders(member)
             if holder.site == name and any(each in holder.amounts for each in short)
         ]
         soon: Counter[str] = Counter(resources.free())

@@ -28,6 +28,7 @@ _BUSY_AFTER_S = 600.0
 _REPEAT_AFTER_S = 600.0
 _REPORTS_PER_CHECK = 5
 _SAMPLED_TASKS = 1000
+_HIDDEN_QUEUES = 64
 
 
 class _Standstill(NamedTuple):
@@ -36,6 +37,7 @@ class _Standstill(NamedTuple):
     # The pids of the workers that hold the resources, once they have been looked up.
     pids: list[int] | None = None
     cpu_s: float = 0.0  # The CPU time that those workers had used by then.
+    hopeful_at: float = 0.0  # When running tasks last stood in the way of its placement group.
 
 
 class Stalls:
@@ -91,14 +93,15 @@ class Stalls:
     def _check_queues(self, now: float) -> None:
         previous, self._standstills = self._standstills, {}
         waiting = self._bus.me.waiting = []
-        for queue in list(self._scheduler.local.queues):
+        local = self._scheduler.local
+        for queue in dict.fromkeys(local.queues + local.order.stuck_hidden(_HIDDEN_QUEUES)):
             if not queue.tasks.count:
                 continue
             before = previous.get(queue)
             if before is None or before.moves != queue.moves:
                 self._standstills[queue] = _Standstill(queue.moves, now)
                 continue
-            shortage = Shortage(self._cluster, queue.scheduling_class)
+            shortage = Shortage(self._cluster, queue)
             kind = shortage.kind
             if kind is None:
                 continue
@@ -114,6 +117,8 @@ class Stalls:
                     before = before._replace(pids=pids, cpu_s=cpu_s)
                 is_idle = pids and abs(cpu_s - before.cpu_s) < _IDLE_CPU_S
                 is_stalled = waited_s >= (_IDLE_AFTER_S if is_idle else _BUSY_AFTER_S)
+            elif shortage.may_end_with_tasks():
+                before = before._replace(hopeful_at=now)
             self._standstills[queue] = before
             job = queue.scheduling_class.pool.job
             topic = kind, tuple(queue.scheduling_class.shape.amounts.items())
@@ -125,7 +130,7 @@ class Stalls:
                 continue
             if is_stalled:
                 self.report((job, topic), job, text, topic)
-            if kind == "busy" or not has_timed_out(job, waited_s):
+            if kind == "busy" or not has_timed_out(job, min(waited_s, now - before.hopeful_at)):
                 continue
             give_up = partial(self._give_up, text())
             if queue.scheduling_class.is_for_actors:

@@ -5,7 +5,7 @@ The intake sets a word in the client's channel, and the client then asks for roo
 - small values come faster than they leave the heap. The disk always catches up, or fails.
 - its task's results come faster than their owner node takes them.
 - it submits many tasks, the node has too many open, and memory is short. Those tasks may be waiting
-  for a later one, so the limit rises for as long as none of them ends.
+  for a later one, so the limit rises for as long as they get no fewer.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class Admission:
         self._writers: list[_Writer] = []
         self._reported: deque[int] = deque(maxlen=_REMEMBERED_REPORTS)  # Numbers of processes.
         self._is_short, self._measured_at = False, 0.0
-        self._open_count, self._progress_at = 0, 0.0
+        self._fewest_open, self._progress_at = 0, 0.0
 
     def serve(self, dispatcher: Dispatcher[Process]) -> None:
         dispatcher.on(requests.AwaitRoom, self._await_room)
@@ -85,14 +85,13 @@ class Admission:
             self._scheduler.lend_cpus(task, True)
         self._writers.append(_Writer(process, task, is_submitting, now, reply))
         if len(self._writers) == 1:
-            self._progress_at = now
+            self._fewest_open, self._progress_at = self._scheduler.tasks.open_count, now
             self._poll()
 
     def _poll(self) -> None:
         now, count = time.monotonic(), self._scheduler.tasks.open_count
-        if count < self._open_count:
-            self._progress_at = now
-        self._open_count = count
+        if count < self._fewest_open:  # Other tasks may come and go beside a stuck backlog.
+            self._fewest_open, self._progress_at = count, now
         if now - self._progress_at > _PATIENCE_S and any(w.is_submitting for w in self._writers):
             self._task_limit, self._progress_at = max(self._task_limit, count) + self._step, now
         self._writers = [writer for writer in self._writers if not self._answer(writer, now)]
@@ -124,7 +123,7 @@ class Admission:
             return f"to send a result, since the {owner} is slow to take the earlier ones."
         if writer.is_submitting and self._has_too_many_tasks(now):
             return (
-                f"in .remote(), since its node has {self._open_count:,} unfinished tasks and "
+                f"in .remote(), since its node has {self._fewest_open:,} unfinished tasks and "
                 "little memory for more. It goes on as they end, and slowly even if none does. "
                 "Submit fewer at a time, with wait(), or give each task more to do."
             )
