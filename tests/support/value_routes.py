@@ -2,7 +2,8 @@
 
     python -m support.value_routes ROUTE VALUE_BYTES COUNT STORE_BYTES
 
-runs one on a cluster of its own, and prints by how many bytes a daemon grew at most.
+runs one on a cluster of its own, and prints by how many bytes a daemon grew at most. The two
+nodes of a remote route share this machine's memory, so they also share STORE_BYTES.
 """
 
 import sys
@@ -113,7 +114,7 @@ def peak_bytes(pid):
 
 def run(route, size, count, store_bytes):
     is_remote = route not in LOCAL
-    options = {"num_cpus": 2, "object_store_memory": store_bytes}
+    options = {"num_cpus": 2, "object_store_memory": store_bytes // (1 + is_remote)}
     cluster = Cluster(True, head_node_args={**options, "num_cpus": 0} if is_remote else options)
     try:
         nodes = [cluster.head_node] + ([cluster.add_node(**options)] if is_remote else [])
