@@ -1,6 +1,7 @@
 """Interrupting a thread, and ending the process: C calls, since a Python may lack `ctypes`."""
 
 from cpython.object cimport PyObject
+from cpython.version cimport PY_VERSION_HEX
 from libc.signal cimport SIGABRT, signal
 from libc.stdio cimport fflush
 from libc.stdlib cimport exit
@@ -13,6 +14,7 @@ cdef extern from "Python.h":
     int Py_AtExit(void (*function)() noexcept nogil)
 
 cdef unsigned long finalising_thread = 0
+cdef object NOTHING = compile("None", "<nothing>", "eval")
 
 
 def raise_in_thread(unsigned long thread, exception):
@@ -22,6 +24,21 @@ def raise_in_thread(unsigned long thread, exception):
     raised.
     """
     return PyThreadState_SetAsyncExc(thread, NULL if exception is None else <PyObject*>exception)
+
+
+def lower_interrupt_flag():
+    """Must follow raise_in_thread(), where another thread is blocked or nothing is to be raised.
+
+    CPython 3.11 has one flag for all threads, which falls only when such an exception is raised.
+    Until then a traced thread, as under a debugger, spins. So this thread raises one of its own.
+    A thread with a pending exception sets the flag again when it takes the GIL.
+    """
+    if PY_VERSION_HEX >> 16 == 0x030B:
+        PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), <PyObject*>StopIteration)
+        try:
+            eval(NOTHING, {})
+        except StopIteration:
+            pass
 
 
 cdef void exit_with_failure() noexcept nogil:

@@ -386,3 +386,29 @@ def test_end_of_the_program_waits_for_an_open_prompt(start_script, gate):
     """
     commands = ["gate.hold()", "import time; time.sleep(0.3)", "ray.get(ray.put('alive'))", "c"]
     assert "'alive'" in debug(start_script, source, commands, gate.opened.parent)
+
+
+def test_a_debugger_can_trace_the_program_after_an_actor_has_been_killed(run_script):
+    script = run_script("""
+        import pathlib, sys, time
+        from support import Gate
+
+        class Sleeper:
+            def nap(self, gate):
+                gate.arrivals.add()
+                time.sleep(600)
+
+        ray.init(local_mode=True)
+        gate, actor = Gate(pathlib.Path.cwd()), ray.remote(Sleeper).remote()
+        ref = actor.nap.remote(gate)
+        gate.wait_for_arrivals()
+        ray.kill(actor)
+        ray.wait([ref])
+        ray.get(ray.remote(lambda: 1).remote())
+        names = []
+        sys.settrace(lambda frame, *_: names.append(frame.f_code.co_name))
+        (lambda: None)()
+        sys.settrace(None)
+        print(names)
+    """)
+    assert script.stdout == "['<lambda>']\n"

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from raylite._base.validators import warn_ignored
 from raylite._client.environment import GENERATION_VARIABLE
 from raylite._client.runtime import Runtime
-from raylite._core.client.interpreter import raise_in_thread
+from raylite._core.client.interpreter import lower_interrupt_flag, raise_in_thread
 from raylite._protocol import control, requests
 from raylite._protocol.specs import JobSettings
 from raylite._worker.ending import WorkerEnded
@@ -43,8 +43,10 @@ current_worker: ContextVar[ThreadWorker | None] = ContextVar("raylite_worker")
 
 
 def _raise_in(threads: Iterable[int], error: Any) -> bool:
-    """This runs wholly in C, so no thread advances between being chosen and being signalled."""
-    return sum(map(raise_in_thread, threads, repeat(error))) > 0
+    # The sum runs wholly in C, so no thread advances between being chosen and being signalled.
+    count = sum(map(raise_in_thread, threads, repeat(error)))
+    lower_interrupt_flag()
+    return count > 0
 
 
 class _Link(Runtime):
@@ -179,6 +181,7 @@ class ThreadWorker(Worker):
     def _forbid_interrupts(self, ident: int) -> None:
         self._interruptible.discard(ident)
         raise_in_thread(ident, None)  # Withdraws any pending exception.
+        lower_interrupt_flag()
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:
