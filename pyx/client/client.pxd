@@ -49,7 +49,7 @@ cdef class Client(Connection):
     cdef int check_own(self, ObjectRef ref) except -1
     cdef bint watch(self, ObjectRef ref) except -1
     cdef int pull(self, ObjectRef ref) except -1
-    cdef int await_room(self) except -1
+    cdef int await_room(self, bint may_fail=*) except -1
     cdef int tell_blocked(self, Running task, const rl_id* awaited, int flags) except -1
     cdef int tell_resumed(self, Running task) except -1
     cdef Reply ask(self, int kind, const rl_id* id, uint64_t size, bytes payload)

@@ -163,13 +163,13 @@ cdef class Client(Connection):
             self.send_id(RL_PULL, &ref.id)
         return 0
 
-    cdef int await_room(self) except -1:
+    cdef int await_room(self, bint may_fail=True) except -1:
         """Waits, if the daemon has asked for that, until it can take more values and tasks."""
         cdef Running task
         if rl_load(&self.channel.shared.must_wait):
             task = self.current_task()
             error = self.request(self.runtime.requests.AwaitRoom(task and task.binary()))
-            if error is not None:
+            if error is not None and may_fail:
                 raise self.open_error(error)
         return 0
 

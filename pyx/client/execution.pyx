@@ -287,6 +287,7 @@ cdef class Executor:
 
     def fail(self, Call call not None, packed_error, list refs, bint is_retryable):
         flags = RL_FAILED | (RL_RETRYABLE if is_retryable else 0)
+        self.client.await_room(False)
         self._send_one(call, flags, encode_error(packed_error, refs), 0)
 
     def yield_value(self, Call call not None, uint64_t index, value):
@@ -294,6 +295,7 @@ cdef class Executor:
         self._send_item(call, index, encoder, False, self.client.store(encoder))
 
     def yield_error(self, Call call not None, uint64_t index, packed_error, list refs):
+        self.client.await_room(False)
         self._send_item(call, index, encode_error(packed_error, refs), True, 0)
 
     cdef int _send_item(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,7 @@ from support.value_routes import ROUTES, check, peak_bytes, value
 MB = 10**6
 
 
-@pytest.mark.parametrize("size", [4096, 50_000])
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("route", "size"), [*product(ROUTES, (4096, 50_000)), ("errors", 500_000)])
 def test_a_daemon_grows_with_its_store_and_not_with_the_values(start_python, route, size):
     numbers = map(str, (size, 120 * MB // size, 8 * MB))
     script = start_python("-m", "support.value_routes", route, *numbers).finish()
