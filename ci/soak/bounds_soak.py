@@ -1,6 +1,6 @@
 """Checks at full size what a daemon must bound. Run it on an idle machine, and `memory` as root.
 
-memory  5 GB of values of each size, by each route, with a store of 100 MB under a cap of 800 MB
+memory  5 GB of values of each size, by each route, with stores of 100 MB under caps of 800 MB
 pauses  the longest wait for the daemon while five million objects are listed, lost and dropped
 costs   the daemon's CPU time for ten times the work, where each task is unlike the others
 """
@@ -60,10 +60,12 @@ def memory(options):
             command = [sys.executable, "-m", "support.value_routes", route]
             command += map(str, (size, options.megabytes * MB // size, 100 * MB))
             began_at = time.monotonic()
-            with child_cgroup("memory", 800 * MB) as group:
+            with child_cgroup("memory", 800 * MB) as group, child_cgroup("memory", 800 * MB) as far:
+                command.append(far.folder)
                 run = subprocess.run(command, preexec_fn=group.enter, stdout=subprocess.PIPE)
                 events = "memory.oom_control", "memory.events"
-                kills = sum(read_fields(group.folder / each).get("oom_kill", 0) for each in events)
+                files = [each.folder / name for each in (group, far) for name in events]
+                kills = sum(read_fields(file).get("oom_kill", 0) for file in files)
             grown = f"{int(run.stdout) / MB:.0f} MB" if run.returncode == 0 else "FAILED"
             took = f"{time.monotonic() - began_at:.0f} s"
             print(f"{size:>9} B {route:<17} a daemon grew by {grown}, in {took}", flush=True)

@@ -1,14 +1,16 @@
 """Every route by which values pile up in a daemon. Each function checks that they read back right.
 
-    python -m support.value_routes ROUTE VALUE_BYTES COUNT STORE_BYTES
+    python -m support.value_routes ROUTE VALUE_BYTES COUNT STORE_BYTES [CGROUP]
 
-runs one on a cluster of its own, and prints by how many bytes a daemon grew at most. The two
-nodes of a remote route share this machine's memory, so they also share STORE_BYTES.
+runs one on a cluster of its own, and prints by how many bytes a daemon grew at most. The second
+node of a remote route goes in the cgroup, if one is given, which stands for its own machine.
 """
 
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 import raylite as ray
 from raylite.cluster_utils import Cluster
@@ -112,12 +114,15 @@ def peak_bytes(pid):
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
-def run(route, size, count, store_bytes):
+def run(route, size, count, store_bytes, cgroup=None):
     is_remote = route not in LOCAL
-    options = {"num_cpus": 2, "object_store_memory": store_bytes // (1 + is_remote)}
+    options = {"num_cpus": 2, "object_store_memory": store_bytes}
     cluster = Cluster(True, head_node_args={**options, "num_cpus": 0} if is_remote else options)
     try:
         nodes = [cluster.head_node] + ([cluster.add_node(**options)] if is_remote else [])
+        for node in nodes[1:] if cgroup else ():
+            for process in (daemon := psutil.Process(node.pid)), *daemon.children(recursive=True):
+                Path(cgroup, "cgroup.procs").write_text(str(process.pid))
         ray.init(address=cluster.address)
         before = [peak_bytes(node.pid) for node in nodes]
         ROUTES[route](size, count)
@@ -128,4 +133,4 @@ def run(route, size, count, store_bytes):
 
 
 if __name__ == "__main__":
-    print(run(sys.argv[1], *map(int, sys.argv[2:])))
+    print(run(sys.argv[1], *map(int, sys.argv[2:5]), *sys.argv[5:]))
