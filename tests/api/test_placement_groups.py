@@ -120,7 +120,6 @@ def test_actors_in_bundles_get_their_own_gpus(make_group):
     assert ray.get(actors[0].call.remote(group_id)) == group.id.hex()
 
 
-@pytest.mark.skipif(ENGINE == "ray", reason="Ray may give the first actor the bundle with the GPU")
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_actor_without_a_gpu_leaves_the_gpus_bundle_free(make_group, order):
     group = make_group(*[{"CPU": 1, "GPU": 1}, {"CPU": 1}][::order])
