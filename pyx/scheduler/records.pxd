@@ -86,6 +86,7 @@ cdef class Member(Process):
     cdef public dict facts  # what the node told the head about itself; empty until known here
     cdef public dict sites  # Resources: the node's own under None, and bundles by (group, index)
     cdef public bint is_draining
+    cdef public bint is_drain_blocked  # a task that its drain waits for is waiting for an object
     # Only for reports: what is using the node's resources, the descriptions of its stalled queues,
     # and the bytes in use in its store.
     cdef public list holders

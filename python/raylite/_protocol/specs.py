@@ -57,6 +57,7 @@ class View(TypedDict):
     sites: dict[BundleId | None, tuple[Amounts, Amounts]]
     free_soon: Amounts  # The node's own resources that are free once its running tasks have ended.
     is_draining: bool
+    is_drain_blocked: bool
     holders: Holders
     waiting: list[str]  # A sentence for each queue that cannot move.
     store_bytes: Count

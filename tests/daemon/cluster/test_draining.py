@@ -8,7 +8,7 @@ import pytest
 import raylite as ray
 from api.support import Counter, call
 from raylite import exceptions
-from support import has_exited, wait_until
+from support import PATIENCE_S, has_exited, wait_until
 from support.placing import LARGE, here, on, start_nodes
 
 
@@ -54,6 +54,21 @@ def test_running_work_finishes_and_every_object_survives(cluster, drain, gate, a
     arrays = ray.get([ray.get(nested)[0], result, running])
     assert [array.mean() for array in arrays] == [2, 3, 4]
     assert ray.get(mover.call.remote(here)) == other.node_id
+
+
+def test_a_bundle_serves_a_task_that_the_drain_indirectly_waits_for(cluster, drain, gate):
+    leaver, other = start_nodes(cluster, {"num_cpus": 2, "resources": {"disk": 1}}, {})
+    group = ray.util.placement_group([{"CPU": 1, "disk": 1}])
+    ray.get(group.ready())
+    late = call.options(placement_group=group).remote(abs, on(other).remote(gate.hold, -1))
+    waiting = on(leaver).remote(lambda box: (gate.arrivals.add(), ray.get(box[0]))[1], [late])
+    gate.wait_for_arrivals(2)
+    command = drain(leaver)
+    wait_until(lambda: is_draining(leaver))
+    gate.open()
+    assert ray.get(waiting, timeout=PATIENCE_S) == 1
+    command.finish()
+    ray.util.remove_placement_group(group)
 
 
 def test_an_actor_that_cannot_restart_is_named_and_needs_force(cluster, drain):

@@ -59,6 +59,7 @@ class Member(Process):
     has_left: bool
     sites: dict[tuple[bytes, int] | None, Resources]
     is_draining: bool
+    is_drain_blocked: bool
     holders: list[tuple[Any, ...]]
     waiting: list[str]
     store_bytes: int

@@ -49,6 +49,7 @@ class Drain:
         self._unsent: Iterator[Record] | None = None  # None once the last batch has been sent.
         self._inheritances: dict[Member, _Inheritance] = {}
         self._ages: dict[Task | None, int] = {}  # The age in ticks of each actor's oldest call.
+        self._begun: set[Task] = set()  # The tasks that workers had when the drain began.
         self._echoes: dict[Member, list[Callable[[], None]]] = {}
         self._bus.on(messages.StartDrain, self._drain)
         self._bus.on(messages.DrainRefused, self._not_drained)
@@ -115,7 +116,11 @@ class Drain:
         self._set_draining(False)
 
     def _set_draining(self, is_draining: bool) -> None:
+        if is_draining != self._bus.me.is_draining:
+            workers = self._scheduler.local.workers if is_draining else ()
+            self._begun = {task for each in workers for task in each.sent.tasks(each.sent.count)}
         self._bus.me.is_draining = is_draining
+        self._bus.me.is_drain_blocked &= is_draining
         self._cluster.sites_changed()
         self._views.publish()
 
@@ -123,6 +128,10 @@ class Drain:
         me, scheduler = self._bus.me, self._scheduler
         if not me.is_draining or self._successor is not None or self._is_blocked():
             return
+        blocked = [each.sent.first() for each in scheduler.local.workers if each.is_blocked]
+        if me.is_drain_blocked == self._begun.isdisjoint(blocked):
+            me.is_drain_blocked = not me.is_drain_blocked
+            self._cluster.sites_changed()
         for job in list(self._jobs.running.values()):
             if job.driver is not None and not isinstance(job.driver, Member):
                 scheduler.end_job(job)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from raylite._core.cluster.bus import MessageBus
@@ -15,7 +15,7 @@ FeasibleNodes = tuple[dict["Member", list["Resources"]], tuple[str, str] | None]
 
 
 def allowed_sites(
-    bus: MessageBus, scheduling_class: SchedulingClass, exempt: Member | None = None
+    bus: MessageBus, scheduling_class: SchedulingClass, exempt: Container[Member] = ()
 ) -> dict[Member, dict[Any, Resources]]:
     """Return the sites that the work's constraint allows, whatever their size."""
     group, selector, _ = scheduling_class.constraint or (None, (), None)
@@ -23,7 +23,7 @@ def allowed_sites(
     for member in bus.living():
         facts = member.facts
         if (
-            (member.is_draining and member is not exempt)
+            (member.is_draining and member not in exempt)
             or facts["role"] == "driver"
             or not matches(selector, facts["labels"])
         ):
@@ -38,14 +38,18 @@ def find_feasible_nodes(
     bus: MessageBus, is_removed: Callable[[bytes], bool], scheduling_class: SchedulingClass
 ) -> FeasibleNodes:
     shape = scheduling_class.shape
-    preference = None if scheduling_class.constraint is None else scheduling_class.constraint[2]
-    candidates = _large_sites(bus, scheduling_class, None)
+    group, _, preference = scheduling_class.constraint or (None, (), None)
+    candidates = _large_sites(bus, scheduling_class, ())
+    if not candidates and group is not None and not scheduling_class.is_for_actors:
+        # A bundle moves only after its node's drain, which may be waiting for this very task.
+        blocked = {member for member in bus.living() if member.is_drain_blocked}
+        candidates = _large_sites(bus, scheduling_class, blocked)
     # For a remote task, the owner node has already applied the preference.
     if scheduling_class.owner_node is None:
         # A drain waits for running tasks, which may need this work. So as a last resort it runs
         # here.
         if bus.me.is_draining and not candidates:
-            candidates = _large_sites(bus, scheduling_class, bus.me)
+            candidates = _large_sites(bus, scheduling_class, [bus.me])
         preferred = []
         if isinstance(preference, tuple):
             preferred = [each for each in candidates if matches(preference, each.facts["labels"])]
@@ -66,7 +70,7 @@ def find_feasible_nodes(
 
 
 def _large_sites(
-    bus: MessageBus, scheduling_class: SchedulingClass, exempt: Member | None
+    bus: MessageBus, scheduling_class: SchedulingClass, exempt: Container[Member]
 ) -> dict[Member, list[Resources]]:
     return {
         member: large

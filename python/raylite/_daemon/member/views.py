@@ -30,6 +30,7 @@ class ViewExchange:
             "sites": {name: (site.total(), site.free()) for name, site in me.sites.items()},
             "free_soon": self._cluster.scheduler.local.reservations.free_soon(),
             "is_draining": me.is_draining,
+            "is_drain_blocked": me.is_drain_blocked,
             "holders": me.holders,
             "waiting": me.waiting,
             "store_bytes": me.store_bytes,
@@ -47,8 +48,10 @@ class ViewExchange:
             if (
                 member.sites.keys() != view["sites"].keys()
                 or member.is_draining != view["is_draining"]
+                or member.is_drain_blocked != view["is_drain_blocked"]
             ):
                 member.is_draining = view["is_draining"]
+                member.is_drain_blocked = view["is_drain_blocked"]
                 member.sites = {
                     name: Resources(total, None, own) for name, (total, _) in view["sites"].items()
                 }
