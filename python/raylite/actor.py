@@ -194,6 +194,7 @@ class ActorClass(Generic[_T], _ClassLike):
         settings: Description = {
             "kind": "constructor",
             "lends_cpus": bool(options.get("lends_cpus")),
+            "lends_idle_cpus": bool(options.get("lends_idle_cpus")),
             "reports_stall": options.get("reports_stall") is not False,
             "name": self._code.name,
             "result_count": 0,

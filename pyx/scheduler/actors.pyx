@@ -89,6 +89,7 @@ cdef class ActorTable:
         actor.is_ordered = definition.description["is_ordered"]
         actor.concurrency = definition.description["concurrency"]
         actor.lends_cpus = definition.description.get("lends_cpus", False)
+        actor.lends_idle_cpus = definition.description.get("lends_idle_cpus", False)
         actor.group_limits = definition.description.get("groups")
         actor.max_restarts = definition.description["max_restarts"]
         if actor.state != DEAD:
@@ -286,6 +287,7 @@ cdef class ActorTable:
     cdef int send_calls(self) except -1:
         cdef Actor actor
         cdef Task task
+        cdef bint was_idle
         while self.listed:
             actor = self.listed.pop()
             actor.is_listed = False
@@ -299,6 +301,7 @@ cdef class ActorTable:
                 continue
             if actor.is_paused and (actor.long_call is None or actor.long_call.state != SENT):
                 continue
+            was_idle = actor.worker.sent.count == 0
             while actor.ready.count and self._has_room(actor):
                 task = actor.ready.first()
                 if task.dependencies is not None and self.neighbours.localize(task):
@@ -312,6 +315,8 @@ cdef class ActorTable:
                     (<TaskList>actor.group_queues[task.definition.group]).push(task)
             if actor.group_queues:
                 self._fill_groups(actor)
+            if actor.lends_idle_cpus and was_idle:
+                self.local.set_blocked(actor.worker, actor.worker.sent.count == 0)
         return 0
 
     cdef inline bint _has_room(self, Actor actor) noexcept:

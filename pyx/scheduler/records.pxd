@@ -319,6 +319,7 @@ cdef class Actor:
     cdef readonly bint is_ordered
     cdef readonly size_t concurrency
     cdef bint lends_cpus  # its CPUs are lent out while a call is blocked, as a plain task's are
+    cdef bint lends_idle_cpus  # its CPUs are lent out while its worker has no call
     cdef readonly int64_t max_restarts
     cdef readonly int64_t restart_count
     cdef readonly Task constructor

@@ -202,7 +202,7 @@ cdef class Scheduler:
     cdef int _left_worker(self, Worker worker, Task task) except -1:
         if task.actor is None:
             return self.local.finished(worker, task)
-        self.local.set_blocked(worker, False)
+        self.local.set_blocked(worker, task.actor.lends_idle_cpus and worker.sent.count == 0)
         worker.is_stuck = False
         return self.actors.list_for_sending(task.actor)
 

@@ -212,6 +212,7 @@ _ACTOR_RULES: dict[str, Rule] = {
     "max_concurrency": optional(_count),
     "allow_out_of_order_execution": optional(flag),
     "lends_cpus": optional(flag),
+    "lends_idle_cpus": optional(flag),
     "reports_stall": optional(flag),
     "concurrency_groups": optional(_concurrency_groups),
     "max_pending_calls": optional(_limit),

@@ -134,6 +134,7 @@ class DescriptionFields(TypedDict, total=False):
     is_async: bool
     is_ordered: bool
     lends_cpus: bool
+    lends_idle_cpus: bool
     reports_stall: bool
     concurrency: Count
     groups: dict[str, int]
