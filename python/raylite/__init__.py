@@ -54,6 +54,7 @@ _LAZY_MODULES = (
     "autoscaler",
     "cluster_utils",
     "compat",
+    "data",
     "experimental",
     "global_state",
     "job_submission",
@@ -85,6 +86,7 @@ if _typing.TYPE_CHECKING:
     from raylite import autoscaler as autoscaler
     from raylite import cluster_utils as cluster_utils
     from raylite import compat as compat
+    from raylite import data as data
     from raylite import experimental as experimental
     from raylite import global_state as global_state
     from raylite import job_submission as job_submission

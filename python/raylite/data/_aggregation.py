@@ -1,0 +1,160 @@
+"""Runs aggregates: a step that reduces each block, and an exchange that merges the states.
+
+A table of states has the keys, named by their place, and then columns named "A:S" for state S of
+aggregate A.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raylite._base.validators import require
+from raylite.data import _columns, _keys, _steps, _tables
+from raylite.data._exchange import Exchange, by_key
+from raylite.data._execution import Execution, Flow
+from raylite.data._pieces import Stream, collect
+from raylite.data._plan import Combine, Map, Node
+from raylite.data._task import Job, Step, Tables, Task, joined
+from raylite.data.aggregate import AggregateFn, Count, Reduction, Vectorized
+
+_ROWS = "rows"
+
+
+def aggregated(node: Node, keys: Sequence[str], aggs: Sequence[AggregateFn]) -> Node:
+    """Plan one row for each key, in the order of the keys."""
+    if not aggs:
+        raise ValueError("aggregate needs at least one aggregate, such as Count().")
+    for agg in aggs:
+        require(
+            "An aggregate", agg, (AggregateFn,), "one of raylite.data.aggregate's, like Sum(...)"
+        )
+    columns = [agg.get_target_column() for agg in aggs if not _counts_rows(agg)]
+    is_known = all(type(agg).__module__ == AggregateFn.__module__ for agg in aggs)
+    needs = _steps.only([*keys, *filter(None, columns)] if is_known and all(columns) else None)
+    step = Step("Aggregate", partial(_reduce_blocks, keys, aggs), needs, is_light=True)
+    name = f"Merge({', '.join(agg.name for agg in aggs)})"
+    return Combine(name, (Map(node, step),), partial(_plan, name, keys, aggs))
+
+
+def _counts_rows(agg: AggregateFn) -> bool:
+    return isinstance(agg, Count) and agg.get_target_column() is None
+
+
+def _plan(
+    name: str,
+    keys: Sequence[str],
+    aggs: Sequence[AggregateFn],
+    execution: Execution,
+    stream: Stream,
+) -> Flow:
+    load = partial(_merge, keys, aggs)
+    exchange = Exchange(execution, name, [False] * len(keys))
+
+    def jobs() -> Iterator[Job | None]:
+        if not keys:
+            yield Job((yield from collect(stream)), load)
+            return
+        for partition in by_key(exchange, stream, [str(at) for at in range(len(keys))]):
+            yield partition and Job(partition.pieces[0], load)
+
+    return Flow(jobs(), (name,), is_coarse=True)
+
+
+def _reduced(keys: pa.Table, reductions: dict[str, Reduction]) -> pa.Table:
+    columns = {**dict(zip(keys.column_names, keys.columns, strict=True))}
+    columns.update({name: each.values for name, each in reductions.items()})
+    by = keys.column_names
+    # Arrow makes lists only for groups. Without a key, its other kernels are several times faster.
+    if not by and any(each.kernel == "list" for each in reductions.values()):
+        by, columns["all"] = ["all"], pa.repeat(True, len(next(iter(columns.values()))))
+    table = pa.table(columns)
+    kernels = [(name, each.kernel, each.options) for name, each in reductions.items()]
+    result = table.group_by(by, use_threads=False).aggregate(kernels)
+    return result.rename_columns({f"{name}_{kernel}": name for name, kernel, _ in kernels})
+
+
+def _groups(reduced: pa.Table) -> list[_keys.Indices]:
+    ends = np.cumsum(pc.list_value_length(reduced[_ROWS]).to_numpy())
+    return np.split(pc.list_flatten(reduced[_ROWS]).to_numpy(), ends)[:-1]
+
+
+def _reduce_blocks(
+    keys: Sequence[str], aggs: Sequence[AggregateFn], tables: Tables, task: Task
+) -> Tables:
+    for table in filter(len, joined(tables, task.block_bytes)):
+        try:
+            yield _reduce_block(keys, aggs, table)
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            kinds = {
+                agg.name: str(table[column].type)
+                for agg in aggs
+                if (column := agg.get_target_column()) in table.column_names
+            }
+            raise TypeError(
+                f"One of these aggregates does not apply to its column's type: {kinds}. Name the "
+                f"columns to aggregate, or cast them first. Arrow says: {error}"
+            ) from None
+
+
+def _reduce_block(keys: Sequence[str], aggs: Sequence[AggregateFn], table: pa.Table) -> pa.Table:
+    reductions: dict[str, Reduction] = {}
+    for at, agg in enumerate(aggs):
+        if isinstance(agg, Vectorized):
+            reductions.update({f"{at}:{n}": each for n, each in enumerate(agg._states(table))})
+        elif keys:
+            reductions[_ROWS] = Reduction(np.arange(len(table)), "list")
+    key_table = _keys.key_table(table, keys)
+    reduced = _reduced(key_table, reductions) if reductions else pa.table({"all": [True]})
+    others = {at: agg for at, agg in enumerate(aggs) if not isinstance(agg, Vectorized)}
+    if not others:
+        return reduced
+    groups: list[tuple[Any, pa.Table]] = [(None, table)]
+    if keys:
+        values = zip(*(reduced[name].to_pylist() for name in key_table.column_names), strict=True)
+        rows = map(table.combine_chunks().take, _groups(reduced))
+        groups = [(k if len(k) > 1 else k[0], each) for k, each in zip(values, rows, strict=True)]
+        reduced = reduced.drop_columns(_ROWS)
+    for at, agg in others.items():
+        states = _columns.pickled([agg._state(key, rows) for key, rows in groups])
+        reduced = reduced.append_column(f"{at}:0", states)
+    return reduced
+
+
+def _merge(keys: Sequence[str], aggs: Sequence[AggregateFn], tables: list[pa.Table]) -> Tables:
+    table = _tables.concat(tables)
+    if not len(table):
+        return []
+    reductions = {_ROWS: Reduction(np.arange(len(table)), "list")}
+    if all(isinstance(agg, Vectorized) for agg in aggs):
+        reductions.clear()
+    for at, agg in enumerate(aggs):
+        if isinstance(agg, Vectorized):
+            merges = agg._merges(_states(table, at))
+            reductions.update({f"{at}:{n}": each for n, each in enumerate(merges)})
+    places = [str(at) for at in range(len(keys))]
+    reduced = _reduced(_keys.key_table(table, places), reductions)
+    columns = dict(zip(keys, reduced.select(places).columns, strict=True))
+    for at, agg in enumerate(aggs):
+        name, number = agg.name, 1
+        while name in columns:
+            name = f"{agg.name}_{(number := number + 1)}"
+        if isinstance(agg, Vectorized):
+            columns[name] = agg._finish(_states(reduced, at))
+        else:
+            states = _columns.to_list(table[f"{at}:0"])
+            results = [agg._result([states[row] for row in rows]) for rows in _groups(reduced)]
+            columns[name] = _columns.from_values(results) if keys else _columns.pickled(results)
+    result = pa.table(columns)
+    return [
+        result.take(_keys.order(reduced.select(places), [False] * len(keys))) if keys else result
+    ]
+
+
+def _states(table: pa.Table, at: int) -> list[pa.ChunkedArray]:
+    return [table[name] for name in table.column_names if name.startswith(f"{at}:")]

@@ -1,0 +1,109 @@
+"""Orders and groups a table's rows by key columns. Nulls come last, after NaNs, in any direction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from raylite.data import _tables
+from raylite.data._columns import ObjectType, is_special
+
+Indices = NDArray[np.intp]
+
+
+def check(schema: pa.Schema, names: Sequence[str]) -> None:
+    _tables.require_columns(schema, names)
+    for name in names:
+        kind = schema.field(name).type
+        if pa.types.is_nested(kind) or is_special(kind):
+            held = (
+                "Python objects or values of several types"
+                if isinstance(kind, ObjectType)
+                else kind
+            )
+            raise TypeError(
+                f"The column {name!r} holds {held}, which cannot be a key. Make a column of "
+                "numbers, text, bytes or times from it, and use that."
+            )
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return pa.types.is_null(kind) or any(test(kind) for test in tests)
+
+
+def comparable(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return values that Arrow can sort, and whose hashes are equal if they are."""
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        return comparable(values.cast(kind.value_type))
+    if isinstance(kind, pa.BaseExtensionType) and not is_special(kind):
+        return values.cast(kind.storage_type)
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return values.cast(
+            pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+        )
+    if pa.types.is_float16(kind):
+        return comparable(values.cast(pa.float32()))
+    if pa.types.is_floating(kind):  # -0.0 becomes 0.0, and every NaN the same one.
+        zero, nan = pa.scalar(0, kind), pa.scalar(float("nan"), kind)
+        return pc.if_else(pc.is_nan(values), nan, pc.add(values, zero))
+    return values
+
+
+def key_table(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Return the keys alone, in columns that are named by their place."""
+    check(table.schema, names)
+    return pa.table({str(at): comparable(table[name]) for at, name in enumerate(names)})
+
+
+def order(keys: pa.Table, descending: Sequence[bool]) -> Indices:
+    """Return the indices of a stable sort."""
+    ways = ["descending" if flag else "ascending" for flag in descending]
+    ordering = list(zip(keys.column_names, ways, strict=True))
+    indices: NDArray[Any] = pc.sort_indices(keys.combine_chunks(), ordering).to_numpy()
+    return indices.astype(np.intp)
+
+
+def grouped(keys: pa.Table, aggregation: str) -> pa.Table:
+    """Return the distinct keys, and as "rows" this aggregation of each one's row numbers."""
+    numbered = keys.append_column("row", pa.array(np.arange(len(keys))))
+    groups = numbered.group_by(keys.column_names, use_threads=False)
+    return groups.aggregate([("row", aggregation)]).rename_columns({f"row_{aggregation}": "rows"})
+
+
+def group_starts(table: pa.Table, names: Sequence[str]) -> list[int]:
+    """Return where each group begins in a table that is sorted by these keys."""
+    return sorted(grouped(key_table(table, names), "min")["rows"].to_pylist())
+
+
+def buckets(keys: pa.Table, splitters: pa.Table, descending: Sequence[bool]) -> list[Indices]:
+    """Return the rows before the first splitter, those equal to it, those before the next, ...
+
+    The splitters are sorted and distinct. Rows with equal keys stay in their order.
+    """
+    count, rows = len(splitters), len(keys)
+    if keys.num_columns == 1 and all(map(_is_plain_number, (keys[0], splitters[0]))):
+        values, bounds = keys[0].to_numpy(), np.sort(splitters[0].to_numpy())
+        below = np.searchsorted(bounds, values)
+        numbers = 2 * below + (bounds[np.minimum(below, count - 1)] == values)
+        numbers = (2 * count - numbers if descending[0] else numbers).astype(np.uint16)
+        ends = np.cumsum(np.bincount(numbers, minlength=2 * count + 1))[:-1]
+        return np.split(np.argsort(numbers, kind="stable"), ends)
+    # A stable sort puts one copy of each splitter before the rows that equal it, and one after.
+    indices = order(pa.concat_tables([splitters, keys, splitters]), descending) - count
+    is_row = (indices >= 0) & (indices < rows)
+    return np.split(indices[is_row], np.flatnonzero(~is_row) - np.arange(2 * count))
+
+
+def _is_plain_number(values: pa.ChunkedArray) -> bool:
+    if values.null_count:
+        return False
+    if pa.types.is_floating(values.type):
+        return not pc.any(pc.is_nan(values)).as_py()
+    return bool(pa.types.is_integer(values.type))

@@ -1,0 +1,129 @@
+"""Iterators over a dataset, or over one part of a `streaming_split`. They can be sent to workers."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+import raylite
+from raylite._base.notices import say
+from raylite.data._batching import Batching
+from raylite.data._capacity import Capacity
+from raylite.data._consuming import Consuming, Schema, fetched
+from raylite.data._pieces import Piece, even_counts, rows_of, size_of, take_rows
+from raylite.data.context import DataContext
+
+__all__ = ["DataIterator"]
+
+
+class DataIterator(Batching):
+    def __init__(self, dataset: Consuming, pieces: Callable[[], Iterator[Piece]]) -> None:
+        self._dataset = dataset
+        self._pieces = pieces
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("A DataIterator is not iterable. Use its iter_rows() or iter_batches().")
+
+    def schema(self) -> Schema | None:
+        return self._dataset.schema()
+
+    def stats(self) -> str:
+        return self._dataset.stats()
+
+    def get_context(self) -> DataContext:
+        return self._dataset.context
+
+    def materialize(self) -> Any:
+        """Return a dataset of the rows of one pass."""
+        return self._dataset._holding(list(self._pieces()))
+
+    def _tables(self) -> Iterator[pa.Table]:
+        return fetched(self._pieces())
+
+
+@dataclass
+class _Epoch:
+    pieces: Iterator[Piece]
+    queues: dict[int, list[Piece]]  # For each part that has not gone on to a later epoch.
+    spare: deque[Piece] = field(default_factory=deque)
+    has_more: bool = True
+    error: Exception | None = None
+
+
+class Splitter:
+    """The actor that runs a dataset once for each epoch, and deals its rows to the parts.
+
+    Each part gets the same rows whatever its pace, and none waits for another to begin an epoch.
+    What is dealt to a part that lags stays in the store, and spills.
+    """
+
+    def __init__(self, dataset: Consuming, count: int, is_equal: bool) -> None:
+        self._dataset, self._count, self._is_equal = dataset, count, is_equal
+        self._epochs: dict[int, _Epoch] = {}
+        self._begun = [0] * count  # How many epochs each part has begun.
+        self._round_bytes = Capacity(dataset.context).budget_bytes // 2
+
+    def begin(self, part: int) -> int:
+        self._leave(part, self._begun[part])
+        self._begun[part] = number = self._begun[part] + 1
+        if number not in self._epochs:
+            queues: dict[int, list[Piece]] = {each: [] for each in range(self._count)}
+            self._epochs[number] = _Epoch(self._dataset._pieces(), queues)
+            if len(self._epochs) == 4:
+                say(
+                    f"Part {self._begun.index(min(self._begun))} of a streaming_split is three "
+                    "epochs behind, and its rows are piling up. Read every part, or make fewer."
+                )
+        return number
+
+    def take(self, part: int, number: int) -> list[Piece]:
+        """Return a part's next pieces, or none at the end of the epoch."""
+        if number != self._begun[part]:
+            raise RuntimeError(
+                "Another loop has begun on this part of the streaming_split. Give each reader a "
+                "part of its own."
+            )
+        epoch = self._epochs[number]
+        while not epoch.queues[part] and epoch.has_more:
+            if epoch.error is not None:
+                raise epoch.error
+            try:
+                self._deal(epoch)
+            except Exception as error:
+                epoch.error = error
+        pieces, epoch.queues[part] = epoch.queues[part], []
+        if not pieces:
+            self._leave(part, number)
+        return pieces
+
+    def _leave(self, part: int, number: int) -> None:
+        if epoch := self._epochs.get(number):
+            epoch.queues.pop(part, None)
+            if not epoch.queues:
+                del self._epochs[number]
+
+    def _deal(self, epoch: _Epoch) -> None:
+        """Deal about a block to each part, so that few blocks are read by two."""
+        for drawn, piece in enumerate(epoch.pieces, 1):
+            epoch.spare.append(piece)
+            if drawn >= self._count or size_of(epoch.spare) >= self._round_bytes:
+                break
+        else:
+            epoch.has_more = False
+        rows = rows_of(epoch.spare)
+        if epoch.has_more or self._is_equal:
+            rows -= rows % self._count
+        for part, count in enumerate(even_counts(rows, self._count)):
+            epoch.queues.get(part, []).extend(take_rows(epoch.spare, count))
+
+
+def part_pieces(splitter: Any, part: int) -> Iterator[Piece]:
+    number = raylite.get(splitter.begin.remote(part))
+    asked = splitter.take.remote(part, number)
+    while pieces := raylite.get(asked):
+        asked = splitter.take.remote(part, number)
+        yield from pieces
