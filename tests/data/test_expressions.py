@@ -13,10 +13,13 @@ import pytest
 
 pa = pytest.importorskip("pyarrow", reason="This needs the data extra.")
 
-from raylite.data import _namespaces  # noqa: E402
-from raylite.data.datatype import DataType  # noqa: E402
-from raylite.data.expressions import _parse, col, lit, star, udf  # noqa: E402
-from raylite.util import pickling  # noqa: E402
+import pyarrow.parquet
+
+import raylite as ray
+from raylite.data import _namespaces
+from raylite.data.datatype import DataType
+from raylite.data.expressions import _parse, col, lit, star, udf
+from raylite.util import pickling
 
 A, B = col("a"), col("b")
 
@@ -324,6 +327,17 @@ def test_pyarrow_keeps_the_same_rows_or_refuses():
     assert compared > len(tests) / 2
     with pytest.raises(TypeError, match="no exact equivalent"):
         (A / 2 > 1).to_pyarrow()
+
+
+def test_a_filter_on_parquet_keeps_the_same_rows(start, tmp_path):
+    """Row groups of two often have one value, and their statistics leave out NaN."""
+    tests, table = filters_and_their_table()
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    start()
+    dataset = ray.data.read_parquet(tmp_path / "a.parquet")
+    for test in random.Random(0).sample(tests, 150):
+        rows = dataset.filter(expr=test).select_columns(["row"]).take_all()
+        assert rows == table.select(["row"]).filter(test._evaluate(table)).to_pylist(), test
 
 
 def test_types():

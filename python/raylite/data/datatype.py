@@ -72,8 +72,8 @@ class DataType:
     def to_numpy_dtype(self) -> np.dtype[Any]:
         if not self.is_arrow_type():
             return np.dtype(self._physical_dtype if self.is_numpy_type() else object)
-        empty: np.ndarray[Any, Any] = pa.nulls(0, self._physical_dtype).to_numpy(False)
-        return empty.dtype
+        dtype: np.dtype[Any] = pa.nulls(0, self._physical_dtype).to_numpy(False).dtype
+        return dtype
 
     def to_python_type(self) -> type:
         if not isinstance(self._physical_dtype, type):
