@@ -66,9 +66,9 @@ def test_a_missing_part_says_so(run_unchanged):
         import ray
 
         for statement, name in [
-            ("import ray.data", "ray.data"),
+            ("import ray.llm", "ray.llm"),
             ("from ray import serve", "ray.serve"),
-            ("from ray.data.dataset import Dataset", "ray.data"),
+            ("from ray.llm.batch import Processor", "ray.llm"),
             ("from ray.util.client.server import server", "ray.util.client.server"),
             ("from ray.exceptions import Nothing", "ray.exceptions.Nothing"),
             ("import ray._client", "ray._client"),
@@ -79,23 +79,26 @@ def test_a_missing_part_says_so(run_unchanged):
                 assert f"raylite has no {name}. " in str(error), error
             else:
                 raise AssertionError(statement)
-        assert not hasattr(ray, "data") and importlib.util.find_spec("ray.data") is None
+        assert not hasattr(ray, "llm") and importlib.util.find_spec("ray.llm") is None
         assert importlib.util.find_spec("ray.util.annotations") is not None
     """)
 
 
-def test_modin_may_import_the_one_function_of_ray_data_that_it_seldom_calls(run_unchanged, write):
-    write("from ray.data import from_pandas_refs", "modin/io.py")
+def test_the_private_name_that_a_datasink_needs(run_unchanged):
     run_unchanged("""
-        import pytest
         import ray
-        from modin.io import from_pandas_refs
+        from ray.data._internal.execution.interfaces import TaskContext
+        from ray.data._internal.execution.interfaces.task_context import TaskContext as Same
 
-        with pytest.raises(ImportError, match="raylite has no ray.data"):
-            from_pandas_refs([])
-        with pytest.raises(ImportError, match="raylite has no ray.data"):
-            import ray.data
-        assert not hasattr(ray, "data")
+        class Sink(ray.data.Datasink):
+            def write(self, blocks, ctx):
+                return isinstance(ctx, TaskContext)
+
+            def on_write_complete(self, result):
+                self.answers = set(result.write_returns)
+
+        ray.data.range(3).write_datasink(sink := Sink())
+        assert sink.answers == {True} and Same is TaskContext
     """)
 
 

@@ -21,6 +21,7 @@ from typing import Any
 from raylite._client import ray_alias
 from raylite._core.client.submission import expire_definitions
 
+_DATA_INTERFACES = "ray.data._internal.execution.interfaces"
 # Each key is another name for a module and all its submodules.
 ALIASES = {
     "ray.air.checkpoint": "ray.air",
@@ -28,6 +29,7 @@ ALIASES = {
     "ray.air.constants": "ray.tune.result",
     "ray.air.integrations": "ray.tune.integration",
     "ray.air.result": "ray.air",
+    f"{_DATA_INTERFACES}.task_context": _DATA_INTERFACES,
     "ray.experimental.multiprocessing": "ray.util.multiprocessing",
     "ray.experimental.queue": "ray.util.queue",
     "ray.experimental.state": "ray.util.state",
@@ -85,11 +87,7 @@ class Importer:
         asker = sys._getframe(1).f_back
         if asker is not None and asker.f_globals.get("__name__") == "importlib.util":
             return None  # `find_spec` only asks. The parent's path is empty, so Ray is not found.
-        from raylite.compat import _placeholders
-
-        if (placeholder := _placeholders.find_spec(name, _lacks(name))) is not None:
-            return placeholder
-        # No `name=`: with it, `from ray import data` would replace this message by its own.
+        # No `name=`: with it, `from ray import llm` would replace this message by its own.
         raise ModuleNotFoundError(_lacks(name))
 
     def create_module(self, spec: ModuleSpec) -> RayModule:

@@ -1,0 +1,1 @@
+"""Adds no names to `raylite.data`, only the private modules below."""
