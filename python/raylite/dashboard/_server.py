@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from raylite import exceptions
-from raylite.dashboard import _prometheus, _queries, _tune
+from raylite.dashboard import _data, _prometheus, _queries, _tune
 from raylite.dashboard._guard import Guard
 from raylite.dashboard._history import History
 from raylite.util.state.exception import RayStateApiException
@@ -47,6 +47,8 @@ def serve(
         "logs": _queries.log_files,
         "log": _queries.log,
         "timeline": _queries.timeline,
+        "datasets": _data.runs,
+        "datasets/{id}": _data.run,
         "experiments": _tune.experiments,
         "experiments/{id}": _tune.experiment,
         "metrics": _prometheus.users_rows,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from raylite.dashboard._queries import ANSWER_S, Missing, Query, StateReader
-from raylite.util import documents, state
+from raylite.dashboard import _published
+from raylite.dashboard._queries import Missing, Query, StateReader
 
 
 def experiments(_: Query) -> dict[str, Any]:
@@ -34,19 +34,9 @@ def experiment(query: Query) -> dict[str, Any]:
     return reader.answer(row=summary, metric=metrics[index] if metrics else None, trials=trials)
 
 
-def _read(reader: StateReader, key: str | None) -> list[tuple[dict[str, Any], list[bytes]]]:
-    try:
-        published = documents.read("tune", key, timeout=ANSWER_S)
-    except TimeoutError as error:
-        published = []
-        reader.note({"head": str(error)})
-    found = [({**json.loads(each.summary), "age_s": each.age_s}, each.parts) for each in published]
-    if running := [summary for summary, _ in found if summary["state"] == "running"]:
-        jobs = reader.rows(state.list_jobs, filters=[("status", "=", "RUNNING")], limit=10_000)
-        living = {job["job_id"] for job in jobs}
-        for summary in running:
-            if summary["job_id"] not in living and not reader.gaps:
-                summary["state"] = "abandoned"
-                if count := summary["counts"].pop("RUNNING", 0):
-                    summary["counts"]["INTERRUPTED"] = count
+def _read(reader: StateReader, key: str | None) -> _published.Published:
+    found = _published.read(reader, "tune", key)
+    for summary, _ in found:
+        if summary["state"] == "abandoned" and (count := summary["counts"].pop("RUNNING", 0)):
+            summary["counts"]["INTERRUPTED"] = count
     return found

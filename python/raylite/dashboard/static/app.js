@@ -1,6 +1,7 @@
 // Shows the page that the address names, and keeps it fresh while somebody can see it.
 
 import { ApiError, route, setToken, takeToken } from "./api.js";
+import { run, runs } from "./data.js";
 import { DETAILS, details } from "./details.js";
 import { h, hideTip, patch } from "./dom.js";
 import { LISTS, list } from "./lists.js";
@@ -23,6 +24,7 @@ let isPaused = false;
 let isFirst = true; // Nothing of this page has been shown yet.
 
 function viewFor({ page, id }) {
+  if (page === "data") return id ? run : runs;
   if (page === "tune") return id ? experiment : experiments;
   if (id && Object.hasOwn(DETAILS, page)) return details;
   if (Object.hasOwn(LISTS, page)) return list;
