@@ -132,7 +132,7 @@ def test_values_that_json_lacks(tmp_path):
     }
     data.from_arrow(pa.table(columns)).write_json(tmp_path, force_ascii=False)
     assert (tmp_path / tree(tmp_path)[0]).read_text("utf-8") == (
-        '{"nan":null,"time":"1970-01-01T02:00:00.000000001+02:00","date":"2024-01-02",'
+        '{"nan":null,"time":"1970-01-01T00:00:00.000000001Z","date":"2024-01-02",'
         '"decimal":"1.10","bytes":"é","tensor":[[1.0,null]]}\n'
     )
     with pytest.raises(ValueError, match="'raw' has bytes"):

@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ from raylite.data._formats.options import refuse_unknown
 from raylite.data.datasource.file_based_datasource import File, FileBasedDatasource
 from raylite.data.datasource.file_datasink import BlockBasedFileDatasink, refuse_objects
 
+Opener = Callable[[], Any]
+
+_SMALL_BYTES = 256 << 10
 _NUMBERS = pa.null(), pa.int64(), pa.float64()  # Each holds those before it.
 _CODE = r"^([+-]?0[0-9xX]|\+[0-9]{7,}$)"  # Zeros in front, or a telephone number.
 _SKIP = "If a title is above the header, pass read_options=pyarrow.csv.ReadOptions(skip_rows=1)."
@@ -45,19 +49,20 @@ class CSVDatasource(FileBasedDatasource):
         self._read.use_threads, self._parse.newlines_in_values = False, True
         self._has_parse_options = parse is not None
         self._types: dict[str, pa.DataType] = {}
-        for types in self._sample(self._types_at_start):
+        for types in self._sample(lambda file: self._types_at_start(self._opener(file))):
             for name, kind in types.items():
                 self._types[name] = _holding_both(self._types.get(name, kind), kind)
 
     def _read_file(self, file: File) -> Iterator[pa.Table]:
-        if not (own := self._types_at_start(file)):
+        reopen = self._opener(file)
+        if not (own := self._types_at_start(reopen)):
             return
         types = {name: own.get(name, kind) for name, kind in self._types.items()} | own
         types |= {name: kind for name, kind in self._types.items() if kind != pa.null()}
         given = self._convert.column_types
         ours = [name for name in own if types[name] in _NUMBERS and name not in given]
         rows_before, last = 0, None
-        with self._reader(file, types | dict.fromkeys(ours, pa.string())) as reader:
+        with self._reader(reopen, types | dict.fromkeys(ours, pa.string())) as reader:
             for batch in reader:
                 columns = dict(zip(batch.schema.names, batch.columns, strict=True))
                 for name in ours:
@@ -69,16 +74,23 @@ class CSVDatasource(FileBasedDatasource):
                 yield _tables.conform(table, pa.schema(types))
         if not rows_before:
             yield pa.Table.from_batches([], pa.schema(types))
-        elif str(last).endswith("\n") and not self._ends_in_quote(file):
+        elif str(last).endswith("\n") and not self._ends_in_quote(reopen):
             # Arrow takes the rest of the file for that value.
             raise ValueError(
                 f"In row {rows_before} of the data, a quote is never closed. If quotes are plain "
                 "text, pass parse_options=pyarrow.csv.ParseOptions(quote_char=False)."
             )
 
-    def _ends_in_quote(self, file: File) -> bool:
-        end = b""
+    def _opener(self, file: File) -> Opener:
+        """A file is opened several times, so a small one is fetched only once."""
         with self._open(file) as stream:
+            start = stream.read_buffer(_SMALL_BYTES)
+        is_whole = len(start) < _SMALL_BYTES
+        return lambda: pa.BufferReader(start) if is_whole else self._open(file)
+
+    def _ends_in_quote(self, reopen: Opener) -> bool:
+        end = b""
+        with reopen() as stream:
             while piece := stream.read(1 << 20):
                 end = piece.rstrip(b"\r\n\0")[-1:] or end
         return not self._parse.quote_char or end == self._parse.quote_char.encode()
@@ -111,7 +123,9 @@ class CSVDatasource(FileBasedDatasource):
             if pc.any(pc.match_substring(texts, ".")).as_py():
                 return None
             texts = pc.replace_substring(texts, self._convert.decimal_point, ".")
-        if pc.any(pc.match_substring_regex(texts, _CODE)).as_py():
+        # Few numbers start like a code, and the pattern is slow.
+        starts = [pc.starts_with(texts, start) for start in ("0", "-0", "+")]
+        if pc.match_substring_regex(texts.filter(reduce(pc.or_, starts)), _CODE).true_count:
             return None
         if least != pa.float64():
             with suppress(pa.ArrowInvalid):
@@ -128,19 +142,21 @@ class CSVDatasource(FileBasedDatasource):
                 return None
         return floats
 
-    def _types_at_start(self, file: File) -> dict[str, pa.DataType]:
+    def _types_at_start(self, reopen: Opener) -> dict[str, pa.DataType]:
         """Return the types that hold the file's first block, and check its header."""
-        with self._open(file) as stream:
-            start = stream.read(4096)
+        with reopen() as stream:
+            start = stream.read(_SMALL_BYTES)
         if not start.removeprefix(b"\xef\xbb\xbf").strip():
             return {}
         if b"\0" in start[:4] and "utf8" in self._read.encoding.lower().replace("-", ""):
             raise ValueError(_ENCODING.format("UTF-8"))
-        with self._reader(file, {}) as reader:
+        with self._reader(reopen, {}) as reader:
             inferred = reader.schema
         self._check_header(inferred)
         types = dict(zip(inferred.names, inferred.types, strict=True))
-        with self._reader(file, dict.fromkeys(types, pa.string())) as reader:
+        if all(self._types.get(name, pa.null()) != pa.null() for name in types):
+            return types  # Those that were sampled hold.
+        with self._reader(reopen, dict.fromkeys(types, pa.string())) as reader:
             batch: Any = next(reader, None)
         for name in (name for name in types if batch and name not in self._convert.column_types):
             texts = batch[name]
@@ -170,11 +186,11 @@ class CSVDatasource(FileBasedDatasource):
             )
 
     @contextmanager
-    def _reader(self, file: File, types: dict[str, pa.DataType]) -> Iterator[Any]:
+    def _reader(self, reopen: Opener, types: dict[str, pa.DataType]) -> Iterator[Any]:
         convert = copy.copy(self._convert)
         convert.column_types = types | self._convert.column_types
         try:
-            with self._open(file) as stream:
+            with reopen() as stream:
                 yield csv.open_csv(stream, self._read, self._parse, convert)
         except UnicodeError:
             raise ValueError(_ENCODING.format(self._read.encoding)) from None
@@ -210,8 +226,10 @@ class CSVDatasink(BlockBasedFileDatasink):
 
     def write_block_to_file(self, block: Any, file: Any) -> None:
         table = refuse_objects(block.to_arrow())
-        for field in table.schema:
-            if pa.types.is_nested(getattr(field.type, "storage_type", field.type)):
+        for index, field in enumerate(table.schema):
+            if pa.types.is_string_view(field.type):
+                table = table.set_column(index, field.name, table[index].cast(pa.large_string()))
+            elif pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
                 raise ValueError(
                     f"CSV cannot hold the column {field.name!r}, a {field.type}. Drop it, or write "
                     "Parquet or JSON."

@@ -125,9 +125,11 @@ class JSONDatasink(BlockBasedFileDatasink):
         table = refuse_objects(block.to_arrow())
         for index, field in enumerate(table.schema):
             if pa.types.is_timestamp(field.type):  # Python's own times have no nanoseconds.
-                text = pc.replace_substring(table[index].cast("str"), " ", "T")
-                text = pc.replace_substring_regex(text, r"([+-]\d\d)(\d\d)$", r"\1:\2")
+                times = table[index].cast(pa.timestamp(field.type.unit, field.type.tz and "UTC"))
+                text = pc.replace_substring(times.cast(pa.string()), " ", "T")
                 table = table.set_column(index, field.name, text)
+            elif pa.types.is_time64(field.type):
+                table = table.set_column(index, field.name, table[index].cast(pa.string()))
         encode = json.JSONEncoder(
             ensure_ascii=self._is_ascii, allow_nan=False, separators=(",", ":"), default=_plain
         ).encode

@@ -7,7 +7,7 @@ import inspect
 import json
 import pickletools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -296,10 +296,9 @@ def _worth_a_dictionary(table: pa.Table) -> list[str] | bool:
     names = []
     for name in table.column_names:
         sample = table[name][:_DICTIONARY_SAMPLE_ROWS]
-        if isinstance(sample.type, pa.BaseExtensionType) or pa.types.is_null(sample.type):
-            continue
-        if pa.types.is_dictionary(sample.type) or len(sample.unique()) < 0.9 * len(sample):
-            names.append(name)
+        with suppress(pa.ArrowNotImplementedError):  # Tensors, for example, cannot be compared.
+            if pa.types.is_dictionary(sample.type) or len(sample.unique()) < 0.9 * len(sample):
+                names.append(name)
     return names
 
 
