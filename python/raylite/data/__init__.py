@@ -1,11 +1,15 @@
 """Ray Data's interface: tables that stream through tasks and actors, computed by Arrow."""
 
+import typing as _typing
+
 from raylite._base.extras import import_extra as _import_extra
 
 _import_extra("pyarrow", "raylite.data", "data")
 
+from raylite.data._absent import absent as _absent
 from raylite.data._compute import ActorPoolStrategy, TaskPoolStrategy
-from raylite.data._formats.readers import (
+from raylite.data._interop import from_dask, from_huggingface, from_modin, from_torch
+from raylite.data._readers import (
     read_binary_files,
     read_csv,
     read_images,
@@ -15,7 +19,6 @@ from raylite.data._formats.readers import (
     read_sql,
     read_text,
 )
-from raylite.data._interop import from_dask, from_huggingface, from_modin, from_torch
 from raylite.data.context import DataContext, DatasetContext, ExecutionOptions, ExecutionResources
 from raylite.data.dataset import Dataset, Schema
 from raylite.data.datasource import (
@@ -85,3 +88,8 @@ __all__ = [
     "read_sql",
     "read_text",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise _absent("module 'raylite.data'", name)

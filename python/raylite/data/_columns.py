@@ -71,7 +71,7 @@ def from_values(values: Any, like: pa.DataType | None = None) -> pa.Array | pa.C
     """Make a column from an array, a tensor, a Series or a list.
 
     `like` is the type that the column had before a function saw it. It gives back what NumPy's and
-    Python's values cannot say: a time zone, nanoseconds, or that pairs are a map.
+    Python's values cannot say: a time zone, that arrays are lists, or that pairs are a map.
     """
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return values
@@ -153,9 +153,9 @@ def _from_list(values: list[Any], like: pa.DataType | None) -> pa.Array | pa.Chu
             return _from_stacked(np.stack(arrays)) if is_even else ragged(values)
     if not kinds and like is not None and not is_special(like):
         return pa.nulls(len(values), like)
-    if {str, bytes} <= kinds or {date, datetime} <= kinds or {bool, float} <= kinds:
+    if set in kinds or {str, bytes} <= kinds or {date, datetime} <= kinds or {bool, float} <= kinds:
         return pickled(values)  # Arrow would turn one kind into the other.
-    for kind in _types_to_try(kinds, like):
+    for kind in _types_to_try(values, kinds, like):
         try:
             return pa.array(values, kind)
         except _NOT_CONVERTED:
@@ -163,15 +163,20 @@ def _from_list(values: list[Any], like: pa.DataType | None) -> pa.Array | pa.Chu
     return pickled(values)
 
 
-def _types_to_try(kinds: set[type], like: pa.DataType | None) -> list[pa.DataType | None]:
+def _types_to_try(
+    values: list[Any], kinds: set[type], like: pa.DataType | None
+) -> list[pa.DataType | None]:
     """None has Arrow infer the type."""
     if kinds == {int}:
         return [pa.int64(), pa.uint64()]
     if like is not None and pa.types.is_map(like) and kinds == {list}:
         return [None, like]
     # Arrow infers microseconds for pandas' times, which would drop their nanoseconds.
-    if getattr(like, "unit", None) == "ns" and {k.__name__ for k in kinds} <= {"Timestamp"}:
-        return [like, None] if pa.types.is_timestamp(like) else [None]
+    names = {kind.__name__ for kind in kinds}
+    if names == {"Timestamp"} and any(value is not None and value.nanosecond for value in values):
+        return [pa.timestamp("ns", pa.infer_type(values).tz)]
+    if names == {"Timedelta"} and any(value is not None and value.nanoseconds for value in values):
+        return [pa.duration("ns")]
     return [None]
 
 
@@ -195,7 +200,12 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
 
 def _floats_would_round(column: pa.Array) -> bool:
     """NumPy has no integer that can be missing, so Arrow gives floats for a column with nulls."""
-    if not (column.null_count and pa.types.is_integer(column.type)):
+    kind = column.type
+    if pa.types.is_struct(kind):
+        return any(map(_floats_would_round, column.flatten()))
+    if pa.types.is_nested(kind) and hasattr(column, "values"):
+        return _floats_would_round(column.values if pa.types.is_map(kind) else column.flatten())
+    if not (column.null_count and pa.types.is_integer(kind)):
         return False
     return any(abs(end or 0) > _EXACT_IN_FLOAT for end in pc.min_max(column).as_py().values())
 

@@ -189,6 +189,8 @@ def sort(
             if partition is None:
                 yield None
                 continue
+            if not keeps_groups:
+                _keys.check_order(exchange.sides[0].schema, keys)
             [pieces], load = partition.pieces, partial(sorted_table, exchange.sides[0], descending)
             is_sorted = partition.key is not None and not keeps_groups
             for bundle in bundled(pieces, exchange.block_bytes) if is_sorted else [pieces]:

@@ -136,7 +136,7 @@ def _drained(items: deque[Any]) -> Iterator[Any]:
 class _Call:
     results: Results
     pieces: deque[Piece] = field(default_factory=deque)
-    block: Any = None  # The ref of a block whose report has yet to come.
+    block: Any = None  # The ref of a block whose report has yet to come, or of the count of rows.
     schema: Any = None
     rows: int = 0
     is_done: bool = False
@@ -252,6 +252,8 @@ class _Stage:
             if ref is None:
                 call.is_done = True
                 raylite.get(call.results.completed())
+                if call.block is None or raylite.get(call.block) != call.rows:
+                    raise RerunDiffers
             elif call.block is None:
                 call.block = ref
             else:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from raylite._base.validators import show
 from raylite.data import _keys, _tables
@@ -21,6 +22,15 @@ from raylite.exceptions import UserCodeException
 
 _AWAITED_AT_ONCE = 16
 _ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
+
+
+def _is_operator_class(fn: Any) -> bool:
+    """A built-in class, like `dict`, is used as a function."""
+    if not isinstance(fn, type) or fn.__module__ == "builtins":
+        return False
+    if "__call__" not in dir(fn):
+        raise TypeError(f"{fn.__name__} needs a __call__ method, which takes a row or a batch.")
+    return True
 
 
 class UserFunction:
@@ -37,7 +47,7 @@ class UserFunction:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"{operator} needs a function or a class, not {show(fn)}.")
-        self.is_class = isinstance(fn, type)
+        self.is_class = _is_operator_class(fn)
         if not self.is_class and (fn_constructor_args or fn_constructor_kwargs):
             raise ValueError(
                 f"fn_constructor_args and fn_constructor_kwargs are for a class, not {show(fn)}. "
@@ -106,7 +116,7 @@ class UserFunction:
 def parse(operator: str, fn: Any, options: dict[str, Any]) -> tuple[UserFunction, Placement]:
     """Check an operator's options, and divide them between its function and its workers."""
     arguments = {name: options.pop(name, None) for name in _ARGUMENTS}
-    where = placement(isinstance(fn, type), **options)
+    where = placement(_is_operator_class(fn), **options)
     # The core retries an exception by its class, which a wrapper would hide.
     is_listed = isinstance(where.options.get("retry_exceptions"), (list, tuple))
     return UserFunction(operator, fn, **arguments, raises_as_is=is_listed), where
@@ -130,7 +140,7 @@ def _map_rows(function: UserFunction, is_flat: bool, tables: Tables, task: Task)
                         f"{function.name} must give each row as a dict, not {show(row)}. Wrap a "
                         "value as {'item': value}."
                     )
-                rows.append(dict(row))
+                rows.append({k: _own(v) if type(v) is np.ndarray else v for k, v in row.items()})
                 if len(rows) >= most:
                     yield (made := _tables.from_rows(rows, table.schema))
                     fitting = len(rows) * task.block_bytes // (8 * made.nbytes + 1)
@@ -248,5 +258,9 @@ def _kept(name: str, values: Any, table: pa.Table, arrays: dict[str, Any]) -> An
         is_float = values.dtype.kind == "f" and column.null_count
         if is_float and np.array_equal(values, _tables.to_numpy(column), equal_nan=True):
             return column
-    # Arrow would share the array's memory, and the function may fill it again for the next batch.
+    return _own(values)
+
+
+def _own(values: NDArray[Any]) -> NDArray[Any]:
+    """Arrow would share an array's memory, and the function may fill it again at its next call."""
     return values.copy() if values.flags.writeable and values.dtype != object else values

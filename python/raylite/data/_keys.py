@@ -32,6 +32,15 @@ def check(schema: pa.Schema, names: Sequence[str]) -> None:
             )
 
 
+def check_order(schema: pa.Schema, names: Sequence[str]) -> None:
+    for name in names:
+        if getattr(schema.field(name).type, "ordered", False):
+            raise TypeError(
+                f"The column {name!r} has ordered categories, and a sort would go by their values "
+                "instead. Sort by a column of their codes, or make them plain values first."
+            )
+
+
 def is_number(kind: pa.DataType) -> bool:
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     return pa.types.is_null(kind) or any(test(kind) for test in tests)
@@ -44,10 +53,6 @@ def comparable(values: pa.ChunkedArray) -> pa.ChunkedArray:
         return comparable(values.cast(kind.value_type))
     if isinstance(kind, pa.BaseExtensionType) and not is_special(kind):
         return values.cast(kind.storage_type)
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        return values.cast(
-            pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
-        )
     if pa.types.is_float16(kind):
         return comparable(values.cast(pa.float32()))
     if pa.types.is_floating(kind):  # -0.0 becomes 0.0, and every NaN the same one.

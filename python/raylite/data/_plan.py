@@ -256,8 +256,10 @@ class Combine(Node):
 
     def lower(self, execution: Execution, wanted: Wanted) -> Flow:
         below = Wanted(self.needs(wanted.columns), slots=wanted.slots)
-        streams = [execution.stream(node.lower(execution, below)) for node in self.inputs]
-        return self.plan(execution, *streams)
+        flows = [node.lower(execution, below) for node in self.inputs]
+        flow = self.plan(execution, *map(execution.stream, flows))
+        is_coarse = flow.is_coarse or (not flow.keeps_blocks and any(f.is_coarse for f in flows))
+        return replace(flow, is_coarse=is_coarse)
 
     def known_schema(self, context: DataContext) -> pa.Schema | None:
         return self.inputs[0].known_schema(context) if self.only_moves_rows else None

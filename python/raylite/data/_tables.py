@@ -28,6 +28,8 @@ NOTHING = pa.Table.from_arrays([], [])
 ROWS_AT_ONCE = 4096  # That exist as Python objects.
 # Marks the metadata of a DataFrame that a user gave, which comes back with the dtypes that it had.
 _GIVEN_AS_PANDAS = b"raylite.given_as_pandas"
+# Arrow can neither filter nor sort its views.
+_UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _FORMATS = {"default": "numpy", "numpy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow"}
 
 
@@ -115,10 +117,13 @@ def from_rows(rows: Sequence[Mapping[str, Any]], like: pa.Schema | None = None) 
 
 def from_batch(batch: Any, like: pa.Schema | None = None) -> pa.Table:
     """Convert a batch of any format. `like` is the schema of the batch that it was made from."""
-    if isinstance(batch, pa.Table):
-        return batch
     if isinstance(batch, pa.RecordBatch):
-        return pa.Table.from_batches([batch])
+        batch = pa.Table.from_batches([batch])
+    if isinstance(batch, pa.Table):
+        for at, field in enumerate(batch.schema):
+            if unviewed := _UNVIEWED.get(field.type.id):
+                batch = batch.set_column(at, field.name, batch[at].cast(unviewed))
+        return batch
     pandas = sys.modules.get("pandas")
     if not (isinstance(batch, Mapping) or (pandas and isinstance(batch, pandas.DataFrame))):
         raise ValueError(
@@ -184,6 +189,8 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     if pa.types.is_null(first):
         return second
+    if {first.id, second.id} == {pa.int64().id, pa.uint64().id}:
+        return pa.uint64()  # As for hashes, which are int64 in a block where all happen to fit.
     if is_tensor(first) and is_tensor(second):
         value_type = common_type(first.value_type, second.value_type)
         if value_type is None:

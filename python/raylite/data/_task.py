@@ -1,8 +1,9 @@
 """What a worker does: it loads its input, passes it through a chain of steps, and stores blocks.
 
-A task yields each block and then its `Report`. A retry or a rebuild runs the task again from the
-start and keeps the blocks that exist, so it has to cut its output in the same places. Cuts fall at
-powers of two rows for that reason: values that differ a little in size do not move them.
+A task yields each block and then its `Report`, and at the end its count of rows. A retry or a
+rebuild runs the task again from the start and keeps the blocks that exist, so it has to cut its
+output in the same places. Cuts fall at powers of two rows for that reason: values that differ a
+little in size do not move them. The driver and the readers check that none has moved.
 """
 
 from __future__ import annotations
@@ -91,7 +92,7 @@ class Chain:
             if step.function is not None:
                 step.function.start()
 
-    def run(self, task: Task, stored: tuple[pa.Table, ...]) -> Iterator[pa.Table | Report]:
+    def run(self, task: Task, stored: tuple[pa.Table, ...]) -> Iterator[Any]:
         previous = DataContext._set_current(self.context)
         try:
             inputs = list(map(opened, stored, task.views))
@@ -104,7 +105,7 @@ class Chain:
             DataContext._set_current(previous)
 
 
-def _reported(blocks: Iterable[tuple[pa.Table | None, bool]]) -> Iterator[pa.Table | Report]:
+def _reported(blocks: Iterable[tuple[pa.Table | None, bool]]) -> Iterator[Any]:
     position, last, since = 0, None, time.perf_counter()
     for number, (table, is_last) in enumerate(blocks):
         if table is None:
@@ -118,6 +119,7 @@ def _reported(blocks: Iterable[tuple[pa.Table | None, bool]]) -> Iterator[pa.Tab
         changed = None if last is not None and schema.equals(last) else schema
         yield Report(number, position, len(table), size, changed, is_last and not number, busy_s)
         position, last, since = position + len(table), schema, time.perf_counter()
+    yield position
 
 
 def _cut(tables: Tables, block_bytes: int) -> Iterator[tuple[pa.Table, bool]]:

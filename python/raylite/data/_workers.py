@@ -18,14 +18,15 @@ _T = TypeVar("_T")
 # More than a plain task's three, since a rebuild uses one too. A crash that repeats still ends.
 _RETRIES = 10
 _RESTARTS = 30
-_UNREAD_ITEMS = 5  # A task pauses once it has made a third block that the driver has not taken.
+_UNREAD_ITEMS = 6  # A task pauses once it has made three blocks that the driver has not taken.
 _LEAST_GROWTH_WAIT_S = 0.05
+_IMPORTED = ("raylite.data", "pandas")  # Arrow imports pandas as it converts its first list.
 
 
 def _named(definition: _T, name: str, chain: Chain) -> _T:
     """Give a function or a class the stage's name, and list what a fork server may preload."""
     functions = [step.function.fn for step in chain.steps if step.function is not None]
-    modules = ["pyarrow.compute", *(used_modules(functions) if functions else ())]
+    modules = [*_IMPORTED, *(used_modules(functions) if functions else ())]
     for attribute, value in {"__name__": name, "__qualname__": name, HINT: modules}.items():
         setattr(definition, attribute, value)
     return definition

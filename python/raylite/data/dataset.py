@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import raylite
 from raylite._base.validators import flag, ignored, nonempty_text, refused, require, show, suggest
 from raylite.data import _exchange, _functions, _join, _layout, _steps, _tables, expressions
+from raylite.data._absent import absent
 from raylite.data._compute import check_count, placement
 from raylite.data._consuming import Consuming, column_names
 from raylite.data._consuming import Schema as Schema
@@ -54,6 +55,11 @@ class Dataset(Consuming):
 
     def __repr__(self) -> str:
         return "\n".join(self._node.describe())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise absent("'Dataset' object", name)
 
     def __bool__(self) -> bool:
         return True
