@@ -49,6 +49,21 @@ def test_work_behind_actors_is_reported_once_and_stays_pending(start, printed):
     assert ray.get(refs) == list(range(50))
 
 
+def test_an_actor_that_lends_its_idle_cpus_is_no_obstacle(start, printed, gate):
+    start(num_cpus=1)
+    actor = Counter.options(num_cpus=1, lends_idle_cpus=True).remote()
+    assert ray.get(echo.remote(actor.add.remote())) == 1
+    held = actor.call.remote(gate.hold)
+    gate.wait_for_arrivals()
+    behind = echo.remote(2)
+    absent = Counter.options(resources=UNSATISFIABLE).remote()
+    wait_until(lambda: "1 actor (Counter)" in printed.err)
+    assert is_pending(behind) and "echo" not in printed.err
+    ray.kill(absent)
+    gate.open()
+    assert ray.get([held, behind]) == [None, 2]
+
+
 def test_a_queue_that_moves_is_not_reported_and_does_not_time_out(start, printed):
     start(num_cpus=1, stall_timeout=1)
     ray.get([call.remote(time.sleep, 0.1) for _ in range(45)])

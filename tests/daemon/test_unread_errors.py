@@ -143,3 +143,11 @@ def test_a_variable_turns_the_reports_off(start, printed, monkeypatch, prefix):
     wait_until(lambda: not state.list_objects())
     ray.shutdown()
     assert printed.err == ""
+
+
+def test_cancelling_a_task_that_has_failed_reads_its_error(start, printed):
+    start()
+    ray.cancel(ray.wait([fail.remote("no longer wanted")])[0][0])
+    fail.remote(kind=KeyError)
+    wait_until(lambda: "nobody reads this" in printed.err)
+    assert "no longer wanted" not in printed.err

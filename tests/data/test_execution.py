@@ -305,3 +305,15 @@ def test_the_dashboard_is_told_how_a_run_ended(start):
     summary = json.loads(documents.read("data")[0].summary)
     assert (summary["name"], summary["state"]) == ("nightly", "failed")
     assert "division by zero" in summary["error"]
+
+
+def test_a_caught_error_is_not_followed_by_those_of_the_other_tasks(run_script):
+    script = run_script("""
+        ray.init(num_cpus=2)
+        for _ in range(20):
+            try:
+                ray.data.range(8).map(lambda row: 1 / 0).take_all()
+            except ray.exceptions.UserCodeException:
+                pass
+    """)
+    assert not script.stderr

@@ -59,7 +59,7 @@ def test_a_rerun_that_gives_other_rows_is_an_error(start, attempts):
 
     def unsteady(batch):
         is_first = attempts.add() == 1
-        for number in range(3):
+        for _ in range(3):
             yield {
                 "id": np.arange(100_000 if is_first else 30_000, dtype="i8" if is_first else "i2")
             }

@@ -1,7 +1,7 @@
 """Seeded random pipelines agree with DuckDB, on data with nulls, empty blocks and skewed keys.
 
-Blocks are tiny and an exchange has few buckets, so that a small table takes every path. Each row has
-a column `n` for its place in the order. `RAYLITE_DATA_SEEDS=0:5000` runs more seeds.
+Blocks are tiny and an exchange has few buckets, so that a small table takes every path. In SQL, `n`
+is a row's place in the order. `RAYLITE_DATA_SEEDS=0:5000` runs more seeds.
 """
 
 import math

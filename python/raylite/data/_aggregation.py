@@ -39,7 +39,7 @@ def aggregated(node: Node, keys: Sequence[str], aggs: Sequence[AggregateFn]) -> 
     needs = _steps.only([*keys, *filter(None, columns)] if is_known and all(columns) else None)
     step = Step("Aggregate", partial(_reduce_blocks, keys, aggs), needs, is_light=True)
     name = f"Merge({', '.join(agg.name for agg in aggs)})"
-    return Combine(name, (Map(node, step),), partial(_plan, name, keys, aggs))
+    return Combine(name, (Map(node, step),), partial(_plan, keys, aggs))
 
 
 def _counts_rows(agg: AggregateFn) -> bool:
@@ -47,23 +47,22 @@ def _counts_rows(agg: AggregateFn) -> bool:
 
 
 def _plan(
-    name: str,
     keys: Sequence[str],
     aggs: Sequence[AggregateFn],
     execution: Execution,
     stream: Stream,
 ) -> Flow:
     load = partial(_merge, keys, aggs)
-    exchange = Exchange(execution, name, [False] * len(keys))
+    exchange = Exchange(execution, "Aggregate", [False] * len(keys)) if keys else None
 
     def jobs() -> Iterator[Job | None]:
-        if not keys:
+        if exchange is None:
             yield Job((yield from collect(stream)), load)
             return
         for partition in by_key(exchange, stream, [str(at) for at in range(len(keys))]):
             yield partition and Job(partition.pieces[0], load)
 
-    return Flow(jobs(), (name,), is_coarse=True)
+    return Flow(jobs(), ("Merge",), is_coarse=True)
 
 
 def _reduced(keys: pa.Table, reductions: dict[str, Reduction]) -> pa.Table:

@@ -11,6 +11,7 @@ from raylite.data.context import DataContext
 _BLOCKS_PER_CPU = 8  # That fit in the store.
 _SLOTS_PER_CPU = 4  # For work that asks for no CPU.
 _LEAST_BLOCK_BYTES = 256 << 10
+_LARGEST_PARTITION_BYTES = 1 << 30
 _RESOURCES = {
     "cpu": "CPU",
     "gpu": "GPU",
@@ -37,6 +38,8 @@ class Capacity:
         fitting = max(store // (self.cpus * _BLOCKS_PER_CPU), _LEAST_BLOCK_BYTES)
         wanted = context.target_max_block_size
         self.block_bytes = 1 << 62 if wanted is None else int(min(wanted, fitting))
+        # Larger partitions make fewer buckets, which often saves an exchange its second round.
+        self.partition_bytes = int(min(wanted or _LARGEST_PARTITION_BYTES, 2 * fitting))
 
     def slots(self, placement: Placement) -> int:
         """Return how many of these tasks or actors could run at once, if nothing else did."""

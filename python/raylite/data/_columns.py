@@ -21,6 +21,8 @@ from raylite.util import pickling
 
 _EXACT_IN_FLOAT = 1 << 53
 _TENSOR_KINDS = "biufmMU"
+# Arrow would make a list of a set, and turn one kind of each pair into the other.
+_ALTERED: tuple[set[type], ...] = ({set}, {str, bytes}, {date, datetime}, {bool, float})
 _NOT_CONVERTED = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
@@ -78,8 +80,9 @@ def from_values(values: Any, like: pa.DataType | None = None) -> pa.Array | pa.C
     if (pandas := sys.modules.get("pandas")) and isinstance(values, (pandas.Series, pandas.Index)):
         if values.dtype != object:
             return _from_series(values)
-        nulls = pandas.isna(values.to_numpy())
-        return _from_list(np.where(nulls, None, values.to_numpy()).tolist(), like)  # type: ignore[call-overload]
+        objects = values.to_numpy(copy=True)
+        objects[pandas.isna(objects)] = None
+        return _from_list(objects.tolist(), like)
     if not hasattr(values, "__array__"):
         return _from_list(list(values), like)
     if np.ma.is_masked(values) and values.ndim == 1:
@@ -153,8 +156,8 @@ def _from_list(values: list[Any], like: pa.DataType | None) -> pa.Array | pa.Chu
             return _from_stacked(np.stack(arrays)) if is_even else ragged(values)
     if not kinds and like is not None and not is_special(like):
         return pa.nulls(len(values), like)
-    if set in kinds or {str, bytes} <= kinds or {date, datetime} <= kinds or {bool, float} <= kinds:
-        return pickled(values)  # Arrow would turn one kind into the other.
+    if any(altered <= kinds for altered in _ALTERED):
+        return pickled(values)
     for kind in _types_to_try(values, kinds, like):
         try:
             return pa.array(values, kind)

@@ -2,9 +2,9 @@
 
 A round samples the keys, picks splitters, and has each task cut its rows into buckets, which are
 ordinary objects that spill and are rebuilt. A bucket that is still too large gets another round.
-Bounding the buckets of one round keeps the count of objects near the count of blocks, where a single
-round would square it. A key that is a splitter gets a bucket of its own, so that no skew can keep a
-round from making progress.
+Bounding the buckets of one round keeps the count of objects near the count of blocks, where a
+single round would square it. A key that is a splitter gets a bucket of its own, so that no skew can
+keep a round from making progress.
 """
 
 from __future__ import annotations
@@ -25,10 +25,9 @@ from raylite.data._pieces import Piece, Stream, bundled, collect, rows_of, size_
 from raylite.data._plan import schema_of
 from raylite.data._task import Job, Load, Tables
 
-_FAN_OUT = 64
+_FAN_OUT = 128
 _SAMPLES_PER_BUCKET = 100
 _LEAST_PARTITION_BYTES = 4 << 20  # Less is not worth a round, unless a user's function follows.
-_LARGEST_PARTITION_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Exchange:
         self._descending = descending
         self._stats = execution.progress.add(f"{name}: exchange")
         self._fan_out = min(max(_FAN_OUT, 2 * execution.capacity.cpus), 10_000)
-        self.block_bytes = min(execution.capacity.block_bytes, _LARGEST_PARTITION_BYTES)
+        self.block_bytes = execution.capacity.partition_bytes
         self.sides: list[Side] = []
 
     def partitions(

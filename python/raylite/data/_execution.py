@@ -121,10 +121,10 @@ class Execution:
         else:
             # The stages take turns, as two pools must on one GPU. What lies between them spills.
             stage.jobs = _drained(deque((yield from collect(stage.jobs))))
-            pieces = yield from collect(stage.run(self.capacity.slots(placement)))
+            pieces = deque((yield from collect(stage.run(self.capacity.slots(placement)))))
             if isinstance(stage.workers, Pool):
                 stage.workers.release()
-            yield from _drained(pieces := deque(pieces))
+            yield from _drained(pieces)
 
 
 def _drained(items: deque[Any]) -> Iterator[Any]:

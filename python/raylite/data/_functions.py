@@ -56,7 +56,7 @@ class UserFunction:
         inner = fn.func if isinstance(fn, partial) else fn
         self.name = f"{operator}({getattr(inner, '__name__', type(inner).__name__)})"
         self.fn = fn
-        call = inner.__call__ if self.is_class or not inspect.isroutine(inner) else inner
+        call = inner if inspect.isroutine(inner) else inner.__call__  # type: ignore[operator]
         self._is_async = inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
         self._arguments = tuple(fn_args or ()), fn_kwargs or {}
         self._constructor = tuple(fn_constructor_args or ()), fn_constructor_kwargs or {}
@@ -251,7 +251,7 @@ def _kept(name: str, values: Any, table: pa.Table, arrays: dict[str, Any]) -> An
     """Return the Arrow column if the function passed it on unchanged, since NumPy loses types."""
     if not isinstance(values, np.ndarray):
         return values.numpy(force=True).copy() if hasattr(values, "requires_grad") else values
-    if values is arrays.get(name):
+    if name in arrays and id(values) == id(arrays[name]):
         column = table[name]
         if not values.flags.writeable and len(values) == len(column):
             return column

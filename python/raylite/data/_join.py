@@ -64,8 +64,8 @@ class Join:
             kind = _tables.common_type(*kinds)
             if kind is None:
                 raise TypeError(
-                    f"The key {names[0]!r} is {kinds[0]} and the key {names[1]!r} is {kinds[1]}, so "
-                    "they cannot be equal. Cast one of them before the join."
+                    f"The key {names[0]!r} is {kinds[0]} and the key {names[1]!r} is {kinds[1]}, "
+                    "so they cannot be equal. Cast one of them before the join."
                 )
             for at, name in enumerate(names):
                 field = pa.field(name, pa.int8() if pa.types.is_null(kind) else kind)

@@ -1,4 +1,4 @@
-"""Orders and groups a table's rows by key columns. Nulls come last, after NaNs, in any direction."""
+"""Orders and groups a table's rows by key columns. NaNs and then nulls always come last."""
 
 from __future__ import annotations
 

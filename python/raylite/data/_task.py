@@ -95,18 +95,20 @@ class Chain:
     def run(self, task: Task, stored: tuple[pa.Table, ...]) -> Iterator[Any]:
         previous = DataContext._set_current(self.context)
         try:
+            began = time.perf_counter()
             inputs = list(map(opened, stored, task.views))
             tables = inputs if task.load is None else task.load(inputs)
             for step in self.steps:
                 tables = step.run(tables, task)
             kept = ((table, False) for table in tables)
-            yield from _reported(kept if self.keeps_blocks else _cut(tables, task.block_bytes))
+            blocks = kept if self.keeps_blocks else _cut(tables, task.block_bytes)
+            yield from _reported(blocks, began)
         finally:
             DataContext._set_current(previous)
 
 
-def _reported(blocks: Iterable[tuple[pa.Table | None, bool]]) -> Iterator[Any]:
-    position, last, since = 0, None, time.perf_counter()
+def _reported(blocks: Iterable[tuple[pa.Table | None, bool]], since: float) -> Iterator[Any]:
+    position, last = 0, None
     for number, (table, is_last) in enumerate(blocks):
         if table is None:
             continue

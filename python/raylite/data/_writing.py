@@ -1,4 +1,4 @@
-"""Plans a write to a `Datasink`. Each task gives one row, with its counts and what `write` returned."""
+"""Plans a write to a `Datasink`. Each task gives one row: its counts and what it returned."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Iterators over a dataset, or over one part of a `streaming_split`. They can be sent to workers."""
+"""Iterators over a dataset, or over one part of a `streaming_split`. Workers can take them."""
 
 from __future__ import annotations
 

@@ -59,6 +59,8 @@ def own_holders(cluster: Cluster) -> list[Holder]:
         shape = worker.lease.scheduling_class.shape
         amounts = {k: v for k, v in shape.amounts.items() if not (k == "CPU" and worker.is_blocked)}
         will_end = worker.is_leaving or not (worker.actor or worker.is_blocked)
+        if worker.actor is not None and amounts.keys() == {"CPU"}:
+            will_end |= worker.actor.definition.description.get("lends_idle_cpus", False)
         holder = Holder(names[worker.site], describe_worker(worker), amounts, [], will_end)
         key = holder.site, holder.description, tuple(amounts.items()), will_end
         if amounts:

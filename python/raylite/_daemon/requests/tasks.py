@@ -49,6 +49,7 @@ class TaskRequests:
         if record is not None:
             if force and record.task is not None and record.task.actor is not None:
                 return False
+            record.is_unread = False  # The task may have failed just before.
             self._cluster.cancel(record, force, recursive, "cancel() was called")
         return True
 

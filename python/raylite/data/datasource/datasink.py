@@ -32,7 +32,7 @@ class WriteResult(Generic[WriteReturnType]):
 class Datasink(Generic[WriteReturnType]):
     """`write` runs in tasks, again if its worker dies. The other methods run in the program."""
 
-    # If False, `on_write_start` gets None, so that the write can share tasks with the maps before it.
+    # If False, `on_write_start` gets None, so that the write can share the maps' tasks.
     _needs_schema: ClassVar[bool] = True
 
     def on_write_start(self, schema: pa.Schema | None = None) -> None:

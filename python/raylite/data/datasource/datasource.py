@@ -15,7 +15,7 @@ __all__ = ["Datasource", "ReadTask"]
 
 
 class ReadTask:
-    """One task's part of a source. A rerun of `read_fn` must give the same rows in the same order."""
+    """One task's part of a source. A rerun of `read_fn` must give the same rows, in order."""
 
     def __init__(
         self,
