@@ -26,7 +26,9 @@ from raylite.data.aggregate import AggregateFn, Count, Reduction, Vectorized
 _ROWS = "rows"
 
 
-def aggregated(node: Node, keys: Sequence[str], aggs: Sequence[AggregateFn]) -> Node:
+def aggregated(
+    node: Node, keys: Sequence[str], aggs: Sequence[AggregateFn], count: int | None = None
+) -> Node:
     """Plan one row for each key, in the order of the keys."""
     if not aggs:
         raise ValueError("aggregate needs at least one aggregate, such as Count().")
@@ -39,7 +41,7 @@ def aggregated(node: Node, keys: Sequence[str], aggs: Sequence[AggregateFn]) -> 
     needs = _steps.only([*keys, *filter(None, columns)] if is_known and all(columns) else None)
     step = Step("Aggregate", partial(_reduce_blocks, keys, aggs), needs, is_light=True)
     name = f"Merge({', '.join(agg.name for agg in aggs)})"
-    return Combine(name, (Map(node, step),), partial(_plan, keys, aggs))
+    return Combine(name, (Map(node, step),), partial(_plan, keys, aggs, count))
 
 
 def _counts_rows(agg: AggregateFn) -> bool:
@@ -53,7 +55,7 @@ def _plan(
     stream: Stream,
 ) -> Flow:
     load = partial(_merge, keys, aggs)
-    exchange = Exchange(execution, "Aggregate", [False] * len(keys)) if keys else None
+    exchange = Exchange(execution, "Aggregate", [False] * len(keys), count) if keys else None
 
     def jobs() -> Iterator[Job | None]:
         if exchange is None:

@@ -30,7 +30,7 @@ class Repeatable(Generic[_T]):
 
 class Batching(ABC):
     @abstractmethod
-    def _tables(self) -> Iterator[pa.Table]: ...
+    def _tables(self, prefetches: bool = True) -> Iterator[pa.Table]: ...
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         return Repeatable(lambda: (r for table in self._tables() for r in _tables.iter_rows(table)))
@@ -48,7 +48,7 @@ class Batching(ABC):
     ) -> Iterable[Any]:
         """Loop over batches of `batch_size` rows, or over whole blocks if that is None.
 
-        Tasks run ahead by blocks, as far as the budget allows, whatever `prefetch_batches` is.
+        Unless `prefetch_batches` is 0, the next block is fetched while this one is in use.
         """
         batch_format = _tables.checked_format(batch_format)
         check_count("prefetch_batches", prefetch_batches, 0)
@@ -59,7 +59,7 @@ class Batching(ABC):
                 raise ValueError("local_shuffle_buffer_size needs a batch_size.")
 
         def batches() -> Iterator[Any]:
-            tables: Tables = filter(len, self._tables())
+            tables: Tables = filter(len, self._tables(prefetch_batches > 0))
             if local_shuffle_buffer_size:
                 tables = _shuffled(tables, local_shuffle_buffer_size, local_shuffle_seed)
             for table in rebatched(tables, size) if size else tables:

@@ -127,15 +127,15 @@ class Consuming(Batching, Writers):
         execution = Execution(self._name or self._node.name, self._context)
         return execution, execution.stream(node.lower(execution, Wanted()))
 
-    def _pieces(self, node: Node | None = None) -> Iterator[Piece]:
+    def _pieces(self, node: Node | None = None, prefetches: bool = False) -> Iterator[Piece]:
         """Run this dataset, or a plan that is built on it."""
         execution, stream = self._start(node or self._node)
         if execution.progress.stages:
             self._progress = execution.progress
-        return execution.drive(stream)
+        return execution.drive(stream, prefetches)
 
-    def _tables(self) -> Iterator[pa.Table]:
-        return fetched(self._pieces())
+    def _tables(self, prefetches: bool = True) -> Iterator[pa.Table]:
+        return fetched(self._pieces(prefetches=prefetches))
 
     def _rows(self, node: Node) -> list[dict[str, Any]]:
         return [row for table in fetched(self._pieces(node)) for row in _tables.iter_rows(table)]

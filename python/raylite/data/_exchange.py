@@ -55,24 +55,26 @@ class Partition(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, execution: Execution, name: str, descending: Sequence[bool]) -> None:
+    """It makes about `count` partitions, or more to use the CPUs and keep each to its size."""
+
+    def __init__(
+        self, execution: Execution, name: str, descending: Sequence[bool], count: int | None = None
+    ) -> None:
         self._execution = execution
+        self._count = count or 1
         self._descending = descending
         self._stats = execution.progress.add(f"{name}: exchange")
         self._fan_out = min(max(_FAN_OUT, 2 * execution.capacity.cpus), 10_000)
         self.block_bytes = execution.capacity.partition_bytes
         self.sides: list[Side] = []
 
-    def partitions(
-        self, inputs: list[list[Piece]], count: int | None = None
-    ) -> Iterator[Partition | None]:
-        """Yield about `count` partitions, or more to keep each to a block. It empties `inputs`."""
+    def partitions(self, inputs: list[list[Piece]]) -> Iterator[Partition | None]:
+        """Yield the partitions in the order of their keys. It empties `inputs`."""
         whole = Partition([[piece for piece in pieces if piece.rows] for pieces in inputs])
         for pieces in inputs:
             pieces.clear()
-        if count is None:
-            count = min(2 * self._execution.capacity.cpus, whole.size // _LEAST_PARTITION_BYTES)
-        target = max(1, min(self.block_bytes, whole.size // max(count, 1)))
+        useful = min(2 * self._execution.capacity.cpus, whole.size // _LEAST_PARTITION_BYTES)
+        target = max(1, min(self.block_bytes, whole.size // max(self._count, useful)))
         return self._divided(whole, target, 1.5) if any(whole.pieces) else iter([whole])
 
     def _divided(self, whole: Partition, target: int, slack: float) -> Iterator[Partition | None]:
@@ -159,15 +161,13 @@ def sorted_table(side: Side, descending: Sequence[bool], tables: list[pa.Table])
     return [table.take(_keys.order(side.key_table(table), descending))]
 
 
-def by_key(
-    exchange: Exchange, stream: Stream, keys: Sequence[str], count: int | None = None
-) -> Iterator[Partition | None]:
+def by_key(exchange: Exchange, stream: Stream, keys: Sequence[str]) -> Iterator[Partition | None]:
     """Exchange one stream. One that has no columns gives no partition."""
     pieces = yield from collect(stream)
     if len(schema := schema_of(pieces)):
         _keys.check(schema, keys)
         exchange.sides.append(Side(schema, keys))
-        yield from exchange.partitions([pieces], count)
+        yield from exchange.partitions([pieces])
 
 
 def sort(
@@ -181,10 +181,10 @@ def sort(
     count: int | None = None,
 ) -> Flow:
     """If `keeps_groups`, all the rows of a key reach one task, however many they are."""
-    exchange = Exchange(execution, name, descending)
+    exchange = Exchange(execution, name, descending, count)
 
     def jobs() -> Iterator[Job | None]:
-        for partition in by_key(exchange, stream, keys, count):
+        for partition in by_key(exchange, stream, keys):
             if partition is None:
                 yield None
                 continue

@@ -75,11 +75,14 @@ class Execution:
         stage = _Stage(self, flow, self.progress.add("->".join(flow.names), flow.task_count))
         return self._sharing(stage, len(self._placements) - 1, flow.placement)
 
-    def drive(self, stream: Stream) -> Iterator[Piece]:
-        """Yield a stream's pieces, waiting for tasks where it cannot go on."""
+    def drive(self, stream: Stream, prefetches: bool = False) -> Iterator[Piece]:
+        """Yield a stream's pieces, waiting for tasks where it cannot go on.
+
+        With `prefetches`, the next block is copied to this node while the consumer has this one.
+        """
         error: BaseException | None = None
         try:
-            for piece in stream:
+            for piece in _prefetching(stream) if prefetches else stream:
                 if piece is None:
                     # Results wake this. The timeout is for the bars, and for a pool to grow.
                     raylite.wait([*{*self.awaited}], timeout=REFRESH_S, fetch_local=False)
@@ -125,6 +128,18 @@ class Execution:
             if isinstance(stage.workers, Pool):
                 stage.workers.release()
             yield from _drained(pieces)
+
+
+def _prefetching(stream: Stream) -> Stream:
+    held: Piece | None = None
+    for piece in stream:
+        if piece is not None:
+            raylite.wait([piece.ref], timeout=0)
+        if piece is None or held is not None:
+            yield held
+        held = piece
+    if held is not None:
+        yield held
 
 
 def _drained(items: deque[Any]) -> Iterator[Any]:

@@ -35,9 +35,10 @@ class Join:
     right_keys: Sequence[str]
     left_suffix: str
     right_suffix: str
+    partition_count: int | None
 
     def plan(self, execution: Execution, left: Stream, right: Stream) -> Flow:
-        exchange = Exchange(execution, "Join", [False] * len(self.left_keys))
+        exchange = Exchange(execution, "Join", [False] * len(self.left_keys), self.partition_count)
         return Flow(self._jobs(exchange, left, right), ("Join",), is_coarse=True)
 
     def _jobs(self, exchange: Exchange, left: Stream, right: Stream) -> Iterator[Job | None]:

@@ -70,10 +70,10 @@ def into_rows(rows: int, _: Execution, stream: Stream) -> Flow:
 def by_keys(keys: Sequence[str], count: int, execution: Execution, stream: Stream) -> Flow:
     """Make `count` sorted blocks, of which no two have the same key."""
     ascending = [False] * len(keys)
-    exchange = Exchange(execution, "Repartition", ascending)
+    exchange = Exchange(execution, "Repartition", ascending, 2 * count)
 
     def jobs() -> Iterator[Job | None]:
-        partitions = yield from collect(by_key(exchange, stream, keys, 2 * count))
+        partitions = yield from collect(by_key(exchange, stream, keys))
         total, before = sum(rows_of(each.pieces[0]) for each in partitions), 0
         runs: deque[list[Piece]] = deque([] for _ in range(count))
         for [pieces], _ in partitions:

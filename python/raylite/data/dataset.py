@@ -31,6 +31,10 @@ def _seed(seed: int | None) -> int | None:
     return None if seed is None else check_count("seed", seed, 0)
 
 
+def _partition_count(count: int | None) -> int | None:
+    return None if count is None else check_count("num_partitions", count)
+
+
 class Dataset(Consuming):
     """A plan for rows, which runs anew each time that it is consumed. Rows keep their order."""
 
@@ -247,12 +251,9 @@ class Dataset(Consuming):
     def groupby(
         self, key: str | list[str] | None, num_partitions: int | None = None
     ) -> GroupedData[Dataset]:
-        """Group by these columns, or put all rows in one group. Partitions are sized by bytes."""
-        if num_partitions is not None:
-            check_count("num_partitions", num_partitions)
-        return GroupedData(
-            self, [] if key in (None, []) else column_names("key", key), self._derive
-        )
+        """Group by these columns, or put all rows in one group."""
+        keys = [] if key in (None, []) else column_names("key", key)
+        return GroupedData(self, keys, _partition_count(num_partitions), self._derive)
 
     def join(
         self,
@@ -269,17 +270,19 @@ class Dataset(Consuming):
         aggregator_ray_remote_args: dict[str, Any] | None = None,
         validate_schemas: bool = False,
     ) -> Dataset:
-        """Join on equal keys. Partitions are sized by bytes, and the keys are always checked."""
+        """Join on equal keys. The keys' types are always checked."""
         if join_type not in _join.KINDS:
             raise ValueError(
                 f"{show(join_type)} is no join_type. {suggest(join_type, _join.KINDS)}"
             )
         refused("Filter the result of the join.")("condition", condition)
+        ignored("it measures the partitions")("partition_size_hint", partition_size_hint)
         ignored("a join has no actors")("aggregator_ray_remote_args", aggregator_ray_remote_args)
         keys, right_keys = column_names("on", on), column_names("right_on", right_on or on)
         if len(keys) != len(right_keys):
             raise ValueError(f"on and right_on must be as long, not {keys} and {right_keys}.")
-        join = _join.Join(join_type, keys, right_keys, left_suffix or "", right_suffix or "")
+        suffixes, count = (left_suffix or "", right_suffix or ""), _partition_count(num_partitions)
+        join = _join.Join(join_type, keys, right_keys, *suffixes, count)
         return self._derive(Combine(f"Join({join_type}, {keys})", self._with([ds]), join.plan))
 
     def materialize(self) -> MaterializedDataset:

@@ -20,15 +20,21 @@ _Dataset = TypeVar("_Dataset")
 
 class GroupedData(Generic[_Dataset]):
     def __init__(
-        self, dataset: Consuming, keys: list[str], derive: Callable[[Node], _Dataset]
+        self,
+        dataset: Consuming,
+        keys: list[str],
+        count: int | None,
+        derive: Callable[[Node], _Dataset],
     ) -> None:
         self._dataset, self._keys, self._derive = dataset, keys, derive
+        self._partition_count = count
 
     def __repr__(self) -> str:
         return f"GroupedData(dataset={self._dataset!r}, key={self._keys!r})"
 
     def aggregate(self, *aggs: AggregateFn) -> _Dataset:
-        return self._derive(_aggregation.aggregated(self._dataset._node, self._keys, aggs))
+        node, count = self._dataset._node, self._partition_count
+        return self._derive(_aggregation.aggregated(node, self._keys, aggs, count))
 
     def count(self) -> _Dataset:
         return self.aggregate(Count())
@@ -72,7 +78,7 @@ class GroupedData(Generic[_Dataset]):
         def gather(execution: Execution, stream: Stream) -> Flow:
             if not keys:
                 return _layout.into_count(1, execution, stream)
-            count = execution.capacity.slots(placement) * BLOCKS_PER_SLOT
+            count = self._partition_count or execution.capacity.slots(placement) * BLOCKS_PER_SLOT
             ascending = [False] * len(keys)
             return _exchange.sort(
                 "Group", keys, ascending, execution, stream, keeps_groups=True, count=count

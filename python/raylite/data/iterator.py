@@ -21,7 +21,7 @@ __all__ = ["DataIterator"]
 
 
 class DataIterator(Batching):
-    def __init__(self, dataset: Consuming, pieces: Callable[[], Iterator[Piece]]) -> None:
+    def __init__(self, dataset: Consuming, pieces: Callable[..., Iterator[Piece]]) -> None:
         self._dataset = dataset
         self._pieces = pieces
 
@@ -41,8 +41,8 @@ class DataIterator(Batching):
         """Return a dataset of the rows of one pass."""
         return self._dataset._holding(list(self._pieces()))
 
-    def _tables(self) -> Iterator[pa.Table]:
-        return fetched(self._pieces())
+    def _tables(self, prefetches: bool = True) -> Iterator[pa.Table]:
+        return fetched(self._pieces(prefetches=prefetches))
 
 
 @dataclass
@@ -121,9 +121,11 @@ class Splitter:
             epoch.queues.get(part, []).extend(take_rows(epoch.spare, count))
 
 
-def part_pieces(splitter: Any, part: int) -> Iterator[Piece]:
+def part_pieces(splitter: Any, part: int, prefetches: bool = False) -> Iterator[Piece]:
     number = raylite.get(splitter.begin.remote(part))
     asked = splitter.take.remote(part, number)
     while pieces := raylite.get(asked):
         asked = splitter.take.remote(part, number)
+        if prefetches:
+            raylite.wait([*{piece.ref for piece in pieces[:2]}], timeout=0)
         yield from pieces
