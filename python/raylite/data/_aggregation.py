@@ -51,6 +51,7 @@ def _counts_rows(agg: AggregateFn) -> bool:
 def _plan(
     keys: Sequence[str],
     aggs: Sequence[AggregateFn],
+    count: int | None,
     execution: Execution,
     stream: Stream,
 ) -> Flow:
