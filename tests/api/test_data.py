@@ -155,7 +155,7 @@ def test_aggregates_of_a_users_own():
 
 def test_map_groups_sees_each_group_whole():
     rows = data.range(30, override_num_blocks=5).map(lambda row: {**row, "k": row["id"] % 3})
-    sizes = rows.groupby("k").map_groups(lambda g: {"k": g["k"][:1], "size": [len(g["id"])]})
+    sizes = rows.groupby("k").map_groups(lambda g: g[:1][["k"]].assign(size=len(g)))
     assert by(sizes, "k") == {0: [10], 1: [10], 2: [10]}
 
 

@@ -209,3 +209,9 @@ def test_polars(run_script):
             assert decode(encode(maps.to_frame())).to_series().equals(maps, check_dtypes=True)
         assert "pyarrow" not in sys.modules
     """)
+
+
+def test_categories_of_a_registered_extension_type_arrive():
+    pandas = pytest.importorskip("pandas")
+    bins = pa.array(pandas.cut([1, 3], [0, 2, 4]))
+    assert decode(encode(bins)).equals(bins)

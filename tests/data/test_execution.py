@@ -59,6 +59,21 @@ def test_stages_that_each_want_every_gpu_share_them_or_take_turns(start, gpus):
     wait_until(lambda: ray.available_resources().get("GPU") == gpus)
 
 
+def test_a_pool_with_threads_overlaps_its_calls_and_lets_later_stages_run(start, gate):
+    start(num_cpus=1, object_store_memory=32 << 20)
+
+    class Expand:
+        def __call__(self, _):
+            if gate.arrivals.add() == 2:
+                gate.open()
+            wait_until(gate.opened.exists)
+            yield from [{"data": np.zeros((1, 1 << 20), "u1")}] * 40
+
+    threads = data.ActorPoolStrategy(size=1, enable_true_multi_threading=True)
+    rows = data.range(2, override_num_blocks=2)
+    assert rows.map_batches(Expand, compute=threads, max_concurrency=2).map(dict).count() == 80
+
+
 def test_a_dataset_runs_inside_a_task_that_holds_the_only_cpu(start):
     start(num_cpus=1)
     total = ray.remote(lambda rows: rows.map(AddOne).sum("id"))
@@ -252,6 +267,36 @@ def test_the_parts_of_a_split_may_be_read_in_any_order_and_again(start, equal):
     assert len({number for part in read for number in part}) == sum(map(len, read))
 
 
+def test_parts_that_leave_an_epoch_early_free_its_gpu_for_the_next(start):
+    start(num_gpus=1)
+
+    @ray.remote(num_cpus=0)
+    def first_rows(part):
+        return [next(iter(part.iter_rows())) for _ in range(3)], part.stats()
+
+    parts = data.range(10**5, override_num_blocks=500).map(AddOne, num_gpus=1).streaming_split(2)
+    for rows, stats in ray.get(list(map(first_rows.remote, parts))):
+        assert rows[0] == rows[1] == rows[2] and "Map(AddOne)" in stats
+    wait_until(lambda: ray.available_resources().get("GPU") == 1)
+
+
+def test_stages_that_take_turns_stop_at_a_limit(start, attempts):
+    start(num_gpus=1)
+    rows = data.range(64, override_num_blocks=64).filter(lambda _: attempts.add(), num_gpus=1)
+    rows = rows.map(AddOne, num_gpus=1).filter(lambda row: row["id"] > 2)
+    assert rows.take(2) == [{"id": 3}, {"id": 4}] and attempts.count < 32
+
+
+def test_a_writers_error_is_never_skipped(start, monkeypatch, tmp_path):
+    start()
+    monkeypatch.setattr(data.DataContext.get_current(), "max_errored_blocks", -1)
+    (rows := data.range(3)).write_parquet(tmp_path)
+    assert "made 3 rows" in rows.stats()
+    with pytest.raises(ValueError, match="'x'"):
+        rows.map(lambda _: {"x": object()}).write_parquet(tmp_path, mode="overwrite")
+    assert values(data.read_parquet(tmp_path), "id") == [0, 1, 2]
+
+
 def test_every_part_of_a_split_gets_the_error(start):
     start()
     for part in data.range(4).map(lambda row: 1 / 0).streaming_split(2):
@@ -282,7 +327,9 @@ ray.data.range(12).map(until_published).materialize()
 
 def test_a_terminal_shows_a_bar_for_each_stage():
     shown = pexpect.run(f"{sys.executable} -c '{WATCHED}'", timeout=120, dimensions=(20, 120))
-    assert re.search(r"ReadRange->Map\(until_published\): 100%.* 4/4 .*12 rows", shown.decode())
+    assert re.search(
+        r"100%.* 4/4 tasks, 12 rows, ReadRange->Map\(until_published\)", shown.decode()
+    )
 
 
 def test_a_log_gets_no_bars():
@@ -292,7 +339,7 @@ def test_a_log_gets_no_bars():
 
 
 def test_a_notebook_shows_a_bar(notebook):  # noqa: F811
-    assert re.search(r"Map\(until_published\): 100%.*12 rows", notebook.run(WATCHED).stderr)
+    assert re.search(r"100%.*12 rows, .*Map\(until_published\)", notebook.run(WATCHED).stderr)
     notebook.run("ray.shutdown()")
 
 

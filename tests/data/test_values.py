@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import decimal
+import zoneinfo
 
 import numpy as np
 import pytest
@@ -14,10 +15,13 @@ import pandas as pd
 import raylite as ray
 from raylite import data
 from raylite.data.aggregate import AbsMax, Std, Sum
+from raylite.data.expressions import col
+from raylite.exceptions import RayError
 from support.data_files import files_session, values  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("files_session")
 
+UTC = zoneinfo.ZoneInfo("UTC")
 MOMENT = 1_700_000_000_123_456_789
 COLUMNS = {
     "large integers": pa.array([2**62 + 1, None, -1]),
@@ -36,6 +40,12 @@ COLUMNS = {
     "lists with nulls": pa.array([[2**62 + 1, None], [], [3]]),
     "structs": pa.array([{"a": 2**62 + 1}, None, {"a": None}]),
     "maps": pa.array([[("a", 1)], None, []], pa.map_(pa.string(), pa.int64())),
+    "maps of text": pa.array([[("a", "b")], None, []], pa.map_(pa.string(), pa.string())),
+    "uuids": pa.array([b"a" * 16, None, b"b" * 16], pa.uuid()),
+    "small gaps": pa.array([[1, None], [2], None]),
+    "inner times": pa.array([{"t": MOMENT}, None, {"t": 0}], pa.struct({"t": pa.timestamp("ns")})),
+    "inner zones": pa.array([[0], None, []], pa.list_(pa.timestamp("us", "Asia/Tokyo"))),
+    "inner dates": pa.array([[datetime.date(2020, 1, 1)], None, []]),
     "categories": pa.array(["x", None, "x"]).dictionary_encode(),
     "nulls": pa.nulls(3),
 }
@@ -45,7 +55,7 @@ ROUTES = {
     "pandas": lambda rows: rows.map_batches(lambda batch: batch, batch_format="pandas"),
     "filter": lambda rows: rows.filter(lambda row: True),
     "shuffle": lambda rows: rows.random_shuffle().sort("n"),
-    "groups": lambda rows: rows.groupby("n").map_groups(lambda group: group),
+    "groups": lambda rows: rows.groupby("n").map_groups(lambda group: group, batch_format="numpy"),
     "join": lambda rows: rows.join(data.range(3), "left_outer", on=["n"], right_on=["id"]),
 }
 
@@ -71,6 +81,17 @@ ITEMS = {
     "tensors and None": [np.array([True, False]), None, np.array([False, True])],
     "objects": [Point(1), None, Point(3)],
     "mixed": [1, "one", b"one"],
+    "a time and a number": [datetime.datetime(2020, 1, 1), 5, None],
+    "a date and a time": [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 12), None],
+    "zones and none": [
+        datetime.datetime(2020, 1, 1),
+        datetime.datetime(1970, 1, 1, tzinfo=UTC),
+        None,
+    ],
+    "a time of day with a zone": [datetime.time(1, tzinfo=datetime.timezone.utc), None, None],
+    "text and bytes": ["a", b"a", None],
+    "a decimal and a float": [decimal.Decimal("0.1"), 0.1, None],
+    "an inner flag and a float": [{"a": [True]}, {"a": [1.5]}, None],
     "huge": [10**30, 1, -1],
     "complex": [1j, 2j, None],
     "sets": [{1}, {2, 3}, set()],
@@ -102,6 +123,57 @@ def test_a_dataframe_comes_back_with_its_dtypes():
     pd.testing.assert_frame_equal(by_n, frame.sort_values("n", ignore_index=True))
     with pytest.raises(TypeError, match="'kind' has ordered categories"):
         data.from_pandas(frame).sort("kind").take_all()
+
+
+def test_a_dataframes_lists_nans_and_bins_are_what_they_were():
+    frame = pd.DataFrame({"list": [[1], [2]], "float": [0.5, np.nan], 7: pd.array([1, 3], "Int64")})
+    frame["bin"] = pd.cut(frame[7], [0, 2, 4])
+    rows = data.from_pandas(frame)
+    pd.testing.assert_frame_equal(
+        rows.to_pandas(), frame.rename(columns=str).astype({"bin": object})
+    )
+    assert rows.to_pandas()["list"][0] + [9] == [1, 9]
+    assert rows.filter(lambda row: row["float"] > 0).count() == 1
+    assert rows.with_column("7", col("7") / 2).to_pandas()["7"].tolist() == [0.5, 1.5]
+
+
+def test_a_first_value_of_none_says_nothing_of_a_columns_type():
+    rows = data.from_items(["", "1", "2"], override_num_blocks=1)
+    assert rows.map(lambda row: {"item": int(row["item"]) if row["item"] else None}).sum() == 3
+
+
+def test_rows_without_columns_still_count():
+    empty = data.range(4).drop_columns("id")
+    for rows in (
+        empty,
+        empty.random_shuffle(),
+        empty.repartition(3),
+        data.range(4).map(lambda _: {}),
+    ):
+        assert (rows.count(), rows.take_all(), rows.columns()) == (4, [{}] * 4, [])
+    some = data.range(2, override_num_blocks=1).map(lambda row: row if row["id"] else {})
+    assert some.take_all() == [{"id": None}, {"id": 1}]
+
+
+def test_a_large_dictionary_is_not_counted_for_each_bucket():
+    names = pa.array([f"name {n:030}" for n in range(20_000)]).dictionary_encode()
+    rows = data.from_arrow(pa.table({"name": names, "n": np.arange(20_000)[::-1]}))
+    rows.context.target_max_block_size = 200_000
+    ordered = rows.sort("n").materialize()
+    assert values(ordered, "name") == names.to_pylist()[::-1] and ordered.num_blocks() < 20
+
+
+def test_a_stratified_split_has_the_rows_asked_for():
+    rows = data.range(100).map(lambda row: {"label": row["id"] % 25})
+    train, test = rows.train_test_split(20, stratify="label")
+    assert (train.count(), test.count(), len(test.unique("label"))) == (80, 20, 20)
+
+
+def test_a_union_can_grow_in_a_loop():
+    rows = one = data.from_items([1])
+    for _ in range(1000):
+        rows = rows.union(one)
+    assert len(rows.take_all()) == 1001
 
 
 def test_blocks_whose_columns_differ_are_unified():
@@ -139,6 +211,9 @@ def test_sums_do_not_wrap_round_and_deviations_keep_their_digits():
     large = data.from_items([{"k": n % 2, "x": 2**62} for n in range(9)], override_num_blocks=5)
     assert large.sum("x") == 9 * 2**62
     assert values(large.groupby("k").sum("x"), "sum(x)") == [5 * 2**62, 4 * 2**62]
+    wide = pa.table({"x": pa.array([decimal.Decimal(9 * 10**37)] * 3, pa.decimal128(38))})
+    assert data.from_arrow(wide).sum("x") == 27 * 10**37
+    assert data.from_numpy([np.array([-5]), np.array([1], "u1")]).sum("data") == -4
     close = data.from_items([1e9 + n for n in range(4)], override_num_blocks=3)
     assert close.std("item") == pytest.approx(np.std(range(4), ddof=1), rel=1e-9)
     assert data.from_numpy(np.array([-128, 5], "i1")).aggregate(AbsMax("data")) == {
@@ -183,9 +258,11 @@ def test_async_calls_overlap_and_keep_their_order():
         (lambda d: d.map_batches(lambda b: {"x": [], **b}).take(), ValueError, "equally long"),
         (lambda d: d.map_batches(dict, batch_size=0), ValueError, "batch_size must be 1 or more"),
         (lambda d: d.map_batches(dict, batch_format="arrow"), ValueError, "'pyarrow', not 'arrow'"),
+        (lambda d: d.map_batches(len, batchsize=1), ValueError, "Did you mean 'batch_size'"),
+        (lambda d: d.map_batches(lambda b: b["id"].fill(0)).take(), RayError, "zero_copy_batch"),
         (lambda d: d.map(len, num_cpu=1), ValueError, "Did you mean 'num_cpus'"),
         (lambda d: d.map(len, concurrency=(1, 2)), ValueError, "for a class"),
-        (lambda d: d.join(d, "outer"), ValueError, "'outer' is no join_type"),
+        (lambda d: d.join(d, "outer"), ValueError, "'left_outer'.*not 'outer'"),
         (lambda d: d.join(d.map(lambda r: {"id": "0"})).take(), TypeError, "cannot be equal"),
         (lambda d: d.zip(d.limit(1)).take_all(), ValueError, r"These have \[3, 1\]"),
         (lambda d: d.rename_columns(["a", "b"]).take(), ValueError, "a distinct name each"),

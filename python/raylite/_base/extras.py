@@ -6,6 +6,10 @@ import importlib
 from typing import Any
 
 
+class LeftOut(AttributeError):
+    """A name of Ray's that raylite leaves out on purpose. The message says what to use."""
+
+
 def missing(purpose: str, *extras: str) -> ModuleNotFoundError:
     names = " and ".join(f"`{extra}`" for extra in extras)
     return ModuleNotFoundError(

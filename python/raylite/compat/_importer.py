@@ -18,6 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from raylite._base.extras import LeftOut
 from raylite._client import ray_alias
 from raylite._core.client.submission import expire_definitions
 
@@ -197,6 +198,12 @@ def _attribute(module: RayModule, name: str) -> Any:
     elif name.isidentifier() and not name.startswith("__") and _sources(full_name):
         value = importlib.import_module(full_name)
     elif value is ...:
+        for source in vars(module).get("__sources__", ()):
+            try:
+                getattr(source, name)
+            except AttributeError as error:
+                if isinstance(error, LeftOut):
+                    raise
         raise AttributeError(_lacks(full_name))
     return value
 

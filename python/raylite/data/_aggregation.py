@@ -1,11 +1,11 @@
 """Runs aggregates: a step that reduces each block, and an exchange that merges the states.
 
-A table of states has the keys, named by their place, and then columns named "A:S" for state S of
-aggregate A.
+A table of states has the keys, and columns named "A:S" for state S of aggregate A.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ def _plan(
         if exchange is None:
             yield Job((yield from collect(stream)), load)
             return
-        for partition in by_key(exchange, stream, [str(at) for at in range(len(keys))]):
+        for partition in by_key(exchange, stream, _labels(keys)):
             yield partition and Job(partition.pieces[0], load)
 
     return Flow(jobs(), ("Merge",), is_coarse=True)
@@ -91,7 +91,8 @@ def _reduce_blocks(
 ) -> Tables:
     for table in filter(len, joined(tables, task.block_bytes)):
         try:
-            yield _reduce_block(keys, aggs, table)
+            reduced = _reduce_block(keys, aggs, table)
+            yield reduced.rename_columns({str(at): k for at, k in enumerate(_labels(keys))})
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             kinds = {
                 agg.name: str(table[column].type)
@@ -140,7 +141,7 @@ def _merge(keys: Sequence[str], aggs: Sequence[AggregateFn], tables: list[pa.Tab
             merges = agg._merges(_states(table, at))
             reductions.update({f"{at}:{n}": each for n, each in enumerate(merges)})
     places = [str(at) for at in range(len(keys))]
-    reduced = _reduced(_keys.key_table(table, places), reductions)
+    reduced = _reduced(_keys.key_table(table, _labels(keys)), reductions)
     columns = dict(zip(keys, reduced.select(places).columns, strict=True))
     for at, agg in enumerate(aggs):
         name, number = agg.name, 1
@@ -159,4 +160,10 @@ def _merge(keys: Sequence[str], aggs: Sequence[AggregateFn], tables: list[pa.Tab
 
 
 def _states(table: pa.Table, at: int) -> list[pa.ChunkedArray]:
-    return [table[name] for name in table.column_names if name.startswith(f"{at}:")]
+    indices = (table.schema.get_field_index(f"{at}:{n}") for n in itertools.count())
+    return [table[index] for index in itertools.takewhile(lambda index: index >= 0, indices)]
+
+
+def _labels(keys: Sequence[str]) -> list[str]:
+    """Name the keys in a table of states, so that an error can show them."""
+    return [f"{key} (a key)" for key in keys]

@@ -9,7 +9,11 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from datetime import date, datetime
+from contextlib import suppress
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,8 +25,22 @@ from raylite.util import pickling
 
 _EXACT_IN_FLOAT = 1 << 53
 _TENSOR_KINDS = "biufmMU"
-# Arrow would make a list of a set, and turn one kind of each pair into the other.
-_ALTERED: tuple[set[type], ...] = ({set}, {str, bytes}, {date, datetime}, {bool, float})
+# Arrow turns a value of one family into another where they share a column, as 5 into a date.
+_FAMILIES: dict[str, type | tuple[type, ...]] = {
+    "flag": (bool, np.bool_),
+    "integer": (int, np.integer),
+    "float": (float, np.floating),
+    "decimal": Decimal,
+    "text": str,
+    "bytes": (bytes, bytearray),
+    "time": datetime,
+    "time of day": time,
+    "duration": timedelta,
+    "list": (list, tuple, np.ndarray),
+    "dict": dict,
+    "set": set,
+}
+_MIXABLE = ({"integer", "float"}, {"integer", "decimal"})
 _NOT_CONVERTED = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
@@ -125,10 +143,12 @@ def ragged(
 
 
 def _from_series(series: Any) -> pa.Array | pa.ChunkedArray:
-    try:
-        return pa.array(series, from_pandas=True)
-    except _NOT_CONVERTED:
-        return from_values(series.astype(object))
+    with suppress(*_NOT_CONVERTED):
+        column = pa.array(series, from_pandas=True)
+        # Arrow cannot give back categories of an extension type, such as the bins of `pd.cut`.
+        if not isinstance(getattr(column.type, "value_type", None), pa.BaseExtensionType):
+            return column
+    return from_values(series.astype(object))
 
 
 def _from_stacked(array: NDArray[Any]) -> pa.Array:
@@ -154,10 +174,6 @@ def _from_list(values: list[Any], like: pa.DataType | None) -> pa.Array | pa.Chu
                 return pa.array([None if value is None else value[()] for value in values])
             is_even = len(arrays) == len(values) and len({array.shape for array in arrays}) == 1
             return _from_stacked(np.stack(arrays)) if is_even else ragged(values)
-    if not kinds and like is not None and not is_special(like):
-        return pa.nulls(len(values), like)
-    if any(altered <= kinds for altered in _ALTERED):
-        return pickled(values)
     for kind in _types_to_try(values, kinds, like):
         try:
             return pa.array(values, kind)
@@ -172,15 +188,46 @@ def _types_to_try(
     """None has Arrow infer the type."""
     if kinds == {int}:
         return [pa.int64(), pa.uint64()]
-    if like is not None and pa.types.is_map(like) and kinds == {list}:
-        return [None, like]
-    # Arrow infers microseconds for pandas' times, which would drop their nanoseconds.
+    # Python's values say neither that pairs are a map, nor that times have nanoseconds.
+    if kinds and kinds <= {list, dict} and any(mark in str(like) for mark in ("map<", "[ns")):
+        with suppress(*_NOT_CONVERTED):
+            if pa.array(values, like).to_pylist() == values:
+                return [like]
+    if _is_inferable(values, kinds):
+        return [None]
     names = {kind.__name__ for kind in kinds}
-    if names == {"Timestamp"} and any(value is not None and value.nanosecond for value in values):
+    if names == {"Timestamp"} and len({v.tz is None for v in values if v is not None}) == 1:
         return [pa.timestamp("ns", pa.infer_type(values).tz)]
-    if names == {"Timedelta"} and any(value is not None and value.nanoseconds for value in values):
-        return [pa.duration("ns")]
-    return [None]
+    return [pa.duration("ns")] if names == {"Timedelta"} else []
+
+
+@cache
+def _family(kind: type) -> str:
+    return next((name for name, bases in _FAMILIES.items() if issubclass(kind, bases)), str(kind))
+
+
+def _is_inferable(values: list[Any], kinds: set[type] | None = None) -> bool:
+    """Return whether the type that Arrow would infer holds these values as they are."""
+    kinds = set(map(type, values)) - {type(None)} if kinds is None else kinds
+    families = set(map(_family, kinds))
+    if len(families) != 1:
+        return not families or families in _MIXABLE
+    [family] = families
+    if family == "list":
+        lists = (value for value in values if isinstance(value, (list, tuple)))
+        return _is_inferable(list(chain.from_iterable(lists)))
+    if family not in ("dict", "time", "time of day", "duration"):
+        return family != "set"
+    present = [value for value in values if value is not None]
+    if family == "dict":
+        keys = set(chain.from_iterable(present))
+        return all(_is_inferable([value.get(key) for value in present]) for key in keys)
+    if family == "time of day":
+        return all(value.tzinfo is None for value in present)
+    if family == "duration":
+        return not any(getattr(value, "nanoseconds", 0) for value in present)
+    has_nanoseconds = any(getattr(value, "nanosecond", 0) for value in present)
+    return not has_nanoseconds and len({value.tzinfo is None for value in present}) == 1
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
@@ -193,7 +240,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
         stacked: NDArray[Any] = flat.reshape(len(column), *kind.shape)
         order = kind.permutation
         return stacked.transpose(0, *(axis + 1 for axis in order)) if order else stacked
-    if is_special(kind) or _floats_would_round(column):
+    if is_special(kind) or not _converts_exactly(column):
         return np.fromiter(to_list(column), object, len(column))
     if pa.types.is_dictionary(kind):
         return to_numpy(column.dictionary_decode())
@@ -201,16 +248,20 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     return converted
 
 
-def _floats_would_round(column: pa.Array) -> bool:
-    """NumPy has no integer that can be missing, so Arrow gives floats for a column with nulls."""
+def _converts_exactly(column: pa.Array, is_inner: bool = False) -> bool:
+    """Return whether Arrow's own conversion to NumPy keeps the values.
+
+    It gives floats for integers with nulls, and inside a list or struct it loses more.
+    """
     kind = column.type
-    if pa.types.is_struct(kind):
-        return any(map(_floats_would_round, column.flatten()))
-    if pa.types.is_nested(kind) and hasattr(column, "values"):
-        return _floats_would_round(column.values if pa.types.is_map(kind) else column.flatten())
-    if not (column.null_count and pa.types.is_integer(kind)):
-        return False
-    return any(abs(end or 0) > _EXACT_IN_FLOAT for end in pc.min_max(column).as_py().values())
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return _converts_exactly(column.flatten(), True)
+    if is_inner:
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+        return kind in (pa.string(), pa.large_string()) or (is_number and not column.null_count)
+    if column.null_count and pa.types.is_integer(kind):
+        return all(abs(end or 0) <= _EXACT_IN_FLOAT for end in pc.min_max(column).as_py().values())
+    return not (pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType))
 
 
 def to_list(column: pa.Array | pa.ChunkedArray) -> list[Any]:

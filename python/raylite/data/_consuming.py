@@ -38,7 +38,7 @@ class Schema:
     """A dataset's columns. `base_schema` is Arrow's."""
 
     def __init__(self, base_schema: pa.Schema) -> None:
-        self.base_schema = base_schema
+        self.base_schema = _tables.visible(base_schema)
 
     @property
     def names(self) -> list[str]:
@@ -127,15 +127,15 @@ class Consuming(Batching, Writers):
         execution = Execution(self._name or self._node.name, self._context)
         return execution, execution.stream(node.lower(execution, Wanted()))
 
-    def _pieces(self, node: Node | None = None, prefetches: bool = False) -> Iterator[Piece]:
+    def _pieces(self, node: Node | None = None, **how: bool) -> Iterator[Piece]:
         """Run this dataset, or a plan that is built on it."""
         execution, stream = self._start(node or self._node)
         if execution.progress.stages:
             self._progress = execution.progress
-        return execution.drive(stream, prefetches)
+        return execution.drive(stream, **how)
 
     def _tables(self, prefetches: bool = True) -> Iterator[pa.Table]:
-        return fetched(self._pieces(prefetches=prefetches))
+        return fetched(self._pieces(prefetches=prefetches, is_loop=True))
 
     def _rows(self, node: Node) -> list[dict[str, Any]]:
         return [row for table in fetched(self._pieces(node)) for row in _tables.iter_rows(table)]

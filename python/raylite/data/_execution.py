@@ -9,6 +9,7 @@ so no budget is too small.
 from __future__ import annotations
 
 import secrets
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -75,10 +76,13 @@ class Execution:
         stage = _Stage(self, flow, self.progress.add("->".join(flow.names), flow.task_count))
         return self._sharing(stage, len(self._placements) - 1, flow.placement)
 
-    def drive(self, stream: Stream, prefetches: bool = False) -> Iterator[Piece]:
+    def drive(
+        self, stream: Stream, prefetches: bool = False, is_loop: bool = False
+    ) -> Iterator[Piece]:
         """Yield a stream's pieces, waiting for tasks where it cannot go on.
 
         With `prefetches`, the next block is copied to this node while the consumer has this one.
+        If the consumer `is_loop` of the user's, which may print, bars show only while it waits.
         """
         error: BaseException | None = None
         try:
@@ -87,9 +91,11 @@ class Execution:
                     # Results wake this. The timeout is for the bars, and for a pool to grow.
                     raylite.wait([*{*self.awaited}], timeout=REFRESH_S, fetch_local=False)
                     self.awaited.clear()
-                else:
+                self.progress.refresh(draws=piece is None or not is_loop)
+                if piece is not None:
+                    if is_loop:
+                        self.progress.clear()
                     yield piece
-                self.progress.refresh()
         except BaseException as raised:
             error = raised
             raise
@@ -122,9 +128,27 @@ class Execution:
         elif not self.capacity.held(placement):
             yield from stage.run(self.capacity.slots(placement))
         else:
-            # The stages take turns, as two pools must on one GPU. What lies between them spills.
-            stage.jobs = _drained(deque((yield from collect(stage.jobs))))
-            pieces = deque((yield from collect(stage.run(self.capacity.slots(placement)))))
+            yield from self._taking_turns(stage, self.capacity.slots(placement))
+
+    def _taking_turns(self, stage: _Stage, slots: int) -> Stream:
+        """Run a stage while no other holds anything, as two pools must on one GPU.
+
+        What lies between them spills. Under a limit, a turn takes twice the jobs of the last.
+        """
+        jobs, count = stage.jobs, 1 if stage.flow.starts_slowly else sys.maxsize
+        while True:
+            turn: deque[Job] = deque()
+            for job in jobs:
+                if job is None:
+                    yield None
+                    continue
+                turn.append(job)
+                if len(turn) == count:
+                    break
+            if not turn:
+                return
+            stage.jobs, count = _drained(turn), 2 * count
+            pieces = deque((yield from collect(stage.run(slots))))
             if isinstance(stage.workers, Pool):
                 stage.workers.release()
             yield from _drained(pieces)
@@ -159,15 +183,16 @@ class _Call:
 
 class _Stage:
     def __init__(self, execution: Execution, flow: Flow, stats: StageStats) -> None:
-        self._execution, self._flow, self._stats = execution, flow, stats
+        self._execution, self.flow, self._stats = execution, flow, stats
         self.jobs = flow.jobs
         self.workers: Tasks | Pool | None = None
         self._calls: deque[_Call] = deque()
         self._running: dict[Results, _Call] = {}
         self._queued_bytes = self._made_bytes = self._done_count = 0
+        self._job_count = self._rows_taken = 0
 
     def run(self, slots: int) -> Stream:
-        execution, flow, stats = self._execution, self._flow, self._stats
+        execution, flow, stats = self._execution, self.flow, self._stats
         chain = Chain(flow.steps, execution.context, flow.keeps_blocks)
         if flow.placement.pool:
             workers: Tasks | Pool = Pool(stats.name, chain, flow.placement, slots)
@@ -194,7 +219,6 @@ class _Stage:
     def _loop(self, workers: Tasks | Pool) -> Stream:
         execution, calls = self._execution, self._calls
         job: Job | None = None
-        number = rows_before = 0
         has_more = True
         while has_more or calls:
             self._receive(workers)
@@ -206,12 +230,16 @@ class _Stage:
                 if job is None:
                     break
                 views, size = [piece.view for piece in job.pieces], execution.capacity.block_bytes
-                task = Task(number, rows_before, execution.seed, size, views, job.load)
+                task = Task(
+                    self._job_count, self._rows_taken, execution.seed, size, views, job.load
+                )
                 results = workers.submit(task, [piece.ref for piece in job.pieces])
                 if results is None:
                     break
                 calls.append(self._running.setdefault(results, _Call(results)))
-                number, rows_before, job = number + 1, rows_before + rows_of(job.pieces), None
+                self._job_count += 1
+                self._rows_taken += rows_of(job.pieces)
+                job = None
             self._stats.tasks_running, self._stats.actors = len(self._running), workers.actor_count
             if calls and calls[0].pieces:
                 self._queued_bytes -= calls[0].pieces[0].size
@@ -231,7 +259,7 @@ class _Stage:
         if not self._calls:
             return True
         running, done = len(self._running), self._done_count
-        if running >= workers.window or (self._flow.starts_slowly and running > 2 * done):
+        if running >= workers.window or (self.flow.starts_slowly and running > 2 * done):
             return False
         block_bytes = min(self._execution.capacity.block_bytes, self._share_bytes)
         each = min(self._made_bytes // done, 2 * block_bytes) if done else block_bytes // 2
@@ -275,7 +303,7 @@ class _Stage:
                 self._add(call, raylite.get(ref))
         except RayTaskError as error:
             call.is_done = True
-            if not (self._flow.may_skip and self._execution.may_skip(self._stats.name, error)):
+            if not (self.flow.may_skip and self._execution.may_skip(self._stats.name, error)):
                 raise
 
     def _add(self, call: _Call, report: Report) -> None:
@@ -288,4 +316,9 @@ class _Stage:
         call.block, call.rows = None, call.rows + report.rows
         self._queued_bytes += report.size
         self._made_bytes += report.size
+        if self.flow.steps and self.flow.steps[-1].is_write:
+            written = piece.fetch()
+            report = report._replace(
+                rows=written["rows"][0].as_py(), size=written["bytes"][0].as_py()
+            )
         self._stats.add(report)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
+import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -21,7 +24,19 @@ from raylite.data.context import DataContext
 from raylite.exceptions import UserCodeException
 
 _AWAITED_AT_ONCE = 16
+_AWAITED_AHEAD = 128  # So that one slow call does not hold up those after it.
 _ARGUMENTS = ("fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
+_OWN_OPTIONS = (*_ARGUMENTS, "batch_size", "batch_format", "compute", "concurrency")
+
+
+@cache
+def _event_loop() -> Any:
+    """Return the one loop of this worker, to which a function's connections may be bound."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="raylite.data", daemon=True).start()
+    return loop
 
 
 def _is_operator_class(fn: Any) -> bool:
@@ -62,7 +77,6 @@ class UserFunction:
         self._constructor = tuple(fn_constructor_args or ()), fn_constructor_kwargs or {}
         self._raises_as_is = raises_as_is
         self._callable: Any = None
-        self._loop: Any = None
 
     def start(self) -> None:
         args, kwargs = self._constructor
@@ -93,29 +107,39 @@ class UserFunction:
         import asyncio
 
         async def one(item: Any) -> Any:
-            result = self._callable(item, *self._arguments[0], **self._arguments[1])
-            if isinstance(result, AsyncIterator):
-                return iter([each async for each in result])
-            return await result
+            async with turns:
+                result = self._callable(item, *self._arguments[0], **self._arguments[1])
+                if isinstance(result, AsyncIterator):
+                    return iter([each async for each in result])
+                return await result
 
-        async def several(batch: list[Any]) -> list[Any]:
-            return await asyncio.gather(*map(one, batch), return_exceptions=True)
-
-        # One loop for life, since the function's connections and locks are bound to it.
-        self._loop = self._loop or asyncio.new_event_loop()
-        while batch := list(islice(items, _AWAITED_AT_ONCE)):
-            for result in self._loop.run_until_complete(several(batch)):
-                yield self._fail(result) if isinstance(result, BaseException) else result
+        turns, calls = asyncio.Semaphore(_AWAITED_AT_ONCE), deque[Any]()
+        try:
+            while True:
+                for item in islice(items, _AWAITED_AHEAD - len(calls)):
+                    calls.append(asyncio.run_coroutine_threadsafe(one(item), _event_loop()))
+                if not calls:
+                    return
+                error = calls[0].exception()
+                yield self._fail(error) if error else calls.popleft().result()
+        finally:
+            for call in calls:
+                call.cancel()
 
     def _fail(self, error: BaseException) -> NoReturn:
         if self._raises_as_is or DataContext.get_current().raise_original_map_exception:
             raise error
-        raise UserCodeException(f"{self.name} raised {type(error).__name__}: {error}") from error
+        hint = ". To change a batch in place, pass zero_copy_batch=False."
+        cause = f"{type(error).__name__}: {error}{hint * ('is read-only' in str(error))}"
+        raise UserCodeException(f"{self.name} raised {cause}") from error
 
 
 def parse(operator: str, fn: Any, options: dict[str, Any]) -> tuple[UserFunction, Placement]:
     """Check an operator's options, and divide them between its function and its workers."""
     arguments = {name: options.pop(name, None) for name in _ARGUMENTS}
+    for name in options.keys() - {"max_concurrency"}:
+        if (meant := difflib.get_close_matches(name, _OWN_OPTIONS, 1, 0.8)) and meant != [name]:
+            raise ValueError(f"{operator} has no option {name!r}. Did you mean {meant[0]!r}?")
     where = placement(_is_operator_class(fn), **options)
     # The core retries an exception by its class, which a wrapper would hide.
     is_listed = isinstance(where.options.get("retry_exceptions"), (list, tuple))
@@ -143,7 +167,7 @@ def _map_rows(function: UserFunction, is_flat: bool, tables: Tables, task: Task)
                 rows.append({k: _own(v) if type(v) is np.ndarray else v for k, v in row.items()})
                 if len(rows) >= most:
                     yield (made := _tables.from_rows(rows, table.schema))
-                    fitting = len(rows) * task.block_bytes // (8 * made.nbytes + 1)
+                    fitting = len(rows) * task.block_bytes // (8 * _tables.bytes_of(made) + 1)
                     rows, most = [], max(1, min(16 * most, fitting, _tables.ROWS_AT_ONCE))
         if rows:
             yield _tables.from_rows(rows, table.schema)

@@ -120,7 +120,9 @@ class Join:
         counts, starts, rows = _matches(*keys)
         ends = np.cumsum(np.maximum(counts, self.kind in ("left_outer", "full_outer")))
         total = int(ends[-1]) if len(ends) else 0
-        row_bytes = sum(table.nbytes // max(len(table), 1) for table in (left, right)) + 64
+        row_bytes = (
+            sum(_tables.bytes_of(table) // max(len(table), 1) for table in (left, right)) + 64
+        )
         step, is_matched = max(1, block_bytes // (4 * row_bytes)), np.zeros(len(right), bool)
         for start in range(0, total or 1, step):
             numbers = np.arange(start, min(start + step, total))

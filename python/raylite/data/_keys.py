@@ -36,8 +36,8 @@ def check_order(schema: pa.Schema, names: Sequence[str]) -> None:
     for name in names:
         if getattr(schema.field(name).type, "ordered", False):
             raise TypeError(
-                f"The column {name!r} has ordered categories, and a sort would go by their values "
-                "instead. Sort by a column of their codes, or make them plain values first."
+                f"The column {name!r} has ordered categories, which would be compared as plain "
+                "values. Use a column of their codes, or make them plain values first."
             )
 
 

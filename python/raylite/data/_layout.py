@@ -114,10 +114,10 @@ def _zip(counts: list[int], tables: list[pa.Table]) -> Tables:
     columns: dict[str, pa.ChunkedArray] = {}
     rest = iter(tables)
     for table in (_tables.concat(list(islice(rest, count))) for count in counts):
-        for name in table.column_names:
+        for name in _tables.visible(table).column_names:
             free, number = name, 0
             while free in columns or (number and free in table.column_names):
                 number += 1
                 free = f"{name}_{number}"
             columns[free] = table[name]
-    return [pa.table(columns)]
+    return [pa.table(columns) if columns else _tables.without_columns(len(tables[0]))]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import pyarrow as pa
 
 import raylite
+from raylite.data import _tables
 
 _T = TypeVar("_T")
 _POSITION = b"raylite.position"
@@ -67,7 +68,7 @@ class RerunDiffers(RuntimeError):
 
 def put(table: pa.Table) -> Piece:
     table = positioned(table, 0)
-    return Piece(raylite.put(table), len(table), table.nbytes, table.schema)
+    return Piece(raylite.put(table), len(table), _tables.bytes_of(table), table.schema)
 
 
 def position_of(table: pa.Table) -> int:

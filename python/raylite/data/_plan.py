@@ -165,6 +165,9 @@ class Map(Node):
     def inputs(self) -> tuple[Node, ...]:  # type: ignore[override]
         return (self.input,)
 
+    def describe(self) -> list[str]:
+        return self.input.describe() if self.step.is_inner else super().describe()
+
     def lower(self, execution: Execution, wanted: Wanted) -> Flow:
         step, capacity = self.step, execution.capacity
         slots = capacity.slots(self.placement) if step.function else 0
@@ -176,7 +179,9 @@ class Map(Node):
             execution, Wanted(needed, predicate, wanted.is_limited, max(slots, wanted.slots))
         )
         should_spread = flow.is_coarse and slots > 1
-        if flow.names and not should_spread and self._may_join(flow):
+        # Only the errors of reads and of users' functions may be skipped, and never a writer's.
+        is_apart = flow.may_skip and execution.context.max_errored_blocks and not step.function
+        if flow.names and not (should_spread or is_apart) and self._may_join(flow):
             return replace(
                 flow,
                 names=(*flow.names, step.name),

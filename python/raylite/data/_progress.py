@@ -18,6 +18,8 @@ from raylite.util import documents
 REFRESH_S = 0.25
 _QUIET_S = 0.5  # A run that ends sooner shows nothing.
 _ERROR_CHARACTERS = 4000
+_WITH_TOTAL = "{percentage:3.0f}%|{bar:10}| {elapsed}, {n}/{total} tasks, {desc}"
+_WITHOUT_TOTAL = "    |          | {elapsed}, {n} tasks, {desc}"
 
 
 @dataclass
@@ -55,49 +57,67 @@ class Progress:
         self._began = time.monotonic()
         self._ended: float | None = None
         self._due = self._began + _QUIET_S
-        self._is_shown = False
+        self._is_published = self._is_drawn = False
         self._bars: list[Any] = []
 
     def add(self, name: str, task_count: int | None = None) -> StageStats:
         self.stages.append(StageStats(name, task_count))
         return self.stages[-1]
 
-    def refresh(self) -> None:
+    def refresh(self, draws: bool) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + REFRESH_S
-            self._show("running", None)
+            self._publish("running", None)
+            if draws:
+                self._draw()
+
+    def clear(self) -> None:
+        if self._is_drawn:
+            self._is_drawn = False
+            for bar in self._bars:
+                bar.clear()
 
     def finish(self, error: BaseException | None) -> None:
         self._ended = time.monotonic()
         is_failure = isinstance(error, Exception)
-        if self._is_shown and raylite.is_initialized():
+        if self._is_published and raylite.is_initialized():
             state = "failed" if is_failure else "stopped" if error else "finished"
-            self._show(state, str(error)[-_ERROR_CHARACTERS:] if is_failure else None)
-        for bar in self._bars:
-            bar.close()
-        self._bars.clear()
+            self._publish(state, str(error)[-_ERROR_CHARACTERS:] if is_failure else None)
+        if self._bars:
+            self._draw(is_finished=error is None)
+        while self._bars:
+            self._bars.pop(0).close()
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.stages), f"In all: {self._elapsed_s:.2f} s"])
+        return "\n".join([*map(str, self._begun), f"In all: {self._elapsed_s:.2f} s"])
+
+    @property
+    def _begun(self) -> list[StageStats]:
+        return [s for s in self.stages if s.tasks_running or s.tasks_done or s.actors]
 
     @property
     def _elapsed_s(self) -> float:
         return (self._ended or time.monotonic()) - self._began
 
-    def _show(self, state: str, error: str | None) -> None:
+    def _draw(self, is_finished: bool = False) -> None:
+        # A notebook cannot move the cursor up, so it gets one bar, for the latest stage.
+        shown = self._begun[-1:] if current_kernel() else self._begun * sys.stderr.isatty()
+        if not (shown and self._wants_bars and find_spec("tqdm")):
+            return
+        from tqdm import tqdm
+
+        self._is_drawn = True
+        self._bars += [tqdm(bar_format="{desc}") for _ in shown[len(self._bars) :]]
+        for bar, stage in zip(self._bars, shown, strict=False):
+            bar.desc, bar.n = f"{stage.rows:,} rows, {stage.name}", stage.tasks_done
+            bar.total = stage.tasks_done if is_finished else stage.tasks_total
+            bar.bar_format = _WITH_TOTAL if bar.total else _WITHOUT_TOTAL
+            bar.refresh()
+
+    def _publish(self, state: str, error: str | None) -> None:
         if not self.stages:
             return
-        if not self._is_shown and self._wants_bars:
-            self._open_bars()
-        self._is_shown = True
-        if len(self._bars) == 1:  # It shows the last stage that has begun.
-            shown = [stage for stage in self.stages if stage.tasks_running or stage.tasks_done][-1:]
-        else:
-            shown = self.stages
-        for bar, stage in zip(self._bars, shown, strict=False):
-            bar.desc, bar.n = stage.name, stage.tasks_done
-            bar.total = stage.tasks_done if state == "finished" else stage.tasks_total
-            bar.set_postfix_str(f"{stage.rows:,} rows, {stage.tasks_running} running")
+        self._is_published = True
         summary = {
             "id": self._id,
             "name": self._name,
@@ -109,11 +129,3 @@ class Progress:
             "stages": list(map(asdict, self.stages)),
         }
         documents.publish("data", self._id, json.dumps(summary).encode())
-
-    def _open_bars(self) -> None:
-        # A notebook cannot move the cursor up, so it gets one bar.
-        count = 1 if current_kernel() else len(self.stages) if sys.stderr.isatty() else 0
-        if count and find_spec("tqdm"):
-            from tqdm import tqdm
-
-            self._bars = [tqdm(desc=stage.name, unit=" tasks") for stage in self.stages[:count]]

@@ -55,12 +55,15 @@ def _select(names: list[str], table: pa.Table) -> pa.Table:
 
 def drop(names: list[str], label: str | None = None) -> Step:
     change = partial(_drop, names)
-    return each(label or f"Drop({names})", change, needs=plus(names), keeps_rows=True)
+    return each(
+        label or f"Drop({names})", change, needs=plus(names), keeps_rows=True, is_inner=bool(label)
+    )
 
 
 def _drop(names: list[str], table: pa.Table) -> pa.Table:
     _tables.require_columns(table.schema, names)
-    return table.drop_columns(names)
+    rest = table.drop_columns(names)
+    return rest if rest.num_columns else _tables.without_columns(len(table))
 
 
 def rename(names: list[str] | dict[str, str]) -> Step:
@@ -134,7 +137,7 @@ def _sample(fraction: float, table: pa.Table, draws: Any) -> pa.Table:
 def shuffle_key(seed: int | None) -> Step:
     run = partial(_with_draws, _add_shuffle_key, seed, secrets.randbits(64))
     needs = partial(_plus, frozenset(), frozenset([SHUFFLE_KEY]))
-    return Step("ShuffleKey", run, needs, counts_rows=True)
+    return Step("ShuffleKey", run, needs, counts_rows=True, is_inner=True)
 
 
 def _add_shuffle_key(table: pa.Table, draws: Any) -> pa.Table:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raylite._base.extras import import_extra
@@ -26,7 +29,10 @@ from raylite.data.context import DataContext
 # What a task gives when it has no rows, and so may not know its columns.
 NOTHING = pa.Table.from_arrays([], [])
 ROWS_AT_ONCE = 4096  # That exist as Python objects.
-# Marks the metadata of a DataFrame that a user gave, which comes back with the dtypes that it had.
+# Most of Arrow's functions forget the length of a table with no columns, so it gets this one.
+_STAND_IN = "__raylite_no_columns__"
+# In the metadata of a DataFrame that a user gave: each column's type then. While a column has that
+# type, it comes back with the dtype that it had.
 _GIVEN_AS_PANDAS = b"raylite.given_as_pandas"
 # Arrow can neither filter nor sort its views.
 _UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
@@ -40,10 +46,36 @@ class NoSuchColumn(KeyError, ValueError):
 
 
 def require_columns(schema: pa.Schema, names: Iterable[str]) -> None:
-    known = schema.names
     for name in names:
-        if name not in known:
+        if not schema.get_all_field_indices(name):
+            known = visible(schema).names
             raise NoSuchColumn(f"There is no column {show(name)}. The columns are {known}.")
+
+
+def without_columns(rows: int) -> pa.Table:
+    return pa.Table.from_arrays([pa.nulls(rows)], [_STAND_IN]) if rows else NOTHING
+
+
+def visible(value: Any) -> Any:
+    """Return a table or a schema without the column that stands in for none."""
+    index = getattr(value, "schema", value).get_field_index(_STAND_IN)
+    if index < 0:
+        return value
+    return value.remove(index) if isinstance(value, pa.Schema) else value.remove_column(index)
+
+
+def bytes_of(table: pa.Table) -> int:
+    """Return the bytes that a table takes. A slice counts only its share of a dictionary."""
+    if not any(map(pa.types.is_dictionary, table.schema.types)):
+        return int(table.nbytes)
+    size = 0
+    for chunk in (chunk for values in table.columns for chunk in values.chunks):
+        if pa.types.is_dictionary(chunk.type):
+            share = min(1, len(chunk) / max(len(chunk.dictionary), 1))
+            size += chunk.indices.nbytes + int(chunk.dictionary.nbytes * share)
+        else:
+            size += chunk.nbytes
+    return size
 
 
 def column(table: pa.Table, name: str) -> pa.ChunkedArray:
@@ -53,8 +85,9 @@ def column(table: pa.Table, name: str) -> pa.ChunkedArray:
 
 def with_column(table: pa.Table, name: str, values: Any) -> pa.Table:
     """Replace a column where it stands, or add it at the end."""
-    index = table.schema.get_field_index(name)
-    return table.append_column(name, values) if index < 0 else table.set_column(index, name, values)
+    if (index := table.schema.get_field_index(name)) >= 0:
+        return table.set_column(index, name, values)
+    return visible(table.append_column(name, values))
 
 
 def checked_format(batch_format: str | None) -> str:
@@ -66,14 +99,22 @@ def checked_format(batch_format: str | None) -> str:
 
 
 def to_batch(table: pa.Table, batch_format: str) -> Any:
+    table = visible(table)
     if batch_format == "numpy":
         return dict(zip(table.schema.names, map(to_numpy, table.columns), strict=True))
     return to_pandas(table) if batch_format == "pandas" else table
 
 
 def to_rows(table: pa.Table) -> list[dict[str, Any]]:
-    names = table.schema.names
-    columns = map(to_list, table.columns)
+    count, table = len(table), visible(table)
+    if not (names := table.schema.names):
+        return [{} for _ in range(count)]
+    # In a DataFrame's plain floats, what Arrow holds as null was NaN.
+    floats = {each["name"] for each in _given_dtypes(table) if each["numpy_type"][:5] == "float"}
+    columns = (
+        to_list(values.fill_null(math.nan) if name in floats else values)
+        for name, values in zip(names, table.columns, strict=True)
+    )
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
@@ -84,9 +125,16 @@ def iter_rows(table: pa.Table) -> Iterator[dict[str, Any]]:
 
 def to_pandas(table: pa.Table, context: DataContext | None = None) -> Any:
     pandas = import_extra("pandas", "A pandas batch", "data")
-    special = {i: f.name for i, f in enumerate(table.schema) if is_special(f.type)}
+    table, is_given = visible(table), _GIVEN_AS_PANDAS in (table.schema.metadata or ())
+    special = {
+        index: field.name
+        for index, field in enumerate(table.schema)
+        if is_special(field.type) or (is_given and pa.types.is_nested(field.type))
+    }
     plain = table.drop_columns(list(special.values()))
-    if _GIVEN_AS_PANDAS in (table.schema.metadata or ()):
+    if is_given:
+        notes = {**table.schema.pandas_metadata, "columns": _given_dtypes(plain)}
+        plain = plain.replace_schema_metadata({"pandas": json.dumps(notes)})
         frame = plain.to_pandas(use_threads=False, integer_object_nulls=True)
     else:
         is_backed = (context or DataContext.get_current()).enable_arrow_backed_pandas_conversion
@@ -112,6 +160,8 @@ def _has_own_dtype(kind: pa.DataType) -> bool:
 def from_rows(rows: Sequence[Mapping[str, Any]], like: pa.Schema | None = None) -> pa.Table:
     """A row that lacks one of the others' keys has a null there."""
     names = dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)
+    if not names:
+        return without_columns(len(rows))
     return from_batch({name: [row.get(name) for row in rows] for name in names}, like)
 
 
@@ -123,7 +173,7 @@ def from_batch(batch: Any, like: pa.Schema | None = None) -> pa.Table:
         for at, field in enumerate(batch.schema):
             if unviewed := _UNVIEWED.get(field.type.id):
                 batch = batch.set_column(at, field.name, batch[at].cast(unviewed))
-        return batch
+        return batch if batch.num_columns else without_columns(len(batch))
     pandas = sys.modules.get("pandas")
     if not (isinstance(batch, Mapping) or (pandas and isinstance(batch, pandas.DataFrame))):
         raise ValueError(
@@ -131,11 +181,9 @@ def from_batch(batch: Any, like: pa.Schema | None = None) -> pa.Table:
             f"{show(batch)}. Wrap an array or a list as {{'data': values}}."
         )
     columns = {}
-    for name, values in batch.items():
-        if not isinstance(name, str) or name in columns:
-            raise ValueError(
-                f"Columns need distinct names that are strings, and one is {show(name)}. Rename it."
-            )
+    for label, values in batch.items():
+        if (name := str(label)) in columns:
+            raise ValueError(f"Two columns have the name {show(name)}. Rename one.")
         is_scalar = not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0
         if is_scalar or isinstance(values, (str, bytes, Mapping)):
             raise ValueError(
@@ -153,10 +201,22 @@ def from_batch(batch: Any, like: pa.Schema | None = None) -> pa.Table:
 def from_given_frame(frame: Any) -> pa.Table:
     """Like `from_batch`, but `to_pandas` gives the same dtypes back. The index is dropped."""
     table = from_batch(frame)
-    typed = frame.select_dtypes(exclude=object).head(0)
-    typed = typed[[name for name in typed if not is_special(table[name].type)]]
+    frame = frame.set_axis(visible(table.schema).names, axis=1)
+    names = [name for name, dtype in frame.dtypes.items() if dtype != np.dtype(object)]
+    typed = frame.head(0)[[name for name in names if not is_special(table[name].type)]]
     metadata = pa.Schema.from_pandas(typed, preserve_index=False).metadata
-    return table.replace_schema_metadata({**metadata, _GIVEN_AS_PANDAS: b""})
+    kinds = json.dumps({field.name: str(field.type) for field in table.schema})
+    return table.replace_schema_metadata({**metadata, _GIVEN_AS_PANDAS: kinds})
+
+
+def _given_dtypes(table: pa.Table) -> list[dict[str, Any]]:
+    """Return pandas' notes on the columns that still have the type that they were given with."""
+    metadata = table.schema.metadata or {}
+    if _GIVEN_AS_PANDAS not in metadata:
+        return []
+    given = json.loads(metadata[_GIVEN_AS_PANDAS])
+    same = {field.name for field in table.schema if given.get(field.name) == str(field.type)}
+    return [each for each in table.schema.pandas_metadata["columns"] if each["name"] in same]
 
 
 def unify(schemas: Iterable[pa.Schema], *, may_pickle: bool = False) -> pa.Schema:
@@ -181,7 +241,7 @@ def unify(schemas: Iterable[pa.Schema], *, may_pickle: bool = False) -> pa.Schem
                 f"The column {field.name!r} is {earlier} in some rows and {field.type} in others. "
                 "Give it one type, or leave it out."
             )
-    return pa.schema(kinds)
+    return visible(pa.schema(kinds)) if len(kinds) > 1 else pa.schema(kinds)
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -203,9 +263,12 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         for kind in (first, second)
     ]
     try:
-        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        kind = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return None
+    # Arrow would turn text into bytes, and round decimals to floats.
+    is_lossy = any(w in f"{first}{second}" and w not in str(kind) for w in ("string", "decimal"))
+    return None if is_lossy else kind
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -78,6 +78,8 @@ class Step:
     min_rows: int = 0  # For each task.
     counts_rows: bool = False  # It reads `Task.rows_before`.
     is_light: bool = False  # It may run with any operator's resources.
+    is_inner: bool = False  # It is part of another operator, and a printed plan leaves it out.
+    is_write: bool = False  # It gives one row, with the "rows" and "bytes" that it wrote.
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def _reported(blocks: Iterable[tuple[pa.Table | None, bool]], since: float) -> I
         if table is None:
             continue
         table = positioned(table, 0)
-        size, schema, busy_s = table.nbytes, table.schema, time.perf_counter() - since
+        size, schema, busy_s = _tables.bytes_of(table), table.schema, time.perf_counter() - since
         chunks = table.column(0).num_chunks if table.num_columns else 0
         if chunks > 1 and size < chunks * _SMALL_CHUNK_BYTES:
             table = table.combine_chunks()
@@ -130,7 +132,7 @@ def _cut(tables: Tables, block_bytes: int) -> Iterator[tuple[pa.Table, bool]]:
     size = 0
     for table in tables:
         held.append(table)
-        size += table.nbytes
+        size += _tables.bytes_of(table)
         if size > 1.5 * block_bytes:
             rest = _tables.concat(held)
             while size > 1.5 * block_bytes and len(rest) > 1:
@@ -147,7 +149,7 @@ def joined(tables: Tables, block_bytes: int) -> Iterator[pa.Table]:
     size = 0
     for table in tables:
         held.append(table)
-        if (size := size + table.nbytes) >= block_bytes:
+        if (size := size + _tables.bytes_of(table)) >= block_bytes:
             yield _tables.concat(held)
             held, size = [], 0
     if held:

@@ -95,7 +95,9 @@ class Pool:
                 pass
 
             @raylite.method(
-                retry_exceptions=retry_exceptions, _generator_backpressure_num_objects=_UNREAD_ITEMS
+                retry_exceptions=retry_exceptions,
+                # An actor with threads cannot lend its CPUs while a call is paused.
+                _generator_backpressure_num_objects=_UNREAD_ITEMS if threads == 1 else -1,
             )
             def run(self, task: Task, *stored: Any) -> Iterator[Any]:
                 yield from chain.run(task, stored)

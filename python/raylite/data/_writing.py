@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raylite.data import _columns
+from raylite.data import _columns, _tables
 from raylite.data._compute import Placement
 from raylite.data._execution import Execution, Flow, passed_on
 from raylite.data._pieces import Piece, Stream
@@ -23,7 +23,9 @@ def plan(node: Node, sink: Datasink[Any], placement: Placement) -> Node:
     else:
         sink.on_write_start(None)
     name = f"Write{sink.get_name()}"
-    step = Step(name, partial(_write, name, sink), min_rows=sink.min_rows_per_write or 0)
+    step = Step(
+        name, partial(_write, name, sink), min_rows=sink.min_rows_per_write or 0, is_write=True
+    )
     return Map(
         node, step, placement if sink.supports_distributed_writes else on_this_node(placement)
     )
@@ -53,8 +55,8 @@ def _write(name: str, sink: Datasink[Any], tables: Tables, task: Task) -> Tables
     def counted() -> Iterator[pa.Table]:
         for table in filter(len, tables):
             counts["rows"] += len(table)
-            counts["bytes"] += table.nbytes
-            yield table
+            counts["bytes"] += _tables.bytes_of(table)
+            yield _tables.visible(table)
 
     returned = sink.write(counted(), TaskContext(task.number, name))
     columns = {name: [count] for name, count in counts.items()}

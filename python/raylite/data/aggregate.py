@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -38,8 +39,9 @@ __all__ = [
 
 _State = TypeVar("_State")
 _Result = TypeVar("_Result")
-# Arrow's sums of integers wrap round, so one that might is taken in this type.
+# Arrow's sums wrap round, so one that might is taken with this many digits.
 _WIDE_INTEGER = pa.decimal256(76, 0)
+_SAFE_DIGITS = 26  # A block's sum of such decimals fits in 38 digits.
 
 
 class AggregateFn:
@@ -184,22 +186,32 @@ class Sum(Vectorized):
         [values] = states
         if pa.types.is_integer(values.type):
             largest = max(abs(end or 0) for end in pc.min_max(values).as_py().values())
-            values = values.cast(_WIDE_INTEGER) if largest * len(values) >= 1 << 63 else values
+            values = values.cast(_WIDE_INTEGER if largest * len(values) >> 63 else pa.int64())
+        elif pa.types.is_decimal(values.type) and values.type.precision > _SAFE_DIGITS:
+            values = values.cast(pa.decimal256(_WIDE_INTEGER.precision, values.type.scale))
         return [self._reduction(values, "sum")]
 
     def _finish(self, states: Sequence[Any]) -> Any:
         [sums] = states
-        if sums.type != _WIDE_INTEGER:
-            return sums
-        fits = (pc.max(pc.abs(sums)).as_py() or 0) < 1 << 63
-        return sums.cast(pa.int64() if fits else pa.decimal128(38, 0))
+        if pa.types.is_decimal256(sums.type):
+            for kind in [pa.int64()] * (not sums.type.scale) + [pa.decimal128(38, sums.type.scale)]:
+                with suppress(pa.ArrowInvalid):
+                    return sums.cast(kind)
+        return sums
 
 
-class Min(Vectorized):
+class _Extreme(Vectorized):
+    def _states(self, table: pa.Table) -> list[Reduction]:
+        states = super()._states(table)
+        _keys.check_order(table.schema, [self._target_col_name or ""])
+        return states
+
+
+class Min(_Extreme):
     _label = "min"
 
 
-class Max(Vectorized):
+class Max(_Extreme):
     _label = "max"
 
 

@@ -92,7 +92,7 @@ class BlockAccessor:
 
     def to_batch_format(self, batch_format: str | None) -> DataBatch:
         if batch_format in (None, "default"):
-            return self._block
+            return self.to_pandas() if batch_format else self._block
         return _tables.to_batch(self._table, _tables.checked_format(batch_format))
 
     def count(self, on: str, ignore_nulls: bool = False) -> int:

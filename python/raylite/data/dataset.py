@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import raylite
-from raylite._base.validators import flag, ignored, nonempty_text, refused, require, show, suggest
-from raylite.data import _exchange, _functions, _join, _layout, _steps, _tables, expressions
+from raylite._base.validators import flag, ignored, nonempty_text, refused, require, show
+from raylite.data import _exchange, _functions, _join, _keys, _layout, _steps, _tables, expressions
 from raylite.data._absent import absent
 from raylite.data._compute import check_count, placement
 from raylite.data._consuming import Consuming, column_names
@@ -19,7 +18,7 @@ from raylite.data._plan import Blocks, Combine, Limit, Map, Node
 from raylite.data._task import Step
 from raylite.data.expressions import Expr
 from raylite.data.grouped_data import GroupedData
-from raylite.data.iterator import DataIterator, Splitter, part_pieces
+from raylite.data.iterator import DataIterator, split
 
 __all__ = ["Dataset", "MaterializedDataset", "Schema"]
 
@@ -58,7 +57,18 @@ class Dataset(Consuming):
         return self._derive(Map(self._node, step(function, *more), where))
 
     def __repr__(self) -> str:
-        return "\n".join(self._node.describe())
+        """Show the plan, with the rows and columns where they are known without a run."""
+        rows, schema = self._node.known_rows(self._context), self.schema(fetch_if_missing=False)
+        facts = [f"num_rows={rows}"] * (rows is not None)
+        if schema is not None:
+            columns = (
+                f"{name}: {kind}" for name, kind in zip(schema.names, schema.types, strict=True)
+            )
+            facts.append(f"schema={{{', '.join(columns)}}}")
+        heading = f"{type(self).__name__}({', '.join(facts) or 'not yet run'})"
+        return "\n".join(
+            [heading, *([] if isinstance(self._node, Blocks) else self._node.describe())]
+        )
 
     if not TYPE_CHECKING:
 
@@ -166,7 +176,9 @@ class Dataset(Consuming):
         return self._derive(Limit(self._node, check_count("limit", limit, 0)))
 
     def union(self, *other: Dataset) -> Dataset:
-        return self._derive(Combine("Union", self._with(other), _layout.union))
+        # Flat, since a loop may add a thousand datasets one by one.
+        inputs = [node.inputs if node.name == "Union" else [node] for node in self._with(other)]
+        return self._derive(Combine("Union", tuple(chain.from_iterable(inputs)), _layout.union))
 
     def zip(self, *other: Dataset) -> Dataset:
         """Put columns side by side. A name that is taken gets `_1`, `_2` and so on."""
@@ -272,9 +284,7 @@ class Dataset(Consuming):
     ) -> Dataset:
         """Join on equal keys. The keys' types are always checked."""
         if join_type not in _join.KINDS:
-            raise ValueError(
-                f"{show(join_type)} is no join_type. {suggest(join_type, _join.KINDS)}"
-            )
+            raise ValueError(f"join_type must be one of {_join.KINDS}, not {show(join_type)}.")
         refused("Filter the result of the join.")("condition", condition)
         ignored("it measures the partitions")("partition_size_hint", partition_size_hint)
         ignored("a join has no actors")("aggregator_ray_remote_args", aggregator_ray_remote_args)
@@ -293,7 +303,7 @@ class Dataset(Consuming):
         raise NotImplementedError("Blocks are made as a dataset runs. Call materialize() first.")
 
     def iterator(self) -> DataIterator:
-        return DataIterator(self, self._pieces)
+        return DataIterator(self, self._pieces, self.stats)
 
     def streaming_split(
         self, n: int, *, equal: bool = False, locality_hints: list[str] | None = None
@@ -303,9 +313,7 @@ class Dataset(Consuming):
         Their counts of rows differ by at most one. With `equal`, such last rows are dropped.
         """
         _no_locality("locality_hints", locality_hints)
-        actor = raylite.remote(num_cpus=0, scheduling_strategy="DEFAULT")(Splitter)
-        splitter = actor.remote(self, check_count("n", n), equal)
-        return [DataIterator(self, partial(part_pieces, splitter, part)) for part in range(n)]
+        return split(self, check_count("n", n), equal)
 
     def _split(self, counts: Callable[[int], Sequence[int]]) -> list[MaterializedDataset]:
         pieces = list(self._pieces())
@@ -361,9 +369,15 @@ class Dataset(Consuming):
                 f"of rows, not {test_size}."
             )
         if stratify is not None:
-            share, groups = test_size / (rows if is_count else 1), source.groupby(stratify)
+            groups = source.groupby(stratify)
+            counts = {repr(row[stratify]): row["count()"] for row in groups.count().take_all()}
+            quotas = _quotas(
+                counts, int(test_size) if is_count else rows - int(rows * (1 - test_size))
+            )
             train, test = (
-                groups.map_groups(_stratum, batch_format="pyarrow", fn_args=(share, is_test))
+                groups.map_groups(
+                    _stratum, batch_format="pyarrow", fn_args=(stratify, quotas, is_test)
+                )
                 for is_test in (False, True)
             )
             if shuffle:
@@ -376,8 +390,17 @@ class Dataset(Consuming):
         return first, last
 
 
-def _stratum(group: Any, share: float, is_test: bool) -> Any:
-    boundary = len(group) - int(len(group) * share + 1e-9)
+def _quotas(counts: dict[str, int], wanted: int) -> dict[str, int]:
+    """Share rows out among groups, in proportion, by the largest remainders."""
+    total = sum(counts.values())
+    shares = {key: divmod(count * wanted, total) for key, count in counts.items()}
+    spare = wanted - sum(whole for whole, _ in shares.values())
+    ranked = sorted(shares, key=lambda key: -shares[key][1])
+    return {key: shares[key][0] + (rank < spare) for rank, key in enumerate(ranked)}
+
+
+def _stratum(group: Any, column: str, quotas: dict[str, int], is_test: bool) -> Any:
+    boundary = len(group) - quotas[repr(_keys.comparable(group[column][:1])[0].as_py())]
     return group[boundary:] if is_test else group[:boundary]
 
 
@@ -385,12 +408,6 @@ class MaterializedDataset(Dataset):
     """A dataset whose blocks are in the object store, so that consuming it runs nothing again."""
 
     _node: Blocks
-
-    def __repr__(self) -> str:
-        schema = self._node.known_schema(self._context)
-        columns = ", ".join(f"{field.name}: {field.type}" for field in schema)
-        counts = f"num_blocks={self.num_blocks()}, num_rows={self.count()}"
-        return f"MaterializedDataset({counts}, schema={{{columns}}})"
 
     def num_blocks(self) -> int:
         return len(self._node.pieces)

@@ -68,11 +68,12 @@ class GroupedData(Generic[_Dataset]):
         zero_copy_batch: bool = True,
         **options: Any,
     ) -> _Dataset:
-        """Call `fn` on each group as one batch, which must fit in memory.
+        """Call `fn` on each group as one batch, by default a DataFrame, which must fit in memory.
 
         The other options are those of `Dataset.map`.
         """
         function, placement = _functions.parse("MapGroups", fn, options)
+        batch_format = "pandas" if batch_format == "default" else batch_format  # As in Ray.
         batch_format, keys = _tables.checked_format(batch_format), self._keys
 
         def gather(execution: Execution, stream: Stream) -> Flow:

@@ -91,9 +91,11 @@ def _holding(
     """Store each table as a block, or as several if it is large, or all as `count` blocks."""
     if count is not None:
         tables = list(_cut(_tables.concat(tables), check_count("override_num_blocks", count)))
-    elif any(table.nbytes > 1 << 20 for table in tables):
+    elif any(_tables.bytes_of(table) > 1 << 20 for table in tables):
         most = 1.5 * Capacity(DataContext.get_current()).block_bytes
-        tables = [part for t in tables for part in _cut(t, max(1, math.ceil(t.nbytes / most)))]
+        tables = [
+            part for t in tables for part in _cut(t, max(1, math.ceil(_tables.bytes_of(t) / most)))
+        ]
     return MaterializedDataset(Blocks(name, list(map(put, tables)), is_coarse))
 
 
@@ -162,7 +164,7 @@ def from_blocks(blocks: list[Any]) -> MaterializedDataset:
 def adopt_block(convert: Callable[[Any], pa.Table], value: Any) -> tuple[Any, Any]:
     """Return the value as a table, or None if it is one already, and what a piece says of it."""
     table = convert(value)
-    facts = table is value, len(table), table.nbytes, table.schema, position_of(table)
+    facts = table is value, len(table), _tables.bytes_of(table), table.schema, position_of(table)
     return None if table is value else table, facts
 
 

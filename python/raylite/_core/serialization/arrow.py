@@ -51,6 +51,8 @@ def reduce(value: Any, gather: Callable[[list[Any]], object]) -> Any:
         types = [inner for outer in schema.types for inner in _types_in(outer)]
         if len(batches) > 1 and any(map(_is_dictionary_of_floats, types)):
             return None  # IPC would reuse one chunk's dictionary for the next, taking -0.0 for 0.0.
+        if any(map(_is_dictionary_of_extension, types)):
+            return None  # Such as `pd.cut`'s. An IPC reader takes the dictionary for its storage.
         if any(each.num_fields or _is_indirect(each) for each in types) or not all(batches):
             batches = [_map_columns(batch, schema, _trim) for batch in batches]
         # IPC names an extension type only as it is registered, and the reader may not have done so.
@@ -121,6 +123,10 @@ def _as_type(array: Any, kind: Any) -> Any:
 
 def _is_dictionary_of_floats(kind: Any) -> bool:
     return isinstance(kind, pa.DictionaryType) and any(map(pa.types.is_floating, _types_in(kind)))
+
+
+def _is_dictionary_of_extension(kind: Any) -> bool:
+    return isinstance(kind, pa.DictionaryType) and isinstance(kind.value_type, pa.BaseExtensionType)
 
 
 def _is_indirect(kind: Any) -> bool:

@@ -85,6 +85,8 @@ class CSVDatasource(FileBasedDatasource):
         """A file is opened several times, so a small one is fetched only once."""
         with self._open(file) as stream:
             start = stream.read_buffer(_SMALL_BYTES)
+        if start[:4].to_pybytes() == b"PAR1":
+            raise ValueError("It is Parquet. Read it with read_parquet.")
         is_whole = len(start) < _SMALL_BYTES
         return lambda: pa.BufferReader(start) if is_whole else self._open(file)
 
@@ -226,10 +228,8 @@ class CSVDatasink(BlockBasedFileDatasink):
 
     def write_block_to_file(self, block: Any, file: Any) -> None:
         table = refuse_objects(block.to_arrow())
-        for index, field in enumerate(table.schema):
-            if pa.types.is_string_view(field.type):
-                table = table.set_column(index, field.name, table[index].cast(pa.large_string()))
-            elif pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
+        for field in table.schema:
+            if pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
                 raise ValueError(
                     f"CSV cannot hold the column {field.name!r}, a {field.type}. Drop it, or write "
                     "Parquet or JSON."

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from raylite._base import validators
 from raylite.data import _columns, _tables
+from raylite.data._compute import check_count
 from raylite.data._formats.options import refuse_unknown
 from raylite.data.datasource import _paths
 from raylite.data.datasource.datasink import TaskContext
@@ -31,7 +32,6 @@ from raylite.data.datasource.file_based_datasource import (
 )
 from raylite.data.datasource.file_datasink import (
     BlockBasedFileDatasink,
-    check_count,
     refuse_objects,
 )
 from raylite.data.datasource.partitioning import hive_folder
@@ -70,9 +70,11 @@ class ParquetDatasource(FileBasedDatasource):
     def _narrowed(self, columns: list[str] | None, predicate: Any) -> Datasource:
         narrowed = copy.copy(self)
         if columns is not None:  # One column stays, since it carries the number of rows.
-            fields = [field for field in self._schema if field.name in columns]
+            wanted = set(columns)
+            fields = [field for field in self._schema if field.name in wanted]
             cheapest = sorted(self._schema, key=lambda field: self._widths.get(field.name, 1 << 30))
-            narrowed._schema = pa.schema(fields or cheapest[:1])
+            if len(fields) == len(wanted):  # Or else the error is to list all the columns.
+                narrowed._schema = pa.schema(fields or cheapest[:1])
         if predicate is not None:
             try:
                 narrowed._predicate = predicate.to_pyarrow()
@@ -104,12 +106,13 @@ class ParquetDatasource(FileBasedDatasource):
         return tasks
 
     def _read_groups(self, work: list[tuple[File, list[int]]]) -> Iterator[pa.Table]:
-        stored = pa.schema([field for field in self._stored if field.name in self._schema.names])
+        wanted = set(self._schema.names)
+        stored = pa.schema([field for field in self._stored if field.name in wanted])
         is_empty = True
         for file, indexes in work:
             with self._opened(file) as parquet:
                 own = parquet.schema_arrow
-                names = [name for name in stored.names if name in own.names]
+                names = [name for name in stored.names if own.get_field_index(name) >= 0]
                 for index in self._matching(file, own, indexes):
                     group = parquet.metadata.row_group(index)
                     size = self._group_bytes(group.num_rows, group.total_byte_size)
@@ -125,8 +128,9 @@ class ParquetDatasource(FileBasedDatasource):
             table = self._decoded(pa.Table.from_batches([batch]))
         else:  # A table without columns loses its number of rows.
             table = pa.Table.from_arrays([pa.nulls(len(batch))], ["\0"])
+        present = set(table.column_names)
         for field in stored:
-            if field.name not in table.column_names:
+            if field.name not in present:
                 table = table.append_column(field.name, pa.nulls(len(table), field.type))
         if stored:
             table = table.select(stored.names)
@@ -142,6 +146,7 @@ class ParquetDatasource(FileBasedDatasource):
         # Statistics leave out NaN, so floats have no bounds. A column that is absent here makes
         # Arrow refuse the predicate, and then every row group is read.
         known = [f for f in own if f.equals(self._stored_field(f)) and not _has_floats(f.type)]
+        known = [f for f in known if f.name not in self._path_columns]  # Folders fill their nulls.
         guarantee = pc.scalar(True)
         for key, kind in self._path_columns.items():
             if key not in self._stored.names:
@@ -238,7 +243,7 @@ class ParquetDatasink(BlockBasedFileDatasink):
     ) -> None:
         super().__init__(path, file_format="parquet", **options)
         validators.require("partition_cols", partition_cols, (list, type(None)), "a list of names")
-        check_count("max_rows_per_file", max_rows_per_file)
+        validators.optional(check_count)("max_rows_per_file", max_rows_per_file)
         if max_rows_per_file and max_rows_per_file < (self._min_rows_per_file or 0):
             raise ValueError("min_rows_per_file cannot be more than max_rows_per_file.")
         self._keys, self._max_rows, self._get_args = partition_cols, max_rows_per_file, get_args

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raylite._base import validators
 from raylite.data import _columns, _tables
+from raylite.data._compute import check_count
 from raylite.data.block import BlockAccessor
 from raylite.data.context import DataContext
 from raylite.data.datasource import _paths
@@ -163,7 +164,7 @@ class BlockBasedFileDatasink(_FileDatasink):
 
     def __init__(self, path: Any, *, min_rows_per_file: int | None = None, **options: Any) -> None:
         super().__init__(path, **options)
-        check_count("min_rows_per_file", min_rows_per_file)
+        validators.optional(check_count)("min_rows_per_file", min_rows_per_file)
         self._min_rows_per_file = min_rows_per_file
 
     @property
@@ -189,12 +190,6 @@ class BlockBasedFileDatasink(_FileDatasink):
                 held, size = [], 0
         if held:
             yield _tables.concat(held)
-
-
-def check_count(name: str, value: Any) -> None:
-    validators.require(name, value, (int, type(None)), "a whole number")
-    if value is not None and value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
 
 
 def refuse_objects(table: pa.Table) -> pa.Table:
