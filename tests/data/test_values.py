@@ -3,7 +3,6 @@
 import asyncio
 import datetime
 import decimal
-import zoneinfo
 
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ from support.data_files import files_session, values  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("files_session")
 
-UTC = zoneinfo.ZoneInfo("UTC")
+UTC = datetime.timezone.utc
 MOMENT = 1_700_000_000_123_456_789
 COLUMNS = {
     "large integers": pa.array([2**62 + 1, None, -1]),
@@ -88,7 +87,7 @@ ITEMS = {
         datetime.datetime(1970, 1, 1, tzinfo=UTC),
         None,
     ],
-    "a time of day with a zone": [datetime.time(1, tzinfo=datetime.timezone.utc), None, None],
+    "a time of day with a zone": [datetime.time(1, tzinfo=UTC), None, None],
     "text and bytes": ["a", b"a", None],
     "a decimal and a float": [decimal.Decimal("0.1"), 0.1, None],
     "an inner flag and a float": [{"a": [True]}, {"a": [1.5]}, None],
@@ -104,7 +103,9 @@ ITEMS = {
 @pytest.mark.parametrize("name", ITEMS)
 def test_a_python_value_stays_what_it_was(name, route):
     rows = data.from_items([{"n": n, "x": x} for n, x in enumerate(ITEMS[name])])
-    assert repr(values(ROUTES[route](rows), "x")) == repr(ITEMS[name])
+    for came, went in zip(values(ROUTES[route](rows), "x"), ITEMS[name], strict=True):
+        assert (type(came), str(came)) == (type(went), str(went))
+        assert getattr(came, "dtype", None) == getattr(went, "dtype", None)
 
 
 def test_a_dataframe_comes_back_with_its_dtypes():

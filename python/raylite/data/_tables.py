@@ -129,7 +129,9 @@ def to_pandas(table: pa.Table, context: DataContext | None = None) -> Any:
     special = {
         index: field.name
         for index, field in enumerate(table.schema)
-        if is_special(field.type) or (is_given and pa.types.is_nested(field.type))
+        if is_special(field.type)
+        or field.type == pa.uuid()
+        or (is_given and pa.types.is_nested(field.type))
     }
     plain = table.drop_columns(list(special.values()))
     if is_given:

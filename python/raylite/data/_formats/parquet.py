@@ -147,6 +147,7 @@ class ParquetDatasource(FileBasedDatasource):
         # Arrow refuse the predicate, and then every row group is read.
         known = [f for f in own if f.equals(self._stored_field(f)) and not _has_floats(f.type)]
         known = [f for f in known if f.name not in self._path_columns]  # Folders fill their nulls.
+        known = [f for f in known if not pa.types.is_dictionary(f.type)]  # Arrow 21 misses theirs.
         guarantee = pc.scalar(True)
         for key, kind in self._path_columns.items():
             if key not in self._stored.names:
