@@ -5,14 +5,17 @@ from libc.stdint cimport UINT32_MAX, int32_t, uint32_t, uint64_t
 
 from raylite._core.scheduler.effects cimport Effects
 from raylite._core.scheduler.history cimport History
-from raylite._core.scheduler.objects cimport ObjectTable, add_reference_to_each
+from raylite._core.scheduler.objects cimport ObjectTable, add_reference_to_each, error_value
 from raylite._core.scheduler.records cimport (
     CONSTRUCTOR, ENDED, FUNCTION, METHOD, PARKED, QUEUED, RESULTS, SENT, WAITING, Actor,
     Definition, Member, Process, Record, Route, Task, TaskState, Worker, size_of, untracked,
 )
 from raylite._core.scheduler.streams cimport Streams
+from raylite._core.serialization.decoder cimport decode_plain
 from raylite._core.wire.cursor cimport task_name
 from raylite._core.wire.layout cimport RL_NAMED, rl_id
+
+from functools import lru_cache
 
 # For each state, the states that may follow it, as bits.
 cdef int[5] ALLOWED
@@ -21,6 +24,12 @@ ALLOWED[<int>QUEUED] = 1 << WAITING | 1 << SENT | 1 << ENDED
 ALLOWED[<int>SENT] = 1 << WAITING | 1 << QUEUED | 1 << PARKED | 1 << ENDED
 ALLOWED[<int>PARKED] = 1 << WAITING | 1 << PARKED | 1 << ENDED
 ALLOWED[<int>ENDED] = 0
+
+
+@lru_cache(1)  # All the calls that were queued for one actor share one value.
+def _for_unsent_call(bytes death):
+    kind, fields = decode_plain(death)
+    return error_value(kind, fields["message"], {**fields, "may_have_run": False})
 
 
 @cython.final
@@ -233,6 +242,8 @@ cdef class TaskManager:
         self.history.failed(task, error)
         if task.actor is not None and error is task.actor.death:
             nested = task.actor.record.nested
+            if task.state != SENT and task.definition.max_retries == 0:
+                error = _for_unsent_call(error)
         if task.stream is not None:
             task.stream.error = error
         for index in range(max(task.definition.result_count, <uint32_t>1)):

@@ -108,7 +108,8 @@ def unpack_error(packed: Packed) -> BaseException:
         state.update(actor_id=None, error_msg=fields["message"])
     elif cls is exceptions.ObjectReconstructionFailedError:
         state["object_ref_hex"] = ""
-    state.update((key, fields[key]) for key in ("actor_id", "task_id") if key in fields)
+    named = "actor_id", "task_id", "may_have_run"
+    state.update((key, fields[key]) for key in named if key in fields)
     if "object_id" in fields:
         state["object_ref_hex"] = fields["object_id"]
     if cls is exceptions.ActorDiedError and fields.get("cause"):

@@ -170,9 +170,11 @@ class RayActorError(RayError):
     Attributes:
         actor_id: The actor's ID in hex, if known.
         error_msg: The message.
+        may_have_run: False if the call surely never began, so that it can be made elsewhere.
     """
 
     BASE_ERROR_MSG = "The actor failed before it finished this call."
+    may_have_run = True
 
     def __init__(
         self,

@@ -1,0 +1,30 @@
+"""What actors can do beyond Ray's."""
+
+import asyncio
+
+import pytest
+
+import raylite
+from raylite.exceptions import ActorDiedError
+
+
+@raylite.remote
+class Holder:
+    def hold(self, gate):
+        gate.hold()
+
+
+@pytest.mark.parametrize("resources", [{}, {"far": 1}], ids=["same node", "other node"])
+def test_an_actors_death_says_which_calls_may_have_run(cluster, gate, resources):
+    cluster.add_node()
+    cluster.add_node(resources={"far": 1})
+    raylite.init(cluster.address)
+    holder = Holder.options(resources=resources).remote()
+    calls = [holder.hold.remote(gate), holder.hold.remote(gate)]
+    gate.wait_for_arrivals()
+    raylite.kill(holder)
+    raylite.wait(calls, num_returns=2)
+    calls.append(holder.hold.remote(gate))
+    errors = [call.future().exception() for call in calls]
+    assert all(isinstance(error, ActorDiedError) for error in errors)
+    assert [error.may_have_run for error in errors] == [True, False, False]
