@@ -28,3 +28,18 @@ def test_an_actors_death_says_which_calls_may_have_run(cluster, gate, resources)
     errors = [call.future().exception() for call in calls]
     assert all(isinstance(error, ActorDiedError) for error in errors)
     assert [error.may_have_run for error in errors] == [True, False, False]
+
+
+def test_an_async_actor_can_choose_its_event_loop(start):
+    class OwnLoop(asyncio.SelectorEventLoop):
+        pass
+
+    @raylite.remote
+    class Chooser:
+        __loop_factory__ = staticmethod(lambda: OwnLoop())
+
+        async def loop_name(self):
+            return type(asyncio.get_running_loop()).__name__
+
+    start()
+    assert raylite.get(Chooser.remote().loop_name.remote()) == "OwnLoop"

@@ -87,7 +87,7 @@ class Worker:
             if description["is_async"]:
                 from raylite._worker import event_loops
 
-                loop = self.new_loop()
+                loop = self.new_loop(getattr(cls, "__loop_factory__", None))
                 self.instance = event_loops.construct_in_loop(loop, cls, args, kwargs)
                 self.event_loop = loop
             else:
@@ -139,10 +139,10 @@ class Worker:
 
         return SimpleQueue()
 
-    def new_loop(self) -> asyncio.AbstractEventLoop:
+    def new_loop(self, factory: Any = None) -> asyncio.AbstractEventLoop:
         import asyncio
 
-        loop = asyncio.new_event_loop()
+        loop: asyncio.AbstractEventLoop = (factory or asyncio.new_event_loop)()
         loop.set_exception_handler(self._report_loop_error)
         return loop
 

@@ -138,9 +138,9 @@ class ThreadWorker(Worker):
         self._queues.append(queue := _Queue())
         return queue
 
-    def new_loop(self) -> asyncio.AbstractEventLoop:
+    def new_loop(self, factory: Any = None) -> asyncio.AbstractEventLoop:
         with self._uninterrupted():
-            self._loops.append(loop := super().new_loop())
+            self._loops.append(loop := super().new_loop(factory))
         return loop
 
     def _offer_post_mortem(self, call: Call, error: BaseException) -> None:
