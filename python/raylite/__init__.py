@@ -60,6 +60,7 @@ _LAZY_MODULES = (
     "job_submission",
     "rllib",
     "runtime_env",
+    "serve",
     "tune",
     "util",
 )
@@ -92,6 +93,7 @@ if _typing.TYPE_CHECKING:
     from raylite import job_submission as job_submission
     from raylite import rllib as rllib
     from raylite import runtime_env as runtime_env
+    from raylite import serve as serve
     from raylite import tune as tune
     from raylite import util as util
     from raylite._api.parallel.executor import Executor as Executor

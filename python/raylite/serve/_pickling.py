@@ -1,0 +1,127 @@
+"""How a deployment's code and arguments travel to its replicas."""
+
+from __future__ import annotations
+
+import io
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from pickle import PicklingError
+from typing import Any, NamedTuple
+
+import raylite
+from raylite.serve._ingress import is_ingress, resolve_annotations
+from raylite.serve.deployment import Application, Deployment
+from raylite.serve.handle import DeploymentHandle
+from raylite.util import pickling
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+class Payload(NamedTuple):
+    import_path: str | None  # Of an ingress class, which is imported wherever it can be.
+    definition: bytes | None
+    arguments: bytes
+    refs: list[raylite.ObjectRef[Any]]
+
+
+class _Pickler(pickling.Pickler):
+    def __init__(
+        self, file: io.BytesIO, refs: list[Any], name: Callable[[Application], str]
+    ) -> None:
+        super().__init__(file)
+        self._refs, self._name = refs, name
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if isinstance(value, raylite.ObjectRef):  # Kept beside the pickle, it keeps its object.
+            self._refs.append(value)
+            return len(self._refs) - 1
+        return self._name(value) if isinstance(value, Application) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        """FastAPI's applications cannot be pickled as they are."""
+        kind = type(value)
+        if kind.__module__ == "starlette.datastructures" and kind.__name__ == "State":
+            return kind, (value._state,)
+        if kind.__module__ == "fastapi.routing" and hasattr(value, "__dict__"):
+            if locks := [name for name, each in vars(value).items() if type(each) in _LOCKS]:
+                fresh = {name: _Fresh(_LOCKS[type(vars(value)[name])]) for name in locks}
+                return object.__new__, (kind,), {**vars(value), **fresh}
+        return super().reducer_override(value)
+
+
+class _Fresh(NamedTuple):
+    make: Callable[[], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_lock, (self.make is threading.RLock,)
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def dump(application: Application, name: Callable[[Application], str]) -> Payload:
+    """`name` gives the deployment of each application among the arguments."""
+    deployment, refs = application._deployment, list[Any]()
+
+    def dumps(value: Any, what: str, remedy: str) -> bytes:
+        try:
+            _Pickler(file := io.BytesIO(), refs, name).dump(value)
+        except (TypeError, AttributeError, RuntimeError, ValueError, PicklingError) as error:
+            if getattr(error, "is_explained", False):
+                raise
+            explained = TypeError(
+                f"{what} of {deployment.name!r} cannot be pickled: {error}. {remedy}"
+            )
+            explained.is_explained = True  # type: ignore[attr-defined]
+            raise explained from error
+        return file.getvalue()
+
+    definition, import_path, data = deployment.func_or_class, None, None
+    remedy = "Make locks, files and connections in __init__"
+    if is_ingress(definition):
+        import_path = _import_path_of(definition)
+        resolve_annotations(definition)
+        remedy += ", or define the class and its ASGI application in a module that can be imported"
+    with suppress(*([TypeError] if import_path else [])):
+        data = dumps(definition, "The code", f"{remedy}.")
+    arguments = dumps(application._arguments, "The arguments", "Make such values in __init__.")
+    return Payload(import_path, data, arguments, refs)
+
+
+def load(payload: Payload, app_name: str, code: str) -> tuple[Any, Any, dict[str, Any]]:
+    def loads(data: bytes) -> Any:
+        class Unpickler(pickling.Unpickler):
+            def persistent_load(self, key: Any) -> Any:
+                if isinstance(key, int):
+                    return payload.refs[key]
+                return DeploymentHandle(key, app_name, code)
+
+        return Unpickler(io.BytesIO(data)).load()
+
+    path = payload.import_path
+    if payload.definition is None or (path and find_spec(path.split(":")[0].split(".")[0])):
+        definition = _unwrap(pkgutil.resolve_name(str(path)))
+    else:
+        definition = loads(payload.definition)
+    return definition, *loads(payload.arguments)
+
+
+def _unwrap(value: Any) -> Any:
+    return value.func_or_class if isinstance(value, Deployment) else value
+
+
+def _import_path_of(cls: type) -> str | None:
+    """Return a name under which the class's own module has it, as it is or as a deployment."""
+    module = sys.modules.get(cls.__module__)
+    if module is None or cls.__module__ == "__main__" or not getattr(module, "__spec__", None):
+        return None
+    return (
+        f"{cls.__module__}:{cls.__name__}"
+        if _unwrap(vars(module).get(cls.__name__)) is cls
+        else None
+    )
