@@ -43,3 +43,12 @@ def test_an_async_actor_can_choose_its_event_loop(start):
 
     start()
     assert raylite.get(Chooser.remote().loop_name.remote()) == "OwnLoop"
+
+
+def test_a_call_on_a_handle_after_shutdown_starts_no_session(start, gate):
+    start()
+    holder = Holder.remote()
+    raylite.shutdown()
+    with pytest.raises(ValueError, match="has been shut down"):
+        holder.hold.remote(gate)
+    assert not raylite.is_initialized()

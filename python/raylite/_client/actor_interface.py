@@ -76,7 +76,7 @@ class Interface:
             "max_retries": setting(options, "max_task_retries", settings.max_task_retries),
             "retry_exceptions": definitions.describe_retries(options.get("retry_exceptions")),
         }
-        source = definitions.Source(
+        source = definitions.MethodSource(
             full_name,
             lambda: method.parameters,
             lambda _: description,

@@ -19,7 +19,7 @@ from raylite._client.environment import (
     own_variables,
 )
 from raylite._client.generators import ObjectRefGenerator
-from raylite._client.runtime import Runtime, require_runtime
+from raylite._client.runtime import Runtime, current_runtime, require_runtime
 from raylite._core.client.client import Client
 from raylite._core.client.refs import ObjectRef
 from raylite._core.client.results import get
@@ -142,6 +142,16 @@ class Source:
                 label = f"argument {position if name is None else repr(name)} of {self._name}()"
                 return serialization.unpicklable(value, label, own_error, name)
         return serialization.unpicklable((args, kwargs), f"the arguments of {self._name}()", error)
+
+
+class MethodSource(Source):
+    def define(self) -> tuple[Client, ObjectRef[Any]]:
+        if current_runtime() is None:  # A new session would not have the actor.
+            raise ValueError(
+                f"{self._name}() was called on a handle that belongs to a session that has been "
+                "shut down, and its actor ended with it. Create it again after init()."
+            )
+        return super().define()
 
 
 class TargetCache:
