@@ -17,7 +17,7 @@ from importlinter.cli import lint_imports
 ROOT = Path(__file__).resolve().parent.parent
 CYTHON_IMPORT = re.compile(r"^\s*(?:from|c?import) (raylite(?!\._core\b)[\w.]*)", re.MULTILINE)
 # The facade loads these at first use, and they import it in turn.
-LAZY_PACKAGES = "raylite.compat", "raylite.data", "raylite.rllib", "raylite.tune"
+LAZY_PACKAGES = "raylite.compat", "raylite.data", "raylite.rllib", "raylite.serve", "raylite.tune"
 
 
 def copy_as_python(package: Path) -> None:

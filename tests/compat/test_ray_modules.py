@@ -67,7 +67,7 @@ def test_a_missing_part_says_so(run_unchanged):
 
         for statement, name in [
             ("import ray.llm", "ray.llm"),
-            ("from ray import serve", "ray.serve"),
+            ("from ray.serve import llm", "ray.serve.llm"),
             ("from ray.llm.batch import Processor", "ray.llm"),
             ("from ray.util.client.server import server", "ray.util.client.server"),
             ("from ray.exceptions import Nothing", "ray.exceptions.Nothing"),

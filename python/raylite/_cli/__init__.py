@@ -13,7 +13,7 @@ from raylite.exceptions import RayError
 
 # The subcommands' modules, in the order of the help. `raylite run` imports none of them.
 _MODULES = """
-    start stop drain job slurm
+    start stop drain job serve slurm
     status dashboard stack logs listing get summary memory timeline doctor debug
 """
 

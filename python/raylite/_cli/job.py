@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--submission-id", "--job-id", metavar="ID", help="default: a random one")
     add("--working-dir", metavar="FOLDER", help="send this folder, and run the job in its copy")
     one = parsers["submit"].add_mutually_exclusive_group().add_argument
-    one("--runtime-env", metavar="FILE", type=_read_yaml, help="a runtime_env in YAML or JSON")
+    one(
+        "--runtime-env", metavar="FILE", type=read_runtime_env, help="a runtime_env in YAML or JSON"
+    )
     one("--runtime-env-json", dest="runtime_env", metavar="JSON", type=json_value)
     add("--metadata-json", metavar="JSON", type=json_value, help="strings to keep in its record")
     add("--no-wait", action="store_true", help="return at once, and print the job's id")
@@ -209,7 +211,7 @@ def _command_line(words: list[str]) -> str:
     return words[0] if len(words) == 1 else shlex.join(words)
 
 
-def _read_yaml(path: str) -> Any:
+def read_runtime_env(path: str) -> Any:
     from raylite._base import yaml_files
 
     try:

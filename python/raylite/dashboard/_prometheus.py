@@ -60,7 +60,7 @@ def users_rows(_: Query) -> dict[str, Any]:
             "value": str(sum(values[:-1]) if family.kind == "histogram" else values[0]),
             "sum": str(values[-1]),
         }
-        for family, series in _users_metrics(reader)
+        for family, series in users_metrics(reader)
         for tags, values in sorted(series)
     ]
     return reader.answer(rows=rows)
@@ -120,7 +120,7 @@ def _metric(name: str, kind: str, text: str, series: Series) -> Metric:
 
 def _of_users(reader: StateReader) -> Iterator[Metric]:
     taken: set[str] = set()
-    for family, series in _users_metrics(reader):
+    for family, series in users_metrics(reader):
         name = f"ray_{family.name}"
         if family.kind == "counter":
             name = name.removesuffix("_total")
@@ -143,7 +143,7 @@ def _of_users(reader: StateReader) -> Iterator[Metric]:
         yield metric
 
 
-def _users_metrics(reader: StateReader) -> list[tuple[Family, list[tuple[Tags, list[float]]]]]:
+def users_metrics(reader: StateReader) -> list[tuple[Family, list[tuple[Tags, list[float]]]]]:
     with state_queries.reach() as runtime:
         sent, gaps = state_queries.ask(runtime, queries.SendMetrics(), timeout_s=reader.timeout_s())
         reader.note(gaps)

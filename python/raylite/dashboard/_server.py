@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from raylite import exceptions
-from raylite.dashboard import _data, _prometheus, _queries, _tune
+from raylite.dashboard import _data, _prometheus, _queries, _serve, _tune
 from raylite.dashboard._guard import Guard
 from raylite.dashboard._history import History
 from raylite.util.state.exception import RayStateApiException
@@ -51,6 +51,7 @@ def serve(
         "datasets/{id}": _data.run,
         "experiments": _tune.experiments,
         "experiments/{id}": _tune.experiment,
+        "serve": _serve.applications,
         "metrics": _prometheus.users_rows,
     }
     open_routes = {**_files(), "/api/node": lambda _: _json(identity)}

@@ -7,6 +7,7 @@ import concurrent.futures
 import dataclasses
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from pathlib import PurePath
@@ -149,9 +150,7 @@ class Lifespan:
 
     async def _run(self, app: ASGIApp) -> None:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
-        try:
+        # By ASGI's rules, an application that knows no lifespans raises, and runs anyway.
+        with suppress(Exception):
             await app(scope, self._events.get, self._answers.put)
-        except Exception:
-            # By ASGI's rules, an application that knows no lifespans raises, and runs anyway.
-            pass
         self._answers.put_nowait({"type": "ended"})

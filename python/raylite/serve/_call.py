@@ -58,7 +58,7 @@ class Call:
                 return
             self.is_cancelled, ref = True, self.ref
         self._router.withdraw(self)
-        if ref is not None and not self._router.is_closed:
+        if ref is not None and raylite.is_initialized() and not self._router.is_closed:
             raylite.cancel(ref, recursive=False)  # The replica cancels the request's own calls.
         self.fail(RequestCancelledError(self.id))
 

@@ -139,6 +139,10 @@ class ServeController:
         versions = {name: app.served for name, app in self._apps.items() if not app.is_deleting}
         return {name: each.ingress for name, each in versions.items() if each}, self._table
 
+    async def declared_apps(self) -> list[str]:
+        versions = {name: app.goal or app.failed for name, app in self._apps.items()}
+        return [name for name, version in versions.items() if version and version.is_declared]
+
     # The loop.
 
     async def _run(self) -> None:
@@ -310,7 +314,7 @@ class ServeController:
             self._wakeup.set()
 
     def _end_unused_launchers(self) -> None:
-        used = set()
+        used: set[str] = set()
         for app in self._apps.values():
             used.update(each.launcher for each in (app.current, app.candidate) if each)
             used.update(r.launcher for r in app.replicas.values() if r.state is not RUNNING)

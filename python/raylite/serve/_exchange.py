@@ -125,8 +125,8 @@ class Exchange:
 
     def on_disconnect(self) -> None:
         """A client that has its whole response may leave before the application's last message."""
-        length = dict(map(tuple, self._response_headers)).get(b"content-length")  # type: ignore[arg-type]
-        has_all = self._scope["method"] == "HEAD" or length == b"%d" % self._sent_bytes
+        lengths = [value for name, value in self._response_headers if name == b"content-length"]
+        has_all = self._scope["method"] == "HEAD" or lengths == [b"%d" % self._sent_bytes]
         if not (self.status and has_all):
             self.abort(499, "The client has left.")
 

@@ -82,7 +82,8 @@ class Frontend:
             timer = self._loop.call_later(timeout_s, exchange.abort, 408, text)
         try:
             path = scope["path"][len(self._options.root_path) :]
-            if (failure := exchange.failure) is not None or (path.startswith("/-/") and await self._describe(path, exchange)):
+            failure = exchange.failure
+            if failure is not None or (path[:3] == "/-/" and await self._describe(path, exchange)):
                 pass
             elif (key := self._route(path, scope)) is None:
                 failure = 404, "No application has this path. /-/routes lists their prefixes."
@@ -133,9 +134,9 @@ class Frontend:
         local = self._local
         if local is None or key != local.key:
             return None
-        if model_id := exchange.model_id:
-            if not local.has_model(model_id) and self._router(key).has_model(model_id):
-                return None
+        model_id = exchange.model_id
+        if model_id and not local.has_model(model_id) and self._router(key).has_model(model_id):
+            return None
         # A stopping replica may hold the resources that its successor waits for.
         return local if local.is_public or not self._router(key).has_replicas else None
 
@@ -144,18 +145,19 @@ class Frontend:
     ) -> tuple[int, str] | None:
         row = self.table.rows.get(key)
         limit = row.max_queued_requests if row and row.max_queued_requests > 0 else MAX_WAITING
-        body, is_retry = None, False
+        body, has_waited = None, False
         while True:
             turn, router, local = _Turn(exchange.model_id), self._router(key), None
             outcome: Any = router.try_lease(turn)
             if outcome is None:
-                if not is_retry and self.waiting[key] >= limit:
+                if not has_waited and self.waiting[key] >= limit:
                     return (
                         503,
                         f"Too many requests wait for a replica (max_queued_requests={limit}).",
                     )
                 local = self._runs_here(key, exchange)
-                outcome = await self._wait(turn, key, router, local, exchange, is_retry)
+                outcome = await self._wait(turn, key, router, local, exchange, has_waited)
+                has_waited = True
             if local is not None and outcome is None:
                 receive = exchange.receive if body is None or not exchange.is_http else replay(body)
                 return await local.respond(
@@ -179,7 +181,6 @@ class Frontend:
                 return 500, "The replica died while it ran this request."
             if has_begun:
                 return failure
-            is_retry = True
 
     async def _wait(
         self,

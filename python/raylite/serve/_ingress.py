@@ -121,7 +121,8 @@ def _bind(router: Any, route: Any, instance: Any) -> None:
     if not inspect.isfunction(endpoint):
         return
     owner_name, _, name = endpoint.__qualname__.rpartition(".")
-    owners = [base for base in type(instance).__mro__ if base.__qualname__ == owner_name]
+    owner_name = owner_name.rpartition(".")[2]  # A pickled class keeps only its plain name.
+    owners = [base for base in type(instance).__mro__ if base.__name__ == owner_name]
     members = [vars(base)[name] for base in owners if name in vars(base)]
     if not owners:
         if next(iter(inspect.signature(endpoint).parameters), None) == "self":

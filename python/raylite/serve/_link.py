@@ -54,7 +54,7 @@ class Link:
         return self
 
     def router(self, key: DeploymentID, code: str | None, server: str | None = None) -> Router:
-        """Return the router for the handles of one version, or of none, or for a member's server."""
+        """Return the router for the handles of one version or of none, or for a server."""
         if (router := self._routers.get((key, code, server))) is None:
             with self.lock:
                 router = self._routers.setdefault(
@@ -101,7 +101,7 @@ class Link:
     def _follow(self) -> None:
         while not self.is_closed:
             try:
-                self.apply(raylite.get(self.controller.sync.remote(self._report(), True)))
+                self.apply(self.controller.sync.remote(self._report(), True).future().result())
             except TaskCancelledError:  # Along with the task that first used a handle here.
                 pass
             except ActorDiedError:

@@ -18,7 +18,7 @@ from raylite.serve.deployment import Application, Deployment
 from raylite.serve.handle import DeploymentHandle
 from raylite.util import pickling
 
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LOCKS = _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 class Payload(NamedTuple):
@@ -46,18 +46,19 @@ class _Pickler(pickling.Pickler):
         kind = type(value)
         if kind.__module__ == "starlette.datastructures" and kind.__name__ == "State":
             return kind, (value._state,)
-        if kind.__module__ == "fastapi.routing" and hasattr(value, "__dict__"):
-            if locks := [name for name, each in vars(value).items() if type(each) in _LOCKS]:
-                fresh = {name: _Fresh(_LOCKS[type(vars(value)[name])]) for name in locks}
-                return object.__new__, (kind,), {**vars(value), **fresh}
+        fields = getattr(value, "__dict__", {}) if kind.__module__ == "fastapi.routing" else {}
+        if locks := {
+            k: _NewLock(type(v) is _RLOCK) for k, v in fields.items() if type(v) in _LOCKS
+        }:
+            return object.__new__, (kind,), {**fields, **locks}
         return super().reducer_override(value)
 
 
-class _Fresh(NamedTuple):
-    make: Callable[[], Any]
+class _NewLock(NamedTuple):
+    is_reentrant: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new_lock, (self.make is threading.RLock,)
+        return _new_lock, (self.is_reentrant,)
 
 
 def _new_lock(is_reentrant: bool) -> Any:
@@ -72,13 +73,8 @@ def dump(application: Application, name: Callable[[Application], str]) -> Payloa
         try:
             _Pickler(file := io.BytesIO(), refs, name).dump(value)
         except (TypeError, AttributeError, RuntimeError, ValueError, PicklingError) as error:
-            if getattr(error, "is_explained", False):
-                raise
-            explained = TypeError(
-                f"{what} of {deployment.name!r} cannot be pickled: {error}. {remedy}"
-            )
-            explained.is_explained = True  # type: ignore[attr-defined]
-            raise explained from error
+            problem = f"{what} of {deployment.name!r} cannot be pickled: {error}."
+            raise TypeError(f"{problem} {remedy}") from error
         return file.getvalue()
 
     definition, import_path, data = deployment.func_or_class, None, None

@@ -80,7 +80,7 @@ class ServeReplica(Member):
         if (refusal := self._admit(ticket)) is not None:
             return refusal
         with _Running(self, request_id, model_id):
-            args, kwargs = await _resolve(*arguments, inputs)
+            args, kwargs = await _resolve(arguments, inputs)
             result = await self._servable.call(method, *args, **kwargs)
             if is_stream(result):
                 raise TypeError(
@@ -95,7 +95,7 @@ class ServeReplica(Member):
         if (refusal := self._admit(ticket)) is not None:
             raise refusal
         with _Running(self, request_id, model_id):
-            args, kwargs = await _resolve(*arguments, inputs)
+            args, kwargs = await _resolve(arguments, inputs)
             result = await self._servable.call(method, *args, **kwargs)
             if not is_stream(result):
                 raise TypeError(
@@ -311,16 +311,15 @@ class _Running:
         self._request.end(is_cancelled=kind is not None and not is_error)
 
 
-async def _resolve(
-    args: list[Any], kwargs: dict[str, Any], inputs: dict[Any, Any]
-) -> tuple[list[Any], dict[str, Any]]:
+async def _resolve(arguments: Any, inputs: dict[Any, Any]) -> tuple[Any, Any]:
     """Put the results of other requests in their places, and replace refs by their values."""
+    args, kwargs = arguments
     for place, value in (*enumerate(args), *kwargs.items()):
         given = inputs.get(place, value)
         if isinstance(given, raylite.ObjectRef):
             given = await given
         if given is not value:
-            (args if isinstance(place, int) else kwargs)[place] = given  # type: ignore[index]
+            (args if isinstance(place, int) else kwargs)[place] = given
     return args, kwargs
 
 

@@ -63,6 +63,10 @@ class _Replica:
             return False
         return not self.is_full or self.ticket is not None
 
+    def needs_ticket(self) -> bool:
+        is_below_limit = self.in_flight < self.target.max_ongoing_requests
+        return self.is_full and is_below_limit and not (self.is_reserving or self.is_gone)
+
 
 class Lease:
     """The right to make one call of a replica. Its holder must call `end` or `abandon`."""
@@ -92,7 +96,7 @@ class Router:
         server: str | None,
         report_now: Callable[..., None],
     ) -> None:
-        """A `server` limits and reports its waiting requests itself, and is never its own target."""
+        """A `server` limits and reports its own waiting requests, and is not among the targets."""
         self.key = key
         self.is_closed = False
         self._code, self._server, self._report_now = code, server, report_now
@@ -205,7 +209,7 @@ class Router:
             self._pump()
 
     def _pump(self) -> None:
-        """Serve waiters while there is room. One thread does so at a time, and never recursively."""
+        """Serve waiters while there is room, on one thread at a time, and never recursively."""
         with self._lock:
             if self._is_pumping:
                 return
@@ -227,15 +231,14 @@ class Router:
 
     def _settle_tickets(self, has_waiters: bool) -> None:
         for replica in self._replicas:
-            actor, limit = replica.target.actor, replica.target.max_ongoing_requests
+            actor = replica.target.actor
             if replica.ticket is not None:
                 ticket, replica.ticket = replica.ticket, None
                 actor.give_back.remote(ticket).future()
-            elif has_waiters and replica.is_full and not (replica.is_reserving or replica.is_gone):
-                if replica.in_flight < limit:
-                    replica.is_reserving = True
-                    answer = actor.reserve.remote().future()
-                    answer.add_done_callback(partial(self._take_ticket, replica))
+            elif has_waiters and replica.needs_ticket():
+                replica.is_reserving = True
+                answer = actor.reserve.remote().future()
+                answer.add_done_callback(partial(self._take_ticket, replica))
 
     def _take_ticket(self, replica: _Replica, answer: Any) -> None:
         outcome = answer.exception() or answer.result()

@@ -47,6 +47,7 @@ class Version:
     route_prefix: str | None
     deployments: dict[str, Settings]
     deployed_at: float
+    is_declared: bool = False  # It came from a config file, and goes if the next one lacks it.
 
 
 class Trouble(NamedTuple):

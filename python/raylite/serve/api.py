@@ -238,7 +238,12 @@ def _check_names(applications: list[tuple[str, str | None]]) -> None:
 
 
 def _propose(
-    controller: Any, name: str, route_prefix: str | None, built: Built, runtime_env: Any = None
+    controller: Any,
+    name: str,
+    route_prefix: str | None,
+    built: Built,
+    runtime_env: Any = None,
+    is_declared: bool = False,
 ) -> str:
     """Begin to deploy a version, and return its launcher's name."""
     launcher = f"SERVE_LAUNCHER::{name}#{os.urandom(4).hex()}"
@@ -246,7 +251,7 @@ def _propose(
     launcher_class = raylite.remote(**options)(ServeLauncher)
     launcher_class.options(name=launcher).remote(name, built.code, built.recipes)
     version = Version(
-        launcher, built.code, built.ingress, route_prefix, built.settings, time.time()
+        launcher, built.code, built.ingress, route_prefix, built.settings, time.time(), is_declared
     )
     if refusal := raylite.get(controller.deploy.remote(name, version)):
         raise RayServeException(refusal)

@@ -202,13 +202,13 @@ class _Batchers:
     async def stream(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncIterator[Any]:
         item = self.add(args, kwargs)
         try:
-            while not any((value := await item.take()) is each for each in _ENDS):
+            while True:
+                value = await item.take()
+                if value is _END or value is StopIteration or value is StopAsyncIteration:
+                    return
                 yield value
         finally:
             item.has_left = True
-
-
-_ENDS = _END, StopIteration, StopAsyncIteration
 
 
 def batch(

@@ -48,7 +48,7 @@ class Deployment:
                 "options by name."
             )
         check("A deployment", options, _RULES)
-        self.func_or_class = func_or_class
+        self.func_or_class: Any = func_or_class
         self._options = {name: _snapshot(value) for name, value in options.items()}
         self.name: str = options.get("name") or func_or_class.__name__
         self.user_config = self._options.get("user_config")

@@ -71,14 +71,14 @@ class DeploymentHandle(Generic[_T]):
                 if isinstance(place, int):
                     positional[place] = None
                 else:
-                    kwargs[place] = None
+                    kwargs[str(place)] = None
         is_stream = options.get("stream", False)
         method, model_id = (
             options.get("method_name", "__call__"),
             options.get("multiplexed_model_id"),
         )
         call = Call(router, method, model_id or "", is_stream)
-        response = (DeploymentResponseGenerator if is_stream else DeploymentResponse)(call)
+        response: Any = (DeploymentResponseGenerator if is_stream else DeploymentResponse)(call)
         call.start(positional, kwargs, inputs)
         return response
 

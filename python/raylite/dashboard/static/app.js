@@ -8,6 +8,7 @@ import { LISTS, list } from "./lists.js";
 import { logs } from "./logs.js";
 import { metrics } from "./metrics.js";
 import { overview } from "./overview.js";
+import { serve } from "./serve.js";
 import { timeline } from "./timeline.js";
 import { experiment, experiments } from "./tune.js";
 
@@ -26,6 +27,7 @@ let isFirst = true; // Nothing of this page has been shown yet.
 function viewFor({ page, id }) {
   if (page === "data") return id ? run : runs;
   if (page === "tune") return id ? experiment : experiments;
+  if (page === "serve") return serve;
   if (id && Object.hasOwn(DETAILS, page)) return details;
   if (Object.hasOwn(LISTS, page)) return list;
   return new Map(Object.entries({ timeline, logs, metrics })).get(page) ?? overview;

@@ -24,6 +24,9 @@ const STATES = {
   PAUSED: ["paused", "waiting"],
   TERMINATED: ["finished", "good"],
   ERROR: ["failed", "bad"],
+  HEALTHY: ["healthy", "good"],
+  UNHEALTHY: ["unhealthy", "bad"],
+  DEPLOY_FAILED: ["failed to deploy", "bad"],
   ABANDONED: ["lost its driver", "bad"],
 };
 
