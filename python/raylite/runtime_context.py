@@ -142,6 +142,12 @@ class RuntimeContext:
         call = worker.current_call()
         return call is not None and call.is_cancelled
 
+    def is_stream_dropped(self) -> bool:
+        """In a generator with back-pressure, return whether a pause has found its reader gone."""
+        from raylite._client.worker_context import is_stream_dropped
+
+        return is_stream_dropped.get()
+
     def get(self) -> dict[str, Any]:
         names = "job_id", "node_id", "namespace", "task_id", "actor_id"
         return {name: value for name in names if (value := getattr(self, name)) is not None}

@@ -1,4 +1,4 @@
-"""What actors can do beyond Ray's."""
+"""What actors and generators can do beyond Ray's."""
 
 import asyncio
 
@@ -6,6 +6,7 @@ import pytest
 
 import raylite
 from raylite.exceptions import ActorDiedError
+from support import wait_until
 
 
 @raylite.remote
@@ -52,3 +53,18 @@ def test_a_call_on_a_handle_after_shutdown_starts_no_session(start, gate):
     with pytest.raises(ValueError, match="has been shut down"):
         holder.hold.remote(gate)
     assert not raylite.is_initialized()
+
+
+def test_a_generator_learns_that_its_reader_has_gone(start, attempts):
+    @raylite.remote(_generator_backpressure_num_objects=1)
+    def endless():
+        while not raylite.get_runtime_context().is_stream_dropped():
+            yield None
+        attempts.add()
+
+    start(num_cpus=1)
+    for count in (1, 2):  # The worker's next generator has a reader again.
+        stream = endless.remote()
+        assert [raylite.get(next(stream)) for _ in range(3)] == [None] * 3
+        del stream
+        wait_until(lambda count=count: attempts.count == count)

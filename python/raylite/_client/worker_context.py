@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from raylite._core.client.execution import Call, LoadedCallee
+
+# Set by the code that sends a generator's items, in the context in which the generator runs.
+is_stream_dropped = ContextVar("raylite_stream_dropped", default=False)
 
 
 class ActorIdentity(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from raylite._client.generators import DynamicItems
+from raylite._client.worker_context import is_stream_dropped
 from raylite._core.client.results import get
 from raylite._protocol import requests
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from raylite._worker.host import CallHost
 
 _MAX_ITEMS = 2**32 - 3  # RL_GENERATOR_IDS, less the ids of the task and of the end marker.
+_NO_READER = 2**63 - 1  # The daemon's count of read items, once nobody can read any.
 
 
 def run(worker: CallHost, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +65,7 @@ class _Sender:
         self._mode = call.callee.description["yields"]
         self._lead = call.callee.description["backpressure"]
         self._count = self._read_count = 0
+        is_stream_dropped.set(False)
 
     def send(self, value: Any) -> bool:
         """Return whether no more values are wanted."""
@@ -93,6 +96,7 @@ class _Sender:
             self._call.is_cancelled = True
             raise KeyboardInterrupt
         self._read_count = read_count
+        is_stream_dropped.set(read_count == _NO_READER)
 
     def fail(self, error: Exception) -> None:
         """A dynamic generator keeps its items, and its error becomes the last of them."""
