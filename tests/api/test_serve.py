@@ -396,12 +396,11 @@ def test_requests_beyond_the_limits_are_dropped(http, run, gate):
         queued.result(timeout_s=GLANCE_S)
     with pytest.raises(errors.BackPressureError):
         handle.remote().result()
-    with closing(http.begin("/one")) as waiting:
-        with closing(http.begin("/one")) as other:
-            wait_until(lambda: select.select([waiting.sock, other.sock], [], [], 0)[0])
-            assert gate.arrivals.count == 2
-            gate.open()
-            assert sorted(each.getresponse().status for each in (waiting, other)) == [200, 503]
+    with closing(http.begin("/one")) as waiting, closing(http.begin("/one")) as other:
+        wait_until(lambda: select.select([waiting.sock, other.sock], [], [], 0)[0])
+        assert gate.arrivals.count == 2
+        gate.open()
+        assert sorted(each.getresponse().status for each in (waiting, other)) == [200, 503]
     assert [each.result() for each in (*running, queued)] == ["done"] * 3
 
 

@@ -2,8 +2,8 @@ import pytest
 
 import raylite
 from raylite import serve
-from support.cluster_fixtures import check_empty, cluster, folder, machine, network  # noqa: F401
 from support import wait_until
+from support.cluster_fixtures import check_empty, cluster, folder, machine, network  # noqa: F401
 from support.deployments import light
 from support.serving import Client
 

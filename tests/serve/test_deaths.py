@@ -137,8 +137,6 @@ def test_an_update_survives_the_controller(http, gate):
 def test_a_new_proxy_gets_the_socket_back_from_a_replica(start_serve):
     http = start_serve(port=free_port())
     serve.run(Labelled.bind("old"))
-    with closing(http.connect()) as connection:
-        wait_until(lambda: "connection" not in http(connection=connection).headers)
     with repeating(lambda: http().text) as counts:
         pid = kill("SERVE_PROXY")
         wait_until(lambda: pids("SERVE_PROXY") - {pid})

@@ -38,7 +38,7 @@ def test_one_application_is_served_by_its_replica_on_loopback(http):
     handle = serve.run(Labelled.bind(""))
     replica = psutil.Process(handle.pid.remote().result())
     with closing(http.connect()) as connection:
-        wait_until(lambda: "connection" not in http(connection=connection).headers)
+        assert http(connection=connection).status == 200
         sockets = replica.net_connections()
         assert connection.sock.getsockname() in [each.raddr for each in sockets]
         assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]

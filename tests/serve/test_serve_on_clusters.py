@@ -158,7 +158,6 @@ def test_the_dashboard_and_prometheus_show_each_deployment(cluster, tmp_path):
         assert page.run(cells)[-3:] == ["3", "1", "0"]
         with http.traffic("/?n=1", clients=1):
             wait_until(lambda: page.run(cells)[3] not in ("", "0"))
-            page.screenshot(__import__("pathlib").Path("/tmp/w/serve-page.png"))
         assert page.complaints == []
     serve.shutdown()
     assert dashboard.get("serve")["applications"] == {}

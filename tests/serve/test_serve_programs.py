@@ -107,7 +107,7 @@ def test_a_script_with_fastapi_ends_quietly_and_shows_prints_and_unread_errors(r
     """)
     assert "(ServeReplica:default:Api pid=" in script.stdout and "doubling" in script.stdout
     assert "logged" in script.stderr and "nothing read its response" in script.stderr
-    assert script.stderr.count("Traceback") == 1 and "raylite/serve" not in script.stderr
+    assert "return 2 * ray.get(" in script.stderr and "raylite/serve" not in script.stderr
 
 
 def test_run_reloads_and_keeps_the_last_good_version(machine, tmp_path):

@@ -26,7 +26,7 @@ def test_updates_and_changes_of_scale_fail_no_request(http, run):
 def test_an_idle_connection_outlives_its_replica(http):
     serve.run(Labelled.bind("old"))
     with closing(http.connect()) as connection:
-        wait_until(lambda: "connection" not in http(connection=connection).headers)
+        assert http(connection=connection).status == 200
         address = connection.sock.getsockname()
         serve.run(Labelled.bind("new"))
         wait_until(lambda: replica_states() == {"RUNNING": 1})
@@ -49,7 +49,7 @@ def test_an_old_replica_finishes_its_requests(http, run, gate):
 def test_a_request_that_outlasts_the_grace_period_is_told_so(http, gate):
     serve.run(Labelled.options(graceful_shutdown_timeout_s=0.1).bind("old", gate))
     with closing(http.connect()) as connection:
-        wait_until(lambda: "connection" not in http(connection=connection).headers)
+        assert http(connection=connection).status == 200
         connection.request("GET", "/hold")
         gate.wait_for_arrivals()
         serve.delete("default")

@@ -356,15 +356,17 @@ class ServeController:
         return ServeStatus(self._proxies.statuses(), applications, self._proxies.url())
 
     async def _spread(self) -> None:
-        """Wait until the replicas and proxies have the present table."""
+        """Wait until the replicas and proxies have the present table, and act on it."""
         number = self._table.number
 
         def has_spread() -> bool:
-            reports = [report for _, report in self._reports.values() if report.facts]
-            members = {
-                r for app in self._apps.values() for r in app.replicas
-            } | self._proxies.wanted
-            return all(each.table_number >= number for each in reports if each.sender in members)
+            replicas = [r for app in self._apps.values() for r in app.replicas.values()]
+            members = {replica.id for replica in replicas} | self._proxies.wanted
+            reports = [report for _, report in self._reports.values() if report.sender in members]
+            return all(report.table_number >= number for report in reports) and not any(
+                replica.awaits_socket and self._proxies.listens_on(replica.node_id)
+                for replica in replicas
+            )
 
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._until(has_spread), _SPREADING_S)

@@ -98,8 +98,8 @@ class Exchange:
         else:
             await self._send(message)
             self.is_complete = True
-            unread = (self._declared_bytes or self._limit) - self._read_bytes
-            self.connection.finish(max(unread, 1) if self._has_more_body else 0)
+            # uvicorn discards the rest of a body, which must not pass for an endless head.
+            self.connection.finish((self._declared_bytes or self._limit) * self._has_more_body)
 
     async def fail(self, status: int, text: str) -> None:
         """Answer with an error, or break the connection if part of a response has been sent."""

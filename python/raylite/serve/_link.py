@@ -81,11 +81,15 @@ class Link:
                 self.apply(answer.result())
             then()
 
-        self.controller.sync.remote(self._report(), False).future().add_done_callback(take)
+        if (controller := self.controller) is None:
+            then()
+        else:
+            controller.sync.remote(self._report(), False).future().add_done_callback(take)
 
     def close(self) -> None:
         with self.lock:
-            self.is_closed = True
+            # The handles would keep the records of dead actors.
+            self.is_closed, self.controller, self.table = True, None, EMPTY_TABLE
             for router in list(self._routers.values()):
                 router.close()
 
@@ -99,16 +103,16 @@ class Link:
         return Report(self.id, next(self._serials), number, loads, facts)
 
     def _follow(self) -> None:
-        while not self.is_closed:
+        while (controller := self.controller) is not None:
             try:
-                self.apply(self.controller.sync.remote(self._report(), True).future().result())
+                self.apply(controller.sync.remote(self._report(), True).future().result())
             except TaskCancelledError:  # Along with the task that first used a handle here.
                 pass
             except ActorDiedError:
                 if self._member is None:
                     break
                 time.sleep(_RETRY_S)  # Someone has killed it. Its successor adopts this process.
-                self.controller = find_controller() or self.controller
+                self.controller = find_controller() or controller
             except (RayError, ValueError):  # The session has ended.
                 break
         self.close()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pickle import PicklingError
+from types import CodeType
 from typing import Any, NamedTuple
 
 import raylite
@@ -42,8 +43,11 @@ class _Pickler(pickling.Pickler):
         return self._name(value) if isinstance(value, Application) else None
 
     def reducer_override(self, value: Any) -> Any:
-        """FastAPI's applications cannot be pickled as they are."""
         kind = type(value)
+        if kind is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            rebuild, parts = self.dispatch_table[CodeType](value)
+            return rebuild, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
+        # FastAPI's applications cannot be pickled as they are.
         if kind.__module__ == "starlette.datastructures" and kind.__name__ == "State":
             return kind, (value._state,)
         fields = getattr(value, "__dict__", {}) if kind.__module__ == "fastapi.routing" else {}

@@ -59,6 +59,9 @@ class Proxies:
     def head_problem(self) -> str:
         return str(self._head_facts().get("problem", ""))
 
+    def listens_on(self, node_id: str | None) -> bool:
+        return bool(self._facts.get(node_id or "", {}).get("port"))
+
     def have_ended(self) -> bool:
         return not self._tasks
 

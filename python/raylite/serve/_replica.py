@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import logging
+import socket
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -104,6 +105,7 @@ class ServeReplica(Member):
             async with aclosing(self._servable.items(result)) as items:  # type: ignore[type-var]
                 async for item in items:
                     yield item
+                    _end_if_unread()
 
     @raylite.method(_generator_backpressure_num_objects=4)
     async def forward(self, request: tuple[Any, ...], source: Any) -> AsyncIterator[list[Message]]:
@@ -114,6 +116,7 @@ class ServeReplica(Member):
         async with aclosing(_forwarding.relay(respond, source)) as batches:  # type: ignore[type-var]
             async for batch in batches:
                 yield batch
+                _end_if_unread()
 
     # What the frontend and the link use.
 
@@ -143,6 +146,8 @@ class ServeReplica(Member):
             "user_config": self._user_config,
             "rejected_config": self._rejected_config,
             "problem": self._problem,
+            "awaits_socket": self._should_accept(self._link.table)
+            and (self._server is None or self._server.listener is None),
             "models": multiplex._model_ids,
         }
 
@@ -184,17 +189,26 @@ class ServeReplica(Member):
                 self._changed.set()
             self.gate.set_limit(settings.max_ongoing_requests)
             logger.setLevel(settings.log_level)
-        is_alone = [key for _, key in table.routes] == [self.key]
-        if self._is_open() and self.is_public and is_alone and self._node_id in table.members:
+        if self._should_accept(table):
             self._listen(table)
         elif self._server is not None and self._borrower is not None:
             self._server.leave(self._borrower.hand_over)
             self._borrower.give_back()
 
+    def _should_accept(self, table: Table) -> bool:
+        is_alone = [key for _, key in table.routes] == [self.key]
+        has_proxy = self._node_id in table.members
+        return is_alone and has_proxy and self.is_public and self.id in table.members
+
+    def _on_listener(self, listener: socket.socket) -> None:
+        assert self._server is not None
+        self._server.accept_on(listener)
+        self._loop.call_soon(self._link.report_now)  # After the proxy has been told.
+
     def _listen(self, table: Table) -> None:
         assert table.http is not None
         server = self._server or self._make_server(table.http, self)
-        self._borrower = self._borrower or Borrower(self._node_id, server.accept_on)
+        self._borrower = self._borrower or Borrower(self._node_id, self._on_listener)
         self._borrower.borrow()
         count = sum(
             t.is_public and t.node_id == self._node_id for t in table.rows[self.key].targets
@@ -321,6 +335,12 @@ async def _resolve(arguments: Any, inputs: dict[Any, Any]) -> tuple[Any, Any]:
         if given is not value:
             (args if isinstance(place, int) else kwargs)[place] = given
     return args, kwargs
+
+
+def _end_if_unread() -> None:
+    """A reader that has died cannot cancel its stream, which would keep its slot for ever."""
+    if raylite.get_runtime_context().is_stream_dropped():
+        raise asyncio.CancelledError
 
 
 def _set_up_logger() -> None:

@@ -74,6 +74,7 @@ class Replica:
     rejected_config: tuple[str | None, str] | None = None  # With the traceback of `reconfigure`.
     problem: str = ""  # Why it fails its health check.
     models: frozenset[str] = frozenset()
+    awaits_socket: bool = False  # It is to accept connections, and does not yet.
 
 
 @dataclass
