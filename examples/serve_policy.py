@@ -36,8 +36,11 @@ def train(folder):
     from raylite.rllib.algorithms.ppo import PPOConfig
 
     algorithm = PPOConfig().environment("CartPole-v1").debugging(seed=0).build()
-    for _ in range(10):
-        print(f"Mean return: {algorithm.train()['episode_reward_mean']:.0f}")
+    for _ in range(50):
+        algorithm.train()
+        print("Mean return:", score := algorithm.evaluate(20)["episode_reward_mean"])
+        if score == 500:
+            break
     algorithm.export_policy_model(folder)
     algorithm.stop()
 

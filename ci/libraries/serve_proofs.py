@@ -35,7 +35,7 @@ def wrk(port, connections=CONNECTIONS):
     process = subprocess.Popen([*command, f"http://127.0.0.1:{port}/"], stdout=subprocess.PIPE)
     counts = {}
     try:
-        wait_until(lambda: len(psutil.Process(process.pid).net_connections()) >= connections / 2)
+        wait_until(lambda: psutil.Process(process.pid).num_fds() >= connections / 2)
         yield counts
     finally:
         process.send_signal(signal.SIGINT)
@@ -78,6 +78,7 @@ def test_killed_replicas_fail_only_what_was_in_flight(http):
     serve.run(Labelled.options(num_replicas=2).bind("ok"))
     with wrk(http.port) as counts:
         for _ in range(5):
+            time.sleep(1)  # Of load.
             os.kill(pid := min(pids("SERVE_REPLICA::default")), signal.SIGKILL)
             wait_until(lambda pid=pid: len(pids("SERVE_REPLICA::default") - {pid}) == 2)
             wait_until(lambda: is_whole(2))
@@ -101,12 +102,14 @@ def test_a_killed_node_fails_only_what_was_in_flight(network, cluster):  # noqa:
     try:
         add_node()
         before = pids("SERVE_REPLICA")
+        time.sleep(1)
         cluster.remove_node(lost, allow_graceful=False)
         wait_until(lambda: pids("SERVE_REPLICA") - before and is_whole(2))
+        time.sleep(1)
     finally:
         load.__exit__(None, None, None)
     serve.shutdown()
-    assert counts["failed"] == counts["3xx responses:"] <= 5 and counts["requests"] > 100
+    assert counts["failed"] == counts["3xx responses:"] <= 5 and counts["requests"] > 1000
 
 
 def test_memory_stays_flat_under_overload(http):
@@ -182,8 +185,10 @@ def example(machine, *arguments):  # noqa: F811
 
 
 def test_the_embeddings_are_batched_and_equal_the_models_own(machine):  # noqa: F811
+    import tqdm
     from sentence_transformers import SentenceTransformer
 
+    tqdm.tqdm.monitor_interval = 0  # Or it would leave a thread.
     texts = [f"{count} cats sleep on the mat." for count in range(64)]
     with example(machine, "serve_embeddings:app") as (http, _), ThreadPoolExecutor(32) as threads:
         answers = list(threads.map(lambda text: http("/embed", {"text": text}).json(), texts))

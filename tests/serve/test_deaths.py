@@ -168,3 +168,21 @@ def test_a_stream_ends_with_its_reader(http, attempts):
     raylite.get(reader.read.remote(handle))
     raylite.kill(reader)
     wait_until(lambda: attempts.count == 2)
+
+
+def test_a_blocked_event_loop_fails_the_health_check(http, gate, printed):
+    @light
+    class Blocking:
+        async def __call__(self):
+            gate.hold()
+
+        def check_health(self):
+            pass
+
+    options = {"health_check_timeout_s": 0.5, "graceful_shutdown_timeout_s": 0}
+    response = serve.run(Blocking.options(**options).bind()).remote()
+    wait_until(lambda: "blocked the event loop" in printed.err)
+    wait_until(lambda: replica_states("Blocking").get("RUNNING"))
+    gate.open()
+    with suppress(RayActorError):
+        response.result()

@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 
 from raylite import serve
 from support import GLANCE_S, PATIENCE_S, wait_until
-from support.deployments import Labelled, light
+from support.deployments import Labelled, light, pids
 
 
 @light
@@ -236,9 +236,9 @@ def test_https_and_a_root_path(start_serve, tmp_path):
 
 
 def test_a_port_that_is_taken_and_other_options_are_named(start_serve, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        with pytest.raises(RuntimeError, match=r"cannot listen on 127\.0\.0\.1:\d+: Address"):
-            start_serve(port=taken.getsockname()[1])
+    is_taken = pytest.raises(RuntimeError, match=r"cannot listen on 127\.0\.0\.1:\d+: Address")
+    with socket.create_server(("127.0.0.1", 0)) as taken, is_taken:
+        start_serve(port=taken.getsockname()[1])
     with pytest.raises(RuntimeError, match="No such file"):
         start_serve(ssl_keyfile=tmp_path / "absent", ssl_certfile=tmp_path / "absent")
     start_serve()
@@ -246,3 +246,35 @@ def test_a_port_that_is_taken_and_other_options_are_named(start_serve, tmp_path)
         start_serve(host="localhost")
     with pytest.raises(ValueError, match="gRPC"):
         serve.start(grpc_options={"port": 9000})
+
+
+def test_a_timed_out_thread_is_answered_at_once_and_keeps_its_slot(start_serve, gate):
+    http = start_serve(request_timeout_s=1)
+    handle = serve.run(light(lambda: gate.hold("done")).options(max_ongoing_requests=1).bind())
+    assert http().status == 408
+    gate.wait_for_arrivals()
+    with pytest.raises(TimeoutError):
+        (response := handle.remote()).result(timeout_s=GLANCE_S)
+    assert gate.arrivals.count == 1
+    gate.open()
+    assert response.result() == "done"
+
+
+def test_connections_that_stall_are_closed(http):
+    @light
+    class Impatient:
+        def __init__(self):
+            from raylite.serve import _exchange, _server
+
+            _server.HEAD_S = _server.STALL_S = _exchange.STALL_S = 1
+
+        async def __call__(self, request):
+            return await request.body() or bytes(64 << 20)
+
+    replica = serve.run(Impatient.bind()) and psutil.Process(*pids("SERVE_REPLICA"))
+    with http.socket() as silent, http.socket() as partial, http.socket() as deaf:
+        partial.sendall(b"GET / HTTP/1.1\r\n")
+        deaf.sendall(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n")
+        assert answer_to(http, b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\na") == 408
+        assert silent.recv(1) == partial.recv(1) == b""
+        wait_until(lambda: "ESTABLISHED" not in [each.status for each in replica.net_connections()])

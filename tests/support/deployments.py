@@ -34,7 +34,9 @@ class Labelled:
 
 def pids(prefix):
     """Return the pids of the living actors whose names begin so."""
-    actors = state.list_actors(filters=[("state", "=", "ALIVE")], limit=1000)
+    actors = state.list_actors(
+        filters=[("state", "=", "ALIVE")], limit=1000, raise_on_missing_output=False
+    )
     return {actor.pid for actor in actors if actor.name.startswith(prefix)}
 
 

@@ -209,7 +209,7 @@ class ServeController:
             replica = action.replica
             if action.trouble:
                 self._note_trouble(app, replica, action.trouble)
-            if isinstance(action, _plan.Kill):
+            if isinstance(action, _plan.Kill) or replica.state is STARTING:
                 self._kill(replica)
             elif action.is_eviction:
                 app.evicted_at = now

@@ -76,6 +76,7 @@ class Exchange:
         self._has_more_body = message.get("more_body", False)
         if self._read_bytes > self._limit:
             self.abort(*self._too_large())
+            await asyncio.sleep(0)  # The request's own task is cancelled here.
             raise asyncio.CancelledError
         return message
 

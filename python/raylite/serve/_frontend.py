@@ -94,15 +94,12 @@ class Frontend:
             else:
                 failure = await self._serve_later(path, key, scope, exchange)
         except asyncio.CancelledError:
-            failure = exchange.failure or (503, "The replica has stopped.")
+            failure = 500, "Internal Server Error"
         finally:
             if timer is not None:
                 timer.cancel()
-        if failure is not None:
-            try:
-                await exchange.fail(*failure)
-            except asyncio.CancelledError:  # `abort` from the request's own task comes only now.
-                await exchange.fail(*failure)
+        if (failure := exchange.failure or failure) is not None:
+            await exchange.fail(*failure)
         if (status := exchange.status or (failure[0] if failure else 0)) >= 400:
             _metrics.count_http_error(key, status)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import OrderedDict
+from typing import Any
 
 _TICKET_S = 2.0
 
@@ -37,6 +38,16 @@ class Gate:
         self.ongoing -= 1
         if self._waiting:
             self._admit()
+
+    def occupy_until(self, future: asyncio.Future[Any]) -> None:
+        """Take a slot at once, even beyond the limit, for work whose outcome nobody wants."""
+
+        def end(_: object) -> None:
+            future.exception()  # Or asyncio would log it.
+            self.leave()
+
+        self.ongoing += 1
+        future.add_done_callback(end)
 
     def join(self, turn: asyncio.Future[None]) -> None:
         """Give the future the result None when it has a slot, unless it is done by then."""

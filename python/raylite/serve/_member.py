@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -80,8 +79,11 @@ class Member:
             if is_idle() and (server is None or server.is_idle):
                 return True
         if server is not None and (tasks := list(server.state.tasks)):
-            for task in tasks:
+            for connection in list(server.connections):
+                if connection.exchange is not None:
+                    connection.exchange.abort(503, "The server has stopped.")
+            await asyncio.sleep(_POLL_S)
+            for task in tasks:  # WebSockets and background tasks.
                 task.cancel()
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait(tasks, timeout=1)
+            await asyncio.wait(tasks, timeout=1)
         return False

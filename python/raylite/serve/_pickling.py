@@ -118,10 +118,9 @@ def _unwrap(value: Any) -> Any:
 def _import_path_of(cls: type) -> str | None:
     """Return a name under which the class's own module has it, as it is or as a deployment."""
     module = sys.modules.get(cls.__module__)
-    if module is None or cls.__module__ == "__main__" or not getattr(module, "__spec__", None):
+    spec = getattr(module, "__spec__", None)
+    # A module that deploys as it is imported would do so again in each replica.
+    if spec is None or cls.__module__ == "__main__" or getattr(spec, "_initializing", False):
         return None
-    return (
-        f"{cls.__module__}:{cls.__name__}"
-        if _unwrap(vars(module).get(cls.__name__)) is cls
-        else None
-    )
+    names = [name for name, value in vars(module).items() if _unwrap(value) is cls]
+    return f"{cls.__module__}:{names[0]}" if names else None

@@ -47,13 +47,14 @@ class ServeReplica(Member):
         if raylite.get_runtime_context().was_current_actor_reconstructed:
             return
         super().__init__(replica_id)
-        self._servable = Servable(key.name)
+        self._servable = Servable(key.name, self.gate)
         self._metrics = ReplicaMetrics(key)
         self._settings = Settings()
         self._changed = asyncio.Event()  # The settings have come, or changed.
         self._user_config: str | None = None
         self._rejected_config: tuple[str | None, str] | None = None
         self._problem = ""
+        self._pinged_at: float | None = None  # While the event loop has yet to answer.
         self._borrower: Borrower | None = None
         self._peer_count = 0
         self._busy_s, self._last_load = 0.0, (time.monotonic(), 0.0, 0.0)
@@ -139,6 +140,7 @@ class ServeReplica(Member):
         return model_id in multiplex._model_ids
 
     def facts(self) -> dict[str, Any]:
+        self._watch_loop()
         return {
             "app": self.key.app_name,
             "is_ready": self._is_ready,
@@ -169,6 +171,20 @@ class ServeReplica(Member):
         super().on_table(table)
 
     # Its life.
+
+    def _watch_loop(self) -> None:
+        """Runs on the link's thread. A blocked event loop cannot time its own health check."""
+        now, pinged_at = time.monotonic(), self._pinged_at
+        if pinged_at is None and self._is_ready:
+            self._pinged_at = now
+            self._loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
+        elif pinged_at and now - pinged_at > (timeout_s := self._settings.health_check_timeout_s):
+            self._pinged_at = now
+            problem = f"A coroutine has blocked the event loop for over {timeout_s:g} s."
+            if self._servable.has("check_health"):
+                self._problem = f"check_health() cannot run. {problem}"
+            else:
+                logger.warning("%s `raylite stack` shows it. Slow code belongs in a def.", problem)
 
     def _is_open(self) -> bool:
         return self._is_ready and not self._stopping.is_set()

@@ -5,27 +5,31 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import threading
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from raylite._base.validators import suggest
 from raylite.serve._asgi import LOOP_KEY, ASGIApp, Lifespan, Receive, Scope, Send, send_value
+from raylite.serve._gate import Gate
 from raylite.serve._ingress import build_asgi_app
 from raylite.serve._state import UNLIMITED
 
 _DONE = object()
+_OWN_MODULES = "raylite.", "asyncio.", "concurrent.futures.", "importlib"
+_MAX_CHARACTERS = 20_000
 
 
 class Servable:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, gate: Gate) -> None:
         self.object: Any = None
+        self._gate = gate
         self._name = name
         self._loop = asyncio.get_running_loop()
-        # The replica's gate bounds the threads, since a request keeps its slot until its call ends.
+        # The replica's gate bounds the threads, since each has a slot until its call ends.
         self._threads = ThreadPoolExecutor(UNLIMITED, "raylite-serve")
         self._methods: dict[str, tuple[Callable[..., Any], bool]] = {}
         self._is_function = False
@@ -78,11 +82,20 @@ class Servable:
             finally:
                 await generator.aclose()
             return
+        lock = threading.Lock()  # After a cancellation, `close` must wait for the last `next`.
+
+        def locked(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+            def run() -> Any:
+                with lock:
+                    return function(*args)
+
+            return self._in_thread(run)
+
         try:
-            while (item := await self._in_thread(partial(next, generator, _DONE))) is not _DONE:
+            while (item := await locked(next, generator, _DONE)) is not _DONE:
                 yield item
         finally:
-            await self._in_thread(generator.close)
+            await locked(generator.close)
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[LOOP_KEY] = self._loop
@@ -109,15 +122,14 @@ class Servable:
         return method, is_async
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
-        """A thread cannot be interrupted, so a cancellation takes effect when it has ended."""
+        """A thread cannot be interrupted, so it outlives a cancellation, in a slot of its own."""
         future = self._loop.run_in_executor(
             self._threads, contextvars.copy_context().run, _without_stop_iteration, function
         )
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
-            with suppress(Exception):
-                await asyncio.shield(future)
+            self._gate.occupy_until(future)
             raise
 
 
@@ -137,7 +149,6 @@ def describe(error: BaseException) -> str:
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
         entry = entry.tb_next
-    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
-
-
-_OWN_MODULES = "raylite.", "asyncio.", "concurrent.futures."
+    text = "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

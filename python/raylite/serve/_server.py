@@ -28,6 +28,7 @@ HEAD_S = 30.0  # For a request's line and headers.
 STALL_S = 60.0  # For the next piece of a body, in either direction.
 
 _TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n\r\n"
+_PIPELINE_BYTES = 8 << 20
 _SWEEP_S = 1.0
 _LEAVING_SWEEP_S = 0.02
 _LAST_CHANCE_S = 1.0  # An idle connection that cannot be handed over is closed after this.
@@ -45,7 +46,8 @@ class Connection(asyncio.Protocol):
         self.head_bytes = 0  # Since the last request. Below 0 while its unread body arrives.
         self.idle_since = time.monotonic()
         self.deadline = self.idle_since + HEAD_S
-        self.write_deadline = math.inf
+        self.unsent = 0, math.inf  # Bytes at the last sweep, and since when there are so many.
+        self._body_bytes = 0
         self.was_idle = False  # At the last sweep, and ever since.
         self._http: Any = server.config.http_protocol_class(  # type: ignore[call-arg]
             config=server.config, server_state=server.state, app_state={"connection": self}
@@ -64,6 +66,11 @@ class Connection(asyncio.Protocol):
             self._http.data_received(data)
             if self.head_bytes > MAX_HEAD_BYTES:  # The data may hold a whole head, and a body.
                 self.server.loop.call_soon(self._refuse_endless_head)
+            return
+        # This bounds what the application does not read: the head of a pipelined request.
+        self._body_bytes += len(data)
+        if self._body_bytes > 2 * self.server.options.max_body_bytes + _PIPELINE_BYTES:
+            self.transport.abort()
         else:
             self._http.data_received(data)
 
@@ -71,11 +78,10 @@ class Connection(asyncio.Protocol):
         self._http.eof_received()
 
     def pause_writing(self) -> None:
-        self.write_deadline = time.monotonic() + STALL_S
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
-        self.write_deadline = math.inf
+        self.unsent = 0, math.inf
         self._http.resume_writing()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -87,11 +93,17 @@ class Connection(asyncio.Protocol):
 
     def begin(self, exchange: Any) -> None:
         self.exchange, self.deadline, self.was_idle = exchange, math.inf, False
+        self._body_bytes = 0
 
     def finish(self, unread_bytes: int) -> None:
         self.exchange, self.head_bytes = None, -unread_bytes
         self.idle_since = time.monotonic()
         self.deadline = self.idle_since + self.server.options.keep_alive_timeout_s
+
+    def is_write_stalled(self, now: float) -> bool:
+        if (count := self.transport.get_write_buffer_size()) != self.unsent[0] or not count:
+            self.unsent = count, now
+        return now - self.unsent[1] > STALL_S
 
     def _refuse_endless_head(self) -> None:
         is_endless = self.exchange is None and self.head_bytes > MAX_HEAD_BYTES
@@ -213,7 +225,9 @@ class Server:
         self._set_date()
         now = time.monotonic()
         for connection in list(self.connections):
-            if now > connection.write_deadline:
+            if connection.transport.get_protocol() is not connection:
+                self.connections.discard(connection)  # A WebSocket that failed its handshake.
+            elif connection.is_write_stalled(now):
                 connection.transport.abort()
             elif now > connection.deadline and connection.exchange is not None:
                 connection.exchange.abort(408, f"The body stalled for {STALL_S:g} s.")

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from raylite._base.validators import show
@@ -21,11 +22,13 @@ from raylite.serve.exceptions import RayServeException
 __all__ = ["batch"]
 
 _END = object()
+_STREAM_LEAD = 16
+_PAUSE_S = 0.005
 
 
 @dataclass(eq=False)
 class _Item:
-    """One caller. Its queue gets (value, error) pairs, and it can take one at a time."""
+    """One caller. Its queue gets (value, error) pairs."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -34,6 +37,10 @@ class _Item:
     arrived_at: float
     outputs: asyncio.Queue[tuple[Any, BaseException | None]] = field(default_factory=asyncio.Queue)
     has_left: bool = False
+
+    @property
+    def wants_more(self) -> bool:
+        return not self.has_left and self.outputs.qsize() < _STREAM_LEAD
 
     async def take(self) -> Any:
         value, error = await self.outputs.get()
@@ -104,16 +111,20 @@ class _Batcher:
 
     def _gather(self) -> tuple[list[_Item], bool]:
         """Return the next batch, and whether it can take no more."""
-        first, *others = self._waiting
-        items, limit = [first], self._settings.max_batch_size
-        for item in (each for each in others if each.group == first.group):
+        first, settings = self._waiting[0], self._settings
+        alike = (item for item in self._waiting if item.group == first.group)
+        if settings.batch_size_fn is None:
+            items = list(islice(alike, settings.max_batch_size))
+            return items, len(items) == settings.max_batch_size
+        items = [next(alike)]
+        for item in alike:
             try:
-                if self._settings.size_of([*items, item]) > limit:
+                if settings.size_of([*items, item]) > settings.max_batch_size:
                     return items, True
             except Exception:  # It gave a size for each item alone.
                 return items, True
             items.append(item)
-        return items, self._settings.batch_size_fn is None and len(items) >= limit
+        return items, False
 
     def _end(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
@@ -142,8 +153,10 @@ class _Batcher:
             async for values in generator:
                 self._deliver(values, items)
                 await asyncio.sleep(0)
-                if all(item.has_left for item in items):
-                    return
+                while not any(item.wants_more for item in items):  # The fastest sets the pace.
+                    if all(item.has_left for item in items):
+                        return
+                    await asyncio.sleep(_PAUSE_S)
         self._deliver([_END] * len(items), items)
 
     def _deliver(self, values: Any, items: list[_Item]) -> None:

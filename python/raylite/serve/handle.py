@@ -11,7 +11,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import raylite
 from raylite._base.validators import flag, ignored, nonempty_text, text
-from raylite.exceptions import GetTimeoutError
+from raylite.exceptions import GetTimeoutError, RayTaskError
 from raylite.serve import _link
 from raylite.serve._call import Call
 from raylite.serve._checks import Rule, check
@@ -230,9 +230,11 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
             self._attempt = self._attempt.result().following
             return
         self._has_ended = True
-        if type(error) is not end:
-            self.cancel()  # It may still run, if only an item could not be read.
-            raise error
+        if type(error) is end:
+            return
+        if not isinstance(error, RayTaskError):
+            self.cancel()  # It still runs, if only an item could not be read.
+        raise error
 
 
 def _set_done(future: asyncio.Future[None]) -> None:
