@@ -85,6 +85,7 @@ def under_serve(engine, kind, port):
             value = (await request.json())["input"]
             return {"output": await self.model.remote(value) if self.model else value**2}
 
+    importlib.import_module(engine).init("local", include_dashboard=False)
     serve.start(http_options={"port": port})
     if kind == "forwarded":
         serve.run(deployment(square).bind(), name="other", route_prefix="/other")

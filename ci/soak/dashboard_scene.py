@@ -25,7 +25,7 @@ from raylite.util.metrics import Counter, Gauge, Histogram
 from support.browser import Browser
 from support.dashboards import Dashboard
 
-TABS = "jobs", "actors", "tasks", "objects", "timeline", "data", "tune", "logs", "metrics"
+TABS = "jobs", "actors", "tasks", "objects", "timeline", "data", "tune", "serve", "logs", "metrics"
 ROWS = Counter("rows_read", "Rows read from each table.", ("table",))
 SECONDS = Histogram("shard_seconds", "Time for one shard.", [0.01, 0.1, 1])
 

@@ -24,19 +24,22 @@ _CLOSE = b"connection", b"close"
 class Exchange:
     """Wraps `receive` and `send`. To end the request early, it cancels the request's task."""
 
-    status = 0  # Of the response, once that has begun.
-    failure: tuple[int, str] | None = None  # What to answer, after `abort`.
-    is_complete = False
-    model_id = ""
-    _declared_bytes = _read_bytes = _sent_bytes = 0
-    _has_more_body = False
-    _response_headers: Iterable[tuple[bytes, bytes]] = ()
+    __slots__ = """
+        _declared_bytes _has_more_body _limit _read_bytes _receive _response_headers _scope _send
+        _sent_bytes _task connection failure id is_complete is_http model_id status
+    """.split()  # noqa: SIM905
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.connection: Connection = scope["state"].pop("connection")
         self.is_http = scope["type"] == "http"
         self._scope, self._receive, self._send = scope, receive, send
-        self._task = asyncio.current_task()
+        self.status = 0  # Of the response, once that has begun.
+        self.failure: tuple[int, str] | None = None  # What to answer, after `abort`.
+        self.is_complete = self._has_more_body = False
+        self.model_id = ""
+        self._declared_bytes = self._read_bytes = self._sent_bytes = 0
+        self._response_headers: Iterable[tuple[bytes, bytes]] = ()
+        self._task = asyncio.current_task(self.connection.server.loop)
         self._limit = self.connection.server.options.max_body_bytes
         request_id, head_bytes = None, len(scope["path"]) + len(scope["query_string"])
         for name, value in scope["headers"]:
@@ -83,8 +86,8 @@ class Exchange:
     async def send(self, message: Message) -> None:
         kind = message["type"]
         if kind == "http.response.start":
-            self._response_headers = own = list(message.get("headers", ()))
-            headers = [*own, (b"x-request-id", self.id.encode("latin-1"))]
+            headers = [*message.get("headers", ()), (b"x-request-id", self.id.encode("latin-1"))]
+            self._response_headers = headers
             server = self.connection.server
             if server.listener is None or server.generation != self.connection.generation:
                 headers.append(_CLOSE)

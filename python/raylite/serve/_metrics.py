@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from raylite.serve.context import DeploymentID
 from raylite.util.metrics import Counter, Histogram
 
@@ -18,18 +20,32 @@ _http_errors = Counter(
 class ReplicaMetrics:
     def __init__(self, key: DeploymentID) -> None:
         tags = {"application": key.app_name, "deployment": key.name}
-        self.requests = Counter(
+        self._seconds: list[float] = []
+        self._loop = asyncio.get_running_loop()
+        self._requests = Counter(
             "serve_deployment_request_counter", "Requests that replicas have finished.", _TAGS
         ).set_default_tags(tags)
         self.errors = Counter(
             "serve_deployment_error_counter", "Requests whose handler raised.", _TAGS
         ).set_default_tags(tags)
-        self.latency_ms = Histogram(
+        self._latency_ms = Histogram(
             "serve_deployment_processing_latency_ms",
             "The time that a request spends in its replica.",
             _BOUNDARIES_MS,
             _TAGS,
         ).set_default_tags(tags)
+
+    def count(self, seconds: float) -> None:
+        """The requests of one turn of the event loop are recorded together, which costs less."""
+        if not self._seconds:
+            self._loop.call_soon(self._record)
+        self._seconds.append(seconds)
+
+    def _record(self) -> None:
+        self._requests.inc(len(self._seconds))
+        for seconds in self._seconds:
+            self._latency_ms.observe(1000 * seconds)
+        self._seconds.clear()
 
 
 def count_http_error(key: DeploymentID | None, status: int) -> None:

@@ -316,29 +316,30 @@ class ServeReplica(Member):
                 self._link.report_now()
 
 
-class _Running:
+class _Running(context._Request):
     """The time that a request has its slot: its context, its metrics, and the slot's release."""
 
-    __slots__ = ("_began_at", "_replica", "_request")
+    __slots__ = ("_began_at", "_replica")
 
     def __init__(self, replica: ServeReplica, request_id: str, model_id: str) -> None:
-        self._replica = replica
-        self._request = context._Request(request_id, model_id)
+        self._replica, self._began_at = replica, time.monotonic()
+        self.id, self.model_id, self.children, self.on_end = request_id, model_id, set(), []
 
     def __enter__(self) -> None:
-        context._request.set(self._request)  # Each request is a task, with a context of its own.
-        self._began_at = time.monotonic()
+        context._request.set(self)  # Each request is a task, with a context of its own.
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         replica, seconds = self._replica, time.monotonic() - self._began_at
         replica.gate.leave()
         replica._busy_s += seconds
-        replica._metrics.requests.inc()
-        replica._metrics.latency_ms.observe(1000 * seconds)
-        is_error = kind is not None and issubclass(kind, Exception)
-        if is_error:
+        replica._metrics.count(seconds)
+        if kind is None and not self.on_end:
+            self.on_end = None
+        elif kind is not None and issubclass(kind, Exception):
             replica._metrics.errors.inc()
-        self._request.end(is_cancelled=kind is not None and not is_error)
+            self.end(is_cancelled=False)
+        else:
+            self.end(is_cancelled=kind is not None)
 
 
 async def _resolve(arguments: Any, inputs: dict[Any, Any]) -> tuple[Any, Any]:

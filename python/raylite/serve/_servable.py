@@ -97,18 +97,20 @@ class Servable:
         finally:
             await locked(generator.close)
 
-    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def respond(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         scope[LOOP_KEY] = self._loop
         if self._app is not None and self._lifespan is not None:
             scope["state"] = self._lifespan.state.copy()
-            await self._app(scope, receive, send)
-        elif scope["type"] != "http":
-            await send({"type": "websocket.close"})  # Only an ASGI application has WebSockets.
-        else:
-            if self._takes_request is None:
-                self._takes_request = bool(inspect.signature(self._find("__call__")[0]).parameters)
-            args = (self._request_class(scope, receive, send),) if self._takes_request else ()
-            await send_value(await self.call("__call__", *args), scope, receive, send)
+            return self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return send({"type": "websocket.close"})  # Only an ASGI application has WebSockets.
+        return self._call_with_request(scope, receive, send)
+
+    async def _call_with_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._takes_request is None:
+            self._takes_request = bool(inspect.signature(self._find("__call__")[0]).parameters)
+        args = (self._request_class(scope, receive, send),) if self._takes_request else ()
+        await send_value(await self.call("__call__", *args), scope, receive, send)
 
     def _find(self, name: str) -> tuple[Callable[..., Any], bool]:
         method = self.object if self._is_function else getattr(self.object, name, None)

@@ -50,7 +50,10 @@ class Connection(asyncio.Protocol):
         self._body_bytes = 0
         self.was_idle = False  # At the last sweep, and ever since.
         self._http: Any = server.config.http_protocol_class(  # type: ignore[call-arg]
-            config=server.config, server_state=server.state, app_state={"connection": self}
+            config=server.config,
+            server_state=server.state,
+            app_state={"connection": self},
+            _loop=server.loop,
         )
 
     def connection_made(self, transport: Any) -> None:

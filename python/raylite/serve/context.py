@@ -67,12 +67,21 @@ class _Request:
 
 _replica: ReplicaContext | None = None
 _request: ContextVar[_Request | None] = ContextVar("raylite_serve_request", default=None)
-_ID_PREFIX = os.urandom(6).hex()
+_id_prefix = ""
 _id_counter = itertools.count()
 
 
+def _renew_id_prefix() -> None:
+    global _id_prefix
+    _id_prefix = os.urandom(8).hex()
+
+
+_renew_id_prefix()
+os.register_at_fork(after_in_child=_renew_id_prefix)
+
+
 def _new_request_id() -> str:
-    return f"{_ID_PREFIX}-{os.getpid()}-{next(_id_counter)}"
+    return f"{_id_prefix}-{next(_id_counter)}"
 
 
 def get_replica_context() -> ReplicaContext:
