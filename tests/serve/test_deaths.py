@@ -186,3 +186,15 @@ def test_a_blocked_event_loop_fails_the_health_check(http, gate, printed):
     gate.open()
     with suppress(RayActorError):
         response.result()
+
+
+def test_a_new_controller_adopts_the_replicas_of_one_that_was_killed_for_good(http):
+    serve.run(Labelled.bind("old"))
+    replicas = pids("SERVE_REPLICA")
+    raylite.kill(raylite.get_actor("SERVE_CONTROLLER_ACTOR", "serve"))
+    wait_until(lambda: not serve.status().applications)
+    assert http().text == "old"
+    serve.start(http_options={"port": 0})
+    assert serve.get_app_handle("default").pid.remote().result() in replicas
+    serve.run(Labelled.bind("new"))
+    assert http().text == "new"

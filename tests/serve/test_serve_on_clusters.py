@@ -124,6 +124,18 @@ def test_traffic_goes_on_while_the_head_restarts(add_node, cluster):
     assert {key for count in counts for key in count} == {"old", "new"}
 
 
+def test_a_lone_head_that_starts_again_serves_again(add_node, cluster):
+    head, http = add_node(**{**HEAD, "num_cpus": 1})
+    raylite.init(head.get_session_dir_path())
+    serve.run(Worker.bind("kept"))
+    raylite.shutdown()
+    cluster.remove_node(head, allow_graceful=False)
+    head, _ = add_node(http.machine, **{**HEAD, "num_cpus": 1})
+    raylite.init(head.get_session_dir_path())
+    wait_until(lambda: serve.status().url)
+    assert http().text == serve.get_app_handle("default").remote().result() == "kept"
+
+
 def test_the_dashboard_and_prometheus_show_each_deployment(cluster, tmp_path):
     @light
     def failing(request):

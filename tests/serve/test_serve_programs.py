@@ -54,7 +54,7 @@ def test_it_runs_with_no_compiled_extra(run_script, tmp_path):
         "    sys.modules[name] = None\n"
     )
     script = """
-        import asyncio
+        import asyncio, sys
         from raylite import serve
         from support.serving import Client
 
@@ -69,6 +69,21 @@ def test_it_runs_with_no_compiled_extra(run_script, tmp_path):
             assert http("/", bytes(1 << 20)).json() == ["asyncio.unix_events", 1 << 20]
         assert all(isinstance(each, str) for each in counts), counts
         assert http(cookie="c" * 70_000).status == 431
+
+        async def app(scope, receive, send):
+            assert scope["type"] == "websocket"
+            await receive()
+            await send({"type": "websocket.accept"})
+            await send({"type": "websocket.send", "text": (await receive())["text"].upper()})
+            await send({"type": "websocket.close"})
+
+        serve.run(serve.deployment(serve.ingress(app)()).bind())
+        del sys.modules["websockets"]
+        from websockets.sync.client import connect
+
+        with connect(f"ws://127.0.0.1:{http.port}/", proxy=None) as socket:
+            socket.send("quiet")
+            assert socket.recv() == "QUIET"
     """
     path = os.pathsep.join([str(hidden), os.environ["PYTHONPATH"]])
     assert run_script(script, env={**os.environ, "PYTHONPATH": path}).stderr == ""

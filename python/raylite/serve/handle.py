@@ -140,13 +140,15 @@ class DeploymentResponse(_Response, Generic[_T]):
     def result(self, *, timeout_s: float | None = None, _skip_asyncio_check: bool = False) -> _T:
         """Wait for the result. After `timeout_s`, raise `TimeoutError`; the request goes on."""
         try:
-            self._call.future.exception(timeout_s)
+            error = self._call.future.exception(timeout_s)
         except concurrent.futures.TimeoutError:
             raise GetTimeoutError(
                 f"The request {self.request_id} has no result after {timeout_s:g} s. Wait again, "
                 "or cancel it. serve.status() shows whether its deployment has replicas."
             ) from None
         self._call.is_read = True
+        if error is not None:
+            raise error
         return self._call.future.result()  # type: ignore[no-any-return]
 
     def __await__(self) -> Generator[Any, None, _T]:
