@@ -6,7 +6,7 @@ import json
 import os
 import select
 import threading
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 
 import numpy as np
 import pytest
@@ -396,11 +396,17 @@ def test_requests_beyond_the_limits_are_dropped(http, run, gate):
         queued.result(timeout_s=GLANCE_S)
     with pytest.raises(errors.BackPressureError):
         handle.remote().result()
-    with closing(http.begin("/one")) as waiting, closing(http.begin("/one")) as other:
-        wait_until(lambda: select.select([waiting.sock, other.sock], [], [], 0)[0])
+    with ExitStack() as stack:
+        connections = []
+
+        def one_is_dropped():
+            connections.append(stack.enter_context(closing(http.begin("/one"))))
+            return select.select([each.sock for each in connections], [], [], GLANCE_S)[0]
+
+        wait_until(one_is_dropped)
         assert gate.arrivals.count == 2
         gate.open()
-        assert sorted(each.getresponse().status for each in (waiting, other)) == [200, 503]
+        assert {each.getresponse().status for each in connections} == {200, 503}
     assert [each.result() for each in (*running, queued)] == ["done"] * 3
 
 

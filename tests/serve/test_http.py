@@ -132,7 +132,7 @@ def test_errors_are_logged_and_not_sent(http, run, printed):
 
 
 def test_fastapi_keeps_its_background_tasks_websockets_and_overload(http, run, gate, attempts):
-    app = FastAPI()
+    app = FastAPI(debug=True)
 
     @app.middleware("http")
     async def wrap(request, call_next):
@@ -175,6 +175,7 @@ def test_fastapi_keeps_its_background_tasks_websockets_and_overload(http, run, g
 
     run(Api.bind(Child.options(max_ongoing_requests=1, max_queued_requests=1).bind()))
     assert http("/passed", {"a": 1}).json() == [{"a": 1}] * 2
+    assert http("/passed", b"not JSON")[:2] == (500, "Internal Server Error")
     assert http("/flood").status == 503
     assert http("/later").json() is None
     with connect(f"ws://127.0.0.1:{http.port}/socket", proxy=None) as websocket:

@@ -51,7 +51,12 @@ class Forwarder:
             self._websockets[number] = exchange.receive
             source = raylite.get_runtime_context().current_actor, number
         request = lease.ticket, plain_scope(scope), exchange.id, exchange.model_id
-        batches = lease.actor.forward.remote(request, source)
+        try:
+            batches = lease.actor.forward.remote(request, source)
+        except BaseException:  # The store may have no room for the body.
+            lease.abandon()
+            self._websockets.pop(number, None)
+            raise
         completed = batches.completed().future()
         completed.add_done_callback(lambda done: lease.end(done.exception()))
         try:

@@ -148,10 +148,7 @@ class Frontend:
             outcome: Any = router.try_lease(turn)
             if outcome is None:
                 if not has_waited and self.waiting[key] >= limit:
-                    return (
-                        503,
-                        f"Too many requests wait for a replica (max_queued_requests={limit}).",
-                    )
+                    return 503, f"Too many requests wait (max_queued_requests={limit})."
                 local = self._runs_here(key, exchange)
                 outcome = await self._wait(turn, key, router, local, exchange, has_waited)
                 has_waited = True
@@ -175,7 +172,7 @@ class Frontend:
             try:
                 has_begun, failure = await self.forwarder.send(outcome, scope, body, exchange)
             except RayError:  # The controller reports the death, with its cause.
-                return 500, "The replica died while it ran this request."
+                return 500, "The replica was lost while it had this request."
             if has_begun:
                 return failure
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import MethodType
 from typing import Any
 
-from raylite._base.validators import show
+from raylite._base.validators import show, warn_ignored
 from raylite.serve._asgi import ASGIApp
 from raylite.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
@@ -83,6 +83,9 @@ async def build_asgi_app(instance: Any) -> ASGIApp | None:
         raise TypeError(f"The ingress's builder returned {show(app)}, not an ASGI application.")
     for router, route in list(_api_routes(app)):
         _bind(router, route, instance)
+    if getattr(app, "debug", None) is True:
+        warn_ignored("the ASGI application's debug=True", "it would send tracebacks to clients")
+        app.debug = False
     if isinstance(handlers := getattr(app, "exception_handlers", None), dict):
         for kind in (BackPressureError, DeploymentUnavailableError):
             handlers.setdefault(kind, _answer_unavailable)

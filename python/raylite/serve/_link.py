@@ -67,10 +67,11 @@ class Link:
         with self.lock:
             if table is None or table.number <= self.table.number or self.is_closed:
                 return
-            for router in list(self._routers.values()):
-                router.update(table.rows.get(router.key))
+            # The routes come first: a request whose router fails it looks for its route again.
             if self._member is not None:
                 self._member.on_table(table)
+            for router in list(self._routers.values()):
+                router.update(table.rows.get(router.key))
             self.table = table
 
     def report_now(self, then: Callable[[], None] = lambda: None) -> None:
@@ -113,7 +114,11 @@ class Link:
                     break
                 time.sleep(_RETRY_S)  # Someone has killed it. Its successor adopts this process.
                 self.controller = find_controller() or controller
-            except (RayError, ValueError):  # The session has ended.
+            except RayError:
+                if not raylite.is_initialized():
+                    break
+                time.sleep(_RETRY_S)
+            except ValueError:  # The session has ended.
                 break
         self.close()
 

@@ -128,7 +128,7 @@ def run_many(
     if wait_for_applications_running:
         _await_outcomes(controller, launchers)
     if blocking:
-        say(f"Serving {', '.join(launchers)} at {status().url}. Ctrl-C ends that.")
+        say(f"Serving {', '.join(launchers)} at {status().url or 'no port'}. Ctrl-C ends that.")
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
         _delete(list(launchers), True)
