@@ -18,6 +18,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from raylite import serve
+from raylite._base.limits import raise_descriptor_limit
 from support import GLANCE_S, PATIENCE_S, wait_until
 from support.deployments import Labelled, light, pids
 
@@ -60,6 +61,7 @@ def test_bodies_and_heads_have_limits(start_serve, run):
 
 
 def test_overload_gets_503_by_default(http, run, gate):
+    raise_descriptor_limit()
     run(Labelled.options(max_ongoing_requests=1).bind("done", gate))
     with ExitStack() as stack:
         poll, sockets = select.poll(), {}

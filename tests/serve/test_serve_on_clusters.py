@@ -56,7 +56,7 @@ def node_of_replica():
     return next(each.node_id for each in actors if each.name.startswith("SERVE_REPLICA"))
 
 
-def test_a_drain_fails_no_request(add_node, machine, gate):
+def test_a_drain_fails_no_request(add_node, start_python, gate):
     head, http = add_node(**HEAD)
     first, http_there = add_node()
     raylite.init(head.get_session_dir_path())
@@ -67,7 +67,7 @@ def test_a_drain_fails_no_request(add_node, machine, gate):
         with contextlib.closing(http_there.begin("/hold")) as connection:
             gate.wait_for_arrivals()
             address = head.get_session_dir_path()
-            drain = machine().begin("drain", first.node_id, "--address", address)
+            drain = start_python("-m", "raylite", "drain", first.node_id, "--address", address)
             wait_until(lambda: replica_states() == {"RUNNING": 1, "STOPPING": 1})
             assert http_there("/-/healthz").status == 503
             gate.open()

@@ -19,6 +19,7 @@ from typing import Any
 import uvicorn
 from uvicorn.server import ServerState
 
+from raylite._base.limits import raise_descriptor_limit
 from raylite.serve._asgi import ASGIApp
 from raylite.serve.config import HTTPOptions
 
@@ -119,6 +120,7 @@ class Server:
     """A connection of an earlier `generation` is closed with its next response."""
 
     def __init__(self, app: ASGIApp, options: HTTPOptions) -> None:
+        raise_descriptor_limit()
         self.options = options
         self.loop = asyncio.get_running_loop()
         self.config = uvicorn.Config(
