@@ -119,16 +119,16 @@ def test_memory_stays_flat_under_overload(http):
 
     def measure():
         with wrk(http.port, connections=2000) as counts:
-            time.sleep(10)
+            time.sleep(3)
             members = pids("SERVE_REPLICA::default") | pids("SERVE_PROXY")
             used = sum(psutil.Process(pid).memory_full_info().uss for pid in members)
-        assert counts["3xx responses:"] == counts["failed"] > 10_000
+        assert counts["3xx responses:"] == counts["failed"] > 1000
         return used >> 20
 
     serve.run(slow.bind())
-    first, _, last = measure(), measure(), measure()
+    _, first, *_, last = [measure() for _ in range(10)]
     print(f"{first} MiB, then {last}")
-    assert last < first + 20
+    assert last < first + 10
 
 
 def test_kserve_serves_a_handle_unchanged(start_script):

@@ -1,10 +1,12 @@
 """Limits, cancellation and errors over HTTP, in a replica's own server and through the proxy."""
 
 import asyncio
+import gc
 import os
 import select
 import socket
 import ssl
+import struct
 import subprocess
 import time
 from contextlib import ExitStack, closing
@@ -281,3 +283,23 @@ def test_connections_that_stall_are_closed(http):
         assert answer_to(http, b"POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\na") == 408
         assert silent.recv(1) == partial.recv(1) == b""
         wait_until(lambda: "ESTABLISHED" not in [each.status for each in replica.net_connections()])
+
+
+def test_connections_that_are_reset_leave_nothing_behind(http, printed):
+    @light
+    class Counting:
+        async def __call__(self):
+            return "ok"
+
+        async def count(self):
+            gc.collect()
+            return sum(type(each).__name__ == "RequestResponseCycle" for each in gc.get_objects())
+
+    handle = serve.run(Counting.bind())
+    for number in range(50):
+        with http.socket() as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            sock.sendall(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n")
+            assert number % 2 or sock.recv(1)
+    wait_until(lambda: handle.count.remote().result() < 5)
+    assert printed.err == ""

@@ -18,6 +18,7 @@ _READ_HEADERS = {
     b"serve_multiplexed_model_id",
     b"serve-multiplexed-model-id",  # Some gateways drop headers with underscores.
 }
+_LEFT = 499, "The client has left."
 _CLOSE = b"connection", b"close"
 
 
@@ -56,7 +57,9 @@ class Exchange:
             else:
                 self.model_id = value.decode(errors="replace")
         self.id = request_id or _new_request_id()
-        if head_bytes > MAX_HEAD_BYTES:
+        if self.connection.transport.is_closing():
+            self.failure = _LEFT
+        elif head_bytes > MAX_HEAD_BYTES:
             self.failure = 431, f"The path and headers may have {MAX_HEAD_BYTES} bytes."
         elif self._declared_bytes > self._limit:
             self.failure = self._too_large()
@@ -107,8 +110,9 @@ class Exchange:
 
     async def fail(self, status: int, text: str) -> None:
         """Answer with an error, or break the connection if part of a response has been sent."""
-        if self.is_complete or self.connection.transport.is_closing():
+        if self.is_complete:
             return
+        self.failure = status, text  # Nothing may cancel the task from here on.
         if not self.is_http:
             code = 1013 if status == 503 else 1011  # "Try again later", or "internal error".
             try:
@@ -116,9 +120,10 @@ class Exchange:
             except (OSError, RuntimeError):  # One side has closed it already.
                 return
             self.status = self.status or status
-        elif self.status:
+        elif self.status or self.connection.transport.is_closing():
             self.connection.transport.abort()
-            await asyncio.sleep(0)  # Or uvicorn, unaware of that, would complain.
+            while not self.connection.is_lost:  # Or uvicorn would complain of a missing response.
+                await asyncio.sleep(0)
         else:
             await send_body(self.send, status, text.encode())
 
@@ -132,7 +137,7 @@ class Exchange:
         lengths = [value for name, value in self._response_headers if name == b"content-length"]
         has_all = self._scope["method"] == "HEAD" or lengths == [b"%d" % self._sent_bytes]
         if not (self.status and has_all):
-            self.abort(499, "The client has left.")
+            self.abort(*_LEFT)
 
     def _too_large(self) -> tuple[int, str]:
         return 413, f"The body may have {self._limit} bytes (max_body_bytes)."

@@ -14,18 +14,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from raylite.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from raylite.exceptions import OutOfMemoryError, RayActorError, RayTaskError, TaskCancelledError
 from raylite.serve._state import Row, Target
 from raylite.serve.context import DeploymentID
 from raylite.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 
-class Refusal(Exception):
-    """A replica's answer to a call that it has not begun. A stream raises it; others return it."""
+class Refusal(TaskCancelledError):
+    """A replica's answer to a call that it has not begun. A stream raises it; others return it.
 
-    @property
-    def is_final(self) -> bool:
-        return bool(self.args[0])
+    It is a cancellation, so that the core does not report it if its caller has left.
+    """
+
+    def __init__(self, is_final: bool) -> None:
+        super().__init__()
+        self.is_final = is_final
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refusal, (self.is_final,)
 
 
 def never_began(outcome: object) -> bool:

@@ -90,10 +90,15 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.server.connections.discard(self)
-        self._http.connection_lost(error)
+        # Given an error, uvicorn would keep the connection's state until its keep-alive timeout.
+        self._http.connection_lost(None)
         self._http = None
         if self.exchange is not None:
             self.exchange.on_disconnect()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._http is None
 
     def begin(self, exchange: Any) -> None:
         self.exchange, self.deadline, self.was_idle = exchange, math.inf, False
