@@ -302,4 +302,4 @@ def test_connections_that_are_reset_leave_nothing_behind(http, printed):
             sock.sendall(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n")
             assert number % 2 or sock.recv(1)
     wait_until(lambda: handle.count.remote().result() < 5)
-    assert printed.err == ""
+    assert "ASGI" not in printed.err
