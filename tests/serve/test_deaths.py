@@ -7,12 +7,14 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from websockets.sync.client import connect
 
 import raylite
 from raylite import serve
 from raylite.exceptions import RayActorError
+from raylite.experimental.internal_kv import _internal_kv_put
 from raylite.serve.exceptions import DeploymentUnavailableError
-from support import has_exited, wait_until
+from support import PATIENCE_S, has_exited, wait_until
 from support.deployments import Labelled, light, pids, replica_states
 from support.serving import free_port, repeating
 
@@ -198,3 +200,82 @@ def test_a_new_controller_adopts_the_replicas_of_one_that_was_killed_for_good(ht
     assert serve.get_app_handle("default").pid.remote().result() in replicas
     serve.run(Labelled.bind("new"))
     assert http().text == "new"
+
+
+@pytest.fixture
+def forwarding(start_serve):
+    """A client of a fixed port, on which the proxy forwards whatever is deployed at /."""
+    http = start_serve(port=free_port())
+    serve.run(Labelled.bind("other"), name="other", route_prefix="/other")
+    return http
+
+
+def kill_proxy(http):
+    kill("SERVE_PROXY")
+    with closing(http.connect()) as connection:
+        wait_until(lambda: http.ask_again(connection, "/other") == "other")
+
+
+def test_a_dead_proxys_silent_requests_give_up_their_slots(forwarding, gate):
+    serve.run(Labelled.options(max_ongoing_requests=1).bind("free", gate))
+    with closing(forwarding.begin("/hold")):
+        gate.wait_for_arrivals()
+        kill_proxy(forwarding)
+    assert forwarding().text == "free"
+
+
+def test_a_dead_proxys_websocket_never_reads_a_later_ones_messages(forwarding, gate, attempts):
+    async def echo(scope, receive, send):
+        if scope["type"] != "websocket":
+            return
+        try:
+            await receive()
+            await send({"type": "websocket.accept"})
+            if scope["path"] == "/first":
+                await gate.hold_async()
+            while "text" in (message := await receive()):
+                await send({"type": "websocket.send", "text": message["text"]})
+        finally:
+            attempts.add()
+
+    serve.run(light(serve.ingress(echo)(type("Echo", (), {}))).bind())
+    url = f"ws://127.0.0.1:{forwarding.port}"
+    with connect(f"{url}/first", proxy=None):
+        gate.wait_for_arrivals()
+        kill_proxy(forwarding)
+    with connect(f"{url}/second", proxy=None) as second:
+        gate.open()
+        wait_until(lambda: attempts.count == 1)
+        for text in "abcd":
+            second.send(text)
+            assert second.recv(PATIENCE_S) == text
+
+
+def test_a_death_that_a_handler_returns_is_not_its_own(http, attempts):
+    @light
+    def caught():
+        attempts.add()
+        error = RayActorError()
+        error.may_have_run = False
+        return error
+
+    handle = serve.run(caught.bind())
+    for _ in range(2):
+        assert isinstance(handle.remote().result(timeout_s=PATIENCE_S), RayActorError)
+    assert attempts.count == 2
+
+
+def test_state_of_another_format_is_named_and_shutdown_clears_it(start_serve):
+    _internal_kv_put("checkpoint", '{"format": 2}', namespace="serve")
+    with pytest.raises(RayActorError, match=r"has format 2.*serve.shutdown\(\)"):
+        start_serve()
+    serve.shutdown()
+    assert start_serve()("/-/healthz").status == 200
+
+
+def test_shutdown_ends_the_replicas_of_a_killed_controller(http):
+    serve.run(Labelled.bind(""))
+    raylite.kill(raylite.get_actor("SERVE_CONTROLLER_ACTOR", "serve"))
+    wait_until(lambda: not pids("SERVE_CONTROLLER"))
+    serve.shutdown()
+    wait_until(lambda: not pids("SERVE_"))

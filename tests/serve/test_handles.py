@@ -133,3 +133,19 @@ def test_a_model_is_loaded_once_never_mixed_in_a_batch_and_kept_while_in_use(htt
     gate.open()
     assert [each.result() for each in responses] == ["aaa", "bbb"] * 2
     wait_until(lambda: len(handle.history.remote().result()) == 3)
+
+
+def test_a_stalled_reader_of_a_batched_stream_fails_alone():
+    @serve.batch(max_batch_size=2)
+    async def count(items):
+        for number in range(5000):
+            yield [number] * len(items)
+
+    async def read():
+        slow, fast = count("slow"), count("fast")
+        await asyncio.gather(anext(slow), anext(fast))
+        assert len([number async for number in fast]) == 4999
+        with pytest.raises(RayServeException, match="fell 4096 items behind"):
+            [number async for number in slow]
+
+    asyncio.run(read())

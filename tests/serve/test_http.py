@@ -303,3 +303,32 @@ def test_connections_that_are_reset_leave_nothing_behind(http, printed):
             assert number % 2 or sock.recv(1)
     wait_until(lambda: handle.count.remote().result() < 5)
     assert "ASGI" not in printed.err
+
+
+def test_a_head_request_ends_an_endless_stream(http, run):
+    @light
+    async def ticks():
+        while True:
+            yield "tick"
+            await asyncio.sleep(0.01)
+
+    run(ticks.options(max_ongoing_requests=1).bind())
+    with closing(http.connect()) as connection:
+        for _ in range(3):
+            connection.request("HEAD", "/")
+            response = connection.getresponse()
+            assert (response.status, response.read()) == (200, b"")
+
+
+def test_a_mounted_debug_application_sends_no_traceback(http):
+    outer, inner = FastAPI(), FastAPI(debug=True)
+    inner.get("/x")(lambda: {}["a secret"])
+    outer.mount("/v1", inner)
+    serve.run(light(serve.ingress(outer)(type("Mounted", (), {}))).bind())
+    assert http("/v1/x")[:2] == (500, "Internal Server Error")
+
+
+def test_a_keys_password_is_refused_without_being_shown():
+    with pytest.raises(ValueError, match="journal would keep it") as caught:
+        serve.start(http_options={"ssl_keyfile_password": "hunter2"})
+    assert "hunter2" not in str(caught.value)

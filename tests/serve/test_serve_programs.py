@@ -8,6 +8,7 @@ import textwrap
 import pytest
 import yaml
 
+from raylite.serve import _config_file
 from support import wait_until
 from support.serving import Client
 
@@ -200,3 +201,25 @@ def test_a_bad_config_file_is_explained(tmp_path, capsys, text, problem):
     with pytest.raises(SystemExit, match="2"):
         main(["serve", "deploy", str(path)])
     assert problem in (error := capsys.readouterr().err) and str(path) in error
+
+
+def test_a_file_may_name_the_location_among_its_http_options(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text(
+        "{http_options: {location: HeadOnly}, applications: []}"
+    )
+    assert _config_file.read(str(path)).http_options.location == "HeadOnly"
+
+
+def test_a_module_that_is_imported_late_counts_as_the_applications_source(run_script, tmp_path):
+    (tmp_path / "early.py").touch()
+    run_script("""
+        import pathlib, early
+        from raylite.serve._config_file import _digest
+
+        late = pathlib.Path(early.__file__).with_name("late.py")
+        late.write_text("version = 1")
+        before = _digest([])
+        assert _digest([]) == before
+        late.write_text("version = 2")
+        assert _digest([]) != before
+    """)

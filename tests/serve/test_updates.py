@@ -1,7 +1,8 @@
 """Updates and changes of scale under traffic: none of them fails a request."""
 
+import asyncio
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -165,3 +166,57 @@ def test_refs_among_the_arguments_stay_alive_and_launchers_do_not(http):
         model = Weighted.options(autoscaling_config={"min_replicas": 0})
         assert serve.run(model.bind(raylite.put(bytes(size)))).remote().result() == size
     wait_until(lambda: len(pids("SERVE_LAUNCHER")) == 1)
+
+
+def test_requests_that_wait_in_an_old_replica_outlast_its_time_to_stop(http, gate):
+    @light
+    async def slow(request):
+        if request.url.path == "/hold":
+            await gate.hold_async()
+        await asyncio.sleep(0.1)
+        return "done"
+
+    app = slow.options(max_ongoing_requests=1, graceful_shutdown_timeout_s=3).bind()
+    serve.run(app)
+    with ExitStack() as cleanup:
+        waiting = [cleanup.enter_context(closing(http.begin("/hold"))) for _ in range(90)]
+        gate.wait_for_arrivals()
+        gate.open()
+        serve.run(app)
+        assert [each.getresponse().read() for each in waiting] == [b"done"] * 90
+
+
+def test_a_connection_whose_body_was_not_read_survives_an_update(http):
+    serve.run(Labelled.bind("old"))
+    old = pids("SERVE_REPLICA")
+    with closing(http.connect()) as connection:
+        assert http(body=b"{}", connection=connection).text == "old"
+        serve.run(Labelled.bind("new"))
+        wait_until(lambda: not pids("SERVE_REPLICA") & old)
+        assert http.ask_again(connection) == "new"
+
+
+def test_a_replica_starts_with_the_ingress_as_it_was_deployed(run_script, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "from fastapi import FastAPI\n"
+        "from raylite import serve\n"
+        "@serve.deployment\n"
+        "@serve.ingress(FastAPI())\n"
+        "class Model:\n"
+        "    def __init__(self): self.word = 'deployed'\n"
+        "    def say(self): return self.word\n"
+    )
+    run_script("""
+        import importlib, pathlib, sys
+        sys.dont_write_bytecode = True
+        import model, pytest
+
+        ray.init("local", num_cpus=1)  # So the old replica stops to make room, and starts again.
+        ray.serve.start(proxy_location="Disabled")
+        handle = ray.serve.run(model.Model.bind())
+        path = pathlib.Path(model.__file__)
+        path.write_text(path.read_text().replace("'deployed'", "1 / 0"))
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            ray.serve.run(importlib.reload(model).Model.bind())
+        assert handle.say.remote().result() == "deployed"
+    """)

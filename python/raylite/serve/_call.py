@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import raylite
 from raylite._base.notices import say
 from raylite.serve import context
-from raylite.serve._router import Lease, Router, never_began
+from raylite.serve._router import Lease, Refusal, Router, never_began
 from raylite.serve.exceptions import RequestCancelledError
 
 
@@ -102,10 +102,12 @@ class Call:
     def _take_answer(self, answer: Future[Any]) -> None:
         error = answer.exception()
         outcome = answer.result() if error is None else error
-        self._lease.end(outcome)
+        # A handler may return an error that it has caught, which says nothing of its own replica.
+        mishap = outcome if isinstance(outcome, Refusal) else error
+        self._lease.end(mishap)
         if self.is_cancelled:
             return
-        if never_began(outcome):
+        if never_began(mishap):
             self._router.submit(self, is_retry=True)
         elif error is not None:
             self.fail(error)

@@ -21,6 +21,11 @@ _REPLICA_FIELDS = "id", "deployment", "code", "launcher", "state", "node_id", "u
 class Checkpoint:
     def __init__(self, now: float) -> None:
         stored = json.loads(_internal_kv_get(_KEY, namespace=NAMESPACE) or "{}")
+        if stored.get("format", _FORMAT) != _FORMAT:
+            raise RuntimeError(
+                f"Serve's state has format {stored['format']}, and this raylite reads {_FORMAT}. "
+                "Go back to the raylite that wrote it, or call serve.shutdown() and deploy again."
+            )
         self.incarnation: int = stored.get("incarnation", 0) + 1
         self.apps = {app["name"]: _load_app(app, now) for app in stored.get("apps", [])}
         self.launchers: set[str] = set(stored.get("launchers", []))
@@ -37,8 +42,13 @@ class Checkpoint:
             _internal_kv_put(_KEY, text, namespace=NAMESPACE)
             self._saved = text
 
-    def erase(self) -> None:
-        _internal_kv_del(_KEY, namespace=NAMESPACE)
+
+def exists() -> bool:
+    return _internal_kv_get(_KEY, namespace=NAMESPACE) is not None
+
+
+def erase() -> None:
+    _internal_kv_del(_KEY, namespace=NAMESPACE)
 
 
 def _dump_app(app: App) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import os
 import sys
 import typing
 from dataclasses import dataclass, field
@@ -59,7 +60,9 @@ def read(path: str) -> Config:
         options = None
         if top.get("http_options") or "proxy_location" in top:
             options = as_instance(HTTPOptions, "http_options", top.get("http_options") or {})
-            options.location = ProxyLocation(top.get("proxy_location") or "EveryNode")
+            options.location = ProxyLocation(
+                top.get("proxy_location") or options.location or "EveryNode"
+            )
     except (TypeError, ValueError) as error:
         raise ValueError(f"In {path}: {error}") from None
     return Config(apps, options, is_whole=True)
@@ -154,16 +157,18 @@ def _load(spec: AppSpec) -> Any:
 
 
 def _digest(given: Any) -> str:
-    """Hash these values, and the source of the user's own modules that this process has."""
+    """Hash these values, and the user's source that this process has imported or could."""
+    specs = [spec for name in list(sys.modules) if (spec := installed.spec_of(name))]
+    own = [Path(spec.origin or "") for spec in specs if not installed.is_installed(spec)]
+    files = {path for path in own if path.is_file()}
+    folders = list({path.parent for path in files})
+    for folder in folders:
+        files.update(path for path in folder.glob("*.py") if path.is_file())
+        packages = (path.parent for path in folder.glob("*/__init__.py"))
+        folders += [each for each in packages if not each.is_symlink() and each not in folders]
     digest = hashlib.sha256(json.dumps(given, sort_keys=True, default=repr).encode())
-    for name in sorted(sys.modules):
-        spec = installed.spec_of(name)
-        if (
-            spec
-            and not installed.is_installed(spec)
-            and (path := Path(spec.origin or "")).is_file()
-        ):
-            digest.update(name.encode() + b"\0" + path.read_bytes())
+    for path in sorted(files):
+        digest.update(os.fsencode(path.name) + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]
 
 

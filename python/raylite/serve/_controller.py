@@ -20,7 +20,7 @@ from typing import Any
 
 import raylite
 from raylite.exceptions import RayError
-from raylite.serve import _plan, _views
+from raylite.serve import _checkpoint, _plan, _views
 from raylite.serve._autoscaling import Autoscaler
 from raylite.serve._checkpoint import Checkpoint
 from raylite.serve._plan import RUNNING, STARTING, STOPPING
@@ -129,7 +129,7 @@ class ServeController:
         self._proxies.is_ending = True
         self._step()
         await self._until(self._proxies.have_ended)
-        self._checkpoint.erase()
+        _checkpoint.erase()
         raylite.actor.exit_actor()
 
     async def status(self) -> ServeStatus:
@@ -307,6 +307,8 @@ class ServeController:
             if facts.pop("is_ready") and replica.state is STARTING:
                 replica.state, replica.changed_at = RUNNING, now
                 app.troubles.pop((replica.code, replica.deployment), None)
+            if facts.pop("is_delayed"):  # Its time to stop begins once no request waits in it.
+                replica.changed_at = now
             vars(replica).update(facts, heard_at=now)
         self._proxies.take(report)
         told = earlier and (earlier.table_number, earlier.facts, earlier.loads.keys())

@@ -99,6 +99,12 @@ class Exchange:
         elif kind != "http.response.body":
             self.status = self.status or message.get("status", 101)
             await self._send(message)
+        elif message.get("more_body", False) and self._scope["method"] == "HEAD":
+            # The client has all that it will get, and the stream might never end.
+            if not self.is_complete and self._task is not None:
+                await self.send({"type": kind})
+                self._task.cancel()
+            await asyncio.sleep(0)
         elif message.get("more_body", False):
             self._sent_bytes += len(message.get("body", b""))
             await self._send(message)
@@ -106,7 +112,8 @@ class Exchange:
             await self._send(message)
             self.is_complete = True
             # uvicorn discards the rest of a body, which must not pass for an endless head.
-            self.connection.finish((self._declared_bytes or self._limit) * self._has_more_body)
+            unread_bytes = (self._declared_bytes or self._limit) - self._read_bytes
+            self.connection.finish(unread_bytes * self._has_more_body)
 
     async def fail(self, status: int, text: str) -> None:
         """Answer with an error, or break the connection if part of a response has been sent."""

@@ -7,6 +7,7 @@ A WebSocket's replica asks the server for each incoming message, and so notices 
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -21,14 +22,14 @@ Failure = tuple[int, str] | None
 _END = "raylite.end"
 _DISCONNECT: Message = {"type": "websocket.disconnect", "code": 1006}
 _BATCH = 8  # Messages. Then the application waits until the server has taken them.
+_BEAT_S = 1.0  # A silent request yields empty lists, since only a yield notices a dead server.
 
 
 class Forwarder:
     """The server's side."""
 
     def __init__(self) -> None:
-        self._websockets: dict[int, Receive] = {}
-        self._count = 0
+        self._websockets: dict[bytes, Receive] = {}
 
     async def read_body(self, exchange: Any) -> bytes:
         pieces = []
@@ -46,16 +47,17 @@ class Forwarder:
     ) -> tuple[bool, Failure]:
         """Return whether the replica began the request, and the error to answer with, if any."""
         source: Any = body
-        number = self._count = self._count + 1
+        token = b""
         if not exchange.is_http:
-            self._websockets[number] = exchange.receive
-            source = raylite.get_runtime_context().current_actor, number
+            token = os.urandom(16)  # Not a count, which a restarted proxy would give out again.
+            self._websockets[token] = exchange.receive
+            source = raylite.get_runtime_context().current_actor, token
         request = lease.ticket, plain_scope(scope), exchange.id, exchange.model_id
         try:
             batches = lease.actor.forward.remote(request, source)
         except BaseException:  # The store may have no room for the body.
             lease.abandon()
-            self._websockets.pop(number, None)
+            self._websockets.pop(token, None)
             raise
         completed = batches.completed().future()
         completed.add_done_callback(lambda done: lease.end(done.exception()))
@@ -76,10 +78,10 @@ class Forwarder:
                 return True, None
             raise
         finally:
-            self._websockets.pop(number, None)
+            self._websockets.pop(token, None)
 
-    async def receive(self, number: int) -> Message:
-        receive = self._websockets.get(number)
+    async def receive(self, token: bytes) -> Message:
+        receive = self._websockets.get(token)
         return _DISCONNECT if receive is None else await receive()
 
 
@@ -109,7 +111,9 @@ async def relay(
     task = asyncio.create_task(run())
     try:
         while not task.done() or pending:
+            beat = task.get_loop().call_later(_BEAT_S, filled.set)
             await filled.wait()
+            beat.cancel()
             batch, pending[:] = pending[:], []
             filled.clear()
             emptied.set()
@@ -118,12 +122,12 @@ async def relay(
         task.cancel()  # It has begun, since it was scheduled before any cancellation of this one.
 
 
-def _receiver(server: Any, number: int) -> Receive:
+def _receiver(server: Any, token: bytes) -> Receive:
     asked: list[asyncio.Future[Message]] = []  # It outlives a cancelled wait, or a message is lost.
 
     async def receive() -> Message:
         if not asked:
-            asked.append(server.receive_message.remote(number).as_future())
+            asked.append(server.receive_message.remote(token).as_future())
         try:
             message = await asyncio.shield(asked[0])
         except RayError:

@@ -159,9 +159,9 @@ class Frontend:
                 )
             if isinstance(outcome, DeploymentUnavailableError):
                 # An update may have given the route to a deployment of another name.
-                if (successor := self._route(path, scope)) in (None, key):
+                if (successor := self._route(path, scope)) is None or successor == key:
                     return 503, "The deployment is unavailable. serve.status() says why."
-                key = successor or key
+                key = successor
                 continue
             try:
                 if body is None:

@@ -83,13 +83,24 @@ async def build_asgi_app(instance: Any) -> ASGIApp | None:
         raise TypeError(f"The ingress's builder returned {show(app)}, not an ASGI application.")
     for router, route in list(_api_routes(app)):
         _bind(router, route, instance)
-    if getattr(app, "debug", None) is True:
-        warn_ignored("the ASGI application's debug=True", "it would send tracebacks to clients")
-        app.debug = False
+    _turn_debug_off(app)
     if isinstance(handlers := getattr(app, "exception_handlers", None), dict):
         for kind in (BackPressureError, DeploymentUnavailableError):
             handlers.setdefault(kind, _answer_unavailable)
     return app  # type: ignore[no-any-return]
+
+
+def _turn_debug_off(app: Any) -> None:
+    """Also in the applications that it wraps or mounts."""
+    parts, seen = [app], set()
+    for part in parts:
+        if part is not None and id(part) not in seen:
+            seen.add(id(part))
+            if getattr(part, "debug", None) is True:
+                warn_ignored("an ASGI application's debug=True", "it would send tracebacks")
+                part.debug = False
+            parts += [getattr(part, name, None) for name in ("app", "original_router")]
+            parts += routes if isinstance(routes := getattr(part, "routes", None), list) else []
 
 
 def _needs_arguments(function: Callable[..., Any]) -> bool:

@@ -47,16 +47,20 @@ class Member:
         waiting = dict.copy(self._frontend.waiting) if self._frontend else {}
         return {key: count for key, count in waiting.items() if count}
 
+    @property
+    def _is_queueing(self) -> bool:
+        return bool(Member.loads(self))
+
     def on_table(self, table: Table) -> None:
         """Routing follows at once, since the next report confirms the table."""
         if self._frontend is not None:
             self._frontend.table = table
         self._loop.call_soon_threadsafe(self._follow, table)
 
-    async def receive_message(self, number: int) -> Message:
+    async def receive_message(self, token: bytes) -> Message:
         if self._frontend is None:  # This is a new incarnation.
             return {"type": "websocket.disconnect", "code": 1006}
-        return await self._frontend.forwarder.receive(number)
+        return await self._frontend.forwarder.receive(token)
 
     def _follow(self, table: Table) -> None:
         raise NotImplementedError
@@ -72,10 +76,15 @@ class Member:
         return self._server
 
     async def _finish_requests(self, is_idle: Callable[[], bool], timeout_s: float) -> bool:
-        """Return whether all requests ended in time. Otherwise the server's are cancelled."""
+        """Return whether all requests ended in time. Otherwise the server's are cancelled.
+
+        The time runs from when the last of them stopped waiting for a replica.
+        """
         server, deadline = self._server, time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)
+            if self._is_queueing:
+                deadline = time.monotonic() + timeout_s + _POLL_S
             if is_idle() and (server is None or server.is_idle):
                 return True
         if server is not None and (tasks := list(server.state.tasks)):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import linecache
+import os
 import pkgutil
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.util import find_spec
+from importlib.util import decode_source, find_spec, module_from_spec
+from pathlib import Path
 from pickle import PicklingError
 from types import CodeType
 from typing import Any, NamedTuple
@@ -27,6 +30,7 @@ class Payload(NamedTuple):
     definition: bytes | None
     arguments: bytes
     refs: list[raylite.ObjectRef[Any]]
+    source: bytes | None  # Of the ingress's module, whose file may be edited for the next version.
 
 
 class _Pickler(pickling.Pickler):
@@ -90,7 +94,22 @@ def dump(application: Application, name: Callable[[Application], str]) -> Payloa
     with suppress(*([TypeError] if import_path else [])):
         data = dumps(definition, "The code", f"{remedy}.")
     arguments = dumps(application._arguments, "The arguments", "Make such values in __init__.")
-    return Payload(import_path, data, arguments, refs)
+    source = _source_of(sys.modules[definition.__module__].__spec__) if import_path else None
+    return Payload(import_path, data, arguments, refs, source)
+
+
+def _source_of(spec: Any) -> bytes | None:
+    is_file = str(getattr(spec, "origin", "")).endswith(".py") and os.path.isfile(spec.origin)
+    return Path(spec.origin).read_bytes() if is_file else None
+
+
+def _import_as_deployed(name: str, source: bytes | None) -> None:
+    spec: Any = find_spec(name)
+    if source is not None and _source_of(spec) not in (source, None):
+        lines = decode_source(source).splitlines(keepends=True)
+        linecache.cache[spec.origin] = len(source), None, lines, spec.origin  # For tracebacks.
+        module = sys.modules[name] = module_from_spec(spec)
+        exec(compile(source, spec.origin, "exec", dont_inherit=True), vars(module))
 
 
 def load(payload: Payload, app_name: str, code: str) -> tuple[Any, Any, dict[str, Any]]:
@@ -105,6 +124,7 @@ def load(payload: Payload, app_name: str, code: str) -> tuple[Any, Any, dict[str
 
     path = payload.import_path
     if payload.definition is None or (path and find_spec(path.split(":")[0].split(".")[0])):
+        _import_as_deployed(str(path).partition(":")[0], payload.source)
         definition = _unwrap(pkgutil.resolve_name(str(path)))
     else:
         definition = loads(payload.definition)

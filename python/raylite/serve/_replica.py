@@ -26,13 +26,12 @@ from raylite.serve._metrics import ReplicaMetrics
 from raylite.serve._router import Refusal
 from raylite.serve._servable import Servable, describe, is_stream
 from raylite.serve._sharing import Borrower
-from raylite.serve._state import NAMESPACE, Settings, Table
+from raylite.serve._state import NAMESPACE, STREAM_LEAD, Settings, Table
 from raylite.serve.context import DeploymentID
 from raylite.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from raylite.util import pickling
 
 _FAILED_CHECKS = 3  # In a row, after which the replica is replaced.
-_STREAM_LEAD = 16  # Items that a generator may be ahead of its reader.
 
 logger = logging.getLogger("ray.serve")
 
@@ -91,7 +90,7 @@ class ServeReplica(Member):
                 )
             return result
 
-    @raylite.method(_generator_backpressure_num_objects=_STREAM_LEAD)
+    @raylite.method(_generator_backpressure_num_objects=STREAM_LEAD)
     async def stream(self, request: tuple[Any, ...], arguments: Any) -> AsyncIterator[Any]:
         ticket, method, request_id, model_id, inputs = request
         if (refusal := self._admit(ticket)) is not None:
@@ -144,6 +143,7 @@ class ServeReplica(Member):
         return {
             "app": self.key.app_name,
             "is_ready": self._is_ready,
+            "is_delayed": self._stopping.is_set() and self._is_queueing,
             "node_id": self._node_id,
             "user_config": self._user_config,
             "rejected_config": self._rejected_config,

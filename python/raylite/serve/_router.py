@@ -19,6 +19,8 @@ from raylite.serve._state import Row, Target
 from raylite.serve.context import DeploymentID
 from raylite.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
+_MAX_GUESSES = 64  # Models that a replica was asked for, and has not said that it has.
+
 
 class Refusal(TaskCancelledError):
     """A replica's answer to a call that it has not begun. A stream raises it; others return it.
@@ -196,6 +198,8 @@ class Router:
             return None
         if model_id := waiter.model_id:
             chosen = min(free, key=lambda r: (model_id not in r.models, len(r.models), r.in_flight))
+            if len(chosen.models) >= len(chosen.target.models) + _MAX_GUESSES:
+                chosen.models = set(chosen.target.models)
             chosen.models.add(model_id)
         elif len(free) == 1:
             chosen = free[0]

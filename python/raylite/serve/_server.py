@@ -105,6 +105,9 @@ class Connection(asyncio.Protocol):
         self._body_bytes = 0
 
     def finish(self, unread_bytes: int) -> None:
+        if unread_bytes and not self.is_lost:
+            request = self._http.cycle  # It has the part that has arrived.
+            unread_bytes = max(unread_bytes - len(request.body), 0) * request.more_body
         self.exchange, self.head_bytes = None, -unread_bytes
         self.idle_since = time.monotonic()
         self.deadline = self.idle_since + self.server.options.keep_alive_timeout_s
@@ -140,7 +143,6 @@ class Server:
             h11_max_incomplete_event_size=4 * MAX_HEAD_BYTES,
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
-            ssl_keyfile_password=options.ssl_keyfile_password,
             ssl_ca_certs=options.ssl_ca_certs,
         )
         self.config.load()

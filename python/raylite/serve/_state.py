@@ -15,6 +15,7 @@ CONTROLLER_NAME = "SERVE_CONTROLLER_ACTOR"
 ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 # A node is drained only if its actors may restart.
 DETACHED: dict[str, Any] = {"namespace": NAMESPACE, "lifetime": "detached", "max_restarts": -1}
+STREAM_LEAD = 16  # Items that a generator may be ahead of its reader.
 UNLIMITED = 1 << 20  # For an actor's max_concurrency. Serve admits requests by itself.
 
 

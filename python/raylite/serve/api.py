@@ -15,12 +15,12 @@ from raylite._base.extras import import_extra
 from raylite._base.notices import say
 from raylite._base.validators import ignored, nonempty_text, refused, show, suggest, text
 from raylite.exceptions import ActorDiedError
-from raylite.serve import _link, context
+from raylite.serve import _checkpoint, _link, context
 from raylite.serve._build import Built, build
 from raylite.serve._checks import Rule, as_instance, check, no_grpc
 from raylite.serve._controller import ServeController
 from raylite.serve._launcher import ServeLauncher
-from raylite.serve._state import CONTROLLER_NAME, DETACHED, ON_HEAD, UNLIMITED, Version
+from raylite.serve._state import CONTROLLER_NAME, DETACHED, NAMESPACE, ON_HEAD, UNLIMITED, Version
 from raylite.serve.config import HTTPOptions, ProxyLocation
 from raylite.serve.context import DeploymentID
 from raylite.serve.deployment import Application
@@ -118,6 +118,9 @@ def run_many(
 ) -> list[DeploymentHandle[Any]]:
     """Deploy several applications at once, and return their handles."""
     check("serve.run", other_options, _RUN_RULES)
+    ignored("a handle works before its deployment exists", True)(
+        "wait_for_ingress_deployment_creation", wait_for_ingress_deployment_creation
+    )
     _check_names([(each.name, each.route_prefix) for each in targets])
     builts = [build(each.target, None, each.logging_config) for each in targets]
     controller = _start(None)
@@ -154,6 +157,12 @@ def shutdown() -> None:
         with suppress(ActorDiedError):  # It ends itself, so that it needs no caller to finish.
             raylite.get(controller.shutdown.remote())
         link.close()
+    if _checkpoint.exists() and _link.find_controller() is None:  # It was killed, or cannot start.
+        for actor in raylite.util.list_named_actors(all_namespaces=True):
+            if actor["namespace"] == NAMESPACE and actor["name"].startswith("SERVE_"):
+                with suppress(ValueError):
+                    raylite.kill(raylite.get_actor(actor["name"], NAMESPACE))
+        _checkpoint.erase()
 
 
 async def shutdown_async() -> None:
@@ -210,7 +219,6 @@ def _start(options: HTTPOptions | None) -> Any:
         changed = {
             k: getattr(present, k) for k, v in vars(options).items() if v != getattr(present, k)
         }
-        changed.pop("ssl_keyfile_password", None)
         raise RayServeException(
             f"Serve runs already, with other HTTP options: {changed}. To change them, call "
             "serve.shutdown() first."

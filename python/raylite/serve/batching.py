@@ -17,12 +17,13 @@ from raylite._base.validators import show
 from raylite.serve import context
 from raylite.serve._checks import not_negative, whole
 from raylite.serve._methods import split_self
+from raylite.serve._state import STREAM_LEAD
 from raylite.serve.exceptions import RayServeException
 
 __all__ = ["batch"]
 
 _END = object()
-_STREAM_LEAD = 16
+_MAX_LAG = 4096  # Items by which one caller may fall behind the others of its batch.
 _PAUSE_S = 0.005
 
 
@@ -40,7 +41,7 @@ class _Item:
 
     @property
     def wants_more(self) -> bool:
-        return not self.has_left and self.outputs.qsize() < _STREAM_LEAD
+        return not self.has_left and self.outputs.qsize() < STREAM_LEAD
 
     async def take(self) -> Any:
         value, error = await self.outputs.get()
@@ -167,6 +168,10 @@ class _Batcher:
                 f"with a result for each, not {show(values)}."
             )
         for item, value in zip(items, values, strict=True):
+            if not item.has_left and item.outputs.qsize() >= _MAX_LAG:
+                item.has_left = True
+                lag = f"This stream's reader fell {_MAX_LAG} items behind the others of its batch."
+                item.outputs.put_nowait((None, RayServeException(lag)))
             if not item.has_left:
                 item.outputs.put_nowait((value, None))
 

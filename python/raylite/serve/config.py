@@ -118,6 +118,14 @@ def _root_path(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be in ASCII, start with / and not end so, unlike {value!r}.")
 
 
+def _no_password(name: str, value: Any) -> None:
+    if value is not None:  # Unlike `refused`, this does not show the value.
+        raise ValueError(
+            f"raylite does not support {name}, since the head's journal would keep it. Decrypt "
+            "the key into a file that only the nodes' user can read."
+        )
+
+
 _HTTP_RULES: dict[str, Rule] = {
     "host": nonempty_text,
     "port": whole(0, 65535),
@@ -129,7 +137,7 @@ _HTTP_RULES: dict[str, Rule] = {
     "queue_timeout_s": positive,
     "ssl_keyfile": optional(text),
     "ssl_certfile": optional(text),
-    "ssl_keyfile_password": optional(text),
+    "ssl_keyfile_password": _no_password,
     "ssl_ca_certs": optional(text),
     "middlewares": refused("Add middleware to the application that serve.ingress wraps.", []),
     "num_cpus": ignored("a proxy reserves no CPU", 0),

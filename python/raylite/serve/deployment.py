@@ -189,8 +189,7 @@ _RULES: dict[str, Rule] = {
     "graceful_shutdown_timeout_s": not_negative,
     "max_constructor_retry_count": whole(1),
     "logging_config": optional(lambda name, value: as_instance(LoggingConfig, name, value)),
-    # Ray waits this long between looks. A replica here ends as soon as its requests have.
-    "graceful_shutdown_wait_loop_s": not_negative,
+    "graceful_shutdown_wait_loop_s": ignored("a replica ends as soon as its requests have", 2, 2.0),
     "version": ignored("each serve.run makes a new version"),
     "rolling_update_percentage": ignored("a fifth of the replicas start at a time", 0.2),
     "max_surge_percent": ignored("a fifth of the replicas start at a time", 0),
