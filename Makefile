@@ -5,6 +5,7 @@
 #   make lint                   linters, the layers, types, and the stubs against the build
 #   make bench [BENCH=flags]    compare with Ray, multiprocessing and Dask
 #   make bench-programs         compare work as users write it with Ray; installs PyTorch
+#   make bench-data             compare Data with Ray Data and DuckDB; installs PyTorch
 #   make bench-serve            compare Serve with uvicorn, LitServe and Ray Serve; needs wrk
 #
 # RAYLITE_DEBUG=1 selects the debug build. PYTHON= chooses the interpreter of a new .venv.
@@ -15,7 +16,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL_RAYLITE = $(INSTALL) --no-build-isolation --editable
 
-.PHONY: build demo test lint bench bench-programs bench-serve clean
+.PHONY: build demo test lint bench bench-data bench-programs bench-serve clean
 .NOTPARALLEL:
 
 build: .venv/has-raylite
@@ -49,6 +50,9 @@ bench: build .venv/has-bench
 
 bench-programs: build .venv/has-bench-programs
 	$(BIN)/python benchmarks/programs.py $(BENCH)
+
+bench-data: build .venv/has-bench-data
+	ci/no-network $(BIN)/python benchmarks/data.py
 
 bench-serve: build .venv/has-bench-serve
 	ci/no-network $(BIN)/python benchmarks/serve.py $(BENCH)

@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack, closing
 from http.client import HTTPResponse, HTTPSConnection, IncompleteRead
 
+import numpy as np
 import psutil
 import pytest
 from fastapi import BackgroundTasks, FastAPI, Request, WebSocket
@@ -332,3 +333,8 @@ def test_a_keys_password_is_refused_without_being_shown():
     with pytest.raises(ValueError, match="journal would keep it") as caught:
         serve.start(http_options={"ssl_keyfile_password": "hunter2"})
     assert "hunter2" not in str(caught.value)
+
+
+def test_numpys_numbers_can_be_keys_in_json(http):
+    serve.run(light(lambda: [{np.int64(1): np.float32(2)}]).bind())
+    assert http().json() == [{"1": 2}]

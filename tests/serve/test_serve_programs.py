@@ -223,3 +223,45 @@ def test_a_module_that_is_imported_late_counts_as_the_applications_source(run_sc
         late.write_text("version = 2")
         assert _digest([]) != before
     """)
+
+
+def test_an_ingress_has_the_globals_of_its_program(run_script, tmp_path):
+    (tmp_path / "keyed.py").write_text(
+        "import os, fastapi, raylite as ray\n"
+        "ray.init('local', num_cpus=2)\n"
+        "KEY = os.urandom(8)\n"
+        "@ray.serve.deployment\n"
+        "@ray.serve.ingress(fastapi.FastAPI())\n"
+        "class Keyed:\n"
+        "    def key(self): return KEY\n"
+    )
+    run_script("""
+        import keyed
+
+        ray.serve.start(proxy_location="Disabled")
+        assert ray.serve.run(keyed.Keyed.bind()).key.remote().result() == keyed.KEY
+    """)
+
+
+def test_a_module_may_call_init_and_run_as_it_is_imported(machine, tmp_path):
+    write_app(tmp_path, "'hello'")
+    with (tmp_path / "greeter.py").open("a") as file:
+        file.write("import ray; ray.init(); serve.run(app)")
+    here, http = machine(), Client()
+    here.start_head()
+    here.run("serve", "start", "--http-port", str(http.port))
+    here.run("serve", "deploy", "greeter:app", "--working-dir", tmp_path)
+    assert http().json()[0] == "hello"
+    here.run("serve", "shutdown", "--yes")
+
+
+def test_replicas_that_find_no_cpu_are_named_with_the_remedy(start_script):
+    script = start_script("""
+        ray.init("local", num_cpus=1)
+        ray.serve.start(proxy_location="Disabled")
+        ray.serve.run(ray.serve.deployment(name="many", num_replicas=2)(lambda: 1).bind())
+    """)
+    wait_until(lambda: "ray_actor_options={'num_cpus': 0}" in script.stderr)
+    assert "many" in script.stderr
+    script.process.send_signal(signal.SIGINT)
+    script.finish(-signal.SIGINT)

@@ -196,12 +196,16 @@ def test_a_connection_whose_body_was_not_read_survives_an_update(http):
         assert http.ask_again(connection) == "new"
 
 
-def test_a_replica_starts_with_the_ingress_as_it_was_deployed(run_script, tmp_path):
+@pytest.mark.parametrize("state", ["None", "threading.Lock()"], ids=["pickled", "imported"])
+def test_a_replica_starts_with_the_ingress_as_it_was_deployed(run_script, tmp_path, state):
     (tmp_path / "model.py").write_text(
         "from fastapi import FastAPI\n"
         "from raylite import serve\n"
+        "import threading\n"
+        "api = FastAPI()\n"
+        f"api.state.kept = {state}\n"
         "@serve.deployment\n"
-        "@serve.ingress(FastAPI())\n"
+        "@serve.ingress(api)\n"
         "class Model:\n"
         "    def __init__(self): self.word = 'deployed'\n"
         "    def say(self): return self.word\n"

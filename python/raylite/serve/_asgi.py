@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import dataclasses
+import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
@@ -42,7 +43,7 @@ async def send_value(value: Any, scope: Scope, receive: Receive, send: Send) -> 
         if isinstance(value, Response):
             await value(scope, receive, send)
         else:
-            await send_body(send, 200, _ENCODER.encode(value).encode(), b"application/json")
+            await send_body(send, 200, _to_json(value).encode(), b"application/json")
 
 
 async def send_body(
@@ -53,7 +54,26 @@ async def send_body(
     await send({"type": "http.response.body", "body": body})
 
 
+def _to_json(value: Any) -> str:
+    try:
+        return _ENCODER.encode(value)
+    except TypeError:  # The encoder asks `default` about values, but never about keys.
+        return _ENCODER.encode(_with_plain_keys(value))
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return list(map(_with_plain_keys, value))
+    if not isinstance(value, Mapping):
+        return value
+    plain = (str, int, float, type(None))
+    keys = (key if isinstance(key, plain) else _as_json(key) for key in value)
+    return dict(zip(keys, map(_with_plain_keys, value.values()), strict=True))
+
+
 def _as_json(value: Any) -> Any:
+    if inspect.isawaitable(value):
+        raise TypeError(f"A {type(value).__name__} cannot be sent as JSON. Await it first.")
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", by_alias=True)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -17,7 +17,7 @@ import raylite
 from raylite._base import installed, yaml_files
 from raylite._base.validators import ignored, nonempty_text, optional, refused, require, show
 from raylite.exceptions import RayError
-from raylite.serve import api
+from raylite.serve import _pickling, api
 from raylite.serve._build import Built, build
 from raylite.serve._checks import Rule, as_instance, check, no_grpc
 from raylite.serve._servable import describe
@@ -140,7 +140,8 @@ class ServeImporter:
 
 def _load(spec: AppSpec) -> Any:
     module, _, name = spec.import_path.rpartition(":" if ":" in spec.import_path else ".")
-    target: Any = importlib.import_module(module)
+    with _pickling.importing():
+        target: Any = importlib.import_module(module)
     for part in name.split("."):
         target = getattr(target, part)
     if not inspect.isfunction(target):

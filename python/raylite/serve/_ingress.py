@@ -48,7 +48,8 @@ def ingress(app: Any = None) -> Callable[..., Any]:
 
 
 class _ASGIIngressDeployment:
-    pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Arguments only make other deployments part of the application."""
 
 
 _ASGIIngressDeployment.__name__ = "ASGIIngressDeployment"

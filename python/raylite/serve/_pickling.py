@@ -8,8 +8,9 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import decode_source, find_spec, module_from_spec
 from pathlib import Path
 from pickle import PicklingError
@@ -17,6 +18,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import raylite
+from raylite._base import installed
 from raylite.serve._ingress import is_ingress, resolve_annotations
 from raylite.serve.deployment import Application, Deployment
 from raylite.serve.handle import DeploymentHandle
@@ -24,13 +26,15 @@ from raylite.util import pickling
 
 _LOCKS = _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
+is_importing = False
+
 
 class Payload(NamedTuple):
-    import_path: str | None  # Of an ingress class, which is imported wherever it can be.
-    definition: bytes | None
+    definition: bytes | str  # A pickle, or the import path of an ingress class that has none.
     arguments: bytes
     refs: list[raylite.ObjectRef[Any]]
-    source: bytes | None  # Of the ingress's module, whose file may be edited for the next version.
+    module: str
+    source: bytes | None  # Of that module, whose file may be edited for the next version.
 
 
 class _Pickler(pickling.Pickler):
@@ -85,17 +89,25 @@ def dump(application: Application, name: Callable[[Application], str]) -> Payloa
             raise TypeError(f"{problem} {remedy}") from error
         return file.getvalue()
 
-    definition, import_path, data = deployment.func_or_class, None, None
+    definition, import_path = deployment.func_or_class, None
     remedy = "Make locks, files and connections in __init__"
     if is_ingress(definition):
         import_path = _import_path_of(definition)
         resolve_annotations(definition)
         remedy += ", or define the class and its ASGI application in a module that can be imported"
-    with suppress(*([TypeError] if import_path else [])):
-        data = dumps(definition, "The code", f"{remedy}.")
+    try:  # A pickle comes first, since it has the values that the program gave its globals.
+        data: bytes | str = dumps(definition, "The code", f"{remedy}.")
+    except TypeError:
+        if import_path is None:
+            raise
+        data = import_path
+    args, kwargs = application._arguments
+    for unbound in (each for each in (*args, *kwargs.values()) if isinstance(each, Deployment)):
+        raise TypeError(f"To give {deployment.name!r} a handle, pass {unbound.name}.bind().")
     arguments = dumps(application._arguments, "The arguments", "Make such values in __init__.")
-    source = _source_of(sys.modules[definition.__module__].__spec__) if import_path else None
-    return Payload(import_path, data, arguments, refs, source)
+    spec = installed.spec_of(module := str(definition.__module__))
+    is_own = spec is not None and module != "__main__" and not installed.is_installed(spec)
+    return Payload(data, arguments, refs, module, _source_of(spec) if is_own else None)
 
 
 def _source_of(spec: Any) -> bytes | None:
@@ -104,14 +116,29 @@ def _source_of(spec: Any) -> bytes | None:
 
 
 def _import_as_deployed(name: str, source: bytes | None) -> None:
+    if source is None or name in sys.modules:
+        return
     spec: Any = find_spec(name)
-    if source is not None and _source_of(spec) not in (source, None):
+    if _source_of(spec) not in (source, None):
         lines = decode_source(source).splitlines(keepends=True)
         linecache.cache[spec.origin] = len(source), None, lines, spec.origin  # For tracebacks.
         module = sys.modules[name] = module_from_spec(spec)
         exec(compile(source, spec.origin, "exec", dont_inherit=True), vars(module))
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """While Serve imports the user's module, an `init()` at its top level does nothing."""
+    global is_importing
+    init, is_importing = raylite.init, True
+    raylite.init = partial(init, ignore_reinit_error=True)
+    try:
+        yield
+    finally:
+        raylite.init, is_importing = init, False
+
+
+@importing()
 def load(payload: Payload, app_name: str, code: str) -> tuple[Any, Any, dict[str, Any]]:
     def loads(data: bytes) -> Any:
         class Unpickler(pickling.Unpickler):
@@ -120,12 +147,16 @@ def load(payload: Payload, app_name: str, code: str) -> tuple[Any, Any, dict[str
                     return payload.refs[key]
                 return DeploymentHandle(key, app_name, code)
 
+            def find_class(self, module: str, name: str) -> Any:
+                if module == payload.module:
+                    _import_as_deployed(module, payload.source)
+                return super().find_class(module, name)
+
         return Unpickler(io.BytesIO(data)).load()
 
-    path = payload.import_path
-    if payload.definition is None or (path and find_spec(path.split(":")[0].split(".")[0])):
-        _import_as_deployed(str(path).partition(":")[0], payload.source)
-        definition = _unwrap(pkgutil.resolve_name(str(path)))
+    if isinstance(payload.definition, str):
+        _import_as_deployed(payload.module, payload.source)
+        definition = _unwrap(pkgutil.resolve_name(payload.definition))
     else:
         definition = loads(payload.definition)
     return definition, *loads(payload.arguments)

@@ -117,7 +117,7 @@ class Servable:
         if not callable(method):
             kind = type(self.object)
             known = [each for each in dir(kind) if callable(getattr(kind, each, None))]
-            hint = "Add one." if name == "__call__" else suggest(name, known)
+            hint = "Add one, or @serve.ingress." if name == "__call__" else suggest(name, known)
             raise AttributeError(f"The deployment {self._name!r} has no method {name!r}. {hint}")
         is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
         self._methods[name] = method, is_async

@@ -15,6 +15,8 @@ from raylite.serve.schema import (
     DeploymentStatusOverview,
 )
 
+UNPLACED = "Replicas that wait for a node"
+
 
 def rows_of(app: App, actors: dict[str, Any]) -> dict[DeploymentID, Row]:
     versions = [] if app.is_deleting else [each for each in (app.current, app.candidate) if each]
@@ -87,7 +89,7 @@ def _deployment_status(app: App, name: str) -> DeploymentStatusOverview:
     message = trouble.message if trouble else ""
     if unplaced := [r for r in replicas if r.state is STARTING and r.node_id is None]:
         message = message or (
-            f"Replicas that wait for a node with {unplaced[0].settings.resources} free, or for "
+            f"{UNPLACED} with {unplaced[0].settings.resources} free, or for "
             f"their runtime_env: {len(unplaced)}."
         )
     missing = app.wanted(goal, name) - states.get(RUNNING, 0)

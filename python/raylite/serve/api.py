@@ -15,12 +15,13 @@ from raylite._base.extras import import_extra
 from raylite._base.notices import say
 from raylite._base.validators import ignored, nonempty_text, refused, show, suggest, text
 from raylite.exceptions import ActorDiedError
-from raylite.serve import _checkpoint, _link, context
+from raylite.serve import _checkpoint, _link, _pickling, context
 from raylite.serve._build import Built, build
 from raylite.serve._checks import Rule, as_instance, check, no_grpc
 from raylite.serve._controller import ServeController
 from raylite.serve._launcher import ServeLauncher
 from raylite.serve._state import CONTROLLER_NAME, DETACHED, NAMESPACE, ON_HEAD, UNLIMITED, Version
+from raylite.serve._views import UNPLACED
 from raylite.serve.config import HTTPOptions, ProxyLocation
 from raylite.serve.context import DeploymentID
 from raylite.serve.deployment import Application
@@ -41,6 +42,7 @@ __all__ = [
     "status",
 ]
 
+_PATIENCE_S = 3.0
 _no_controller_options = refused("The controller has the runtime_env of the job that starts it.")
 _START_RULES: dict[str, Rule] = {
     "grpc_options": no_grpc,
@@ -122,6 +124,8 @@ def run_many(
         "wait_for_ingress_deployment_creation", wait_for_ingress_deployment_creation
     )
     _check_names([(each.name, each.route_prefix) for each in targets])
+    if _pickling.is_importing:  # Serve is about to run the application, or is running it.
+        return [DeploymentHandle(each.target._deployment.name, each.name) for each in targets]
     builts = [build(each.target, None, each.logging_config) for each in targets]
     controller = _start(None)
     launchers = {
@@ -267,11 +271,34 @@ def _propose(
 
 
 def _await_outcomes(controller: Any, launchers: dict[str, str]) -> None:
-    outcomes = raylite.get([controller.outcome.remote(*each) for each in launchers.items()])
+    refs = [controller.outcome.remote(*each) for each in launchers.items()]
+    while raylite.wait(refs, num_returns=len(refs), timeout=_PATIENCE_S)[1]:
+        if _tell_of_unplaced_replicas(list(launchers)):
+            break
+    outcomes = raylite.get(refs)
     for _, table in outcomes:
         _link.current().apply(table)
     if errors := [error for error, _ in outcomes if error]:
         raise RuntimeError("\n".join(errors))
+
+
+def _tell_of_unplaced_replicas(names: list[str]) -> bool:
+    applications = status().applications
+    waiting = [
+        f"{DeploymentID(name, app)}: {deployment.message}"
+        for app in applications.keys() & names
+        for name, deployment in applications[app].deployments.items()
+        if deployment.message.startswith(UNPLACED)
+    ]
+    if waiting:
+        others = sorted(applications.keys() - names)
+        say(
+            f"{' '.join(waiting)} Each replica takes one CPU by default. Lower num_replicas, give "
+            "a light deployment ray_actor_options={'num_cpus': 0}, or add a node."
+            + f" Or delete one of the other applications: {others}."
+            * bool(others)
+        )
+    return bool(waiting)
 
 
 def _delete(names: list[str], waits: bool) -> None:

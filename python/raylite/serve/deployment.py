@@ -193,6 +193,7 @@ _RULES: dict[str, Rule] = {
     "version": ignored("each serve.run makes a new version"),
     "rolling_update_percentage": ignored("a fifth of the replicas start at a time", 0.2),
     "max_surge_percent": ignored("a fifth of the replicas start at a time", 0),
+    **dict.fromkeys(_ACTOR_OPTIONS, refused("Put it in ray_actor_options.")),
     "route_prefix": refused("Give it to serve.run()."),
     "max_concurrent_queries": refused("Its name is now max_ongoing_requests."),
     "max_replicas_per_node": refused("Have each replica ask for a custom resource of the nodes."),
