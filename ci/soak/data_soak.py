@@ -19,13 +19,13 @@ from raylite.cluster_utils import Cluster
 from support import data_bounds
 from support.cgroups import child_cgroup
 
-STORE_MB, ROWS = 384, 1_000_000
+STORE_MB, ROWS = 192, 1_000_000
 
 
 def bounds():
-    for nodes, cap_mb in ((1, 1400), (3, 1800)):
+    for nodes, cap_mb in ((1, 1024), (3, 1536)):
         print(f"With a store of {STORE_MB} MiB, under a cap of {cap_mb} MiB:", flush=True)
-        options = f"--store-mb {STORE_MB} --nodes {nodes} --times 1 10".split()
+        options = f"--store-mb {STORE_MB} --nodes {nodes} --times 3 10 30".split()
         with child_cgroup("memory", cap_mb << 20) as group:
             command = [sys.executable, data_bounds.__file__, *options]
             subprocess.run(command, preexec_fn=group.enter, check=True)

@@ -150,6 +150,18 @@ def test_a_slow_consumer_stops_the_producers(start, attempts):
     assert attempts.count < 30 + 64
 
 
+def test_a_sorts_input_does_not_wait_for_an_earlier_task(start, gate):
+    start(object_store_memory=32 << 20)
+
+    def expand(batch):
+        if batch["id"][0] == 0:
+            gate.hold()
+        yield from [{"id": batch["id"], "data": np.zeros((1, 1 << 20), "u1")}] * 40
+        gate.open()
+
+    assert data.range(2, override_num_blocks=2).map_batches(expand).sort("id").count() == 80
+
+
 def test_a_limit_stops_the_work_before_it(start, attempts):
     start()
     endless = data.range(10**11)

@@ -20,10 +20,12 @@ from raylite.data._exchange import Exchange, by_key
 from raylite.data._execution import Execution, Flow
 from raylite.data._pieces import Stream, collect
 from raylite.data._plan import Combine, Map, Node
-from raylite.data._task import Job, Step, Tables, Task, joined
+from raylite.data._task import Job, Step, Tables, Task, cut
 from raylite.data.aggregate import AggregateFn, Count, Reduction, Vectorized
 
 _ROWS = "rows"
+# With distinct keys, Arrow's hash table takes eight times its input, so it gets a share of a block.
+_SHARE = 4
 
 
 def aggregated(
@@ -41,7 +43,7 @@ def aggregated(
     needs = _steps.only([*keys, *filter(None, columns)] if is_known and all(columns) else None)
     step = Step("Aggregate", partial(_reduce_blocks, keys, aggs), needs, is_light=True)
     name = f"Merge({', '.join(agg.name for agg in aggs)})"
-    return Combine(name, (Map(node, step),), partial(_plan, keys, aggs, count))
+    return Combine(name, (Map(node, step),), partial(_plan, keys, aggs, count), collects=True)
 
 
 def _counts_rows(agg: AggregateFn) -> bool:
@@ -55,7 +57,7 @@ def _plan(
     execution: Execution,
     stream: Stream,
 ) -> Flow:
-    load = partial(_merge, keys, aggs)
+    load = partial(_merge_ranges, keys, aggs, execution.capacity.block_bytes // _SHARE)
     exchange = Exchange(execution, "Aggregate", [False] * len(keys), count) if keys else None
 
     def jobs() -> Iterator[Job | None]:
@@ -89,7 +91,7 @@ def _groups(reduced: pa.Table) -> list[_keys.Indices]:
 def _reduce_blocks(
     keys: Sequence[str], aggs: Sequence[AggregateFn], tables: Tables, task: Task
 ) -> Tables:
-    for table in filter(len, joined(tables, task.block_bytes)):
+    for table in filter(len, (part for part, _ in cut(tables, task.block_bytes // _SHARE))):
         try:
             reduced = _reduce_block(keys, aggs, table)
             yield reduced.rename_columns({str(at): k for at, k in enumerate(_labels(keys))})
@@ -129,10 +131,21 @@ def _reduce_block(keys: Sequence[str], aggs: Sequence[AggregateFn], table: pa.Ta
     return reduced
 
 
-def _merge(keys: Sequence[str], aggs: Sequence[AggregateFn], tables: list[pa.Table]) -> Tables:
-    table = _tables.concat(tables)
-    if not len(table):
-        return []
+def _merge_ranges(
+    keys: Sequence[str], aggs: Sequence[AggregateFn], range_bytes: int, tables: list[pa.Table]
+) -> Tables:
+    table, ascending = _tables.concat(tables), [False] * len(keys)
+    count = min(_tables.bytes_of(table) // max(range_bytes, 1), 2 * _SHARE) if keys else 1
+    if count < 2:
+        return [_merge(keys, aggs, table)] if len(table) else []
+    table = table.combine_chunks()
+    key_table = _keys.key_table(table, _labels(keys))
+    sample = key_table.take(np.random.default_rng(0).integers(len(table), size=100 * count))
+    ranges = _keys.buckets(key_table, _keys.splitters(sample, count, ascending), ascending)
+    return (_merge(keys, aggs, table.take(rows)) for rows in ranges if len(rows))
+
+
+def _merge(keys: Sequence[str], aggs: Sequence[AggregateFn], table: pa.Table) -> pa.Table:
     reductions = {_ROWS: Reduction(np.arange(len(table)), "list")}
     if all(isinstance(agg, Vectorized) for agg in aggs):
         reductions.clear()
@@ -154,9 +167,7 @@ def _merge(keys: Sequence[str], aggs: Sequence[AggregateFn], tables: list[pa.Tab
             results = [agg._result([states[row] for row in rows]) for rows in _groups(reduced)]
             columns[name] = _columns.from_values(results) if keys else _columns.pickled(results)
     result = pa.table(columns)
-    return [
-        result.take(_keys.order(reduced.select(places), [False] * len(keys))) if keys else result
-    ]
+    return result.take(_keys.order(reduced.select(places), [False] * len(keys))) if keys else result
 
 
 def _states(table: pa.Table, at: int) -> list[pa.ChunkedArray]:

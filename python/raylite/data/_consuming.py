@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -123,13 +124,17 @@ class Consuming(Batching, Writers):
         """Set the name under which the dashboard shows this dataset and those made from it."""
         self._name = name
 
-    def _start(self, node: Node) -> tuple[Execution, Stream]:
+    def _start(self, node: Node, collects: bool = False) -> tuple[Execution, Stream]:
         execution = Execution(self._name or self._node.name, self._context)
-        return execution, execution.stream(node.lower(execution, Wanted()))
+        return execution, execution.stream(
+            replace(node.lower(execution, Wanted()), is_collected=collects)
+        )
 
-    def _pieces(self, node: Node | None = None, **how: bool) -> Iterator[Piece]:
+    def _pieces(
+        self, node: Node | None = None, collects: bool = False, **how: bool
+    ) -> Iterator[Piece]:
         """Run this dataset, or a plan that is built on it."""
-        execution, stream = self._start(node or self._node)
+        execution, stream = self._start(node or self._node, collects)
         if execution.progress.stages:
             self._progress = execution.progress
         return execution.drive(stream, **how)
@@ -165,7 +170,7 @@ class Consuming(Batching, Writers):
         node = (
             self._node if limit is None else Limit(self._node, check_count("limit", limit, 0) + 1)
         )
-        tables = list(fetched(self._pieces(node)))
+        tables = list(fetched(self._pieces(node, collects=True)))
         if limit is not None and sum(map(len, tables)) > limit:
             raise ValueError(
                 f"The dataset has more than the given limit of {limit} rows. Raise the limit, or "
@@ -248,7 +253,7 @@ class Consuming(Batching, Writers):
             yield RefBundle((entry,), piece.schema)
 
     def to_arrow_refs(self) -> list[raylite.ObjectRef[Any]]:
-        return list(map(_ref, self._pieces()))
+        return list(map(_ref, self._pieces(collects=True)))
 
     def to_pandas_refs(self) -> list[raylite.ObjectRef[Any]]:
         return _converted(self._pieces(), partial(_tables.to_pandas, context=self._context))

@@ -133,13 +133,13 @@ class Exchange:
 
         pieces = yield from collect(self._execution.stream(Flow(jobs(), ("",)), self._stats))
         keys = pa.concat_tables([piece.fetch() for piece in pieces])
-        ranks = np.arange(1, count) * len(keys) // count
-        picked = keys.take(_keys.order(keys, self._descending)[ranks])
-        return picked.take(_keys.group_starts(picked, picked.column_names))
+        return _keys.splitters(keys, count, self._descending)
 
     def _run(self, bundles: deque[list[Piece]], load: Load) -> Stream:
         jobs = (Job(bundles.popleft(), load) for _ in range(len(bundles)))
-        return self._execution.stream(Flow(jobs, ("",), keeps_blocks=True), self._stats)
+        return self._execution.stream(
+            Flow(jobs, ("",), keeps_blocks=True, is_collected=True), self._stats
+        )
 
 
 def _sample(side: Side, rows: int, tables: list[pa.Table]) -> Tables:

@@ -46,6 +46,7 @@ class Flow:
     is_coarse: bool = False  # It may have few blocks, and the user has not chosen them.
     keeps_blocks: bool = False
     starts_slowly: bool = False  # A limit may soon end it.
+    is_collected: bool = False  # Its consumer keeps all its blocks, so no budget holds it back.
     may_skip: bool = False  # `max_errored_blocks` applies.
 
 
@@ -253,6 +254,8 @@ class _Stage:
 
     @property
     def _share_bytes(self) -> int:
+        if self.flow.is_collected:
+            return 1 << 62
         return self._execution.capacity.budget_bytes // self._execution.active_stages
 
     def _has_room(self, workers: Tasks | Pool) -> bool:

@@ -46,16 +46,20 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_null(kind) or any(test(kind) for test in tests)
 
 
-def comparable(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return values that Arrow can sort, and whose hashes are equal if they are."""
+def decoded(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the values in a type that Arrow can sort and aggregate."""
     kind = values.type
     if pa.types.is_dictionary(kind):
-        return comparable(values.cast(kind.value_type))
+        return decoded(values.cast(kind.value_type))
     if isinstance(kind, pa.BaseExtensionType) and not is_special(kind):
         return values.cast(kind.storage_type)
-    if pa.types.is_float16(kind):
-        return comparable(values.cast(pa.float32()))
-    if pa.types.is_floating(kind):  # -0.0 becomes 0.0, and every NaN the same one.
+    return values.cast(pa.float32()) if pa.types.is_float16(kind) else values
+
+
+def comparable(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return decoded values whose hashes are equal if they are."""
+    values = decoded(values)
+    if pa.types.is_floating(kind := values.type):  # -0.0 becomes 0.0, and every NaN the same one.
         zero, nan = pa.scalar(0, kind), pa.scalar(float("nan"), kind)
         return pc.if_else(pc.is_nan(values), nan, pc.add(values, zero))
     return values
@@ -69,10 +73,24 @@ def key_table(table: pa.Table, names: Sequence[str]) -> pa.Table:
 
 def order(keys: pa.Table, descending: Sequence[bool]) -> Indices:
     """Return the indices of a stable sort."""
+    if keys.num_columns == 1 and len(keys) < 1 << 31 and _is_plain_number(keys[0]):
+        return _order_of_numbers(keys[0].to_numpy(), descending[0])
     ways = ["descending" if flag else "ascending" for flag in descending]
     ordering = list(zip(keys.column_names, ways, strict=True))
     indices: NDArray[Any] = pc.sort_indices(keys.combine_chunks(), ordering).to_numpy()
     return indices.astype(np.intp)
+
+
+def _order_of_numbers(values: NDArray[Any], is_descending: bool) -> Indices:
+    """NumPy's unstable sort uses SIMD. It is far faster than Arrow's even with a pass for ties."""
+    indices = np.argsort(values)[:: -1 if is_descending else 1]
+    ordered = values[indices]
+    is_new = ordered[1:] != ordered[:-1]
+    if is_new.all():
+        return indices
+    runs = np.concatenate([[0], np.cumsum(is_new, dtype=np.int64)])
+    stable: Indices = (np.sort(runs << 32 | indices) & 0xFFFFFFFF).astype(np.intp)
+    return stable
 
 
 def grouped(keys: pa.Table, aggregation: str) -> pa.Table:
@@ -85,6 +103,12 @@ def grouped(keys: pa.Table, aggregation: str) -> pa.Table:
 def group_starts(table: pa.Table, names: Sequence[str]) -> list[int]:
     """Return where each group begins in a table that is sorted by these keys."""
     return sorted(grouped(key_table(table, names), "min")["rows"].to_pylist())
+
+
+def splitters(sample: pa.Table, count: int, descending: Sequence[bool]) -> pa.Table:
+    """Return the sorted, distinct keys that cut a sample of keys into about `count` ranges."""
+    picked = sample.take(order(sample, descending)[np.arange(1, count) * len(sample) // count])
+    return picked.take(group_starts(picked, picked.column_names))
 
 
 def buckets(keys: pa.Table, splitters: pa.Table, descending: Sequence[bool]) -> list[Indices]:

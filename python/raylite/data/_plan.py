@@ -258,10 +258,14 @@ class Combine(Node):
     plan: Callable[..., Flow]
     needs: Callable[[Columns], Columns] = every_column
     only_moves_rows: bool = False
+    collects: bool = False  # It takes all its input before it gives anything.
 
     def lower(self, execution: Execution, wanted: Wanted) -> Flow:
         below = Wanted(self.needs(wanted.columns), slots=wanted.slots)
-        flows = [node.lower(execution, below) for node in self.inputs]
+        flows = [
+            replace(node.lower(execution, below), is_collected=self.collects)
+            for node in self.inputs
+        ]
         flow = self.plan(execution, *map(execution.stream, flows))
         is_coarse = flow.is_coarse or (not flow.keeps_blocks and any(f.is_coarse for f in flows))
         return replace(flow, is_coarse=is_coarse)

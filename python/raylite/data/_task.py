@@ -103,7 +103,7 @@ class Chain:
             for step in self.steps:
                 tables = step.run(tables, task)
             kept = ((table, False) for table in tables)
-            blocks = kept if self.keeps_blocks else _cut(tables, task.block_bytes)
+            blocks = kept if self.keeps_blocks else cut(tables, task.block_bytes)
             yield from _reported(blocks, began)
         finally:
             DataContext._set_current(previous)
@@ -126,7 +126,7 @@ def _reported(blocks: Iterable[tuple[pa.Table | None, bool]], since: float) -> I
     yield position
 
 
-def _cut(tables: Tables, block_bytes: int) -> Iterator[tuple[pa.Table, bool]]:
+def cut(tables: Tables, block_bytes: int) -> Iterator[tuple[pa.Table, bool]]:
     """Yield at least one block, and with each whether it is the last."""
     held: list[pa.Table] = []
     size = 0

@@ -128,9 +128,10 @@ class _Builtin(AggregateFnV2[Any, Any]):
         super().__init__(name, list, on=on, ignore_nulls=ignore_nulls)
 
     def _values(self, table: pa.Table) -> pa.ChunkedArray:
-        values = _keys.comparable(_tables.column(table, self._target_col_name or ""))
+        values = _keys.decoded(_tables.column(table, self._target_col_name or ""))
         if self._ignore_nulls and pa.types.is_floating(values.type):
-            return pc.if_else(pc.is_nan(values), None, values)
+            is_nan = pc.is_nan(values)
+            return pc.if_else(is_nan, None, values) if pc.any(is_nan).as_py() else values
         return values
 
 

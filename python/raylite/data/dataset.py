@@ -189,8 +189,10 @@ class Dataset(Consuming):
             require("The other dataset", other, (Dataset,), "a Dataset")
         return (self._node, *(other._node for other in others))
 
-    def _moving(self, name: str, plan: Any, keys: Sequence[str] = ()) -> Dataset:
-        return self._derive(Combine(name, (self._node,), plan, _steps.plus(keys), True))
+    def _moving(
+        self, name: str, plan: Any, keys: Sequence[str] = (), collects: bool = True
+    ) -> Dataset:
+        return self._derive(Combine(name, (self._node,), plan, _steps.plus(keys), True, collects))
 
     def repartition(
         self,
@@ -212,7 +214,9 @@ class Dataset(Consuming):
             if shuffle or keys:
                 raise ValueError("shuffle and keys need num_blocks, not target_num_rows_per_block.")
             rows = check_count("target_num_rows_per_block", target_num_rows_per_block)
-            return self._moving(f"Repartition({rows} rows)", partial(_layout.into_rows, rows))
+            return self._moving(
+                f"Repartition({rows} rows)", partial(_layout.into_rows, rows), collects=False
+            )
         count = check_count("num_blocks", num_blocks)
         name = f"Repartition({count})"
         if keys:
@@ -293,11 +297,13 @@ class Dataset(Consuming):
             raise ValueError(f"on and right_on must be as long, not {keys} and {right_keys}.")
         suffixes, count = (left_suffix or "", right_suffix or ""), _partition_count(num_partitions)
         join = _join.Join(join_type, keys, right_keys, *suffixes, count)
-        return self._derive(Combine(f"Join({join_type}, {keys})", self._with([ds]), join.plan))
+        return self._derive(
+            Combine(f"Join({join_type}, {keys})", self._with([ds]), join.plan, collects=True)
+        )
 
     def materialize(self) -> MaterializedDataset:
         """Run the plan, and return a dataset that holds the result in the object store."""
-        return self._holding(list(self._pieces()))
+        return self._holding(list(self._pieces(collects=True)))
 
     def num_blocks(self) -> int:
         raise NotImplementedError("Blocks are made as a dataset runs. Call materialize() first.")
@@ -316,7 +322,7 @@ class Dataset(Consuming):
         return split(self, check_count("n", n), equal)
 
     def _split(self, counts: Callable[[int], Sequence[int]]) -> list[MaterializedDataset]:
-        pieces = list(self._pieces())
+        pieces = list(self._pieces(collects=True))
         return [self._holding(run) for run in divided(pieces, counts(rows_of(pieces)))]
 
     def split(

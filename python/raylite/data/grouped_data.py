@@ -85,6 +85,6 @@ class GroupedData(Generic[_Dataset]):
                 "Group", keys, ascending, execution, stream, keeps_groups=True, count=count
             )
 
-        groups = Combine(f"Group({keys})", (self._dataset._node,), gather)
+        groups = Combine(f"Group({keys})", (self._dataset._node,), gather, collects=True)
         step = _functions.group_step(function, batch_format, zero_copy_batch, keys)
         return self._derive(Map(groups, step, placement))
