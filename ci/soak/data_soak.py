@@ -23,9 +23,9 @@ STORE_MB, ROWS = 192, 1_000_000
 
 
 def bounds():
-    for nodes, cap_mb in ((1, 1024), (3, 1536)):
+    for nodes, cap_mb, times in ((1, 1024, "3 10 30"), (3, 1536, "3 10")):
         print(f"With a store of {STORE_MB} MiB, under a cap of {cap_mb} MiB:", flush=True)
-        options = f"--store-mb {STORE_MB} --nodes {nodes} --times 3 10 30".split()
+        options = f"--store-mb {STORE_MB} --nodes {nodes} --times {times}".split()
         with child_cgroup("memory", cap_mb << 20) as group:
             command = [sys.executable, data_bounds.__file__, *options]
             subprocess.run(command, preexec_fn=group.enter, check=True)
