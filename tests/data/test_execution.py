@@ -376,3 +376,14 @@ def test_a_caught_error_is_not_followed_by_those_of_the_other_tasks(run_script):
                 pass
     """)
     assert not script.stderr
+
+
+def test_on_one_node_a_pool_ends_with_its_stage(start):
+    start()
+
+    class Pid:
+        def __call__(self, _):
+            return {"pid": os.getpid()}
+
+    rows = data.range(4).map(Pid).sort("pid")
+    assert rows.filter(lambda row: wait_until(lambda: has_exited(row["pid"]))).count() == 4

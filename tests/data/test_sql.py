@@ -13,6 +13,7 @@ pa = pytest.importorskip("pyarrow", reason="This needs the data extra.")
 
 
 from raylite import data
+from raylite.exceptions import WorkerCrashedError
 from support.data_files import (
     files_session,  # noqa: F401
     values,
@@ -81,3 +82,15 @@ def test_a_worker_killed_after_its_commit_inserts_nothing_twice(connect):
         data.from_items([{"n": 1, "name": "a"}]).write_sql(INSERT, lambda: connect(factory=Dying))
     assert "some rows may be in the database" in "".join(traceback.format_exception(caught.value))
     assert data.read_sql("SELECT * FROM t", connect).count() == 1
+
+
+def test_a_query_whose_worker_dies_is_repeated_only_on_request(connect, attempts):
+    def dying_twice():
+        if attempts.add() <= 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return connect()
+
+    with pytest.raises(WorkerCrashedError, match="max_retries"):
+        data.read_sql("SELECT 1 AS n", dying_twice).take_all()
+    again = data.read_sql("SELECT 1 AS n", dying_twice, ray_remote_args={"max_retries": 1})
+    assert again.take_all() == [{"n": 1}]

@@ -197,7 +197,6 @@ class _Stage:
         chain = Chain(flow.steps, execution.context, flow.keeps_blocks)
         if flow.placement.pool:
             workers: Tasks | Pool = Pool(stats.name, chain, flow.placement, slots)
-            # A pool outlives its stage, since a block that is lost later is rebuilt by its actor.
             execution.pools.append(workers)  # type: ignore[arg-type]
         else:
             is_capped = flow.placement.max_tasks or execution.capacity.held(flow.placement)
@@ -206,6 +205,9 @@ class _Stage:
         execution.active_stages += 1
         try:
             yield from self._loop(workers)
+            # With other nodes, a block may yet be lost, and only its own actor can rebuild it.
+            if isinstance(workers, Pool) and len(raylite.nodes()) == 1:
+                workers.release()
         finally:
             execution.active_stages -= 1
             stats.tasks_running = 0

@@ -27,8 +27,10 @@ _TORCH_ROWS = 32  # Items are often images, so few are held at once.
 class _Stream(Datasource):
     """What can only be read in order, by one task."""
 
-    def __init__(self, name: str, read: Callable[[], Iterable[pa.Table]]) -> None:
-        super().__init__()
+    def __init__(
+        self, name: str, read: Callable[[], Iterable[pa.Table]], is_repeatable: bool
+    ) -> None:
+        self._is_repeatable = is_repeatable
         self._name = name
         self._read = read
 
@@ -67,9 +69,11 @@ def from_huggingface(
     result: Dataset
     if isinstance(dataset, datasets.IterableDataset):
         read = partial(_tables_of, dataset.with_format("arrow"), _STREAMED_ROWS)
-        result = read_datasource(_Stream("HuggingFace", read))
+        result = read_datasource(_Stream("HuggingFace", read, False))
     elif dataset.format["type"] == "custom":  # Its rows exist only through `with_transform`.
-        result = read_datasource(_Stream("HuggingFace", partial(_tables_of, dataset, _TORCH_ROWS)))
+        result = read_datasource(
+            _Stream("HuggingFace", partial(_tables_of, dataset, _TORCH_ROWS), True)
+        )
     else:
         shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
         rows = max(1, _COPIED_BYTES * len(dataset.data) // max(1, dataset.data.nbytes))
@@ -94,7 +98,8 @@ def from_torch(dataset: Any, local_read: bool = False) -> Dataset:
         node_id = raylite.get_runtime_context().get_node_id()
         options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node_id, soft=False)
         options["num_cpus"] = 0  # A head often has none.
-    return read_datasource(_Stream("Torch", partial(_items_of, dataset)), ray_remote_args=options)
+    source = _Stream("Torch", partial(_items_of, dataset), not isinstance(dataset, Iterable))
+    return read_datasource(source, ray_remote_args=options)
 
 
 def from_dask(df: Any) -> MaterializedDataset:

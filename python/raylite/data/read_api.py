@@ -43,6 +43,8 @@ def read_datasource(
     """Read a source of your own. The options are `concurrency` and those of a task."""
     require("datasource", datasource, (Datasource,), "a Datasource")
     count, name = _block_count(parallelism, override_num_blocks), f"Read{datasource.get_name()}"
+    if not datasource._is_repeatable:
+        options["ray_remote_args"] = {"max_retries": 0, **(options.get("ray_remote_args") or {})}
     return Dataset(Read(name, datasource, count, placement(**options)))
 
 

@@ -22,6 +22,8 @@ _INSERT_ROWS = 1024
 
 
 class SQLDatasource(Datasource):
+    _is_repeatable = False
+
     def __init__(
         self, sql: str, connect: Callable[[], Any], params: Any, keys: list[str] | None, hash: str
     ) -> None:

@@ -34,6 +34,9 @@ class ReadTask:
 
 
 class Datasource:
+    # If False, a second read may give the rows in another order, so a lost task is not run again.
+    _is_repeatable = True
+
     def get_name(self) -> str:
         return type(self).__name__.removesuffix("Datasource")
 
