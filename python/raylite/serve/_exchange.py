@@ -112,8 +112,8 @@ class Exchange:
             await self._send(message)
             self.is_complete = True
             # uvicorn discards the rest of a body, which must not pass for an endless head.
-            unread_bytes = (self._declared_bytes or self._limit) - self._read_bytes
-            self.connection.finish(unread_bytes * self._has_more_body)
+            unread_bytes = self._declared_bytes - self._read_bytes if self._declared_bytes else None
+            self.connection.finish(unread_bytes if self._has_more_body else 0)
 
     async def fail(self, status: int, text: str) -> None:
         """Answer with an error, or break the connection if part of a response has been sent."""

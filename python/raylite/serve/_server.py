@@ -104,10 +104,14 @@ class Connection(asyncio.Protocol):
         self.exchange, self.deadline, self.was_idle = exchange, math.inf, False
         self._body_bytes = 0
 
-    def finish(self, unread_bytes: int) -> None:
-        if unread_bytes and not self.is_lost:
-            request = self._http.cycle  # It has the part that has arrived.
-            unread_bytes = max(unread_bytes - len(request.body), 0) * request.more_body
+    def finish(self, unread_bytes: int | None) -> None:
+        """`unread_bytes` is of the request's body, and None if that is in chunks."""
+        if unread_bytes == 0 or self.is_lost or not self._http.cycle.more_body:
+            unread_bytes = 0
+        elif unread_bytes is None:
+            unread_bytes = self.server.options.max_body_bytes
+        else:  # uvicorn has the part that has arrived.
+            unread_bytes = max(unread_bytes - len(self._http.cycle.body), 0)
         self.exchange, self.head_bytes = None, -unread_bytes
         self.idle_since = time.monotonic()
         self.deadline = self.idle_since + self.server.options.keep_alive_timeout_s
