@@ -183,9 +183,11 @@ def _look_up(module: RayModule, name: str) -> Any:
     """Return what the sources have under this name, or `...` if nothing."""
     for source in vars(module).get("__sources__", ()):
         if not source.__name__.startswith(_EXTRAS) or name in getattr(source, "__all__", ()):
-            value = getattr(source, name, ...)
-            if value is not ...:
-                return value
+            try:
+                return getattr(source, name)
+            except AttributeError as error:
+                if isinstance(error, LeftOut):
+                    raise
     return ...
 
 
@@ -198,12 +200,6 @@ def _attribute(module: RayModule, name: str) -> Any:
     elif name.isidentifier() and not name.startswith("__") and _sources(full_name):
         value = importlib.import_module(full_name)
     elif value is ...:
-        for source in vars(module).get("__sources__", ()):
-            try:
-                getattr(source, name)
-            except AttributeError as error:
-                if isinstance(error, LeftOut):
-                    raise
         raise AttributeError(_lacks(full_name))
     return value
 

@@ -11,13 +11,18 @@ from raylite.util import documents, state
 Published = list[tuple[dict[str, Any], list[bytes]]]
 
 
+def fetch(reader: StateReader, collection: str, key: str | None = None) -> list[documents.Document]:
+    """Return none, and note the gap, if the head does not answer."""
+    try:
+        return documents.read(collection, key, timeout=ANSWER_S)
+    except TimeoutError as error:
+        reader.note({"head": str(error)})
+        return []
+
+
 def read(reader: StateReader, collection: str, key: str | None) -> Published:
     """Return summaries and parts. A run whose job has ended while it ran is "abandoned"."""
-    try:
-        published = documents.read(collection, key, timeout=ANSWER_S)
-    except TimeoutError as error:
-        published = []
-        reader.note({"head": str(error)})
+    published = fetch(reader, collection, key)
     found = [({**json.loads(each.summary), "age_s": each.age_s}, each.parts) for each in published]
     if running := [summary for summary, _ in found if summary["state"] == "running"]:
         jobs = reader.rows(state.list_jobs, filters=[("status", "=", "RUNNING")], limit=10_000)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from raylite.dashboard import _published
 from raylite.dashboard._prometheus import users_metrics
-from raylite.dashboard._queries import ANSWER_S, Query, StateReader
-from raylite.util import documents
+from raylite.dashboard._queries import Query, StateReader
 
 _COUNTERS = {
     "serve_deployment_request_counter": "requests",
@@ -19,11 +19,7 @@ _COUNTERS = {
 def applications(_: Query) -> dict[str, Any]:
     """Each deployment gets running totals. The page takes rates from their differences."""
     reader = StateReader()
-    try:
-        published = documents.read("serve", timeout=ANSWER_S)
-    except TimeoutError as error:
-        published = []
-        reader.note({"head": str(error)})
+    published = _published.fetch(reader, "serve")
     status = json.loads(published[0].summary) if published else {"applications": {}, "url": None}
     rows = {}
     for app_name, app in status["applications"].items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
@@ -14,6 +15,7 @@ import pyarrow as pa
 from raylite._base import validators
 from raylite.data import _columns, _tables
 from raylite.data._compute import check_count
+from raylite.data._task import joined
 from raylite.data.block import BlockAccessor
 from raylite.data.context import DataContext
 from raylite.data.datasource import _paths
@@ -181,15 +183,7 @@ class BlockBasedFileDatasink(_FileDatasink):
     def _file_contents(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Join a task's tables, up to about a block's size, so that its memory is bounded."""
         limit = not self._min_rows_per_file and DataContext.get_current().target_max_block_size
-        held, size = [], 0
-        for table in super()._file_contents(tables):
-            held.append(table)
-            size += table.nbytes
-            if limit and size >= limit:
-                yield _tables.concat(held)
-                held, size = [], 0
-        if held:
-            yield _tables.concat(held)
+        return joined(super()._file_contents(tables), limit or sys.maxsize)
 
 
 def refuse_objects(table: pa.Table) -> pa.Table:
