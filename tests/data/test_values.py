@@ -138,6 +138,13 @@ def test_a_dataframes_lists_nans_and_bins_are_what_they_were():
     assert rows.with_column("7", col("7") / 2).to_pandas()["7"].tolist() == [0.5, 1.5]
 
 
+def test_a_row_function_never_drops_a_times_nanoseconds():
+    fine, coarse = (pa.table({"t": pa.array([n], pa.time64("ns"))}) for n in (1001, 1000))
+    assert values(data.from_arrow(coarse).map(dict), "t") == [datetime.time(microsecond=1)]
+    with pytest.raises(ValueError, match="nanoseconds of the column 't'"):
+        data.from_arrow(fine).map(dict).take_all()
+
+
 def test_a_first_value_of_none_says_nothing_of_a_columns_type():
     rows = data.from_items(["", "1", "2"], override_num_blocks=1)
     assert rows.map(lambda row: {"item": int(row["item"]) if row["item"] else None}).sum() == 3

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raylite._base.validators import show
@@ -154,6 +155,7 @@ def row_step(function: UserFunction, is_flat: bool) -> Step:
 def _map_rows(function: UserFunction, is_flat: bool, tables: Tables, task: Task) -> Tables:
     most = 1  # A row may be an image, so this grows only while the tables are small.
     for table in tables:
+        _refuse_fine_times(function.name, table)
         rows: list[dict[str, Any]] = []
         for result in function.calls(_tables.iter_rows(table)):
             if is_flat and (isinstance(result, Mapping) or not isinstance(result, Iterable)):
@@ -171,6 +173,16 @@ def _map_rows(function: UserFunction, is_flat: bool, tables: Tables, task: Task)
                     rows, most = [], max(1, min(16 * most, fitting, _tables.ROWS_AT_ONCE))
         if rows:
             yield _tables.from_rows(rows, table.schema)
+
+
+def _refuse_fine_times(operator: str, table: pa.Table) -> None:
+    """Python's times of day end at microseconds, and Arrow would drop the rest in silence."""
+    for field, values in zip(table.schema, table.columns, strict=True):
+        if field.type == pa.time64("ns") and pc.any(pc.not_equal(pc.nanosecond(values), 0)).as_py():
+            raise ValueError(
+                f"{operator} would lose the nanoseconds of the column {field.name!r}. Cast it to "
+                "int64 first, or use map_batches with batch_format='pyarrow'."
+            )
 
 
 def filter_step(function: UserFunction) -> Step:
