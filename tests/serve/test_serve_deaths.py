@@ -1,9 +1,11 @@
 """What the death of a replica, a proxy or the controller costs."""
 
 import asyncio
+import json
 import os
 import signal
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +14,8 @@ from websockets.sync.client import connect
 import raylite
 from raylite import serve
 from raylite.exceptions import RayActorError
-from raylite.experimental.internal_kv import _internal_kv_put
+from raylite.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+from raylite.serve import _checkpoint
 from raylite.serve.exceptions import DeploymentUnavailableError
 from support import PATIENCE_S, has_exited, wait_until
 from support.deployments import Labelled, light, pids, replica_states
@@ -263,6 +266,15 @@ def test_a_death_that_a_handler_returns_is_not_its_own(http, attempts):
     for _ in range(2):
         assert isinstance(handle.remote().result(timeout_s=PATIENCE_S), RayActorError)
     assert attempts.count == 2
+
+
+def test_a_checkpoint_of_format_1_opens_whole(session):
+    stored = (Path(__file__).parents[1] / "fixtures/serve-checkpoint-1.json").read_text()
+    _internal_kv_put("checkpoint", stored, namespace="serve")
+    _checkpoint.Checkpoint(0.0).save()
+    saved = json.loads(_internal_kv_get("checkpoint", namespace="serve"))
+    _checkpoint.erase()
+    assert saved == {**json.loads(stored), "incarnation": 2}
 
 
 def test_state_of_another_format_is_named_and_shutdown_clears_it(start_serve):
