@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from raylite._base.extras import import_extra
+from raylite._training import devices
 from raylite.data import _tables
 from raylite.data._compute import check_count
 from raylite.data._task import Tables, rebatched
@@ -31,6 +31,10 @@ class Repeatable(Generic[_T]):
 class Batching(ABC):
     @abstractmethod
     def _tables(self, prefetches: bool = True) -> Iterator[pa.Table]: ...
+
+    def _batches(self, cut: Callable[[Tables], Tables], prefetches: bool, drops: bool) -> Tables:
+        """`drops` says that every batch must have exactly its size."""
+        return cut(self._tables(prefetches))
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         return Repeatable(lambda: (r for table in self._tables() for r in _tables.iter_rows(table)))
@@ -58,14 +62,17 @@ class Batching(ABC):
             if size is None:
                 raise ValueError("local_shuffle_buffer_size needs a batch_size.")
 
-        def batches() -> Iterator[Any]:
-            tables: Tables = filter(len, self._tables(prefetch_batches > 0))
+        def cut(tables: Tables) -> Tables:
+            tables = filter(len, tables)
             if local_shuffle_buffer_size:
                 tables = _shuffled(tables, local_shuffle_buffer_size, local_shuffle_seed)
-            for table in rebatched(tables, size) if size else tables:
-                if not (drop_last and size and len(table) < size):
-                    batch = _tables.to_batch(table, batch_format)
-                    yield _collate_fn(batch) if _collate_fn else batch
+            tables = rebatched(tables, size) if size else tables
+            return (each for each in tables if not (drop_last and size and len(each) < size))
+
+        def batches() -> Iterator[Any]:
+            for table in self._batches(cut, prefetch_batches > 0, bool(drop_last and size)):
+                batch = _tables.to_batch(table, batch_format)
+                yield _collate_fn(batch) if _collate_fn else batch
 
         return Repeatable(batches)
 
@@ -80,13 +87,21 @@ class Batching(ABC):
     ) -> Iterable[Any]:
         """Loop over dicts of tensors, or over what `collate_fn` makes of each NumPy batch.
 
-        `dtypes` is one for all columns, or a dict. The other options are those of `iter_batches`.
+        `dtypes` is one for all columns, or a dict. The "auto" device is the CPU, or a training
+        worker's GPU. The other options are those of `iter_batches`.
         """
         torch = import_extra("torch", "iter_torch_batches", "torch")
         if collate_fn is not None and (dtypes is not None or device not in ("auto", None)):
             raise ValueError("With a collate_fn, set the dtypes and the device inside it.")
-        device = "cpu" if device in ("auto", None) else device
-        collate = collate_fn or partial(_to_tensors, torch, dtypes, device, pin_memory)
+        device = devices.current if device == "auto" else device or "cpu"
+
+        def collate(batch: Any) -> Any:
+            if collate_fn is None:
+                return _to_tensors(torch, dtypes, device, pin_memory, batch)
+            return (
+                collate_fn(batch) if device == "cpu" else devices.moved(collate_fn(batch), device)
+            )
+
         batch_format = getattr(collate_fn, "_batch_format", "numpy")
         return self.iter_batches(**options, batch_format=batch_format, _collate_fn=collate)
 

@@ -312,14 +312,20 @@ class Dataset(Consuming):
         return DataIterator(self, self._pieces, self.stats)
 
     def streaming_split(
-        self, n: int, *, equal: bool = False, locality_hints: list[str] | None = None
+        self,
+        n: int,
+        *,
+        equal: bool = False,
+        locality_hints: list[str] | None = None,
+        equal_batches: bool = False,
     ) -> list[DataIterator]:
         """Return iterators that share one run in each epoch, and each row goes to one of them.
 
-        Their counts of rows differ by at most one. With `equal`, such last rows are dropped.
+        Their counts of rows differ by at most one. With `equal`, such last rows are dropped. With
+        `equal_batches`, such a row joins its part's last batch, so all have as many batches.
         """
         _no_locality("locality_hints", locality_hints)
-        return split(self, check_count("n", n), equal)
+        return split(self, check_count("n", n), equal, equal_batches)
 
     def _split(self, counts: Callable[[int], Sequence[int]]) -> list[MaterializedDataset]:
         pieces = list(self._pieces(collects=True))

@@ -8,20 +8,26 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 import raylite
 from raylite._base.notices import say
+from raylite.data import _tables
 from raylite.data._batching import Batching
-from raylite.data._capacity import Capacity
 from raylite.data._consuming import Consuming, Schema, fetched
-from raylite.data._pieces import Piece, even_counts, rows_of, size_of, take_rows
+from raylite.data._pieces import Piece, rows_of, take_rows
+from raylite.data._task import Tables
 from raylite.data.context import DataContext
 from raylite.exceptions import RayError
 
 __all__ = ["DataIterator"]
+
+# A part's share of a round starts small, so that the first batch comes soon. It doubles up to about
+# a block, so that few blocks are read by several parts.
+_FIRST_SHARE_ROWS = 64
+_SHARE_BYTES = 32 << 20
 
 
 class DataIterator(Batching):
@@ -52,12 +58,48 @@ class DataIterator(Batching):
         return fetched(self._pieces(prefetches=prefetches, is_loop=True))
 
 
+class _Share(NamedTuple):
+    """What one part is dealt in one round."""
+
+    pieces: list[Piece]
+    is_odd: bool = False  # Whether this is a last row, which some other part lacks.
+
+
+class _Part(DataIterator):
+    def __init__(self, dataset: Consuming, splitter: Any, part: int, equal_batches: bool) -> None:
+        super().__init__(dataset, partial(_pieces, splitter, part), partial(_stats, splitter))
+        self._shares = partial(_shares, splitter, part) if equal_batches else None
+
+    def _batches(self, cut: Callable[[Tables], Tables], prefetches: bool, drops: bool) -> Tables:
+        if (shares := self._shares) is None:
+            yield from super()._batches(cut, prefetches, drops)
+            return
+        odd: list[pa.Table] = []
+
+        def blocks() -> Tables:
+            for pieces, is_odd in shares(prefetches):
+                table = _tables.concat([piece.fetch() for piece in pieces])
+                if is_odd:
+                    odd.append(table)
+                else:
+                    yield table
+
+        last: list[pa.Table] = []
+        for table in cut(blocks()):
+            yield from last
+            last = [table]
+        if last := last if drops else last + odd:
+            yield _tables.concat(last)
+
+
 @dataclass
 class _Epoch:
     pieces: Iterator[Piece]
-    queues: dict[int, list[Piece]]  # For each part that has not gone on to a later epoch.
+    queues: dict[int, list[_Share]]  # For each part that has not gone on to a later epoch.
     spare: deque[Piece] = field(default_factory=deque)
     dealing: threading.Lock = field(default_factory=threading.Lock)
+    share_rows: int = _FIRST_SHARE_ROWS
+    most_rows: int = 0  # In a share. The first row's size decides.
     has_more: bool = True
     error: Exception | None = None
 
@@ -65,9 +107,10 @@ class _Epoch:
 class Splitter:
     """The actor that runs a dataset once for each epoch, and deals its rows to the parts.
 
-    Each part gets the same rows whatever its pace, and none waits for another to begin an epoch.
-    What is dealt to a part that lags stays in the store, and spills. The actor has threads, since a
-    new epoch may be waiting for the GPUs that the last one holds until every part has left it.
+    Each part gets the same rows whatever its pace, and however the cluster's size has cut the rows
+    into blocks. None waits for another to begin an epoch. What is dealt to a part that lags stays
+    in the store, and spills. The actor has threads, since a new epoch may be waiting for the GPUs
+    that the last one holds until every part has left it.
     """
 
     def __init__(self, dataset: Consuming, count: int, is_equal: bool) -> None:
@@ -75,7 +118,6 @@ class Splitter:
         self._lock = threading.RLock()  # For the epochs and their queues. It is never held to wait.
         self._epochs: dict[int, _Epoch] = {}
         self._begun = [0] * count  # How many epochs each part has begun.
-        self._round_bytes = Capacity(dataset.context).budget_bytes // 2
 
     def stats(self) -> str:
         return self._dataset.stats()
@@ -85,7 +127,7 @@ class Splitter:
             self.leave(part, self._begun[part])
             self._begun[part] = number = self._begun[part] + 1
             if number not in self._epochs:
-                queues: dict[int, list[Piece]] = {each: [] for each in range(self._count)}
+                queues: dict[int, list[_Share]] = {each: [] for each in range(self._count)}
                 self._epochs[number] = _Epoch(self._dataset._pieces(), queues)
                 if len(self._epochs) == 4:
                     say(
@@ -94,16 +136,16 @@ class Splitter:
                     )
         return number
 
-    def take(self, part: int, number: int) -> list[Piece] | None:
-        """Return a part's next pieces, which are none at the end, or None if it has left."""
+    def take(self, part: int, number: int) -> list[_Share] | None:
+        """Return a part's next shares, which are none at the end, or None if it has left."""
         while True:
             with self._lock:
                 epoch = self._epochs.get(number)
                 if epoch is None or part not in epoch.queues:
                     return None
                 if epoch.queues[part] or not epoch.has_more:
-                    pieces, epoch.queues[part] = epoch.queues[part], []
-                    return pieces
+                    shares, epoch.queues[part] = epoch.queues[part], []
+                    return shares
             with epoch.dealing:
                 if epoch.error is not None:
                     raise epoch.error
@@ -119,50 +161,67 @@ class Splitter:
                     del self._epochs[number]
 
     def _deal(self, epoch: _Epoch) -> None:
-        """Deal about a block to each part, so that few blocks are read by two."""
-        has_more = False
         try:
-            for drawn, piece in enumerate(epoch.pieces, 1):
-                epoch.spare.append(piece)
-                if has_more := drawn >= self._count or size_of(epoch.spare) >= self._round_bytes:
-                    break
+            has_more = self._draw(epoch)
         except Exception as error:
             epoch.error = error
             return
-        rows = rows_of(epoch.spare)
-        if has_more or self._is_equal:
-            rows -= rows % self._count
+        rows = epoch.share_rows if has_more else rows_of(epoch.spare) // self._count
         with self._lock:
-            for part, count in enumerate(even_counts(rows, self._count)):
-                epoch.queues.get(part, []).extend(take_rows(epoch.spare, count))
+            for part in range(self._count if rows else 0):
+                epoch.queues.get(part, []).append(_Share(take_rows(epoch.spare, rows)))
+            for part in range(0 if has_more or self._is_equal else rows_of(epoch.spare)):
+                epoch.queues.get(part, []).append(_Share(take_rows(epoch.spare, 1), is_odd=True))
+            epoch.share_rows = min(2 * epoch.share_rows, epoch.most_rows)
             epoch.has_more = has_more
 
+    def _draw(self, epoch: _Epoch) -> bool:
+        """Have the rows of a whole round spare, and return False if there are not so many left."""
+        rows = rows_of(epoch.spare)
+        while rows < epoch.share_rows * self._count:
+            if (piece := next(epoch.pieces, None)) is None:
+                return False
+            if piece.rows:
+                if not epoch.most_rows:
+                    row_bytes = piece.fetch().take([0]).nbytes
+                    epoch.most_rows = max(1, _SHARE_BYTES >> row_bytes.bit_length())
+                    epoch.share_rows = min(epoch.share_rows, epoch.most_rows)
+                epoch.spare.append(piece)
+                rows += piece.rows
+        return True
 
-def split(dataset: Consuming, count: int, is_equal: bool) -> list[DataIterator]:
+
+def split(
+    dataset: Consuming, count: int, is_equal: bool, equal_batches: bool
+) -> list[DataIterator]:
     actor = raylite.remote(num_cpus=0, scheduling_strategy="DEFAULT", max_concurrency=2 * count + 2)
     splitter = actor(Splitter).remote(dataset, count, is_equal)
-    parts = (partial(_part_pieces, splitter, part) for part in range(count))
-    return [DataIterator(dataset, pieces, partial(_stats, splitter)) for pieces in parts]
+    return [_Part(dataset, splitter, part, equal_batches) for part in range(count)]
 
 
 def _stats(splitter: Any) -> str:
     return str(raylite.get(splitter.stats.remote()))
 
 
-def _part_pieces(splitter: Any, part: int, prefetches: bool = False, **_: bool) -> Iterator[Piece]:
+def _pieces(splitter: Any, part: int, prefetches: bool = False, **_: bool) -> Iterator[Piece]:
+    for share in _shares(splitter, part, prefetches):
+        yield from share.pieces
+
+
+def _shares(splitter: Any, part: int, prefetches: bool) -> Iterator[_Share]:
     number = raylite.get(splitter.begin.remote(part))
     asked = splitter.take.remote(part, number)
     try:
-        while pieces := raylite.get(asked):
+        while shares := raylite.get(asked):
             asked = splitter.take.remote(part, number)
             if prefetches:
-                raylite.wait([*{piece.ref for piece in pieces[:2]}], timeout=0)
-            yield from pieces
+                raylite.wait([*{piece.ref for piece in shares[0].pieces}], timeout=0)
+            yield from shares
     finally:
         with suppress(RayError, RuntimeError, ValueError):  # An iterator may outlive its session.
             if raylite.is_initialized():
                 splitter.leave.remote(part, number)
-    if pieces is None:
+    if shares is None:
         raise RuntimeError(
             "Another loop has begun on this part of the streaming_split. Give each reader a part "
             "of its own."
