@@ -7,6 +7,7 @@ import fcntl
 import re
 import socket
 import struct
+import sys
 from contextlib import suppress
 
 from raylite._base.calls import call
@@ -66,6 +67,27 @@ def interface_ip(name: str) -> str:
             f"{', '.join(_interfaces()) or 'lo'}."
         )
     return address
+
+
+def interface_of(host: str) -> str:
+    """Return the interface that has this address of this machine's, or that a route to it uses."""
+    import ipaddress
+
+    ip = ipaddress.ip_address(str(socket.getaddrinfo(host, 0)[0][4][0]).partition("%")[0])
+    if ip.is_loopback:
+        return "lo"
+    if ip.version == 6:
+        owners = [row[5] for row in _rows("/proc/net/if_inet6") if row[0] == ip.packed.hex()]
+    else:
+        owners = [name for name in _interfaces() if _ipv4_of(name) == str(ip)]
+        # An interface's second address, or one behind NAT. The table is in the machine's order.
+        number = int.from_bytes(ip.packed, sys.byteorder)
+        routes = [(int(row[7], 16), row) for row in _rows("/proc/net/route")[1:]]
+        routes.sort(key=lambda route: (-route[0].bit_count(), int(route[1][6])))
+        owners += [row[0] for mask, row in routes if number & mask == int(row[1], 16)]
+    if not owners:
+        raise OSError(f"No interface of {socket.gethostname()} has the address {host}.")
+    return owners[0]
 
 
 def is_local(host: str) -> bool:

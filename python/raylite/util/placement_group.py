@@ -13,6 +13,7 @@ from raylite._client.runtime import require_runtime
 from raylite._core.client.refs import ObjectRef
 from raylite._core.wire.messages import Request
 from raylite._protocol import requests
+from raylite._protocol.constraints import matches
 from raylite._protocol.specs import GroupInfo, GroupSpec
 from raylite.remote_function import RemoteFunction
 from raylite.runtime_context import _NO_GROUP, _Id
@@ -185,6 +186,11 @@ def get_current_placement_group() -> PlacementGroup | None:
     """Return the group of the calling task or actor, if it is in one."""
     worker = require_runtime().worker
     return None if worker is None or worker.group is None else _handle(worker.group[0])
+
+
+def _has_labels(selector: dict[str, str], labels: dict[str, str]) -> bool:
+    """Return whether a node with these labels may hold a bundle with this selector."""
+    return matches(parse_selector("label_selector", selector), labels)
 
 
 def _ask(request: Request[_T], timeout_s: float | None = None) -> _T:

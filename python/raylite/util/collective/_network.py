@@ -1,0 +1,34 @@
+"""Keeps `torch.distributed` on one address. By itself it listens on all, or on the host name's."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import Any
+
+from raylite._base import addresses
+from raylite._base.extras import import_extra
+
+
+def serve_store(host: str, timeout: timedelta) -> Any:
+    """Start the `TCPStore` at which ranks meet, on a free port of this address."""
+    distributed = import_extra("torch.distributed", "A process group", "train")
+    listener = addresses.listen(host, 0)
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        multi_tenant=True,  # A library that is given MASTER_PORT then shares this server.
+        master_listen_fd=listener.detach(),
+    )
+
+
+def use_interface_of(host: str) -> None:
+    """Have Gloo and NCCL listen there, unless the user has chosen an interface for them."""
+    exact = {"GLOO_SOCKET_IFNAME": "", "NCCL_SOCKET_IFNAME": "="}  # NCCL's is otherwise a prefix.
+    for variable, mark in exact.items():
+        if variable not in os.environ:
+            os.environ[variable] = mark + addresses.interface_of(host)
