@@ -7,6 +7,7 @@
 #   make bench-programs         compare work as users write it with Ray; installs PyTorch
 #   make bench-data             compare Data with Ray Data and DuckDB; installs PyTorch
 #   make bench-serve            compare Serve with uvicorn, LitServe and Ray Serve; needs wrk
+#   make bench-train            compare Train with torchrun and Ray Train; installs PyTorch
 #
 # RAYLITE_DEBUG=1 selects the debug build. PYTHON= chooses the interpreter of a new .venv.
 
@@ -16,7 +17,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL_RAYLITE = $(INSTALL) --no-build-isolation --editable
 
-.PHONY: build demo test lint bench bench-data bench-programs bench-serve clean
+.PHONY: build demo test lint bench bench-data bench-programs bench-serve bench-train clean
 .NOTPARALLEL:
 
 build: .venv/has-raylite
@@ -56,6 +57,9 @@ bench-data: build .venv/has-bench-data
 
 bench-serve: build .venv/has-bench-serve
 	ci/no-network $(BIN)/python benchmarks/serve.py $(BENCH)
+
+bench-train: build .venv/has-bench-train
+	ci/no-network $(BIN)/python benchmarks/train.py $(BENCH)
 
 clean:
 	rm -rf build dist .venv python/*.egg-info

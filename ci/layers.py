@@ -17,7 +17,7 @@ from importlinter.cli import lint_imports
 ROOT = Path(__file__).resolve().parent.parent
 CYTHON_IMPORT = re.compile(r"^\s*(?:from|c?import) (raylite(?!\._core\b)[\w.]*)", re.MULTILINE)
 # The facade loads these at first use, and they import it in turn.
-LAZY_PACKAGES = "raylite.compat", "raylite.data", "raylite.rllib", "raylite.serve", "raylite.tune"
+LAZY_PACKAGES = "compat", "data", "rllib", "serve", "train", "tune"
 
 
 def copy_as_python(package: Path) -> None:
@@ -37,7 +37,7 @@ def cycles_through_packages() -> list[str]:
     """Find the cycles through an `__init__.py`, which the contract on siblings does not see."""
     graph = grimp.build_graph("raylite", cache_dir=None)
     for name in LAZY_PACKAGES:
-        graph.remove_import(importer="raylite", imported=name)
+        graph.remove_import(importer="raylite", imported=f"raylite.{name}")
     return [
         " -> ".join([package, *chain])
         for package in sorted(filter(graph.find_children, graph.modules))

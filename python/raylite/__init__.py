@@ -61,6 +61,7 @@ _LAZY_MODULES = (
     "rllib",
     "runtime_env",
     "serve",
+    "train",
     "tune",
     "util",
 )
@@ -94,6 +95,7 @@ if _typing.TYPE_CHECKING:
     from raylite import rllib as rllib
     from raylite import runtime_env as runtime_env
     from raylite import serve as serve
+    from raylite import train as train
     from raylite import tune as tune
     from raylite import util as util
     from raylite._api.parallel.executor import Executor as Executor

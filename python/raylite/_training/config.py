@@ -9,20 +9,21 @@ from typing import Any
 
 from raylite._base.validators import flag, ignored, nonempty_text, optional, require, show
 from raylite._training.checks import check_count, check_mode
-from raylite._training.location import checked_path, redacted
+from raylite._training.location import Location, checked_path, redacted
 
 
 @dataclass
 class FailureConfig:
-    """What happens when a trial fails. The loss of a node is not counted as a failure.
+    """What happens when a trial or a trainer fails. The loss of a node is not counted.
 
     Args:
-        max_failures: How often a trial goes on from its latest checkpoint. -1 means no limit.
+        max_failures: How often it goes on from its latest checkpoint. -1 means no limit.
         fail_fast: True ends the experiment at the first error, and "raise" also raises the error.
     """
 
     max_failures: int = 0
     fail_fast: bool | str = False
+    _is_given = True  # False for the one that a `RunConfig` has by default.
 
     def __post_init__(self) -> None:
         check_count("max_failures", self.max_failures, -1)
@@ -80,10 +81,10 @@ class SyncConfig:
 
 @dataclass
 class RunConfig:
-    """Where an experiment is kept, when its trials stop, and what it shows.
+    """Where an experiment or a trainer's run is kept, when its trials stop, and what it shows.
 
     Args:
-        name: The name of the experiment's folder. The default is the trainable's, with the time.
+        name: The name of its folder. The default is the function's, with the time.
         storage_path: The parent of that folder: a path on the driver's machine, a URI such as
             "s3://bucket/runs", or a path in `storage_filesystem`. Formerly `local_dir`.
         storage_filesystem: One of `pyarrow.fs`.
@@ -91,6 +92,7 @@ class RunConfig:
             and result, a `Stopper`, or a list of any of these.
         verbose: 0 shows only errors, 1 the status, 2 each trial's end, and 3 each result.
         log_to_file: Copies a trial's output into its folder: True, a file's name, or two names.
+        worker_runtime_env: The runtime environment of a trainer's workers.
     """
 
     name: str | None = None
@@ -105,6 +107,7 @@ class RunConfig:
     progress_reporter: Any = None
     log_to_file: bool | str | tuple[str, str] = False
     local_dir: str | os.PathLike[str] | None = None
+    worker_runtime_env: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         optional(nonempty_text)("name", self.name)
@@ -118,7 +121,9 @@ class RunConfig:
             )
         elif self.storage_filesystem is not None:
             raise ValueError("storage_filesystem needs a storage_path, such as 'bucket/runs'.")
-        self.failure_config = self.failure_config or FailureConfig()
+        if self.failure_config is None:
+            self.failure_config = FailureConfig()
+            self.failure_config._is_given = False
         self.checkpoint_config = self.checkpoint_config or CheckpointConfig()
         require("failure_config", self.failure_config, (FailureConfig,), "a FailureConfig")
         require(
@@ -128,12 +133,18 @@ class RunConfig:
         if self.verbose not in (None, 0, 1, 2, 3):
             raise ValueError(f"verbose must be 0, 1, 2 or 3, not {show(self.verbose)}.")
         require("callbacks", self.callbacks, (list, tuple, type(None)), "a list of Callbacks")
+        require("worker_runtime_env", self.worker_runtime_env, (dict, type(None)), "a dict")
         self._log_files()
 
     def __repr__(self) -> str:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         values["storage_path"] = self.storage_path and redacted(os.fspath(self.storage_path))
         return f"RunConfig({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+    def _storage(self) -> Location:
+        default = os.environ.get("RAYLITE_STORAGE_PATH") or "~/ray_results"
+        given = default if self.storage_path is None else self.storage_path
+        return Location.parse("storage_path", given, self.storage_filesystem)
 
     def _without_credentials(self) -> RunConfig:
         """Return a copy to keep in a file. A file system's pickle may have its keys in it."""

@@ -1,21 +1,17 @@
 """Scalars in TensorBoard's file format: `Event` protocol buffers, in checksummed records.
 
-Every trial gets this file, also on the base install, which lacks tensorboardX and protobuf. And
-tensorboardX imports PyTorch where that is installed, and starts a thread for each file. The costs
-are in docs/tune.md. `TBXLoggerCallback` uses tensorboardX for histograms and hyperparameters.
+Every run gets this file, also on the base install, which lacks tensorboardX and protobuf. And
+tensorboardX imports PyTorch where that is installed, and starts a thread for each file.
 """
 
 from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
-from raylite.tune import result as keys
-
-TAG_PREFIX = "ray/tune/"
-_UNPLOTTED = frozenset(keys.AUTO_RESULT_KEYS) - {keys.TIME_THIS_ITER_S}
 _FLOAT32_MAX = 3.4028234e38
 
 
@@ -28,19 +24,13 @@ def _crc_entry(crc: int) -> int:
 _CRC32C_TABLE = [_crc_entry(byte) for byte in range(256)]
 
 
-def step_of(row: dict[str, Any]) -> int:
-    step = row.get(keys.TIMESTEPS_TOTAL) or row.get(keys.TRAINING_ITERATION)
-    return int(step) if isinstance(step, (int, float)) and 0 <= step < 2**63 else 0
-
-
-def records(row: dict[str, Any], wall_time: float, is_first: bool) -> bytes:
-    """Return what to append to an events file for one flat result."""
-    summary = b"".join(
-        _value_prefix(name) + struct.pack("<f", _narrowed(value))
+def scalar_summary(row: dict[str, Any], prefix: str = "", skipped: Container[str] = ()) -> bytes:
+    """Encode the numbers of a flat dict as a `Summary`."""
+    return b"".join(
+        _value_prefix(prefix + name) + struct.pack("<f", _narrowed(value))
         for name, value in row.items()
-        if isinstance(value, (int, float)) and name not in _UNPLOTTED
+        if isinstance(value, (int, float)) and name not in skipped
     )
-    return summary_records(summary, step_of(row), wall_time, is_first)
 
 
 def summary_records(summary: bytes, step: int, wall_time: float, is_first: bool) -> bytes:
@@ -55,10 +45,9 @@ def _narrowed(value: float) -> float:
 
 
 @lru_cache(4096)
-def _value_prefix(name: str) -> bytes:
+def _value_prefix(tag: str) -> bytes:
     """Return a `Summary.Value` with this tag, up to the four bytes of its `simple_value`."""
-    tag = _field(1, f"{TAG_PREFIX}{name}".encode(errors="replace"))
-    return _field(1, tag + b"\x15\0\0\0\0")[:-4]
+    return _field(1, _field(1, tag.encode(errors="replace")) + b"\x15\0\0\0\0")[:-4]
 
 
 def _field(number: int, data: bytes) -> bytes:

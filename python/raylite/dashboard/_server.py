@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from raylite import exceptions
-from raylite.dashboard import _data, _prometheus, _queries, _serve, _tune
+from raylite.dashboard import _data, _prometheus, _queries, _serve, _train, _tune
 from raylite.dashboard._guard import Guard
 from raylite.dashboard._history import History
 from raylite.util.state.exception import RayStateApiException
@@ -49,6 +49,8 @@ def serve(
         "timeline": _queries.timeline,
         "datasets": _data.runs,
         "datasets/{id}": _data.run,
+        "trainings": _train.runs,
+        "trainings/{id}": _train.run,
         "experiments": _tune.experiments,
         "experiments/{id}": _tune.experiment,
         "serve": _serve.applications,

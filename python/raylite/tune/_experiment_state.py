@@ -14,6 +14,7 @@ from typing import Any
 
 import raylite
 from raylite._base.used_modules import HINT, used_modules
+from raylite._base.validators import refused
 from raylite._training.checkpoint import Checkpoint
 from raylite._training.checkpoint_transfer import PackedFolder, pack
 from raylite._training.checks import seconds
@@ -58,9 +59,7 @@ class ExperimentSpec:
 
 
 def location_for(trainable: Any, run: RunConfig) -> Location:
-    default = os.environ.get("RAYLITE_STORAGE_PATH") or "~/ray_results"
-    given = default if run.storage_path is None else run.storage_path
-    storage = Location.parse("storage_path", given, run.storage_filesystem)
+    storage = run._storage()
     if run.name is not None:
         return storage / run.name
     name = f"{_safe(registry._name_of(trainable))}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
@@ -90,6 +89,8 @@ class ExperimentState:
         self.trainable = registry._resolve(spec.trainable)
         self.stopper = _as_stopper(spec.run.stop)
         self.search = search_algorithm(spec.tune)
+        for_trainers = refused("Give it to the trainer's RunConfig, or runtime_env to init().", {})
+        for_trainers("worker_runtime_env", spec.run.worker_runtime_env)
         self.failures = spec.run.failure_config or FailureConfig()
         self.checkpoints = spec.run.checkpoint_config or CheckpointConfig()
         self.is_class = is_class(self.trainable)

@@ -76,24 +76,28 @@ class TuneContext:
     """Describes the calling trial. Outside a trial, every answer is None."""
 
     def get_trial_id(self) -> str | None:
-        return None if current is None else current.info.trial_id
+        return None if self._trial is None else self._trial.trial_id
 
     def get_trial_name(self) -> str | None:
-        return None if current is None else current.info.name
+        return None if self._trial is None else self._trial.name
 
     def get_experiment_name(self) -> str | None:
-        return None if current is None else current.info.experiment_name
+        return None if self._trial is None else self._trial.experiment_name
 
     def get_trial_dir(self) -> str | None:
-        """Return a folder on this node whose files end up in the trial's folder."""
-        return None if current is None else current.info.folder
+        """Return a folder on the trial's node whose files end up in the trial's folder."""
+        return None if self._trial is None else self._trial.folder
 
     def get_trial_resources(self) -> PlacementGroupFactory | None:
         from raylite.tune.resources import PlacementGroupFactory
 
-        if current is None:
+        if self._trial is None:
             return None
-        return PlacementGroupFactory(current.info.bundles, current.info.strategy)
+        return PlacementGroupFactory(self._trial.bundles, self._trial.strategy)
+
+    @property
+    def _trial(self) -> TrialInfo | None:
+        return None if current is None else current.info
 
 
 def get_context() -> TuneContext:

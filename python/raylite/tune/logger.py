@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from raylite._training.tensorboard import summary_records
 from raylite._training.values import as_plain, flatten_dict
 from raylite.tune import _logs
 from raylite.tune import result as keys
-from raylite.tune._tensorboard import TAG_PREFIX, step_of, summary_records
+from raylite.tune._tensorboard import TAG_PREFIX, step_of
 from raylite.tune._trial_folder import EVENTS_FILE_SUFFIX
 from raylite.tune.callback import Callback
 from raylite.tune.trial import Trial

@@ -24,7 +24,8 @@ class Tuner:
     """Runs a trainable with configs from `param_space`.
 
     Args:
-        trainable: A function of a config, a subclass of `Trainable`, or a registered name.
+        trainable: A function of a config, a subclass of `Trainable`, a trainer, or a
+            registered name.
         param_space: A dict, or an object with `to_dict()`. At any depth, values may be ranges such
             as `tune.uniform(0, 1)`, or grids.
     """
@@ -37,6 +38,9 @@ class Tuner:
         tune_config: TuneConfig | None = None,
         run_config: RunConfig | None = None,
     ) -> None:
+        if hasattr(trainable, "as_trainable"):
+            run_config = run_config or trainable._experiment_config()
+            trainable = trainable.as_trainable()
         registry._resolve(trainable)
         require("tune_config", tune_config, (TuneConfig, type(None)), "a TuneConfig")
         require("run_config", run_config, (RunConfig, type(None)), "a RunConfig")

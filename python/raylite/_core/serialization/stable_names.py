@@ -64,6 +64,7 @@ _STABLE = {
     "set_class_state": "raylite._core.serialization.class_state:set_class_state",
     # These are public, but not in the package around their module.
     "raylite:timeline": "raylite.util.state._timeline:timeline",
+    "raylite.train:UserCallback": "raylite._training.callback:UserCallback",
     "raylite.tune:Checkpoint": "raylite._training.checkpoint:Checkpoint",
     "raylite.tune:CheckpointConfig": "raylite._training.config:CheckpointConfig",
     "raylite.tune:FailureConfig": "raylite._training.config:FailureConfig",

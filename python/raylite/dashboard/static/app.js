@@ -2,6 +2,7 @@
 
 import { ApiError, route, setToken, takeToken } from "./api.js";
 import { run, runs } from "./data.js";
+import { training, trainings } from "./train.js";
 import { DETAILS, details } from "./details.js";
 import { h, hideTip, patch } from "./dom.js";
 import { LISTS, list } from "./lists.js";
@@ -26,6 +27,7 @@ let isFirst = true; // Nothing of this page has been shown yet.
 
 function viewFor({ page, id }) {
   if (page === "data") return id ? run : runs;
+  if (page === "train") return id ? training : trainings;
   if (page === "tune") return id ? experiment : experiments;
   if (page === "serve") return serve;
   if (id && Object.hasOwn(DETAILS, page)) return details;

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raylite._base.validators import suggest
+from raylite._training.checkpoint import Checkpoint
 from raylite.tune import _session
 from raylite.tune.integration._reporting import Metrics, metric_names, report_with_file
 
@@ -36,6 +37,14 @@ class BoostingReporter:
         self._saves_at_end = checkpoint_at_end
         self._postprocess = results_postprocessing_fn
 
+    @property
+    def _run(self) -> Any:
+        """What the reports go to. It has the hook `before_report`."""
+        return _session.current
+
+    def _send(self, metrics: dict[str, Any], checkpoint: Checkpoint | None = None) -> None:
+        _session.report(metrics, checkpoint=checkpoint)
+
     def _is_due(self, round_number: int) -> bool:
         return bool(self._frequency) and (round_number + 1) % self._frequency == 0
 
@@ -46,10 +55,12 @@ class BoostingReporter:
         if self._postprocess is not None:
             metrics = self._postprocess(metrics)
         if model is None:
-            _session.report(metrics)
+            self._send(metrics)
             return
         data = self._serialize(model)
-        report_with_file(metrics, self._filename, lambda path: Path(path).write_bytes(data))
+        report_with_file(
+            metrics, self._filename, lambda path: Path(path).write_bytes(data), self._send
+        )
 
     def _serialize(self, model: Any) -> bytes:
         """The libraries' own `save_model` would not say why a write failed."""

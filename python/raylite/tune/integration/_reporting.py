@@ -29,10 +29,15 @@ def chosen_events(name: str, given: str | list[str], known: Iterable[str]) -> se
     return events
 
 
-def report_with_file(metrics: dict[str, Any], filename: str, save: Callable[[str], object]) -> None:
+def report_with_file(
+    metrics: dict[str, Any],
+    filename: str,
+    save: Callable[[str], object],
+    report: Callable[..., None] = _session.report,
+) -> None:
     """Report with a checkpoint that holds the file which `save(path)` writes."""
     with ExitStack() as cleanup:
         with storage.writing(tempfile.gettempdir(), storage.TO_MOVE_TEMP):
             folder = cleanup.enter_context(tempfile.TemporaryDirectory())
             save(os.path.join(folder, filename))
-        _session.report(metrics, checkpoint=Checkpoint(folder))
+        report(metrics, checkpoint=Checkpoint(folder))

@@ -9,7 +9,6 @@ from typing import Any
 from lightgbm import Booster, CVBooster
 
 from raylite._training.checkpoint import Checkpoint
-from raylite.tune import _session
 from raylite.tune.integration._boosting import BoostingReporter
 
 __all__ = ["TuneReportCheckpointCallback"]
@@ -41,15 +40,15 @@ class TuneReportCheckpointCallback(BoostingReporter):
         if env.iteration == env.begin_iteration:
             self._history: dict[int, dict[str, Any]] = {}  # By the count of rounds.
         self._history[env.iteration + 1] = latest
-        if self._saves_at_end and (session := _session.current) is not None:
+        if self._saves_at_end and (session := self._run) is not None:
             saved_rounds = env.iteration + 1 if saves else None
             session.before_report = partial(self._finish, env.model, self._history, saved_rounds)
 
     def _finish(self, model: Any, history: dict[int, Any], saved_rounds: int | None) -> None:
         """LightGBM calls no callback when it stops early. It only sets `best_iteration`."""
         best = model.best_iteration
-        if best > 0 and _session.current is not None:
-            _session.current.before_report = lambda: None
+        if best > 0 and self._run is not None:
+            self._run.before_report = lambda: None
             if best != saved_rounds:
                 self._report(history.get(best, history[max(history)]), model)
 

@@ -1,0 +1,1 @@
+"""Ray's other places for Train's names."""

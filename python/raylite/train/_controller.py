@@ -1,0 +1,329 @@
+"""Runs one `fit`: starts the workers, answers their messages, and starts them again after a loss.
+
+It runs in the caller of `fit`. All that a later `fit` needs is in the run's folder.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import raylite
+from raylite._base.used_modules import HINT, used_modules
+from raylite._training import checkpoint_transfer
+from raylite._training.checkpoint import Checkpoint
+from raylite._training.config import CheckpointConfig, FailureConfig
+from raylite._training.location import Location
+from raylite._training.values import look_up
+from raylite.exceptions import RayError
+from raylite.train import _checkpoint_files, _stall_watch
+from raylite.train._config import TrainRunContext
+from raylite.train._failures import FailurePolicy
+from raylite.train._placement import Placement
+from raylite.train._progress import Progress
+from raylite.train._rank import Rank, Returned
+from raylite.train._result import Result, result_of
+from raylite.train._run_folder import RunFolder
+from raylite.train._session import CheckpointWanted, Meeting, Report
+from raylite.train._stall_watch import StallWatch
+from raylite.train._worker_group import WorkerGroup
+from raylite.train.error import TrainingFailedError, WorkerGroupError
+from raylite.util import pickling
+
+if TYPE_CHECKING:
+    from raylite.data import Dataset
+
+_PLACING_S = 2.0  # After this, a group that may be smaller asks for one worker less.
+
+
+class RunSpec(NamedTuple):
+    context: TrainRunContext
+    function: Callable[[], Any]
+    function_name: str
+    datasets: dict[str, Callable[[], Dataset] | Dataset]
+    location: Location
+    first_checkpoint: Checkpoint | None
+
+
+class _Resize(Exception):
+    """Ends the workers, so that another number of them starts."""
+
+
+def run(spec: RunSpec) -> Result:
+    try:
+        with ExitStack() as cleanup:
+            return _Controller(spec, cleanup).run()
+    except WorkerGroupError as error:
+        # The controller's frames would keep the run's objects and actors alive, and say nothing.
+        failure = WorkerGroupError(str(error), error.worker_failures)
+    raise failure
+
+
+class _Controller:
+    def __init__(self, spec: RunSpec, cleanup: ExitStack) -> None:
+        self._spec, self._context = spec, spec.context
+        self._settings, self._scaling = spec.context.run_config, spec.context.scaling_config
+        self._keep = self._settings.checkpoint_config or CheckpointConfig()
+        self._policy = FailurePolicy(self._settings.failure_config or FailureConfig())
+        self._placement = Placement(self._scaling, bool(spec.datasets))
+        self._placement.check_is_possible()
+        _stall_watch.first_notice_s()
+        self._function = raylite.put(spec.function)
+        self._rank_class = self._define_rank()
+        self._datasets = {k: v() if callable(v) else v for k, v in spec.datasets.items()}
+        self._folder = RunFolder(spec.location, self._keep, cleanup)
+        self._progress = Progress(spec.location, self._settings.verbose)
+        self._last_metrics: dict[str, Any] = {}
+        self._resumes = False  # Whether the function has ever asked for a checkpoint.
+        self._packed: checkpoint_transfer.PackedFolder | None = None  # The latest checkpoint.
+        self._growth_wait_s = self._scaling.elastic_resize_monitor_interval_s
+        self._may_grow_at = 0.0
+        self._has_told_of_score = False
+
+    def run(self) -> Result:
+        try:
+            value = self._run_to_end()
+            self._folder.finish(None)
+        except BaseException as error:
+            is_failure = isinstance(error, Exception)
+            with suppress(Exception):  # The first error is the one to see.
+                self._folder.finish(str(error) if is_failure else None)
+            with suppress(Exception):
+                self._progress.finish(
+                    *(("failed", str(error)) if is_failure else ("stopped", None))
+                )
+            if isinstance(error, KeyboardInterrupt) and self._folder.entries:
+                name = self._spec.location.name
+                self._progress.tell(
+                    f"To go on with this run, fit it with RunConfig(name={name!r})."
+                )
+            raise
+        finally:
+            with suppress(RayError, RuntimeError):  # The cluster may be gone.
+                self._placement.release()
+        self._progress.finish("finished", None)
+        result = result_of(self._spec.location, self._folder.entries, self._last_metrics)
+        result.return_value = value
+        return result
+
+    def _run_to_end(self) -> Any:
+        size = self._placement.room()
+        while True:
+            group = WorkerGroup()
+            try:
+                self._start(group, size)
+                return self._train(group)
+            except _Resize as resize:
+                size = resize.args[0]
+            except WorkerGroupError as error:
+                self._failed(group, error)
+                size = self._placement.room()
+            finally:
+                with suppress(RayError, RuntimeError):
+                    group.close()
+
+    def _failed(self, group: WorkerGroup, error: WorkerGroupError) -> None:
+        """Raise the error, unless the run may go on."""
+        for callback in self._settings.callbacks or ():
+            callback.after_exception(self._context, error.worker_failures)
+        nodes = {rank: place.node_id for rank, place in enumerate(group.places)}
+        if (reason := self._policy.refusal(error.worker_failures, nodes)) is not None:
+            raise WorkerGroupError(f"{error}\n{reason}".rstrip(), error.worker_failures) from None
+        text = "The workers start again."
+        if self._folder.entries and not self._resumes:
+            text += " Their function has not called get_checkpoint(), so it starts from scratch."
+        self._progress.tell(f"{error}\n{text}")
+
+    def _start(self, group: WorkerGroup, size: int) -> None:
+        group.on_tick = partial(self._while_placing, time.monotonic())
+        self._placement.reserve(size)
+        self._placement.wait(group.on_tick)
+        for rank, bundle in enumerate(self._placement.bundles_by_rank()):
+            options = self._placement.actor_options(bundle)
+            group.actors.append(self._rank_class.options(**options).remote(rank))
+        group.locate()
+
+    def _train(self, group: WorkerGroup) -> Any:
+        config, parked = self._context.backend_config, dict[int, Meeting | Returned]()
+        backend, watch = config.backend_cls(), StallWatch(group, self._progress.tell)
+        group.on_tick = partial(self._while_running, watch, parked)
+        group.set_up(self._spec.location.name, backend.share_cuda_visible_devices)
+        self._folder.rewind()
+        latest = self._folder.entries[-1].name if self._folder.entries else None
+        self._progress.started(group.places, self._folder.iteration, latest)
+        self._may_grow_at = time.monotonic() + self._growth_wait_s
+        nodes = [place.node_id for place in group.places]
+        shards = self._context.dataset_config.configure(
+            self._datasets, len(group), group.actors, nodes
+        )
+        backend.on_start(group, config)
+        backend.on_training_start(group, config)
+        watch.note_progress(is_report=False)
+        for rank, actor in enumerate(group.actors):
+            begun = actor.begin.remote(self._function, config.train_func_context, shards[rank])
+            group.expect(rank, begun)
+        try:
+            returned = self._serve(group, watch, parked)
+        except WorkerGroupError as error:
+            if watch.diagnosis is None:
+                raise
+            text = f"{error}\nBefore that: {watch.diagnosis}"
+            raise WorkerGroupError(text, error.worker_failures) from None
+        value = (
+            None if returned.value is None else self._reading(group, raylite.get, returned.value)
+        )
+        parked.clear()
+        with suppress(WorkerGroupError):  # The work is done, whatever happens to a worker now.
+            backend.on_shutdown(group, config)
+            group.let_exit()
+        return value
+
+    def _while_placing(self, since: float) -> None:
+        self._progress.refresh()
+        size, least = self._placement.size, self._scaling.min_workers
+        if size == least or self._placement.is_placed():
+            return
+        if (room := self._placement.room()) < size:
+            raise _Resize(room)
+        if time.monotonic() - since > _PLACING_S:  # Room that only seems free must not tempt again.
+            self._growth_wait_s = 2 * self._growth_wait_s + 10 * _PLACING_S
+            raise _Resize(size - 1)
+
+    def _while_running(self, watch: StallWatch, parked: dict[int, Meeting | Returned]) -> None:
+        self._progress.refresh()
+        watch.look({rank: _activity(message) for rank, message in parked.items()})
+
+    def _serve(
+        self, group: WorkerGroup, watch: StallWatch, parked: dict[int, Meeting | Returned]
+    ) -> Returned:
+        """Answer the ranks until all have returned."""
+        while not isinstance((messages := self._gather(group, parked))[0], Returned):
+            call, payloads = messages[0].call, [message.payload for message in messages]
+            if call == "report":
+                self._report(group, payloads, parked)
+            else:
+                _answer(group, [payloads] * len(group))
+            watch.note_progress(is_report=call == "report")
+        return messages[0]
+
+    def _gather(self, group: WorkerGroup, parked: dict[int, Meeting | Returned]) -> list[Any]:
+        """Return each rank's message, once all have come to the same call or have returned."""
+        while len(parked) < len(group):
+            rank, message = group.next_answer()
+            if isinstance(message, CheckpointWanted):
+                answer = self._checkpoint_for(group, rank, message)
+                group.expect(rank, group.actors[rank].step.remote(answer))
+                continue
+            parked[rank] = message
+            other = next(iter(parked))
+            if _activity(message) != _activity(parked[other]):
+                self._out_of_step(group, parked, [rank, other])
+        return [parked.pop(rank) for rank in range(len(group))]
+
+    def _out_of_step(
+        self, group: WorkerGroup, parked: dict[int, Meeting | Returned], pair: list[int]
+    ) -> None:
+        doing = _stall_watch.activities({rank: _activity(it) for rank, it in parked.items()})
+        waiting = [rank for rank in pair if isinstance(parked[rank], Meeting)]
+        raise _stall_watch.out_of_step(
+            f"The ranks are out of step after {self._folder.iteration} reports.{doing}\n"
+            f"{_stall_watch.stacks(group, waiting)}",
+            [rank for rank in pair if rank not in waiting] or pair,
+        )
+
+    def _report(
+        self, group: WorkerGroup, reports: list[Report], parked: dict[int, Meeting | Returned]
+    ) -> None:
+        metrics = [pickling.loads(report.metrics) for report in reports]
+        senders: dict[tuple[str, str], int] = {}  # One for each folder, which ranks may share.
+        for rank, report in enumerate(reports):
+            if report.folder is not None:
+                senders.setdefault((group.places[rank].node_id, report.folder), rank)
+        self._folder.add_report(metrics[0])
+        self._last_metrics, checkpoint = metrics[0], None
+        if senders:
+            _answer(group, [rank in senders.values() for rank in range(len(group))])
+            files = [message.payload for message in self._gather(group, parked)]
+            write = partial(_checkpoint_files.join, {r: files[r] for r in senders.values()})
+            name = next((report.name for report in reports if report.name), None)
+            checkpoint = self._reading(group, self._folder.add_checkpoint, write, name, metrics[0])
+            self._checkpoint_added(metrics[0])
+        room = self._room_to_grow() if senders else 0
+        if room <= len(group):
+            _answer(group, [None] * len(group))
+        self._progress.reported(
+            self._folder.iteration, metrics[0], checkpoint and self._folder.entries[-1].name
+        )
+        for callback in self._settings.callbacks or ():
+            callback.after_report(self._context, metrics, checkpoint)
+        if room > len(group):
+            self._progress.tell(f"There is room for {room} workers now.", is_trouble=False)
+            raise _Resize(room)
+
+    def _checkpoint_added(self, metrics: dict[str, Any]) -> None:
+        self._packed = None
+        if self._resumes:
+            self._policy.note_progress()
+        score = self._keep.checkpoint_score_attribute
+        if score and look_up(metrics, score) is None and not self._has_told_of_score:
+            self._has_told_of_score = True
+            self._progress.tell(
+                f"A checkpoint came without {score!r}, its checkpoint_score_attribute, so it ranks "
+                f"last. Rank 0 reported {', '.join(map(repr, metrics)) or 'nothing'}."
+            )
+
+    def _room_to_grow(self) -> int:
+        """A function that never asks for a checkpoint would start from scratch, so it stays."""
+        is_full = self._placement.size >= self._scaling.max_workers
+        if is_full or not self._resumes or time.monotonic() < self._may_grow_at:
+            return 0
+        return self._placement.room()
+
+    def _checkpoint_for(self, group: WorkerGroup, rank: int, wanted: CheckpointWanted) -> Any:
+        self._resumes, entries = True, self._folder.entries
+        iteration, checkpoint = 0, self._spec.first_checkpoint
+        if entries:
+            iteration = entries[-1].iteration
+            checkpoint = Checkpoint(self._spec.location / entries[-1].name)
+        if checkpoint is None or iteration == wanted.has:
+            return None
+        node = group.places[rank].node_id
+        group.used_scratch[node] = group.infos[rank].scratch
+        if checkpoint._location.is_local and node == raylite.get_runtime_context().get_node_id():
+            return iteration, checkpoint._existing().path
+        if self._packed is None:
+            with checkpoint.as_directory() as folder:
+                self._packed = checkpoint_transfer.pack(folder)
+        return iteration, self._packed
+
+    def _reading(self, group: WorkerGroup, read: Callable[..., Any], *arguments: Any) -> Any:
+        """Call something that gets the ranks' objects, which are lost with their node."""
+        try:
+            return read(*arguments)
+        except RayError as error:
+            group.check_is_alive()
+            raise TrainingFailedError(f"What a worker sent could not be read: {error}") from error
+
+    def _define_rank(self) -> Any:
+        """Name the actors after the function, and list what their fork server may preload."""
+        data = ["raylite.data"] if self._spec.datasets else []
+        imports = [
+            *used_modules(self._spec.function),
+            *self._context.backend_config._imports,
+            *data,
+        ]
+        named = type(self._spec.function_name, (Rank,), {HINT: imports, "__module__": __name__})
+        runtime_env = self._settings.worker_runtime_env
+        return raylite.remote(max_concurrency=2, runtime_env=runtime_env or None)(named)
+
+
+def _activity(message: Meeting | Returned) -> str:
+    return "has returned" if isinstance(message, Returned) else f"waits in {message.call}()"
+
+
+def _answer(group: WorkerGroup, answers: list[Any]) -> None:
+    for rank, (actor, answer) in enumerate(zip(group.actors, answers, strict=True)):
+        group.expect(rank, actor.step.remote(answer))
