@@ -55,6 +55,16 @@ def test_the_deal_does_not_depend_on_the_blocks():
         assert seen["1"] == seen["3"] == seen["50"]
 
 
+def test_a_rank_that_loops_more_often_is_an_error():
+    def loop():
+        for _ in range(2 - rank()):
+            next(iter(train.get_dataset_shard().iter_batches()))
+        train.report({})
+
+    with pytest.raises(train.WorkerGroupError, match="2 loops over the dataset 'a', and rank 1 "):
+        fit(loop, datasets={"a": raylite.data.range(8)})
+
+
 def test_the_remainder_can_be_dropped():
     config = train.DataConfig(drop_remainder=True)
     ranks = batches_by_rank({"a": raylite.data.range(14)}, WAYS[:1], dataset_config=config)

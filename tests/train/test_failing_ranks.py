@@ -69,6 +69,18 @@ def test_deaths_that_gain_nothing_end_the_run(resumes, attempts):
     assert attempts.count == 4
 
 
+def test_a_crash_that_recurs_after_each_checkpoint_ends_the_run(attempts):
+    def loop():
+        attempts.add()
+        train.get_checkpoint()
+        report_files({}, {"state.json": 1})
+        die()
+
+    with pytest.raises(train.WorkerGroupError, match="died 11 times") as raised:
+        fit(loop, 1)
+    assert (attempts.count, "max_restarts" in str(raised.value)) == (11, False)
+
+
 @pytest.mark.parametrize("most", [0, 2])
 def test_a_given_limit_counts_deaths(most, attempts):
     def loop():
@@ -177,7 +189,7 @@ def test_mistakes_in_a_report_are_raised_at_its_line(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"workers": 4}, r"4 workers with \{'CPU': 1\} each .* has \{'CPU': 3.0\}"),
+        ({"workers": 4}, r"num_workers=4 with \{'CPU': 1\} each .* has \{'CPU': 3.0\}"),
         ({"scaling": {"placement_strategy": "STRICT_SPREAD"}}, "STRICT_SPREAD"),
         ({"stop": {"step": 3}}, "stop"),
         ({"checkpoint_config": train.CheckpointConfig(checkpoint_frequency=2)}, "frequency"),

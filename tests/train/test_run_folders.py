@@ -127,6 +127,42 @@ def test_a_shared_folder_is_read_when_all_have_written(tmp_path, gate):
     assert not (tmp_path / "shared").exists()
 
 
+def test_deleting_after_a_report_takes_neither_later_files_nor_the_stored_ones(tmp_path):
+    def loop():
+        for step in range(30):
+            (folder := tmp_path / "shared").mkdir(exist_ok=True)
+            (folder / f"{rank()}.json").write_text(str(step))
+            train.report({}, train.Checkpoint(folder), delete_local_checkpoint_after_upload=True)
+        for _ in range(2):
+            again = train.get_checkpoint(), "latest"
+            train.report({}, *again, delete_local_checkpoint_after_upload=True)
+
+    stored = [files_in(checkpoint) for checkpoint, _ in fit(loop, 3).best_checkpoints]
+    assert stored == [{f"{each}.json": step for each in range(3)} for step in [*range(30), 29]]
+
+
+def test_an_interrupted_write_leaves_its_name_free(monkeypatch):
+    def interrupted(staged, path):
+        os.rename(staged, path)
+        raise KeyboardInterrupt
+
+    def loop():
+        report_files({}, {"a.json": 1}, checkpoint_dir_name="epoch=0")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("raylite._training.storage.publish_checkpoint", interrupted)
+        fit(loop, name="run")
+    assert folders_in(fit(loop, name="run").path) == ["epoch=0"]
+
+
+def test_workers_keep_a_working_dir_of_their_own(tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/note").write_text("sent")
+    environment = {"working_dir": str(tmp_path / "files")}
+    result = fit(lambda: Path("note").read_text(), 1, worker_runtime_env=environment)
+    assert result.return_value == "sent"
+
+
 def test_other_files_in_the_folder_are_never_replaced(storage):
     for name in ("checkpoint_000001", "mine"):
         (storage / "run" / name).mkdir(parents=True)

@@ -69,6 +69,7 @@ def test_ranks_on_two_machines_use_their_nodes_addresses(network, cluster, attem
     assert result.metrics_dataframe["size"].tolist() == [3, 3, 2, 2, 2]
 
     def add_up(rank):
+        collective._network.use_interface_of("127.0.0.1")  # As in a trainer on one machine.
         collective.init_collective_group(2, rank)
         collective.allreduce(value := np.array([rank + 1]))
         return value.item(), listening()
@@ -95,14 +96,22 @@ class Member:
         return function(*arguments)
 
 
-def test_an_exception_is_not_hidden_by_the_ranks_that_wait(start):
+@pytest.mark.parametrize("leaves_group", [False, True])
+def test_an_exception_is_not_hidden_by_the_ranks_that_wait(leaves_group, start):
+    def loop():
+        try:
+            steps.training(fail)()
+        finally:
+            if leaves_group:
+                torch.distributed.destroy_process_group()
+
     def fail(step):
         if (rank(), step) == (1, 6):
             raise FloatingPointError("the loss is NaN")
 
     start()
     with pytest.raises(train.WorkerGroupError, match=r"(?s)^Rank 1 .*the loss is NaN") as raised:
-        fit_torch(steps.training(fail))
+        fit_torch(loop)
     assert list(raised.value.worker_failures) == [1]
 
 
@@ -155,6 +164,38 @@ def test_a_loader_keeps_its_sampler_and_its_options(start):
     first, second = files_in(fit_torch(loop).checkpoint).values()
     assert sorted(first[0] + second[0]) == sorted(first[1] + second[1]) == list(range(10, 20))
     assert first[0] + second[0] != first[1] + second[1]
+
+
+def test_a_users_sampler_is_dealt_out_or_refused(start):
+    def loop():
+        class Drawing:
+            def __init__(self, draw):
+                self.draw = draw
+
+            def __iter__(self):
+                return iter(self.draw())
+
+            def __len__(self):
+                return 8
+
+        def epoch(sampler):
+            loader = torch.utils.data.DataLoader(range(16), 4, sampler=sampler)
+            return torch.cat(list(glue.prepare_data_loader(loader))).tolist()
+
+        own = torch.Generator().manual_seed(rank())
+        drawn = [epoch(Drawing(lambda: np.random.permutation(8)))]
+        drawn.append(epoch(torch.utils.data.SubsetRandomSampler(range(8), own)))
+        with pytest.raises(ValueError, match="add_dist_sampler=False"):
+            epoch(Drawing(lambda: range(rank(), 16, 2)))
+        report_files({}, {f"{rank()}.json": drawn})
+
+    def alone():
+        glue.prepare_data_loader(torch.utils.data.DataLoader(range(4))).sampler.set_epoch(1)
+
+    start()
+    for first, second in zip(*files_in(fit_torch(loop).checkpoint).values(), strict=True):
+        assert sorted(first + second) == list(range(8))
+    assert fit_torch(alone, 1).error is None
 
 
 def test_batches_move_to_the_device(monkeypatch, start):

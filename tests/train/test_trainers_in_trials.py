@@ -55,13 +55,19 @@ def test_a_trainer_is_a_trainable_that_can_be_stopped():
     wait_until(lambda: raylite.available_resources().get("CPU") == 3)
 
 
-def test_a_failed_trial_of_a_trainer_goes_on_from_its_checkpoint(attempts):
+def test_a_failed_trial_of_a_trainer_goes_on_from_its_checkpoint(attempts, tmp_path):
     def fail(step):
         if attempts.add() == 3:
             raise OSError("once")
 
-    run = train.RunConfig(failure_config=train.FailureConfig(max_failures=1))
-    (result,) = tune.Tuner(train.DataParallelTrainer(count_to(4, fail), run_config=run)).fit()
+    class Note(train.UserCallback):
+        def after_exception(self, run_context, worker_exceptions):
+            (tmp_path / "note").write_text(str(worker_exceptions[0].cause))
+
+    run = train.RunConfig(failure_config=train.FailureConfig(max_failures=1), callbacks=[Note()])
+    trainer = train.DataParallelTrainer(count_to(4, fail), run_config=run)
+    (result,) = tune.Tuner(trainer, run_config=tune.RunConfig(name="own")).fit()
+    assert "/own/" in result.path and (tmp_path / "note").read_text() == "once"
     assert (steps_in(result), attempts.count) == ([0, 1, 2, 3], 5)
 
 

@@ -79,14 +79,14 @@ def test_transformers_ends_with_the_same_weights_despite_a_kill(reads_shards, at
     def loop(config):
         class Mortal(transformers.TrainerCallback):
             def on_step_begin(self, args, state, control, **_):
-                die_once(attempts, config["dies"] and state.global_step == 7)
+                die_once(attempts, config["dies"] and state.global_step == 12)
 
         transformers.set_seed(0)
         sizes = {"vocab_size": 20, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
         arguments = transformers.TrainingArguments(
             tmp_path / str(config["dies"]),
-            max_steps=10,
+            max_steps=15,
             save_steps=5,
             logging_steps=5,
             per_device_train_batch_size=4,
@@ -106,10 +106,29 @@ def test_transformers_ends_with_the_same_weights_despite_a_kill(reads_shards, at
     results = [fit(loop, train_loop_config={"dies": dies}, **settings) for dies in (False, True)]
     calm, disturbed = (Path(each.checkpoint.path, "checkpoint") for each in results)
     assert {"rng_state_0.pth", "rng_state_1.pth"} < set(os.listdir(calm))
-    assert (results[1].metrics["step"], attempts.count) == (10, 2)
-    if not reads_shards:  # Transformers cannot find its place in epochs of an unknown length.
-        weights = [(each / "model.safetensors").read_bytes() for each in (calm, disturbed)]
-        assert weights[0] == weights[1]
+    assert (results[1].metrics["step"], attempts.count) == (15, 2)
+    weights = [(each / "model.safetensors").read_bytes() for each in (calm, disturbed)]
+    assert weights[0] == weights[1]
+
+
+def test_transformers_evaluates_every_row_of_uneven_shards(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+
+    def loop():
+        sizes = {"vocab_size": 20, "n_positions": 2, "n_embd": 8, "n_layer": 1, "n_head": 2}
+        trainer = transformers.Trainer(
+            transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, use_cache=False)),
+            transformers.TrainingArguments(tmp_path, report_to=[]),
+            eval_dataset=train.get_dataset_shard().iter_torch_batches(batch_size=4),
+            compute_metrics=lambda seen: {"rows": sorted(seen.label_ids[:, 0].tolist())},
+        )
+        return train.huggingface.transformers.prepare_trainer(trainer).evaluate()["eval_rows"]
+
+    rows = [{"input_ids": np.array([n, 1]), "labels": np.array([n, 1])} for n in range(17)]
+    datasets = {"test": raylite.data.from_items(rows)}
+    result = fit(loop, trainer=train.torch.TorchTrainer, datasets=datasets)
+    assert result.return_value == list(range(17))
 
 
 def halves():
@@ -149,23 +168,25 @@ def test_lightgbm_builds_one_model_or_says_why_not():
     lightgbm = pytest.importorskip("lightgbm")
     glue = train.lightgbm
 
-    def loop(params):
+    def loop(config):
         frame = glue.normalize_pandas_for_lightgbm(shard())
         rows = lightgbm.Dataset(frame[["x"]], frame["y"])
-        params = {"learning_rate": 0.5, "verbose": -1, **params, **glue.get_network_params()}
-        lightgbm.train(
-            params, rows, 20, [rows], ["train"], callbacks=[glue.RayTrainReportCallback()]
-        )
+        network = glue.get_network_params() if config["connects"] else {}
+        params = {"learning_rate": 0.5, "verbose": -1, **network}
+        # By its own rows, rank 1 would stop early, and rank 0 would wait for it.
+        held_out = lightgbm.Dataset(frame[["x"]], 5 + frame["x"] * (3 - 3 * rank()), reference=rows)
+        hooks = [lightgbm.early_stopping(2), glue.RayTrainReportCallback()]
+        lightgbm.train(params, rows, 20, [held_out], callbacks=hooks)
 
     def rows():
         values = [{"x": float(x % 2), "y": x % 2 + 10.0 * (x >= 64)} for x in range(128)]
         return raylite.data.from_items(values)
 
     settings = {"trainer": glue.LightGBMTrainer, "datasets": {"train": rows}}
-    result = fit(loop, train_loop_config={"tree_learner": "data"}, **settings)
+    result = fit(loop, train_loop_config={"connects": True}, **settings)
     model = glue.RayTrainReportCallback.get_model(result.checkpoint)
     assert model.predict(np.array([[0.0], [1.0]])) == pytest.approx([5, 6], abs=0.01)
     with pytest.raises(train.WorkerGroupError, match="a model of its own"):
-        fit(loop, **settings)
+        fit(loop, train_loop_config={"connects": False}, **settings)
     with pytest.raises(ValueError, match="takes a training function"):
         glue.LightGBMTrainer(label_column="y")

@@ -91,6 +91,37 @@ def test_a_function_that_cannot_resume_is_not_restarted_to_grow(nodes):
     assert fit(loop, (1, 2), callbacks=[At({0: add})]).metrics_dataframe["size"].tolist() == [1] * 4
 
 
+def test_a_run_does_not_grow_at_its_last_checkpoint(nodes):
+    def loop():
+        assert train.get_checkpoint() is None
+        train.report({"step": 0})
+        report_files({"step": 1}, {"a": 1})
+
+    def add():
+        nodes.add_node(num_cpus=1)
+        wait_until(lambda: raylite.available_resources().get("CPU") == 1)
+
+    nodes.add_node(num_cpus=1)
+    assert fit(loop, (1, 2), callbacks=[At({0: add})]).metrics == {"step": 1}
+
+
+def test_datasets_outlive_the_node_with_the_spare_cpus(nodes):
+    pytest.importorskip("pyarrow", reason="This needs the data extra.")
+
+    def read(step):
+        assert sum(1 for _ in train.get_dataset_shard().iter_rows()) == 50
+
+    nodes.add_node(num_cpus=2, labels={"trains": "yes"})
+    spare = nodes.add_node(num_cpus=2)
+    result = fit(
+        count_to(5, read),
+        scaling={"label_selector": {"trains": "yes"}},
+        datasets={"rows": raylite.data.range(100).map(dict)},
+        callbacks=[At({1: lambda: nodes.remove_node(spare, allow_graceful=False)})],
+    )
+    assert steps_in(result) == list(range(5))
+
+
 def test_labels_choose_the_nodes(nodes):
     def loop():
         report_files({}, {f"{rank()}.json": node_id()})
@@ -104,7 +135,7 @@ def test_labels_choose_the_nodes(nodes):
     assert files_in(ranged.checkpoint) == {"0.json": a, "1.json": a}
 
 
-def test_a_killed_driver_leaves_no_worker_and_its_run_goes_on(nodes, start_script):
+def test_a_killed_driver_leaves_nothing_and_its_run_goes_on(nodes, start_script, folder):  # noqa: F811
     nodes.add_node(num_cpus=2)
     source = """
         import sys, threading
@@ -118,7 +149,9 @@ def test_a_killed_driver_leaves_no_worker_and_its_run_goes_on(nodes, start_scrip
         ray.init(sys.argv[1])
         fit(count_to(4, hang), name="run")
     """
+    fit(count_to(1), name="run")
     script = start_script(source, nodes.address)
     script.wait_for("(loop rank 1")
     script.close()
     assert steps_in(fit(count_to(4), name="run")) == [0, 1, 2, 3]
+    assert list(folder.rglob("train/*")) == []

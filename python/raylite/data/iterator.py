@@ -21,6 +21,7 @@ from raylite.data._pieces import Piece, rows_of, take_rows
 from raylite.data._task import Tables
 from raylite.data.context import DataContext
 from raylite.exceptions import RayError
+from raylite.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 __all__ = ["DataIterator"]
 
@@ -67,8 +68,10 @@ class _Share(NamedTuple):
 
 class _Part(DataIterator):
     def __init__(self, dataset: Consuming, splitter: Any, part: int, equal_batches: bool) -> None:
-        super().__init__(dataset, partial(_pieces, splitter, part), partial(_stats, splitter))
-        self._shares = partial(_shares, splitter, part) if equal_batches else None
+        self._begun = [0]  # The number of its latest epoch.
+        shares = partial(_shares, splitter, part, self._begun)
+        super().__init__(dataset, partial(_pieces, shares), partial(_stats, splitter))
+        self._shares = shares if equal_batches else None
 
     def _batches(self, cut: Callable[[Tables], Tables], prefetches: bool, drops: bool) -> Tables:
         if (shares := self._shares) is None:
@@ -99,7 +102,7 @@ class _Epoch:
     spare: deque[Piece] = field(default_factory=deque)
     dealing: threading.Lock = field(default_factory=threading.Lock)
     share_rows: int = _FIRST_SHARE_ROWS
-    most_rows: int = 0  # In a share. The first row's size decides.
+    most_rows: int = _SHARE_BYTES  # In a share. The first row of each round may lower it.
     has_more: bool = True
     error: Exception | None = None
 
@@ -177,24 +180,33 @@ class Splitter:
 
     def _draw(self, epoch: _Epoch) -> bool:
         """Have the rows of a whole round spare, and return False if there are not so many left."""
-        rows = rows_of(epoch.spare)
-        while rows < epoch.share_rows * self._count:
-            if (piece := next(epoch.pieces, None)) is None:
-                return False
-            if piece.rows:
-                if not epoch.most_rows:
-                    row_bytes = piece.fetch().take([0]).nbytes
-                    epoch.most_rows = max(1, _SHARE_BYTES >> row_bytes.bit_length())
-                    epoch.share_rows = min(epoch.share_rows, epoch.most_rows)
-                epoch.spare.append(piece)
-                rows += piece.rows
-        return True
+        if not _draw_rows(epoch, 1):
+            return False
+        if epoch.share_rows < epoch.most_rows:
+            # A block's size would depend on how the rows were cut, as does its dictionaries'.
+            row = epoch.spare[0].slice(0, 1).fetch().take([0])
+            size = sum(each.nbytes for each in row.columns if not pa.types.is_dictionary(each.type))
+            epoch.most_rows = max(1, min(epoch.most_rows, _SHARE_BYTES >> size.bit_length()))
+            epoch.share_rows = min(epoch.share_rows, epoch.most_rows)
+        return _draw_rows(epoch, epoch.share_rows * self._count)
+
+
+def _draw_rows(epoch: _Epoch, wanted: int) -> bool:
+    lacking = wanted - rows_of(epoch.spare)
+    while lacking > 0 and (piece := next(epoch.pieces, None)) is not None:
+        epoch.spare.extend([piece] if piece.rows else [])
+        lacking -= piece.rows
+    return lacking <= 0
 
 
 def split(
     dataset: Consuming, count: int, is_equal: bool, equal_batches: bool
 ) -> list[DataIterator]:
-    actor = raylite.remote(num_cpus=0, scheduling_strategy="DEFAULT", max_concurrency=2 * count + 2)
+    if not raylite.is_initialized():
+        raylite.init()
+    # On another node it could be lost while its maker and all its readers live.
+    here = NodeAffinitySchedulingStrategy(raylite.get_runtime_context().get_node_id(), soft=True)
+    actor = raylite.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=2 * count + 2)
     splitter = actor(Splitter).remote(dataset, count, is_equal)
     return [_Part(dataset, splitter, part, equal_batches) for part in range(count)]
 
@@ -203,13 +215,13 @@ def _stats(splitter: Any) -> str:
     return str(raylite.get(splitter.stats.remote()))
 
 
-def _pieces(splitter: Any, part: int, prefetches: bool = False, **_: bool) -> Iterator[Piece]:
-    for share in _shares(splitter, part, prefetches):
+def _pieces(shares: Any, prefetches: bool = False, **_: bool) -> Iterator[Piece]:
+    for share in shares(prefetches):
         yield from share.pieces
 
 
-def _shares(splitter: Any, part: int, prefetches: bool) -> Iterator[_Share]:
-    number = raylite.get(splitter.begin.remote(part))
+def _shares(splitter: Any, part: int, begun: list[int], prefetches: bool) -> Iterator[_Share]:
+    number = begun[0] = raylite.get(splitter.begin.remote(part))
     asked = splitter.take.remote(part, number)
     try:
         while shares := raylite.get(asked):

@@ -67,6 +67,10 @@ def _are_equal(first: str, second: str) -> bool:
     return False
 
 
+def has_versions(checkpoint: Checkpoint) -> bool:
+    return any(map(_OWN_FOLDER.fullmatch, checkpoint._location.names()))
+
+
 def receive(files: PackedFolder | str, scratch: str, iteration: int, rank: int) -> Checkpoint:
     """Return a rank's view of a checkpoint. `files` is a folder if it is on this node already."""
     if isinstance(files, str) and not os.path.isdir(os.path.join(files, f".rank_{rank}")):

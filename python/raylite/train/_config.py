@@ -59,6 +59,11 @@ class ScalingConfig:
             check_count("The least num_workers", self.min_workers, 1)
             check_count("The most num_workers", self.max_workers, self.min_workers)
         else:
+            if isinstance(self.num_workers, dict) or hasattr(self.num_workers, "sample"):
+                raise TypeError(
+                    "To search num_workers, write {'scaling_config': {'num_workers': ...}} in "
+                    "param_space, with a plain dict in place of the ScalingConfig."
+                )
             require("num_workers", self.num_workers, (int,), "a count, or a range such as (2, 8)")
             check_count("num_workers", self.num_workers, 1)
         flag("use_gpu", self.use_gpu)

@@ -5,6 +5,7 @@ It runs in the caller of `fit`. All that a later `fit` needs is in the run's fol
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -26,7 +27,7 @@ from raylite.train._placement import Placement
 from raylite.train._progress import Progress
 from raylite.train._rank import Rank, Returned
 from raylite.train._result import Result, result_of
-from raylite.train._run_folder import RunFolder
+from raylite.train._run_folder import RunFolder, read_history
 from raylite.train._session import CheckpointWanted, Meeting, Report
 from raylite.train._stall_watch import StallWatch
 from raylite.train._worker_group import WorkerGroup
@@ -37,6 +38,11 @@ if TYPE_CHECKING:
     from raylite.data import Dataset
 
 _PLACING_S = 2.0  # After this, a group that may be smaller asks for one worker less.
+_RETURNING_S = 1.0  # Ranks that return this soon after a checkpoint are not restarted to grow.
+_UNEVEN_HINT = (
+    "Some ranks may have one more row of a dataset than others. If all must have as many, as for "
+    "all_gather, give the trainer dataset_config=DataConfig(drop_remainder=True)."
+)
 
 
 class RunSpec(NamedTuple):
@@ -77,11 +83,14 @@ class _Controller:
         self._folder = RunFolder(spec.location, self._keep, cleanup)
         self._progress = Progress(spec.location, self._settings.verbose)
         self._last_metrics: dict[str, Any] = {}
+        for record in read_history(spec.location):
+            self._progress.plot(record["iteration"], record["metrics"])
         self._resumes = False  # Whether the function has ever asked for a checkpoint.
         self._packed: checkpoint_transfer.PackedFolder | None = None  # The latest checkpoint.
         self._growth_wait_s = self._scaling.elastic_resize_monitor_interval_s
         self._may_grow_at = 0.0
-        self._has_told_of_score = False
+        self._growth: tuple[int, float] | None = None  # The next size, and when to restart.
+        self._told: set[str] = set()
 
     def run(self) -> Result:
         try:
@@ -129,16 +138,21 @@ class _Controller:
         """Raise the error, unless the run may go on."""
         for callback in self._settings.callbacks or ():
             callback.after_exception(self._context, error.worker_failures)
-        nodes = {rank: place.node_id for rank, place in enumerate(group.places)}
-        if (reason := self._policy.refusal(error.worker_failures, nodes)) is not None:
-            raise WorkerGroupError(f"{error}\n{reason}".rstrip(), error.worker_failures) from None
-        text = "The workers start again."
+        text, failures = str(error), error.worker_failures
+        if self._datasets and ("EnforceNotMet" in text or _stall_watch.REMEDY in text):
+            text += f"\n{_UNEVEN_HINT}"
+        has_lost_node = self._placement.has_lost_a_node()
+        if (
+            reason := self._policy.refusal(next(iter(failures.values())), has_lost_node)
+        ) is not None:
+            raise WorkerGroupError(f"{text}\n{reason}".rstrip(), failures) from None
+        text += "\nThe workers start again."
         if self._folder.entries and not self._resumes:
-            text += " Their function has not called get_checkpoint(), so it starts from scratch."
-        self._progress.tell(f"{error}\n{text}")
+            text += " Their function has not called get_checkpoint(), so it will not use one."
+        self._progress.tell(text)
 
     def _start(self, group: WorkerGroup, size: int) -> None:
-        group.on_tick = partial(self._while_placing, time.monotonic())
+        group.on_tick, self._growth = partial(self._while_placing, time.monotonic()), None
         self._placement.reserve(size)
         self._placement.wait(group.on_tick)
         for rank, bundle in enumerate(self._placement.bundles_by_rank()):
@@ -150,7 +164,8 @@ class _Controller:
         config, parked = self._context.backend_config, dict[int, Meeting | Returned]()
         backend, watch = config.backend_cls(), StallWatch(group, self._progress.tell)
         group.on_tick = partial(self._while_running, watch, parked)
-        group.set_up(self._spec.location.name, backend.share_cuda_visible_devices)
+        has_own_folder = "working_dir" in (self._settings.worker_runtime_env or {})
+        group.set_up(self._spec.location, backend.share_cuda_visible_devices, has_own_folder)
         self._folder.rewind()
         latest = self._folder.entries[-1].name if self._folder.entries else None
         self._progress.started(group.places, self._folder.iteration, latest)
@@ -175,10 +190,7 @@ class _Controller:
         value = (
             None if returned.value is None else self._reading(group, raylite.get, returned.value)
         )
-        parked.clear()
-        with suppress(WorkerGroupError):  # The work is done, whatever happens to a worker now.
-            backend.on_shutdown(group, config)
-            group.let_exit()
+        group.finish(partial(backend.on_shutdown, group, config))
         return value
 
     def _while_placing(self, since: float) -> None:
@@ -194,6 +206,12 @@ class _Controller:
 
     def _while_running(self, watch: StallWatch, parked: dict[int, Meeting | Returned]) -> None:
         self._progress.refresh()
+        self._grow_if_due(time.monotonic())
+        if self._placement.has_lost_its_spare_cpu():
+            self._progress.tell(
+                "A lost node has left the datasets no CPU. The workers start again."
+            )
+            raise _Resize(self._placement.room())
         watch.look({rank: _activity(message) for rank, message in parked.items()})
 
     def _serve(
@@ -203,6 +221,7 @@ class _Controller:
         while not isinstance((messages := self._gather(group, parked))[0], Returned):
             call, payloads = messages[0].call, [message.payload for message in messages]
             if call == "report":
+                self._grow_if_due(math.inf)
                 self._report(group, payloads, parked)
             else:
                 _answer(group, [payloads] * len(group))
@@ -237,6 +256,7 @@ class _Controller:
     def _report(
         self, group: WorkerGroup, reports: list[Report], parked: dict[int, Meeting | Returned]
     ) -> None:
+        self._check_epochs(reports)
         metrics = [pickling.loads(report.metrics) for report in reports]
         senders: dict[tuple[str, str], int] = {}  # One for each folder, which ranks may share.
         for rank, report in enumerate(reports):
@@ -250,30 +270,59 @@ class _Controller:
             write = partial(_checkpoint_files.join, {r: files[r] for r in senders.values()})
             name = next((report.name for report in reports if report.name), None)
             checkpoint = self._reading(group, self._folder.add_checkpoint, write, name, metrics[0])
-            self._checkpoint_added(metrics[0])
+            self._checkpoint_added(checkpoint, metrics[0])
+            if any(report.deletes and report.folder for report in reports):
+                _answer(group, [True] * len(group))
+                self._gather(group, parked)
         room = self._room_to_grow() if senders else 0
-        if room <= len(group):
-            _answer(group, [None] * len(group))
+        _answer(group, [None] * len(group))
         self._progress.reported(
             self._folder.iteration, metrics[0], checkpoint and self._folder.entries[-1].name
         )
         for callback in self._settings.callbacks or ():
             callback.after_report(self._context, metrics, checkpoint)
         if room > len(group):
-            self._progress.tell(f"There is room for {room} workers now.", is_trouble=False)
-            raise _Resize(room)
+            self._growth = room, time.monotonic() + _RETURNING_S
 
-    def _checkpoint_added(self, metrics: dict[str, Any]) -> None:
+    def _grow_if_due(self, now: float) -> None:
+        if self._growth is not None and now >= self._growth[1]:
+            self._progress.tell(f"There is room for {self._growth[0]} workers.", is_trouble=False)
+            raise _Resize(self._growth[0])
+
+    def _check_epochs(self, reports: list[Report]) -> None:
+        for rank, report in enumerate(reports):
+            for name, count in report.epochs.items():
+                if (first := reports[0].epochs.get(name, count)) != count:
+                    text = (
+                        f"Rank 0 has begun {first} loops over the dataset {name!r}, and rank "
+                        f"{rank} has begun {count}, so their rows are of different epochs. Every "
+                        "rank must loop as often, also to look at one batch. For a dataset that "
+                        "one rank reads whole, see DataConfig(datasets_to_split=...)."
+                    )
+                    raise WorkerGroupError(text, {rank: RuntimeError(text)})
+
+    def _checkpoint_added(self, checkpoint: Checkpoint, metrics: dict[str, Any]) -> None:
         self._packed = None
         if self._resumes:
             self._policy.note_progress()
         score = self._keep.checkpoint_score_attribute
-        if score and look_up(metrics, score) is None and not self._has_told_of_score:
-            self._has_told_of_score = True
-            self._progress.tell(
+        if score and look_up(metrics, score) is None:
+            self._tell_once(
+                "score",
                 f"A checkpoint came without {score!r}, its checkpoint_score_attribute, so it ranks "
-                f"last. Rank 0 reported {', '.join(map(repr, metrics)) or 'nothing'}."
+                f"last. Rank 0 reported {', '.join(map(repr, metrics)) or 'nothing'}.",
             )
+        if "copies" not in self._told and _checkpoint_files.has_versions(checkpoint):
+            self._tell_once(
+                "copies",
+                "Ranks have reported different files of one name, so each version is stored. If "
+                "one would do, as for a model under DDP, report a checkpoint on rank 0 only.",
+            )
+
+    def _tell_once(self, topic: str, text: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self._progress.tell(text)
 
     def _room_to_grow(self) -> int:
         """A function that never asks for a checkpoint would start from scratch, so it stays."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ Amounts = Mapping[str, float]
 
 SPREAD_VARIABLE = "TRAIN_ENABLE_WORKER_SPREAD"
 _SLACK = 1e-6
+_LOOK_S = 2.0
 
 
 class Placement:
@@ -30,6 +32,8 @@ class Placement:
         self._bundle = scaling._bundle
         self._group: PlacementGroup | None = None
         self._spared_cpus = 0
+        self._nodes: set[str] = set()  # Those that lived when the group was placed.
+        self._looks_at = 0.0
         self.size = 0
 
     @property
@@ -43,10 +47,12 @@ class Placement:
             return
         if self._count_in([total := nodes[0]["Resources"]]) < least:
             needs, has = self._bundle, {name: total.get(name, 0) for name in self._bundle}
+            remedy = "Ask for less in ScalingConfig, or give init() more."
+            if has.get("GPU") == 0:
+                remedy = "Set use_gpu=False, or if it has a GPU, run `raylite doctor`."
             raise TrainingFailedError(
-                f"{least} workers with {needs} each ({self._scaling.placement_strategy}) do not "
-                f"fit on this machine, which has {has}. Ask for less in ScalingConfig, or give "
-                "init() more."
+                f"num_workers={least} with {needs} each ({self._scaling.placement_strategy}) does "
+                f"not fit on this machine, which has {has}. {remedy}"
             )
 
     def room(self) -> int:
@@ -87,10 +93,24 @@ class Placement:
                 raylite.cancel(ready)
                 raise
             raylite.get(ready)
-            has_cpus = self._spared_cpus < self.size * self._bundle.get("CPU", 0)
-            if not (self._has_datasets and has_cpus) or _has_free_cpu():
+            self._nodes = _living_nodes()
+            if not self._can_spare_cpu or _has_free_cpu(counts_tasks=True):
                 return
             self._create(self.size, self._spared_cpus + 1)
+
+    def has_lost_a_node(self) -> bool:
+        return bool(self._nodes - _living_nodes())
+
+    def has_lost_its_spare_cpu(self) -> bool:
+        """Return whether groups now hold every CPU, since the node with the others has gone."""
+        if not self._can_spare_cpu or time.monotonic() < self._looks_at:
+            return False
+        self._looks_at = time.monotonic() + _LOOK_S
+        return self.has_lost_a_node() and not _has_free_cpu(counts_tasks=False)
+
+    @property
+    def _can_spare_cpu(self) -> bool:
+        return self._has_datasets and self._spared_cpus < self.size * self._bundle.get("CPU", 0)
 
     def bundles_by_rank(self) -> list[int]:
         """Ranks go node by node, the caller's first, unless each has labels of its own."""
@@ -153,16 +173,20 @@ class Placement:
         return sum(map(bool, counts)) if strategy == "STRICT_SPREAD" else sum(counts)
 
 
-def _has_free_cpu() -> bool:
-    """A node's own figure may lag behind the head's table of groups."""
+def _living_nodes() -> set[str]:
+    return {node["NodeID"] for node in raylite.nodes() if node["Alive"]}
+
+
+def _has_free_cpu(counts_tasks: bool) -> bool:
+    """A node's own figure, which counts tasks and actors too, may lag behind the head's groups."""
     reserved: defaultdict[str, float] = defaultdict(float)
     for group in placement_group_table().values():
         for node_id, bundle in _placed(group):
             reserved[node_id] += bundle.get("CPU", 0)
     return any(
-        min(node["Resources"].get("CPU", 0) - reserved[node["NodeID"]], free) >= 1 - _SLACK
+        node["Alive"] and node["Resources"].get("CPU", 0) - reserved[node["NodeID"]] >= 1 - _SLACK
         for node in raylite.nodes()
-        if node["Alive"] and (free := node["Available"].get("CPU", 0))
+        if not counts_tasks or node["Available"].get("CPU", 0) >= 1 - _SLACK
     )
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
-import sys
 import time
 from collections import deque
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -70,16 +71,21 @@ class Progress:
             is_trouble=False,
         )
 
-    def reported(self, iteration: int, metrics: dict[str, Any], checkpoint: str | None) -> None:
+    def plot(self, iteration: int, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Add a report to the curves, and return its numbers."""
         numbers = {k: v for k, v in flatten_dict(metrics).items() if isinstance(v, Real)}
         plotted = {k[:200]: _finite(v) for k, v in list(numbers.items())[:_PLOTTED_METRICS]}
         self._summary.update(iteration=iteration, metrics=plotted)
-        self._summary["checkpoint"] = checkpoint or self._summary["checkpoint"]
         if iteration % self._stride == 0:
             self._points.append((iteration, plotted))
         if len(self._points) > _PLOTTED_POINTS:
             self._stride *= 2
             self._points = [point for point in self._points if point[0] % self._stride == 0]
+        return numbers
+
+    def reported(self, iteration: int, metrics: dict[str, Any], checkpoint: str | None) -> None:
+        numbers = self.plot(iteration, metrics)
+        self._summary["checkpoint"] = checkpoint or self._summary["checkpoint"]
         shown = [f"{k}={brief(v)}" for k, v in list(numbers.items())[:_SHOWN_METRICS]]
         elapsed_s = time.monotonic() - self._began
         self._unprinted = f"Report {iteration}, after {elapsed_s:.0f} s: {' '.join(shown)}"
@@ -105,4 +111,6 @@ class Progress:
 
 def _finite(value: Any) -> float | None:
     """A browser's JSON has neither NaN nor infinity."""
-    return float(value) if abs(value) <= sys.float_info.max else None
+    with suppress(OverflowError):
+        return float(value) if math.isfinite(value) else None
+    return None

@@ -83,6 +83,8 @@ class Rank:
                 {name: ",".join(listed) for name in (CUDA, HIP) if name in os.environ}
             )
         session.gpus = [listed.index(each) if listed else int(each) for each in own]
+        if info.local_rank == 0:
+            _remove_leftovers(info.scratch)
         if folder is not None:
             os.makedirs(folder, exist_ok=True)
             os.chdir(folder)
@@ -174,6 +176,15 @@ class Rank:
             error.__cause__ = cause
         _flush()
         self._messages.put(error)
+
+
+def _remove_leftovers(scratch: str) -> None:
+    """Delete what a killed driver of the same run has left. The names begin alike."""
+    import glob
+    import shutil
+
+    for path in set(glob.glob(f"{glob.escape(scratch.rpartition('-')[0])}-*")) - {scratch}:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _listed_gpus() -> list[str]:

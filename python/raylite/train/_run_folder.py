@@ -100,13 +100,13 @@ class RunFolder:
         else:
             location.make_folder()
             self._local = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="train_"))
-        discard = []
+        self._discard: set[str] = set()  # Folders that may exist, and are to be deleted.
         with suppress(NotFoundError):
             manifest = read_manifest(location)
-            self.entries, discard = manifest["checkpoints"], manifest["discard"]
+            self.entries, self._discard = manifest["checkpoints"], set(manifest["discard"])
         while self.entries and not (location / self.entries[-1].name).is_folder():
             say(f"The checkpoint {location / self.entries.pop().name} has been deleted.")
-        self._commit(discard)
+        self._commit()
         self.iteration = 0
         self.rewind()
         number = max(_metrics_files(location), default=(-1, ""))[0] + 1
@@ -151,7 +151,7 @@ class RunFolder:
 
     def finish(self, error: str | None) -> None:
         self._save_logs()
-        self._commit([], error=error)
+        self._commit(error)
 
     def _publish(self, write: Callable[[str], None], entry: Entry, replaced: str | None) -> None:
         target = self.location / entry.name
@@ -159,7 +159,8 @@ class RunFolder:
             staged = storage.stage_checkpoint(self._local)
             try:
                 write(staged)
-                self._write_manifest([entry.name])
+                self._discard.add(entry.name)
+                self._write_manifest()
                 if target.is_local:
                     storage.publish_checkpoint(staged, target.path)
                 else:
@@ -170,19 +171,21 @@ class RunFolder:
         *earlier, latest = saved = saved_checkpoints(self.location, entries)
         dropped = {each.checkpoint for each in checkpoints_to_drop(earlier, latest, self._keep)}
         kept = [e for e, its in zip(entries, saved, strict=True) if its.checkpoint not in dropped]
-        discard = {each.name for each in self.entries} - {each.name for each in kept}
+        self._discard.update(each.name for each in self.entries)
         self.entries = kept
-        self._commit(sorted(discard))
+        self._commit()
 
-    def _commit(self, discard: list[str], error: str | None = None) -> None:
-        self._write_manifest(discard, error)
-        for name in discard:
+    def _commit(self, error: str | None = None) -> None:
+        self._discard -= {entry.name for entry in self.entries}
+        self._write_manifest(error)
+        for name in sorted(self._discard):
             if self.location.is_local:
                 shutil.rmtree((self.location / name).path, ignore_errors=True)
             else:
                 (self.location / name).remove()
+            self._discard.remove(name)
 
-    def _write_manifest(self, discard: list[str], error: str | None = None) -> None:
+    def _write_manifest(self, error: str | None = None) -> None:
         # A store has no locks, so there the driver that came last takes the run over.
         is_shared = self._has_written and not self.location.is_local
         if is_shared and read_manifest(self.location)["driver"] != self._driver:
@@ -191,7 +194,7 @@ class RunFolder:
             "version": VERSION,
             "driver": self._driver,
             "checkpoints": [entry._asdict() for entry in self.entries],
-            "discard": discard,
+            "discard": sorted(self._discard),
             "error": error,
         }
         (self.location / MANIFEST).write(to_json(manifest).encode())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +32,8 @@ class Report(NamedTuple):
     metrics: bytes
     folder: str | None  # Names the checkpoint's folder among those of the rank's node.
     name: str | None
+    deletes: bool  # Whether the folder is to be deleted afterwards.
+    epochs: dict[str, int]  # How many the rank has begun, of each dataset that is divided.
 
 
 class CheckpointWanted(NamedTuple):
@@ -67,6 +70,7 @@ class Session:
         self._send = send
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._given: set[str] = set()  # The paths of checkpoints that this rank was given.
         self._iteration: int | None = None
         self._checkpoint: Checkpoint | None = None
 
@@ -74,14 +78,27 @@ class Session:
         """Wait for all ranks to make this call. Unless it is "report", return their payloads."""
         return self._ask(Meeting(call, payload))
 
-    def report(self, metrics: bytes, checkpoint: Checkpoint | None, name: str | None) -> None:
-        folder = None if checkpoint is None else os.path.realpath(str(checkpoint._existing()))
+    def report(
+        self, metrics: bytes, checkpoint: Checkpoint | None, name: str | None, deletes: bool
+    ) -> None:
+        folder = None
+        if checkpoint is not None:
+            location = checkpoint._existing()
+            folder = os.path.realpath(location.path) if location.is_local else str(location)
+            deletes = deletes and location.is_local and folder not in self._given
+        epochs = {k: part._begun[0] for k, part in self.shards.items() if hasattr(part, "_begun")}
         with self._lock:
-            # Files are read once all ranks have come, since some may write to one folder.
-            is_asked = self.meet("report", Report(metrics, folder, name))
-            if is_asked is not None:
-                files = _checkpoint_files.pack(checkpoint) if checkpoint and is_asked else None
-                self.meet("report", files)
+            # Ranks may share a folder, so it is read once all have come, and only by one of them.
+            is_sender = self.meet("report", Report(metrics, folder, name, deletes, epochs))
+            if is_sender is None:
+                return
+            files = _checkpoint_files.pack(checkpoint) if checkpoint and is_sender else None
+            if self.meet("report", files):  # Some rank deletes, and none may write meanwhile.
+                if deletes and folder:
+                    import shutil
+
+                    shutil.rmtree(folder, ignore_errors=True)
+                self.meet("report")
 
     def get_checkpoint(self) -> Checkpoint | None:
         with self._lock:
@@ -91,6 +108,7 @@ class Session:
                     files, self.info.scratch, iteration, self.info.world_rank
                 )
                 self._iteration = iteration
+                self._given.add(os.path.realpath(self._checkpoint.path))
             return self._checkpoint
 
     def _ask(self, message: Any) -> Any:
@@ -142,20 +160,26 @@ def report(
     refused("Validate in the training function.", False)("validation", validation)
     if current is None:
         refused("A trial numbers its checkpoints.")("checkpoint_dir_name", checkpoint_dir_name)
-        trial.report(metrics, checkpoint=checkpoint, **named)
+        if trial.current is None:
+            text = "train.report() does nothing outside a training function or a trial."
+            warnings.warn(text, stacklevel=2)
+        else:
+            trial.report(metrics, checkpoint=checkpoint, **named)
         return
     require("metrics", metrics, (Mapping, type(None)), "a dict such as {'loss': 0.1}")
     require("checkpoint", checkpoint, (Checkpoint, type(None)), "Checkpoint.from_directory(folder)")
     if checkpoint_dir_name is not None:
         _checkpoint_files.check_name(checkpoint_dir_name)
+    if checkpoint is not None and checkpoint._location.is_file():
+        raise ValueError(
+            f"The checkpoint {checkpoint.path} is a file. Report a folder that has it."
+        )
     current.before_report()
     pickled = pickling.dumps(_detached({**(metrics or {}), **named}))
-    current.report(pickled, checkpoint, checkpoint_dir_name)
     deletes = delete_local_checkpoint_after_upload
-    if checkpoint and checkpoint._location.is_local and (is_async if deletes is None else deletes):
-        import shutil
-
-        shutil.rmtree(checkpoint.path, ignore_errors=True)  # Ranks may share the folder.
+    current.report(
+        pickled, checkpoint, checkpoint_dir_name, is_async if deletes is None else deletes
+    )
 
 
 def _detached(value: Any) -> Any:
@@ -164,7 +188,9 @@ def _detached(value: Any) -> Any:
         return {key: _detached(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_detached, value))
-    return value.tolist() if hasattr(value, "requires_grad") else value
+    if not hasattr(value, "requires_grad"):
+        return value
+    return value.tolist() if value.ndim else value.item()  # A sharded tensor has only the second.
 
 
 def get_checkpoint() -> Checkpoint | None:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
+import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import raylite
+from raylite._base.notices import say
+from raylite._base.validators import show
+from raylite._training.location import Location
 from raylite.exceptions import RayError, RayTaskError
 from raylite.train._rank import Place, Status
 from raylite.train._session import RankInfo
@@ -21,6 +27,9 @@ _T = TypeVar("_T")
 TICK_S = 0.25
 _ANSWER_S = 5.0  # A rank that holds the GIL for longer is taken to be alive.
 _EXIT_S = 30.0  # For a finished rank's `atexit` handlers.
+_SHOWN_RANKS = 4
+_BROKEN_LINK = re.compile("(?i)gloo|nccl|connection (closed|reset)|socket (recv|send)|broken pipe")
+_NO_RESTARTS = re.compile(r"( while running \S+)?, and it has no restarts left \(max_restarts=0\)")
 
 
 class WorkerGroup:
@@ -41,18 +50,18 @@ class WorkerGroup:
     def locate(self) -> None:
         self.places = self._gather([actor.locate.remote() for actor in self.actors])
 
-    def set_up(self, run_name: str, shares_gpus: bool) -> None:
+    def set_up(self, run: Location, shares_gpus: bool, has_own_folder: bool) -> None:
         """Tell each worker its place among the others."""
         here, in_trial = raylite.get_runtime_context().get_node_id(), trial.current
         nodes: dict[str, list[Place]] = {}
         for place in self.places:
             nodes.setdefault(place.node_id, []).append(place)
         is_one_machine = len({place.ip for place in self.places}) == 1
-        attempt, calls = os.urandom(8).hex(), []
+        attempt, calls = f"{zlib.crc32(os.fsencode(str(run))):x}-{os.urandom(8).hex()}", []
         for rank, (place, actor) in enumerate(zip(self.places, self.actors, strict=True)):
             peers = nodes[place.node_id]
             info = RankInfo(
-                run_name=run_name,
+                run_name=run.name,
                 world_rank=rank,
                 world_size=len(self),
                 local_rank=peers.index(place),
@@ -66,7 +75,7 @@ class WorkerGroup:
             if folder is None and in_trial:  # Trials must not write over each other's files.
                 folder = self.used_scratch[place.node_id] = info.scratch
             gpus = [*dict.fromkeys(gpu for peer in peers for gpu in peer.gpus)] * shares_gpus
-            calls.append(actor.set_up.remote(info, gpus, folder))
+            calls.append(actor.set_up.remote(info, gpus, None if has_own_folder else folder))
             self.infos.append(info)
         self._gather(calls)
 
@@ -117,27 +126,39 @@ class WorkerGroup:
         """Raise for the first cause. A death makes the other ranks raise, and may be seen later."""
         failures: dict[int, BaseException] = {rank: error}
         if isinstance(error, RayTaskError):
-            statuses = self.statuses(_ANSWER_S)
-            failed_at = {
-                each: status.failed_at
-                for each, status in statuses.items()
-                if isinstance(status, Status) and status.failed_at is not None
-            }
+            # A `finally` that leaves the process group makes others fail before its own error.
+            deadline = time.monotonic() + _ANSWER_S
+            while self._pending and all(map(_blames_peer, failures.values())):
+                left_s = max(deadline - time.monotonic(), 0)
+                if not (ready := raylite.wait(list(self._pending), timeout=left_s)[0]):
+                    break
+                if isinstance(outcome := _outcome(ready[0]), RayError):
+                    failures[self._pending[ready[0]]] = outcome
+                del self._pending[ready[0]]
+            failed_at = {}
+            for each, status in self.statuses(_ANSWER_S).items():
+                if isinstance(status, RayError):
+                    failures[each] = status
+                elif status.failed_at is not None:
+                    failed_at[each] = status.failed_at
             for ref, other in self._pending.items():
                 if other in failed_at and raylite.wait([ref], timeout=_ANSWER_S)[0]:
                     failures[other] = _outcome(ref)
             order = sorted(failures, key=lambda each: failed_at.get(each, 0))
-            deaths = {each: why for each, why in statuses.items() if isinstance(why, RayError)}
-            failures = {**deaths} or {each: failures[each] for each in order}
+            deaths = [each for each in order if not isinstance(failures[each], RayTaskError)]
+            causes = [each for each in order if not _blames_peer(failures[each])]
+            failures = {each: failures[each] for each in deaths or causes or order}
         (rank, first), *others = failures.items()
-        text = f"{self.describe(rank)} was lost:\n{first}"
-        if isinstance(first, RayTaskError):  # Its first line names a method of the rank's actor.
+        # A first line names a method of the rank's actor, which is never restarted itself.
+        text = f"{self.describe(rank)} was lost:\n{_NO_RESTARTS.sub('', str(first))}"
+        if isinstance(first, RayTaskError):
             traceback = str(first).partition("\n")[2]
             text = f"{self.describe(rank)} raised an exception:\n{traceback}"
-        if others:
-            text += f"\nOther ranks that failed: {', '.join(str(each) for each, _ in others)}."
-        for each in failures.values():
-            each.__traceback__ = None
+        for other, its in others[:_SHOWN_RANKS]:
+            cause = f"raised {show(its.cause)}" if isinstance(its, RayTaskError) else "was lost too"
+            text += f"\nRank {other} {cause}."
+        for failure in failures.values():
+            failure.__traceback__ = None
         raise WorkerGroupError(text, failures) from None
 
     def describe(self, rank: int) -> str:
@@ -146,11 +167,23 @@ class WorkerGroup:
         place = self.places[rank]
         return f"Rank {rank} (pid {place.pid} on {place.hostname}, {place.ip})"
 
-    def let_exit(self) -> None:
+    def finish(self, shut_down: Callable[[], None]) -> None:
         """End the workers as programs end, so that their files and loggers are flushed."""
-        exits = [actor.__ray_terminate__.remote() for actor in self.actors]
-        raylite.wait(exits, num_returns=len(exits), timeout=_EXIT_S)
-        self._leftovers += exits
+        deadline = time.monotonic() + _EXIT_S
+
+        def check_time() -> None:
+            if time.monotonic() > deadline:
+                say(f"Killing the workers, which have finished but not exited in {_EXIT_S:g} s.")
+                raise TimeoutError
+
+        self.on_tick = check_time
+        with suppress(WorkerGroupError, TimeoutError):  # The work is done, whatever happens now.
+            shut_down()
+            self._leftovers += (
+                exits := [actor.__ray_terminate__.remote() for actor in self.actors]
+            )
+            while raylite.wait(exits, num_returns=len(exits), timeout=TICK_S)[1]:
+                check_time()
 
     def close(self) -> None:
         for ref in [*self._pending, *self._leftovers]:
@@ -173,6 +206,11 @@ class WorkerGroup:
             self.expect(rank, ref)
         answers = dict(self.next_answer() for _ in refs)
         return [answers[rank] for rank in range(len(refs))]
+
+
+def _blames_peer(error: BaseException) -> bool:
+    """These libraries have no class for a broken link. This only decides what is shown."""
+    return isinstance(error, RayTaskError) and bool(_BROKEN_LINK.search(str(error.cause)))
 
 
 def _outcome(ref: Ref) -> Any:

@@ -110,7 +110,9 @@ class DataParallelTrainer:
         from raylite import tune
 
         trainer = copy(self)
-        trainer.run_config = RunConfig(worker_runtime_env=self.run_config.worker_runtime_env)
+        hooks = [each for each in self.run_config.callbacks or () if isinstance(each, UserCallback)]
+        environment = self.run_config.worker_runtime_env
+        trainer.run_config = RunConfig(callbacks=hooks, worker_runtime_env=environment)
 
         def trainable(config: dict[str, Any]) -> None:
             trainer._for_trial(config)._fit_in_trial()
@@ -125,9 +127,17 @@ class DataParallelTrainer:
         wrapped: Callable[[dict[str, Any]], None] = tune.with_resources(trainable, resources)
         return wrapped
 
-    def _experiment_config(self) -> RunConfig:
-        """Return the settings for a `Tuner` that has none of its own."""
-        return replace(self.run_config, worker_runtime_env=None)
+    def _experiment_config(self, given: RunConfig | None) -> RunConfig:
+        """Return a `Tuner`'s settings: the given ones, and for the rest this trainer's."""
+        hooks = [
+            each for each in self.run_config.callbacks or () if not isinstance(each, UserCallback)
+        ]
+        own, unset = replace(self.run_config, worker_runtime_env=None, callbacks=hooks), RunConfig()
+        require("run_config", given, (RunConfig, type(None)), "a RunConfig")
+        chosen = {k: v for k, v in vars(given or unset).items() if v != getattr(unset, k)}
+        if "storage_path" in chosen:
+            chosen.setdefault("storage_filesystem", None)
+        return replace(own, **chosen)
 
     def _for_trial(self, config: dict[str, Any]) -> DataParallelTrainer:
         for name in config.keys() - _TUNED:
@@ -155,7 +165,7 @@ class DataParallelTrainer:
                 self.run_config,
                 storage_path=folder,
                 checkpoint_config=CheckpointConfig(num_to_keep=1),
-                callbacks=[_ReportToTrial()],
+                callbacks=[*(self.run_config.callbacks or ()), _ReportToTrial()],
                 verbose=0,
             )
             self.fit()

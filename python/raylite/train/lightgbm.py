@@ -23,8 +23,6 @@ __all__ = [
     "normalize_pandas_for_lightgbm",
 ]
 
-_LEARNER_NAMES = ("tree_learner", "tree", "tree_type", "tree_learner_type")
-
 _held: list[socket.socket] = []  # Keeps this rank's port from other programs until it is wanted.
 _network: dict[str, Any] = {}
 
@@ -51,11 +49,12 @@ def _hold_port() -> str:
 
 
 def _note_machines(machines: list[str]) -> None:
-    _network.update(num_machines=len(machines), machines=",".join(machines))
+    # The default learner ignores the other machines. This alias yields to a given `tree_learner`.
+    _network.update(num_machines=len(machines), machines=",".join(machines), tree_type="data")
 
 
 def get_network_params() -> dict[str, Any]:
-    """Return what to add to the `params` of `lightgbm.train`, beside `"tree_learner": "data"`.
+    """Return what to add to the `params` of `lightgbm.train`.
 
     Outside a `LightGBMTrainer` that is nothing.
     """
@@ -96,13 +95,27 @@ class LightGBMTrainer(DataParallelTrainer):
 
 
 class RayTrainReportCallback(RankReporter, TuneReportCheckpointCallback):
-    """Reports each round's evaluations, and saves the model every `frequency` rounds and last."""
+    """Reports each round's evaluations, and saves the model every `frequency` rounds and last.
+
+    An evaluation is the mean of the ranks', also for later callbacks, so all stop early together.
+    """
 
     def __call__(self, env: Any) -> None:
-        is_parallel = any(env.params.get(name, "serial") != "serial" for name in _LEARNER_NAMES)
-        if _network.get("num_machines", 1) > 1 and not (is_parallel and "machines" in env.params):
-            raise ValueError(
-                "Each rank is training a model of its own, on its own rows. Give lightgbm.train() "
-                "the params {'tree_learner': 'data', **get_network_params(), ...}."
-            )
+        if _network.get("num_machines", 1) > 1:
+            if "machines" not in env.params:
+                raise ValueError(
+                    "Each rank is training a model of its own, on its own rows. Add "
+                    "get_network_params() to the params of lightgbm.train()."
+                )
+            _average(env.evaluation_result_list)
         super().__call__(env)
+
+
+def _average(results: list[Any]) -> None:
+    """Each result has a dataset's name, a metric's name, a value, and more."""
+    own = {(data, metric): value for data, metric, value, *_ in results}
+    everyones = _session.required("This callback").meet("RayTrainReportCallback", own)
+    for place, result in enumerate(results):
+        values = [each[result[:2]] for each in everyones if result[:2] in each]
+        changed = *result[:2], sum(values) / len(values), *result[3:]
+        results[place] = changed if type(result) is tuple else type(result)(*changed)

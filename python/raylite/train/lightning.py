@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from raylite._training import storage
 from raylite._training.checkpoint import Checkpoint
 from raylite._training.checks import check_count
 from raylite.train import _session
+from raylite.train.collective import broadcast_from_rank_zero
 from raylite.train.torch import get_device
 from raylite.tune.utils import _optional
 
@@ -93,8 +95,12 @@ class RayTrainReportCallback(_lightning.Callback):  # type: ignore[misc]
         if epochs % self._frequency and epochs != trainer.max_epochs and not is_last:
             return
         place = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        with tempfile.TemporaryDirectory() as folder:
+        # A strategy that saves shards has every rank write to the path of rank 0.
+        folder = os.path.join(tempfile.gettempdir(), f"lightning_{os.urandom(8).hex()}")
+        folder = broadcast_from_rank_zero(folder)
+        try:
             with storage.writing(folder, storage.TO_MOVE_TEMP):
+                os.makedirs(folder, 0o700, exist_ok=True)
                 trainer.save_checkpoint(os.path.join(folder, self.CHECKPOINT_NAME))
             _session.report(
                 {**trainer.callback_metrics, **place},
@@ -102,6 +108,8 @@ class RayTrainReportCallback(_lightning.Callback):  # type: ignore[misc]
                 checkpoint_upload_mode=self._mode,
                 validation=self._validation,
             )
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def prepare_trainer(trainer: Any) -> Any:

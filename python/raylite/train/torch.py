@@ -6,9 +6,11 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -201,8 +203,8 @@ def prepare_data_loader(
 ) -> Any:
     """Return a loader of this rank's share of the samples, on its device.
 
-    To shuffle anew in each epoch, call `loader.sampler.set_epoch(epoch)` if there are several
-    ranks. A loader over an `IterableDataset`, or with a `DistributedSampler`, keeps its samples.
+    To shuffle anew in each epoch, call `loader.sampler.set_epoch(epoch)`. A loader over an
+    `IterableDataset`, or with a `DistributedSampler`, keeps its samples.
 
     Args:
         auto_transfer: Whether copies to a GPU are made without waiting for them.
@@ -215,6 +217,8 @@ def prepare_data_loader(
     )
     if add_dist_sampler and info.world_size > 1 and not is_divided:
         data_loader = _divided(data_loader, info)
+    elif type(data_loader.sampler) in (_data.RandomSampler, _data.SequentialSampler):
+        data_loader.sampler.set_epoch = _ignore_epoch  # A run may shrink to one rank.
     if move_to_device and (device := get_device()).type != "cpu":
         return _OnDevice(data_loader, device, auto_transfer)
     return data_loader
@@ -247,14 +251,41 @@ class _DividedSampler(_data.DistributedSampler):  # type: ignore[misc]
 
     def __init__(self, sampler: Any, world_size: int, rank: int) -> None:
         super().__init__(range(len(sampler)), world_size, rank, shuffle=False)
-        self._sampler = sampler
+        self._sampler = copy(sampler)
+        if isinstance(getattr(sampler, "generator", None), torch.Generator):
+            self._sampler.generator = torch.default_generator
 
     def __iter__(self) -> Iterator[Any]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.epoch)
+        getattr(self._sampler, "set_epoch", _ignore_epoch)(self.epoch)
+        with _seeded(self.epoch):
             drawn = list(self._sampler)
         self.set_epoch(self.epoch + 1)  # The same draw each time might leave samples out for good.
+        if not type(self._sampler).__module__.startswith(("torch.", "builtins")):
+            session, digest = _session.required("A divided loader"), crc32(repr(drawn).encode())
+            if len(set(session.meet("iter(loader)", digest))) > 1:
+                raise ValueError(
+                    f"The loader's {type(self._sampler).__name__} draws other samples on each "
+                    "rank, so they cannot be dealt out. If it divides them itself, give "
+                    "prepare_data_loader add_dist_sampler=False. Otherwise seed it alike on all."
+                )
         return (drawn[index] for index in super().__iter__())
+
+
+def _ignore_epoch(epoch: int) -> None:
+    pass
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            for set_seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
+                set_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 class _OnDevice(_data.DataLoader):  # type: ignore[misc]

@@ -39,7 +39,7 @@ class Tuner:
         run_config: RunConfig | None = None,
     ) -> None:
         if hasattr(trainable, "as_trainable"):
-            run_config = run_config or trainable._experiment_config()
+            run_config = trainable._experiment_config(run_config)
             trainable = trainable.as_trainable()
         registry._resolve(trainable)
         require("tune_config", tune_config, (TuneConfig, type(None)), "a TuneConfig")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from raylite._base import addresses
 from raylite._base.extras import import_extra
 from raylite._base.notices import say
 from raylite._base.validators import require, show
@@ -46,22 +44,28 @@ class Group:
         host = "127.0.0.1" if len(set(ips)) == 1 else ip
         store = None if rank else _network.serve_store(host, _TIMEOUT)
         address = member.gather(store and (host, store.port))[0]
-        store = store or distributed.TCPStore(*address, timeout=_TIMEOUT)
+        self._call: tuple[str, float] | None = "init_collective_group", time.monotonic()
+        self._is_closed = threading.Event()
+        threading.Thread(target=self._watch, name=f"group {name}", daemon=True).start()
+        try:
+            store = store or distributed.TCPStore(*address, timeout=_TIMEOUT)
+            self.process_group = self._connect(store, host)
+        except BaseException:
+            self._is_closed.set()
+            raise
+        self._call = None  # Otherwise the one in progress, and since when.
+
+    def _connect(self, store: Any, host: str) -> Any:
+        distributed, rank, size = self.torch.distributed, self.rank, self.world_size
         if self.backend is Backend.GLOO:
             gloo = distributed.ProcessGroupGloo
             options = gloo._Options()
-            names = (os.environ.get("GLOO_SOCKET_IFNAME") or addresses.interface_of(host)).split(
-                ","
-            )
+            names = _network.gloo_interfaces(host).split(",")
             options._devices = [gloo.create_device(interface=each) for each in names]
             options._timeout = _TIMEOUT
-            self.process_group = gloo(store, rank, size, options)
-        else:
-            _network.use_interface_of(host)
-            self.process_group = distributed.ProcessGroupNCCL(store, rank, size)
-        self._call: tuple[str, float] | None = None  # The one in progress, and since when.
-        self._is_closed = threading.Event()
-        threading.Thread(target=self._watch, name=f"group {name}", daemon=True).start()
+            return gloo(store, rank, size, options)
+        _network.use_interface_of(host)
+        return distributed.ProcessGroupNCCL(store, rank, size)
 
     def check_rank(self, name: str, rank: Any) -> int:
         require(name, rank, (int, np.integer), "an integer")

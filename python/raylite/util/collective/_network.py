@@ -9,6 +9,9 @@ from typing import Any
 from raylite._base import addresses
 from raylite._base.extras import import_extra
 
+_GLOO = "GLOO_SOCKET_IFNAME"
+_own_values: dict[str, str] = {}  # The variables that were set here.
+
 
 def serve_store(host: str, timeout: timedelta) -> Any:
     """Start the `TCPStore` at which ranks meet, on a free port of this address."""
@@ -26,9 +29,18 @@ def serve_store(host: str, timeout: timedelta) -> Any:
     )
 
 
+def gloo_interfaces(host: str) -> str:
+    """Return the user's choice, or else the interface of this address."""
+    return _chosen(_GLOO) or addresses.interface_of(host)
+
+
 def use_interface_of(host: str) -> None:
     """Have Gloo and NCCL listen there, unless the user has chosen an interface for them."""
-    exact = {"GLOO_SOCKET_IFNAME": "", "NCCL_SOCKET_IFNAME": "="}  # NCCL's is otherwise a prefix.
-    for variable, mark in exact.items():
-        if variable not in os.environ:
-            os.environ[variable] = mark + addresses.interface_of(host)
+    for variable, mark in {_GLOO: "", "NCCL_SOCKET_IFNAME": "="}.items():  # "=" rules out prefixes.
+        if not _chosen(variable):
+            os.environ[variable] = _own_values[variable] = mark + addresses.interface_of(host)
+
+
+def _chosen(variable: str) -> str | None:
+    value = os.environ.get(variable)
+    return None if value == _own_values.get(variable) else value

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raylite._api.objects import get
@@ -17,6 +18,7 @@ from raylite.actor import get_actor
 from raylite.exceptions import RayActorError
 
 _NOTICE_S = 30.0
+_PRESENCE_S = 0.5  # A waiting member asks again this often, so that a dead one drops out.
 
 
 class Declaration(NamedTuple):
@@ -32,14 +34,14 @@ class _Missing(NamedTuple):
 class _Round:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.values: dict[int, Any] = {}
+        self.calls: dict[int, list[Any]] = {}  # By rank. A list tells one call from the next.
         self.is_whole = asyncio.Event()
 
 
 class Rendezvous:
     def __init__(self) -> None:
         self._declaration: Declaration | None = None
-        self._round: _Round | None = None
+        self._rounds: dict[int, _Round] = {}
 
     async def declare(self, declaration: Declaration | None) -> None:
         self._declaration = declaration
@@ -47,26 +49,26 @@ class Rendezvous:
     async def declaration(self) -> Declaration | None:
         return self._declaration
 
-    async def gather(self, size: int, rank: int, value: Any, patience_s: float) -> Any:
+    async def gather(self, step: int, size: int, rank: int, value: Any) -> Any:
         """Return every rank's value, or which are missing, or a sentence about a mistake."""
-        current = self._round = self._round or _Round(size)
+        current = self._rounds.setdefault(step, _Round(size))
         if current.size != size:
             return f"Another member has given the world_size {current.size}, not {size}."
-        if rank in current.values:
-            return f"Another member has the rank {rank} already."
-        current.values[rank] = value
-        if len(current.values) == size:
-            self._round = None
+        own = current.calls[rank] = [value]  # An earlier holder of the rank may have died.
+        if len(current.calls) == size:
+            del self._rounds[step]
             current.is_whole.set()
-        try:
-            await asyncio.wait_for(current.is_whole.wait(), patience_s)
-        except asyncio.TimeoutError:
-            if not current.is_whole.is_set():
-                missing = _Missing([each for each in range(size) if each not in current.values])
-                del current.values[rank]
-                self._round = current if current.values else None
-                return missing
-        return [current.values[each] for each in range(size)]
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(current.is_whole.wait(), _PRESENCE_S)
+        if current.calls.get(rank) is not own:
+            return f"Another member has taken the rank {rank}."
+        if current.is_whole.is_set():
+            return [current.calls[each][0] for each in range(size)]
+        missing = _Missing([each for each in range(size) if each not in current.calls])
+        del current.calls[rank]
+        if not current.calls:
+            del self._rounds[step]
+        return missing
 
 
 def _name(group_name: str) -> str:
@@ -92,15 +94,15 @@ class Member:
         self._group_name, self._size, self._rank = group_name, size, rank
         self._timeout_s, self._began = timeout_s, time.monotonic()
         self._actor = meeting_point(group_name)
+        self._step = 0
 
     def gather(self, value: Any) -> list[Any]:
         """Return each rank's value, once all have given one."""
         patience_s, who = _NOTICE_S, f"Rank {self._rank} of the group {self._group_name!r}"
+        self._step += 1
         while True:
-            left_s = max(self._began + self._timeout_s - time.monotonic(), 0.001)
             try:
-                asked = self._size, self._rank, value, min(patience_s, left_s)
-                answer = get(self._actor.gather.remote(*asked))
+                answer = get(self._actor.gather.remote(self._step, self._size, self._rank, value))
             except RayActorError:  # It was ending after an earlier use, or its maker has died.
                 if time.monotonic() > self._began + self._timeout_s:
                     raise
@@ -111,11 +113,12 @@ class Member:
             if not isinstance(answer, _Missing):
                 return list(answer)
             text = (
-                f"{who} has waited {time.monotonic() - self._began:.0f} s for the ranks "
-                f"{answer.ranks}. All must be running and join at once, so start the call on each "
-                "before get()."
+                f"{who} has waited {(waited_s := time.monotonic() - self._began):.0f} s for the "
+                f"ranks {answer.ranks}. All must be running and join at once, so start the call on "
+                "each before get()."
             )
-            if left_s <= patience_s:
+            if waited_s >= self._timeout_s:
                 raise TimeoutError(text)
-            say(text)
-            patience_s *= 2
+            if waited_s >= patience_s:
+                say(text)
+                patience_s *= 2
