@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from support.dashboards import Dashboard
 from support.deployments import Labelled, light, replica_states
 from support.serving import Client, repeating
 
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 HEAD = {"port": 7000, "num_cpus": 0, "node_ip_address": None}
 Worker = Labelled.options(ray_actor_options={"num_cpus": 1})
 
@@ -134,6 +136,16 @@ def test_a_lone_head_that_starts_again_serves_again(add_node, cluster):
     raylite.init(head.get_session_dir_path())
     wait_until(lambda: serve.status().url)
     assert http().text == serve.get_app_handle("default").remote().result() == "kept"
+
+
+def test_a_stored_journal_of_version_1_serves_again(add_node, tmp_path):
+    (state := tmp_path / "state").mkdir(0o700)
+    (state / "journal.aof").touch(0o600)
+    (state / "journal.aof").write_bytes((FIXTURES / "serve-journal-1.aof").read_bytes())
+    head, http = add_node(**HEAD, state_dir=str(state))
+    raylite.init(head.get_session_dir_path())
+    wait_until(lambda: serve.status().url)
+    assert http().text == "Hello, Ada"
 
 
 def test_the_dashboard_and_prometheus_show_each_deployment(cluster, tmp_path):
