@@ -23,12 +23,13 @@ from raylite.exceptions import RayError
 from raylite.train import _checkpoint_files, _stall_watch
 from raylite.train._config import TrainRunContext
 from raylite.train._failures import FailurePolicy
+from raylite.train._meetings import Meetings, check_epochs
 from raylite.train._placement import Placement
 from raylite.train._progress import Progress
 from raylite.train._rank import Rank, Returned
 from raylite.train._result import Result, result_of
 from raylite.train._run_folder import RunFolder, read_history
-from raylite.train._session import CheckpointWanted, Meeting, Report
+from raylite.train._session import CheckpointWanted, Report
 from raylite.train._stall_watch import StallWatch
 from raylite.train._worker_group import WorkerGroup
 from raylite.train.error import TrainingFailedError, WorkerGroupError
@@ -97,18 +98,14 @@ class _Controller:
             value = self._run_to_end()
             self._folder.finish(None)
         except BaseException as error:
-            is_failure = isinstance(error, Exception)
+            text = (str(error) or repr(error)) if isinstance(error, Exception) else None
             with suppress(Exception):  # The first error is the one to see.
-                self._folder.finish(str(error) if is_failure else None)
+                self._folder.finish(text)
             with suppress(Exception):
-                self._progress.finish(
-                    *(("failed", str(error)) if is_failure else ("stopped", None))
-                )
+                self._progress.finish("failed" if text else "stopped", text)
             if isinstance(error, KeyboardInterrupt) and self._folder.entries:
                 name = self._spec.location.name
-                self._progress.tell(
-                    f"To go on with this run, fit it with RunConfig(name={name!r})."
-                )
+                self._progress.tell(f"To go on, fit again with RunConfig(name={name!r}).")
             raise
         finally:
             with suppress(RayError, RuntimeError):  # The cluster may be gone.
@@ -128,23 +125,21 @@ class _Controller:
             except _Resize as resize:
                 size = resize.args[0]
             except WorkerGroupError as error:
-                self._failed(group, error)
+                self._failed(error)
                 size = self._placement.room()
             finally:
                 with suppress(RayError, RuntimeError):
                     group.close()
 
-    def _failed(self, group: WorkerGroup, error: WorkerGroupError) -> None:
+    def _failed(self, error: WorkerGroupError) -> None:
         """Raise the error, unless the run may go on."""
         for callback in self._settings.callbacks or ():
             callback.after_exception(self._context, error.worker_failures)
         text, failures = str(error), error.worker_failures
         if self._datasets and ("EnforceNotMet" in text or _stall_watch.REMEDY in text):
             text += f"\n{_UNEVEN_HINT}"
-        has_lost_node = self._placement.has_lost_a_node()
-        if (
-            reason := self._policy.refusal(next(iter(failures.values())), has_lost_node)
-        ) is not None:
+        first = next(iter(failures.values()))
+        if (reason := self._policy.refusal(first, self._placement.has_lost_a_node())) is not None:
             raise WorkerGroupError(f"{text}\n{reason}".rstrip(), failures) from None
         text += "\nThe workers start again."
         if self._folder.entries and not self._resumes:
@@ -161,9 +156,10 @@ class _Controller:
         group.locate()
 
     def _train(self, group: WorkerGroup) -> Any:
-        config, parked = self._context.backend_config, dict[int, Meeting | Returned]()
+        config = self._context.backend_config
+        meetings = Meetings(group, partial(self._checkpoint_for, group))
         backend, watch = config.backend_cls(), StallWatch(group, self._progress.tell)
-        group.on_tick = partial(self._while_running, watch, parked)
+        group.on_tick = partial(self._while_running, watch, meetings)
         has_own_folder = "working_dir" in (self._settings.worker_runtime_env or {})
         group.set_up(self._spec.location, backend.share_cuda_visible_devices, has_own_folder)
         self._folder.rewind()
@@ -181,15 +177,12 @@ class _Controller:
             begun = actor.begin.remote(self._function, config.train_func_context, shards[rank])
             group.expect(rank, begun)
         try:
-            returned = self._serve(group, watch, parked)
+            value = self._serve(group, watch, meetings)
         except WorkerGroupError as error:
             if watch.diagnosis is None:
                 raise
             text = f"{error}\nBefore that: {watch.diagnosis}"
             raise WorkerGroupError(text, error.worker_failures) from None
-        value = (
-            None if returned.value is None else self._reading(group, raylite.get, returned.value)
-        )
         group.finish(partial(backend.on_shutdown, group, config))
         return value
 
@@ -204,81 +197,49 @@ class _Controller:
             self._growth_wait_s = 2 * self._growth_wait_s + 10 * _PLACING_S
             raise _Resize(size - 1)
 
-    def _while_running(self, watch: StallWatch, parked: dict[int, Meeting | Returned]) -> None:
+    def _while_running(self, watch: StallWatch, meetings: Meetings) -> None:
         self._progress.refresh()
         self._grow_if_due(time.monotonic())
         if self._placement.has_lost_its_spare_cpu():
-            self._progress.tell(
-                "A lost node has left the datasets no CPU. The workers start again."
-            )
+            self._progress.tell("A lost node has left the datasets no CPU. The workers restart.")
             raise _Resize(self._placement.room())
-        watch.look({rank: _activity(message) for rank, message in parked.items()})
+        watch.look(meetings.activities)
 
-    def _serve(
-        self, group: WorkerGroup, watch: StallWatch, parked: dict[int, Meeting | Returned]
-    ) -> Returned:
-        """Answer the ranks until all have returned."""
-        while not isinstance((messages := self._gather(group, parked))[0], Returned):
+    def _serve(self, group: WorkerGroup, watch: StallWatch, meetings: Meetings) -> Any:
+        """Answer the ranks until all have returned, and return rank 0's value."""
+        while not isinstance((messages := meetings.gather(self._folder.iteration))[0], Returned):
             call, payloads = messages[0].call, [message.payload for message in messages]
             if call == "report":
                 self._grow_if_due(math.inf)
-                self._report(group, payloads, parked)
+                self._report(group, meetings, payloads)
             else:
-                _answer(group, [payloads] * len(group))
+                meetings.answer([payloads] * len(group))
             watch.note_progress(is_report=call == "report")
-        return messages[0]
+        ref = messages[0].value
+        return None if ref is None else _reading(group, raylite.get, ref)
 
-    def _gather(self, group: WorkerGroup, parked: dict[int, Meeting | Returned]) -> list[Any]:
-        """Return each rank's message, once all have come to the same call or have returned."""
-        while len(parked) < len(group):
-            rank, message = group.next_answer()
-            if isinstance(message, CheckpointWanted):
-                answer = self._checkpoint_for(group, rank, message)
-                group.expect(rank, group.actors[rank].step.remote(answer))
-                continue
-            parked[rank] = message
-            other = next(iter(parked))
-            if _activity(message) != _activity(parked[other]):
-                self._out_of_step(group, parked, [rank, other])
-        return [parked.pop(rank) for rank in range(len(group))]
-
-    def _out_of_step(
-        self, group: WorkerGroup, parked: dict[int, Meeting | Returned], pair: list[int]
-    ) -> None:
-        doing = _stall_watch.activities({rank: _activity(it) for rank, it in parked.items()})
-        waiting = [rank for rank in pair if isinstance(parked[rank], Meeting)]
-        raise _stall_watch.out_of_step(
-            f"The ranks are out of step after {self._folder.iteration} reports.{doing}\n"
-            f"{_stall_watch.stacks(group, waiting)}",
-            [rank for rank in pair if rank not in waiting] or pair,
-        )
-
-    def _report(
-        self, group: WorkerGroup, reports: list[Report], parked: dict[int, Meeting | Returned]
-    ) -> None:
-        self._check_epochs(reports)
+    def _report(self, group: WorkerGroup, meetings: Meetings, reports: list[Report]) -> None:
+        check_epochs(reports)
         metrics = [pickling.loads(report.metrics) for report in reports]
         senders: dict[tuple[str, str], int] = {}  # One for each folder, which ranks may share.
         for rank, report in enumerate(reports):
             if report.folder is not None:
                 senders.setdefault((group.places[rank].node_id, report.folder), rank)
         self._folder.add_report(metrics[0])
-        self._last_metrics, checkpoint = metrics[0], None
+        self._last_metrics, checkpoint, iteration = metrics[0], None, self._folder.iteration
         if senders:
-            _answer(group, [rank in senders.values() for rank in range(len(group))])
-            files = [message.payload for message in self._gather(group, parked)]
+            meetings.answer([rank in senders.values() for rank in range(len(group))])
+            files = [message.payload for message in meetings.gather(iteration)]
             write = partial(_checkpoint_files.join, {r: files[r] for r in senders.values()})
             name = next((report.name for report in reports if report.name), None)
-            checkpoint = self._reading(group, self._folder.add_checkpoint, write, name, metrics[0])
+            checkpoint = _reading(group, self._folder.add_checkpoint, write, name, metrics[0])
             self._checkpoint_added(checkpoint, metrics[0])
             if any(report.deletes and report.folder for report in reports):
-                _answer(group, [True] * len(group))
-                self._gather(group, parked)
+                meetings.answer([True] * len(group))
+                meetings.gather(iteration)
         room = self._room_to_grow() if senders else 0
-        _answer(group, [None] * len(group))
-        self._progress.reported(
-            self._folder.iteration, metrics[0], checkpoint and self._folder.entries[-1].name
-        )
+        meetings.answer([None] * len(group))
+        self._progress.reported(iteration, metrics[0], checkpoint and self._folder.entries[-1].name)
         for callback in self._settings.callbacks or ():
             callback.after_report(self._context, metrics, checkpoint)
         if room > len(group):
@@ -288,18 +249,6 @@ class _Controller:
         if self._growth is not None and now >= self._growth[1]:
             self._progress.tell(f"There is room for {self._growth[0]} workers.", is_trouble=False)
             raise _Resize(self._growth[0])
-
-    def _check_epochs(self, reports: list[Report]) -> None:
-        for rank, report in enumerate(reports):
-            for name, count in report.epochs.items():
-                if (first := reports[0].epochs.get(name, count)) != count:
-                    text = (
-                        f"Rank 0 has begun {first} loops over the dataset {name!r}, and rank "
-                        f"{rank} has begun {count}, so their rows are of different epochs. Every "
-                        "rank must loop as often, also to look at one batch. For a dataset that "
-                        "one rank reads whole, see DataConfig(datasets_to_split=...)."
-                    )
-                    raise WorkerGroupError(text, {rank: RuntimeError(text)})
 
     def _checkpoint_added(self, checkpoint: Checkpoint, metrics: dict[str, Any]) -> None:
         self._packed = None
@@ -348,14 +297,6 @@ class _Controller:
                 self._packed = checkpoint_transfer.pack(folder)
         return iteration, self._packed
 
-    def _reading(self, group: WorkerGroup, read: Callable[..., Any], *arguments: Any) -> Any:
-        """Call something that gets the ranks' objects, which are lost with their node."""
-        try:
-            return read(*arguments)
-        except RayError as error:
-            group.check_is_alive()
-            raise TrainingFailedError(f"What a worker sent could not be read: {error}") from error
-
     def _define_rank(self) -> Any:
         """Name the actors after the function, and list what their fork server may preload."""
         data = ["raylite.data"] if self._spec.datasets else []
@@ -369,10 +310,10 @@ class _Controller:
         return raylite.remote(max_concurrency=2, runtime_env=runtime_env or None)(named)
 
 
-def _activity(message: Meeting | Returned) -> str:
-    return "has returned" if isinstance(message, Returned) else f"waits in {message.call}()"
-
-
-def _answer(group: WorkerGroup, answers: list[Any]) -> None:
-    for rank, (actor, answer) in enumerate(zip(group.actors, answers, strict=True)):
-        group.expect(rank, actor.step.remote(answer))
+def _reading(group: WorkerGroup, read: Callable[..., Any], *arguments: Any) -> Any:
+    """Call something that gets the ranks' objects, which are lost with their node."""
+    try:
+        return read(*arguments)
+    except RayError as error:
+        group.check_is_alive()
+        raise TrainingFailedError(f"What a worker sent could not be read: {error}") from error

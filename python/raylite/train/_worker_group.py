@@ -200,6 +200,7 @@ class WorkerGroup:
             with suppress(RayError):  # The node may be gone.
                 raylite.get(removal, timeout=_ANSWER_S)
         self.actors, self._pending, self._leftovers, self.used_scratch = [], {}, [], {}
+        self.on_tick = lambda: None  # It refers back here, and would keep the run's objects.
 
     def _gather(self, refs: list[Ref]) -> list[Any]:
         for rank, ref in enumerate(refs):
