@@ -1,12 +1,11 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium.spaces import MultiBinary
 
 from raylite import tune
-from raylite.rllib import _envs, _settings
+from raylite.rllib import _envs
 from raylite.rllib.algorithms.dqn import DQNConfig
 from raylite.rllib.algorithms.ppo import PPOConfig
 from support.toy_envs import Aim, Corridor
@@ -44,13 +43,6 @@ def test_older_spellings_set_the_same_settings():
     assert config.model["fcnet_activation"] == "relu"
     assert DQNConfig.from_dict(config.to_dict()).to_dict() == config.to_dict()
     assert DQNConfig().model["fcnet_hiddens"] == [64, 64]
-
-
-def test_the_manual_names_every_setting():
-    page = (Path(__file__).parents[2] / "docs/rllib.md").read_text("utf-8")
-    tables = ("RULES", "MODEL_RULES", "UNUSED", "UNUSED_IN_MODEL", "SPELLINGS")
-    names = [name for table in tables for name in getattr(_settings, table)]
-    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize(

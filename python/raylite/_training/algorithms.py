@@ -12,13 +12,18 @@ from typing import Any
 from raylite._base.validators import suggest
 
 ALGORITHMS = {
+    "A2C": "raylite.rllib.algorithms.a2c:A2C",
     "A3C": "raylite.rllib.algorithms.a3c:A3C",
     "APEX": "raylite.rllib.algorithms.dqn:ApexDQN",
     "APEX_DDPG": "raylite.rllib.algorithms.ddpg:ApexDDPG",
     "APEX_DQN": "raylite.rllib.algorithms.dqn:ApexDQN",
+    "APPO": "raylite.rllib.algorithms.appo:APPO",
     "DDPG": "raylite.rllib.algorithms.ddpg:DDPG",
     "DQN": "raylite.rllib.algorithms.dqn:DQN",
+    "IMPALA": "raylite.rllib.algorithms.impala:IMPALA",
     "PPO": "raylite.rllib.algorithms.ppo:PPO",
+    "SAC": "raylite.rllib.algorithms.sac:SAC",
+    "TD3": "raylite.rllib.algorithms.ddpg:TD3",
 }
 
 

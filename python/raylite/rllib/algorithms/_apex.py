@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 import raylite
+from raylite._base.validators import flag, optional
+from raylite.rllib import _rules as rules
 from raylite.rllib._env_runner import EnvRunner, Episode
 from raylite.rllib._env_runner_group import WORKER_LOST_ERRORS, LocalEnvRunnerGroup
 from raylite.rllib._networks import Array
@@ -42,6 +44,32 @@ class ReplayConfig(AlgorithmConfig):
         "prioritized_replay_eps": 1e-6,
         "num_steps_sampled_before_learning_starts": 1000,
         "per_worker_exploration": False,
+    }
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        "train_batch_size": rules.count(1),
+        "n_step": rules.count(1),
+        "buffer_size": rules.count(1),
+        "num_replay_buffer_shards": rules.count(1),
+        "prioritized_replay_alpha": rules.between(0),
+        "prioritized_replay_beta": rules.schedule(rules.between(0, 1)),
+        "prioritized_replay_eps": rules.above_zero,
+        "num_steps_sampled_before_learning_starts": rules.count(0),
+        "training_intensity": rules.above_zero,
+        "target_network_update_freq": rules.count(0),
+        "tau": rules.between(0, 1),
+        "per_worker_exploration": flag,
+        "epsilon": rules.schedule(rules.between(0, 1)),
+        "exploration_noise": rules.schedule(rules.between(0)),
+        "double_q": flag,
+        "dueling": flag,
+        "actor_lr": optional(rules.schedule(rules.between(0))),
+        "critic_lr": optional(rules.schedule(rules.between(0))),
+        "replay_buffer_config": lambda name, value: rules.Implied(
+            {k.replace("capacity", "buffer_size"): v for k, v in value.items() if k != "type"}
+        ),
+    }
+    _SPELLINGS: ClassVar[dict[str, str]] = {
+        "learning_starts": "num_steps_sampled_before_learning_starts",
     }
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from raylite.rllib import _rules as rules
 from raylite.rllib._actor_critic import ActorCritic, SampleBatch
 from raylite.rllib._env_runner import EnvRunner
 from raylite.rllib._networks import Adam, Array, RunningMeanStd
@@ -29,6 +30,11 @@ class A3CConfig(AlgorithmConfig):
         "entropy_coeff": 0.01,
         "vf_loss_coeff": 0.5,
         "min_sample_timesteps_per_iteration": 5000,
+    }
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        "lambda_": rules.between(0, 1),
+        "entropy_coeff": rules.schedule(rules.between(0)),
+        "vf_loss_coeff": rules.between(0),
     }
 
 

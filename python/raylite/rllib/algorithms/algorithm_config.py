@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import sys
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from raylite._base.validators import require, suggest
-from raylite.rllib import _settings
+from raylite.rllib import _common_settings as common
+from raylite.rllib import _other_settings as other
+from raylite.rllib._rules import Converted, Implied, Rule, mapping
 
 if TYPE_CHECKING:
     from raylite.rllib.algorithms.algorithm import Algorithm
@@ -25,43 +28,14 @@ class AlgorithmConfig:
     """
 
     algo_class: ClassVar[type[Algorithm]]
-    _DEFAULTS: ClassVar[dict[str, Any]] = {
-        "env": None,
-        "env_config": {},
-        "horizon": None,
-        "clip_rewards": None,
-        "observation_filter": "auto",
-        "num_env_runners": 0,
-        "num_envs_per_env_runner": "auto",
-        "num_cpus_per_env_runner": 1,
-        "custom_resources_per_env_runner": {},
-        "rollout_fragment_length": "auto",
-        "num_gpus": 0,
-        "seed": None,
-        "gamma": 0.99,
-        "lr": 1e-3,
-        "grad_clip": None,
-        "model": {
-            "fcnet_hiddens": [64, 64],
-            "fcnet_activation": "tanh",
-            "vf_share_layers": None,
-            "conv_filters": None,
-            "dim": 84,
-            "custom_model": None,
-            "custom_model_config": {},
-        },
-        "min_sample_timesteps_per_iteration": 2000,
-        "min_time_s_per_iteration": None,
-        "metrics_num_episodes_for_smoothing": 100,
-        "evaluation_interval": None,
-        "evaluation_duration": 10,
-    }
+    # A subclass has only its changes in these tables. _common_settings.py describes them.
+    _DEFAULTS: ClassVar[dict[str, Any]] = {**common.DEFAULTS, "model": common.MODEL_DEFAULTS}
+    _RULES: ClassVar[dict[str, Rule]] = {**other.RULES, **common.RULES}
+    _SPELLINGS: ClassVar[dict[str, str]] = {**other.SPELLINGS, **common.SPELLINGS}
+    _MODEL_RULES: ClassVar[dict[str, Rule]] = {**other.MODEL_RULES, **common.MODEL_RULES}
 
     def __init__(self) -> None:
-        for cls in reversed(type(self).__mro__):
-            for name, value in copy.deepcopy(vars(cls).get("_DEFAULTS", {})).items():
-                is_partial = name == "model" and name in vars(self)
-                vars(self)[name] = {**self.model, **value} if is_partial else value
+        vars(self).update(copy.deepcopy(_table(type(self), "_DEFAULTS")))
 
     def environment(self: _Config, env: Any = None, **settings: Any) -> _Config:
         """`env` is an id of gymnasium's, a registered name, or a class or function of a config."""
@@ -77,9 +51,12 @@ class AlgorithmConfig:
         return self.update_from_dict({"framework": framework})
 
     def update_from_dict(self: _Config, config_dict: dict[str, Any]) -> _Config:
+        """Set all of these settings, or else none, and raise one error that has every mistake."""
         require("config", config_dict, (dict,), "a dict of settings")
-        for name, value in config_dict.items():
-            self[name] = value
+        changed, mistakes = dict(vars(self)), list[Exception]()
+        self._apply(config_dict, changed, mistakes)
+        _raise_all(mistakes)
+        vars(self).update(changed)
         return self
 
     @classmethod
@@ -107,8 +84,7 @@ class AlgorithmConfig:
                     f"{name} is a search space. Give this config to Tuner as param_space, or give "
                     f"{name} one value."
                 )
-            _settings.RULES[name](name, value)
-        self["model"] = self.model
+        self.update_from_dict(dict(self.items()))
 
     def items(self) -> Any:
         return vars(self).items()
@@ -117,10 +93,10 @@ class AlgorithmConfig:
         return vars(self).keys()
 
     def get(self, key: str, default: Any = None) -> Any:
-        return vars(self).get(_settings.SPELLINGS.get(key, key), default)
+        return vars(self).get(self._respelt(key), default)
 
     def __contains__(self, key: str) -> bool:
-        return _settings.SPELLINGS.get(key, key) in vars(self)
+        return self._respelt(key) in vars(self)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:
@@ -133,21 +109,7 @@ class AlgorithmConfig:
         return self.get(name)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        name = _settings.SPELLINGS.get(key, key)
-        if name in _settings.UNUSED:
-            _settings.UNUSED[name](key, value)
-        elif name == "replay_buffer_config" and "buffer_size" in self:
-            require(key, value, (dict,), "a dict such as {'capacity': 50000}")
-            for part in value.keys() - {"type"}:
-                self[_settings.REPLAY_SPELLINGS.get(part, part)] = value[part]
-        elif name not in self:
-            raise ValueError(self._unknown(key))
-        elif _is_searched(value):
-            vars(self)[name] = value
-        elif value is not None or not key.endswith("_schedule"):
-            value = _whole(value) if _is_count(name) else value
-            _settings.RULES[name](key, value)
-            vars(self)[name] = self._merged_model(value) if name == "model" else value
+        self.update_from_dict({key: value})
 
     __setattr__ = __setitem__
 
@@ -156,25 +118,63 @@ class AlgorithmConfig:
         changed = (f"{name}={v!r}" for name, v in self.items() if repr(v) != repr(defaults[name]))
         return f"{type(self).__name__}({', '.join(changed)})"
 
-    def _merged_model(self, changes: dict[str, Any]) -> dict[str, Any]:
-        rules = {**_settings.MODEL_RULES, **_settings.UNUSED_IN_MODEL}
-        for name, value in changes.items():
-            if name not in rules:
-                raise ValueError(
-                    f"model has no setting {name!r}. {suggest(name, _settings.MODEL_RULES)}"
-                )
-            if not _is_searched(value):
-                rules[name](f"model[{name!r}]", value)
-        merged = {**vars(type(self)())["model"], **self.model, **changes}
-        return {name: merged[name] for name in _settings.MODEL_RULES}
+    @classmethod
+    def _respelt(cls, key: str) -> str:
+        if key in _table(cls, "_DEFAULTS"):
+            return key
+        return str(_table(cls, "_SPELLINGS").get(key, key))
+
+    def _apply(
+        self, given: dict[str, Any], into: dict[str, Any], mistakes: list[Exception]
+    ) -> None:
+        rules = _table(type(self), "_RULES")
+        # A schedule overrides the constant beside it, whichever comes first.
+        for key, value in sorted(given.items(), key=lambda pair: _is_schedule(pair[0])):
+            name = self._respelt(key)
+            try:
+                if name not in into and name not in rules:
+                    raise ValueError(self._unknown(key))
+                if value is None and _is_schedule(key):
+                    continue
+                if name == "model" and not _is_searched(value):
+                    into[name] = self._merged_model(into[name], value, mistakes)
+                    continue
+                outcome = None if _is_searched(value) else rules[name](key, value)
+            except (TypeError, ValueError) as error:
+                mistakes.append(error)
+                continue
+            if isinstance(outcome, Implied):
+                self._apply(outcome.settings, into, mistakes)
+            elif name in into:
+                into[name] = outcome.value if isinstance(outcome, Converted) else value
+
+    def _merged_model(self, old: Any, changes: Any, mistakes: list[Exception]) -> dict[str, Any]:
+        mapping("model", changes)
+        rules, defaults = (
+            _table(type(self), "_MODEL_RULES"),
+            _table(type(self), "_DEFAULTS")["model"],
+        )
+        merged = {name: old.get(name, value) for name, value in copy.deepcopy(defaults).items()}
+        for key, value in changes.items():
+            name = common.MODEL_SPELLINGS.get(key, key)
+            try:
+                if name not in rules:
+                    raise ValueError(f"model has no setting {key!r}. {suggest(key, defaults)}")
+                outcome = None if _is_searched(value) else rules[name](f"model[{key!r}]", value)
+            except (TypeError, ValueError) as error:
+                mistakes.append(error)
+                continue
+            if name in merged:
+                merged[name] = outcome.value if isinstance(outcome, Converted) else value
+        return merged
 
     def _unknown(self, name: str) -> str:
         owner = type(self).__name__.removesuffix("Config")
-        if _settings.SPELLINGS.get(name, name) in _settings.RULES:
-            return f"{owner} has no setting {name!r}, which belongs to other algorithms. Remove it."
-        if name in _settings.MODEL_RULES:
+        if name in _table(type(self), "_MODEL_RULES"):
             return f"{name!r} is a setting of the model. Write model={{{name!r}: ...}}."
-        older = [old for old in _settings.SPELLINGS if old in self]
+        if name == "n_step":
+            return f"{owner} has no setting {name!r}, which belongs to other algorithms. Remove it."
+        older = [old for old in _table(type(self), "_SPELLINGS") if old in self]
         return f"{owner} has no setting {name!r}. {suggest(name, [*self.keys(), *older])}"
 
     @property
@@ -200,10 +200,26 @@ def _is_searched(value: Any) -> bool:
     return is_domain or (isinstance(value, dict) and "grid_search" in value)
 
 
-def _is_count(name: str) -> bool:
-    return name.endswith(("_size", "_starts", "_freq", "timesteps_per_iteration", "horizon"))
+def _is_schedule(key: object) -> bool:
+    return str(key).endswith("_schedule")
 
 
-def _whole(value: Any) -> Any:
-    """Let 1e5 be a count."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+@cache
+def _table(cls: type, name: str) -> dict[str, Any]:
+    """Merge the tables of this name that a config's classes have."""
+    merged: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        own = vars(base).get(name, {})
+        model = (
+            {"model": {**merged["model"], **own["model"]}} if "model" in merged.keys() & own else {}
+        )
+        merged.update({**own, **model})
+    return merged
+
+
+def _raise_all(mistakes: list[Exception]) -> None:
+    if len(mistakes) > 1:
+        lines = "".join(f"\n- {mistake}" for mistake in mistakes)
+        raise ValueError(f"{len(mistakes)} settings are wrong:{lines}")
+    if mistakes:
+        raise mistakes[0]

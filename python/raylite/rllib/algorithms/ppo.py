@@ -11,6 +11,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from raylite._base.validators import optional
+from raylite.rllib import _rules as rules
 from raylite.rllib._actor_critic import ActorCritic, SampleBatch
 from raylite.rllib._env_runner import EnvRunner
 from raylite.rllib._networks import Adam, Array, RunningMeanStd
@@ -31,6 +33,15 @@ class PPOConfig(AlgorithmConfig):
         "clip_param": 0.2,
         "entropy_coeff": 0.0,
         "vf_loss_coeff": 0.5,
+    }
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        "train_batch_size": rules.count(1),
+        "minibatch_size": optional(rules.count(1)),
+        "num_epochs": rules.count(1),
+        "lambda_": rules.between(0, 1),
+        "clip_param": rules.schedule(rules.between(0)),
+        "entropy_coeff": rules.schedule(rules.between(0)),
+        "vf_loss_coeff": rules.between(0),
     }
 
 

@@ -1,0 +1,113 @@
+"""Rules for the values of settings. A rule takes the name and the value, and raises if it is wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from raylite._base.validators import quantity, require, show
+
+Rule = Callable[[str, Any], object]
+
+
+class Converted(NamedTuple):
+    """A rule returns this to have the setting stored in another form."""
+
+    value: Any
+
+
+class Implied(NamedTuple):
+    """A rule returns this if its setting stands for other settings."""
+
+    settings: dict[str, Any]
+
+
+def count(least: int) -> Rule:
+    def rule(name: str, value: Any) -> Converted:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # 1e5
+        require(name, value, (Integral,), "a whole number")
+        if value < least:
+            raise ValueError(f"{name} must be {least} or more, not {value}.")
+        return Converted(value)
+
+    return rule
+
+
+def between(low: float, high: float = math.inf) -> Rule:
+    def rule(name: str, value: Any) -> None:
+        require(name, value, (Real,), "a number")
+        if not (low <= value <= high and math.isfinite(value)):
+            span = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+            raise ValueError(f"{name} must be {span}, not {value}.")
+
+    return rule
+
+
+def above_zero(name: str, value: Any) -> None:
+    require(name, value, (Real,), "a number")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be above 0, not {value}.")
+
+
+def one_of(*choices: Any) -> Rule:
+    def rule(name: str, value: Any) -> None:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {show(value)}.")
+
+    return rule
+
+
+def unless(choices: tuple[Any, ...], rule: Rule) -> Rule:
+    return lambda name, value: value in choices or rule(name, value)
+
+
+def schedule(rule: Rule) -> Rule:
+    def check(name: str, value: Any) -> None:
+        if not isinstance(value, (list, tuple)):
+            rule(name, value)
+            return
+        if not value or not all(isinstance(p, (list, tuple)) and len(p) == 2 for p in value):
+            raise ValueError(
+                f"{name} must be a number or [[step, value], ...], not {show(value)}. To try "
+                "several values, use grid_search."
+            )
+        for step, level in value:
+            between(0)(f"A step in {name}", step)
+            rule(f"A value in {name}", level)
+        if sorted(value, key=lambda point: point[0]) != list(value):
+            raise ValueError(f"The steps in {name} must rise, unlike those in {show(value)}.")
+
+    return check
+
+
+def mapping(name: str, value: Any) -> None:
+    require(name, value, (dict,), "a dict")
+
+
+def name_or_maker(name: str, value: Any) -> None:
+    if not (isinstance(value, str) or callable(value)):
+        raise TypeError(
+            f"{name} must be a name, a class or a function, not {show(value)}. Each worker makes "
+            "its own."
+        )
+
+
+def resources(name: str, value: Any) -> None:
+    mapping(name, value)
+    for resource, amount in value.items():
+        quantity(f"{name}[{resource!r}]", amount)
+
+
+def sizes(name: str, value: Any) -> None:
+    require(name, value, (list, tuple), "a list such as [64, 64]")
+    for size in value:
+        count(1)(f"A size in {name}", size)
+
+
+def filters(name: str, value: Any) -> None:
+    expected = "a list of [channels, kernel, stride]"
+    require(name, value, (list, tuple), expected)
+    if not all(isinstance(each, (list, tuple)) and len(each) == 3 for each in value):
+        raise ValueError(f"{name} must be {expected}, not {show(value)}.")
