@@ -36,7 +36,7 @@ class Model(Protocol):
 
 
 class MLP:
-    """A perceptron with tanh or ReLU between its layers.
+    """A perceptron with tanh, ReLU or nothing between its layers.
 
     At this size the cost is the number of passes over memory. So activations have one column for
     each sample and a last row of ones: a layer, bias included, is then one product in each
@@ -80,7 +80,7 @@ class MLP:
                 np.dot(self.layers[len(kept) - 1], kept[-1], out=body)
                 if self.activation == "relu":
                     np.maximum(body, 0, out=body)
-                else:
+                elif self.activation == "tanh":
                     np.tanh(body, out=body)
             kept.append(signal)
         outputs: Array = np.dot(self.layers[-1], kept[-1])
@@ -106,7 +106,7 @@ class MLP:
                 delta, body = np.dot(self.layers[number].T, delta)[:-1], signal[:-1]
                 if self.activation == "relu":
                     delta *= body > 0
-                else:
+                elif self.activation == "tanh":
                     slope = np.square(body)
                     delta *= np.subtract(1, slope, out=slope)
         return delta

@@ -23,7 +23,6 @@ RULES: dict[str, Rule] = {
     "use_gae": refused("For plain returns, set lambda_ to 1.", True),
     "batch_mode": refused("Fragments bootstrap where they end.", "truncate_episodes"),
     "evaluation_duration_unit": refused("Give evaluation_duration in episodes.", "episodes"),
-    "callbacks": refused("Use a callback of Tune's, or override log_result()."),
     "multiagent": refused("It trains one policy.", {}),
 }
 MODEL_RULES: dict[str, Rule] = {

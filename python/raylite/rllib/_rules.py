@@ -1,4 +1,4 @@
-"""Rules for the values of settings. A rule takes the name and the value, and raises if it is wrong."""
+"""Rules for settings. A rule takes the name and the value, and raises if the value is wrong."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from raylite._base.validators import require, suggest
+from raylite.rllib import _callback_hooks as hooks
 from raylite.rllib import _common_settings as common
 from raylite.rllib import _other_settings as other
 from raylite.rllib._rules import Converted, Implied, Rule, mapping
@@ -29,9 +30,17 @@ class AlgorithmConfig:
 
     algo_class: ClassVar[type[Algorithm]]
     # A subclass has only its changes in these tables. _common_settings.py describes them.
-    _DEFAULTS: ClassVar[dict[str, Any]] = {**common.DEFAULTS, "model": common.MODEL_DEFAULTS}
-    _RULES: ClassVar[dict[str, Rule]] = {**other.RULES, **common.RULES}
-    _SPELLINGS: ClassVar[dict[str, str]] = {**other.SPELLINGS, **common.SPELLINGS}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {
+        **common.DEFAULTS,
+        **hooks.DEFAULTS,
+        "model": common.MODEL_DEFAULTS,
+    }
+    _RULES: ClassVar[dict[str, Rule]] = {**other.RULES, **hooks.RULES, **common.RULES}
+    _SPELLINGS: ClassVar[dict[str, str]] = {
+        **other.SPELLINGS,
+        **hooks.SPELLINGS,
+        **common.SPELLINGS,
+    }
     _MODEL_RULES: ClassVar[dict[str, Rule]] = {**other.MODEL_RULES, **common.MODEL_RULES}
 
     def __init__(self) -> None:
@@ -46,6 +55,12 @@ class AlgorithmConfig:
 
     env_runners = rollouts = resources = learners = debugging = reporting = training
     evaluation = exploration = rl_module = api_stack = fault_tolerance = training
+    multi_agent = checkpointing = experimental = python_environment = offline_data = training
+
+    def callbacks(self: _Config, callbacks_class: Any = ..., **functions: Any) -> _Config:
+        """Take subclasses of `RLlibCallback`, or functions such as `on_episode_end=...`."""
+        classes = {} if callbacks_class is ... else {"callbacks_class": callbacks_class}
+        return self.update_from_dict({**classes, **functions})
 
     def framework(self: _Config, framework: str | None = None) -> _Config:
         return self.update_from_dict({"framework": framework})

@@ -1,0 +1,1 @@
+"""Helpers for callbacks and for reading results."""

@@ -1,0 +1,22 @@
+"""The keys of a result, as in `result[ENV_RUNNER_RESULTS][EPISODE_RETURN_MEAN]`."""
+
+ENV_RUNNER_RESULTS = "env_runners"
+EVALUATION_RESULTS = "evaluation"
+LEARNER_RESULTS = "learners"
+LEARNER_STATS_KEY = "learner_stats"
+
+EPISODE_AGENT_RETURN_MEAN = "agent_episode_returns_mean"
+EPISODE_LEN_MAX = "episode_len_max"
+EPISODE_LEN_MEAN = "episode_len_mean"
+EPISODE_LEN_MIN = "episode_len_min"
+EPISODE_MODULE_RETURN_MEAN = "module_episode_returns_mean"
+EPISODE_RETURN_MAX = "episode_return_max"
+EPISODE_RETURN_MEAN = "episode_return_mean"
+EPISODE_RETURN_MIN = "episode_return_min"
+
+NUM_ENV_STEPS_SAMPLED = "num_env_steps_sampled"
+NUM_ENV_STEPS_SAMPLED_LIFETIME = "num_env_steps_sampled_lifetime"
+NUM_ENV_STEPS_SAMPLED_THIS_ITER = "num_env_steps_sampled_this_iter"
+NUM_ENV_STEPS_TRAINED = "num_env_steps_trained"
+NUM_EPISODES = "num_episodes"
+NUM_EPISODES_LIFETIME = "num_episodes_lifetime"
