@@ -1,4 +1,4 @@
-"""Reinforcement learning with the interface of RLlib: PPO, A3C, Ape-X, DQN and DDPG."""
+"""Reinforcement learning with the interface of RLlib: on-policy, off-policy and multi-agent."""
 
 from raylite.tune.registry import register_env
 

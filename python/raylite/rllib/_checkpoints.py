@@ -26,7 +26,7 @@ from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
 from raylite.util import pickling
 
-VERSION = 1
+VERSION = 2
 FILE = "algorithm.npz"
 
 
@@ -126,8 +126,8 @@ def export(policy: Policy, folder: Path) -> None:
     actor, spaces = policy.actor, policy.spaces
     if not isinstance(actor, MLP):
         raise ValueError(
-            "Only the built-in MLP can be exported for NumPy, and this policy is a PyTorch model. "
-            "Use save() and from_checkpoint()."
+            "Only the built-in MLP can be exported for NumPy: not an LSTM, a convolution, a custom "
+            "model, ELUs or a mix of activations. Use save() and from_checkpoint()."
         )
     arrays: dict[str, Array] = {f"layer{n}": layer for n, layer in enumerate(actor.layers)}
     if policy.filter is not None:
@@ -143,6 +143,7 @@ def export(policy: Policy, folder: Path) -> None:
         "activation": actor.activation,
         "outputs": spaces.action_size,
         "squash": policy.squashes,
+        "mask": spaces.mask and [spaces.mask.start, spaces.mask.stop],
     }
     with storage.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,46 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._base.validators import flag, optional, quantity
+from raylite._base.validators import flag, ignored, optional, quantity, refused, require, show
 from raylite.rllib import _rules as rules
+
+
+def _policies(name: str, value: Any) -> rules.Converted:
+    require(
+        name, value, (dict, list, tuple, set, frozenset), "a set of ids, or a dict of PolicySpecs"
+    )
+    for key in value:
+        if not isinstance(key, str) or not key or "/" in key:
+            raise ValueError(f"An id in {name} must be a text without '/', not {show(key)}.")
+        spec = value[key] if isinstance(value, dict) else None
+        if spec is not None and not (isinstance(spec, (tuple, list)) and len(spec) == 4):
+            raise TypeError(f"{name}[{key!r}] must be a PolicySpec or None, not {show(spec)}.")
+    return rules.Converted(value if isinstance(value, dict) else sorted(value))
+
+
+def _policies_to_train(name: str, value: Any) -> rules.Converted | None:
+    if callable(value):
+        return None
+    require(name, value, (list, tuple, set, frozenset), "a list of ids, or a function of an id")
+    return rules.Converted(sorted(value))
+
+
+def _mapping_function(name: str, value: Any) -> None:
+    if not (callable(value) or (isinstance(value, dict) and isinstance(value.get("type"), str))):
+        raise TypeError(f"{name} must be a function of (agent_id, episode), not {show(value)}.")
+
+
+def _group(name: str, value: Any) -> rules.Implied:
+    rules.mapping(name, value)
+    return rules.Implied(value)
+
+
+def _overrides(name: str, value: Any) -> None:
+    if value is not None:
+        require(name, value, (dict,), "a dict of the settings that differ in evaluation")
+
+
+_ACTIVATIONS = rules.one_of("tanh", "relu", "elu", "linear")
 
 DEFAULTS: dict[str, Any] = {
     "env": None,
@@ -33,6 +71,17 @@ DEFAULTS: dict[str, Any] = {
     "metrics_num_episodes_for_smoothing": 100,
     "evaluation_interval": None,
     "evaluation_duration": 10,
+    "evaluation_config": None,
+    "evaluation_sample_timeout_s": 120.0,
+    "explore": True,
+    "batch_mode": "truncate_episodes",
+    "soft_horizon": False,
+    "normalize_actions": True,
+    "clip_actions": False,
+    "restart_failed_sub_environments": False,
+    "policies": None,
+    "policy_mapping_fn": None,
+    "policies_to_train": None,
 }
 RULES: dict[str, rules.Rule] = {
     "env": optional(rules.name_or_maker),
@@ -55,6 +104,21 @@ RULES: dict[str, rules.Rule] = {
     "metrics_num_episodes_for_smoothing": rules.count(1),
     "evaluation_interval": optional(rules.count(0)),
     "evaluation_duration": rules.count(1),
+    "evaluation_config": _overrides,
+    "evaluation_sample_timeout_s": optional(rules.above_zero),
+    "explore": flag,
+    "batch_mode": rules.one_of("truncate_episodes", "complete_episodes"),
+    "soft_horizon": flag,
+    "normalize_actions": flag,
+    "clip_actions": flag,
+    "restart_failed_sub_environments": flag,
+    "grad_clip_by": refused("grad_clip bounds the norm of the whole gradient.", "global_norm"),
+    "policies": lambda name, value: value is None or _policies(name, value),
+    "policy_mapping_fn": optional(_mapping_function),
+    "policies_to_train": lambda name, value: value is None or _policies_to_train(name, value),
+    "multiagent": _group,
+    "count_steps_by": refused("Steps are those of the environment.", "env_steps"),
+    "policy_map_capacity": ignored("it keeps all policies in memory"),
 }
 # Other names for a setting.
 SPELLINGS = {
@@ -82,18 +146,29 @@ MODEL_DEFAULTS: dict[str, Any] = {
     "fcnet_hiddens": [64, 64],
     "fcnet_activation": "tanh",
     "vf_share_layers": None,
+    "post_fcnet_hiddens": None,
+    "post_fcnet_activation": "relu",
     "conv_filters": None,
+    "conv_activation": "relu",
     "dim": 84,
     "custom_model": None,
     "custom_model_config": {},
 }
 MODEL_RULES: dict[str, rules.Rule] = {
     "fcnet_hiddens": rules.sizes,
-    "fcnet_activation": rules.one_of("tanh", "relu"),
+    "fcnet_activation": _ACTIVATIONS,
+    "post_fcnet_hiddens": optional(rules.sizes),
+    "post_fcnet_activation": _ACTIVATIONS,
+    "conv_activation": _ACTIVATIONS,
+    "grayscale": refused("Atari frames are always grey. Convert others with a wrapper.", True),
+    "zero_mean": refused("Bytes are scaled to between 0 and 1.", False),
     "vf_share_layers": optional(flag),
     "conv_filters": optional(rules.filters),
     "dim": rules.count(8),
     "custom_model": optional(rules.name_or_maker),
     "custom_model_config": rules.mapping,
 }
-MODEL_SPELLINGS: dict[str, str] = {}
+MODEL_SPELLINGS = {
+    "head_fcnet_hiddens": "post_fcnet_hiddens",
+    "head_fcnet_activation": "post_fcnet_activation",
+}

@@ -1,54 +1,40 @@
-"""Steps several copies of an environment together. A rollout worker is an actor of this class."""
+"""Holds copies of an environment and of the policies. A rollout worker is an actor of this class."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raylite._base.validators import show
+from raylite.rllib import _multi_agent
+from raylite.rllib._agent_sampler import AgentSampler
+from raylite.rllib._callback_hooks import runner_hooks
+from raylite.rllib._env_copies import EnvCopy, MultiAgentCopy
 from raylite.rllib._envs import EnvSource
+from raylite.rllib._fragments import Episode, Fragment
 from raylite.rllib._networks import Array, RunningMeanStd
-from raylite.rllib._notices import notice
-from raylite.rllib._policy import Policy, State, needs_torch
+from raylite.rllib._policy import Policies, Policy, State
+from raylite.rllib._samplers import CopySampler, VectorSampler
+from raylite.rllib._seeding import GlobalStreams
 from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces, describe
-from raylite.rllib._standalone import encode
 from raylite.rllib.env import EnvContext
 
-_LONG_EPISODE = 100_000
+__all__ = ["EnvRunner", "EnvRunnerSpec", "Episode", "Fragment", "RolloutResult"]
 
-
-class Fragment(NamedTuple):
-    """Some steps of each environment. The last four fields have the shape (steps, environments).
-
-    `observations` begins with the observations that were acted on, in the order of `actions` and of
-    `rewards.ravel()`. The final observations of the fragment and of its episodes follow.
-    `successors` indexes `observations`, so no observation is stored twice.
-    """
-
-    observations: Array
-    actions: Array
-    rewards: Array
-    successors: Array
-    terminated: Array
-    ended: Array  # By termination or by a time limit.
-
-
-class Episode(NamedTuple):
-    reward: float
-    length: int
-    env_index: int
+_VECTOR_ENVS = 8  # For fewer copies, NumPy's cost for each call outweighs what it saves.
 
 
 class RolloutResult(NamedTuple):
     worker_index: int
     steps: int
     episodes: list[Episode]
-    moments: Array | None  # Of the observations, if the policy normalises them.
+    moments: dict[str, Array]  # Of the observations of the trained policies that normalise them.
+    metrics: Any  # What callbacks have logged.
     output: Any
 
 
@@ -58,149 +44,203 @@ class EnvRunnerSpec(NamedTuple):
     policy_class: type[Policy]
 
 
+class Envs(list[Any]):
+    """A runner's environments, under the names that a vector environment has for them."""
+
+    envs = unwrapped = property(lambda self: self)
+    num_envs = property(len)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        found = (env.get_wrapper_attr(name) for env in self)
+        return tuple(each(*args, **kwargs) if callable(each) else each for each in found)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        values = values if isinstance(values, (list, tuple)) else [values] * len(self)
+        for env, value in zip(self, values, strict=True):
+            env.set_wrapper_attr(name, value)
+
+
 class EnvRunner:
-    def __init__(self, spec: EnvRunnerSpec, index: int, count: int, seed: list[int]) -> None:
+    def __init__(
+        self, spec: EnvRunnerSpec, index: int, count: int, seed: list[int], trains: bool = True
+    ) -> None:
         self.config = config = spec.config
-        self.index = index
+        self.index = self.worker_index = index
         self.rng = np.random.default_rng(seed)
-        self._spec = spec
-        self._policy: Policy | None = None
-        self._envs: list[Any] = []
-        try:
-            for number in range(count):
-                context = EnvContext(config.env_config, index, number, config.num_env_runners)
-                env, is_atari = spec.source.make(context, config.model["dim"])
-                self._envs.append(env)
-            self._spaces = spaces = describe(env, is_atari)
-        except BaseException:
-            self.close()
-            raise
-        if needs_torch(config, spaces.shape):
+        self._spec, self._count = spec, count
+        # Without a seed, the program's own seeding holds for the environments in its process.
+        self._streams = GlobalStreams(seed) if index or config.seed is not None else None
+        self._hooks = runner_hooks(self)
+        self._copies: list[EnvCopy] = []
+        self._vector: Any = None
+        self._sampler: Any = None
+        self._steps, self._moments = 0, dict[str, Array]()
+        self._is_multi_agent = self._is_atari = False
+        with self._seeded():
+            try:
+                self._open(trains and count >= _VECTOR_ENVS)
+            except BaseException:
+                self.close()
+                raise
+        if config.model["custom_model"] is not None:
             # What the first workers import while they start, the others inherit.
             with suppress(ImportError):  # The policy's construction explains that.
                 from raylite.rllib import _torch  # noqa: F401
-        self._encode = partial(encode, spaces.observations)
-        self._is_plain = bool(spaces.observations.get("shape"))
-        self._dtype = np.uint8 if spaces.has_bytes else np.float32
-        self._now: Array | None = None
-        self._steps = 0
-        self._episodes: list[Episode] = []
-        self._moments: Array | None = None
 
-    def spaces(self) -> Spaces:
+    def _seeded(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._streams is None else self._streams.in_use()
+
+    def _open(self, may_be_vector: bool) -> None:
+        config = self.config
+        needs_copies = (
+            self._hooks is not None
+            or config.horizon
+            or config.policies
+            or config.restart_failed_sub_environments
+            or config.custom_resources_per_env_runner
+            or config.batch_mode == "complete_episodes"
+            or config.model.get("use_lstm")
+        )
+        if may_be_vector and not needs_copies:
+            self._vector = env = self._spec.source.make_vector(config.env_config, self._count)
+            if env is not None:
+                spaces = env.single_observation_space, env.single_action_space
+                (key,) = _multi_agent.specs(config)
+                self._spaces = {key: describe(*spaces, False, config, env)}
+                return
+        for number in range(self._count):
+            context = EnvContext(config.env_config, self.index, number, config.num_env_runners)
+            make = partial(self._make, context)
+            self._is_multi_agent = _multi_agent.is_multi_agent(env := make())
+            kind = MultiAgentCopy if self._is_multi_agent else EnvCopy
+            self._copies.append(kind(env, make, number, config, self._hooks))
+            self._copies[-1].policy_of = _multi_agent.mapping(config, self)
+            if self._hooks is not None:
+                self._hooks.env_created(env, context)
+        if self._count:
+            self._spaces = _multi_agent.find_spaces(env, self._is_atari, config, self)
+            if self._hooks is not None:
+                self._hooks.envs_created()
+
+    def _make(self, context: EnvContext) -> Any:
+        env, self._is_atari = self._spec.source.make(context, self.config.model["dim"])
+        return env
+
+    def spaces(self) -> dict[str, Spaces]:
         return self._spaces
+
+    @cached_property
+    def policies(self) -> Policies:
+        rng = np.random.default_rng(0)  # These weights are replaced before they are used.
+        kind = self._spec.policy_class
+        return _multi_agent.new_policies(kind, self._spaces, self.config, rng, False)
 
     @property
     def policy(self) -> Any:
-        if self._policy is None:
-            rng = np.random.default_rng(0)  # These weights are replaced before they are used.
-            self._policy = self._spec.policy_class(self._spaces, self.config, rng, False)
-        return self._policy
+        return next(iter(self.policies.values()))
+
+    # For functions that users give to `foreach_env_runner`.
+
+    def apply(self, function: Callable[[EnvRunner], Any]) -> Any:
+        with self._seeded():
+            return function(self)
+
+    @property
+    def env(self) -> Envs | None:
+        if self._vector is not None:  # Users expect separate copies, so from now on it has those.
+            self.close()
+            self._open(False)
+        return Envs(copy.env for copy in self._copies) or None
+
+    def foreach_env(self, func: Callable[[Any], Any]) -> list[Any]:
+        return [func(env) for env in self.env or ()]
+
+    # Jobs.
 
     def run(self, job: Callable[..., Any], state: State, *arguments: Any) -> RolloutResult:
         """Call `job(self, *arguments)` with these weights."""
-        self.policy.set_state(state)
-        self._steps, self._episodes, self._moments = 0, [], None
-        output = job(self, *arguments)
-        return RolloutResult(self.index, self._steps, self._episodes, self._moments, output)
+        self.policies.set_state(state)
+        self._steps, self._moments = 0, {}
+        with self._seeded():
+            output = job(self, *arguments)
+        metrics = None if self._hooks is None else self._hooks.take()
+        episodes = self._take_episodes()
+        return RolloutResult(self.index, self._steps, episodes, self._moments, metrics, output)
+
+    def _take_episodes(self) -> list[Episode]:
+        episodes = []
+        for source in filter(None, self._copies or [self._sampler]):
+            episodes += source.finished
+            source.finished = []
+        return episodes
 
     def sample(self, steps: int, noise: Array | None = None) -> Fragment:
-        """Take that many steps in each environment, exploring."""
-        policy, count = self.policy, len(self._envs)
-        now, self._now = self._now, None  # After an interruption, the episodes begin anew.
-        seen = np.empty((steps + 1, count, *self._spaces.shape), self._dtype)
-        seen[0] = self._begin(self.rng) if now is None else now
-        successors = np.arange(count, (steps + 1) * count).reshape(steps, count)
-        terminated, ended = np.zeros((2, steps, count), bool)
-        actions, rewards, finals = [], list[float](), list[Array]()
-        for step in range(steps):
-            actions.append(policy.explore(policy.preprocess(seen[step]), self.rng, noise))
-            observations = []
-            for number, action in enumerate(self._spaces.for_env(actions[-1])):
-                observation, reward, is_terminal, is_over = self._step(number, action)
-                if is_over:
-                    terminated[step, number], ended[step, number] = is_terminal, True
-                    successors[step, number] = (steps + 1) * count + len(finals)
-                    finals.append(self._batch([observation]))
-                    observation = self._reset(number)
-                observations.append(observation)
-                rewards.append(reward)
-            seen[step + 1] = self._batch(observations)
-        self._now = seen[-1].copy()
-        self._steps += steps * count
-        flat = np.concatenate([seen.reshape(-1, *self._spaces.shape), *finals])
-        earned = np.array(rewards, np.float32).reshape(steps, count)
-        for name, values in (("an observation", flat), ("a reward", earned)):
+        """As `sample_all`, for a run with one policy. It goes on until a step is complete."""
+        while not (fragments := self.sample_all(steps, noise)):
+            pass
+        return next(iter(fragments.values()))
+
+    def sample_all(self, steps: int, noise: Array | None = None) -> dict[str, Fragment]:
+        """Take that many steps in each environment. Return those of the policies that learn."""
+        config, is_whole = self.config, self.config.batch_mode == "complete_episodes"
+        sampler, self._sampler = self._sampler, None  # After an interruption, episodes begin anew.
+        if self._is_multi_agent or is_whole:
+            sampler = sampler or AgentSampler(self._copies, self.policies, self.rng)
+            fragments = sampler.sample(steps, noise, config.explore, is_whole)
+            self._steps += sampler.steps
+        else:
+            kind: Any = CopySampler if self._vector is None else VectorSampler
+            sampler = sampler or kind(self._copies or self._vector, self.policy, self.rng)
+            fragment = sampler.sample(steps, noise, config.explore)
+            fragments = dict.fromkeys(self.policies, fragment)
+            self._steps += fragment.rewards.size
+        self._sampler = sampler
+        if self._hooks is not None:
+            self._hooks.sampled()
+        return {
+            key: self._checked(key, fragments[key]) for key in self._trained if key in fragments
+        }
+
+    @cached_property
+    def _trained(self) -> list[str]:
+        return _multi_agent.trained(self.config)
+
+    def _checked(self, key: str, fragment: Fragment) -> Fragment:
+        seen, rewards = fragment.observations, fragment.rewards
+        for name, values in (("an observation", seen), ("a reward", rewards)):
             if values.dtype.kind == "f" and not np.isfinite(values).all():
                 raise ValueError(
-                    f"The environment {self._envs[0]} returned {name} that is NaN or infinite, "
-                    "which would ruin the policy. Keep its values within bounds."
+                    f"The environment {self._vector or self._copies[0].env} returned {name} that "
+                    "is NaN or infinite, which would ruin the policy. Keep its values within bounds."
                 )
-        if policy.filter is not None:
-            self._moments = RunningMeanStd.of(flat[: steps * count])
-        earned = self._clipped(earned)
-        return Fragment(flat, np.concatenate(actions), earned, successors, terminated, ended)
-
-    def play(self, episodes: int, seed: list[int]) -> list[Episode]:
-        """Play whole episodes greedily. Each env has a quota, or short episodes would dominate."""
-        self._now, policy, count = None, self.policy, len(self._envs)
-        quotas = [len(range(number, episodes, count)) for number in range(count)]
-        now = self._begin(np.random.default_rng(seed))
-        while playing := [number for number in range(count) if quotas[number]]:
-            actions = self._spaces.for_env(policy.exploit(policy.preprocess(now[playing])))
-            observations = []
-            for number, action in zip(playing, actions, strict=True):
-                observation, _, _, is_over = self._step(number, action)
-                quotas[number] -= is_over
-                observations.append(self._reset(number) if is_over else observation)
-            now[playing] = self._batch(observations)
-            if self._lengths[playing[0]] == _LONG_EPISODE:
-                notice(f"An episode has run for {_LONG_EPISODE:,} steps. To end it, set horizon.")
-        played, self._episodes = self._episodes, []
-        return played
-
-    def _begin(self, rng: np.random.Generator) -> Array:
-        self._returns, self._lengths = [0.0] * len(self._envs), [0] * len(self._envs)
-        self._horizon = self.config.horizon
-        seeds = rng.integers(2**31, size=len(self._envs)).tolist()
-        return self._batch([self._reset(number, seed=seed) for number, seed in enumerate(seeds)])
-
-    def _reset(self, number: int, **options: int) -> Any:
-        reply = self._envs[number].reset(**options)
-        if not (isinstance(reply, tuple) and len(reply) == 2):
-            raise TypeError(f"reset() must return (observation, info), not {show(reply)}.")
-        return reply[0]
-
-    def _step(self, number: int, action: Any) -> tuple[Any, float, bool, bool]:
-        reply = self._envs[number].step(action)
-        try:
-            observation, reward, terminated, truncated, _ = reply
-            reward = float(reward)
-        except (TypeError, ValueError):
-            raise TypeError(
-                "step() must return (observation, reward, terminated, truncated, info), with one "
-                f"number as the reward, not {show(reply)}."
-            ) from None
-        self._returns[number] += reward
-        self._lengths[number] = length = self._lengths[number] + 1
-        if terminated or truncated or length == self._horizon:
-            self._episodes.append(Episode(self._returns[number], length, number))
-            self._returns[number], self._lengths[number] = 0.0, 0
-            return observation, reward, terminated, True
-        return observation, reward, False, False
-
-    def _batch(self, observations: list[Any]) -> Array:
-        if self._is_plain and np.shape(observations[0]) == self._spaces.shape:
-            return np.array(observations, self._dtype)
-        return np.array(list(map(self._encode, observations)), self._dtype)
-
-    def _clipped(self, rewards: Array) -> Array:
+        if self.policies[key].filter is not None:
+            self._moments[key] = RunningMeanStd.of(seen[: rewards.size])
         limit = self.config.clip_rewards
-        if limit is True or (limit is None and self._spaces.is_atari):
-            return np.asarray(np.sign(rewards))
-        return rewards.clip(-limit, limit) if limit else rewards
+        if limit is True or (limit is None and self._is_atari):
+            return fragment._replace(rewards=np.sign(rewards))
+        return fragment._replace(rewards=rewards.clip(-limit, limit)) if limit else fragment
+
+    def play(
+        self, episodes: int, seed: list[int], noise: float | None, limits: tuple[float, float]
+    ) -> None:
+        """Play whole episodes, greedily if there is no `noise`.
+
+        `limits`, in steps and in seconds, are for an environment that has no time limit.
+        """
+        self._sampler, spec = None, getattr(self._copies[0].env, "spec", None)
+        if self.config.horizon or self._is_atari or getattr(spec, "max_episode_steps", None):
+            limits = math.inf, math.inf
+        self._take_episodes()
+        with GlobalStreams(seed).in_use():
+            sampler = AgentSampler(self._copies, self.policies, np.random.default_rng(seed))
+            sampler.play(episodes, np.full(self._count, noise or 0.0), noise is not None, *limits)
 
     def close(self) -> None:
-        envs, self._envs = self._envs, []
-        for env in envs:
-            getattr(env, "close", lambda: None)()
+        parts = [*self._copies, self._vector]
+        self._copies, self._vector, self._sampler = [], None, None
+        for part in parts:
+            if part is not None:
+                part.close()

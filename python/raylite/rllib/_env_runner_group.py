@@ -11,6 +11,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import raylite
@@ -31,18 +33,66 @@ _CLOSE_S = 2.0
 _DEATHS_IN_A_ROW = 5
 
 
-class LocalEnvRunnerGroup:
+class _Group:
+    """What users call on `Algorithm.env_runner_group`."""
+
+    local_env_runner: EnvRunner  # In the learner's process. Beside workers, it has no environment.
+
+    @property
+    def size(self) -> int:
+        return 0
+
+    def _on_workers(self, function: Callable[[EnvRunner], Any], ids: Any) -> list[Any]:
+        return []
+
+    def foreach_env_runner(
+        self,
+        func: Callable[[EnvRunner], Any] | str,
+        *,
+        kwargs: dict[str, Any] | None = None,
+        local_env_runner: bool = True,
+        remote_worker_ids: list[int] | None = None,
+        healthy_only: bool = True,
+    ) -> list[Any]:
+        """Call a function of a runner, or a method by name: on the local one, then the workers.
+
+        A worker that is being replaced is left out, and one that is sampling finishes that first.
+        """
+        if isinstance(func, str):
+            function: Any = methodcaller(func, **(kwargs or {}))
+        else:
+            function = partial(func, **(kwargs or {}))
+        local = [self.local_env_runner.apply(function)] if local_env_runner else []
+        return local + self._on_workers(function, remote_worker_ids)
+
+    foreach_worker = foreach_env_runner
+
+    def foreach_env(self, func: Callable[[Any], Any]) -> list[list[Any]]:
+        return self.foreach_env_runner(methodcaller("foreach_env", func))
+
+    def num_healthy_remote_workers(self) -> int:
+        return self.size
+
+    num_healthy_remote_env_runners = num_healthy_remote_workers
+
+    def sync_weights(self, *arguments: Any, **options: Any) -> None:
+        """There is nothing to do, since each job comes with the learner's weights."""
+
+
+class LocalEnvRunnerGroup(_Group):
     """With no workers, jobs run in the learner's process, and raylite is not started."""
 
     restarts = 0
-    size = 0
 
-    def __init__(self, spec: EnvRunnerSpec, seed: list[int]) -> None:
-        self._runner = EnvRunner(spec, 0, spec.config._envs_per_runner, seed)
+    def __init__(self, runner: EnvRunner) -> None:
+        self._runner = self.local_env_runner = runner
         self._rollouts: deque[RolloutResult] = deque()
 
-    def spaces(self) -> Spaces:
+    def spaces(self) -> dict[str, Spaces]:
         return self._runner.spaces()
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._runner, method)(*arguments)
 
     def assign(self, job: Callable[..., Any], state: State, *arguments: Any) -> None:
         """Give a job to each worker that has none."""
@@ -68,7 +118,7 @@ class _Worker:
     is_starting: bool = False  # A replacement. Nothing waits for it, since its node may be gone.
 
 
-class EnvRunnerGroup:
+class EnvRunnerGroup(_Group):
     def __init__(self, spec: EnvRunnerSpec, seed: list[int]) -> None:
         if not raylite.is_initialized():
             raylite.init()
@@ -76,6 +126,7 @@ class EnvRunnerGroup:
         self._config = config = spec.config
         self._spec = raylite.put(spec)
         self._seed = seed
+        self.local_env_runner = EnvRunner(spec, 0, 0, seed)
         self._class: Any = raylite.remote(type("RolloutWorker", (EnvRunner,), {}))
         self._workers: dict[int, _Worker] = {}
         self._calls: dict[Any, _Worker] = {}  # Oldest first, so that none is starved.
@@ -112,7 +163,7 @@ class EnvRunnerGroup:
         usable = [node for node in cpus if cpus[node]]
         return min(usable, key=lambda node: (load[node] + 1) / cpus[node], default=None)
 
-    def spaces(self) -> Spaces:
+    def spaces(self) -> dict[str, Spaces]:
         return self.ask("spaces")  # type: ignore[no-any-return]
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -125,6 +176,19 @@ class EnvRunnerGroup:
                 return raylite.get(call)
             except WORKER_LOST_ERRORS as error:
                 self._replace(worker, error)
+
+    def _on_workers(self, function: Callable[[EnvRunner], Any], ids: Any) -> list[Any]:
+        indexes = sorted(self._workers) if ids is None else ids
+        if unknown := [index for index in indexes if index not in self._workers]:
+            raise ValueError(f"Workers count from 1 to {len(self._workers)}, unlike {unknown}.")
+        workers = [self._workers[i] for i in indexes if not self._workers[i].is_starting]
+        results = []
+        for call, worker in [(worker.actor.apply.remote(function), worker) for worker in workers]:
+            try:
+                results.append(raylite.get(self._wait({call: worker})))
+            except WORKER_LOST_ERRORS as error:
+                self._replace(worker, error)
+        return results
 
     def assign(self, job: Callable[..., Any], state: State, *arguments: Any) -> None:
         shared = raylite.put(state) if len(self._idle) > 1 else state

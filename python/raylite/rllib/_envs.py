@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 import re
 import warnings
 from collections.abc import Callable
@@ -43,7 +44,7 @@ class EnvSource(NamedTuple):
         else:
             options = {"disable_env_checker": True, **self.options, **context}
             if _is_atari(self.spec):
-                ale = import_extra("ale_py", "An Atari game", "atari", "torch")
+                ale = import_extra("ale_py", "An Atari game", "atari")
                 ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
             if self.shows_pixels(context):
                 options.setdefault("obs_type", "grayscale")
@@ -54,6 +55,25 @@ class EnvSource(NamedTuple):
 
             env = prepared(env, frame_size)
         return env, is_atari
+
+    def make_vector(self, env_config: dict[str, Any], count: int) -> Any:
+        """Return that many copies in the environment's own vectorised form, if it has a plain one.
+
+        Atari's is left out, since it also changes the frames, the lives and the rewards.
+        """
+        spec = self.spec
+        if spec is None or not spec.vector_entry_point or spec.additional_wrappers:
+            return None
+        if env_config or _is_atari(spec):  # The two forms need not take the same arguments.
+            return None
+        env = _gymnasium().make_vec(spec, count, "vector_entry_point")
+        mode = getattr(env.metadata.get("autoreset_mode"), "value", None)
+        spaces, seen = _gymnasium().spaces, env.single_observation_space
+        has_arrays = isinstance(seen, spaces.Box) and len(seen.shape) > 0
+        if mode == "NextStep" and has_arrays and env.single_action_space.shape is not None:
+            return env
+        env.close()
+        return None
 
 
 def find(env: Any) -> EnvSource:
@@ -70,6 +90,13 @@ def find(env: Any) -> EnvSource:
         imported = importlib.import_module(module)
         if name not in gymnasium.registry and callable(getattr(imported, name, None)):
             return EnvSource(getattr(imported, name))
+    if name not in gymnasium.registry and re.fullmatch(r"[\w.]+\.\w+", env):
+        try:
+            return EnvSource(pkgutil.resolve_name(env))
+        except (ImportError, AttributeError) as error:
+            raise ValueError(
+                f"The environment {env!r} is not registered, and does not import: {error}"
+            ) from error
     if name not in gymnasium.registry:
         return _find_unlisted(name, gymnasium.registry)
     return EnvSource(spec=gymnasium.registry[name])
@@ -101,9 +128,9 @@ def _find_unlisted(name: str, registry: dict[str, Any]) -> EnvSource:
                 notice = f"{name} is retired, so this uses {current} with {shown}."
                 return EnvSource(None, registry[current], options, notice)
         elif namespace or ram or variant:
-            raise missing(f"The Atari game {name}", "atari", "torch")
+            raise missing(f"The Atari game {name}", "atari")
         else:
-            hint = f" {missing('An Atari game', 'atari', 'torch')}"
+            hint = f" {missing('An Atari game', 'atari')}"
     # With no near name, `suggest` would list all of gymnasium's environments.
     nearest = f" {suggest(name, near)}" if (near := get_close_matches(name, registry, 1)) else ""
     raise ValueError(

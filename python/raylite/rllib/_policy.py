@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from raylite.rllib._networks import MLP, Array, Model, RunningMeanStd
+from raylite.rllib._layers import Network, plan
+from raylite.rllib._networks import MLP, Array, Constant, Model, RunningMeanStd
 from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces
-from raylite.rllib._standalone import CLIP
+from raylite.rllib._standalone import CLIP, encode, greedy
 
 State = dict[str, Array]
-
-
-def needs_torch(config: Settings, shape: tuple[int, ...]) -> bool:
-    return config.model["custom_model"] is not None or len(shape) == 3 or bool(config.num_gpus)
+DEFAULT_POLICY = "default_policy"
+_FORBIDDEN = np.float32(-1e9)  # The logit of a masked action. Infinity would make entropies NaN.
 
 
 class Policy:
-    """Actions are indexes, or vectors on a scale of -1 to 1, until `Spaces.for_env`."""
+    """Actions are indexes, vectors on a scale of -1 to 1, or rows of both, until `Spaces.for_env`."""
 
     actor: Model  # The first outputs of this model decide the greedy action.
     squashes = False  # Whether the actor's outputs pass through tanh.
+    memory_size = 0  # See _recurrent.py.
 
     def __init__(
         self, spaces: Spaces, config: Settings, rng: np.random.Generator, on_gpu: bool
@@ -33,10 +32,17 @@ class Policy:
         self.config = config
         self._rng = rng
         self._on_gpu = on_gpu
+        self._size, self._mask, self._shape = spaces.action_size, spaces.mask, spaces.shape
+        self._dtype = np.uint8 if spaces.has_bytes else np.float32
+        # A model of RLlib's kinds is the whole policy, and takes observations as they are.
+        self._joint = getattr(config.model["custom_model"], "_joint", None)
+        self._is_divided = spaces.has_bytes and self._joint is None
         wanted = config.observation_filter
         if wanted == "auto":
-            wanted = "NoFilter" if spaces.has_images or spaces.has_bytes else "MeanStdFilter"
-            wanted = wanted if spaces.observations["kind"] == "box" else "NoFilter"
+            is_raw = spaces.has_images or spaces.has_bytes or self._joint is not None
+            wanted = (
+                "NoFilter" if is_raw or spaces.observations["kind"] != "box" else "MeanStdFilter"
+            )
         self.filter = RunningMeanStd(spaces.shape) if wanted == "MeanStdFilter" else None
         self.models = self.build()
 
@@ -48,35 +54,79 @@ class Policy:
         raise NotImplementedError
 
     def exploit(self, inputs: Array) -> Array:
-        outputs = self.actor.predict(inputs)[:, : self.spaces.action_size]
-        if self.spaces.is_discrete:
-            return np.asarray(outputs.argmax(1))
-        return np.tanh(outputs) if self.squashes else outputs
+        outputs = self.masked(self.actor.predict(inputs)[:, : self._size], inputs)
+        return np.asarray(
+            greedy(self.spaces.actions, np.tanh(outputs) if self.squashes else outputs)
+        )
 
-    def preprocess(self, observations: Array) -> Array:
+    def act(self, inputs: Array, rng: np.random.Generator, noise: Any, explores: bool) -> Array:
+        return self.explore(inputs, rng, noise) if explores else self.exploit(inputs)
+
+    def masked(self, scores: Array, inputs: Array) -> Array:
+        """Rule out the actions that the observations forbid. A mask of zeros forbids nothing."""
+        if self._mask is None:
+            return scores
+        allowed = inputs[:, self._mask] != 0
+        return np.where(allowed | ~allowed.any(1, keepdims=True), scores, _FORBIDDEN)
+
+    def memory_after(self, actions: Array) -> Array:
+        """Return the memory that the latest actions leave, all but their rewards."""
+        return np.zeros((len(actions), 0), np.float32)
+
+    def encode(self, observations: list[Any]) -> Array:
+        """Stack observations as the environment gave them."""
+        space = self.spaces.observations
+        if space.get("shape") and np.shape(observations[0]) == self._shape:
+            return np.array(observations, self._dtype)
+        return np.array([encode(space, each) for each in observations], self._dtype)
+
+    def preprocess(self, observations: Array, memory: Array | None = None) -> Array:
         inputs: Array = np.asarray(observations, np.float32)
         if self.filter is not None:
             inputs = (inputs - self.filter.mean) / self.filter.deviation
-            return np.asarray(np.minimum(np.maximum(inputs, -CLIP), CLIP))
-        return inputs / np.float32(255) if self.spaces.has_bytes else inputs
+            inputs = np.minimum(np.maximum(inputs, -CLIP), CLIP)
+            if self._mask is not None:
+                inputs[:, self._mask] = observations[:, self._mask]
+        elif self._is_divided:
+            inputs = inputs / np.float32(255)
+        if not self.memory_size:
+            return inputs
+        if memory is None:
+            memory = np.zeros((len(inputs), self.memory_size), np.float32)
+        return np.concatenate([inputs.reshape(len(inputs), -1), memory], 1)
 
     def new_model(
-        self, outputs: int, last_gain: float, shape: tuple[int, ...] | None = None
+        self,
+        outputs: int,
+        last_gain: float,
+        shape: tuple[int, ...] | None = None,
+        settings: dict[str, Any] | None = None,
     ) -> Model:
-        settings, shape = self.config.model, shape or self.spaces.shape
-        sizes = [math.prod(shape), *settings["fcnet_hiddens"], outputs]
-        activation, custom = settings["fcnet_activation"], settings["custom_model"]
-        if not needs_torch(self.config, shape):
-            return MLP(sizes, activation, last_gain, self._rng)
+        """`settings` are changes to those of `config.model`."""
+        settings, shape = {**self.config.model, **(settings or {})}, shape or self.spaces.shape
+        if (custom := settings["custom_model"]) is None:
+            layers = plan(shape, outputs, settings)
+            kinds = {layer.activation for layer in layers[:-1]} or {settings["fcnet_activation"]}
+            if (
+                len(shape) != 3
+                and len(kinds) == 1
+                and kinds != {"elu"}
+                and not self.config.num_gpus
+            ):
+                sizes = [layers[0].inputs, *(layer.outputs for layer in layers)]
+                return MLP(sizes, kinds.pop(), last_gain, self._rng)
+            network = Network(layers, last_gain, self._rng)
+            if not self._on_gpu:
+                return network
 
         from raylite.rllib import _torch
 
-        make: Any = partial(_torch.perceptron, sizes, activation, last_gain)
-        if custom is not None:
+        if custom is None:
+            make = partial(_torch.sequential, layers, network.get_weights())
+        elif self._joint is not None:
+            make = partial(self._joint, self.spaces, self.config)
+        else:
             make = partial(custom, shape, outputs, **settings["custom_model_config"])
-        elif len(shape) == 3:
-            filters = settings["conv_filters"]
-            make = partial(_torch.convolutional, shape, outputs, filters, last_gain)
         return _torch.TorchModel(make, outputs, int(self._rng.integers(2**31)), self._on_gpu)
 
     def get_state(self) -> State:
@@ -88,3 +138,33 @@ class Policy:
             model.set_weights(state[name])
         if self.filter is not None:
             self.filter.set_state(state["filter"])
+
+
+class RandomPolicy(Policy):
+    """Takes any allowed action with the same chance, in evaluation too. It is never trained."""
+
+    def build(self) -> dict[str, Model]:
+        self.actor, self.filter = Constant(self._size), None
+        return {}
+
+    def act(self, inputs: Array, rng: np.random.Generator, noise: Any, explores: bool) -> Array:
+        scores = self.masked(rng.uniform(-1, 1, (len(inputs), self._size)), inputs)
+        return np.asarray(greedy(self.spaces.actions, scores.astype(np.float32)))
+
+
+class Policies(dict[str, Any]):
+    """The policies of a run, by id. If there are several, their arrays are named "id/name"."""
+
+    def prefix(self, policy_id: str) -> str:
+        return f"{policy_id}/" if len(self) > 1 else ""
+
+    def get_state(self) -> State:
+        states = ((self.prefix(key), policy.get_state()) for key, policy in self.items())
+        return {prefix + name: array for prefix, state in states for name, array in state.items()}
+
+    def set_state(self, state: State) -> None:
+        for key, policy in self.items():
+            prefix = self.prefix(key)
+            policy.set_state(
+                {n[len(prefix) :]: a for n, a in state.items() if n.startswith(prefix)}
+            )

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Outcome = tuple[float, float]  # An episode's return and length.
+# An episode's return and length, and if it had several agents, each one's id, policy and return.
+Outcome = tuple[float, float, Any]
 
 
 class Counts(NamedTuple):
@@ -23,7 +26,7 @@ class Counts(NamedTuple):
 
 
 def of_training(
-    recent: Iterable[Outcome], counts: Counts, learner: dict[str, float]
+    recent: Sequence[Outcome], counts: Counts, learners: dict[str, dict[str, float]]
 ) -> dict[str, Any]:
     result = _summary(recent, counts.episodes)
     result["env_runners"].update(
@@ -43,22 +46,33 @@ def of_training(
         "num_env_steps_trained": counts.steps_trained,
         "num_healthy_workers": counts.workers,
         "num_remote_worker_restarts": counts.restarts,
-        "learners": {"default_policy": learner},
-        "info": {"learner": {"default_policy": {"learner_stats": learner}}},
+        "learners": learners,
+        "info": {"learner": {key: {"learner_stats": own} for key, own in learners.items()}},
     }
 
 
-def of_evaluation(played: list[Outcome]) -> dict[str, Any]:
-    returns, lengths = map(list, zip(*played, strict=True))
+def of_evaluation(played: list[Outcome], cut: int) -> dict[str, Any]:
+    returns, lengths, _ = map(list, zip(*played, strict=True))
     history = {"episode_reward": returns, "episode_lengths": lengths}
-    return {**_summary(played, len(played)), "hist_stats": history}
+    return {**_summary(played, len(played)), "hist_stats": history, "num_episodes_cut": cut}
 
 
-def _summary(episodes: Iterable[Outcome], count: int) -> dict[str, Any]:
-    table = np.array(list(episodes) or [(math.nan, math.nan)])
-    older, newer = {"episodes_this_iter": count}, {"num_episodes": count}
+def _summary(episodes: Sequence[Outcome], count: int) -> dict[str, Any]:
+    table = np.array([each[:2] for each in episodes] or [(math.nan, math.nan)])
+    older: dict[str, Any] = {"episodes_this_iter": count}
+    newer: dict[str, Any] = {"num_episodes": count}
     for name in ("mean", "min", "max"):
         reward, length = getattr(table, name)(0).tolist()
         older[f"episode_reward_{name}"] = newer[f"episode_return_{name}"] = reward
         newer[f"episode_len_{name}"] = length
-    return {**older, "episode_len_mean": newer["episode_len_mean"], "env_runners": newer}
+    older["episode_len_mean"] = newer["episode_len_mean"]
+    by_agent, by_policy = defaultdict(list), defaultdict(list)
+    for agent, policy, reward in (each for *_, agents in episodes for each in agents):
+        by_agent[agent].append(reward)
+        by_policy[policy].append(reward)
+    if by_agent:
+        for name, method in (("mean", fmean), ("min", min), ("max", max)):
+            older[f"policy_reward_{name}"] = {k: method(own) for k, own in by_policy.items()}
+        newer["agent_episode_returns_mean"] = {k: fmean(own) for k, own in by_agent.items()}
+        newer["module_episode_returns_mean"] = dict(older["policy_reward_mean"])
+    return {**older, "sampler_results": older, "env_runners": newer}

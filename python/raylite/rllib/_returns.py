@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raylite.rllib._env_runner import Fragment
+from raylite.rllib._fragments import Fragment
+from raylite.rllib._kernels import accumulate
 from raylite.rllib._networks import Array
 
 
@@ -22,13 +23,35 @@ class Transitions(NamedTuple):
 
 def advantages(fragment: Fragment, values: Array, gamma: float, lambda_: float) -> Array:
     """Return generalised advantage estimates, given the value of each observation."""
+    return _summed(_errors(fragment, values, gamma), ~fragment.ended * (gamma * lambda_))
+
+
+def v_trace(
+    fragment: Fragment, values: Array, ratios: Array, gamma: float, lambda_: float, most: float
+) -> tuple[Array, Array]:
+    """Correct for steps that an older policy took (Espeholt and others, 2018).
+
+    `ratios` are each action's probability now over that when it was taken. Return how far each
+    value's target is above the value, and each action's advantage, not yet weighted by its ratio.
+    """
+    errors, carried = _errors(fragment, values, gamma), ~fragment.ended * np.float32(gamma)
+    ratios = ratios.reshape(errors.shape)
+    gaps = _summed(np.minimum(ratios, most) * errors, carried * lambda_ * np.minimum(ratios, 1))
+    errors[:-1] += carried[:-1] * lambda_ * gaps[1:]
+    return gaps, errors
+
+
+def _errors(fragment: Fragment, values: Array, gamma: float) -> Array:
     rewards = fragment.rewards
     later = np.where(fragment.terminated, 0, values[fragment.successors])
-    gains: Array = rewards + gamma * later - values[: rewards.size].reshape(rewards.shape)
-    carried = np.where(fragment.ended, 0, gamma * lambda_)
-    for step in reversed(range(len(gains) - 1)):
-        gains[step] += carried[step] * gains[step + 1]
-    return gains.astype(np.float32)
+    errors = rewards + gamma * later - values[: rewards.size].reshape(rewards.shape)
+    return np.asarray(errors, np.float32)
+
+
+def _summed(terms: Array, carried: Array) -> Array:
+    sums = np.array(terms, np.float32, order="C")
+    accumulate(sums, np.ascontiguousarray(carried, np.float32))
+    return sums
 
 
 def n_step(fragment: Fragment, gamma: float, steps: int) -> Transitions:

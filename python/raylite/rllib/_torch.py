@@ -9,9 +9,10 @@ import numpy as np
 
 from raylite._base.extras import import_extra
 from raylite._base.validators import show
+from raylite.rllib._layers import Layer
 from raylite.rllib._networks import Array
 
-torch = import_extra("torch", "A model for images, a custom model or a GPU", "torch")
+torch = import_extra("torch", "A custom model or a GPU", "torch")
 
 
 class TorchModel:
@@ -90,48 +91,23 @@ def _flat(tensors: list[Any]) -> Array:
     return _array(torch.cat([each.detach().reshape(-1) for each in tensors]))
 
 
-def perceptron(sizes: list[int], activation: str, last_gain: float) -> Any:
-    layers = [torch.nn.Flatten()]
-    for number in range(1, len(sizes)):
-        layers.append(torch.nn.Linear(sizes[number - 1], sizes[number]))
-        layers.append(torch.nn.ReLU() if activation == "relu" else torch.nn.Tanh())
-    return _initialized(layers[:-1], last_gain)
-
-
-def convolutional(
-    shape: tuple[int, ...], outputs: int, filters: list[Any] | None, last_gain: float
-) -> Any:
-    """Make a network for images of shape (height, width, channels)."""
-    height, width, channels = shape
-    if filters is None:
-        is_large = min(height, width) >= 64
-        filters = [[16, 8, 4], [32, 4, 2]] if is_large else [[16, 3, 2], [32, 3, 2]]
-    layers = [_ChannelsFirst()]
-    for count, kernel, stride in filters:
-        padding = 1 if np.max(kernel) == 3 else 0
-        layers += [torch.nn.Conv2d(channels, count, kernel, stride, padding), torch.nn.ReLU()]
-        channels = count
-    layers.append(torch.nn.Flatten())
-    try:
-        features = torch.nn.Sequential(*layers)(torch.zeros(1, *shape)).shape[1]
-    except RuntimeError as error:
-        raise ValueError(
-            f"conv_filters {filters} do not fit images of (height, width, channels) {shape}. Use "
-            f"smaller kernels or strides. PyTorch says: {error}"
-        ) from None
-    layers += [torch.nn.Linear(features, 256), torch.nn.ReLU(), torch.nn.Linear(256, outputs)]
-    return _initialized(layers, last_gain)
+def sequential(layers: list[Layer], weights: Array) -> Any:
+    """Make the twin of a `Network`, with its weights."""
+    nn = torch.nn
+    activations = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "linear": nn.Identity}
+    modules = [_ChannelsFirst()] if layers[0].kernel else []
+    for layer in layers:
+        if layer.kernel:
+            modules.append(nn.ZeroPad2d((*layer.padding[1], *layer.padding[0])))
+            modules.append(nn.Conv2d(layer.inputs, layer.outputs, layer.kernel, layer.stride))
+        else:
+            modules += [nn.Flatten(), nn.Linear(layer.inputs, layer.outputs)]
+        modules.append(activations[layer.activation]())
+    network = nn.Sequential(*modules)
+    nn.utils.vector_to_parameters(torch.from_numpy(weights), network.parameters())
+    return network
 
 
 class _ChannelsFirst(torch.nn.Module):  # type: ignore[misc,name-defined]
     def forward(self, images: Any) -> Any:
         return images.permute(0, 3, 1, 2)
-
-
-def _initialized(layers: list[Any], last_gain: float) -> Any:
-    for layer in layers:
-        if hasattr(layer, "weight"):
-            gain = last_gain if layer is layers[-1] else 2**0.5
-            torch.nn.init.normal_(layer.weight, std=gain / layer.weight[0].numel() ** 0.5)
-            torch.nn.init.zeros_(layer.bias)
-    return torch.nn.Sequential(*layers)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -14,15 +15,15 @@ import numpy as np
 
 import raylite
 from raylite._base.extras import import_extra
-from raylite._base.validators import show
 from raylite._training.algorithms import import_algorithm
-from raylite.rllib import _checkpoints, _envs, _results, _settings, models
+from raylite.rllib import _checkpoints, _envs, _multi_agent, _results, _settings
+from raylite.rllib._callback_hooks import AlgorithmHooks
 from raylite.rllib._env_runner import EnvRunner, EnvRunnerSpec, Episode, RolloutResult
 from raylite.rllib._env_runner_group import EnvRunnerGroup, LocalEnvRunnerGroup
 from raylite.rllib._notices import notice
-from raylite.rllib._policy import Policy, State
+from raylite.rllib._policy import DEFAULT_POLICY, Policies, Policy, State
+from raylite.rllib._policy_view import PolicyView, require_same_shapes
 from raylite.rllib._spaces import Spaces
-from raylite.rllib._standalone import encode
 from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 from raylite.rllib.env import EnvContext
 from raylite.tune.registry import get_env_creator
@@ -35,6 +36,9 @@ __all__ = ["Algorithm"]
 _WEIGHTS, _LEARNING, _ROLLOUTS, _EVALUATION, _ACTING = range(5)
 _EVALUATION_ENVS = 16
 _FEW_WEIGHTS = 200_000
+_LEAST_CUT = 10_000  # Steps. See `evaluate`.
+# The settings of `evaluation_config` that a pinned worker, whose environment is made, can follow.
+_PINNED_OVERRIDES = {"explore", "evaluation_duration", "evaluation_sample_timeout_s"}
 
 
 class Algorithm(Trainable):
@@ -48,7 +52,8 @@ class Algorithm(Trainable):
     _name: ClassVar[str]
     _config_class: ClassVar[type[AlgorithmConfig]]
     _policy_class: ClassVar[type[Policy]]
-    _known_spaces: Spaces | None = None
+    _trains_several: ClassVar[bool] = False
+    _known_spaces: dict[str, Spaces] | None = None
     _known_creator: Any = None
 
     def __init__(
@@ -87,7 +92,7 @@ class Algorithm(Trainable):
         raise NotImplementedError
 
     def _learn(self) -> dict[str, float]:
-        """Sample a little and learn from it. Return any statistics."""
+        """Sample a little and learn from it. Return any statistics, named as `Policies` names."""
         raise NotImplementedError
 
     def _counts_episode(self, worker_index: int, episode: Episode) -> bool:
@@ -101,29 +106,58 @@ class Algorithm(Trainable):
     def setup(self, config: Any) -> None:
         self._seed = int.from_bytes(os.urandom(4), "little") if config.seed is None else config.seed
         self._steps_sampled = self._steps_trained = self._episode_count = self._evaluations = 0
-        self._recent: deque[tuple[float, int]] = deque(
+        self._recent: deque[_results.Outcome] = deque(
             maxlen=config.metrics_num_episodes_for_smoothing
         )
         self._group: EnvRunnerGroup | LocalEnvRunnerGroup | None = None
-        self._evaluator: EnvRunner | None = None
+        self._evaluators: LocalEnvRunnerGroup | None = None
         self._source: _envs.EnvSource | None = None
         self._rng = np.random.default_rng([self._seed, _LEARNING])
         self._acting_rng = np.random.default_rng([self._seed, _ACTING])
-        # A model's name means nothing in another process.
-        custom = models._resolve(config.model["custom_model"])
-        self._resolved = config.copy().training(model={"custom_model": custom})
+        self._resolved = _multi_agent.resolved(config)
+        self._trained = _multi_agent.trained(self._resolved)
+        self._for_evaluation = self._evaluation_config()
+        if not self._trains_several and (len(config.policies or "1") > 1 or not self._trained):
+            raise ValueError(
+                f"{self._name} trains one policy, which all agents share. For separate policies, "
+                "use PPO, APPO, IMPALA, A2C or A3C."
+            )
+        self._hooks = AlgorithmHooks(self)
+        self.metrics = self._hooks.logger
         try:
-            self._spaces = self._known_spaces or self._find_spaces()
-            self._policy: Any = self._new_policy()
+            self._all_spaces = self._known_spaces or self._find_spaces()
+            self._policies = self._new_policies()
+            self._policy: Any = next(iter(self._policies.values()))
+            self._spaces: Spaces = self._policy.spaces
             self._learner_state = self._prepare()
+            self._is_small = sum(map(np.size, self._policy.get_state().values())) < _FEW_WEIGHTS
+            self._hooks.initialized()
         except BaseException:
             self.cleanup()
             raise
-        self._is_small = sum(map(np.size, self._policy.get_state().values())) < _FEW_WEIGHTS
+
+    def _evaluation_config(self) -> AlgorithmConfig:
+        changes = {"explore": False, **(self.config.evaluation_config or {})}
+        try:
+            config: AlgorithmConfig = self._resolved.copy().update_from_dict(changes)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In evaluation_config: {error}") from None
+        changed = {name for name in changes if config.get(name) != self._resolved.get(name)}
+        fixed = changed & {"model", "model_config", "policies", "observation_filter"}
+        if fixed := changed - _PINNED_OVERRIDES if self._is_pinned else fixed:
+            raise ValueError(
+                f"evaluation_config cannot change {', '.join(sorted(fixed))}, since evaluation uses "
+                f"the trained policy{' and a pinned worker' * self._is_pinned}. Remove that."
+            )
+        return config
+
+    def _new_policies(self) -> Policies:
+        rng, on_gpu = np.random.default_rng([self._seed, _WEIGHTS]), self.config.num_gpus > 0
+        kind = self._policy_class
+        return _multi_agent.new_policies(kind, self._all_spaces, self._resolved, rng, on_gpu)
 
     def _new_policy(self) -> Any:
-        rng = np.random.default_rng([self._seed, _WEIGHTS])
-        return self._policy_class(self._spaces, self._resolved, rng, self.config.num_gpus > 0)
+        return next(iter(self._new_policies().values()))
 
     def _env_runner_spec(self) -> EnvRunnerSpec:
         if self._source is None:
@@ -137,21 +171,42 @@ class Algorithm(Trainable):
         """Whether the environment may exist only where the workers are."""
         return bool(self.config.num_env_runners and self.config.custom_resources_per_env_runner)
 
-    def _find_spaces(self) -> Spaces:
+    def _find_spaces(self) -> dict[str, Spaces]:
         if self._is_pinned or not self.config.num_env_runners:
             return self._env_runners.spaces()
-        probe = EnvRunner(self._env_runner_spec(), 0, 1, [0])
+        probe = EnvRunner(self._env_runner_spec(), 0, 1, [self._seed])
         probe.close()
         return probe.spaces()
 
     @property
     def _env_runners(self) -> EnvRunnerGroup | LocalEnvRunnerGroup:
         if self._group is None:
-            kind = EnvRunnerGroup if self.config.num_env_runners else LocalEnvRunnerGroup
-            self._group = kind(
-                self._env_runner_spec(), [self._seed, _ROLLOUTS, self._steps_sampled]
-            )
+            spec, seed = self._env_runner_spec(), [self._seed, _ROLLOUTS, self._steps_sampled]
+            if self.config.num_env_runners:
+                self._group = EnvRunnerGroup(spec, seed)
+            else:
+                runner = EnvRunner(spec, 0, self.config._envs_per_runner, seed)
+                self._group = LocalEnvRunnerGroup(runner)
         return self._group
+
+    env_runner_group = workers = _env_runners
+
+    @property
+    def env_runner(self) -> EnvRunner:
+        return self._env_runners.local_env_runner
+
+    @property
+    def eval_env_runner_group(self) -> EnvRunnerGroup | LocalEnvRunnerGroup:
+        if self._is_pinned:
+            return self._env_runners
+        if self._evaluators is None:
+            spec, config = self._env_runner_spec(), self._for_evaluation
+            source = spec.source if config.env == self.config.env else _envs.find(config.env)
+            spec = spec._replace(config=config, source=source)
+            count = min(config._env_count, _EVALUATION_ENVS)
+            runner = EnvRunner(spec, 0, count, [self._seed, _EVALUATION], trains=False)
+            self._evaluators = LocalEnvRunnerGroup(runner)
+        return self._evaluators
 
     def _now(self, schedule: Any) -> float:
         return _settings.value_at(schedule, self._steps_sampled)
@@ -161,26 +216,34 @@ class Algorithm(Trainable):
         self._steps_sampled += rollout.steps
         self._episode_count += len(rollout.episodes)
         self._recent.extend(
-            each[:2]
+            _outcome(each)
             for each in rollout.episodes
             if self._counts_episode(rollout.worker_index, each)
         )
-        if rollout.moments is not None:
-            self._policy.filter.merge(rollout.moments)
+        for key, moments in rollout.moments.items():
+            self._policies[key].filter.merge(moments)
+        self._hooks.add(rollout.metrics)
+
+    def train(self) -> dict[str, Any]:
+        result = super().train()
+        self._hooks.trained(result)
+        return result
 
     def step(self) -> dict[str, Any]:
         config, started = self.config, time.monotonic()
         steps, episodes = self._steps_sampled, self._episode_count
         enough = steps + max(1, config.min_sample_timesteps_per_iteration)
         until = started + (config.min_time_s_per_iteration or 0)
-        history = []
+        history = defaultdict(list)
         # On small matrices BLAS's threads only wait for each other, and take the workers' CPUs.
         with _blas().limit(limits=1, user_api="blas") if self._is_small else nullcontext():
             while self._steps_sampled < enough or time.monotonic() < until:
-                if statistics := self._learn():
-                    history.append(statistics)
-        names = history[0] if history else ()
-        learner = {name: sum(each[name] for each in history) / len(history) for name in names}
+                for name, value in self._learn().items():
+                    history[name].append(value)
+        learners: dict[str, dict[str, float]] = {key: {} for key in self._trained}
+        for qualified, values in history.items():
+            key, _, name = qualified.rpartition("/")
+            learners[key or self._trained[0]][name] = sum(values) / len(values)
         counts = _results.Counts(
             steps=self._steps_sampled - steps,
             steps_total=self._steps_sampled,
@@ -191,55 +254,77 @@ class Algorithm(Trainable):
             restarts=self._env_runners.restarts,
             seconds=time.monotonic() - started,
         )
-        result = _results.of_training(self._recent, counts, learner)
+        result = _results.of_training(self._recent, counts, learners)
+        self._hooks.describe(result)
         if config.evaluation_interval and (self.iteration + 1) % config.evaluation_interval == 0:
             result["evaluation"] = self.evaluate()
         return result
 
     def cleanup(self) -> None:
-        parts, self._group, self._evaluator = (self._group, self._evaluator), None, None
+        parts, self._group, self._evaluators = (self._group, self._evaluators), None, None
         for part in filter(None, parts):
             part.close()
 
     # Using the policy.
 
     def evaluate(self, episodes: int | None = None, *, seed: int | None = None) -> dict[str, Any]:
-        """Play whole episodes greedily, by default `evaluation_duration` of them.
+        """Play whole episodes, by default `evaluation_duration` of them, and greedily.
 
-        Each call gets fresh episodes, unless it repeats a `seed`.
+        Each call gets fresh episodes, unless it repeats a `seed`. If the environment has no time
+        limit, a greedy policy may never finish. So an episode is cut when it is ten times as long
+        as any recent one of training, or when none has ended for `evaluation_sample_timeout_s`.
         """
-        episodes = self.config.evaluation_duration if episodes is None else episodes
+        config = self._for_evaluation
+        episodes = config.evaluation_duration if episodes is None else episodes
         _settings.RULES["evaluation_duration"]("episodes", episodes)
         _settings.RULES["seed"]("seed", seed)
+        self._hooks.evaluating()
         self._evaluations += 1
         key = [self._seed, _EVALUATION, self._evaluations] if seed is None else [seed, _EVALUATION]
-        job = (EnvRunner.play, self._policy.get_state(), episodes, key)
-        if self._is_pinned and isinstance(self._env_runners, EnvRunnerGroup):
-            played = self._env_runners.ask("run", *job).output
-        else:
-            if self._evaluator is None:
-                count = min(self.config._env_count, _EVALUATION_ENVS)
-                self._evaluator = EnvRunner(self._env_runner_spec(), 0, count, [0])
-            played = self._evaluator.run(*job).output
-        return _results.of_evaluation([each[:2] for each in played])
+        noise = self._noise_for_acting() if config.explore else None
+        steps = max(_LEAST_CUT, 10 * max((each[1] for each in self._recent), default=0))
+        limits = steps, config.evaluation_sample_timeout_s or math.inf
+        job = (EnvRunner.play, self._policies.get_state(), int(episodes), key, noise, limits)
+        rollout = self.eval_env_runner_group.ask("run", *job)
+        if cut := sum(each.was_cut for each in rollout.episodes):
+            notice(
+                "Evaluation has cut episodes that did not end, and counts what they had earned. "
+                "Set horizon to give them a time limit, or evaluation_config={'explore': True}."
+            )
+        result = _results.of_evaluation(list(map(_outcome, rollout.episodes)), cut)
+        self._hooks.evaluated(result, rollout.metrics)
+        return result
 
-    def compute_single_action(self, observation: Any, *, explore: bool | None = None) -> Any:
+    def _policy_named(self, policy_id: str | None) -> Any:
+        if policy_id in (None, DEFAULT_POLICY) and len(self._policies) == 1:
+            return self._policy
+        if (policy_id or DEFAULT_POLICY) not in self._policies:
+            raise KeyError(f"Give one of {list(self._policies)} as the policy, not {policy_id!r}.")
+        return self._policies[policy_id or DEFAULT_POLICY]
+
+    def get_policy(self, policy_id: str | None = None) -> PolicyView:
+        return PolicyView(self._policy_named(policy_id), self._acting_rng, self._noise_for_acting)
+
+    def compute_single_action(
+        self,
+        observation: Any,
+        state: list[Any] | None = None,
+        *,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        policy_id: str | None = None,
+        full_fetch: bool = False,
+        explore: bool | None = None,
+    ) -> Any:
         """Return the action for an observation, both as the environment has them.
 
-        As in RLlib it explores, unless `explore` is False.
+        As in RLlib it explores, unless `explore` is False. Given the `state` of a recurrent policy,
+        or with `full_fetch`, it returns (action, next state, {}).
         """
-        try:
-            batch = encode(self._spaces.observations, observation)[None]
-        except (ValueError, TypeError, LookupError) as error:
-            hint = "Note that reset() returns (observation, info)."
-            if self._spaces.is_atari:
-                hint = "Take Atari frames from make_env(), which shrinks and stacks them."
-            raise ValueError(f"Cannot act on {show(observation)}. {error} {hint}") from None
-        inputs = self._policy.preprocess(batch)
-        if explore is None or explore:
-            noise = np.full(1, self._noise_for_acting())
-            return self._spaces.for_env(self._policy.explore(inputs, self._acting_rng, noise))[0]
-        return self._spaces.for_env(self._policy.exploit(inputs))[0]
+        reply = self.get_policy(policy_id).compute_single_action(
+            observation, state, prev_action=prev_action, prev_reward=prev_reward, explore=explore
+        )
+        return reply if full_fetch or reply[1] else reply[0]
 
     compute_action = compute_single_action
 
@@ -248,28 +333,38 @@ class Algorithm(Trainable):
         context = EnvContext({**self.config.env_config, **env_config})
         return self._env_runner_spec().source.make(context, self.config.model["dim"])[0]
 
-    def get_weights(self) -> State:
-        """Return the policy's arrays by name, with the statistics of its preprocessing."""
-        return self._policy.get_state()  # type: ignore[no-any-return]
+    def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
+        """Return a policy's arrays by name. With `policies`, here or in the config, by policy."""
+        if policies is None and not self.config.policies:
+            return self.get_policy().get_weights()
+        keys = self._policies if policies is None else policies
+        return {key: self.get_policy(key).get_weights() for key in keys}
 
-    def set_weights(self, weights: State) -> None:
-        _require_same_shapes(weights, self.get_weights(), "These weights")
-        self._policy.set_state(weights)
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        """Take what `get_weights` returns. Policies that it lacks stay as they are."""
+        is_nested = all(isinstance(own, dict) for own in weights.values())
+        views = [(self.get_policy(key), weights[key]) for key in weights] if is_nested else []
+        for view, own in views:
+            require_same_shapes(own, view.get_weights(), "These weights")
+        for view, own in views or [(self.get_policy(), weights)]:
+            view.set_weights(own)
 
-    def export_policy_model(self, export_dir: str | os.PathLike[str]) -> None:
+    def export_policy_model(
+        self, export_dir: str | os.PathLike[str], policy_id: str | None = None
+    ) -> None:
         """Write policy.npz, and a policy.py that runs it with NumPy alone."""
-        _checkpoints.export(self._policy, Path(export_dir))
+        _checkpoints.export(self._policy_named(policy_id), Path(export_dir))
 
     # Checkpoints.
 
     def _arrays(self) -> State:
-        groups = {"policy": self._policy.get_state(), **self._learner_state}
+        groups = {"policy": self._policies.get_state(), **self._learner_state}
         return {f"{group}/{name}": a for group in groups for name, a in groups[group].items()}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         about = {
             "algorithm": self._name,
-            "spaces": self._spaces,
+            "policies": self._all_spaces,
             "counts": [
                 self._steps_sampled,
                 self._steps_trained,
@@ -286,18 +381,26 @@ class Algorithm(Trainable):
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         about, arrays = _checkpoints.load(_checkpoints.locate(checkpoint))
-        saved = {name: a for name, a in arrays.items() if not name.startswith("pickled/")}
-        _require_same_shapes(saved, self._arrays(), f"The weights in this {about['algorithm']} run")
-        self._policy.set_state(_checkpoints.part_of(arrays, "policy"))
+        # A learner's state that one side lacks is of a policy that only the other side trains.
+        own = self._arrays()
+        saved, wanted = (
+            {n: a for n, a in one.items() if n.startswith("policy/") or n in other}
+            for one, other in ((arrays, own), (own, arrays))
+        )
+        require_same_shapes(saved, wanted, f"The weights in this {about['algorithm']} run")
+        self._policies.set_state(_checkpoints.part_of(arrays, "policy"))
         for group, state in self._learner_state.items():
             for name, array in state.items():
-                array[...] = arrays[f"{group}/{name}"]
+                array[...] = arrays.get(f"{group}/{name}", array)
         counts = about["counts"]
         self._steps_sampled, self._steps_trained, self._episode_count, self._evaluations = counts
         self._recent.clear()
-        self._recent.extend(map(tuple, about["recent"]))
+        self._recent.extend(
+            (each[0], each[1], each[2] if each[2:] else ()) for each in about["recent"]
+        )
         self._rng.bit_generator.state = about["random"]
         self.cleanup()  # The workers' rollouts in progress use the old weights.
+        self._hooks.restored()
 
     def restore(self, checkpoint_path: Any) -> None:
         progress = self._tune_progress
@@ -330,22 +433,18 @@ class Algorithm(Trainable):
         saved = _checkpoints.settings_in(about, arrays, replaced)
         algorithm = kind.__new__(kind)
         algorithm._known_creator = saved.pop("env_creator", None)
-        if not settings.keys() & {"env", "env_config"}:  # Acting then needs no environment.
-            algorithm._known_spaces = Spaces(*about["spaces"])
+        # Unless these change, acting needs no environment.
+        if not settings.keys() & {"env", "env_config", "policies", "normalize_actions"}:
+            by_policy = about.get("policies") or {DEFAULT_POLICY: about["spaces"]}
+            algorithm._known_spaces = {key: Spaces(*own) for key, own in by_policy.items()}
         kind.__init__(algorithm, kind._as_config(saved).update_from_dict(settings))
         algorithm.restore(folder)
         return algorithm
 
 
-def _require_same_shapes(given: State, own: State, what: str) -> None:
-    theirs, ours = ({name: np.shape(a) for name, a in state.items()} for state in (given, own))
-    for name in sorted(ours.keys() | theirs.keys(), key=lambda name: "policy" not in name):
-        if theirs.get(name) != ours.get(name):
-            raise ValueError(
-                f"{what} do not fit: {name} has the shape {theirs.get(name)} there and "
-                f"{ours.get(name)} here. Use the same algorithm, environment, model and "
-                "observation_filter, as from_checkpoint() does."
-            )
+def _outcome(episode: Episode) -> _results.Outcome:
+    agents = [(str(agent), policy, reward) for agent, policy, reward in episode.agents]
+    return episode.reward, episode.length, agents
 
 
 @cache
