@@ -91,7 +91,7 @@ def test_a_checkpoint_that_cannot_serve_says_why_and_changes_nothing(build, tmp_
         algorithm.restore(tmp_path)
     with pytest.raises(ValueError, match="do not fit: policy/"):
         algorithm.restore(FIXTURE)
-    later = np.frombuffer(json.dumps({"version": 2}).encode(), np.uint8)
+    later = np.frombuffer(json.dumps({"version": 3}).encode(), np.uint8)
     with pytest.raises(ValueError, match="A later raylite"):
         algorithm.restore(rewritten(tmp_path, lambda arrays: {**arrays, "about": later}))
     (tmp_path / "algorithm.npz").write_bytes((FIXTURE / "algorithm.npz").read_bytes()[:999])

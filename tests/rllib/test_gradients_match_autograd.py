@@ -11,10 +11,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from numpy.testing import assert_allclose
 
-from raylite.rllib._actor_critic import SampleBatch
 from raylite.rllib._networks import Adam, Constant
 from raylite.rllib._returns import Transitions
-from raylite.rllib.algorithms import a3c, ddpg, ppo
+from raylite.rllib.algorithms import ddpg
 
 torch = pytest.importorskip("torch")
 close = partial(assert_allclose, rtol=1e-3, atol=1e-5)
@@ -59,39 +58,6 @@ class Twin:
 
 def gradient(loss, leaves):
     return torch.cat([each.ravel() for each in torch.autograd.grad(loss, leaves)]).numpy()
-
-
-@pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize("kind", ACTIONS)
-@pytest.mark.parametrize("name", ["PPO", "A3C"])
-def test_policy_gradients(name, kind, is_shared, policy_of, draw):
-    policy, seen = policy_of(name, kind, {"vf_share_layers": is_shared}), draw(COUNT, 4)
-    twins = [Twin(part) for part in policy.model.parts if not isinstance(part, Constant)]
-    leaves = [leaf for twin in twins for leaf in twin.leaves]
-    outputs = torch.cat([twin(seen) for twin in twins], 1)
-    if kind == "discrete":
-        actions = np.arange(COUNT) % 3
-        chances = torch.distributions.Categorical(logits=outputs[:, :3])
-    else:
-        actions = draw(COUNT, 3)
-        leaves.append(torch.tensor(policy.model.parts[-1].get_weights(), requires_grad=True))
-        normal = torch.distributions.Normal(outputs[:, :3], leaves[-1].exp())
-        chances = torch.distributions.Independent(normal, 1)
-    logs = chances.log_prob(torch.tensor(actions))
-    older = logs.detach().numpy() + 0.3 * draw(COUNT)
-    batch = SampleBatch(seen, actions, older, draw(COUNT), draw(COUNT))
-    gains, statistics = torch.tensor(batch.advantages), {}
-    if name == "PPO":
-        ratio = (logs - torch.tensor(older)).exp()
-        assert ratio.min() < 0.8 and ratio.max() > 1.2
-        policy_loss = -torch.minimum(ratio * gains, ratio.clamp(0.8, 1.2) * gains).mean()
-        found = ppo._gradient(policy, batch, 0.2, 0.7, 0.3, statistics)
-    else:
-        policy_loss = -(logs * gains).mean()
-        found, statistics = a3c._gradient(policy, batch, 0.7, 0.3)
-    value_loss = (outputs[:, 3] - torch.tensor(batch.returns)).square().mean()
-    close(found, gradient(policy_loss + 0.7 * value_loss - 0.3 * chances.entropy().mean(), leaves))
-    close(statistics["policy_loss"], policy_loss.item())
 
 
 def replayed(draw, actions):

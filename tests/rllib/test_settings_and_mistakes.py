@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from gymnasium.spaces import MultiBinary
+from gymnasium.spaces import Text
 
 from raylite import tune
 from raylite.rllib import _envs
@@ -22,7 +22,7 @@ from support.toy_envs import Aim, Corridor
         ({"lr": "0.1"}, "lr must be a number"),
         ({"lr": [0.1, 0.2]}, "use grid_search"),
         ({"num_workers": -1}, "num_workers must be 0 or more"),
-        ({"model": {"use_lstm": True}}, "Stack recent observations"),
+        ({"model": {"use_attention": True}}, "Stack recent observations"),
         ({"env": Corridor()}, "Each worker makes its own"),
         ({"env": "Cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
         ({"env": None}, "No environment is set"),
@@ -52,7 +52,7 @@ def test_older_spellings_set_the_same_settings():
         ({"reset": lambda env, **_: np.zeros(2)}, "must return (observation, info)"),
         ({"step": lambda env, _: (env.see(), np.nan, 0, 0, {})}, "a reward that is NaN"),
         ({"see": lambda env: np.zeros(3)}, "the shape (2,), not (3,)"),
-        ({"action_space": MultiBinary(2)}, "ActionWrapper"),
+        ({"action_space": Text(2)}, "ActionWrapper"),
     ],
 )
 def test_a_faulty_environment_is_told_what_is_wrong(members, words, build):
@@ -79,5 +79,5 @@ def test_a_retired_id_maps_to_todays_with_one_notice(build, capsys):
 
 def test_atari_names_the_extras_that_it_needs(monkeypatch):
     monkeypatch.setattr(_envs, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match="`atari` and `torch` extras"):
+    with pytest.raises(ImportError, match="`atari` extra"):
         _envs.find("PongDeterministic-v4")

@@ -105,7 +105,7 @@ class ActorCritic(Policy):
         if not self._reals:  # The largest of the logits plus Gumbel noise is a draw from them.
             return np.asarray(greedy(self.spaces.actions, scores + rng.gumbel(size=scores.shape)))
         logs = outputs[:, self._logs] if self._spread is None else self._spread.get_weights()
-        drawn = np.exp(logs) * rng.standard_normal((len(scores), self._reals), np.float32)
+        drawn: Array = np.exp(logs) * rng.standard_normal((len(scores), self._reals), np.float32)
         if self._reals < self._size:
             drawn, normal = rng.gumbel(size=scores.shape), drawn
             drawn[:, self._is_real] = normal

@@ -98,7 +98,7 @@ class EnvCopy:
             self._restart(error)
             return self._seen, 0.0, False, True
         try:
-            self._seen, reward, terminated, truncated, info = reply
+            self._seen, reward, terminated, truncated, _ = reply
             reward = float(reward)
         except (TypeError, ValueError):
             raise TypeError(

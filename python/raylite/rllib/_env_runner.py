@@ -1,4 +1,4 @@
-"""Holds copies of an environment and of the policies. A rollout worker is an actor of this class."""
+"""Holds copies of an environment and the policies. A rollout worker is an actor of this class."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ class EnvRunner:
         return RolloutResult(self.index, self._steps, episodes, self._moments, metrics, output)
 
     def _take_episodes(self) -> list[Episode]:
-        episodes = []
+        episodes: list[Episode] = []
         for source in filter(None, self._copies or [self._sampler]):
             episodes += source.finished
             source.finished = []
@@ -214,7 +214,7 @@ class EnvRunner:
             if values.dtype.kind == "f" and not np.isfinite(values).all():
                 raise ValueError(
                     f"The environment {self._vector or self._copies[0].env} returned {name} that "
-                    "is NaN or infinite, which would ruin the policy. Keep its values within bounds."
+                    "is NaN or infinite, which would ruin the policy. Keep its values in bounds."
                 )
         if self.policies[key].filter is not None:
             self._moments[key] = RunningMeanStd.of(seen[: rewards.size])

@@ -159,7 +159,7 @@ def _windows(images: Array, layer: Layer) -> Array:
     """View (image, row, column, kernel's row, kernel's column, channel)."""
     if any(map(any, layer.padding)):
         images = np.pad(images, ((0, 0), *layer.padding, (0, 0)))
-    windows = sliding_window_view(images, layer.kernel, (1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(images, layer.kernel, (1, 2))
     return np.asarray(
         windows[:, :: layer.stride[0], :: layer.stride[1]].transpose(0, 1, 2, 4, 5, 3)
     )

@@ -31,7 +31,7 @@ def specs(config: Settings) -> dict[str, PolicySpec]:
 
 
 def resolved(config: Any) -> Any:
-    """Check the policies, and replace the names of models, which mean nothing in another process."""
+    """Check the policies, and replace models' names, which mean nothing in another process."""
 
     def model_of(own: Any) -> dict[str, Any]:
         return {**own.model, "custom_model": models._resolve(own.model["custom_model"])}

@@ -19,7 +19,7 @@ _FORBIDDEN = np.float32(-1e9)  # The logit of a masked action. Infinity would ma
 
 
 class Policy:
-    """Actions are indexes, vectors on a scale of -1 to 1, or rows of both, until `Spaces.for_env`."""
+    """Until `Spaces.for_env`, actions are indexes, vectors on a scale of -1 to 1, or both."""
 
     actor: Model  # The first outputs of this model decide the greedy action.
     squashes = False  # Whether the actor's outputs pass through tanh.

@@ -66,13 +66,17 @@ def _summary(episodes: Sequence[Outcome], count: int) -> dict[str, Any]:
         older[f"episode_reward_{name}"] = newer[f"episode_return_{name}"] = reward
         newer[f"episode_len_{name}"] = length
     older["episode_len_mean"] = newer["episode_len_mean"]
-    by_agent, by_policy = defaultdict(list), defaultdict(list)
-    for agent, policy, reward in (each for *_, agents in episodes for each in agents):
-        by_agent[agent].append(reward)
-        by_policy[policy].append(reward)
+    by_agent, by_policy, by_module = (defaultdict[str, list[float]](list) for _ in range(3))
+    for *_, agents in episodes:
+        for agent, policy, reward in agents:
+            by_agent[agent].append(reward)
+            by_policy[policy].append(reward)
+        # The older keys are of each agent that a policy plays, and the newer of their sum.
+        for key in {policy for _, policy, _ in agents}:
+            by_module[key].append(sum(reward for _, policy, reward in agents if policy == key))
     if by_agent:
         for name, method in (("mean", fmean), ("min", min), ("max", max)):
             older[f"policy_reward_{name}"] = {k: method(own) for k, own in by_policy.items()}
         newer["agent_episode_returns_mean"] = {k: fmean(own) for k, own in by_agent.items()}
-        newer["module_episode_returns_mean"] = dict(older["policy_reward_mean"])
+        newer["module_episode_returns_mean"] = {k: fmean(own) for k, own in by_module.items()}
     return {**older, "sampler_results": older, "env_runners": newer}

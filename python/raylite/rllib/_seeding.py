@@ -1,4 +1,4 @@
-"""Seeds the global generators that an environment may draw from, without disturbing the program's."""
+"""Seeds the global generators that an environment may draw from, and spares the program's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 
 class GlobalStreams:
-    """Own states for the generators of `random`, NumPy, and PyTorch if something has imported it."""
+    """Own states for the generators of `random`, NumPy, and PyTorch if it is imported."""
 
     def __init__(self, seed: list[int]) -> None:
         self._seed = int(np.random.SeedSequence([*seed, 1]).generate_state(1)[0])

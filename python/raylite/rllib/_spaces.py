@@ -64,7 +64,7 @@ class Spaces(NamedTuple):
         return decode(self.actions, actions)
 
     def encode_action(self, action: Any, space: Any = None) -> Array:
-        """Return an action of the environment's as one-hot parts, and numbers on the policy's scale."""
+        """Turn an environment's action into one-hot parts, and numbers on the policy's scale."""
         space = space or self.actions
         if space["kind"] in ("nested", "tuple"):
             parts = [self.encode_action(action[key], part) for key, part in space["parts"]]

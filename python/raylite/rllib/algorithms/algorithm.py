@@ -146,8 +146,8 @@ class Algorithm(Trainable):
         fixed = changed & {"model", "model_config", "policies", "observation_filter"}
         if fixed := changed - _PINNED_OVERRIDES if self._is_pinned else fixed:
             raise ValueError(
-                f"evaluation_config cannot change {', '.join(sorted(fixed))}, since evaluation uses "
-                f"the trained policy{' and a pinned worker' * self._is_pinned}. Remove that."
+                f"evaluation_config cannot change {', '.join(sorted(fixed))}, since evaluation "
+                f"uses the trained policy{' and a pinned worker' * self._is_pinned}. Remove that."
             )
         return config
 
