@@ -90,7 +90,7 @@ def test_a_late_priority_does_not_reach_the_transition_that_took_its_slot():
 
 def test_each_environment_explores_by_its_own_amount():
     config = ApexDQNConfig().env_runners(num_env_runners=4, num_envs_per_env_runner=2)
-    levels = np.concatenate([noise_levels(config, worker, 0.4) for worker in (1, 2, 3, 4)])
+    levels = np.concatenate([noise_levels(config, worker, 0.4, 0) for worker in (1, 2, 3, 4)])
     assert_allclose(levels, 0.4 ** np.arange(1, 9))
 
 

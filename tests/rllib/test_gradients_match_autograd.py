@@ -91,19 +91,82 @@ def test_dqn(double_q, dueling, policy_of, draw):
     close(found[1], errors)
 
 
-def test_ddpg(policy_of, draw):
-    policy = policy_of("DDPG", "continuous")
+@pytest.mark.parametrize("dueling", [False, True])
+def test_distributional_dqn(dueling, policy_of, draw):
+    def logits(twin, seen):
+        out = twin(seen).reshape(COUNT, -1, 5)
+        return out[:, 3:] + out[:, :3] - out[:, :3].mean(1, keepdim=True) if dueling else out
+
+    settings = {"num_atoms": 5, "v_min": -2, "v_max": 2, "dueling": dueling}
+    policy, target = (policy_of("DQN", "discrete", **settings) for _ in "ab")
+    batch, weights = replayed(draw, np.arange(COUNT) % 3), abs(draw(COUNT))
+    online, atoms, rows = Twin(policy.actor), torch.linspace(-2, 2, 5), range(COUNT)
+    best = (logits(online, batch.successors).softmax(2) @ atoms).argmax(1)
+    later = logits(Twin(target.actor), batch.successors).softmax(2)[rows, best].detach()
+    returns = torch.tensor(batch.rewards[:, None]) + torch.tensor(batch.discounts[:, None]) * atoms
+    nearness = (1 - (returns.clamp(-2, 2)[:, :, None] - atoms).abs()).clamp(0)
+    logs = logits(online, batch.observations).log_softmax(2)[rows, batch.actions]
+    losses = -((later[:, :, None] * nearness).sum(1) * logs).sum(1)
+    found = policy.gradient(batch, weights, target)
+    close(found[0], gradient((torch.tensor(weights) * losses).mean(), online.leaves))
+    close(found[1], losses.detach())
+
+
+@pytest.mark.parametrize("name", ["DDPG", "TD3"])
+def test_deterministic_actors(name, policy_of, draw):
+    policy, rng = policy_of(name, "continuous"), np.random.default_rng
     batch, weights = replayed(draw, draw(COUNT, 3)), abs(draw(COUNT))
-    actor, critic, seen = Twin(policy.actor), Twin(policy.critic), batch.observations
-    later = critic(batch.successors, actor(batch.successors).tanh())[:, 0]
-    loss, errors = td_loss(critic(seen, batch.actions)[:, 0], later, batch, weights)
-    found = policy.critic_gradient(batch, weights, policy.targets(batch))
-    close(found[0], gradient(loss, critic.leaves))
-    close(policy.errors(batch), errors)
+    actor, seen = Twin(policy.actor), batch.observations
+    critics = {key: Twin(critic) for key, critic in policy.critics.items()}
+    noise = 0.2 * (name == "TD3") * torch.tensor(rng(1).standard_normal((COUNT, 3), np.float32))
+    actions = (actor(batch.successors).tanh() + noise.clamp(-0.5, 0.5)).clamp(-1, 1)
+    later = least(critics, batch.successors, actions)[:, 0]
+    found = policy.critic_gradients(batch, weights, policy.targets(batch, rng(1)))[0]
+    for key, critic in critics.items():
+        loss, _ = td_loss(critic(seen, batch.actions)[:, 0], later, batch, weights)
+        close(found[key], gradient(loss, critic.leaves))
+    _, errors = td_loss(least(critics, seen, batch.actions)[:, 0], later, batch, weights)
+    close(policy.errors(batch, rng(1)), errors)
 
     penalty = ddpg._SATURATION_WEIGHT * actor(seen).square().sum(1).mean()
-    loss = penalty - critic(seen, actor(seen).tanh()).mean()
+    loss = penalty - critics["critic"](seen, actor(seen).tanh()).mean()
     close(policy.actor_gradient(seen)[0], gradient(loss, actor.leaves))
+
+
+def least(critics, *inputs):
+    return torch.stack([critic(*inputs) for critic in critics.values()]).min(0).values
+
+
+@pytest.mark.parametrize("kind", ["discrete", "continuous"])
+def test_sac(kind, policy_of, draw):
+    def soft_value(critics, seen):
+        """Return Q less alpha log p, and log p, of the policy's actions."""
+        if kind == "discrete":
+            logs = actor(seen).log_softmax(1)
+            soft = least(critics, seen) - policy.alpha * logs
+            return (logs.exp() * soft).sum(1), (logs.exp() * logs).sum(1)
+        means, log_stds = actor(seen).split(3, 1)
+        normal = torch.distributions.Normal(means, log_stds.clamp(-20, 2).exp())
+        drawn = means + normal.scale * torch.tensor(rng(1).standard_normal((COUNT, 3), np.float32))
+        slopes = torch.distributions.TanhTransform().log_abs_det_jacobian(drawn, None)
+        logs = (normal.log_prob(drawn) - slopes).sum(1)
+        return least(critics, seen, drawn.tanh())[:, 0] - policy.alpha * logs, logs
+
+    (policy, target), rng = (policy_of("SAC", kind) for _ in "ab"), np.random.default_rng
+    actions = np.arange(COUNT) % 3 if kind == "discrete" else draw(COUNT, 3)
+    batch, weights, actor = replayed(draw, actions), abs(draw(COUNT)), Twin(policy.actor)
+    online, frozen = ({k: Twin(c) for k, c in each.critics.items()} for each in (policy, target))
+    later, seen = soft_value(frozen, batch.successors)[0], batch.observations
+    found = policy.critic_gradients(batch, weights, policy.targets(batch, target, rng(1)))[0]
+    for key, critic in online.items():
+        is_discrete = kind == "discrete"
+        values = critic(seen)[range(COUNT), actions] if is_discrete else critic(seen, actions)[:, 0]
+        close(found[key], gradient(td_loss(values, later, batch, weights)[0], critic.leaves))
+
+    values, logs = soft_value(online, seen)
+    found, entropy, _ = policy.actor_gradient(seen, rng(1))
+    close(found, gradient(-values.mean(), actor.leaves))
+    close(entropy, -logs.mean().item())
 
 
 def test_adam_with_clipping(draw):

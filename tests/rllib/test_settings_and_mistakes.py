@@ -1,13 +1,19 @@
 import re
+import warnings
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Text
 
 from raylite import tune
+from raylite._base import validators
 from raylite.rllib import _envs
+from raylite.rllib.algorithms.algorithm_config import _table
 from raylite.rllib.algorithms.dqn import DQNConfig
 from raylite.rllib.algorithms.ppo import PPOConfig
+from raylite.rllib.algorithms.registry import ALGORITHMS, get_algorithm_class
 from support.toy_envs import Aim, Corridor
 
 
@@ -22,7 +28,7 @@ from support.toy_envs import Aim, Corridor
         ({"lr": "0.1"}, "lr must be a number"),
         ({"lr": [0.1, 0.2]}, "use grid_search"),
         ({"num_workers": -1}, "num_workers must be 0 or more"),
-        ({"model": {"use_attention": True}}, "Stack recent observations"),
+        ({"model": {"use_attention": True}}, "stack recent observations"),
         ({"env": Corridor()}, "Each worker makes its own"),
         ({"env": "Cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
         ({"env": None}, "No environment is set"),
@@ -33,6 +39,70 @@ from support.toy_envs import Aim, Corridor
 def test_a_bad_setting_names_its_remedy(settings, words):
     with pytest.raises((TypeError, ValueError), match=re.escape(words)):
         PPOConfig().environment(Corridor).update_from_dict(settings).build()
+
+
+def test_all_mistakes_are_named_at_once_and_nothing_is_set():
+    config = DQNConfig()
+    with pytest.raises(ValueError, match="There are 5 mistakes") as caught:
+        config.training(
+            lr=0.5,
+            gama=1,
+            clip_param=0.1,
+            model={"dim": 0, "use_attention": True},
+            exploration_config={"final_epsilon": 2},
+        )
+    words = ["mean 'gamma'?", "other algorithms (APPO, PPO)", "'dim'", "use_attention", "epsilon"]
+    assert [word for word in words if word not in str(caught.value)] == []
+    assert config.lr == 1e-3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_atoms": 51},
+        {"input": "/recorded"},
+        {"learner_connector": print},
+        {"opt_type": {"grid_search": ["adam", "rmsprop"]}},
+        {"exploration_config": {"type": "Curiosity"}},
+        {"env_to_module_connector": lambda env: env.observation_space},
+    ],
+)
+def test_a_real_setting_is_not_taken_for_a_typo(settings):
+    with pytest.raises(ValueError, match=r"does not support|other algorithms \(APEX"):
+        PPOConfig().training(**settings)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_no_setting_is_dropped_in_silence(name, monkeypatch):
+    config, silent = get_algorithm_class(name).get_default_config(), []
+    for setting in [name for name in _table(type(config), "_RULES") if name not in config]:
+        monkeypatch.setattr(validators, "_warned", set())
+        with warnings.catch_warnings(), suppress(TypeError, ValueError, UserWarning):
+            warnings.simplefilter("error")
+            config.training(**{setting: 77})
+            silent.append(setting)
+    assert silent == []
+
+
+def test_a_search_over_a_setting_that_stands_for_others_reaches_the_trials():
+    grid = {"grid_search": [{"capacity": 10}, {"capacity": 20}]}
+    space = DQNConfig().training(replay_buffer_config=grid).to_dict()
+    assert space["replay_buffer_config"] == grid
+    assert (
+        DQNConfig.from_dict({**space, "replay_buffer_config": {"capacity": 20}}).buffer_size == 20
+    )
+
+
+def test_a_schedule_wins_over_the_constant_beside_it():
+    schedule = [[0, 0.1], [10, 0.0]]
+    assert PPOConfig().training(lr_schedule=schedule, lr=0.5).lr == schedule
+
+
+def test_the_manual_names_every_setting():
+    page = (Path(__file__).parents[2] / "docs/rllib-settings.md").read_text("utf-8")
+    configs = [get_algorithm_class(name).get_default_config() for name in ALGORITHMS]
+    names = {name for config in configs for name in [*config.keys(), *config.model]}
+    assert [n for n in names if f"`{n}`" not in page and not n.startswith("callbacks_")] == []
 
 
 def test_older_spellings_set_the_same_settings():

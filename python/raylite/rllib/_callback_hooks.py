@@ -5,12 +5,16 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raylite._base.validators import show
 from raylite.rllib._episodes import MultiAgentEpisode, SingleAgentEpisode
+from raylite.rllib._module_view import module_of
+from raylite.rllib._policy import DEFAULT_POLICY
+from raylite.rllib._policy_view import PolicyView
 from raylite.rllib._rules import Rule
 from raylite.rllib._settings import Settings
 from raylite.rllib.callbacks import RLlibCallback
@@ -90,30 +94,6 @@ class Metrics(NamedTuple):
     episodes: list[tuple[dict[str, float], dict[str, list[Any]]]]  # custom_metrics and hist_data
 
 
-class _Environments:
-    """A runner's environments, with the members of a vector environment that callbacks use."""
-
-    def __init__(self) -> None:
-        self.envs: list[Any] = []
-
-    @property
-    def num_envs(self) -> int:
-        return len(self.envs)
-
-    @property
-    def unwrapped(self) -> _Environments:
-        return self
-
-    def get_sub_environments(self) -> list[Any]:
-        return self.envs
-
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
-        found = [getattr(env, "get_wrapper_attr", env.__getattribute__)(name) for env in self.envs]
-        return tuple(each(*arguments, **keywords) if callable(each) else each for each in found)
-
-    get_attr = call
-
-
 def runner_hooks(runner: Any) -> RunnerHooks | None:
     """Return None unless a callback wants a runner's events, so that sampling pays nothing."""
     callbacks = _Callbacks(runner.config)
@@ -126,7 +106,6 @@ class RunnerHooks:
         self._is_recording = bool(callbacks.by_event.keys() & _EPISODE_EVENTS)
         self._logger = MetricsLogger()
         self._logger._unsent = []
-        self._envs = _Environments()
         self._context: Any = None
         self._episodes: dict[int, Any] = {}
         self._reported: dict[int, int] = {}  # How many steps earlier `samples` had of an episode.
@@ -135,7 +114,7 @@ class RunnerHooks:
 
     def _call(self, event: str, **arguments: Any) -> None:
         if event in self._callbacks.by_event:
-            runner, envs = self._runner, self._envs
+            runner, envs = self._runner, self._runner.env
             given = {"env_runner": runner, "worker": runner, "env": envs, "base_env": envs}
             self._callbacks.call(event, metrics_logger=self._logger, **given, **arguments)
 
@@ -145,21 +124,29 @@ class RunnerHooks:
                 event,
                 episode=self._episodes[number],
                 env_index=number,
-                rl_module=None,
-                policies=None,
+                **self._models,
                 **arguments,
             )
 
+    @cached_property
+    def _models(self) -> dict[str, Any]:
+        policies, rng = self._runner.policies, np.random.default_rng()
+        modules = {key: module_of(policy) for key, policy in policies.items()}
+        return {
+            "rl_module": modules if self._runner.config.policies else modules[DEFAULT_POLICY],
+            "policies": {key: PolicyView(each, rng, float) for key, each in policies.items()},
+        }
+
     def env_created(self, env: Any, context: Any) -> None:
-        number = self._envs.num_envs
-        self._envs.envs.append(env)
+        number = context.vector_index
         self._call(
             "on_sub_environment_created", sub_environment=env, env_context=context, env_index=number
         )
         self._context = context
 
     def envs_created(self) -> None:
-        self._call("on_environment_created", env_context=self._context)
+        if self._context is not None:
+            self._call("on_environment_created", env_context=self._context)
 
     def episode(self, number: int) -> Any:
         return self._episodes[number]
@@ -167,7 +154,6 @@ class RunnerHooks:
     def episode_started(
         self, number: int, env: Any, observation: Any, info: Any, is_multi_agent: bool = False
     ) -> None:
-        self._envs.envs[number] = env
         self._episodes[number] = MultiAgentEpisode() if is_multi_agent else SingleAgentEpisode()
         self._reported[number] = 0
         self._call_for("on_episode_created", number)

@@ -104,6 +104,10 @@ def load(folder: Path) -> tuple[dict[str, Any], State]:
 
 def settings_in(about: dict[str, Any], arrays: State, replaced: set[str]) -> dict[str, Any]:
     settings = dict(about["settings"])
+    if about["version"] == 1 and settings.get("per_worker_exploration") is False:
+        # Outside Ape-X, this counted transitions learnt from. It now counts steps sampled.
+        frequency = settings["target_network_update_freq"] / settings["training_intensity"]
+        settings["target_network_update_freq"] = round(frequency)
     for name, array in part_of(arrays, "pickled").items():
         if name not in replaced:
             try:
@@ -124,10 +128,11 @@ def part_of(arrays: State, prefix: str) -> State:
 
 def export(policy: Policy, folder: Path) -> None:
     actor, spaces = policy.actor, policy.spaces
-    if not isinstance(actor, MLP):
+    if not isinstance(actor, MLP) or policy.config.get("num_atoms", 1) > 1:
         raise ValueError(
             "Only the built-in MLP can be exported for NumPy: not an LSTM, a convolution, a custom "
-            "model, ELUs or a mix of activations. Use save() and from_checkpoint()."
+            "model, ELUs, a mix of activations or num_atoms above 1. Use save() and "
+            "from_checkpoint()."
         )
     arrays: dict[str, Array] = {f"layer{n}": layer for n, layer in enumerate(actor.layers)}
     if policy.filter is not None:

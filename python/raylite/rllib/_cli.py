@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import os
+import re
 import shlex
 import sys
 import time
@@ -17,10 +18,11 @@ import raylite
 from raylite import tune
 from raylite._base import commands as cli
 from raylite._base.extras import missing
-from raylite._base.validators import require, show, suggest
+from raylite._base.validators import require, show, suggest, warn_ignored
 from raylite.exceptions import RayError
 from raylite.rllib import _checkpoints, _envs, _results, _settings, _yaml
 from raylite.rllib._notices import notice
+from raylite.rllib._rules import raise_all
 from raylite.rllib.algorithms.algorithm import Algorithm
 from raylite.rllib.algorithms.registry import ALGORITHMS, get_algorithm_class
 
@@ -30,6 +32,7 @@ _COLUMNS = {
     "episode_len_mean": "length",
 }
 _TUNES_COUNTS = ("training_iteration", "time_total_s", "time_since_restore", "timestamp")
+_OPEN_KEYS = re.compile(r"(evaluation|info|learners|.*(policy_reward|_returns?)_(mean|min|max))/")
 _CHECKPOINT_KEYS = {"checkpoint_freq", "checkpoint_config", "keep_checkpoints_num"}
 # Flags that set the key of the same name in an experiment.
 _KEYS = ("run", "env", "restore", "num_samples", "checkpoint_freq", "storage_path", "max_failures")
@@ -102,12 +105,21 @@ class _IterationPrinter(tune.Callback):
             "episodes, return {episode_reward_mean:.1f} ({episode_reward_min:.1f} to "
             "{episode_reward_max:.1f}), {num_env_steps_sampled_throughput_per_sec:,.0f} steps/s"
         ).format(trial=trial, **result)
-        losses = result["learners"]["default_policy"] if self._has_losses else {}
+        learners = result["learners"]
+        losses = tune.utils.flatten_dict(learners.get("default_policy", learners))
+        losses = losses if self._has_losses else {}
         print(line, *(f"{name}={value:.3g}" for name, value in losses.items()), flush=True)
 
 
 def _train(options: dict[str, Any]) -> None:
-    specs = {name: _completed(spec) for name, spec in _specs(options).items()}
+    specs, mistakes = _specs(options), list[Exception]()
+    for name, spec in specs.items():
+        try:
+            specs[name] = _completed(spec)
+        except (TypeError, ValueError) as error:
+            place = f"In {name}: " if len(specs) > 1 else ""
+            mistakes += [ValueError(f"{place}{each}") for each in getattr(error, "each", [error])]
+    raise_all(mistakes)
     experiments = [tune.Experiment.from_json(name, spec) for name, spec in specs.items()]
     raylite.init(options["address"], num_cpus=options["num_cpus"])
     trials = tune.run(
@@ -153,6 +165,8 @@ def _specs(options: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _completed(spec: dict[str, Any]) -> dict[str, Any]:
     """Check an experiment before anything starts, and fill in what it leaves out."""
+    if spec.pop("pass_criteria", None):
+        warn_ignored("pass_criteria", "only RLlib's own tests read it")
     changes = spec["config"]
     if "env" in spec:
         changes = {**changes, "env": spec.pop("env")}
@@ -180,7 +194,7 @@ def _completed(spec: dict[str, Any]) -> dict[str, Any]:
     spec["config"] = config.to_dict()
 
     if spec.get("stop"):
-        _check_stop(spec["stop"])
+        _check_stop(spec["stop"], config)
     else:
         goals = {env: source.reward_threshold for env, source in sources.items()}
         spec["stop"] = partial(_has_reached_goal, goals)
@@ -199,15 +213,19 @@ def _has_reached_goal(
     return goal is not None and bool(result["episode_reward_mean"] >= goal)
 
 
-def _check_stop(stop: Any) -> None:
+def _check_stop(stop: Any, config: Any) -> None:
     """Refuse a key that results lack, since training would then never end."""
     require("stop", stop, (dict,), "a mapping such as {'timesteps_total': 10000}")
     known = [
         *_TUNES_COUNTS,
         *tune.utils.flatten_dict(_results.of_training([], _results.Counts(), {})),
     ]
+    # Callbacks may add any key, and policies and agents add their names.
+    has_callbacks = any(value for name, value in config.items() if name.startswith("callbacks_"))
     for name, limit in tune.utils.flatten_dict(stop).items():
-        if name not in known and not name.startswith(("evaluation/", "info/", "learners/")):
+        if name.startswith("evaluation/") and not config.evaluation_interval:
+            raise ValueError(f"stop names {name!r}, so set evaluation_interval.")
+        if not (name in known or has_callbacks or _OPEN_KEYS.match(name)):
             raise ValueError(f"stop names {name!r}, which results lack. {suggest(name, known)}")
         if not isinstance(limit, (int, float)):
             raise ValueError(f"stop[{name!r}] must be a number, not {show(limit)}.")

@@ -9,7 +9,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite._base.validators import flag, ignored, optional, quantity, refused, require, show
+from raylite._base.validators import (
+    flag,
+    ignored,
+    optional,
+    quantity,
+    refused,
+    require,
+    show,
+    warn_ignored,
+)
 from raylite.rllib import _rules as rules
 
 
@@ -46,6 +55,13 @@ def _group(name: str, value: Any) -> rules.Implied:
 def _overrides(name: str, value: Any) -> None:
     if value is not None:
         require(name, value, (dict,), "a dict of the settings that differ in evaluation")
+
+
+def _gpus(name: str, value: Any) -> rules.Converted:
+    rules.between(0)(name, value)
+    if value > 1:
+        warn_ignored(f"{name} above 1", "the learner uses one GPU, for the same batches")
+    return rules.Converted(min(value, 1))
 
 
 _ACTIVATIONS = rules.one_of("tanh", "relu", "elu", "linear")
@@ -94,7 +110,7 @@ RULES: dict[str, rules.Rule] = {
     "num_cpus_per_env_runner": quantity,
     "custom_resources_per_env_runner": rules.resources,
     "rollout_fragment_length": rules.unless(("auto",), rules.count(1)),
-    "num_gpus": rules.between(0, 1),
+    "num_gpus": _gpus,
     "seed": optional(rules.count(0)),
     "gamma": rules.between(0, 1),
     "lr": rules.schedule(rules.between(0)),

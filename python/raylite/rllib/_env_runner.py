@@ -50,6 +50,9 @@ class Envs(list[Any]):
     envs = unwrapped = property(lambda self: self)
     num_envs = property(len)
 
+    def get_sub_environments(self) -> Envs:
+        return self
+
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 

@@ -81,6 +81,7 @@ class Network:
         sizes = (each.outputs * (each.inputs * math.prod(each.kernel) + 1) for each in layers)
         self._weights = np.zeros(sum(sizes), np.float32)
         self._views = self._split(self._weights)
+        self.shapes = [array.shape for pair in self._views for array in pair]
         for matrix, _ in self._views:
             gain = last_gain if matrix is self._views[-1][0] else math.sqrt(2)
             rng.standard_normal(dtype=np.float32, out=matrix)

@@ -27,7 +27,14 @@ _PROBES = 32  # Episodes that are made up to see which agents a policy may be gi
 def specs(config: Settings) -> dict[str, PolicySpec]:
     given = config.policies or [DEFAULT_POLICY]
     values = given if isinstance(given, dict) else dict.fromkeys(given)
-    return {key: PolicySpec(*(value or ())) for key, value in values.items()}
+    found = {key: PolicySpec(*(value or ())) for key, value in values.items()}
+    for key, model in config.policy_models.items():
+        if key not in found:
+            raise ValueError(f"A module's spec is for {key!r}, but the policies are {list(found)}.")
+        own = found[key].config or {}
+        merged = {**model, **own.get("model", {})}
+        found[key] = found[key]._replace(config={**own, "model": merged})
+    return found
 
 
 def resolved(config: Any) -> Any:

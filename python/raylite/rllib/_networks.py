@@ -47,8 +47,8 @@ class MLP:
         self, sizes: Sequence[int], activation: str, last_gain: float, rng: np.random.Generator
     ) -> None:
         self.activation = activation
-        self._shapes = [(outputs, inputs + 1) for inputs, outputs in pairwise(sizes)]
-        self._spans = _spans([rows * columns for rows, columns in self._shapes])
+        self.shapes = [(outputs, inputs + 1) for inputs, outputs in pairwise(sizes)]
+        self._spans = _spans([rows * columns for rows, columns in self.shapes])
         self._weights = np.zeros(self._spans[-1].stop, np.float32)
         self.layers = self._as_layers(self._weights)
         for layer in self.layers:
@@ -59,7 +59,7 @@ class MLP:
         self._activations: list[Array] = []
 
     def _as_layers(self, vector: Array) -> list[Array]:
-        return [vector[s].reshape(to) for s, to in zip(self._spans, self._shapes, strict=True)]
+        return [vector[s].reshape(to) for s, to in zip(self._spans, self.shapes, strict=True)]
 
     def predict(self, inputs: Array) -> Array:
         return self._run(inputs, [])

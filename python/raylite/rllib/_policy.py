@@ -23,6 +23,7 @@ class Policy:
 
     actor: Model  # The first outputs of this model decide the greedy action.
     squashes = False  # Whether the actor's outputs pass through tanh.
+    is_deterministic = False  # Whether it has no distribution of actions, but only added noise.
     memory_size = 0  # See _recurrent.py.
 
     def __init__(

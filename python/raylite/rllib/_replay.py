@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -25,42 +27,82 @@ class ReplaySample(NamedTuple):
     serials: Array  # A transition's serial is how many were added before it.
 
 
-class Buffer:
-    """Keeps the latest transitions, and draws each by (|error| + epsilon) ** alpha."""
+def with_observations(batch: Transitions, convert: Callable[[Array], Array]) -> Transitions:
+    return batch._replace(
+        observations=convert(batch.observations), successors=convert(batch.successors)
+    )
 
-    def __init__(self, capacity: int, alpha: float, epsilon: float, seed: list[int]) -> None:
-        self._tree = SumTree(capacity)
-        self._alpha, self._epsilon = alpha, epsilon
+
+class Buffer:
+    """Keeps the latest transitions, and draws each by (|error| + epsilon) ** alpha.
+
+    Its memory grows as it fills. With `compresses`, it keeps each observation as zlib's bytes.
+    """
+
+    def __init__(
+        self, capacity: int, alpha: float, epsilon: float, seed: list[int], compresses: bool = False
+    ) -> None:
+        self._capacity = capacity
+        self._tree = SumTree(capacity) if alpha else None
+        self._alpha, self._epsilon, self._compresses = alpha, epsilon, compresses
         self._rng = np.random.default_rng(seed)
         self._columns: list[Array] = []
         self._added = 0
+        self._greatest_error = 1.0
 
-    def add(self, transitions: Transitions, errors: Array) -> None:
-        capacity = self._tree.capacity
+    def add(self, transitions: Transitions, errors: Array | None) -> None:
+        """Without errors, the transitions get the greatest priority that any has had."""
+        capacity, count = self._capacity, len(transitions.rewards)
+        if self._compresses:
+            self._layout = transitions.observations.dtype, transitions.observations.shape[1:]
+            transitions = with_observations(transitions, _compressed)
         if not self._columns:
-            self._columns = [np.empty((capacity, *c.shape[1:]), c.dtype) for c in transitions]
-        serials = np.arange(self._added, self._added + len(errors), dtype=np.int64)[-capacity:]
-        self._added += len(errors)
+            self._columns = [np.empty((0, *c.shape[1:]), c.dtype) for c in transitions]
+        serials = np.arange(self._added, self._added + count, dtype=np.int64)[-capacity:]
+        self._added += count
         for column, values in zip(self._columns, transitions, strict=True):
+            if len(column) < min(self._added, capacity):
+                rows = min(self._added * 5 // 4, capacity)
+                column.resize((rows, *column.shape[1:]), refcheck=False)  # No view of it exists.
             column[serials % capacity] = values[-capacity:]
+        errors = np.full(count, self._greatest_error) if errors is None else errors
         self.update(serials, errors[-capacity:])
 
     def update(self, serials: Array, errors: Array) -> None:
         """Set the priorities of these transitions, except any that were overwritten meanwhile."""
-        capacity = self._tree.capacity
-        is_kept = (serials >= self._added - capacity) & (serials < self._added)
-        priorities = (np.abs(errors[is_kept], dtype=np.float64) + self._epsilon) ** self._alpha
-        self._tree.update(serials[is_kept] % capacity, priorities)
+        if self._tree is None:
+            return
+        is_kept = (serials >= self._added - self._capacity) & (serials < self._added)
+        sizes = np.abs(errors[is_kept], dtype=np.float64)
+        self._greatest_error = sizes.max(initial=self._greatest_error)
+        self._tree.update(serials[is_kept] % self._capacity, (sizes + self._epsilon) ** self._alpha)
 
     def draw(self, count: int, beta: float) -> ReplaySample | None:
-        if not self._tree.total:
+        if not self._added:
             return None
-        slots, priorities = np.empty(count, np.int64), np.empty(count)
-        self._tree.sample((np.arange(count) + self._rng.random(count)) / count, slots, priorities)
-        weights = (priorities.min() / priorities) ** beta
-        serials = self._added - 1 - (self._added - 1 - slots) % self._tree.capacity
+        if self._tree is None:
+            slots = self._rng.integers(min(self._added, self._capacity), size=count)
+            weights = np.ones(count, np.float32)
+        else:
+            slots, priorities = np.empty(count, np.int64), np.empty(count)
+            fractions = (np.arange(count) + self._rng.random(count)) / count
+            self._tree.sample(fractions, slots, priorities)
+            weights = ((priorities.min() / priorities) ** beta).astype(np.float32)
+        serials = self._added - 1 - (self._added - 1 - slots) % self._capacity
         drawn = Transitions(*[column.take(slots, 0) for column in self._columns])
-        return ReplaySample(drawn, weights.astype(np.float32), serials)
+        return ReplaySample(
+            with_observations(drawn, self._expanded) if self._compresses else drawn,
+            weights,
+            serials,
+        )
+
+    def _expanded(self, packed: Array) -> Array:
+        dtype, shape = self._layout
+        return np.frombuffer(b"".join(map(zlib.decompress, packed)), dtype).reshape(-1, *shape)
+
+
+def _compressed(observations: Array) -> Array:
+    return np.array([zlib.compress(each.tobytes(), 1) for each in observations], object)
 
 
 class _ReplayShard(Buffer):
@@ -74,11 +116,19 @@ class Shards:
     """Draws from each shard in turn. A shard that dies restarts empty, and is filled again."""
 
     def __init__(
-        self, count: int, capacity: int, alpha: float, epsilon: float, seed: list[int]
+        self,
+        count: int,
+        capacity: int,
+        alpha: float,
+        epsilon: float,
+        seed: list[int],
+        compresses: bool,
     ) -> None:
         shard: Any = raylite.remote(num_cpus=0, max_restarts=-1)(_ReplayShard)
         each = max(1, capacity // count)
-        self.actors = [shard.remote(each, alpha, epsilon, [*seed, n]) for n in range(count)]
+        self.actors = [
+            shard.remote(each, alpha, epsilon, [*seed, n], compresses) for n in range(count)
+        ]
         self._turns = cycle(self.actors * _AHEAD)
         self._draws: deque[tuple[Any, Any]] = deque()
         self._feedback: tuple[Any, tuple[Array, Array]] | None = None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from raylite._base.validators import quantity, require, show
+from raylite._base.validators import quantity, require, show, suggest
 
 Rule = Callable[[str, Any], object]
 
@@ -111,3 +112,52 @@ def filters(name: str, value: Any) -> None:
     require(name, value, (list, tuple), expected)
     if not all(isinstance(each, (list, tuple)) and len(each) == 3 for each in value):
         raise ValueError(f"{name} must be {expected}, not {show(value)}.")
+
+
+def is_searched(value: Any) -> bool:
+    """Return whether the value is a search space. Such a setting is checked in each trial."""
+    sample = sys.modules.get("raylite.tune.search.sample")
+    is_domain = sample is not None and isinstance(value, sample.Domain)
+    return is_domain or (isinstance(value, dict) and "grid_search" in value)
+
+
+def applied(rule: Rule, name: str, value: Any) -> Any:
+    """Check a value, or each value of a grid. Return what to store, or else `Implied` settings."""
+    if is_searched(value):
+        for each in value["grid_search"] if isinstance(value, dict) else ():
+            applied(rule, name, each)
+        return value
+    outcome = rule(name, value)
+    if isinstance(outcome, Converted):
+        return outcome.value
+    return outcome if isinstance(outcome, Implied) else value
+
+
+def parts(name: str, value: Any, table: dict[str, Rule]) -> dict[str, Any]:
+    """Check a setting that is a dict by a rule for each key, and return what to store."""
+    mapping(name, value)
+    checked, mistakes = {}, list[Exception]()
+    for key, part in value.items():
+        try:
+            if key not in table:
+                raise ValueError(f"{name} has no setting {key!r}. {suggest(key, table)}")
+            checked[key] = applied(table[key], f"{name}[{key!r}]", part)
+        except (TypeError, ValueError) as error:
+            mistakes.append(error)
+    raise_all(mistakes)
+    return checked
+
+
+class _Mistakes(ValueError):
+    each: list[Exception]
+
+
+def raise_all(mistakes: list[Exception]) -> None:
+    """Raise the one mistake, or one error that lists them all."""
+    found = [one for error in mistakes for one in getattr(error, "each", [error])]
+    if len(found) > 1:
+        error = _Mistakes(f"There are {len(found)} mistakes:" + "".join(f"\n- {e}" for e in found))
+        error.each = found
+        raise error
+    if found:
+        raise found[0]

@@ -34,6 +34,7 @@ class TorchModel:
         self._width = outputs
         buffers = [each for each in module.buffers() if each.is_floating_point()]
         self._tensors = [*module.parameters(), *buffers]
+        self.shapes = [tuple(each.shape) for each in self._tensors]
         self._inputs: Any = None
         self._outputs: Any = None
 

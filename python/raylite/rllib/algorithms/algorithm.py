@@ -20,6 +20,7 @@ from raylite.rllib import _checkpoints, _envs, _multi_agent, _results, _settings
 from raylite.rllib._callback_hooks import AlgorithmHooks
 from raylite.rllib._env_runner import EnvRunner, EnvRunnerSpec, Episode, RolloutResult
 from raylite.rllib._env_runner_group import EnvRunnerGroup, LocalEnvRunnerGroup
+from raylite.rllib._module_view import module_of
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import DEFAULT_POLICY, Policies, Policy, State
 from raylite.rllib._policy_view import PolicyView, require_same_shapes
@@ -304,6 +305,10 @@ class Algorithm(Trainable):
 
     def get_policy(self, policy_id: str | None = None) -> PolicyView:
         return PolicyView(self._policy_named(policy_id), self._acting_rng, self._noise_for_acting)
+
+    def get_module(self, module_id: str | None = None) -> Any:
+        """Return a policy as an `RLModule`, whose `forward_inference` takes batches."""
+        return module_of(self._policy_named(module_id))
 
     def compute_single_action(
         self,

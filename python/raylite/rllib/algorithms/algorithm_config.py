@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-import sys
+import difflib
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from raylite._base.validators import require, suggest
+from raylite._base.validators import require
+from raylite._training.algorithms import ALGORITHMS, import_algorithm
 from raylite.rllib import _callback_hooks as hooks
 from raylite.rllib import _common_settings as common
+from raylite.rllib import _module_settings as modules
 from raylite.rllib import _other_settings as other
-from raylite.rllib._rules import Converted, Implied, Rule, mapping
+from raylite.rllib import _rules as rules
 
 if TYPE_CHECKING:
     from raylite.rllib.algorithms.algorithm import Algorithm
@@ -33,15 +36,21 @@ class AlgorithmConfig:
     _DEFAULTS: ClassVar[dict[str, Any]] = {
         **common.DEFAULTS,
         **hooks.DEFAULTS,
+        **modules.DEFAULTS,
         "model": common.MODEL_DEFAULTS,
     }
-    _RULES: ClassVar[dict[str, Rule]] = {**other.RULES, **hooks.RULES, **common.RULES}
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        **other.RULES,
+        **hooks.RULES,
+        **modules.RULES,
+        **common.RULES,
+    }
     _SPELLINGS: ClassVar[dict[str, str]] = {
         **other.SPELLINGS,
         **hooks.SPELLINGS,
         **common.SPELLINGS,
     }
-    _MODEL_RULES: ClassVar[dict[str, Rule]] = {**other.MODEL_RULES, **common.MODEL_RULES}
+    _MODEL_RULES: ClassVar[dict[str, rules.Rule]] = {**other.MODEL_RULES, **common.MODEL_RULES}
 
     def __init__(self) -> None:
         vars(self).update(copy.deepcopy(_table(type(self), "_DEFAULTS")))
@@ -54,13 +63,23 @@ class AlgorithmConfig:
         return self.update_from_dict(settings)
 
     env_runners = rollouts = resources = learners = debugging = reporting = training
-    evaluation = exploration = rl_module = api_stack = fault_tolerance = training
+    evaluation = exploration = api_stack = fault_tolerance = training
     multi_agent = checkpointing = experimental = python_environment = offline_data = training
 
     def callbacks(self: _Config, callbacks_class: Any = ..., **functions: Any) -> _Config:
         """Take subclasses of `RLlibCallback`, or functions such as `on_episode_end=...`."""
         classes = {} if callbacks_class is ... else {"callbacks_class": callbacks_class}
         return self.update_from_dict({**classes, **functions})
+
+    def rl_module(self: _Config, **settings: Any) -> _Config:
+        """For a custom `TorchRLModule`, `model_config` may hold anything that the class reads."""
+        spec = settings.get("rl_module_spec")
+        custom = getattr(spec, "module_class", None) or self.model["custom_model"]
+        if hasattr(custom, "forward_inference") and (given := settings.pop("model_config", None)):
+            own = getattr(spec, "model_config", None) or {}
+            earlier = self.model["custom_model_config"]
+            settings["model"] = {"custom_model_config": {**earlier, **given, **own}}
+        return self.update_from_dict(settings)
 
     def framework(self: _Config, framework: str | None = None) -> _Config:
         return self.update_from_dict({"framework": framework})
@@ -70,13 +89,18 @@ class AlgorithmConfig:
         require("config", config_dict, (dict,), "a dict of settings")
         changed, mistakes = dict(vars(self)), list[Exception]()
         self._apply(config_dict, changed, mistakes)
-        _raise_all(mistakes)
+        rules.raise_all(mistakes)
         vars(self).update(changed)
         return self
 
     @classmethod
     def from_dict(cls: type[_Config], config_dict: dict[str, Any]) -> _Config:
         return cls().update_from_dict(config_dict)
+
+    @classmethod
+    def overrides(cls, **settings: Any) -> dict[str, Any]:
+        """Return these as a dict, for `evaluation_config` or a `PolicySpec`."""
+        return settings
 
     def to_dict(self) -> dict[str, Any]:
         return {name: copy.copy(v) if type(v) in (dict, list) else v for name, v in self.items()}
@@ -94,7 +118,7 @@ class AlgorithmConfig:
     def validate(self) -> None:
         """Check the values once more: they may have been changed in place, or left to a search."""
         for name, value in self.items():
-            if _is_searched(value):
+            if rules.is_searched(value):
                 raise ValueError(
                     f"{name} is a search space. Give this config to Tuner as param_space, or give "
                     f"{name} one value."
@@ -130,7 +154,9 @@ class AlgorithmConfig:
 
     def __repr__(self) -> str:
         defaults = vars(type(self)())
-        changed = (f"{name}={v!r}" for name, v in self.items() if repr(v) != repr(defaults[name]))
+        changed = (
+            f"{name}={v!r}" for name, v in self.items() if repr(v) != repr(defaults.get(name))
+        )
         return f"{type(self).__name__}({', '.join(changed)})"
 
     @classmethod
@@ -142,55 +168,60 @@ class AlgorithmConfig:
     def _apply(
         self, given: dict[str, Any], into: dict[str, Any], mistakes: list[Exception]
     ) -> None:
-        rules = _table(type(self), "_RULES")
-        # A schedule overrides the constant beside it, whichever comes first.
-        for key, value in sorted(given.items(), key=lambda pair: _is_schedule(pair[0])):
+        table, defaults = _table(type(self), "_RULES"), _table(type(self), "_DEFAULTS")
+        for key, value in sorted(given.items(), key=lambda pair: _overrides(pair[0])):
             name = self._respelt(key)
+            if value is None and key != name and _overrides(key):
+                continue
             try:
-                if name not in into and name not in rules:
-                    raise ValueError(self._unknown(key))
-                if value is None and _is_schedule(key):
-                    continue
-                if name == "model" and not _is_searched(value):
-                    into[name] = self._merged_model(into[name], value, mistakes)
-                    continue
-                outcome = None if _is_searched(value) else rules[name](key, value)
+                if name == "model" and not rules.is_searched(value):
+                    value = self._merged_model(into[name], value)
+                elif name != "model":
+                    if name not in table:
+                        raise ValueError(self._unknown(key))
+                    value = rules.applied(table[name], key, value)
             except (TypeError, ValueError) as error:
                 mistakes.append(error)
                 continue
-            if isinstance(outcome, Implied):
-                self._apply(outcome.settings, into, mistakes)
-            elif name in into:
-                into[name] = outcome.value if isinstance(outcome, Converted) else value
+            if name not in defaults:
+                into.pop(name, None)
+            if isinstance(value, rules.Implied):
+                self._apply(value.settings, into, mistakes)
+            elif name in defaults or rules.is_searched(value):  # Each trial gets one of its values.
+                into[name] = value
 
-    def _merged_model(self, old: Any, changes: Any, mistakes: list[Exception]) -> dict[str, Any]:
-        mapping("model", changes)
-        rules, defaults = (
-            _table(type(self), "_MODEL_RULES"),
-            _table(type(self), "_DEFAULTS")["model"],
-        )
-        merged = {name: old.get(name, value) for name, value in copy.deepcopy(defaults).items()}
-        for key, value in changes.items():
-            name = common.MODEL_SPELLINGS.get(key, key)
-            try:
-                if name not in rules:
-                    raise ValueError(f"model has no setting {key!r}. {suggest(key, defaults)}")
-                outcome = None if _is_searched(value) else rules[name](f"model[{key!r}]", value)
-            except (TypeError, ValueError) as error:
-                mistakes.append(error)
-                continue
-            if name in merged:
-                merged[name] = outcome.value if isinstance(outcome, Converted) else value
-        return merged
+    def _merged_model(self, old: dict[str, Any], changes: Any) -> dict[str, Any]:
+        defaults = copy.deepcopy(_table(type(self), "_DEFAULTS")["model"])
+        merged = {**defaults, **({} if rules.is_searched(old) else old)}
+        merged.update(self._checked_model("model", changes))
+        return {k: v for k, v in merged.items() if k in defaults or rules.is_searched(v)}
 
-    def _unknown(self, name: str) -> str:
-        owner = type(self).__name__.removesuffix("Config")
-        if name in _table(type(self), "_MODEL_RULES"):
-            return f"{name!r} is a setting of the model. Write model={{{name!r}: ...}}."
-        if name == "n_step":
-            return f"{owner} has no setting {name!r}, which belongs to other algorithms. Remove it."
-        older = [old for old in _table(type(self), "_SPELLINGS") if old in self]
-        return f"{owner} has no setting {name!r}. {suggest(name, [*self.keys(), *older])}"
+    @classmethod
+    def _checked_model(cls, name: str, changes: Any) -> dict[str, Any]:
+        table, spellings = _table(cls, "_MODEL_RULES"), common.MODEL_SPELLINGS
+        older = {old: table[new] for old, new in spellings.items() if new in table}
+        checked = rules.parts(name, changes, {**table, **older})
+        return {spellings.get(key, key): value for key, value in checked.items()}
+
+    def _unknown(self, key: str) -> str:
+        kind, name = type(self), self._respelt(key)
+        owner = kind.__name__.removesuffix("Config")
+        if name in _table(kind, "_RULES"):
+            return f"raylite does not keep {key!r}: it can be set, and not read."
+        if key in _table(kind, "_MODEL_RULES"):
+            return f"{key!r} is a setting of the model. Write model={{{key!r}: ...}}."
+        configs = {each: import_algorithm(each)._config_class for each in ALGORITHMS}
+        if owners := [
+            each for each, c in configs.items() if c._respelt(key) in _table(c, "_RULES")
+        ]:
+            return (
+                f"{owner} has no setting {key!r}, which belongs to other algorithms "
+                f"({', '.join(owners)}). Remove it."
+            )
+        known = [*_table(kind, "_RULES"), *_table(kind, "_SPELLINGS"), "model"]
+        if near := difflib.get_close_matches(str(key), known, 1, 0.8):
+            return f"{owner} has no setting {key!r}. Did you mean {near[0]!r}?"
+        return f"{owner} has no setting {key!r}. {kind.__name__}().to_dict() lists its settings."
 
     @property
     def _envs_per_runner(self) -> int:
@@ -208,19 +239,12 @@ class AlgorithmConfig:
         return auto if self.rollout_fragment_length == "auto" else int(self.rollout_fragment_length)
 
 
-def _is_searched(value: Any) -> bool:
-    """Return whether the value is a search space. Such a setting is checked in each trial."""
-    sample = sys.modules.get("raylite.tune.search.sample")
-    is_domain = sample is not None and isinstance(value, sample.Domain)
-    return is_domain or (isinstance(value, dict) and "grid_search" in value)
+def _overrides(key: object) -> bool:
+    """Return whether this setting wins over those beside it, as a schedule does over a constant."""
+    return str(key).endswith(("_schedule", "_fake_gpus"))
 
 
-def _is_schedule(key: object) -> bool:
-    return str(key).endswith("_schedule")
-
-
-@cache
-def _table(cls: type, name: str) -> dict[str, Any]:
+def _merged_tables(cls: type, name: str) -> dict[str, Any]:
     """Merge the tables of this name that a config's classes have."""
     merged: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
@@ -232,9 +256,4 @@ def _table(cls: type, name: str) -> dict[str, Any]:
     return merged
 
 
-def _raise_all(mistakes: list[Exception]) -> None:
-    if len(mistakes) > 1:
-        lines = "".join(f"\n- {mistake}" for mistake in mistakes)
-        raise ValueError(f"{len(mistakes)} settings are wrong:{lines}")
-    if mistakes:
-        raise mistakes[0]
+_table: Callable[[type, str], dict[str, Any]] = cache(_merged_tables)

@@ -1,43 +1,78 @@
 """Deep deterministic policy gradients (Lillicrap and others, 2016).
 
-A critic learns the value of an action, and an actor climbs the critic's slope. `ApexDDPG` is the
-same learner, fed by workers. _apex.py has the loop of both.
+A critic learns the value of an action, and an actor climbs the critic's slope. `TD3` (Fujimoto and
+others, 2018) is the same learner with two critics, noise on the target's actions, and fewer steps
+of the actor. `ApexDDPG` is the same learner, fed by workers. _apex.py has the loop of all three.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from raylite.rllib._networks import Adam, Array, Model, side_by_side
-from raylite.rllib._policy import State
+from raylite._base.validators import flag, optional
+from raylite.rllib import _exploration
+from raylite.rllib import _rules as rules
+from raylite.rllib._common_settings import MODEL_RULES
+from raylite.rllib._networks import Array, Model
 from raylite.rllib._returns import Transitions
-from raylite.rllib.algorithms._apex import (
-    APEX_DEFAULTS,
-    RANDOM,
-    ReplayAlgorithm,
-    ReplayConfig,
-    ValuePolicy,
-    huber,
-)
+from raylite.rllib.algorithms._apex import ReplayAlgorithm
+from raylite.rllib.algorithms._critics import CriticPolicy
+from raylite.rllib.algorithms._replay_config import APEX_DEFAULTS, RATE, ReplayConfig
 
-__all__ = ["DDPG", "ApexDDPG", "ApexDDPGConfig", "DDPGConfig"]
+__all__ = ["DDPG", "TD3", "ApexDDPG", "ApexDDPGConfig", "DDPGConfig", "TD3Config"]
 
 # A saturated tanh has no gradient, so the actor's loss penalises the square of its input by this.
 _SATURATION_WEIGHT = 1e-3
 
 
 class DDPGConfig(ReplayConfig):
+    _INTENSITY = 32
     _DEFAULTS: ClassVar[dict[str, Any]] = {
         "gamma": 0.98,
         "actor_lr": None,
         "critic_lr": None,
+        "actor_hiddens": None,
+        "critic_hiddens": None,
+        "actor_hidden_activation": None,
+        "critic_hidden_activation": None,
+        "l2_reg": 0.0,
         "exploration_noise": 0.1,
-        "training_intensity": 32,
-        "target_network_update_freq": 0,
-        "tau": 0.01,
+        "twin_q": False,
+        "policy_delay": 1,
+        "smooth_target_policy": False,
+        "target_noise": 0.2,
+        "target_noise_clip": 0.5,
+    }
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        "actor_lr": RATE,
+        "critic_lr": RATE,
+        "actor_hiddens": optional(rules.sizes),
+        "critic_hiddens": optional(rules.sizes),
+        "actor_hidden_activation": optional(MODEL_RULES["fcnet_activation"]),
+        "critic_hidden_activation": optional(MODEL_RULES["fcnet_activation"]),
+        "l2_reg": optional(rules.between(0)),
+        "exploration_noise": rules.schedule(rules.between(0)),
+        "exploration_config": _exploration.rule("OrnsteinUhlenbeckNoise", "GaussianNoise"),
+        "twin_q": flag,
+        "policy_delay": rules.count(1),
+        "smooth_target_policy": flag,
+        "target_noise": rules.between(0),
+        "target_noise_clip": rules.between(0),
+    }
+
+
+class TD3Config(DDPGConfig):
+    _INTENSITY = 64
+    _DEFAULTS: ClassVar[dict[str, Any]] = {
+        "twin_q": True,
+        "policy_delay": 2,
+        "smooth_target_policy": True,
+        "prioritized_replay_alpha": 0.0,
+    }
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        "exploration_config": _exploration.rule("GaussianNoise", "OrnsteinUhlenbeckNoise"),
     }
 
 
@@ -45,56 +80,46 @@ class ApexDDPGConfig(DDPGConfig):
     _DEFAULTS: ClassVar[dict[str, Any]] = {**APEX_DEFAULTS, "exploration_noise": 0.4}
 
 
-class _DeterministicPolicy(ValuePolicy):
-    squashes = True
+class _DeterministicPolicy(CriticPolicy):
+    is_deterministic = True
 
     def build(self) -> dict[str, Model]:
-        spaces, size = self.spaces, self.spaces.action_size
-        if spaces.is_discrete:
-            raise ValueError("DDPG needs a Box of actions. For Discrete, use DQN, APEX or PPO.")
-        if not np.isfinite([spaces.actions["low"], spaces.actions["high"]]).all():
-            raise ValueError("DDPG needs finite bounds on every action. Set them, or use PPO.")
-        if spaces.has_images:
-            raise ValueError("DDPG's critic takes vectors, not images. Use PPO or A3C.")
-        self.actor = self.new_model(size, 0.01)
-        self.critic = self.new_model(1, 0.1, (math.prod(spaces.shape) + size,))
-        return {"actor": self.actor, "critic": self.critic}
+        self.require_bounded_box("TD3" if self.config.twin_q else "DDPG")
+        self._noise = _exploration.ActionNoise(self.config, self.spaces.action_size)
+        self.actor = self.new_model(self.spaces.action_size, 0.01, settings=self._layers("actor"))
+        return {"actor": self.actor, **self.build_critics(self._layers("critic"))}
+
+    def _layers(self, part: str) -> dict[str, Any]:
+        given = {
+            "fcnet_hiddens": getattr(self.config, f"{part}_hiddens"),
+            "fcnet_activation": getattr(self.config, f"{part}_hidden_activation"),
+        }
+        return {name: value for name, value in given.items() if value is not None}
 
     def explore(self, inputs: Array, rng: np.random.Generator, noise: Array) -> Array:
-        shape = len(inputs), self.spaces.action_size
-        if noise[0] == RANDOM:
-            return rng.uniform(-1, 1, shape).astype(np.float32)
-        actions = self.exploit(inputs) + noise[:, None] * rng.standard_normal(shape)
+        if noise[0] == _exploration.RANDOM:
+            return self.random_actions(len(inputs), rng)
+        actions = self.exploit(inputs) + noise[:, None] * self._noise.draw(len(inputs), rng)
         return np.asarray(actions.clip(-1, 1), np.float32)
 
-    def targets(self, batch: Transitions) -> Array:
-        later = self.critic.predict(_pair(batch.successors, self.exploit(batch.successors)))
-        return np.asarray(batch.rewards + batch.discounts * later[:, 0])
+    def targets(self, batch: Transitions, rng: np.random.Generator) -> Array:
+        config, actions = self.config, self.exploit(batch.successors)
+        if config.smooth_target_policy:
+            noise = config.target_noise * rng.standard_normal(actions.shape, np.float32)
+            noise = noise.clip(-config.target_noise_clip, config.target_noise_clip)
+            actions = (actions + noise).clip(-1, 1)
+        return np.asarray(batch.rewards + batch.discounts * self.values(batch.successors, actions))
 
-    def errors(self, batch: Transitions) -> Array:
-        values = self.critic.predict(_pair(batch.observations, batch.actions))
-        return np.asarray(values[:, 0] - self.targets(batch))
-
-    def critic_gradient(
-        self, batch: Transitions, weights: Array, targets: Array
-    ) -> tuple[Array, Array, float]:
-        """Differentiate the weighted mean of Huber's loss. Return also the errors and the loss."""
-        errors = self.critic.forward(_pair(batch.observations, batch.actions))[:, 0] - targets
-        loss, of_values = huber(errors, weights)
-        return self.critic.backward(of_values[:, None]), errors, loss
+    def errors(self, batch: Transitions, rng: np.random.Generator) -> Array:
+        return np.asarray(self.values(batch.observations, batch.actions) - self.targets(batch, rng))
 
     def actor_gradient(self, inputs: Array) -> tuple[Array, float]:
         """Differentiate the mean of -Q(s, tanh(u)) + weight |u|^2. Return also the mean of Q."""
         outputs, share = self.actor.forward(inputs), 1 / len(inputs)
         actions = np.tanh(outputs)
-        values = self.critic.forward(_pair(inputs, actions))
-        slopes = self.critic.input_gradient(np.full_like(values, -share))[:, -actions.shape[1] :]
-        of_outputs = slopes * (1 - actions * actions) + (2 * _SATURATION_WEIGHT * share) * outputs
-        return self.actor.backward(of_outputs), float(values.sum()) * share
-
-
-def _pair(inputs: Array, actions: Array) -> Array:
-    return side_by_side([inputs.reshape(len(inputs), -1), actions])
+        values, slopes = self.slopes(inputs, actions, 1)
+        of_outputs = 2 * _SATURATION_WEIGHT * outputs - slopes * (1 - actions * actions)
+        return self.actor.backward(of_outputs * share), float(values.sum()) * share
 
 
 class DDPG(ReplayAlgorithm):
@@ -103,22 +128,26 @@ class DDPG(ReplayAlgorithm):
     _policy_class = _DeterministicPolicy
     _noise_setting = "exploration_noise"
 
-    def _prepare(self) -> dict[str, State]:
-        self._optimizers = {name: Adam(model) for name, model in self._policy.models.items()}
-        states = {f"{name}_adam": adam.state for name, adam in self._optimizers.items()}
-        return {**super()._prepare(), **states}
-
     def _update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
-        targets = self._target.targets(batch)
-        gradient, errors, loss = self._policy.critic_gradient(batch, weights, targets)
-        self._apply("critic", gradient, self.config.critic_lr)
-        gradient, mean_q = self._policy.actor_gradient(batch.observations)
-        self._apply("actor", gradient, self.config.actor_lr)
-        return errors, {"critic_loss": loss, "mean_q": mean_q}
+        config, targets = self.config, self._target.targets(batch, self._rng)
+        gradients, errors, loss = self._policy.critic_gradients(batch, weights, targets)
+        for name, gradient in gradients.items():
+            self._apply(name, self._regularized(name, gradient), config.critic_lr)
+        statistics = {"critic_loss": loss}
+        if self._steps_trained // len(errors) % config.policy_delay == 0:
+            gradient, statistics["mean_q"] = self._policy.actor_gradient(batch.observations)
+            self._apply("actor", self._regularized("actor", gradient), config.actor_lr)
+        return errors, statistics
 
-    def _apply(self, name: str, gradient: Array, rate: Any) -> None:
-        rate = self._now(self.config.lr if rate is None else rate)
-        self._optimizers[name].apply(gradient, rate, self.config.grad_clip)
+    def _regularized(self, name: str, gradient: Array) -> Array:
+        if self.config.l2_reg:
+            gradient += self.config.l2_reg * self._policy.models[name].get_weights()
+        return gradient
+
+
+class TD3(DDPG):
+    _name = "TD3"
+    _config_class = TD3Config
 
 
 class ApexDDPG(DDPG):

@@ -1,88 +1,211 @@
-"""Deep Q-learning (Mnih and others, 2015), with double Q-learning and a dueling head.
+"""Deep Q-learning (Mnih and others, 2015), with the additions of Rainbow (Hessel and others, 2018).
 
-`ApexDQN` is the same learner, fed by workers. _apex.py has the loop of both.
+Those are double Q-learning, a dueling head, distributions of returns and noisy layers. `ApexDQN` is
+the same learner, fed by workers. _apex.py has the loop of both.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from raylite.rllib._networks import Adam, Array, Model, side_by_side
-from raylite.rllib._policy import State
+from raylite._base.validators import flag, optional
+from raylite.rllib import _exploration
+from raylite.rllib import _rules as rules
+from raylite.rllib._env_runner import EnvRunner, Fragment
+from raylite.rllib._exploration import log_softmax, shifted
+from raylite.rllib._networks import Array, Constant, Model, side_by_side
 from raylite.rllib._returns import Transitions
-from raylite.rllib.algorithms._apex import (
-    APEX_DEFAULTS,
-    ReplayAlgorithm,
-    ReplayConfig,
-    ValuePolicy,
-    huber,
-)
+from raylite.rllib.algorithms._apex import ReplayAlgorithm, ValuePolicy
+from raylite.rllib.algorithms._replay_config import APEX_DEFAULTS, ReplayConfig
 
 __all__ = ["DQN", "ApexDQN", "ApexDQNConfig", "DQNConfig"]
 
 
 class DQNConfig(ReplayConfig):
+    _INTENSITY = 16
     _DEFAULTS: ClassVar[dict[str, Any]] = {
         "double_q": True,
         "dueling": True,
+        "hiddens": None,
+        "num_atoms": 1,
+        "v_min": -10.0,
+        "v_max": 10.0,
+        "noisy": False,
+        "sigma0": 0.5,
         "epsilon": [[0, 1.0], [20_000, 0.02]],
-        "training_intensity": 16,
-        "target_network_update_freq": 8192,
+        "target_network_update_freq": 512,
         "tau": 1.0,
     }
+    _RULES: ClassVar[dict[str, rules.Rule]] = {
+        "double_q": flag,
+        "dueling": flag,
+        "hiddens": optional(rules.sizes),
+        "num_atoms": rules.count(1),
+        "v_min": rules.between(-math.inf),
+        "v_max": rules.between(-math.inf),
+        "noisy": flag,
+        "sigma0": rules.between(0),
+        "epsilon": rules.schedule(rules.between(0, 1)),
+        "exploration_config": _exploration.rule("EpsilonGreedy", "SoftQ", "ParameterNoise"),
+    }
+
+    def validate(self) -> None:
+        super().validate()
+        if self.v_min >= self.v_max:
+            raise ValueError(
+                f"v_min must be below v_max, and {self.v_min} is not below {self.v_max}."
+            )
 
 
 class ApexDQNConfig(DQNConfig):
-    _DEFAULTS: ClassVar[dict[str, Any]] = {**APEX_DEFAULTS, "epsilon": 0.4}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {
+        **APEX_DEFAULTS,
+        "epsilon": 0.4,
+        "target_network_update_freq": 8192,
+    }
 
 
 class _QPolicy(ValuePolicy):
-    """A dueling model's outputs are each action's advantage, and then the state's value."""
+    """A dueling model's outputs are each action's advantage, and then the state's value.
+
+    With `num_atoms` above 1, each of those is that many logits, of returns from v_min to v_max.
+    """
+
+    is_deterministic = True
 
     def build(self) -> dict[str, Model]:
+        config = self.config
         if not self.spaces.is_discrete:
-            raise ValueError("DQN needs Discrete actions. For a Box, use DDPG, APEX_DDPG or PPO.")
-        self.actor = self.new_model(self.spaces.action_size + self.config.dueling, 0.1)
-        return {"q": self.actor}
+            raise ValueError("DQN needs Discrete actions. For a Box, use SAC, TD3 or PPO.")
+        later = config.model["post_fcnet_hiddens"]
+        if config.hiddens is not None:
+            later = [*(later or ()), *config.hiddens]
+        outputs = (self.spaces.action_size + config.dueling) * config.num_atoms
+        self.actor = self.new_model(outputs, 0.1, settings={"post_fcnet_hiddens": later})
+        self.atoms = np.linspace(config.v_min, config.v_max, config.num_atoms, dtype=np.float32)
+        self._options = _exploration.options_of(config)
+        self._deviation = self._options.get("initial_stddev")  # Of ParameterNoise.
+        if not config.noisy:
+            return {"q": self.actor}
+        self._noise = _exploration.WeightNoise(self.actor)
+        self.deviations = Constant(len(self.actor.get_weights()))
+        self.deviations.set_weights(self._noise.first_deviations(config.sigma0))
+        return {"q": self.actor, "q_deviations": self.deviations}
+
+    def _combined(self, outputs: Array) -> Array:
+        """Return (samples, actions, atoms), with any dueling head folded in."""
+        blocks = outputs.reshape(len(outputs), -1, len(self.atoms))
+        if not self.config.dueling:
+            return blocks
+        gains = blocks[:, :-1]
+        return np.asarray(gains + blocks[:, -1:] - gains.sum(1, keepdims=True) / gains.shape[1])
+
+    def _values(self, combined: Array, inputs: Array) -> Array:
+        if len(self.atoms) == 1:
+            return self.masked(combined[:, :, 0], inputs)
+        return self.masked(np.exp(log_softmax(combined)) @ self.atoms, inputs)
+
+    def distribution_inputs(self, inputs: Array) -> Array:
+        """Return the value of each action."""
+        return self._values(self._combined(self.actor.predict(inputs)), inputs)
+
+    def exploit(self, inputs: Array) -> Array:
+        return np.asarray(self.distribution_inputs(inputs).argmax(1))
 
     def explore(self, inputs: Array, rng: np.random.Generator, noise: Array) -> Array:
-        drawn = rng.integers(self.spaces.action_size, size=len(inputs))
-        return np.where(rng.random(len(inputs)) < noise, drawn, self.exploit(inputs))
+        values = self.distribution_inputs(inputs)
+        drawn = rng.gumbel(size=values.shape)
+        if self._options["type"] == "SoftQ":
+            values = values / self._options["temperature"] + drawn
+        is_random = rng.random(len(inputs)) < noise
+        return np.asarray(
+            np.where(is_random[:, None], self.masked(drawn, inputs), values).argmax(1)
+        )
 
-    def _q(self, outputs: Array, actions: Array) -> Array:
-        chosen: Array = outputs[np.arange(len(actions)), actions]
-        if self.config.dueling:
-            chosen += outputs[:, -1] - outputs[:, :-1].sum(1) / self.spaces.action_size
-        return chosen
+    def draw_noise(self, rng: np.random.Generator) -> tuple[Array, Array] | tuple[None, None]:
+        """Return unit noise for the weights of noisy layers, and the shift that it gives them."""
+        if not self.config.noisy:
+            return None, None
+        unit = self._noise.draw(rng)
+        return unit, unit * self.deviations.get_weights()
+
+    def sample(self, runner: EnvRunner, steps: int, noise: Array) -> Fragment:
+        """Noise on the weights lasts for one fragment."""
+        if self._deviation is None:
+            with shifted(self.actor, self.draw_noise(runner.rng)[1]):
+                return runner.sample(steps, noise)
+        unit = runner.rng.standard_normal(len(self.actor.get_weights()), np.float32)
+        with shifted(self.actor, self._deviation * unit):
+            fragment = runner.sample(steps, noise)
+            inputs = self.preprocess(fragment.observations)
+            noisy = log_softmax(self.distribution_inputs(inputs))
+        # Plappert and others (2018) keep the policy as far from itself as epsilon would.
+        plain, epsilon = log_softmax(self.distribution_inputs(inputs)), min(1.0, noise[0])
+        limit = -math.log(1 - epsilon + epsilon / self.spaces.action_size)
+        is_near = (np.exp(plain) * (plain - noisy)).sum(1).mean() <= limit
+        self._deviation *= 1.1 if is_near else 1 / 1.1
+        return fragment
 
     def targets(self, batch: Transitions, target: _QPolicy) -> Array:
-        outputs = target.actor.predict(batch.successors)
+        """Return (samples, atoms): each sample's value, or the chances of its returns."""
+        combined = target._combined(target.actor.predict(batch.successors))
         if self.config.double_q and target is not self:
             # This policy chooses the action, and the target policy gives its value.
             best = self.exploit(batch.successors)
         else:
-            best = outputs[:, : self.spaces.action_size].argmax(1)
-        return np.asarray(batch.rewards + batch.discounts * self._q(outputs, best))
+            best = self._values(combined, batch.successors).argmax(1)
+        later = combined[np.arange(len(best)), best]
+        rewards, discounts, atoms = batch.rewards[:, None], batch.discounts[:, None], self.atoms
+        if len(atoms) == 1:
+            return np.asarray(rewards + discounts * later)
+        # Each atom moves to its new return, and its chance is split between the two nearest.
+        places = ((rewards + discounts * atoms - atoms[0]) / (atoms[1] - atoms[0])).clip(
+            0, len(atoms) - 1
+        )
+        below = np.minimum(places.astype(np.intp), len(atoms) - 2)
+        chances, slots = (
+            np.exp(log_softmax(later)),
+            below + len(atoms) * np.arange(len(best))[:, None],
+        )
+        above = chances * (places - below)
+        moved = np.bincount(slots.ravel(), (chances - above).ravel(), later.size)
+        moved += np.bincount(slots.ravel() + 1, above.ravel(), later.size)
+        return moved.reshape(later.shape).astype(np.float32)
 
-    def errors(self, batch: Transitions) -> Array:
-        values = self._q(self.actor.predict(batch.observations), batch.actions)
-        return np.asarray(values - self.targets(batch, self))
+    def _compare(self, outputs: Array, actions: Array, targets: Array) -> tuple[Array, Array]:
+        """Return the outputs for these actions, and their errors or their cross-entropies."""
+        chosen = self._combined(outputs)[np.arange(len(actions)), actions]
+        if len(self.atoms) == 1:
+            return chosen, (chosen - targets)[:, 0]
+        logs = log_softmax(chosen)
+        return np.exp(logs), -(targets * logs).sum(1)
+
+    def errors(self, batch: Transitions, rng: np.random.Generator) -> Array:
+        outputs = self.actor.predict(batch.observations)
+        return self._compare(outputs, batch.actions, self.targets(batch, self))[1]
 
     def gradient(
         self, batch: Transitions, weights: Array, target: _QPolicy
     ) -> tuple[Array, Array, dict[str, float]]:
-        """Differentiate the weighted mean of Huber's loss. Return also the errors."""
-        targets, size = self.targets(batch, target), self.spaces.action_size
-        values = self._q(self.actor.forward(batch.observations), batch.actions)
-        loss, of_values = huber(values - targets, weights)
-        of_outputs = ((np.arange(size)[:, None] == batch.actions) * of_values).T
+        """Differentiate the weighted mean of the loss. Return also the errors."""
+        targets, size, count = self.targets(batch, target), self.spaces.action_size, len(weights)
+        outputs = self.actor.forward(batch.observations)
+        chosen, errors = self._compare(outputs, batch.actions, targets)
+        if len(self.atoms) == 1:
+            loss, of_values = self.loss(errors, weights)
+            of_chosen, values = of_values[:, None], chosen
+        else:
+            loss, values = float(np.dot(errors, weights)) / count, chosen @ self.atoms
+            of_chosen = (chosen - targets) * (weights / count)[:, None]
+        shares = np.arange(size) == batch.actions[:, None]
         if self.config.dueling:
-            of_state = of_values[:, None]
-            of_outputs = side_by_side([of_outputs - of_state / size, of_state])
-        statistics = {"total_loss": loss, "mean_q": float(values.sum()) / len(values)}
-        return self.actor.backward(of_outputs), values - targets, statistics
+            shares = side_by_side([shares - np.float32(1 / size), np.ones((count, 1), np.float32)])
+        of_outputs = (shares[:, :, None] * of_chosen[:, None]).reshape(count, -1)
+        statistics = {"total_loss": loss, "mean_q": float(values.sum()) / count}
+        return self.actor.backward(of_outputs), errors, statistics
 
 
 class DQN(ReplayAlgorithm):
@@ -91,14 +214,14 @@ class DQN(ReplayAlgorithm):
     _policy_class = _QPolicy
     _noise_setting = "epsilon"
 
-    def _prepare(self) -> dict[str, State]:
-        self._optimizer = Adam(self._policy.actor)
-        return {**super()._prepare(), "adam": self._optimizer.state}
-
     def _update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
-        gradient, errors, statistics = self._policy.gradient(batch, weights, self._target)
-        norm = self._optimizer.apply(gradient, self._now(self.config.lr), self.config.grad_clip)
-        return errors, {**statistics, "grad_gnorm": norm}
+        policy, target = self._policy, self._target
+        unit, shift = policy.draw_noise(self._rng)
+        with shifted(policy.actor, shift), shifted(target.actor, target.draw_noise(self._rng)[1]):
+            gradient, errors, statistics = policy.gradient(batch, weights, target)
+        if unit is not None:
+            self._apply("q_deviations", gradient * unit)
+        return errors, {**statistics, "grad_gnorm": self._apply("q", gradient)}
 
 
 class ApexDQN(DQN):

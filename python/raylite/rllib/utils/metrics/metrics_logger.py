@@ -96,7 +96,7 @@ class MetricsLogger:
             )
         if not method.startswith("item"):
             value = _number(key, value)
-        size = None if window in (None, math.inf) else int(window)  # type: ignore[arg-type]
+        size = None if window in (None, math.inf) else int(window)
         ranks = percentiles if isinstance(percentiles, list) else [0, 50, 75, 90, 95, 99, 100]
         self._push(_path(key), (method, size, ema_coeff or 0.01, ranks), value)
 

@@ -1,0 +1,1 @@
+"""The connectors of RLlib's that stand for preprocessing which raylite has built in."""
