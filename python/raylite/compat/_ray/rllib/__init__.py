@@ -1,0 +1,1 @@
+"""What RLlib has for custom PyTorch models, and its small helpers."""

@@ -1,0 +1,1 @@
+"""Custom models of the older API."""
