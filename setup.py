@@ -39,6 +39,8 @@ def compiler_flags(name: str) -> list[str]:
     flags = ["-O0", "-g"] if DEBUG else ["-O2", "-g1"]
     if name == "node.postmortem":  # gdb learns the layouts of the daemon's records from it.
         flags += ["-g2", "-fno-eliminate-unused-debug-types"]
+    if name == "raylite.rllib._kernels" and not DEBUG:  # These let its loops be vectorised.
+        flags += ["-O3", "-fno-math-errno", "-fno-trapping-math"]
     if "arm" in sysconfig.get_platform():  # For a crash's backtrace. Elsewhere it is the default.
         flags.append("-funwind-tables")
     return flags + sanitizer_flags()

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from raylite.rllib._networks import Array
 
@@ -160,10 +159,11 @@ def _windows(images: Array, layer: Layer) -> Array:
     """View (image, row, column, kernel's row, kernel's column, channel)."""
     if any(map(any, layer.padding)):
         images = np.pad(images, ((0, 0), *layer.padding, (0, 0)))
-    windows = sliding_window_view(images, layer.kernel, (1, 2))
-    return np.asarray(
-        windows[:, :: layer.stride[0], :: layer.stride[1]].transpose(0, 1, 2, 4, 5, 3)
-    )
+    (count, *sides, channels), images = images.shape, np.ascontiguousarray(images)
+    places = ((n - k) // s + 1 for n, k, s in zip(sides, layer.kernel, layer.stride, strict=True))
+    image, row, column, channel = images.strides
+    strides = image, row * layer.stride[0], column * layer.stride[1], row, column, channel
+    return np.ndarray((count, *places, *layer.kernel, channels), images.dtype, images, 0, strides)
 
 
 def _parts(windows: Array) -> list[slice]:

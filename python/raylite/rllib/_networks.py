@@ -14,6 +14,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from raylite.rllib import _kernels
+
 Array = NDArray[Any]
 
 
@@ -62,54 +64,28 @@ class MLP:
         return [vector[s].reshape(to) for s, to in zip(self._spans, self.shapes, strict=True)]
 
     def predict(self, inputs: Array) -> Array:
-        return self._run(inputs, [])
+        return self._run(inputs)[0].T
 
     def forward(self, inputs: Array) -> Array:
-        self._activations = []
-        return self._run(inputs, self._activations)
-
-    def _run(self, inputs: Array, kept: list[Array]) -> Array:
-        count = len(inputs)
-        for layer in self.layers:
-            signal = np.empty((layer.shape[1], count), np.float32)
-            signal[-1] = 1
-            body = signal[:-1]
-            if not kept:
-                body[:] = inputs.reshape(count, -1).T
-            else:
-                np.dot(self.layers[len(kept) - 1], kept[-1], out=body)
-                if self.activation == "relu":
-                    np.maximum(body, 0, out=body)
-                elif self.activation == "tanh":
-                    np.tanh(body, out=body)
-            kept.append(signal)
-        outputs: Array = np.dot(self.layers[-1], kept[-1])
+        outputs, self._activations = self._run(inputs)
         return outputs.T
+
+    def _run(self, inputs: Array) -> tuple[Array, list[Array]]:
+        flat = np.asarray(inputs, np.float32).reshape(len(inputs), -1)
+        return _kernels.forward(self.layers, flat, self.activation)
 
     def backward(self, output_gradient: Array) -> Array:
         gradient = np.empty_like(self._weights)
-        self._propagate(output_gradient, self._as_layers(gradient))
+        self._propagate(output_gradient, gradient)
         return gradient
 
     def input_gradient(self, output_gradient: Array) -> Array:
         gradient: Array = np.dot(self.layers[0][:, :-1].T, self._propagate(output_gradient, None))
         return gradient.T
 
-    def _propagate(self, output_gradient: Array, gradients: list[Array] | None) -> Array:
-        """Return the gradient at the first layer's outputs, and fill in `gradients` if given."""
+    def _propagate(self, output_gradient: Array, gradient: Array | None) -> Array:
         delta = np.ascontiguousarray(output_gradient.T, np.float32)
-        for number in reversed(range(len(self.layers))):
-            signal = self._activations[number]
-            if gradients is not None:
-                np.dot(delta, signal.T, out=gradients[number])
-            if number:
-                delta, body = np.dot(self.layers[number].T, delta)[:-1], signal[:-1]
-                if self.activation == "relu":
-                    delta *= body > 0
-                elif self.activation == "tanh":
-                    slope = np.square(body)
-                    delta *= np.subtract(1, slope, out=slope)
-        return delta
+        return _kernels.backward(self.layers, self._activations, delta, self.activation, gradient)
 
     def get_weights(self) -> Array:
         return self._weights.copy()
@@ -165,7 +141,8 @@ class Joined:
         return np.asarray(sum(part.input_gradient(output_gradient[:, own]) for part, own in pairs))
 
     def get_weights(self) -> Array:
-        return np.concatenate([part.get_weights() for part in self.parts])
+        weights = [part.get_weights() for part in self.parts]
+        return np.concatenate(weights) if weights[1:] else weights[0]
 
     def set_weights(self, weights: Array) -> None:
         for part, span in zip(self.parts, self._spans, strict=True):
@@ -194,22 +171,14 @@ class Adam:
         clip = max_norm / norm if max_norm is not None and norm > max_norm else 1.0
         mean, square = self.state["mean"], self.state["square"]
         self.state["steps"][0] = steps = int(self.state["steps"][0]) + 1
-        work = gradient * (0.1 * clip)
-        mean *= 0.9
-        mean += work
-        np.square(work, out=work)
-        work *= 0.1
-        square *= 0.999
-        square += work
         if steps % 100 == 0:  # A dead unit's moments would decay into slow, subnormal numbers.
             mean[np.abs(mean) < 1e-25] = 0
             square[square < 1e-30] = 0
-        correction = math.sqrt(1 - 0.999**steps)
-        np.sqrt(square, out=work)
-        work += self._epsilon * correction
-        np.divide(mean, work, out=work)
-        work *= rate * correction / (1 - 0.9**steps)
-        self._model.set_weights(np.subtract(self._model.get_weights(), work, out=work))
+        correction, weights = math.sqrt(1 - 0.999**steps), self._model.get_weights()
+        rate, epsilon = rate * correction / (1 - 0.9**steps), self._epsilon * correction
+        gradient = np.ascontiguousarray(gradient, np.float32)
+        _kernels.adam_step(weights, gradient, mean, square, clip, rate, epsilon)
+        self._model.set_weights(weights)
         return norm
 
 
