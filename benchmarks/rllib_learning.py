@@ -32,6 +32,8 @@ TASKS = {
     "a3c": Task("A3C", "CartPole-v1", 475, 500_000, 495, 0),
     "apex-dqn": Task("APEX_DQN", "CartPole-v1", 475, 300_000, 495, 0),
     "apex-ddpg": Task("APEX_DDPG", "Pendulum-v1", -200, 150_000, -170, -1600, 3),
+    "td3": Task("TD3", "Pendulum-v1", -200, 30_000, -170, -1600, 3),
+    "sac": Task("SAC", "Pendulum-v1", -200, 30_000, -170, -1600, 3),
 }
 CHECKS = 50  # At most, in a run.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
