@@ -126,10 +126,10 @@ def measure(engine, test, seed, started):
         cpu_judging += time.process_time() - cpu_now
 
 
-def in_new_process(engine, test, seed):
+def in_new_process(engine, test, seed, script=__file__):
     import subprocess
 
-    command = [sys.executable, __file__, "--one", engine, test, str(seed)]
+    command = [sys.executable, script, "--one", engine, test, str(seed)]
     if engine == "ray":
         command.insert(0, os.path.join(os.path.dirname(__file__), "../ci/no-network"))
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "RAY_USAGE_STATS_ENABLED": "0"}

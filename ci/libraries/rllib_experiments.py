@@ -33,6 +33,7 @@ LIMITS = {
     "sgd_minibatch_size": 32,
     "microbatch_size": 32,
     "num_sgd_iter": 2,
+    "minibatch_buffer_size": 2,
     "learning_starts": 64,
     "num_steps_sampled_before_learning_starts": 64,
     "evaluation_interval": 1,
@@ -112,6 +113,8 @@ def train(experiment, folder):
     changes = {"num_gpus": 0, "min_sample_timesteps_per_iteration": 160}
     changes.update({name: 0 for name in config if name.startswith("num_gpus_per_learner")})
     changes.update({name: 160 for name in config if name.startswith("min_sample_timesteps")})
+    if experiment["run"] != "A3C":
+        changes["train_batch_size"] = short["config"].get("train_batch_size", 64)
     if experiment["run"] in ("DQN", "APEX", "DDPG", "APEX_DDPG", "TD3", "SAC"):
         changes["learning_starts"] = 64
     if "evaluation_interval" in config or "ALE" in str(short["env"]) or "-v4" in str(short["env"]):
