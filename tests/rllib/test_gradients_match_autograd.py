@@ -65,9 +65,11 @@ def replayed(draw, actions):
     return Transitions(draw(COUNT, 4), actions, draw(COUNT), discounts, draw(COUNT, 4))
 
 
-def td_loss(values, later, batch, weights):
+def td_loss(values, later, batch, weights, is_huber=True):
     targets = torch.tensor(batch.rewards) + torch.tensor(batch.discounts) * later.detach()
-    losses = torch.nn.functional.huber_loss(values, targets, reduction="none")
+    losses = torch.nn.functional.huber_loss(
+        values, targets, reduction="none", delta=1 if is_huber else 1e9
+    )
     return (torch.tensor(weights) * losses).mean(), (values - targets).detach()
 
 
@@ -79,13 +81,14 @@ def test_dqn(double_q, dueling, policy_of, draw):
         return out[:, 3:] + out[:, :3] - out[:, :3].mean(1, keepdim=True) if dueling else out
 
     policy, target = (
-        policy_of("DQN", "discrete", double_q=double_q, dueling=dueling) for _ in "ab"
+        policy_of("DQN", "discrete", double_q=double_q, dueling=dueling, use_huber=dueling)
+        for _ in "ab"
     )
     batch, weights = replayed(draw, np.arange(COUNT) % 3), abs(draw(COUNT))
     online, frozen, rows = Twin(policy.actor), Twin(target.actor), range(COUNT)
     best = q(online if double_q else frozen, batch.successors).argmax(1)
     values = q(online, batch.observations)[rows, batch.actions]
-    loss, errors = td_loss(values, q(frozen, batch.successors)[rows, best], batch, weights)
+    loss, errors = td_loss(values, q(frozen, batch.successors)[rows, best], batch, weights, dueling)
     found = policy.gradient(batch, weights, target)
     close(found[0], gradient(loss, online.leaves))
     close(found[1], errors)

@@ -42,6 +42,13 @@ def test_it_learns_and_is_restored(name, env, settings, build, learn, tmp_path):
     assert played[0] == played[1]
 
 
+def test_dqns_values_stay_within_what_can_be_earned_when_the_target_moves_often(build):
+    settings = {"target_network_update_freq": 500, "training_intensity": 4, "num_workers": 0}
+    algorithm = build("APEX", "CartPole-v1", timesteps_per_iteration=25_000, **settings)
+    algorithm.train()
+    assert algorithm.train()["learners"]["default_policy"]["mean_q"] < 200
+
+
 def test_sac_learns_from_workers(build, learn, start):
     start()
     learn(build("SAC", Aim, num_workers=2), 0.85)

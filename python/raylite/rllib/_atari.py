@@ -13,21 +13,21 @@ _STACK = 4
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def prepared(env: Any, size: int) -> Any:
+def prepared(env: Any, size: int, stacks: bool) -> Any:
     """Wrap a game, unless it shows its RAM or its user has already changed its frames."""
     shape = env.observation_space.shape
     is_screen = len(shape) > 1 and shape == env.unwrapped.observation_space.shape
-    return Frames(env, size) if is_screen else env
+    return Frames(env, size, _STACK if stacks else 1) if is_screen else env
 
 
 class Frames(gymnasium.Wrapper):  # type: ignore[misc]
-    def __init__(self, env: Any, size: int) -> None:
+    def __init__(self, env: Any, size: int, depth: int) -> None:
         super().__init__(env)
         height, width = env.observation_space.shape[:2]
-        self.observation_space = gymnasium.spaces.Box(0, 255, (size, size, _STACK), np.uint8)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (size, size, depth), np.uint8)
         self._rows, self._columns = _averaging(height, size), _averaging(width, size).T
         self._repeats = 4 if getattr(env.unwrapped, "_frameskip", None) == 1 else 1
-        self._stack: Array = np.zeros((size, size, _STACK), np.uint8)
+        self._stack: Array = np.zeros((size, size, depth), np.uint8)
 
     def _shrink(self, screen: Array) -> Array:
         grey = screen @ _LUMINANCE if screen.ndim == 3 else screen.astype(np.float32)
@@ -35,7 +35,7 @@ class Frames(gymnasium.Wrapper):  # type: ignore[misc]
 
     def reset(self, **options: Any) -> tuple[Array, Any]:
         screen, info = self.env.reset(**options)
-        self._stack = self._shrink(screen).repeat(_STACK, 2)
+        self._stack = self._shrink(screen).repeat(self._stack.shape[2], 2)
         return self._stack, info
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, Any]:

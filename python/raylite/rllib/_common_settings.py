@@ -167,6 +167,7 @@ MODEL_DEFAULTS: dict[str, Any] = {
     "conv_filters": None,
     "conv_activation": "relu",
     "dim": 84,
+    "framestack": True,
     "custom_model": None,
     "custom_model_config": {},
 }
@@ -181,6 +182,7 @@ MODEL_RULES: dict[str, rules.Rule] = {
     "vf_share_layers": optional(flag),
     "conv_filters": optional(rules.filters),
     "dim": rules.count(8),
+    "framestack": flag,
     "custom_model": optional(rules.name_or_maker),
     "custom_model_config": rules.mapping,
 }

@@ -129,7 +129,7 @@ class EnvRunner:
                 self._hooks.envs_created()
 
     def _make(self, context: EnvContext) -> Any:
-        env, self._is_atari = self._spec.source.make(context, self.config.model["dim"])
+        env, self._is_atari = self._spec.source.make(context, self.config.model)
         return env
 
     def spaces(self) -> dict[str, Spaces]:

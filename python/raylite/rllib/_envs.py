@@ -37,7 +37,7 @@ class EnvSource(NamedTuple):
             return False
         return bool({**self.spec.kwargs, **self.options, **env_config}.get("obs_type") != "ram")
 
-    def make(self, context: EnvContext, frame_size: int) -> tuple[Any, bool]:
+    def make(self, context: EnvContext, model: dict[str, Any]) -> tuple[Any, bool]:
         """Return a new environment, and whether it is an Atari game."""
         if self.creator is not None:
             env = self.creator(context) if _takes_argument(self.creator) else self.creator()  # type: ignore[call-arg]
@@ -53,7 +53,7 @@ class EnvSource(NamedTuple):
         if is_atari:
             from raylite.rllib._atari import prepared
 
-            env = prepared(env, frame_size)
+            env = prepared(env, model["dim"], model["framestack"])
         return env, is_atari
 
     def make_vector(self, env_config: dict[str, Any], count: int) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from raylite._base.validators import flag, ignored, refused
-from raylite.rllib._rules import Implied, Rule
+from raylite.rllib._rules import Implied, Rule, one_of
 
 
 def _each(rule: Rule, names: str) -> dict[str, Rule]:
@@ -19,6 +19,16 @@ def _each(rule: Rule, names: str) -> dict[str, Rule]:
 def _fake_gpus(name: str, value: Any) -> Implied:
     flag(name, value)
     return Implied({"num_gpus": 0} if value else {})
+
+
+def _gpu(name: str, value: Any) -> Implied:
+    flag(name, value)
+    return Implied({"num_gpus": int(value)})
+
+
+def _preprocessor(name: str, value: Any) -> Implied:
+    one_of("deepmind", "rllib")(name, value)
+    return Implied({"model": {"framestack": False}} if value == "rllib" else {})
 
 
 _REMOVE = "Remove it."
@@ -82,6 +92,29 @@ _HARMLESS: dict[str, Rule] = {
         env_runner_state_server_max_concurrency broadcast_env_runner_states
         episode_lookback_horizon simple_queue_size""",
     ),
+    **_each(
+        ignored("it belongs to a feature that raylite lacks, and that is off", {}, False, 0),
+        """input_config input_read_method input_read_method_kwargs input_read_schema
+        input_read_episodes input_read_sample_batches input_read_batch_size input_filesystem
+        input_filesystem_kwargs input_compress_columns actions_in_input_normalized
+        postprocess_inputs shuffle_buffer_size materialize_data materialize_mapped_data
+        map_batches_kwargs iter_batches_kwargs dataset_num_iters_per_learner offline_data_class
+        ignore_final_observation prelearner_class prelearner_buffer_class prelearner_buffer_kwargs
+        prelearner_module_synch_period prelearner_use_recorded_module_states output_config
+        output_compress_columns output_max_file_size output_max_rows_per_file output_write_method
+        output_write_method_kwargs output_write_episodes output_write_remaining_data
+        output_filesystem output_filesystem_kwargs ope_split_batch_by_episode
+        offline_evaluation_type offline_evaluation_timeout_s offline_eval_runner_class
+        offline_loss_for_module_fn offline_eval_batch_size_per_runner
+        offline_eval_rl_module_inference_only offline_eval_runner_health_probe_timeout_s
+        offline_eval_runner_restore_timeout_s dataset_num_iters_per_offline_eval_runner
+        num_cpus_per_offline_eval_runner num_gpus_per_offline_eval_runner
+        custom_resources_per_offline_eval_runner max_requests_in_flight_per_offline_eval_runner
+        broadcast_offline_eval_runner_states validate_offline_eval_runners_after_construction
+        restart_failed_offline_eval_runners ignore_offline_eval_runner_failures
+        max_num_offline_eval_runner_restarts evaluation_auto_duration_min_env_steps_per_sample
+        evaluation_auto_duration_max_env_steps_per_sample decay momentum _lr_vf""",
+    ),
     "max_requests_in_flight_per_env_runner": ignored("a worker takes one rollout at a time", 1),
     **_each(
         ignored("a checkpoint has one format", False),
@@ -110,7 +143,6 @@ _UNSUPPORTED: dict[str, Rule] = {
         add_default_connectors_to_module_to_env_pipeline add_default_connectors_to_learner_pipeline
         """,
     ),
-    "preprocessor_pref": refused(_NO_CONNECTORS, "deepmind", "rllib"),
     **_each(
         refused("Each algorithm has its own loop and loss.", {}),
         """env_runner_cls learner_class learner_config_dict sample_collector stats_cls_lookup
@@ -124,20 +156,18 @@ _UNSUPPORTED: dict[str, Rule] = {
     "env_task_fn": refused("Call foreach_env() from a callback's on_train_result."),
     "input": refused("It learns only from an environment.", "sampler"),
     **_each(
-        refused("It neither reads nor writes recorded experience.", {}, False, 0),
-        """input_config input_read_method input_read_method_kwargs input_read_schema
-        input_read_episodes input_read_sample_batches input_read_batch_size input_filesystem
-        input_filesystem_kwargs input_compress_columns input_evaluation actions_in_input_normalized
-        postprocess_inputs shuffle_buffer_size materialize_data materialize_mapped_data
-        map_batches_kwargs iter_batches_kwargs dataset_num_iters_per_learner offline_sampling
-        output output_config output_compress_columns output_max_file_size output_max_rows_per_file
-        output_write_method output_write_episodes output_write_remaining_data output_filesystem
-        off_policy_estimation_methods offline_evaluation_interval num_offline_eval_runners""",
+        refused("It neither reads nor writes recorded experience.", {}, [], False, 0),
+        """output input_evaluation offline_sampling off_policy_estimation_methods
+        offline_evaluation_interval num_offline_eval_runners""",
     ),
     **_each(
-        refused("It always optimises with Adam.", "adam"),
-        "opt_type decay momentum _lr_vf",
+        refused("Give the others of RLlibCallback's events."),
+        """on_env_runners_recreated on_evaluate_offline_start on_evaluate_offline_end
+        on_offline_eval_runners_recreated""",
     ),
+    "opt_type": refused("It always optimises with Adam.", "adam"),
+    "is_atari": refused("It recognises Atari games itself."),
+    "replay_mode": refused("Each agent's steps are drawn on their own.", "independent"),
     "exploration_config": refused(
         "The policy explores by sampling.", {}, {"type": "StochasticSampling"}
     ),
@@ -158,13 +188,13 @@ _UNSUPPORTED: dict[str, Rule] = {
     **_each(
         refused(_REMOVE, False),
         """_separate_vf_optimizer fake_sampler torch_skip_nan_gradients never_skip_update
-        use_state_preprocessor _deterministic_loss _use_beta_distribution use_circular_buffer""",
+        use_state_preprocessor _deterministic_loss _use_beta_distribution use_circular_buffer
+        _env_runners_only _skip_learners""",
     ),
     **_each(
         refused(_REMOVE),
-        """circular_buffer_num_batches circular_buffer_iterations_per_batch target_worker_clipping
-        evaluation_auto_duration_min_env_steps_per_sample
-        evaluation_auto_duration_max_env_steps_per_sample""",
+        """circular_buffer_num_batches circular_buffer_iterations_per_batch
+        target_worker_clipping""",
     ),
     "categorical_distribution_temperature": refused("Explore with the type SoftQ.", 1, 1.0),
 }
@@ -172,7 +202,8 @@ RULES: dict[str, Rule] = {
     **_HARMLESS,
     **_UNSUPPORTED,
     "_fake_gpus": _fake_gpus,
-    "gpu": lambda name, value: flag(name, value) or Implied({"num_gpus": int(value)}),  # type: ignore[func-returns-value]
+    "preprocessor_pref": _preprocessor,
+    "gpu": _gpu,
 }
 
 MODEL_RULES: dict[str, Rule] = {
@@ -194,7 +225,7 @@ MODEL_RULES: dict[str, Rule] = {
         refused("Write a custom model.", False),
         """no_final_linear fcnet_use_layernorm head_fcnet_use_layernorm encoder_latent_dim
         lstm_use_prev_action lstm_use_prev_reward lstm_use_prev_action_reward fusionnet_hiddens
-        fusionnet_activation custom_action_dist log_std_clip_param free_log_std""",
+        fusionnet_activation custom_action_dist free_log_std""",
     ),
     **{
         f"{layer}_{part}_initializer{suffix}": refused("Write a custom model.")
@@ -210,13 +241,16 @@ MODEL_RULES: dict[str, Rule] = {
         for part in ("weights", "kernel", "bias")
         for suffix in ("", "_config", "_kwargs")
     },
+    "log_std_clip_param": refused("Write a custom model.", 20, 20.0),
     "custom_preprocessor": refused(_NO_CONNECTORS),
-    "framestack": refused("Atari frames are always stacked.", True),
 }
 
 SPELLINGS = {
     "framework_str": "framework",
     "input_": "input",
+    "model_config_dict": "model",
+    "synchronize_filter": "synchronize_filters",
+    "custom_stats_cls_lookup": "stats_cls_lookup",
     "num_learner_workers": "num_learners",
     "num_gpus_per_learner_worker": "num_gpus",
     "num_cpus_per_learner_worker": "num_cpus_per_learner",

@@ -100,7 +100,6 @@ class ReplayConfig(AlgorithmConfig):
         "per_worker_exploration": flag,
         "replay_buffer_config": _buffer_config,
         "optimizer": _group,
-        "replay_mode": refused("Each agent's steps are drawn on their own.", "independent"),
         "storage_unit": refused("It replays single steps.", "timesteps"),
         "_enable_replay_buffer_api": ignored("it has one API stack", True, False),
         "max_weight_sync_delay": refused("A worker gets the weights before each rollout."),

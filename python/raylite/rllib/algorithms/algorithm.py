@@ -336,7 +336,7 @@ class Algorithm(Trainable):
     def make_env(self, **env_config: Any) -> Any:
         """Make a copy of the environment as training sees it, with any changes to its config."""
         context = EnvContext({**self.config.env_config, **env_config})
-        return self._env_runner_spec().source.make(context, self.config.model["dim"])[0]
+        return self._env_runner_spec().source.make(context, self.config.model)[0]
 
     def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
         """Return a policy's arrays by name. With `policies`, here or in the config, by policy."""

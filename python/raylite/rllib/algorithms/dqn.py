@@ -29,6 +29,9 @@ class DQNConfig(ReplayConfig):
     _DEFAULTS: ClassVar[dict[str, Any]] = {
         "double_q": True,
         "dueling": True,
+        # Huber's loss discounts the rare, large errors of episodes' ends. With a target that moves
+        # often, values then grow without bound.
+        "use_huber": False,
         "hiddens": None,
         "num_atoms": 1,
         "v_min": -10.0,
@@ -83,6 +86,8 @@ class _QPolicy(ValuePolicy):
         later = config.model["post_fcnet_hiddens"]
         if config.hiddens is not None:
             later = [*(later or ()), *config.hiddens]
+        elif later is None and config.model["fcnet_activation"] == "linear":
+            later = [256]  # RLlib's default, on which its files rely: values are rarely linear.
         outputs = (self.spaces.action_size + config.dueling) * config.num_atoms
         self.actor = self.new_model(outputs, 0.1, settings={"post_fcnet_hiddens": later})
         self.atoms = np.linspace(config.v_min, config.v_max, config.num_atoms, dtype=np.float32)

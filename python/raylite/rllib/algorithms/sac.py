@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from raylite._base.validators import flag, optional
-from raylite.rllib import _exploration
+from raylite.rllib import _exploration, models
 from raylite.rllib import _rules as rules
 from raylite.rllib._networks import Array, Constant, Model, side_by_side
 from raylite.rllib._returns import Transitions
@@ -33,7 +33,11 @@ _RATES = {
 
 def _model(name: str, value: Any) -> rules.Converted:
     rules.mapping(name, value)
-    checked = SACConfig._checked_model(name, {_LAYER_KEYS.get(k, k): v for k, v in value.items()})
+    given = {_LAYER_KEYS.get(key, key): part for key, part in value.items()}
+    given.update({k: "linear" for k, v in given.items() if v is None and k.endswith("activation")})
+    checked = SACConfig._checked_model(name, given)
+    if "custom_model" in checked:  # A model's name means nothing in another process.
+        checked["custom_model"] = models._resolve(checked["custom_model"])
     return rules.Converted(checked)
 
 

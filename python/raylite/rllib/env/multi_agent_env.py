@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raylite._base.extras import import_extra
+from raylite.rllib._common_settings import MODEL_DEFAULTS
 from raylite.rllib.env.env_context import EnvContext
 
 __all__ = ["MultiAgentEnv", "make_multi_agent"]
@@ -66,7 +67,7 @@ def make_multi_agent(env_name_or_creator: str | Callable[..., Any]) -> type[Mult
             context = EnvContext(config or {})
             vars(context).update(getattr(config, "__dict__", {}))
             count, source = context.pop("num_agents", 1), find(env_name_or_creator)
-            self.envs = [source.make(context, 84)[0] for _ in range(count)]
+            self.envs = [source.make(context, MODEL_DEFAULTS)[0] for _ in range(count)]
             self.agents = list(range(count))
             self.observation_spaces = dict(enumerate(env.observation_space for env in self.envs))
             self.action_spaces = dict(enumerate(env.action_space for env in self.envs))
