@@ -146,6 +146,9 @@ def test_the_type_of_a_buffer_decides_whether_it_has_priorities():
     assert DQNConfig().training(replay_buffer_config=uniform).prioritized_replay_alpha == 0
     config = SACConfig().training(replay_buffer_config={"type": "PrioritizedEpisodeReplayBuffer"})
     assert config.prioritized_replay_alpha == 0.6
+    config.replay_buffer_config["capacity"] = 7
+    config.training(replay_buffer_config=config.replay_buffer_config.update(alpha=0.5))
+    assert (config.buffer_size, config.replay_buffer_config["alpha"]) == (7, 0.5)
 
 
 @pytest.mark.parametrize("compresses", [False, True])

@@ -77,6 +77,37 @@ def test_ctrl_c_leaves_a_checkpoint_of_an_environment_in_the_working_folder(star
     )
 
 
+def test_a_tutorial_loads_its_module_from_a_checkpoint_and_acts(start_python, tmp_path):
+    (tmp_path / "program.py").write_text(f"""if True:
+        from pathlib import Path
+        import numpy as np
+        from ray.rllib.agents.sac import SACTrainer
+        from ray.rllib.algorithms.callbacks import DefaultCallbacks
+        from ray.rllib.algorithms.ppo.ppo import PPOConfig
+        from ray.rllib.core.rl_module import RLModule
+        from ray.rllib.env import BaseEnv
+        from ray.rllib.evaluation import Episode, RolloutWorker
+        from ray.rllib.policy import Policy
+        from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+        from ray.rllib.utils.spaces.space_utils import unsquash_action
+        from support.toy_envs import Aim
+
+        class Typed(DefaultCallbacks):
+            def on_episode_end(self, *, worker, base_env, policies, episode, **kwargs):
+                given = worker, base_env, policies[DEFAULT_POLICY_ID], episode
+                assert tuple(map(type, given)) == (RolloutWorker, BaseEnv, Policy, Episode)
+
+        algorithm = PPOConfig().environment(Aim).callbacks(Typed).build_algo()
+        algorithm.train()
+        folder = Path(algorithm.save_to_path({str(tmp_path / "saved")!r}))
+        module = RLModule.from_checkpoint(folder / "learner_group/learner/rl_module/default_policy")
+        outputs = module.forward_inference({{SampleBatch.OBS: np.array([[3.0]])}})
+        action = unsquash_action(outputs["action_dist_inputs"][0, :1], Aim.action_space)
+        print(np.allclose(action, algorithm.compute_single_action([3.0], explore=False)))
+    """)
+    assert start_python("-m", "raylite", "run", tmp_path / "program.py").finish().stdout == "True\n"
+
+
 def test_a_program_for_ray_runs_unchanged(start_python, tmp_path):
     (tmp_path / "program.py").write_text(f"""if True:
         from ray import tune
@@ -107,6 +138,8 @@ def test_a_program_for_ray_runs_unchanged(start_python, tmp_path):
         (["--run=PPO", CORRIDOR, '--config={"gama": 1}'], "Did you mean 'gamma'?"),
         (["--run=PPO", CORRIDOR, "--config=gamma=1"], "takes a mapping"),
         (["--run=PPO", CORRIDOR, '--stop={"timestep_total": 1}'], "mean 'timesteps_total'?"),
+        (["--run=PPO", CORRIDOR, "--stop={evaluation/episode_len_mean: 1}"], "evaluation_interval"),
+        (["--run=PPO", CORRIDOR, "--config={gama: 1, lr: -1}"], "There are 2 mistakes"),
         (["--restore=absent"], "does not exist"),
         (["-f", "absent.yaml"], "Cannot read the experiment file absent.yaml"),
     ],

@@ -53,6 +53,7 @@ def rule(*types: str) -> rules.Rule:
     """Make the rule of `exploration_config`. The first of these types is the default."""
 
     def check(name: str, value: Any) -> rules.Converted:
+        value = {} if value is None else value
         rules.mapping(name, value)
         given = value.get("type", types[0])
         kind = given if rules.is_searched(given) else str(given).removeprefix("PerWorker")

@@ -1,9 +1,18 @@
-"""DDPG and Ape-X DDPG under their older names."""
+"""DDPG, TD3 and Ape-X DDPG under their older names."""
 
-from raylite.rllib.algorithms.ddpg import DDPG, ApexDDPG, DDPGConfig
+from raylite.rllib.algorithms.ddpg import DDPG, TD3, ApexDDPG, DDPGConfig
 
-__all__ = ["DEFAULT_CONFIG", "ApexDDPGAgent", "ApexDDPGTrainer", "DDPGAgent", "DDPGTrainer"]
+__all__ = [
+    "DEFAULT_CONFIG",
+    "ApexDDPGAgent",
+    "ApexDDPGTrainer",
+    "DDPGAgent",
+    "DDPGTrainer",
+    "TD3Agent",
+    "TD3Trainer",
+]
 
 DDPGAgent = DDPGTrainer = DDPG
 ApexDDPGAgent = ApexDDPGTrainer = ApexDDPG
+TD3Agent = TD3Trainer = TD3
 DEFAULT_CONFIG = DDPGConfig().to_dict()

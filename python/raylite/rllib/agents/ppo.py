@@ -1,8 +1,10 @@
-"""PPO under its older names."""
+"""PPO and APPO under their older names."""
 
+from raylite.rllib.algorithms.appo import APPO
 from raylite.rllib.algorithms.ppo import PPO, PPOConfig
 
-__all__ = ["DEFAULT_CONFIG", "PPOAgent", "PPOTrainer"]
+__all__ = ["DEFAULT_CONFIG", "APPOAgent", "APPOTrainer", "PPOAgent", "PPOTrainer"]
 
 PPOAgent = PPOTrainer = PPO
+APPOAgent = APPOTrainer = APPO
 DEFAULT_CONFIG = PPOConfig().to_dict()

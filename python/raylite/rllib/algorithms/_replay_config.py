@@ -52,6 +52,26 @@ def _loss(name: str, value: Any) -> rules.Implied:
     return rules.Implied({"use_huber": value == "huber"})
 
 
+class _BufferView(dict[str, Any]):
+    """The buffer's settings as RLlib nests them. A change goes to the config."""
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self._config = config
+        self._read()
+
+    def _read(self) -> None:
+        config = self._config
+        kind = "PrioritizedReplayBuffer" if config.prioritized_replay_alpha else "ReplayBuffer"
+        super().update({"type": kind, **{key: config[name] for key, name in _BUFFER_KEYS.items()}})
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *others: Any, **changes: Any) -> None:
+        self._config.training(replay_buffer_config=dict(*others, **changes))
+        self._read()
+
+
 class ReplayConfig(AlgorithmConfig):
     _INTENSITY: ClassVar[float]  # What a `training_intensity` of "auto" means by default.
     _DEFAULTS: ClassVar[dict[str, Any]] = {
@@ -98,7 +118,7 @@ class ReplayConfig(AlgorithmConfig):
         "target_network_update_freq": rules.count(0),
         "tau": rules.between(0, 1),
         "per_worker_exploration": flag,
-        "replay_buffer_config": _buffer_config,
+        "replay_buffer_config": optional(_buffer_config),
         "optimizer": _group,
         "storage_unit": refused("It replays single steps.", "timesteps"),
         "_enable_replay_buffer_api": ignored("it has one API stack", True, False),
@@ -108,6 +128,10 @@ class ReplayConfig(AlgorithmConfig):
         "learning_starts": "num_steps_sampled_before_learning_starts",
         "replay_batch_size": "train_batch_size",
     }
+
+    @property
+    def replay_buffer_config(self) -> dict[str, Any]:
+        return _BufferView(self)
 
     @property
     def _intensity(self) -> float:

@@ -17,6 +17,7 @@ __all__ = [
     "override",
     "softmax",
     "try_import_torch",
+    "unsquash_action",
 ]
 
 _Member = TypeVar("_Member")
@@ -43,6 +44,19 @@ def convert_to_numpy(x: Any) -> Any:
     if type(x) in (list, tuple):
         return type(x)(map(convert_to_numpy, x))
     return x.detach().cpu().numpy() if hasattr(x, "detach") else x
+
+
+def unsquash_action(action: Any, action_space_struct: Any) -> Any:
+    """Stretch an action from a module's scale of -1 to 1 to the bounds of its Box."""
+    space = action_space_struct
+    if isinstance(action, dict):
+        return {key: unsquash_action(part, space[key]) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(unsquash_action, action, space))
+    if not (hasattr(space, "low") and space.dtype.kind == "f" and space.is_bounded()):
+        return action
+    stretched = space.low + (np.asarray(action) + 1) * (space.high - space.low) / 2
+    return stretched.clip(space.low, space.high)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:

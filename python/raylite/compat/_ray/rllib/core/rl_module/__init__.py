@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
-__all__ = ["RLModule", "ValueFunctionAPI"]
+from raylite.rllib.algorithms import Algorithm
+
+__all__ = ["MultiRLModule", "RLModule", "ValueFunctionAPI"]
 
 
 class RLModule:
@@ -25,6 +28,22 @@ class RLModule:
         self.model_config = model_config or {}
         self.action_dist_cls: Any = None
         self.setup()
+
+    @staticmethod
+    def from_checkpoint(path: Any) -> Any:
+        """Load the module whose folder in RLlib's checkpoint this would be, or all of them by id.
+
+        That is CHECKPOINT/learner_group/learner/rl_module, followed by a module's id.
+        """
+        folder, found, module_id = str(path).partition("/learner_group/learner/rl_module")
+        if not found:
+            example = Path(folder, "learner_group/learner/rl_module/default_policy")
+            raise ValueError(f"Name a module inside a checkpoint, as in {example}.")
+        algorithm = Algorithm.from_checkpoint(folder, num_gpus=0)
+        algorithm.stop()
+        if module_id := module_id.strip("/"):
+            return algorithm.get_module(module_id)
+        return {key: algorithm.get_module(key) for key in algorithm._policies}
 
     def setup(self) -> None:
         """Build the layers."""
@@ -54,6 +73,10 @@ class RLModule:
 
     def is_stateful(self) -> bool:
         return bool(self.get_initial_state())
+
+
+class MultiRLModule:
+    from_checkpoint = staticmethod(RLModule.from_checkpoint)
 
 
 class ValueFunctionAPI:
