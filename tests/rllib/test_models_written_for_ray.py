@@ -50,6 +50,7 @@ def refusal(config):
 
 OLDER = """
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.models import ModelCatalog
 from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.models.torch.fcnet import FullyConnectedNetwork
@@ -81,7 +82,9 @@ model = {"custom_model": "masked", "custom_model_config": {"scale": 2}}
 trained(PPOConfig().environment(Doors).training(model=model).env_runners(num_env_runners=1))
 trained(PPOConfig().environment(Aim).training(model={"custom_model": FullyConnectedNetwork}), 0.85)
 assert "state" in refusal(PPOConfig().environment(Aim).training(model={"custom_model": Stateful}))
-assert "PPO" in refusal(DQNConfig().environment(Doors).training(model=model))
+assert "dueling=False" in refusal(DQNConfig().environment(Doors).training(model=model))
+trained(DQNConfig().environment(Doors).training(model=model, dueling=False, hiddens=[]))
+assert "PPO" in refusal(SACConfig().environment(Doors).training(model=model))
 assert get_preprocessor(Discrete(3))(Discrete(3)).transform(1).tolist() == [0, 1, 0]
 """
 

@@ -8,6 +8,8 @@ from raylite.rllib.algorithms import Algorithm, _apex
 from raylite.rllib.algorithms.dqn import ApexDQNConfig, DQNConfig
 from raylite.rllib.algorithms.sac import SACConfig
 from raylite.rllib.algorithms.td3 import TD3Config
+from raylite.rllib.env.multi_agent_env import make_multi_agent
+from raylite.rllib.policy import PolicySpec
 from support.toy_envs import Aim, Corridor
 
 NO_EPSILON = {"epsilon_timesteps": 2, "final_epsilon": 0.0}
@@ -47,6 +49,30 @@ def test_dqns_values_stay_within_what_can_be_earned_when_the_target_moves_often(
     algorithm = build("APEX", "CartPole-v1", timesteps_per_iteration=25_000, **settings)
     algorithm.train()
     assert algorithm.train()["learners"]["default_policy"]["mean_q"] < 200
+
+
+@pytest.mark.parametrize(
+    ("name", "env"), [("DQN", Corridor), ("APEX", Corridor), ("SAC", Aim), ("TD3", Aim)]
+)
+def test_separate_policies_learn_and_an_untrained_one_stays(name, env, build, start, tmp_path):
+    if name == "APEX":
+        start()
+    algorithm = build(
+        name,
+        make_multi_agent(env),
+        env_config={"num_agents": 3},
+        policies={"0": None, "1": PolicySpec(config={"model": {"fcnet_hiddens": [32]}}), "2": None},
+        policy_mapping_fn=lambda agent, episode: str(agent),
+        policies_to_train=["0", "1"],
+    )
+    frozen = algorithm.get_weights()["2"]
+    while min(map(algorithm.evaluate(20)["policy_reward_mean"].get, "01")) < 0.85:
+        assert (result := algorithm.train())["timesteps_total"] < 100_000
+    assert result["learners"].keys() == {"0", "1"}
+    np.testing.assert_equal(algorithm.get_weights()["2"], frozen)
+    restored = Algorithm.from_checkpoint(algorithm.save(tmp_path))
+    restored.stop()
+    np.testing.assert_equal(restored._arrays(), algorithm._arrays())
 
 
 def test_sac_learns_from_workers(build, learn, start):
@@ -94,7 +120,8 @@ def test_the_actor_and_the_critics_have_their_own_sizes(name, settings, sizes, b
 def test_td3_moves_its_actor_at_every_second_update(build):
     algorithm = build("TD3", Aim, learning_starts=0, training_intensity=8)
     algorithm.train()
-    steps = {name: int(adam.state["steps"][0]) for name, adam in algorithm._optimizers.items()}
+    optimizers = algorithm._learners["default_policy"].optimizers
+    steps = {name: int(adam.state["steps"][0]) for name, adam in optimizers.items()}
     assert steps == {"actor": 16, "critic": 32, "twin_critic": 32}
 
 
@@ -106,8 +133,9 @@ def test_a_fragments_length_sets_how_often_it_learns_as_in_rllib(build):
 
 def test_the_target_moves_after_so_many_steps_sampled(build, monkeypatch):
     algorithm, moves = build("DQN", Corridor, learning_starts=0, target_network_update_freq=64), []
-    move = algorithm._move_target
-    monkeypatch.setattr(algorithm, "_move_target", lambda: moves.append(move()))
+    learner = algorithm._learners["default_policy"]
+    move = learner._move_target
+    monkeypatch.setattr(learner, "_move_target", lambda: moves.append(move()))
     assert algorithm.train()["timesteps_total"] // 64 == len(moves)
 
 

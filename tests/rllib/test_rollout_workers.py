@@ -49,7 +49,7 @@ def test_a_dead_worker_is_replaced(name, watched, learn, tmp_path):
 def test_a_dead_replay_shard_is_filled_again(watched):
     algorithm = watched("APEX", learning_starts=0, num_replay_buffer_shards=1)
     before = algorithm.train()["num_env_steps_trained"]
-    raylite.kill(algorithm._replay.actors[0], no_restart=False)
+    raylite.kill(algorithm._learners["default_policy"].replay.actors[0], no_restart=False)
     train_until(algorithm, lambda result: result["num_env_steps_trained"] > before + 5000)
 
 

@@ -37,6 +37,7 @@ ALIASES = {
     "ray.ray_constants": "ray._private.ray_constants",
     "ray.rllib.agents.callbacks": "ray.rllib.algorithms.callbacks",
     "ray.rllib.algorithms.dqn.dqn": "ray.rllib.algorithms.dqn",
+    "ray.rllib.algorithms.dqn.dqn_torch_model": "ray.rllib.models.torch",
     "ray.rllib.algorithms.ppo.ppo": "ray.rllib.algorithms.ppo",
     "ray.rllib.algorithms.sac.sac": "ray.rllib.algorithms.sac",
     "ray.rllib.core.rl_module.apis.value_function_api": "ray.rllib.core.rl_module",

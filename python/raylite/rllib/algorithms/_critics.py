@@ -21,6 +21,13 @@ NAMES = ("critic", "twin_critic")
 class CriticPolicy(ValuePolicy):
     squashes = True
 
+    def require_plain_model(self, algorithm: str) -> None:
+        if self._joint is not None:
+            raise ValueError(
+                f"{algorithm} makes several networks, so its custom_model must be a plain "
+                "torch.nn.Module. RLlib's kinds work with PPO, APPO, IMPALA, A2C and A3C."
+            )
+
     def require_bounded_box(self, algorithm: str) -> None:
         spaces = self.spaces
         if not spaces.is_box:

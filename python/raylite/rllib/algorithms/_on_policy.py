@@ -111,7 +111,6 @@ class OnPolicy(Algorithm):
     """Each round, all workers sample with the same weights, and each trained policy learns."""
 
     _policy_class = ActorCritic
-    _trains_several = True
 
     def _prepare(self) -> dict[str, State]:
         self._optimizers = {key: Adam(self._policies[key].model) for key in self._trained}

@@ -53,7 +53,6 @@ class Algorithm(Trainable):
     _name: ClassVar[str]
     _config_class: ClassVar[type[AlgorithmConfig]]
     _policy_class: ClassVar[type[Policy]]
-    _trains_several: ClassVar[bool] = False
     _known_spaces: dict[str, Spaces] | None = None
     _known_creator: Any = None
 
@@ -118,11 +117,6 @@ class Algorithm(Trainable):
         self._resolved = _multi_agent.resolved(config)
         self._trained = _multi_agent.trained(self._resolved)
         self._for_evaluation = self._evaluation_config()
-        if not self._trains_several and (len(config.policies or "1") > 1 or not self._trained):
-            raise ValueError(
-                f"{self._name} trains one policy, which all agents share. For separate policies, "
-                "use PPO, APPO, IMPALA, A2C or A3C."
-            )
         self._hooks = AlgorithmHooks(self)
         self.metrics = self._hooks.logger
         try:
@@ -156,9 +150,6 @@ class Algorithm(Trainable):
         rng, on_gpu = np.random.default_rng([self._seed, _WEIGHTS]), self.config.num_gpus > 0
         kind = self._policy_class
         return _multi_agent.new_policies(kind, self._all_spaces, self._resolved, rng, on_gpu)
-
-    def _new_policy(self) -> Any:
-        return next(iter(self._new_policies().values()))
 
     def _env_runner_spec(self) -> EnvRunnerSpec:
         if self._source is None:

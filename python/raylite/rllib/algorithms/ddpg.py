@@ -17,7 +17,7 @@ from raylite.rllib import _rules as rules
 from raylite.rllib._common_settings import MODEL_RULES
 from raylite.rllib._networks import Array, Model
 from raylite.rllib._returns import Transitions
-from raylite.rllib.algorithms._apex import ReplayAlgorithm
+from raylite.rllib.algorithms._apex import Learner, ReplayAlgorithm
 from raylite.rllib.algorithms._critics import CriticPolicy
 from raylite.rllib.algorithms._replay_config import APEX_DEFAULTS, RATE, ReplayConfig
 
@@ -84,7 +84,9 @@ class _DeterministicPolicy(CriticPolicy):
     is_deterministic = True
 
     def build(self) -> dict[str, Model]:
-        self.require_bounded_box("TD3" if self.config.twin_q else "DDPG")
+        name = "TD3" if self.config.twin_q else "DDPG"
+        self.require_plain_model(name)
+        self.require_bounded_box(name)
         self._noise = _exploration.ActionNoise(self.config, self.spaces.action_size)
         self.actor = self.new_model(self.spaces.action_size, 0.01, settings=self._layers("actor"))
         return {"actor": self.actor, **self.build_critics(self._layers("critic"))}
@@ -122,27 +124,30 @@ class _DeterministicPolicy(CriticPolicy):
         return self.actor.backward(of_outputs * share), float(values.sum()) * share
 
 
+class _DeterministicLearner(Learner):
+    def update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
+        config, targets = self.config, self.target.targets(batch, self.rng)
+        gradients, errors, loss = self.policy.critic_gradients(batch, weights, targets)
+        for name, gradient in gradients.items():
+            self.apply(name, self._regularized(name, gradient), config.critic_lr)
+        statistics = {"critic_loss": loss}
+        if self.optimizers["critic"].state["steps"][0] % config.policy_delay == 0:
+            gradient, statistics["mean_q"] = self.policy.actor_gradient(batch.observations)
+            self.apply("actor", self._regularized("actor", gradient), config.actor_lr)
+        return errors, statistics
+
+    def _regularized(self, name: str, gradient: Array) -> Array:
+        if self.config.l2_reg:
+            gradient += self.config.l2_reg * self.policy.models[name].get_weights()
+        return gradient
+
+
 class DDPG(ReplayAlgorithm):
     _name = "DDPG"
     _config_class: ClassVar[type[DDPGConfig]] = DDPGConfig
     _policy_class = _DeterministicPolicy
     _noise_setting = "exploration_noise"
-
-    def _update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
-        config, targets = self.config, self._target.targets(batch, self._rng)
-        gradients, errors, loss = self._policy.critic_gradients(batch, weights, targets)
-        for name, gradient in gradients.items():
-            self._apply(name, self._regularized(name, gradient), config.critic_lr)
-        statistics = {"critic_loss": loss}
-        if self._steps_trained // len(errors) % config.policy_delay == 0:
-            gradient, statistics["mean_q"] = self._policy.actor_gradient(batch.observations)
-            self._apply("actor", self._regularized("actor", gradient), config.actor_lr)
-        return errors, statistics
-
-    def _regularized(self, name: str, gradient: Array) -> Array:
-        if self.config.l2_reg:
-            gradient += self.config.l2_reg * self._policy.models[name].get_weights()
-        return gradient
+    _learner_class = _DeterministicLearner
 
 
 class TD3(DDPG):

@@ -7,6 +7,7 @@ the same learner, fed by workers. _apex.py has the loop of both.
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,14 +15,16 @@ import numpy as np
 from raylite._base.validators import flag, optional
 from raylite.rllib import _exploration
 from raylite.rllib import _rules as rules
-from raylite.rllib._env_runner import EnvRunner, Fragment
+from raylite.rllib._env_runner import Fragment
 from raylite.rllib._exploration import log_softmax, shifted
 from raylite.rllib._networks import Array, Constant, Model, side_by_side
 from raylite.rllib._returns import Transitions
-from raylite.rllib.algorithms._apex import ReplayAlgorithm, ValuePolicy
+from raylite.rllib.algorithms._apex import Learner, ReplayAlgorithm, ValuePolicy
 from raylite.rllib.algorithms._replay_config import APEX_DEFAULTS, ReplayConfig
 
 __all__ = ["DQN", "ApexDQN", "ApexDQNConfig", "DQNConfig"]
+
+_RULED_OUT = -1e8
 
 
 class DQNConfig(ReplayConfig):
@@ -83,6 +86,12 @@ class _QPolicy(ValuePolicy):
         config = self.config
         if not self.spaces.is_discrete:
             raise ValueError("DQN needs Discrete actions. For a Box, use SAC, TD3 or PPO.")
+        is_plain = not (config.dueling or config.hiddens or config.num_atoms > 1)
+        if self._joint is not None and not is_plain:
+            raise ValueError(
+                "A TorchModelV2 gives DQN the actions' values itself. Set "
+                "dueling=False, and leave out hiddens and num_atoms."
+            )
         later = config.model["post_fcnet_hiddens"]
         if config.hiddens is not None:
             later = [*(later or ()), *config.hiddens]
@@ -122,13 +131,12 @@ class _QPolicy(ValuePolicy):
 
     def explore(self, inputs: Array, rng: np.random.Generator, noise: Array) -> Array:
         values = self.distribution_inputs(inputs)
-        drawn = rng.gumbel(size=values.shape)
+        # Both a mask and a custom model rule an action out by giving it a very low value.
+        drawn = np.where(values > _RULED_OUT, rng.gumbel(size=values.shape), values)
         if self._options["type"] == "SoftQ":
             values = values / self._options["temperature"] + drawn
         is_random = rng.random(len(inputs)) < noise
-        return np.asarray(
-            np.where(is_random[:, None], self.masked(drawn, inputs), values).argmax(1)
-        )
+        return np.asarray(np.where(is_random[:, None], drawn, values).argmax(1))
 
     def draw_noise(self, rng: np.random.Generator) -> tuple[Array, Array] | tuple[None, None]:
         """Return unit noise for the weights of noisy layers, and the shift that it gives them."""
@@ -137,22 +145,24 @@ class _QPolicy(ValuePolicy):
         unit = self._noise.draw(rng)
         return unit, unit * self.deviations.get_weights()
 
-    def sample(self, runner: EnvRunner, steps: int, noise: Array) -> Fragment:
-        """Noise on the weights lasts for one fragment."""
+    def perturbed(self, rng: np.random.Generator) -> AbstractContextManager[None]:
+        self._shift = self.draw_noise(rng)[1]
+        if self._deviation is not None:
+            size = len(self.actor.get_weights())
+            self._shift = self._deviation * rng.standard_normal(size, np.float32)
+        return shifted(self.actor, self._shift)
+
+    def adapt(self, fragment: Fragment, noise: Array) -> None:
+        """ParameterNoise keeps the policy as far from itself as epsilon would (Plappert, 2018)."""
         if self._deviation is None:
-            with shifted(self.actor, self.draw_noise(runner.rng)[1]):
-                return runner.sample(steps, noise)
-        unit = runner.rng.standard_normal(len(self.actor.get_weights()), np.float32)
-        with shifted(self.actor, self._deviation * unit):
-            fragment = runner.sample(steps, noise)
-            inputs = self.preprocess(fragment.observations)
+            return
+        inputs, epsilon = self.preprocess(fragment.observations), min(1.0, noise[0])
+        with shifted(self.actor, self._shift):
             noisy = log_softmax(self.distribution_inputs(inputs))
-        # Plappert and others (2018) keep the policy as far from itself as epsilon would.
-        plain, epsilon = log_softmax(self.distribution_inputs(inputs)), min(1.0, noise[0])
+        plain = log_softmax(self.distribution_inputs(inputs))
         limit = -math.log(1 - epsilon + epsilon / self.spaces.action_size)
         is_near = (np.exp(plain) * (plain - noisy)).sum(1).mean() <= limit
         self._deviation *= 1.1 if is_near else 1 / 1.1
-        return fragment
 
     def targets(self, batch: Transitions, target: _QPolicy) -> Array:
         """Return (samples, atoms): each sample's value, or the chances of its returns."""
@@ -213,20 +223,23 @@ class _QPolicy(ValuePolicy):
         return self.actor.backward(of_outputs), errors, statistics
 
 
+class _QLearner(Learner):
+    def update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
+        policy, target = self.policy, self.target
+        unit, shift = policy.draw_noise(self.rng)
+        with shifted(policy.actor, shift), shifted(target.actor, target.draw_noise(self.rng)[1]):
+            gradient, errors, statistics = policy.gradient(batch, weights, target)
+        if unit is not None:
+            self.apply("q_deviations", gradient * unit)
+        return errors, {**statistics, "grad_gnorm": self.apply("q", gradient)}
+
+
 class DQN(ReplayAlgorithm):
     _name = "DQN"
     _config_class: ClassVar[type[DQNConfig]] = DQNConfig
     _policy_class = _QPolicy
     _noise_setting = "epsilon"
-
-    def _update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
-        policy, target = self._policy, self._target
-        unit, shift = policy.draw_noise(self._rng)
-        with shifted(policy.actor, shift), shifted(target.actor, target.draw_noise(self._rng)[1]):
-            gradient, errors, statistics = policy.gradient(batch, weights, target)
-        if unit is not None:
-            self._apply("q_deviations", gradient * unit)
-        return errors, {**statistics, "grad_gnorm": self._apply("q", gradient)}
+    _learner_class = _QLearner
 
 
 class ApexDQN(DQN):

@@ -16,7 +16,7 @@ from raylite.rllib import _exploration, models
 from raylite.rllib import _rules as rules
 from raylite.rllib._networks import Array, Constant, Model, side_by_side
 from raylite.rllib._returns import Transitions
-from raylite.rllib.algorithms._apex import ReplayAlgorithm
+from raylite.rllib.algorithms._apex import Learner, ReplayAlgorithm
 from raylite.rllib.algorithms._critics import NAMES, CriticPolicy
 from raylite.rllib.algorithms._replay_config import RATE, ReplayConfig
 
@@ -90,6 +90,7 @@ class _SoftPolicy(CriticPolicy):
 
     def build(self) -> dict[str, Model]:
         config, size = self.config, self.spaces.action_size
+        self.require_plain_model("SAC")
         of_actor, of_critics = config.policy_model_config, config.q_model_config
         if self.spaces.is_discrete:
             self.actor = self.new_model(size, 0.01, settings=of_actor)
@@ -194,23 +195,26 @@ class _Draw:
         self.logs = logs.sum(1) - size * math.log(4 * math.sqrt(2 * math.pi))
 
 
+class _SoftLearner(Learner):
+    def has_target(self, name: str) -> bool:
+        return name in NAMES
+
+    def update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
+        config, policy = self.config, self.policy
+        targets = policy.targets(batch, self.target, self.rng)
+        gradients, errors, loss = policy.critic_gradients(batch, weights, targets)
+        for name, gradient in gradients.items():
+            self.apply(name, gradient, config.critic_lr)
+        gradient, entropy, mean_q = policy.actor_gradient(batch.observations, self.rng)
+        self.apply("actor", gradient, config.actor_lr)
+        excess = np.full(1, entropy - policy.target_entropy, np.float32)
+        self.apply("log_alpha", excess, config.alpha_lr)
+        statistics = {"critic_loss": loss, "mean_q": mean_q, "entropy": entropy}
+        return errors, {**statistics, "alpha_value": policy.alpha}
+
+
 class SAC(ReplayAlgorithm):
     _name = "SAC"
     _config_class = SACConfig
     _policy_class = _SoftPolicy
-
-    def _has_target(self, name: str) -> bool:
-        return name in NAMES
-
-    def _update(self, batch: Transitions, weights: Array) -> tuple[Array, dict[str, float]]:
-        config, policy = self.config, self._policy
-        targets = policy.targets(batch, self._target, self._rng)
-        gradients, errors, loss = policy.critic_gradients(batch, weights, targets)
-        for name, gradient in gradients.items():
-            self._apply(name, gradient, config.critic_lr)
-        gradient, entropy, mean_q = policy.actor_gradient(batch.observations, self._rng)
-        self._apply("actor", gradient, config.actor_lr)
-        excess = np.full(1, entropy - policy.target_entropy, np.float32)
-        self._apply("log_alpha", excess, config.alpha_lr)
-        statistics = {"critic_loss": loss, "mean_q": mean_q, "entropy": entropy}
-        return errors, {**statistics, "alpha_value": policy.alpha}
+    _learner_class = _SoftLearner

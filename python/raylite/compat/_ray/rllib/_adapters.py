@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raylite._base.extras import import_extra
+from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces
 
 torch = import_extra("torch", "A custom model", "torch")
@@ -61,16 +62,23 @@ def output_count(spaces: Spaces) -> int:
     return spaces.action_size + int(spaces.is_real.sum())
 
 
+def has_values(config: Settings) -> bool:
+    """DQN takes a model's outputs as the actions' values, and needs no value of the state."""
+    return bool(config.get("dueling") is None)
+
+
 def joined(model: Any, parameters: Any, values: Any, spaces: Spaces) -> Any:
     """Lay a model's outputs out as `ActorCritic` reads them: all log deviations after all means."""
     count, width = len(parameters), output_count(spaces)
-    if parameters.shape != (count, width) or values.numel() != count:
+    if parameters.shape != (count, width) or (values is not None and values.numel() != count):
         raise ValueError(
             f"{type(model).__name__} must give {width} inputs of the actions' distribution and one "
             f"value for each observation, not the shapes {tuple(parameters.shape)} and "
-            f"{tuple(values.shape)}. A Box needs means, and then the logarithms of deviations."
+            f"{tuple(getattr(values, 'shape', ()))}. A Box needs means, and then the "
+            "logarithms of deviations."
         )
-    return torch.cat([parameters.clamp(min=_LEAST_LOGIT), values.reshape(count, 1)], 1)
+    parameters = parameters.clamp(min=_LEAST_LOGIT)
+    return parameters if values is None else torch.cat([parameters, values.reshape(count, 1)], 1)
 
 
 def require_plain(model: Any, has_plain_loss: bool) -> None:

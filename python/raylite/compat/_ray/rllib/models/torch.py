@@ -1,4 +1,4 @@
-"""Lets a `TorchModelV2` be the whole model of an on-policy algorithm."""
+"""Lets a `TorchModelV2` be the whole model of DQN or of an on-policy algorithm."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from raylite._base.signatures import signature
 from raylite.compat._ray.rllib._adapters import (
     as_space,
+    has_values,
     joined,
     output_count,
     require_plain,
@@ -19,7 +20,14 @@ from raylite.compat._ray.rllib._adapters import (
 from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces
 
-__all__ = ["FullyConnectedNetwork", "ModelV2", "SlimFC", "TorchModelV2", "normc_initializer"]
+__all__ = [
+    "DQNTorchModel",
+    "FullyConnectedNetwork",
+    "ModelV2",
+    "SlimFC",
+    "TorchModelV2",
+    "normc_initializer",
+]
 
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "ReLU", "elu": "ELU", "swish": "SiLU", "linear": "Identity"}
 
@@ -70,23 +78,24 @@ class TorchModelV2:
             options = {}
         model = cls(*arguments, **options)
         require_plain(model, not hasattr(model, "custom_loss"))
-        return _Joint(model, spaces)
+        return _Joint(model, spaces, has_values(config))
 
 
 ModelV2 = TorchModelV2
 
 
 class _Joint(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any, spaces: Spaces) -> None:
+    def __init__(self, model: Any, spaces: Spaces, has_values: bool) -> None:
         super().__init__()
-        self.model, self._spaces = model, spaces
+        self.model, self._spaces, self._has_values = model, spaces, has_values
 
     def forward(self, inputs: Any) -> Any:
         batch = {"obs": restored(self._spaces.observations, inputs, True), "obs_flat": inputs}
         outputs = self.model(batch, [], None)
         if not (isinstance(outputs, (tuple, list)) and len(outputs) == 2):
             raise TypeError(f"{type(self.model).__name__}.forward() must return (outputs, state).")
-        return joined(self.model, outputs[0], self.model.value_function(), self._spaces)
+        values = self.model.value_function() if self._has_values else None
+        return joined(self.model, outputs[0], values, self._spaces)
 
 
 def normc_initializer(std: float = 1.0) -> Callable[[Any], None]:
@@ -117,6 +126,14 @@ class SlimFC(torch.nn.Sequential):  # type: ignore[misc]
         if not callable(activation_fn):
             activation_fn = getattr(torch.nn, _ACTIVATIONS[activation_fn or "linear"])
         super().__init__(layer, activation_fn())
+
+
+class DQNTorchModel(TorchModelV2, torch.nn.Module):  # type: ignore[misc]
+    """A subclass's `forward` gives the value of each action."""
+
+    def __init__(self, *arguments: Any) -> None:
+        torch.nn.Module.__init__(self)
+        TorchModelV2.__init__(self, *arguments)
 
 
 class FullyConnectedNetwork(TorchModelV2, torch.nn.Module):  # type: ignore[misc]

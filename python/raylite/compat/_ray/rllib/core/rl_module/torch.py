@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from raylite.compat._ray.rllib._adapters import as_space, joined, require_plain, restored, torch
+from raylite.compat._ray.rllib._adapters import (
+    as_space,
+    has_values,
+    joined,
+    require_plain,
+    restored,
+    torch,
+)
 from raylite.compat._ray.rllib.core.rl_module import RLModule
 from raylite.rllib._module_view import ActionDistribution
 from raylite.rllib._settings import Settings
@@ -43,6 +50,8 @@ class TorchRLModule(torch.nn.Module, RLModule):  # type: ignore[misc]
 
     @classmethod
     def _joint(cls, spaces: Spaces, config: Settings) -> Any:
+        if not has_values(config):
+            raise ValueError("DQN does not support a TorchRLModule. Give a plain torch.nn.Module.")
         seen = spaces.observations
         if config.flatten_observations and seen["kind"] != "box":
             seen = {"kind": "box", "shape": list(spaces.shape), "dtype": "float32"}
