@@ -12,8 +12,16 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium
+import numpy as np
+
 import raylite
+from raylite.rllib import register_env
 from raylite.rllib.algorithms.registry import get_algorithm_class
+from raylite.rllib.env import PettingZooEnv
+from raylite.rllib.policy import PolicySpec, RandomPolicy
+
+BLIND, GAME = "CartPole-v1 without velocities", "Connect Four: % won against random play"
 
 
 class Task(NamedTuple):
@@ -24,11 +32,61 @@ class Task(NamedTuple):
     bar: float  # What a check asks for. It is above the goal, since it is of fewer episodes.
     floor: float  # Of the picture.
     passes: int = 1  # Pendulum needs more: one check can miss the rare starts that a policy fails.
+    settings: tuple = ()
+    variant: str = ""
+
+
+def without_velocities(config):
+    env = gymnasium.make("CartPole-v1")
+    space = gymnasium.spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[::2], space)
+
+
+def connect_four():
+    from pettingzoo.classic import connect_four_v3
+
+    return connect_four_v3.env()
+
+
+def either_seat(agent, episode):
+    return "learner" if (agent == "player_1") == episode.episode_id % 2 else "random"
+
+
+def percent_won(algorithm, games, rng):
+    """Play on PettingZoo's own environment, going first in every other game."""
+    env, wins = connect_four(), 0
+    for number in range(games):
+        env.reset()
+        for agent in env.agent_iter():
+            seen, reward, terminated, truncated, _ = env.last()
+            is_ours = agent == env.possible_agents[number % 2]
+            if terminated or truncated:
+                wins += is_ours and reward > 0
+                env.step(None)
+            elif is_ours:
+                env.step(algorithm.compute_single_action(seen, policy_id="learner", explore=False))
+            else:
+                env.step(rng.choice(np.flatnonzero(seen["action_mask"])))
+    return 100 * wins / games
+
+
+register_env(BLIND, without_velocities)
+register_env(GAME, lambda config: PettingZooEnv(connect_four()))
+LSTM = (("model", {"use_lstm": True}),)
+PLAYERS = (
+    ("policies", {"learner": None, "random": PolicySpec(RandomPolicy)}),
+    ("policy_mapping_fn", either_seat),
+)
 
 
 TASKS = {
     "ppo-cartpole": Task("PPO", "CartPole-v1", 475, 100_000, 495, 0),
     "ppo-pendulum": Task("PPO", "Pendulum-v1", -200, 200_000, -170, -1600, 3),
+    "ppo-lstm": Task("PPO", BLIND, 400, 500_000, 470, 0, 1, LSTM, " with LSTM"),
+    "ppo-game": Task("PPO", GAME, 90, 500_000, 97, 40, 2, PLAYERS, ", multi-agent"),
+    "impala": Task("IMPALA", "CartPole-v1", 475, 500_000, 495, 0),
+    "appo": Task("APPO", "CartPole-v1", 475, 500_000, 495, 0),
+    "a2c": Task("A2C", "CartPole-v1", 475, 500_000, 495, 0),
     "a3c": Task("A3C", "CartPole-v1", 475, 500_000, 495, 0),
     "apex-dqn": Task("APEX_DQN", "CartPole-v1", 475, 300_000, 495, 0),
     "apex-ddpg": Task("APEX_DDPG", "Pendulum-v1", -200, 150_000, -170, -1600, 3),
@@ -40,23 +98,26 @@ COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"]
 
 
 def run(task, seed, **settings):
-    def score(episodes):
+    def score(episodes, games=300):
+        if task.env == GAME:  # Games are short, and a rate of wins needs many.
+            return percent_won(algorithm, games, rng)
         return algorithm.evaluate(episodes)["episode_reward_mean"]
 
-    algorithm = get_algorithm_class(task.algorithm)({"seed": seed, **settings}, task.env)
+    settings, rng = {"seed": seed, **dict(task.settings), **settings}, np.random.default_rng(seed)
+    algorithm = get_algorithm_class(task.algorithm)(settings, task.env)
     try:
-        curve = [(0, score(4))]
+        curve = [(0, score(4, 100))]
         while True:
             result = algorithm.train()
             steps = result["timesteps_total"]
             is_last = steps + result["timesteps_this_iter"] > task.steps
             if steps - curve[-1][0] < task.steps / CHECKS and not is_last:
                 continue
-            glance = score(4)
+            glance = score(4, 100)
             is_close = glance >= task.bar - 0.1 * (task.goal - task.floor)
             curve.append((steps, score(40) if is_close else glance))
             if is_last or all(value >= task.bar for _, value in curve[-task.passes :]):
-                return {"steps": steps, "return": score(100), "curve": curve}
+                return {"steps": steps, "return": score(100, 100), "curve": curve}
     finally:
         algorithm.stop()
 
@@ -75,7 +136,7 @@ def table(results):
         task = TASKS[name]
         steps, returns = ([each[key] for each in runs] for key in ("steps", "return"))
         lines.append(
-            f"| {task.algorithm} | {task.env} | {task.goal} | {task.steps:,} "
+            f"| {task.algorithm}{task.variant} | {task.env} | {task.goal} | {task.steps:,} "
             f"| {sum(has_passed(task, each) for each in runs)} of {len(runs)} "
             f"| {statistics.median(steps):,.0f} ({min(steps):,} to {max(steps):,}) "
             f"| {statistics.mean(returns):.0f} ({min(returns):.0f}) |"
@@ -91,7 +152,7 @@ def panel(task, runs):
     def height(value):
         return f"{120 - 120 * max(0, value - task.floor) / span:.0f}"
 
-    yield f'<text x="100" y="-8" text-anchor="middle">{task.algorithm}, {task.env}</text>'
+    yield f'<text x="100" y="-8" text-anchor="middle">{task.algorithm}, {task.env.split(":")[0]}</text>'
     yield '<path d="M0 0V120H200" fill="none" stroke="#444"/>'
     yield f'<path d="M0 {height(task.goal)}H200" stroke="#888" stroke-dasharray="3"/>'
     for level in (task.floor, task.goal):
@@ -103,10 +164,11 @@ def panel(task, runs):
 
 
 def picture(results):
+    height = 6 + 172 * -(-len(results) // 3)
     lines = [
-        '<svg xmlns="http://www.w3.org/2000/svg" width="790" height="350" font-size="11" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{height}" font-size="11" '
         'font-family="sans-serif">',
-        '<rect width="790" height="350" fill="white"/>',
+        f'<rect width="790" height="{height}" fill="white"/>',
     ]
     for number, (name, runs) in enumerate(results.items()):
         row, column = divmod(number, 3)

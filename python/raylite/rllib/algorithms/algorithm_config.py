@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 __all__ = ["AlgorithmConfig"]
 
 _Config = TypeVar("_Config", bound="AlgorithmConfig")
-_ENVS_IN_ALL = 16
 
 
 class AlgorithmConfig:
@@ -32,6 +31,7 @@ class AlgorithmConfig:
     """
 
     algo_class: ClassVar[type[Algorithm]]
+    _ENVS_IN_ALL: ClassVar[int] = 16
     # A subclass has only its changes in these tables. _common_settings.py describes them.
     _DEFAULTS: ClassVar[dict[str, Any]] = {
         **common.DEFAULTS,
@@ -229,7 +229,7 @@ class AlgorithmConfig:
             return int(self.num_envs_per_env_runner)
         if self.custom_resources_per_env_runner:  # A device, such as a robot, may serve one env.
             return 1
-        return max(1, _ENVS_IN_ALL // max(1, int(self.num_env_runners)))
+        return max(1, self._ENVS_IN_ALL // max(1, int(self.num_env_runners)))
 
     @property
     def _env_count(self) -> int:

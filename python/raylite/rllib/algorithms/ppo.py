@@ -39,8 +39,11 @@ class ProximalConfig(BatchConfig):
 
 
 class PPOConfig(ProximalConfig):
+    # Where episodes have one length, the copies keep in step. A round that sees only one phase of
+    # them unlearns the others, so each copy takes 256 steps.
+    _ENVS_IN_ALL = 8
     _DEFAULTS: ClassVar[dict[str, Any]] = {
-        "train_batch_size": 1024,
+        "train_batch_size": 2048,
         "minibatch_size": 256,
         "num_epochs": 10,
         "entropy_coeff": 0.0,
