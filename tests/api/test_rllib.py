@@ -91,3 +91,54 @@ def test_the_metrics_logger_reduces_each_way():
     assert {method: logger.peek(("by", method)) for method in expected} == expected
     assert (logger.peek("ema"), logger.peek("window")) == pytest.approx((1.0599, 4))
     assert logger.peek("absent", default=7) == 7
+
+
+def test_agents_take_turns_and_only_the_chosen_policy_learns(config):
+    from gymnasium.spaces import Box, Discrete
+
+    class Turns(rllib("env.multi_agent_env:MultiAgentEnv")):
+        def __init__(self, config=None):
+            super().__init__()
+            self.agents = self.possible_agents = ["a", "b", "c"]
+            self.observation_spaces = dict.fromkeys(self.agents, Box(0, 9, (1,)))
+            self.action_spaces = dict.fromkeys(self.agents, Discrete(2))
+
+        def reset(self, *, seed=None, options=None):
+            self.moves = 0
+            return {"a": np.zeros(1, "f")}, {}
+
+        def step(self, actions):
+            (mover,) = actions
+            assert mover == "abc"[self.moves % 3]
+            self.moves += 1
+            seen = {"abc"[self.moves % 3]: np.full(1, self.moves, "f")}
+            return seen, {mover: self.moves}, {"__all__": self.moves == 6}, {}, {}
+
+    config.environment(Turns).multi_agent(
+        policies={"first", "rest"},
+        policy_mapping_fn=lambda agent, episode, **_: "first" if agent == "a" else "rest",
+        policies_to_train=["rest"],
+    )
+    algorithm = config.build_algo()
+    result = algorithm.train()
+    algorithm.stop()
+    summary = result[keys.ENV_RUNNER_RESULTS]
+    assert (summary["episode_return_mean"], summary["episode_len_mean"]) == (21, 6)
+    assert summary["agent_episode_returns_mean"] == {"a": 5, "b": 7, "c": 9}
+    assert summary["module_episode_returns_mean"] == {"first": 5, "rest": 16}
+    assert "policy_loss" in result["learners"]["rest"]
+    assert "policy_loss" not in result["learners"].get("first", ())
+
+
+def test_a_function_runs_on_every_env_runner(config):
+    def count(runner):
+        return runner.worker_index, runner.env and len(runner.env.unwrapped.envs)
+
+    changes = {"env_config": {"max_episode_steps": 3}}
+    config.env_runners(num_env_runners=1).evaluation(
+        evaluation_interval=1, evaluation_config=changes
+    )
+    algorithm = config.build_algo()
+    assert algorithm.env_runner_group.foreach_env_runner(count) == [(0, None), (1, 2)]
+    assert algorithm.evaluate()[keys.ENV_RUNNER_RESULTS]["episode_len_mean"] == 3
+    algorithm.stop()

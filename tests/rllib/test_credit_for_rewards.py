@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from raylite.rllib._networks import RunningMeanStd
 from raylite.rllib._replay import Buffer
-from raylite.rllib._returns import Transitions, advantages, n_step
+from raylite.rllib._returns import Transitions, advantages, n_step, v_trace
 from raylite.rllib.algorithms._apex import noise_levels
 from raylite.rllib.algorithms.dqn import ApexDQNConfig
 from support.toy_envs import Counter
@@ -39,6 +39,17 @@ def test_advantages(end, settings, expected, fragment):
     steps = fragment(end, **settings)
     values = 10 * (steps.observations[:, 0] + 1)
     assert_allclose(advantages(steps, values, gamma=0.5, lambda_=0.5).T, [expected] * 2)
+
+
+def test_v_trace(fragment):
+    """The errors are 1, -3, -7, 1, -3 as above, and the ratios count as 0.5, 1, 1, 0.5, 1."""
+    steps = fragment("truncated")
+    values, ratios = 10 * (steps.observations[:, 0] + 1), np.repeat([0.5, 4, 1, 0.5, 2], 2)
+    gaps, gains = v_trace(steps, values, ratios, gamma=0.5, lambda_=1, most=1)
+    assert_allclose(gaps.T, [[-1.125, -6.5, -7, -0.25, -3]] * 2)
+    assert_allclose(gains.T, [[-2.25, -6.5, -7, -0.5, -3]] * 2)
+    for on_policy in v_trace(steps, values, np.ones(10), gamma=0.5, lambda_=0.5, most=1):
+        assert_allclose(on_policy, advantages(steps, values, gamma=0.5, lambda_=0.5))
 
 
 @pytest.mark.parametrize(

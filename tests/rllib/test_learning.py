@@ -9,17 +9,23 @@ from support.toy_envs import Aim, Corridor, Nested
 @pytest.mark.parametrize(
     ("name", "env"),
     [
-        *[(name, Corridor) for name in ("PPO", "A3C", "DQN", "APEX")],
+        *[(name, Corridor) for name in ("PPO", "A2C", "A3C", "IMPALA", "APPO", "DQN", "APEX")],
         *[(name, Aim) for name in ("PPO", "A3C", "DDPG", "APEX_DDPG")],
         ("PPO", Nested),
     ],
 )
 def test_it_learns(name, env, build, learn, start):
-    if name.startswith("A"):
+    if name.startswith(("A", "IMPALA")):
         start()
     algorithm = build(name, env)
     assert algorithm.evaluate(50)["episode_reward_mean"] < 0.6
     learn(algorithm, 0.85, steps=100_000)
+
+
+@pytest.mark.parametrize("name", ["A2C", "IMPALA", "APPO"])
+def test_the_other_policy_gradients_learn_continuous_actions(name, build, learn):
+    settings = {"num_workers": 0, "lr": 0.005, "timesteps_per_iteration": 2000}
+    learn(build(name, Aim, **settings), 0.85, steps=100_000)
 
 
 def test_default_ppo_balances_the_pole(build):

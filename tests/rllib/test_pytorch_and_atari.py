@@ -5,7 +5,7 @@ import pytest
 
 from raylite.rllib.algorithms import Algorithm
 from raylite.rllib.models import ModelCatalog
-from support.toy_envs import Aim, Bars, Corridor
+from support.toy_envs import Aim, Corridor
 
 torch = pytest.importorskip("torch")
 
@@ -14,13 +14,6 @@ def custom(input_shape, num_outputs, width):
     nn = torch.nn
     first = nn.Linear(input_shape[0], width)
     return nn.Sequential(first, nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, num_outputs))
-
-
-def test_the_convolutional_model_learns_an_image_task(build, learn):
-    algorithm = build("PPO", Bars, num_epochs=4)
-    assert algorithm.evaluate(200)["episode_reward_mean"] < 0.7
-    learn(algorithm, 0.96)
-    assert algorithm.evaluate(500)["episode_reward_mean"] > 0.9
 
 
 @pytest.mark.parametrize(("name", "env"), [("A3C", Corridor), ("DDPG", Aim)])

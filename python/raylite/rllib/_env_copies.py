@@ -75,7 +75,7 @@ class EnvCopy:
         if not self._restarts or self._failures > _FAILURES_IN_A_ROW:
             self._failures = 0
             raise error
-        notice(f"An environment raised {type(error).__name__}, and is being replaced: {error}")
+        notice(f"An environment raised {type(error).__name__}, and is being replaced: ", str(error))
         with suppress(Exception):
             self.close()
         self.env = self._make()

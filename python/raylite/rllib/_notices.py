@@ -7,7 +7,8 @@ import sys
 _given: set[str] = set()
 
 
-def notice(text: str) -> None:
+def notice(text: str, detail: str = "") -> None:
+    """The detail may differ from one occasion to the next."""
     if text not in _given:
         _given.add(text)
-        print(f"rllib: {text}", file=sys.stderr, flush=True)
+        print(f"rllib: {text}{detail}", file=sys.stderr, flush=True)

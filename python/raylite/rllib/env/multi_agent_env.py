@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from raylite._base.extras import import_extra
-from raylite.rllib._common_settings import MODEL_DEFAULTS
 from raylite.rllib.env.env_context import EnvContext
 
 __all__ = ["MultiAgentEnv", "make_multi_agent"]
@@ -62,13 +61,13 @@ def make_multi_agent(env_name_or_creator: str | Callable[..., Any]) -> type[Mult
 
     class MultiEnv(MultiAgentEnv):
         def __init__(self, config: dict[str, Any] | None = None) -> None:
-            from raylite.rllib._envs import find
-
-            context = EnvContext(config or {})
+            context, make = EnvContext(config or {}), env_name_or_creator
             vars(context).update(getattr(config, "__dict__", {}))
-            count, source = context.pop("num_agents", 1), find(env_name_or_creator)
-            self.envs = [source.make(context, MODEL_DEFAULTS)[0] for _ in range(count)]
-            self.agents = list(range(count))
+            self.envs = [
+                gymnasium.make(make) if isinstance(make, str) else make(context)
+                for _ in range(context.pop("num_agents", 1))
+            ]
+            self.agents = list(range(len(self.envs)))
             self.observation_spaces = dict(enumerate(env.observation_space for env in self.envs))
             self.action_spaces = dict(enumerate(env.action_space for env in self.envs))
             super().__init__()
