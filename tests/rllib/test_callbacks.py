@@ -4,6 +4,7 @@ import pytest
 from raylite.rllib.algorithms import Algorithm
 from raylite.rllib.algorithms.callbacks import DefaultCallbacks, make_multi_callbacks
 from raylite.rllib.algorithms.ppo import PPOConfig
+from raylite.rllib.env.multi_agent_env import make_multi_agent
 from raylite.rllib.utils.metrics.metrics_logger import MetricsLogger
 from support.toy_envs import Aim, Corridor, Counter, Nested
 
@@ -47,6 +48,25 @@ def test_an_episode_holds_all_its_steps_and_samples_hold_each_once(end, build):
         end != "terminated",
     )
     assert (len(ended), sum(lengths)) == (result["episodes_total"], result["timesteps_total"])
+
+
+def test_an_episode_of_several_agents_has_each_ones_steps(build):
+    started, ended = {}, []
+    build(
+        "PPO",
+        make_multi_agent(Counter),
+        env_config={"num_agents": 2, "end": "terminated"},
+        policies={"0", "1"},
+        policy_mapping_fn=lambda agent, episode: str(agent),
+        on_episode_start=lambda episode: started.update({episode.id_: episode.module_for(1)}),
+        on_episode_end=lambda episode: ended.append(episode),
+    ).train()
+    episode = ended[-1]
+    assert started[episode.id_] == "1"
+    assert (episode.get_return(), episode.get_rewards(-1)) == (12, {0: 3, 1: 3})
+    assert (
+        episode.get_rewards(agent_ids=1) == {1: episode.agent_episodes[1].rewards} == {1: [1, 2, 3]}
+    )
 
 
 def test_the_algorithms_events_come_in_order_and_survive_a_checkpoint(build, tmp_path):

@@ -147,6 +147,8 @@ def test_exploration_config_schedules_epsilon():
     falling = {"epsilon_timesteps": 1000, "final_epsilon": 0.1}
     config = DQNConfig().exploration(exploration_config=falling)
     assert [levels(config, n)[-1] for n in (0, 500, 9000)] == pytest.approx([1, 0.55, 0.1])
+    config.training(epsilon=0.3, exploration_config={"random_timesteps": 5})
+    assert levels(config, 10)[-1] == 0.3
     apex = ApexDQNConfig().env_runners(num_env_runners=0)
     assert levels(apex, 0)[[0, -1]] == pytest.approx([0.4, 0.4**8])
     apex.exploration(exploration_config=falling)
@@ -174,6 +176,9 @@ def test_the_type_of_a_buffer_decides_whether_it_has_priorities():
     assert DQNConfig().training(replay_buffer_config=uniform).prioritized_replay_alpha == 0
     config = SACConfig().training(replay_buffer_config={"type": "PrioritizedEpisodeReplayBuffer"})
     assert config.prioritized_replay_alpha == 0.6
+    assert SACConfig().training(prioritized_replay=True).prioritized_replay_alpha == 0.6
+    chosen = DQNConfig().training(prioritized_replay_alpha=0.3, prioritized_replay=True)
+    assert chosen.prioritized_replay_alpha == 0.3
     config.replay_buffer_config["capacity"] = 7
     config.training(replay_buffer_config=config.replay_buffer_config.update(alpha=0.5))
     assert (config.buffer_size, config.replay_buffer_config["alpha"]) == (7, 0.5)

@@ -152,9 +152,11 @@ class RunnerHooks:
         return self._episodes[number]
 
     def episode_started(
-        self, number: int, env: Any, observation: Any, info: Any, is_multi_agent: bool = False
+        self, number: int, observation: Any, info: Any, members: dict[str, Any] | None = None
     ) -> None:
-        self._episodes[number] = MultiAgentEpisode() if is_multi_agent else SingleAgentEpisode()
+        """An episode of several agents has `members`: its ids, and who plays each agent."""
+        self._episodes[number] = MultiAgentEpisode() if members else SingleAgentEpisode()
+        vars(self._episodes[number]).update(members or {})
         self._reported[number] = 0
         self._call_for("on_episode_created", number)
         self._episodes[number]._see(observation, info)

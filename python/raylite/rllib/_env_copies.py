@@ -67,7 +67,7 @@ class EnvCopy:
 
     def _started(self, observation: Any, info: Any) -> None:
         if self._hooks is not None:
-            self._hooks.episode_started(self.number, self.env, observation, info)
+            self._hooks.episode_started(self.number, observation, info)
 
     def _replace(self, error: Exception) -> int:
         """Make the environment anew, if that is wanted. Return a seed for it."""
@@ -155,14 +155,12 @@ class MultiAgentCopy(EnvCopy):
             )
         self._policies, self._returns = dict[Any, str](), dict[Any, float]()
         serial = int(self._rng.integers(2**62))
-        self._episode: Any = SimpleNamespace()
+        members: dict[str, Any] = {"id_": f"{serial:032x}", "episode_id": serial}
+        members.update(module_for=self.policy_id, policy_for=self.policy_id)
+        self._episode: Any = SimpleNamespace(**members)
         if self._hooks is not None:
-            self._hooks.episode_started(
-                self.number, self.env, observation, info, is_multi_agent=True
-            )
+            self._hooks.episode_started(self.number, observation, info, members)
             self._episode = self._hooks.episode(self.number)
-        self._episode.id_, self._episode.episode_id = f"{serial:032x}", serial
-        self._episode.module_for = self._episode.policy_for = self.policy_id
 
     def policy_id(self, agent: Any) -> str:
         if agent not in self._policies:

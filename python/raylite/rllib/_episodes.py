@@ -17,7 +17,8 @@ class _Episode:
     """
 
     def __init__(self) -> None:
-        self.id_ = self.episode_id = uuid.uuid4().hex
+        self.episode_id = uuid.uuid4().int
+        self.id_ = f"{self.episode_id:032x}"
         self.is_terminated = self.is_truncated = False
         self.custom_data: dict[str, Any] = {}
         self.user_data = self.custom_data

@@ -65,15 +65,16 @@ def rule(*types: str) -> rules.Rule:
         keys = ["random_timesteps", *TYPES[kind]] if isinstance(kind, str) else list(_RULES)
         table = {"type": lambda *_: None, **{key: _RULES[key] for key in keys}}
         checked = rules.parts(name, value, table)
-        return rules.Converted(checked and {"type": given, **checked})
+        has_type = checked.keys() - {"random_timesteps"}
+        return rules.Converted({"type": given, **checked} if has_type else checked)
 
     return check
 
 
 def options_of(config: Settings) -> dict[str, Any]:
-    """Return `exploration_config` with its defaults. Its type is None if it is empty."""
+    """Return `exploration_config` with its defaults. With no type, the noise is the usual one."""
     given = config.exploration_config
-    kind = given["type"].removeprefix("PerWorker") if given else None
+    kind = given.get("type", "").removeprefix("PerWorker") or None
     return {"random_timesteps": 0, **TYPES.get(kind or "", {}), **given, "type": kind}
 
 

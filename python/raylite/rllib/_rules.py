@@ -23,6 +23,7 @@ class Implied(NamedTuple):
     """A rule returns this if its setting stands for other settings."""
 
     settings: dict[str, Any]
+    if_unset: dict[str, Any] = {}  # For settings that are 0 or None so far.  # noqa: RUF012
 
 
 def count(least: int) -> Rule:

@@ -26,15 +26,15 @@ _BUFFER_KEYS = {
 def _buffer_config(name: str, value: Any) -> rules.Implied:
     rules.mapping(name, value)
     settings = {_BUFFER_KEYS.get(key, key): part for key, part in value.items() if key != "type"}
-    if "type" in value:
-        if value["type"] not in _BUFFER_TYPES:
-            raise ValueError(
-                f"raylite does not support {name}['type']={value['type']!r}. Choose ReplayBuffer "
-                "or PrioritizedReplayBuffer."
-            )
-        alpha = settings.get("prioritized_replay_alpha", _ALPHA)
-        settings["prioritized_replay_alpha"] = alpha if "Prioritized" in value["type"] else 0.0
-    return rules.Implied(settings)
+    if "type" not in value:
+        return rules.Implied(settings)
+    if value["type"] not in _BUFFER_TYPES:
+        raise ValueError(
+            f"raylite does not support {name}['type']={value['type']!r}. Choose ReplayBuffer or "
+            "PrioritizedReplayBuffer."
+        )
+    alpha = _prioritized(name, "Prioritized" in value["type"])
+    return alpha._replace(settings={**settings, **alpha.settings})
 
 
 def _group(name: str, value: Any) -> rules.Implied:
@@ -44,7 +44,9 @@ def _group(name: str, value: Any) -> rules.Implied:
 
 def _prioritized(name: str, value: Any) -> rules.Implied:
     flag(name, value)
-    return rules.Implied({} if value else {"prioritized_replay_alpha": 0.0})
+    if value:
+        return rules.Implied({}, if_unset={"prioritized_replay_alpha": _ALPHA})
+    return rules.Implied({"prioritized_replay_alpha": 0.0})
 
 
 def _loss(name: str, value: Any) -> rules.Implied:

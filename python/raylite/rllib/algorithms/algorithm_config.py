@@ -186,7 +186,8 @@ class AlgorithmConfig:
             if name not in defaults:
                 into.pop(name, None)
             if isinstance(value, rules.Implied):
-                self._apply(value.settings, into, mistakes)
+                unset = {k: v for k, v in value.if_unset.items() if not into[k]}
+                self._apply({**unset, **value.settings}, into, mistakes)
             elif name in defaults or rules.is_searched(value):  # Each trial gets one of its values.
                 into[name] = value
 

@@ -15,7 +15,7 @@ from raylite._base.validators import show, suggest
 
 __all__ = ["MetricsLogger"]
 
-Key = str | tuple[str, ...]
+Key = str | tuple[str, ...] | None
 
 _REDUCERS: dict[str, Callable[[Any], Any]] = {
     "mean": np.nanmean,
@@ -100,7 +100,7 @@ class MetricsLogger:
         ranks = percentiles if isinstance(percentiles, list) else [0, 50, 75, 90, 95, 99, 100]
         self._push(_path(key), (method, size, ema_coeff or 0.01, ranks), value)
 
-    def log_dict(self, value_dict: dict[str, Any], *, key: Key = (), **options: Any) -> None:
+    def log_dict(self, value_dict: dict[str, Any], *, key: Key = None, **options: Any) -> None:
         """Log each leaf of a nested dict."""
         for name, value in value_dict.items():
             path = (*_path(key), name)
@@ -116,7 +116,7 @@ class MetricsLogger:
         yield
         self.log_value(key, time.perf_counter() - started, **options)
 
-    def peek(self, key: Key = (), default: Any = None) -> Any:
+    def peek(self, key: Key = None, default: Any = None) -> Any:
         """Return the reduced value of a key, or a dict of all that lies under it."""
         path = _path(key)
         if path in self._series:
@@ -161,6 +161,8 @@ class MetricsLogger:
 
 
 def _path(key: Key) -> tuple[str, ...]:
+    if key is None:
+        return ()
     return tuple(key) if isinstance(key, (tuple, list)) else (key,)
 
 
