@@ -59,7 +59,7 @@ def test_separate_policies_learn_and_an_untrained_one_stays(name, env, build, st
         start()
     algorithm = build(
         name,
-        make_multi_agent(env),
+        make_multi_agent(lambda config: env()),
         env_config={"num_agents": 3},
         policies={"0": None, "1": PolicySpec(config={"model": {"fcnet_hiddens": [32]}}), "2": None},
         policy_mapping_fn=lambda agent, episode: str(agent),

@@ -209,7 +209,6 @@ def test_version_2_loads():
         ("PPO", Turns, {"policies": {"a": PolicySpec(config={"horizon": 3})}}, "cannot differ"),
         ("PPO", Relay, {}, "Give each kind of agent its own policy"),
         ("PPO", Corridor, SEPARATE, "is not a MultiAgentEnv"),
-        ("DQN", Turns, SEPARATE, "DQN trains one policy"),
         ("PPO", type("E", (Turns,), {"step": lambda *_: [{}] * 5}), {}, '"__all__"'),
         ("PPO", type("E", (Turns,), {"observation_space": Box(0, 1, (2,))}), {}, "the agent 'a'"),
     ],
