@@ -57,13 +57,11 @@ class EnvCopy:
 
     def _seed_spaces(self, seed: int) -> None:
         """Environments draw from their own spaces, for an opponent's move or a start."""
-        names = ("observation_space", "action_space")
-        spaces = [getattr(self.env, name, None) for name in names]
-        spaces += [
-            s for name in names for s in (getattr(self.env, f"{name}s", None) or {}).values()
-        ]
-        for number, space in enumerate(each for each in spaces if each is not None):
-            space.seed(seed + number + 1)
+        names = ("observation_space", "action_space", "observation_spaces", "action_spaces")
+        for found in (getattr(self.env, name, None) for name in names):
+            for space in found.values() if isinstance(found, dict) else [found]:
+                if hasattr(space, "seed"):
+                    space.seed(seed := seed + 1)
 
     def _started(self, observation: Any, info: Any) -> None:
         if self._hooks is not None:

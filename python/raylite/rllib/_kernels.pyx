@@ -18,7 +18,7 @@ cdef extern from "raylite/products.h":
         ptrdiff_t rows, columns, down, across
 
     bint rl_has_products()
-    void rl_product(Matrix a, Matrix b, Matrix out)
+    void rl_product(Matrix a, Matrix b, const float* tanhs, Matrix out)
     void rl_dots(Matrix a, Matrix b, Matrix out)
 
 
@@ -92,7 +92,7 @@ def forward(list layers, inputs, str activation):
         body, signal_before, signal = kept[number + 1][:weights.rows], signal, out
         out.rows -= 1
         if is_small(weights, count):
-            rl_product(weights, signal_before, out)
+            rl_product(weights, signal_before, NULL, out)
         else:
             dot(layers[number], kept[number], body)
         if number == len(layers) - 1:
@@ -130,13 +130,14 @@ def backward(list layers, list kept, delta, str activation, gradient):
         if number == 0:
             return delta
         earlier = new_matrix(weights.columns - 1, count, &out)
-        if is_small(weights, count):
+        values, scaled, is_done = signal.data, out.data, is_small(weights, count)
+        if is_done:
             weights = Matrix(weights.data, out.rows, weights.rows, weights.across, weights.down)
-            rl_product(weights, slopes, out)
+            rl_product(weights, slopes, values if activation == "tanh" else NULL, out)
         else:
             np.matmul(layers[number][:, :out.rows].T, delta, earlier)
-        delta, values, scaled = earlier, signal.data, out.data
-        if activation == "tanh":
+        delta = earlier
+        if activation == "tanh" and not is_done:
             for at in range(out.rows * count):
                 scaled[at] *= <float>1 - values[at] * values[at]
         elif activation == "relu":

@@ -12,10 +12,10 @@ import numpy as np
 from raylite._base.signatures import signature
 from raylite._base.validators import show
 from raylite.rllib import models
-from raylite.rllib._policy import DEFAULT_POLICY, Policies, Policy, RandomPolicy
+from raylite.rllib._policy import DEFAULT_POLICY, Policies, Policy
 from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces, describe
-from raylite.rllib.policy import PolicySpec
+from raylite.rllib.policy import PolicySpec, RandomPolicy
 
 # The settings that each policy may have a value of its own for.
 _OWN_SETTINGS = """model gamma lr grad_clip observation_filter lambda_ use_gae entropy_coeff

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raylite.rllib._layers import Network, plan
-from raylite.rllib._networks import MLP, Array, Constant, Model, RunningMeanStd
+from raylite.rllib._networks import MLP, Array, Model, RunningMeanStd
 from raylite.rllib._settings import Settings
 from raylite.rllib._spaces import Spaces
 from raylite.rllib._standalone import CLIP, encode, greedy
@@ -139,18 +139,6 @@ class Policy:
             model.set_weights(state[name])
         if self.filter is not None:
             self.filter.set_state(state["filter"])
-
-
-class RandomPolicy(Policy):
-    """Takes any allowed action with the same chance, in evaluation too. It is never trained."""
-
-    def build(self) -> dict[str, Model]:
-        self.actor, self.filter = Constant(self._size), None
-        return {}
-
-    def act(self, inputs: Array, rng: np.random.Generator, noise: Any, explores: bool) -> Array:
-        scores = self.masked(rng.uniform(-1, 1, (len(inputs), self._size)), inputs)
-        return np.asarray(greedy(self.spaces.actions, scores.astype(np.float32)))
 
 
 class Policies(dict[str, Any]):

@@ -30,8 +30,10 @@ class MultiAgentEnv(gymnasium.Env):  # type: ignore[misc,name-defined]
     action_space: Any = None
 
     def __init__(self) -> None:
-        self.agents = self.agents or list(getattr(self, "_agent_ids", ()))
-        self.possible_agents = self.possible_agents or list(self.agents)
+        if not self.agents:
+            self.agents = list(getattr(self, "_agent_ids", ()))
+        if not self.possible_agents:
+            self.possible_agents = list(self.agents)
 
     def get_observation_space(self, agent_id: Any) -> Any:
         return _own(self.observation_spaces or self.observation_space, agent_id)
