@@ -41,7 +41,8 @@ cdef Matrix matrix(array) except *:
         if not 1 <= view.ndim <= 2 or strcmp(view.format, b"f"):
             raise TypeError(f"Expected a float32 matrix, not {array.dtype} {array.shape}.")
         found.data = <float*>view.buf
-        found.rows, found.columns = view.shape[0] if view.ndim == 2 else 1, view.shape[view.ndim - 1]
+        found.rows = view.shape[0] if view.ndim == 2 else 1
+        found.columns = view.shape[view.ndim - 1]
         found.down, found.across = view.strides[0] // 4, view.strides[view.ndim - 1] // 4
         return found
     finally:
