@@ -152,7 +152,8 @@ def panel(task, runs):
     def height(value):
         return f"{120 - 120 * max(0, value - task.floor) / span:.0f}"
 
-    yield f'<text x="100" y="-8" text-anchor="middle">{task.algorithm}, {task.env.split(":")[0]}</text>'
+    title = f"{task.algorithm}, {task.env.partition(':')[0]}"
+    yield f'<text x="100" y="-8" text-anchor="middle">{title}</text>'
     yield '<path d="M0 0V120H200" fill="none" stroke="#444"/>'
     yield f'<path d="M0 {height(task.goal)}H200" stroke="#888" stroke-dasharray="3"/>'
     for level in (task.floor, task.goal):

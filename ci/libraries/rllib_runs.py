@@ -1,4 +1,4 @@
-"""Long RLlib runs, and those with many workers. ci/libraries/rllib starts them, with PYTHONPATH set."""
+"""Long or large RLlib runs. ci/libraries/rllib starts them, with PYTHONPATH set."""
 
 import json
 import os
@@ -103,8 +103,8 @@ def learn_pong(minutes):
     task = Task("PPO", "ALE/Pong-v5 from RAM", 21, 0, 0, -21)
     drawn = "\n".join(panel(task, [{"steps": curve[-1][0], "curve": curve}]))
     Path("build/rllib-pong.svg").write_text(
-        '<svg xmlns="http://www.w3.org/2000/svg" width="540" height="356" viewBox="-50 -28 270 178" '
-        'font-size="8" font-family="sans-serif">\n'
+        '<svg xmlns="http://www.w3.org/2000/svg" width="540" height="356" '
+        'viewBox="-50 -28 270 178" font-size="8" font-family="sans-serif">\n'
         f'<rect x="-50" y="-28" width="270" height="178" fill="white"/>\n{drawn}\n</svg>\n'
     )
     assert judged["episode_reward_mean"] > 0

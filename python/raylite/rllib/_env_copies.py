@@ -60,7 +60,7 @@ class EnvCopy:
         names = ("observation_space", "action_space", "observation_spaces", "action_spaces")
         for found in (getattr(self.env, name, None) for name in names):
             for space in found.values() if isinstance(found, dict) else [found]:
-                if hasattr(space, "seed"):
+                if space is not None and hasattr(space, "seed"):
                     space.seed(seed := seed + 1)
 
     def _started(self, observation: Any, info: Any) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_numpy: Any = np.random  # Its stubs lack the functions that swap the global generator.
+
 
 class GlobalStreams:
     """Own states for the generators of `random`, NumPy, and PyTorch if it is imported."""
@@ -22,7 +24,7 @@ class GlobalStreams:
     def in_use(self) -> Iterator[None]:
         generators: dict[str, Any] = {
             "random": (random.getstate, random.setstate, random.seed),
-            "numpy": (np.random.get_bit_generator, np.random.set_bit_generator, _seed_numpy),
+            "numpy": (_numpy.get_bit_generator, _numpy.set_bit_generator, _seed_numpy),
         }
         if (torch := sys.modules.get("torch")) is not None:
             own = torch.default_generator
@@ -43,4 +45,4 @@ class GlobalStreams:
 
 def _seed_numpy(seed: int) -> None:
     """Swapping the generator takes a fiftieth of the time that setting its state does."""
-    np.random.set_bit_generator(np.random.MT19937(seed))
+    _numpy.set_bit_generator(np.random.MT19937(seed))
