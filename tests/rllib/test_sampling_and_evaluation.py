@@ -141,6 +141,13 @@ def test_complete_episodes_are_not_cut_by_a_fragments_end(build):
     assert_array_equal(steps.terminated, steps.ended)
 
 
+def test_waiting_for_the_end_of_a_long_episode_is_not_silent(build, capsys, monkeypatch):
+    monkeypatch.setattr("raylite.rllib._agent_sampler._LONG_EPISODE", 50)
+    settings = {"batch_mode": "complete_episodes", "horizon": 60, "num_envs_per_worker": 1}
+    build("PPO", Counter, env_config={"end": "never"}, **settings).env_runner.sample(4)
+    assert "waits for its end" in capsys.readouterr().err
+
+
 def test_a_soft_horizon_counts_an_episode_and_resets_nothing(build):
     settings = {"horizon": 2, "soft_horizon": True, "num_envs_per_worker": 1}
     steps = build("PPO", Counter, env_config={"end": "never"}, **settings).env_runner.sample(4)

@@ -16,8 +16,11 @@ import numpy as np
 from raylite.rllib._env_copies import EnvCopy
 from raylite.rllib._fragments import Fragment
 from raylite.rllib._networks import Array
+from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policies
 from raylite.rllib._recurrent import REWARD
+
+_LONG_EPISODE = 30_000
 
 
 @dataclass
@@ -62,6 +65,11 @@ class AgentSampler:
             ended = self._advance(playing, noise, explores)
             if (steps := steps - 1) <= 0:
                 playing = [copy for copy in playing if is_whole and copy not in ended]
+            if steps == -_LONG_EPISODE:
+                notice(
+                    f"An episode has run for over {_LONG_EPISODE:,} steps, and batch_mode "
+                    "'complete_episodes' waits for its end. Set horizon, or remove batch_mode."
+                )
         runs = self._complete + [run.cut() for runs in self._runs for run in runs.values()]
         self._complete, by_policy = [], defaultdict(list)
         for run in runs:
