@@ -66,6 +66,7 @@ class DDPGConfig(ReplayConfig):
 class TD3Config(DDPGConfig):
     _INTENSITY = 64
     _DEFAULTS: ClassVar[dict[str, Any]] = {
+        "lr": 3e-3,
         "twin_q": True,
         "policy_delay": 2,
         "smooth_target_policy": True,
