@@ -30,6 +30,7 @@ class EnvCopy:
         self.env, self.number = env, number
         self.finished: list[Episode] = []
         self.policy_of: Callable[[Any, Any], str]  # Given the agent and the episode.
+        self.skips_first_seed = False
         self._make, self._hooks = make, hooks
         self._horizon, self._is_soft = config.horizon, config.soft_horizon
         self._restarts = config.restart_failed_sub_environments
@@ -42,6 +43,7 @@ class EnvCopy:
         if seed is not None:
             self._rng, self._goes_on = np.random.default_rng(seed), None
             self._seed_spaces(seed)
+            seed, self.skips_first_seed = None if self.skips_first_seed else seed, False
         reply, self._goes_on = self._goes_on, None
         while reply is None:
             try:

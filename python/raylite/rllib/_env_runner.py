@@ -121,6 +121,8 @@ class EnvRunner:
             kind = MultiAgentCopy if self._is_multi_agent else EnvCopy
             self._copies.append(kind(env, make, number, config, self._hooks))
             self._copies[-1].policy_of = _multi_agent.mapping(config, self)
+            # A new Atari game has a random seed, and another would make it load its ROM again.
+            self._copies[-1].skips_first_seed = self._is_atari and config.seed is None
             if self._hooks is not None:
                 self._hooks.env_created(env, context)
         if self._count:
@@ -237,6 +239,8 @@ class EnvRunner:
         if self.config.horizon or self._is_atari or getattr(spec, "max_episode_steps", None):
             limits = math.inf, math.inf
         self._take_episodes()
+        for copy in self._copies:
+            copy.skips_first_seed = False
         with GlobalStreams(seed).in_use():
             sampler = AgentSampler(self._copies, self.policies, np.random.default_rng(seed))
             sampler.play(episodes, np.full(self._count, noise or 0.0), noise is not None, *limits)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,8 +74,12 @@ def _summary(episodes: Sequence[Outcome], count: int) -> dict[str, Any]:
         for key in {policy for _, policy, _ in agents}:
             by_module[key].append(sum(reward for _, policy, reward in agents if policy == key))
     if by_agent:
-        for name, method in (("mean", fmean), ("min", min), ("max", max)):
+        for name, method in (("mean", _mean), ("min", min), ("max", max)):
             older[f"policy_reward_{name}"] = {k: method(own) for k, own in by_policy.items()}
-        newer["agent_episode_returns_mean"] = {k: fmean(own) for k, own in by_agent.items()}
-        newer["module_episode_returns_mean"] = {k: fmean(own) for k, own in by_module.items()}
+        newer["agent_episode_returns_mean"] = {k: _mean(own) for k, own in by_agent.items()}
+        newer["module_episode_returns_mean"] = {k: _mean(own) for k, own in by_module.items()}
     return {**older, "sampler_results": older, "env_runners": newer}
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)
