@@ -1,5 +1,9 @@
+from pathlib import Path
+
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
 
 from raylite.rllib import _exploration
 from raylite.rllib._replay import Buffer
@@ -195,3 +199,40 @@ def test_a_buffer_grows_and_keeps_the_latest(alpha, compresses):
         drawn = buffer.draw(2000, 0.4)
         assert set(drawn.serials) == set(range(max(0, start - 43), start + 7))
         assert (drawn.transitions.successors[:, 0] == drawn.serials + 1).all()
+
+
+class TwoOfMany(gymnasium.Env):
+    """Only the last two actions are allowed, and the last pays."""
+
+    observation_space, action_space = Dict({"action_mask": Box(0, 1, (20,))}), Discrete(20)
+
+    def reset(self, *, seed=None, options=None):
+        return {"action_mask": np.arange(20) >= 18}, {}
+
+    def step(self, action):
+        return self.reset()[0], float(action == 19), True, False, {}
+
+
+def test_sac_aims_at_an_entropy_that_the_mask_allows(build):
+    algorithm = build("SAC", TwoOfMany, learning_starts=100, lr=0.02, training_intensity=32)
+    algorithm.train()
+    learnt = algorithm.train()["learners"]["default_policy"]
+    assert learnt["entropy"] == pytest.approx(0.5 * np.log(2), abs=0.1)
+    assert learnt["alpha_value"] < 1
+
+
+@pytest.mark.parametrize("logits", [(12, 20), (-20, -12)])
+def test_sacs_greedy_action_has_the_greatest_allowed_logit(logits, build, tmp_path):
+    algorithm, seen = build("SAC", TwoOfMany), TwoOfMany().reset()[0]
+    algorithm._policy.actor.layers[-1][18:, -1] = logits
+    algorithm.export_policy_model(tmp_path)
+    module = {"__file__": str(tmp_path / "policy.py")}
+    exec(Path(module["__file__"]).read_text(), module)
+    assert algorithm.compute_single_action(seen, explore=False) == module["Policy"]()(seen) == 19
+
+
+@pytest.mark.parametrize("name", ["TD3", "SAC"])
+def test_a_tanh_spans_the_box_whatever_normalize_actions_says(name, build):
+    algorithm = build(name, Aim, normalize_actions=False)
+    algorithm._policy.actor.layers[-1][0, -1] = 20
+    assert algorithm.compute_single_action([3], explore=False) == 7

@@ -29,7 +29,7 @@ class Policy:
     def __init__(
         self, spaces: Spaces, config: Settings, rng: np.random.Generator, on_gpu: bool
     ) -> None:
-        self.spaces = spaces
+        self.spaces = spaces.normalized() if self.squashes else spaces
         self.config = config
         self._rng = rng
         self._on_gpu = on_gpu

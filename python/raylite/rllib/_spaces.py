@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -58,6 +59,14 @@ class Spaces(NamedTuple):
                 return slice(start, start + _size(part))
             start += _size(part)
         return None
+
+    def normalized(self) -> Spaces:
+        """Undo `normalize_actions=False`, for a policy whose actions never leave -1 to 1."""
+        actions = copy.deepcopy(self.actions)
+        for leaf in leaves(actions):
+            if "low" in leaf:
+                leaf.update(is_scaled=True, is_clipped=True)
+        return self._replace(actions=actions)
 
     def for_env(self, actions: Array) -> Any:
         """Convert a batch of the policy's actions."""

@@ -96,14 +96,11 @@ class _SoftPolicy(CriticPolicy):
             self.actor = self.new_model(size, 0.01, settings=of_actor)
             names = NAMES[: 1 + config.twin_q]
             self.critics = {name: self.new_model(size, 0.1, settings=of_critics) for name in names}
-            self.target_entropy = 0.5 * math.log(size)
+            self.squashes = False
         else:
             self.require_bounded_box("SAC")
             self.actor = self.new_model(2 * size, 0.01, settings=of_actor)
             self.build_critics(of_critics)
-            self.target_entropy = -size
-        if config.target_entropy not in ("auto", None):
-            self.target_entropy = config.target_entropy
         self.log_alpha = Constant(1)
         self.log_alpha.set_weights(np.log([config.initial_alpha]))
         return {"actor": self.actor, **self.critics, "log_alpha": self.log_alpha}
@@ -111,6 +108,15 @@ class _SoftPolicy(CriticPolicy):
     @property
     def alpha(self) -> float:
         return math.exp(self.log_alpha.get_weights()[0])
+
+    def target_entropy(self, inputs: Array) -> float:
+        """By default it follows a mask, since alpha grows without bound if it is out of reach."""
+        if self.config.target_entropy not in ("auto", None):
+            return float(self.config.target_entropy)
+        if not self.spaces.is_discrete:
+            return -self._size
+        is_allowed = self.masked(np.zeros((1, self._size), np.float32), inputs) == 0
+        return 0.5 * float(np.log(is_allowed.sum(1)).mean())
 
     def distribution_inputs(self, inputs: Array) -> Array:
         outputs = self.actor.predict(inputs)
@@ -207,7 +213,7 @@ class _SoftLearner(Learner):
             self.apply(name, gradient, config.critic_lr)
         gradient, entropy, mean_q = policy.actor_gradient(batch.observations, self.rng)
         self.apply("actor", gradient, config.actor_lr)
-        excess = np.full(1, entropy - policy.target_entropy, np.float32)
+        excess = np.full(1, entropy - policy.target_entropy(batch.observations), np.float32)
         self.apply("log_alpha", excess, config.alpha_lr)
         statistics = {"critic_loss": loss, "mean_q": mean_q, "entropy": entropy}
         return errors, {**statistics, "alpha_value": policy.alpha}

@@ -27,6 +27,7 @@ class RandomPolicy(Policy):
 
     def build(self) -> dict[str, Model]:
         self.actor, self.filter = Constant(self._size), None
+        self.spaces = self.spaces.normalized()
         return {}
 
     def act(self, inputs: Array, rng: np.random.Generator, noise: Any, explores: bool) -> Array:
