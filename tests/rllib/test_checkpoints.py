@@ -117,3 +117,21 @@ def test_a_file_systems_keys_are_not_saved_and_are_asked_for_again(build, tmp_pa
     with pytest.raises(ValueError, match=r"credentials.*from_checkpoint\(path, env_config="):
         Algorithm.from_checkpoint(tmp_path)
     Algorithm.from_checkpoint(tmp_path, env_config=env_config).stop()
+
+
+def test_version_1_from_a_gpu_loads_on_a_cpu(tmp_path):
+    plain = Algorithm.from_checkpoint(FIXTURE)
+    shapes = [shape for part in plain._policy.model.parts for shape in part.shapes]
+
+    def as_from_a_gpu(arrays):
+        about = json.loads(arrays["about"].tobytes())
+        about["settings"]["num_gpus"] = 1
+        for name in ("policy/model", "adam/mean", "adam/square"):
+            layers = np.split(arrays[name], np.cumsum(np.prod(shapes, 1))[:-1])
+            layers = map(np.reshape, layers, shapes)
+            arrays[name] = np.concatenate([np.append(a[:, :-1], a[:, -1]) for a in layers])
+        return {**arrays, "about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
+
+    restored = Algorithm.from_checkpoint(rewritten(tmp_path, as_from_a_gpu), num_gpus=0)
+    for name, array in plain._arrays().items():
+        assert_array_equal(restored._arrays()[name], array)

@@ -56,3 +56,29 @@ def test_pong_is_played_four_frames_at_a_time(env, shape, is_retired, build, cap
         seen, *_, info = game.step(algorithm.compute_single_action(first))
     assert (seen.shape, info["episode_frame_number"]) == (shape, 120)
     assert (seen != first).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "settings"),
+    [
+        ("PPO", Aim, {"train_batch_size": 256}),
+        ("DQN", Corridor, {"noisy": True, "learning_starts": 400}),
+        ("TD3", Aim, {"learning_starts": 400, "training_intensity": 8}),
+    ],
+)
+def test_the_model_for_a_gpu_learns_and_is_saved_as_that_for_a_cpu(
+    name, env, settings, build, monkeypatch, tmp_path
+):
+    """The CPU stands in for the device."""
+    from raylite.rllib._torch import TorchModel
+
+    init = TorchModel.__init__
+    monkeypatch.setattr(TorchModel, "__init__", lambda *given: init(*given[:-1], False))
+    plain, twin = (build(name, env, num_gpus=count, **settings) for count in (0, 1))
+    plain.train(), twin.train()
+    for key, array in plain.get_weights().items():
+        np.testing.assert_allclose(twin.get_weights()[key], array, atol=2e-3)
+    twin.export_policy_model(tmp_path / "exported")
+    restored = Algorithm.from_checkpoint(twin.save(tmp_path), num_gpus=0)
+    first, second = (each.evaluate(20, seed=1)["hist_stats"] for each in (restored, twin))
+    assert first["episode_reward"] == pytest.approx(second["episode_reward"], abs=1e-4)

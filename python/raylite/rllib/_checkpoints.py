@@ -21,7 +21,7 @@ from raylite._training.checkpoint import Checkpoint
 from raylite._training.location import requiring_credentials
 from raylite._training.storage import STAGING_FOLDER
 from raylite.rllib import _standalone
-from raylite.rllib._networks import MLP, Array
+from raylite.rllib._networks import MLP, Array, torch_order
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import Policy, State
 from raylite.util import pickling
@@ -121,13 +121,31 @@ def settings_in(about: dict[str, Any], arrays: State, replaced: set[str]) -> dic
     return settings
 
 
+def in_own_order(about: dict[str, Any], arrays: State, policy: Policy) -> State:
+    """Version 1 kept the MLPs of a run with a GPU in PyTorch's order. The shapes must fit."""
+    if about["version"] > 1 or not about["settings"].get("num_gpus"):
+        return arrays
+    arrays = dict(arrays)
+    for name, model in policy.models.items():
+        places = np.argsort(torch_order(model))
+        adam = f"{name}_adam" if f"{name}_adam/mean" in arrays else "adam"
+        for key in arrays.keys() & {
+            f"policy/{name}",
+            f"target/{name}",
+            f"{adam}/mean",
+            f"{adam}/square",
+        }:
+            arrays[key] = arrays[key][places]
+    return arrays
+
+
 def part_of(arrays: State, prefix: str) -> State:
     prefix += "/"
     return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 def export(policy: Policy, folder: Path) -> None:
-    actor, spaces = policy.actor, policy.spaces
+    actor, spaces = getattr(policy.actor, "host", policy.actor), policy.spaces
     if not isinstance(actor, MLP) or policy.config.get("num_atoms", 1) > 1:
         raise ValueError(
             "Only the built-in MLP can be exported for NumPy: not an LSTM, a convolution, a custom "

@@ -11,13 +11,11 @@ import sys
 import time
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import raylite
 from raylite import tune
 from raylite._base import commands as cli
-from raylite._base.extras import missing
 from raylite._base.validators import require, show, suggest, warn_ignored
 from raylite.exceptions import RayError
 from raylite.rllib import _checkpoints, _envs, _results, _settings, _yaml
@@ -188,9 +186,6 @@ def _completed(spec: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("Name an environment with --env, or `env:`, such as CartPole-v1.")
     envs = config.env["grid_search"] if isinstance(config.env, dict) else [config.env]
     sources = {env: _envs.find(env) for env in envs}
-    for env, source in sources.items():
-        if source.shows_pixels(config.env_config) and find_spec("torch") is None:
-            raise missing(f"The Atari game {env}", "atari", "torch")
     spec["config"] = config.to_dict()
 
     if spec.get("stop"):

@@ -208,6 +208,17 @@ class RunningMeanStd:
         self.deviation: Array = np.where(count > 1, np.sqrt(variance + 1e-8), 1).astype(np.float32)
 
 
+def torch_order(model: Model) -> Array:
+    """Index a model's weights as PyTorch lays them out, with each bias after its whole matrix."""
+    indexes = np.arange(len(model.get_weights()))
+    if isinstance(model, Joined):
+        pairs = zip(model.parts, model._spans, strict=True)
+        return np.concatenate([span.start + torch_order(part) for part, span in pairs])
+    if isinstance(model := getattr(model, "host", model), MLP):
+        return np.concatenate([np.append(a[:, :-1], a[:, -1]) for a in model._as_layers(indexes)])
+    return indexes
+
+
 def side_by_side(blocks: Sequence[Array]) -> Array:
     """Join blocks of columns, in the memory order that `MLP` prefers."""
     return np.concatenate([block.T for block in blocks]).T

@@ -108,23 +108,20 @@ class Policy:
         if (custom := settings["custom_model"]) is None:
             layers = plan(shape, outputs, settings)
             kinds = {layer.activation for layer in layers[:-1]} or {settings["fcnet_activation"]}
-            if (
-                len(shape) != 3
-                and len(kinds) == 1
-                and kinds != {"elu"}
-                and not self.config.num_gpus
-            ):
+            network: MLP | Network
+            if len(shape) != 3 and len(kinds) == 1 and kinds != {"elu"}:
                 sizes = [layers[0].inputs, *(layer.outputs for layer in layers)]
-                return MLP(sizes, kinds.pop(), last_gain, self._rng)
-            network = Network(layers, last_gain, self._rng)
+                network = MLP(sizes, kinds.pop(), last_gain, self._rng)
+            else:
+                network = Network(layers, last_gain, self._rng)
             if not self._on_gpu:
                 return network
 
         from raylite.rllib import _torch
 
         if custom is None:
-            make = partial(_torch.sequential, layers, network.get_weights())
-        elif self._joint is not None:
+            return _torch.GPUTwin(network, layers)
+        if self._joint is not None:
             make = partial(self._joint, self.spaces, self.config)
         else:
             make = partial(custom, shape, outputs, **settings["custom_model_config"])

@@ -9,8 +9,8 @@ import numpy as np
 
 from raylite._base.extras import import_extra
 from raylite._base.validators import show
-from raylite.rllib._layers import Layer
-from raylite.rllib._networks import Array
+from raylite.rllib._layers import Layer, Network
+from raylite.rllib._networks import MLP, Array, torch_order
 
 torch = import_extra("torch", "A custom model or a GPU", "torch")
 
@@ -82,6 +82,28 @@ class TorchModel:
         with torch.no_grad():
             for tensor, piece in zip(self._tensors, pieces, strict=True):
                 tensor.copy_(piece.view(tensor.shape))
+
+
+class GPUTwin(TorchModel):
+    """Runs a built-in model on the GPU. Its weights keep their order, which any machine reads."""
+
+    def __init__(self, host: MLP | Network, layers: list[Layer]) -> None:
+        self.host, self._order = host, torch_order(host)
+        weights = host.get_weights()[self._order]
+        super().__init__(lambda: sequential(layers, weights), layers[-1].outputs, 0, True)
+        self.shapes = list(host.shapes)
+
+    def backward(self, output_gradient: Array) -> Array:
+        gradient = np.empty(len(self._order), np.float32)
+        gradient[self._order] = super().backward(output_gradient)
+        return gradient
+
+    def get_weights(self) -> Array:
+        return self.host.get_weights()
+
+    def set_weights(self, weights: Array) -> None:
+        self.host.set_weights(weights)
+        super().set_weights(weights[self._order])
 
 
 def _array(tensor: Any) -> Array:

@@ -384,6 +384,7 @@ class Algorithm(Trainable):
             for one, other in ((arrays, own), (own, arrays))
         )
         require_same_shapes(saved, wanted, f"The weights in this {about['algorithm']} run")
+        arrays = _checkpoints.in_own_order(about, arrays, self._policy)
         self._policies.set_state(_checkpoints.part_of(arrays, "policy"))
         for group, state in self._learner_state.items():
             for name, array in state.items():
