@@ -6,6 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 
+from raylite.rllib._cli import main
 from support.toy_envs import Aim, Corridor, Counter
 
 
@@ -205,3 +206,28 @@ def test_impala_keeps_batches_and_weights_for_as_long_as_it_is_told(build):
         updates.append(int(algorithm._arrays()["adam/steps"][0]))
         is_stale.append((algorithm.env_runner.policy.get_state()["model"] == first).all())
     assert (updates, is_stale) == ([0, 0, 4, 5, 6, 10], [True] * 5 + [False])
+
+
+def test_a_later_env_config_adds_to_that_of_training(build, tmp_path, capsys):
+    own = {"size": 1, "goal": {"x": 2, "y": 3}}
+    changes = {"env_config": {"goal": {"y": 4}}}
+    algorithm = build("PPO", Corridor, env_config=own, evaluation_config=changes)
+    seen = algorithm.eval_env_runner_group.foreach_env(lambda env: env.config)[0][0]
+    config = algorithm.config.copy().environment(**changes)
+    assert seen == config.env_config == {"size": 1, "goal": {"x": 2, "y": 4}}
+    assert algorithm.config.env_config["goal"] == {"x": 2, "y": 3}
+    assert config.environment(Aim, env_config={}).env_config == {}
+
+    build("PPO", Counter, env_config={"end": "truncated"}).save(tmp_path)
+    main(["evaluate", str(tmp_path), "--config={env_config: {render_mode: human}}"])
+    assert "mean return 6.0" in capsys.readouterr().out
+
+
+def test_evaluation_has_its_own_noise_and_seed(build):
+    def played(seed, /, **changes):
+        algorithm = build("DQN", "CartPole-v1", seed=seed, evaluation_config=changes)
+        algorithm.set_weights(build("DQN", "CartPole-v1").get_weights())
+        return algorithm.evaluate(20)["hist_stats"]
+
+    assert played(0) == played(0, explore=True, epsilon=0) != played(0, explore=True)
+    assert played(0) == played(1, seed=0) != played(1)

@@ -9,7 +9,7 @@ import re
 import shlex
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from raylite._base.validators import require, show, suggest, warn_ignored
 from raylite.exceptions import RayError
 from raylite.rllib import _checkpoints, _envs, _results, _settings, _yaml
 from raylite.rllib._notices import notice
-from raylite.rllib._rules import raise_all
+from raylite.rllib._rules import merged, raise_all
 from raylite.rllib.algorithms.algorithm import Algorithm
 from raylite.rllib.algorithms.registry import ALGORITHMS, get_algorithm_class
 
@@ -241,6 +241,12 @@ def _evaluate(options: dict[str, Any]) -> None:
     if options["env"] is not None:
         settings["env"] = options["env"]
     folder = _located(options["checkpoint"])
+    if "env_config" in settings and "env" not in settings:
+        about, arrays = _checkpoints.load(folder)
+        others = _checkpoints.part_of(arrays, "pickled").keys() - {"env_config"}
+        with suppress(ValueError):  # The saved one does not load here, so this takes its place.
+            saved = _checkpoints.settings_in(about, arrays, others).get("env_config")
+            settings["env_config"] = merged(saved, settings["env_config"])
     algorithm = Algorithm.from_checkpoint(folder, **{"num_gpus": 0, **settings})
     try:
         result = algorithm.evaluate(options["episodes"], seed=options["seed"])

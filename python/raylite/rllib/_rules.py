@@ -122,6 +122,13 @@ def is_searched(value: Any) -> bool:
     return is_domain or (isinstance(value, dict) and "grid_search" in value)
 
 
+def merged(old: Any, new: Any) -> Any:
+    """Lay one dict over another, and likewise the dicts inside. Any other value replaces."""
+    if not all(type(each) is dict and not is_searched(each) for each in (old, new)):
+        return new
+    return {**old, **{key: merged(old.get(key), value) for key, value in new.items()}}
+
+
 def applied(rule: Rule, name: str, value: Any) -> Any:
     """Check a value, or each value of a grid. Return what to store, or else `Implied` settings."""
     if is_searched(value):

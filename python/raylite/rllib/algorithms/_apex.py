@@ -180,17 +180,17 @@ class ReplayAlgorithm(Algorithm):
         config = self.config
         is_early = self._is_fresh and stored < config.num_steps_sampled_before_learning_starts
         is_random = self._steps_sampled < config.exploration_config.get("random_timesteps", 0)
-        noise = (RANDOM, RANDOM) if is_early or is_random else self._noise()
+        noise = (RANDOM, RANDOM) if is_early or is_random else self._noise(config)
         replays = {key: learner.replay for key, learner in self._learners.items()}
         shards = {key: each.actors for key, each in replays.items() if isinstance(each, Shards)}
         self._env_runners.assign(_collect, self._policies.get_state(), noise, shards)
 
-    def _noise(self) -> tuple[float, float]:
-        own = self.config[self._noise_setting] if self._noise_setting else 0.0
-        return _exploration.noise_at(self.config, own, self._steps_sampled)
+    def _noise(self, config: Any) -> tuple[float, float]:
+        own = config[self._noise_setting] if self._noise_setting else 0.0
+        return _exploration.noise_at(config, own, self._steps_sampled)
 
-    def _noise_for_acting(self) -> float:
-        return max(self._noise())
+    def _noise_for_acting(self, config: Any = None) -> float:
+        return max(self._noise(self.config if config is None else config))
 
     def _counts_episode(self, worker_index: int, episode: Episode) -> bool:
         """With `per_worker_exploration`, count only the half of the envs with the least noise."""

@@ -24,6 +24,7 @@ from raylite.rllib._module_view import module_of
 from raylite.rllib._notices import notice
 from raylite.rllib._policy import DEFAULT_POLICY, Policies, Policy, State
 from raylite.rllib._policy_view import PolicyView, require_same_shapes
+from raylite.rllib._rules import merged
 from raylite.rllib._spaces import Spaces
 from raylite.rllib.algorithms.algorithm_config import AlgorithmConfig
 from raylite.rllib.env import EnvContext
@@ -39,7 +40,7 @@ _EVALUATION_ENVS = 16
 _FEW_WEIGHTS = 200_000
 _LEAST_CUT = 10_000  # Steps. See `evaluate`.
 # The settings of `evaluation_config` that a pinned worker, whose environment is made, can follow.
-_PINNED_OVERRIDES = {"explore", "evaluation_duration", "evaluation_sample_timeout_s"}
+_PINNED_OVERRIDES = {"explore", "evaluation_duration", "evaluation_sample_timeout_s", "seed"}
 
 
 class Algorithm(Trainable):
@@ -98,7 +99,7 @@ class Algorithm(Trainable):
     def _counts_episode(self, worker_index: int, episode: Episode) -> bool:
         return True
 
-    def _noise_for_acting(self) -> float:
+    def _noise_for_acting(self, config: Any = None) -> float:
         return 0.0
 
     # Training.
@@ -133,6 +134,8 @@ class Algorithm(Trainable):
 
     def _evaluation_config(self) -> AlgorithmConfig:
         changes = {"explore": False, **(self.config.evaluation_config or {})}
+        if "env_config" in changes and changes.get("env", self.config.env) == self.config.env:
+            changes["env_config"] = merged(self.config.env_config, changes["env_config"])
         try:
             config: AlgorithmConfig = self._resolved.copy().update_from_dict(changes)
         except (TypeError, ValueError) as error:
@@ -272,8 +275,9 @@ class Algorithm(Trainable):
         _settings.RULES["seed"]("seed", seed)
         self._hooks.evaluating()
         self._evaluations += 1
-        key = [self._seed, _EVALUATION, self._evaluations] if seed is None else [seed, _EVALUATION]
-        noise = self._noise_for_acting() if config.explore else None
+        base = self._seed if config.seed is None else config.seed
+        key = [base, _EVALUATION, self._evaluations] if seed is None else [seed, _EVALUATION]
+        noise = self._noise_for_acting(config) if config.explore else None
         steps = max(_LEAST_CUT, 10 * max((each[1] for each in self._recent), default=0))
         limits = steps, config.evaluation_sample_timeout_s or math.inf
         job = (EnvRunner.play, self._policies.get_state(), int(episodes), key, noise, limits)

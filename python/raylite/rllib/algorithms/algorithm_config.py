@@ -56,7 +56,12 @@ class AlgorithmConfig:
         vars(self).update(copy.deepcopy(_table(type(self), "_DEFAULTS")))
 
     def environment(self: _Config, env: Any = None, **settings: Any) -> _Config:
-        """`env` is an id of gymnasium's, a registered name, or a class or function of a config."""
+        """`env` is an id of gymnasium's, a registered name, or a class or function of a config.
+
+        As in RLlib, `env_config` adds to the earlier one, unless it is for another environment.
+        """
+        if "env_config" in settings and (env is None or self.env in (None, env)):
+            settings["env_config"] = rules.merged(self.env_config, settings["env_config"])
         return self.update_from_dict(settings if env is None else {"env": env, **settings})
 
     def training(self: _Config, **settings: Any) -> _Config:
