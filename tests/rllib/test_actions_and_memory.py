@@ -138,3 +138,16 @@ def test_images_are_learnt_with_numpy(model, build, learn):
     )
     assert algorithm.evaluate(200)["episode_reward_mean"] < 0.7
     learn(algorithm, 0.9)
+
+
+def test_a_callback_that_acts_leaves_the_memory_alone(build):
+    def act(policies):
+        policy = policies["default_policy"]
+        policy.compute_single_action(np.ones(4), policy.get_initial_state())
+
+    plain, watched = (
+        build("PPO", "CartPole-v1", model=LSTM, **extra).env_runner.sample(5).memory
+        for extra in ({}, {"on_episode_step": act})
+    )
+    assert plain.any()
+    assert_allclose(watched, plain)

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from numpy.testing import assert_array_equal
 
 from raylite.rllib.algorithms import Algorithm
+from raylite.rllib.core.rl_module import RLModuleSpec
 from raylite.rllib.env import MultiAgentEnv, ParallelPettingZooEnv, PettingZooEnv
 from raylite.rllib.env.multi_agent_env import make_multi_agent
 from raylite.rllib.policy import PolicySpec, RandomPolicy
@@ -245,3 +246,36 @@ def test_pettingzoos_parallel_games_learn(build):
     algorithm.set_weights({"player_1": weights})
     while algorithm.evaluate(2)["policy_reward_mean"] != {"player_0": 5, "player_1": -5}:
         assert algorithm.train()["timesteps_total"] < 30_000
+
+
+class PaidAtTheEnd(Turns):
+    """a moves once and has finished. b moves twice, and then a is paid."""
+
+    def step(self, actions):
+        self.moves += 1
+        ends = {"a": True, "__all__": self.moves == 3}
+        return {"b": [self.moves]}, {"a": 7 * ends["__all__"]}, ends, {}, {}
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_an_agent_that_has_finished_learns_from_a_later_reward(length, build):
+    runner = build("PPO", PaidAtTheEnd, num_envs_per_worker=1, **SEPARATE).env_runner
+    fragments = [runner.sample_all(3), *(runner.sample_all(length) for _ in range(6 // length))]
+    assert [r for each in fragments if "a" in each for r in each["a"].rewards.ravel()] == [7] * 3
+
+
+def test_a_policys_setting_that_stands_for_others_is_not_dropped(build):
+    def built(name, **own):
+        return build(
+            name, Turns, **{**SEPARATE, "policies": {"a": (None, None, None, own), "b": None}}
+        )
+
+    spec = RLModuleSpec(model_config={"fcnet_hiddens": [3]})
+    assert len(built("PPO", lr=0.1, rl_module_spec=spec).get_weights()["a"]["model"]) == 24
+    with pytest.raises(ValueError, match="buffer_size cannot differ"):
+        built("DQN", lr=0.1, replay_buffer_config={"capacity": 9})
+
+
+def test_a_set_of_agents_has_one_order():
+    env = type("Many", (MultiAgentEnv,), {"_agent_ids": {*"abcdefghij"}})()
+    assert env.agents == env.possible_agents == [*"abcdefghij"]

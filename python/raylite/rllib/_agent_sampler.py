@@ -1,13 +1,14 @@
 """Samples environments with any number of agents, and plays whole episodes.
 
 An agent's step is complete when it next observes, or finishes. The rewards that come meanwhile,
-also in other agents' turns, are those of its action.
+also in other agents' turns, are those of its action. So are those that come after it has finished.
+Once an environment has paid so late, finished runs wait for the episode's end.
 """
 
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from raylite.rllib._policy import Policies
 from raylite.rllib._recurrent import REWARD
 
 _LONG_EPISODE = 30_000
+_LONGEST_WAIT = 1000  # Steps, since an episode may never end.
 
 
 @dataclass
@@ -52,6 +54,9 @@ class AgentSampler:
         self._copies, self._policies, self._rng = copies, policies, rng
         self._runs: list[dict[Any, _Run]] = [{} for _ in copies]
         self._complete: list[_Run] = []
+        self._last_rewards: list[dict[Any, list[float]]] = [{} for _ in copies]
+        self._waiting: list[deque[tuple[int, _Run]]] = [deque() for _ in copies]
+        self._pays_late = False
         self.steps = 0
         for copy, seed in zip(copies, rng.integers(2**31, size=len(copies)).tolist(), strict=True):
             self._observe(copy, copy.reset_agents(seed), {})
@@ -129,23 +134,31 @@ class AgentSampler:
 
     def _step(self, copy: EnvCopy, actions: dict[Any, Any]) -> bool:
         observations, rewards, ends, is_over = copy.step_agents(actions)
-        runs = self._runs[copy.number]
+        runs, waiting = self._runs[copy.number], self._waiting[copy.number]
+        finished = self._last_rewards[copy.number]
         for agent, reward in rewards.items():
             if agent in runs:
                 runs[agent].rewards[-1] += reward
+            elif reward and finished.get(agent):
+                finished[agent][-1] += reward
+                self._pays_late = True
         self._observe(copy, observations, ends)
         for agent in [*runs] if is_over else [agent for agent in ends if agent in runs]:
             run = runs.pop(agent)
             if len(run.observations) == len(run.actions):  # It was shown no last observation.
                 run.observations.append(run.observations[-1])
             run.is_terminal = ends.get(agent, False)
-            self._complete.append(run)
+            finished[agent] = run.rewards
+            waiting.append((copy.length + _LONGEST_WAIT * self._pays_late, run))
+        while waiting and (is_over or waiting[0][0] <= copy.length):
+            self._complete.append(waiting.popleft()[1])
         if is_over:
             self._begin(copy)
         return is_over
 
     def _begin(self, copy: EnvCopy) -> None:
-        self._runs[copy.number].clear()
+        for by_copy in (self._runs, self._last_rewards, self._waiting):
+            by_copy[copy.number].clear()
         self._observe(copy, copy.reset_agents(), {})
 
     def _observe(self, copy: EnvCopy, observations: dict[Any, Any], ends: dict[Any, bool]) -> None:

@@ -52,15 +52,22 @@ def resolved(config: Any) -> Any:
                 "scripted player into the environment."
             )
         own = config.copy().update_from_dict(spec.config or {})
-        changes = {name: own[name] for name in map(own._respelt, spec.config or {}) if name in own}
-        for name in changes.keys() - _OWN_SETTINGS:
-            if changes[name] != config[name]:
+        named = {*map(own._respelt, spec.config or {})}
+        # A setting may stand for others, as `replay_buffer_config` does.
+        differing = [n for n, v in own.items() if v is not config[n] and v != config[n]]
+        changes = {
+            name: own[name]
+            for name in _OWN_SETTINGS
+            if name in {*named, *differing} and name in own
+        }
+        for name in differing:
+            if name not in _OWN_SETTINGS:
                 raise ValueError(
                     f"{name} cannot differ for the policy {key!r}. Set it for the algorithm. A "
                     f"policy may have its own {', '.join(n for n in _OWN_SETTINGS if n in own)}."
                 )
         changes.update({"model": model_of(own)} if "model" in changes else {})
-        policies[key] = spec._replace(config=changes) if changes else spec
+        policies[key] = spec._replace(config=changes or None)
     if len(policies) > 1 and config.policy_mapping_fn is None:
         raise ValueError(
             f"There are several policies, {list(policies)}, so give a policy_mapping_fn, such as "
@@ -69,7 +76,7 @@ def resolved(config: Any) -> Any:
     trained = config.policies_to_train
     if not callable(trained) and (unknown := sorted({*(trained or ())} - policies.keys())):
         raise ValueError(f"policies_to_train has {unknown}, but the policies are {list(policies)}.")
-    changes = {"policies": policies} if any(map(any, map(_given, policies.values()))) else {}
+    changes = {"policies": policies} if any(map(any, map(_given, specs(config).values()))) else {}
     return config.copy().training(model=model_of(config), **changes)
 
 

@@ -33,6 +33,8 @@ class CopySampler:
         for step in range(steps):
             inputs = policy.preprocess(seen[step], memory[step])
             actions.append(policy.act(inputs, self._rng, noise, explores))
+            if policy.memory_size:  # Before the steps, in which a callback may use the policy.
+                memory[step + 1] = policy.memory_after(actions[-1])
             observations = []
             for number, action in enumerate(policy.spaces.for_env(actions[-1])):
                 observation, reward, is_terminal, is_over = self._copies[number].step(action)
@@ -45,7 +47,6 @@ class CopySampler:
                 rewards.append(reward)
             seen[step + 1] = policy.encode(observations)
             if policy.memory_size:
-                memory[step + 1] = policy.memory_after(actions[-1])
                 memory[step + 1, :, REWARD] = rewards[-count:]
                 last_memories.append(memory[step + 1, ended[step]])
                 memory[step + 1, ended[step]] = 0

@@ -31,7 +31,10 @@ class MultiAgentEnv(gymnasium.Env):  # type: ignore[misc,name-defined]
 
     def __init__(self) -> None:
         if not self.agents:
-            self.agents = list(getattr(self, "_agent_ids", ()))
+            ids = getattr(self, "_agent_ids", ())
+            # The order of a set of texts differs between processes, so a seed would not repeat.
+            is_unordered = isinstance(ids, set) and any(isinstance(each, str) for each in ids)
+            self.agents = sorted(ids, key=str) if is_unordered else list(ids)
         if not self.possible_agents:
             self.possible_agents = list(self.agents)
 
