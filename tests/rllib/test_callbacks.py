@@ -159,3 +159,29 @@ def test_a_module_with_an_lstm_carries_its_state(build):
         for each in (later, state)
     )
     assert second == pytest.approx(whole[:, 1:]) and fresh != pytest.approx(second)
+
+
+def test_peek_sees_the_result_beside_what_was_logged(build):
+    seen = []
+
+    def on_train_result(metrics_logger):
+        seen.append(metrics_logger.peek(("env_runners", "episode_return_mean"), default=-1))
+
+    algorithm = build(
+        "PPO",
+        Counter,
+        env_config={"end": "terminated"},
+        on_train_result=on_train_result,
+        on_episode_end=lambda metrics_logger: metrics_logger.log_value("own", 2, window=3),
+    )
+    assert [algorithm.train()["timesteps_total"] for _ in range(2)] == [2048, 4096]
+    assert seen == [6, 6]
+    both = algorithm.metrics.peek("env_runners")
+    assert (both["own"], both["episode_len_mean"]) == (2, 3)
+    assert algorithm.metrics.peek(("env_runners", "absent"), default=-1) == -1
+
+
+def test_dqns_module_explores_only_when_asked_to(build):
+    module, batch = build("DQN", "CartPole-v1").get_module(), {"obs": np.ones((99, 4))}
+    assert len({*module.forward_inference(batch)["actions"]}) == 1
+    assert {*module.forward_exploration(batch)["actions"]} == {0, 1}

@@ -151,3 +151,26 @@ def test_atari_names_the_extras_that_it_needs(monkeypatch):
     monkeypatch.setattr(_envs, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="`atari` extra"):
         _envs.find("PongDeterministic-v4")
+
+
+@pytest.mark.parametrize("name", ["PPO", "A3C", "DQN"])
+def test_a_change_to_a_built_algorithm_is_followed_or_undone(name, build, tmp_path):
+    early = {"learning_starts": 0} if name == "DQN" else {}
+    algorithm = build(name, "CartPole-v1", num_workers=0, **early)
+    algorithm.config.training(lr=0.0, gamma=0.5, evaluation_duration=3)
+    algorithm.config.model["fcnet_hiddens"] = [3]
+    with pytest.raises(ValueError, match=r"gamma, model cannot change.*can change: lr"):
+        algorithm.train()
+    assert (algorithm.config.gamma, algorithm.config.model["fcnet_hiddens"]) == (0.99, [64, 64])
+    before = algorithm._policy.actor.get_weights()
+    algorithm.train()
+    assert (algorithm._policy.actor.get_weights() == before).all()
+    assert algorithm.evaluate()["episodes_this_iter"] == 3
+    assert algorithm.from_checkpoint(algorithm.save(tmp_path)).config.lr == 0
+
+
+def test_a_hook_that_would_never_be_called_is_refused():
+    with pytest.raises(ValueError, match=r"Mine\.training_step\(\)"):
+        type("Mine", (PPOConfig.algo_class,), {"training_step": print})({"env": "CartPole-v1"})
+    with pytest.raises(ValueError, match=r"Mine\.get_default_learner_class\(\)"):
+        type("Mine", (PPOConfig,), {"get_default_learner_class": print})().build("CartPole-v1")

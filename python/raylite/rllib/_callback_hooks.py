@@ -259,6 +259,7 @@ class AlgorithmHooks:
         """Add the iteration's metrics to its result."""
         self._training.describe_episodes(result)
         _merge(result, self.logger.reduce())
+        self.logger._result = result
 
     def trained(self, result: dict[str, Any]) -> None:
         self._call("on_train_result", result=result)

@@ -6,6 +6,7 @@ Everything here answers in PyTorch tensors if it is given them, and otherwise in
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,10 +18,10 @@ from raylite.rllib._standalone import greedy, leaves
 from raylite.rllib.core.columns import Columns
 
 
-def module_of(policy: Any) -> Any:
+def module_of(policy: Any, noise: Callable[[], float] = float) -> Any:
     """Return the user's own `TorchRLModule`, if the policy has one, and else a view of it."""
     joint = getattr(policy.actor, "_module", None)
-    return getattr(joint, "rl_module", None) or PolicyModule(policy)
+    return getattr(joint, "rl_module", None) or PolicyModule(policy, noise)
 
 
 def _array(given: Any) -> Array:
@@ -104,8 +105,8 @@ class ActionDistribution:
 class PolicyModule:
     """It preprocesses observations as training does, and always has the latest weights."""
 
-    def __init__(self, policy: Any) -> None:
-        self._policy = policy
+    def __init__(self, policy: Any, noise: Callable[[], float]) -> None:
+        self._policy, self._noise = policy, noise
 
     def forward_inference(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Map `batch["obs"]` to "action_dist_inputs": logits, or means and then log deviations.
@@ -125,7 +126,15 @@ class PolicyModule:
             outputs[Columns.ACTIONS] = policy.exploit(inputs)
         return {name: _answer(array, as_tensor) for name, array in outputs.items()}
 
-    forward_exploration = forward_inference
+    def forward_exploration(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The same, but any "actions" have the noise of training, drawn from `numpy.random`."""
+        outputs, policy = self.forward_inference(batch), self._policy
+        if policy.is_deterministic:
+            inputs = policy.preprocess(self._encoded(batch[Columns.OBS]))
+            rng = np.random.default_rng(np.random.randint(2**31))
+            actions = policy.explore(inputs, rng, np.full(len(inputs), self._noise()))
+            outputs[Columns.ACTIONS] = _answer(actions, _is_tensor(batch[Columns.OBS]))
+        return outputs
 
     def _encoded(self, observations: Any, lead: int = 1) -> Array:
         """Take observations as the environment gives them, or flat and one-hot already."""

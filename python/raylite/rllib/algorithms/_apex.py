@@ -136,6 +136,18 @@ class Learner:
 
 class ReplayAlgorithm(Algorithm):
     _learner_class: ClassVar[type[Learner]]
+    _changeable = (
+        *Algorithm._changeable,
+        "actor_lr",
+        "critic_lr",
+        "alpha_lr",
+        "train_batch_size",
+        "training_intensity",
+        "tau",
+        "target_network_update_freq",
+        "epsilon",
+        "exploration_noise",
+    )
     _noise_setting: ClassVar[str | None] = None
     _learners: dict[str, Learner] = {}  # noqa: RUF012
     _stored: int | None = None  # Steps sampled since the buffers were opened.

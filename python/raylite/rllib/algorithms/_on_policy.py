@@ -111,6 +111,18 @@ class OnPolicy(Algorithm):
     """Each round, all workers sample with the same weights, and each trained policy learns."""
 
     _policy_class = ActorCritic
+    _changeable: ClassVar[tuple[str, ...]] = (
+        *Algorithm._changeable,
+        "train_batch_size",
+        "minibatch_size",
+        "num_epochs",
+        "entropy_coeff",
+        "vf_loss_coeff",
+        "vf_clip_param",
+        "clip_param",
+        "kl_coeff",
+        "kl_target",
+    )
 
     def _prepare(self) -> dict[str, State]:
         self._optimizers = {key: Adam(self._policies[key].model) for key in self._trained}

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from raylite.rllib._env_runner import EnvRunner
 from raylite.rllib._networks import Array, RunningMeanStd
 from raylite.rllib.algorithms._on_policy import Loss, OnPolicy, OnPolicyConfig, Statistics
+from raylite.rllib.algorithms.algorithm import Algorithm
 
 __all__ = ["A3C", "A3CConfig"]
 
@@ -32,6 +33,7 @@ class _Update(NamedTuple):
 class A3C(OnPolicy):
     _name = "A3C"
     _config_class = A3CConfig
+    _changeable = Algorithm._changeable  # The workers have the loss.
     _version = 0  # How many updates the weights have had.
 
     def _learn(self) -> Statistics:

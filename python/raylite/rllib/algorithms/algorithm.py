@@ -41,6 +41,15 @@ _FEW_WEIGHTS = 200_000
 _LEAST_CUT = 10_000  # Steps. See `evaluate`.
 # The settings of `evaluation_config` that a pinned worker, whose environment is made, can follow.
 _PINNED_OVERRIDES = {"explore", "evaluation_duration", "evaluation_sample_timeout_s", "seed"}
+# RLlib calls these methods of a subclass, and raylite has nothing that would.
+_ABSENT_HOOKS = ("training_step", "execution_plan", "get_default_policy_class")
+_ABSENT_CONFIG_HOOKS = (
+    "get_default_learner_class",
+    "get_default_rl_module_spec",
+    "build_learner_connector",
+    "build_env_to_module_connector",
+    "build_module_to_env_connector",
+)
 
 
 class Algorithm(Trainable):
@@ -54,13 +63,23 @@ class Algorithm(Trainable):
     _name: ClassVar[str]
     _config_class: ClassVar[type[AlgorithmConfig]]
     _policy_class: ClassVar[type[Policy]]
+    # The settings that may change after the algorithm is built: those that only the learner reads.
+    _changeable: ClassVar[tuple[str, ...]] = (
+        "lr",
+        "grad_clip",
+        "min_sample_timesteps_per_iteration",
+        "min_time_s_per_iteration",
+        "evaluation_interval",
+        "evaluation_duration",
+    )
     _known_spaces: dict[str, Spaces] | None = None
     _known_creator: Any = None
 
     def __init__(
         self, config: AlgorithmConfig | dict[str, Any] | None = None, env: Any = None
     ) -> None:
-        checked = self._as_config(config).environment(env)
+        _refuse_hooks(type(self), _ABSENT_HOOKS)
+        checked = self._as_config(config).copy().environment(env)
         checked.validate()
         super().__init__(checked)  # type: ignore[arg-type]
 
@@ -74,6 +93,8 @@ class Algorithm(Trainable):
 
     @classmethod
     def _as_config(cls, given: Any) -> AlgorithmConfig:
+        for kind in (type(given), cls._config_class):
+            _refuse_hooks(kind, _ABSENT_CONFIG_HOOKS)
         settings = given.to_dict() if isinstance(given, AlgorithmConfig) else given
         return cls._config_class.from_dict({} if settings is None else settings)
 
@@ -115,6 +136,7 @@ class Algorithm(Trainable):
         self._source: _envs.EnvSource | None = None
         self._rng = np.random.default_rng([self._seed, _LEARNING])
         self._acting_rng = np.random.default_rng([self._seed, _ACTING])
+        self._in_force = config.to_dict()
         self._resolved = _multi_agent.resolved(config)
         self._trained = _multi_agent.trained(self._resolved)
         self._for_evaluation = self._evaluation_config()
@@ -148,6 +170,25 @@ class Algorithm(Trainable):
                 f"uses the trained policy{' and a pinned worker' * self._is_pinned}. Remove that."
             )
         return config
+
+    def _follow_config(self) -> None:
+        """Put changes to `config` into force. Undo those that cannot be, and say so."""
+        old = self._in_force
+        changes = {n: v for n, v in self.config.items() if v is not old.get(n) and v != old.get(n)}
+        if fixed := sorted(changes.keys() - {*self._changeable}):
+            before = self._as_config(old).to_dict()
+            self.config.update_from_dict({name: before[name] for name in fixed})
+            raise ValueError(
+                f"{', '.join(fixed)} cannot change in a built algorithm, so that is undone. Call "
+                f"Algorithm.from_checkpoint(algorithm.save(), {fixed[0]}=...). These can change: "
+                f"{', '.join(name for name in self._changeable if name in self.config)}."
+            )
+        if changes:
+            self._resolved.update_from_dict(changes)
+            for key, spec in _multi_agent.specs(self._resolved).items():
+                shared = {n: v for n, v in changes.items() if n not in (spec.config or {})}
+                self._policies[key].config.update_from_dict(shared)
+            self._in_force, self._for_evaluation = self.config.to_dict(), self._evaluation_config()
 
     def _new_policies(self) -> Policies:
         rng, on_gpu = np.random.default_rng([self._seed, _WEIGHTS]), self.config.num_gpus > 0
@@ -225,6 +266,7 @@ class Algorithm(Trainable):
         return result
 
     def step(self) -> dict[str, Any]:
+        self._follow_config()
         config, started = self.config, time.monotonic()
         steps, episodes = self._steps_sampled, self._episode_count
         enough = steps + max(1, config.min_sample_timesteps_per_iteration)
@@ -269,6 +311,7 @@ class Algorithm(Trainable):
         limit, a greedy policy may never finish. So an episode is cut when it is ten times as long
         as any recent one of training, or when none has ended for `evaluation_sample_timeout_s`.
         """
+        self._follow_config()
         config = self._for_evaluation
         episodes = config.evaluation_duration if episodes is None else episodes
         _settings.RULES["evaluation_duration"]("episodes", episodes)
@@ -303,7 +346,7 @@ class Algorithm(Trainable):
 
     def get_module(self, module_id: str | None = None) -> Any:
         """Return a policy as an `RLModule`, whose `forward_inference` takes batches."""
-        return module_of(self._policy_named(module_id))
+        return module_of(self._policy_named(module_id), self._noise_for_acting)
 
     def compute_single_action(
         self,
@@ -441,6 +484,15 @@ class Algorithm(Trainable):
         kind.__init__(algorithm, kind._as_config(saved).update_from_dict(settings))
         algorithm.restore(folder)
         return algorithm
+
+
+def _refuse_hooks(kind: type, names: tuple[str, ...]) -> None:
+    if found := [name for name in names if hasattr(kind, name)]:
+        raise ValueError(
+            f"raylite does not support {kind.__name__}.{found[0]}(), and would never call it: each "
+            "algorithm has its own loop and loss. Remove it. You can override step(), add "
+            "callbacks, or set a custom model."
+        )
 
 
 def _outcome(episode: Episode) -> _results.Outcome:

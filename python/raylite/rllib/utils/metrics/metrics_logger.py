@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from raylite._base.validators import show, suggest
+from raylite.rllib._rules import merged
 
 __all__ = ["MetricsLogger"]
 
@@ -23,6 +24,7 @@ _REDUCERS: dict[str, Callable[[Any], Any]] = {
     "max": np.nanmax,
     "sum": np.nansum,
 }
+_ABSENT = object()
 _RUNNING = ("ema", "lifetime_sum")  # These hold one value, and are never cleared.
 _METHODS = (*_REDUCERS, *_RUNNING, "percentiles", "item", "item_series")
 
@@ -63,6 +65,7 @@ class MetricsLogger:
     def __init__(self) -> None:
         self._series: dict[tuple[str, ...], _Series] = {}
         self._unsent: list[Any] | None = None  # In an env runner, what the learner has not seen.
+        self._result: dict[str, Any] = {}  # The algorithm's latest, which `peek` sees too.
 
     def log_value(
         self,
@@ -121,6 +124,18 @@ class MetricsLogger:
         path = _path(key)
         if path in self._series:
             return self._series[path].peek()
+        logged, reported = self._under(path), self._reported(path)
+        if reported is _ABSENT:
+            return logged or default
+        return merged(reported, logged) if logged else reported
+
+    def _reported(self, path: tuple[str, ...]) -> Any:
+        found: Any = self._result
+        for name in path:
+            found = found.get(name, _ABSENT) if isinstance(found, dict) else _ABSENT
+        return found
+
+    def _under(self, path: tuple[str, ...]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for own, series in self._series.items():
             if own[: len(path)] == path:
@@ -128,11 +143,11 @@ class MetricsLogger:
                 for name in own[len(path) : -1]:
                     branch = branch.setdefault(name, {})
                 branch[own[-1]] = series.peek()
-        return found if found or not path else default
+        return found
 
     def reduce(self) -> dict[str, Any]:
         """Return all reduced values, and begin a new iteration."""
-        reduced: dict[str, Any] = self.peek()
+        reduced = self._under(())
         self._begin_iteration()
         return reduced
 
@@ -140,7 +155,8 @@ class MetricsLogger:
 
     def __contains__(self, key: Key) -> bool:
         path = _path(key)
-        return any(own[: len(path)] == path for own in self._series)
+        is_logged = any(own[: len(path)] == path for own in self._series)
+        return is_logged or self._reported(path) is not _ABSENT
 
     def _begin_iteration(self) -> None:
         for series in self._series.values():
