@@ -151,3 +151,9 @@ def test_a_callback_that_acts_leaves_the_memory_alone(build):
     )
     assert plain.any()
     assert_allclose(watched, plain)
+
+
+def test_any_zeros_begin_an_episode(build):
+    algorithm = build("PPO", "CartPole-v1", model=LSTM)
+    states = algorithm.get_policy().get_initial_state(), [np.zeros(256)] * 2
+    assert_allclose(*(algorithm.compute_single_action(np.ones(4), each)[1] for each in states))

@@ -185,3 +185,41 @@ def test_dqns_module_explores_only_when_asked_to(build):
     module, batch = build("DQN", "CartPole-v1").get_module(), {"obs": np.ones((99, 4))}
     assert len({*module.forward_inference(batch)["actions"]}) == 1
     assert {*module.forward_exploration(batch)["actions"]} == {0, 1}
+
+
+def test_results_and_samples_have_their_older_keys(build, tmp_path):
+    counts, pair = [], make_multi_agent(lambda _: Counter({"end": "terminated"}))
+    settings = {"env_config": {"num_agents": 2}, "train_batch_size": 600, "kl_coeff": 0.5}
+    algorithm = build(
+        "PPO", pair, on_sample_end=lambda samples: counts.append(samples.count), **settings
+    )
+    result = algorithm.train()
+    assert (counts, result["agent_timesteps_total"]) == ([600], 1200)
+    assert result["env_runners"]["episode_reward_mean"] == 12
+    assert result["hist_stats"]["episode_reward"] == [12] * 100
+    assert result["hist_stats"]["policy_default_policy_reward"] == [6] * 200
+    own = result["learners"]["default_policy"]
+    assert own["total_loss"] == pytest.approx(own["policy_loss"] + (own["kl"] + own["vf_loss"]) / 2)
+    assert algorithm.evaluate()["evaluation"]["episode_reward_mean"] == 12
+    algorithm.restore(algorithm.save(tmp_path))
+    assert algorithm.train()["num_agent_steps_sampled"] == 2400
+
+
+def test_a_curriculum_makes_the_environments_anew(build):
+    ends = set()
+
+    def on_episode_end(env_runner, episode):
+        ends.add((env_runner.config.in_evaluation, episode.is_terminated))
+
+    def harder(runner):
+        runner.config.environment(env_config={"end": "truncated"})
+        runner.make_env()
+
+    algorithm = build(
+        "PPO", Counter, env_config={"end": "terminated"}, on_episode_end=on_episode_end
+    )
+    algorithm.env_runner_group.foreach_env_runner(harder)
+    algorithm.train(), algorithm.evaluate()
+    assert ends == {(False, False), (True, True)}
+    with pytest.raises(RuntimeError, match="being sampled"):
+        build("PPO", Corridor, on_episode_end=lambda env_runner: env_runner.make_env()).train()

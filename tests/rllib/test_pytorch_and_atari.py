@@ -26,6 +26,7 @@ def test_a_custom_model_learns_and_is_restored(name, env, build, learn, start, t
     learn(algorithm, 0.85, steps=100_000)
     restored = Algorithm.from_checkpoint(algorithm.save(tmp_path))
     assert restored.evaluate(20, seed=1) == algorithm.evaluate(20, seed=1)
+    assert isinstance(algorithm.get_policy().model[1], torch.nn.BatchNorm1d)
     with pytest.raises(ValueError, match="Only the built-in MLP"):
         algorithm.export_policy_model(tmp_path)
 

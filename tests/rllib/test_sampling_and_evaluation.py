@@ -231,3 +231,16 @@ def test_evaluation_has_its_own_noise_and_seed(build):
 
     assert played(0) == played(0, explore=True, epsilon=0) != played(0, explore=True)
     assert played(0) == played(1, seed=0) != played(1)
+
+
+def test_a_reward_may_be_an_array_of_one_and_an_old_reset_is_explained(build):
+    step = {"step": lambda self, action: (self.target, np.ones(1), True, False, {})}
+    returns = []
+    algorithm = build(
+        "PPO",
+        type("E", (Aim,), step),
+        on_episode_end=lambda episode: returns.append(episode.get_return()),
+    )
+    assert algorithm.evaluate(2)["hist_stats"]["episode_reward"] == returns == [1, 1]
+    with pytest.raises(TypeError, match=r"write reset\(self, \*, seed=None"):
+        build("PPO", type("E", (Aim,), {"reset": lambda self: [3]})).train()

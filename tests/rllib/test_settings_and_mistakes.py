@@ -174,3 +174,8 @@ def test_a_hook_that_would_never_be_called_is_refused():
         type("Mine", (PPOConfig.algo_class,), {"training_step": print})({"env": "CartPole-v1"})
     with pytest.raises(ValueError, match=r"Mine\.get_default_learner_class\(\)"):
         type("Mine", (PPOConfig,), {"get_default_learner_class": print})().build("CartPole-v1")
+
+
+def test_spellings_from_tutorials_set_the_model():
+    model = PPOConfig().training(vf_share_layers=True, model={"head_fcnet_activation": None}).model
+    assert (model["vf_share_layers"], model["post_fcnet_activation"]) == (True, "linear")

@@ -114,13 +114,24 @@ def test_a_program_for_ray_runs_unchanged(start_python, tmp_path):
         from ray.rllib.agents.ppo import PPOTrainer
         from ray.rllib.algorithms.algorithm import Algorithm
         from ray.rllib.algorithms.ppo import PPOConfig
+        from ray.rllib.utils.annotations import PublicAPI
+        from ray.rllib.utils.framework import try_import_tf
+        from ray.rllib.utils.metrics.learner_info import LEARNER_INFO, LEARNER_STATS_KEY
+        from ray.rllib.utils.test_utils import check_learning_achieved
         from support.toy_envs import Corridor
 
+        tf1, tf, version = try_import_tf()
+        Corridor = PublicAPI(stability="beta")(Corridor)
         tune.register_env("corridor", Corridor)
         config = PPOConfig().environment("corridor").training(lr=tune.choice([0.004]))
         run = tune.RunConfig(stop={{"training_iteration": 1}}, storage_path={str(tmp_path)!r})
         (result,) = tune.Tuner("PPO", param_space=config, run_config=run).fit()
-        algorithm = Algorithm.from_checkpoint(result.checkpoint)
+        assert result.metrics["info"][LEARNER_INFO]["default_policy"][LEARNER_STATS_KEY]["kl"] > 0
+        check_learning_achieved([result], 0)
+        try:
+            check_learning_achieved([result], 1)
+        except ValueError:
+            algorithm = Algorithm.from_checkpoint(checkpoint=result.checkpoint)
         assert isinstance(algorithm, PPOTrainer)
         print("lr:", algorithm.config.lr)
     """)

@@ -94,6 +94,15 @@ class Metrics(NamedTuple):
     episodes: list[tuple[dict[str, float], dict[str, list[Any]]]]  # custom_metrics and hist_data
 
 
+class _Samples(list[Any]):
+    """Parts of episodes. The older callbacks take them for one batch, and ask for its size."""
+
+    def env_steps(self) -> int:
+        return sum(map(len, self))
+
+    count = property(env_steps)
+
+
 def runner_hooks(runner: Any) -> RunnerHooks | None:
     """Return None unless a callback wants a runner's events, so that sampling pays nothing."""
     callbacks = _Callbacks(runner.config)
@@ -199,7 +208,7 @@ class RunnerHooks:
         for number in self._episodes:
             self._keep_sample(number)
         samples, self._samples = self._samples, []
-        self._call("on_sample_end", samples=samples)
+        self._call("on_sample_end", samples=_Samples(samples))
 
     def take(self) -> Metrics:
         metrics = Metrics(self._logger._unsent or [], self._ended)

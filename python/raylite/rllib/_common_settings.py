@@ -64,7 +64,19 @@ def _gpus(name: str, value: Any) -> rules.Converted:
     return rules.Converted(min(value, 1))
 
 
-_ACTIVATIONS = rules.one_of("tanh", "relu", "elu", "linear")
+def _activation(name: str, value: Any) -> rules.Converted:
+    rules.one_of("tanh", "relu", "elu", "linear", None)(name, value)
+    return rules.Converted(value or "linear")
+
+
+def _duration(name: str, value: Any) -> object:
+    if value == "auto":
+        raise ValueError(
+            f"raylite does not support {name}='auto', since it evaluates between iterations. Give "
+            "a number of episodes."
+        )
+    return rules.count(1)(name, value)
+
 
 DEFAULTS: dict[str, Any] = {
     "env": None,
@@ -89,6 +101,7 @@ DEFAULTS: dict[str, Any] = {
     "evaluation_duration": 10,
     "evaluation_config": None,
     "evaluation_sample_timeout_s": 120.0,
+    "in_evaluation": False,
     "explore": True,
     "batch_mode": "truncate_episodes",
     "soft_horizon": False,
@@ -119,10 +132,12 @@ RULES: dict[str, rules.Rule] = {
     "min_time_s_per_iteration": optional(rules.between(0)),
     "metrics_num_episodes_for_smoothing": rules.count(1),
     "evaluation_interval": optional(rules.count(0)),
-    "evaluation_duration": rules.count(1),
+    "evaluation_duration": _duration,
     "evaluation_config": _overrides,
     "evaluation_sample_timeout_s": optional(rules.above_zero),
+    "in_evaluation": flag,
     "explore": flag,
+    "vf_share_layers": lambda name, value: rules.Implied({"model": {name: value}}),
     "batch_mode": rules.one_of("truncate_episodes", "complete_episodes"),
     "soft_horizon": flag,
     "normalize_actions": flag,
@@ -173,10 +188,10 @@ MODEL_DEFAULTS: dict[str, Any] = {
 }
 MODEL_RULES: dict[str, rules.Rule] = {
     "fcnet_hiddens": rules.sizes,
-    "fcnet_activation": _ACTIVATIONS,
+    "fcnet_activation": _activation,
     "post_fcnet_hiddens": optional(rules.sizes),
-    "post_fcnet_activation": _ACTIVATIONS,
-    "conv_activation": _ACTIVATIONS,
+    "post_fcnet_activation": _activation,
+    "conv_activation": _activation,
     "grayscale": refused("Atari frames are always grey. Convert others with a wrapper.", True),
     "zero_mean": refused("Bytes are scaled to between 0 and 1.", False),
     "vf_share_layers": optional(flag),

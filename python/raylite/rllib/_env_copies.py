@@ -49,6 +49,10 @@ class EnvCopy:
             try:
                 reply = self.env.reset(**{} if seed is None else {"seed": seed})
             except Exception as error:
+                if isinstance(error, TypeError) and "keyword argument 'seed'" in str(error):
+                    raise TypeError(
+                        f"{error}. As in gymnasium, write reset(self, *, seed=None, options=None)."
+                    ) from error
                 seed = self._replace(error)
                 continue
             if not (isinstance(reply, tuple) and len(reply) == 2):
@@ -99,7 +103,7 @@ class EnvCopy:
             return self._seen, 0.0, False, True
         try:
             self._seen, reward, terminated, truncated, _ = reply
-            reward = float(reward)
+            reward = float(reward.item() if type(reward) is np.ndarray else reward)
         except (TypeError, ValueError):
             raise TypeError(
                 "step() must return (observation, reward, terminated, truncated, info), with one "
@@ -181,7 +185,7 @@ class MultiAgentCopy(EnvCopy):
             return {}, {}, {}, True
         try:
             observations, rewards, terminateds, truncateds, _ = reply
-            rewards = {agent: float(reward) for agent, reward in rewards.items()}
+            rewards = {agent: float(np.asarray(reward).item()) for agent, reward in rewards.items()}
             is_terminal = terminateds["__all__"]
             has_ended = is_terminal or truncateds.get("__all__", False)
             observations = {**observations}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class RolloutResult(NamedTuple):
     moments: dict[str, Array]  # Of the observations of the trained policies that normalise them.
     metrics: Any  # What callbacks have logged.
     output: Any
+    agent_steps: int
 
 
 class EnvRunnerSpec(NamedTuple):
@@ -80,7 +81,8 @@ class EnvRunner:
         self._copies: list[EnvCopy] = []
         self._vector: Any = None
         self._sampler: Any = None
-        self._steps, self._moments = 0, dict[str, Array]()
+        self._steps, self._agent_steps, self._moments = 0, 0, dict[str, Array]()
+        self._is_busy = False
         self._is_multi_agent = self._is_atari = False
         with self._seeded():
             try:
@@ -163,17 +165,32 @@ class EnvRunner:
     def foreach_env(self, func: Callable[[Any], Any]) -> list[Any]:
         return [func(env) for env in self.env or ()]
 
+    def make_env(self) -> None:
+        """Make the environments anew, as after `config.environment(env_config=...)`."""
+        if self._is_busy:
+            raise RuntimeError(
+                "make_env() cannot replace environments that are being sampled. Call it through "
+                "foreach_env_runner(), as from a callback's on_train_result."
+            )
+        self.close()
+        self._open(False)
+
     # Jobs.
 
     def run(self, job: Callable[..., Any], state: State, *arguments: Any) -> RolloutResult:
         """Call `job(self, *arguments)` with these weights."""
         self.policies.set_state(state)
-        self._steps, self._moments = 0, {}
-        with self._seeded():
-            output = job(self, *arguments)
+        self._steps, self._agent_steps, self._moments, self._is_busy = 0, 0, {}, True
+        try:
+            with self._seeded():
+                output = job(self, *arguments)
+        finally:
+            self._is_busy = False
         metrics = None if self._hooks is None else self._hooks.take()
         episodes = self._take_episodes()
-        return RolloutResult(self.index, self._steps, episodes, self._moments, metrics, output)
+        return RolloutResult(
+            self.index, self._steps, episodes, self._moments, metrics, output, self._agent_steps
+        )
 
     def _take_episodes(self) -> list[Episode]:
         episodes: list[Episode] = []
@@ -203,6 +220,7 @@ class EnvRunner:
             fragments = dict.fromkeys(self.policies, fragment)
             self._steps += fragment.rewards.size
         self._sampler = sampler
+        self._agent_steps += sum(each.rewards.size for each in fragments.values())
         if self._hooks is not None:
             self._hooks.sampled()
         return {
@@ -241,7 +259,10 @@ class EnvRunner:
         self._take_episodes()
         for copy in self._copies:
             copy.skips_first_seed = False
-        with GlobalStreams(seed).in_use():
+        with GlobalStreams(seed).in_use(), ExitStack() as undo:
+            # A pinned worker both trains and evaluates.
+            undo.callback(self.config.training, in_evaluation=self.config.in_evaluation)
+            self.config.training(in_evaluation=True)
             sampler = AgentSampler(self._copies, self.policies, np.random.default_rng(seed))
             sampler.play(episodes, np.full(self._count, noise or 0.0), noise is not None, *limits)
 

@@ -67,6 +67,9 @@ class _Group:
 
     foreach_worker = foreach_env_runner
 
+    def local_worker(self) -> EnvRunner:
+        return self.local_env_runner
+
     def foreach_env(self, func: Callable[[Any], Any]) -> list[list[Any]]:
         return self.foreach_env_runner(methodcaller("foreach_env", func))
 

@@ -8,6 +8,8 @@ import uuid
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 
 class _Episode:
     """Observations and actions are as the environment has them, and rewards are unclipped.
@@ -55,7 +57,7 @@ class _Episode:
         return True
 
     env_steps = __len__
-    length = property(__len__)
+    length = t = property(__len__)
 
     @property
     def is_done(self) -> bool:
@@ -66,7 +68,7 @@ class _Episode:
         return self.get_return()
 
     def get_return(self) -> float:
-        return float(sum(self._rewards))
+        return float(np.sum(sum(self._rewards)))
 
     def get_duration_s(self) -> float:
         return self._stepped - self._started
@@ -139,7 +141,7 @@ class MultiAgentEpisode(_Episode):
         return sum(map(len, self._actions))
 
     def get_return(self) -> float:
-        return float(sum(sum(step.values()) for step in self._rewards))
+        return float(np.sum(sum(sum(step.values()) for step in self._rewards)))
 
     @property
     def agent_episodes(self) -> dict[Any, SingleAgentEpisode]:

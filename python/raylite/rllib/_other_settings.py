@@ -64,7 +64,7 @@ _HARMLESS: dict[str, Rule] = {
     **_each(
         ignored("the learner evaluates, between iterations", 0, False),
         """evaluation_num_env_runners evaluation_parallel_to_training enable_async_evaluation
-        evaluation_unhealthy_workers_timeout_s in_evaluation
+        evaluation_unhealthy_workers_timeout_s
         evaluation_error_after_n_consecutive_skips""",
     ),
     **_each(
@@ -146,12 +146,15 @@ _UNSUPPORTED: dict[str, Rule] = {
     **_each(
         refused("Each algorithm has its own loop and loss.", {}),
         """env_runner_cls learner_class learner_config_dict sample_collector stats_cls_lookup
-        before_learn_on_batch algorithm_config_overrides_per_module _torch_lr_scheduler_classes
+        before_learn_on_batch _torch_lr_scheduler_classes
         optimizer""",
     ),
     **_each(
         refused("Call evaluate() or get_module() from a callback's on_train_result."),
         "custom_evaluation_function custom_async_evaluation_function",
+    ),
+    "algorithm_config_overrides_per_module": refused(
+        "Give them as policies={id: PolicySpec(config=...)}.", {}
     ),
     "env_task_fn": refused("Call foreach_env() from a callback's on_train_result."),
     "input": refused("It learns only from an environment.", "sampler"),

@@ -21,6 +21,16 @@ class PolicyView:
         self._policy, self._rng, self._noise = policy, rng, noise
         self.config = policy.config
 
+    @property
+    def model(self) -> Any:
+        """The user's own model, if it is the whole policy or the actor."""
+        module = getattr(self._policy.actor, "_module", None)
+        if module is None or self.config.model["custom_model"] is None:
+            raise AttributeError(
+                "Only a custom model is a PyTorch module. Use get_weights(), or get_module()."
+            )
+        return next(module.children()) if self._policy._joint else module
+
     def is_recurrent(self) -> bool:
         return bool(self._policy.memory_size)
 
@@ -60,6 +70,8 @@ class PolicyView:
 
     def _memory(self, state: Any, action: Any, reward: float | None) -> Array:
         initial, spaces = self.get_initial_state(), self._policy.spaces
+        if state is not None and len(state) and not any(map(np.any, state)):
+            state = initial  # Older programs begin with two vectors of zeros, of RLlib's size.
         if state is None or np.shape(state) != np.shape(initial):
             raise ValueError(
                 f"This policy has an LSTM, so it needs a state of the shape {np.shape(initial)}, "

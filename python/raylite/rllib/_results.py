@@ -17,6 +17,7 @@ class Counts(NamedTuple):
     steps: int = 0
     steps_total: int = 0
     steps_trained: int = 0
+    agent_steps: int = 0
     episodes: int = 0
     episodes_total: int = 0
     workers: int = 0
@@ -42,6 +43,8 @@ def of_training(
         "num_env_steps_sampled_lifetime": counts.steps_total,
         "num_env_steps_sampled_this_iter": counts.steps,
         "num_env_steps_sampled_throughput_per_sec": counts.steps / counts.seconds,
+        "agent_timesteps_total": counts.agent_steps,
+        "num_agent_steps_sampled": counts.agent_steps,
         "num_env_steps_trained": counts.steps_trained,
         "num_healthy_workers": counts.workers,
         "num_remote_worker_restarts": counts.restarts,
@@ -50,10 +53,17 @@ def of_training(
     }
 
 
+class _Evaluation(dict[str, Any]):
+    """RLlib's `evaluate` once put its result under the key "evaluation"."""
+
+    def __missing__(self, key: str) -> _Evaluation:
+        if key != "evaluation":
+            raise KeyError(key)
+        return self
+
+
 def of_evaluation(played: list[Outcome], cut: int) -> dict[str, Any]:
-    returns, lengths, _ = map(list, zip(*played, strict=True))
-    history = {"episode_reward": returns, "episode_lengths": lengths}
-    return {**_summary(played, len(played)), "hist_stats": history, "num_episodes_cut": cut}
+    return _Evaluation(_summary(played, len(played)), num_episodes_cut=cut)
 
 
 def _summary(episodes: Sequence[Outcome], count: int) -> dict[str, Any]:
@@ -78,7 +88,17 @@ def _summary(episodes: Sequence[Outcome], count: int) -> dict[str, Any]:
             older[f"policy_reward_{name}"] = {k: method(own) for k, own in by_policy.items()}
         newer["agent_episode_returns_mean"] = {k: _mean(own) for k, own in by_agent.items()}
         newer["module_episode_returns_mean"] = {k: _mean(own) for k, own in by_module.items()}
-    return {**older, "sampler_results": older, "env_runners": newer}
+    history = {
+        "episode_reward": [each[0] for each in episodes],
+        "episode_lengths": [each[1] for each in episodes],
+        **{f"policy_{key}_reward": own for key, own in by_policy.items()},
+    }
+    return {
+        **older,
+        "sampler_results": older,
+        "env_runners": {**older, **newer},
+        "hist_stats": history,
+    }
 
 
 def _mean(values: list[float]) -> float:

@@ -95,6 +95,12 @@ class Loss:
                 vf_explained_var=float(1 - errors.var() / (batch.returns.var() + 1e-8)),
                 entropy=float(distribution.entropy.mean()),
             )
+            statistics["total_loss"] = (
+                statistics["policy_loss"]
+                + statistics.get("cur_kl_coeff", 0) * statistics.get("kl", 0)
+                + config.vf_loss_coeff * statistics["vf_loss"]
+                - self._entropy_weight * statistics["entropy"]
+            )
         if most < math.inf:
             errors *= np.square(errors) <= most
         return policy.backward(of_parameters, errors * (2 * config.vf_loss_coeff * share))

@@ -49,6 +49,14 @@ def _prioritized(name: str, value: Any) -> rules.Implied:
     return rules.Implied({"prioritized_replay_alpha": 0.0})
 
 
+def _n_step(name: str, value: Any) -> object:
+    if isinstance(value, (tuple, list)):
+        raise ValueError(
+            f"raylite does not support a range as {name}, as in {value}. Give one number."
+        )
+    return rules.count(1)(name, value)
+
+
 def _loss(name: str, value: Any) -> rules.Implied:
     rules.one_of("huber", "mse")(name, value)
     return rules.Implied({"use_huber": value == "huber"})
@@ -103,7 +111,7 @@ class ReplayConfig(AlgorithmConfig):
         "adam_epsilon": rules.above_zero,
         "train_batch_size": rules.count(1),
         "training_intensity": rules.unless(("auto", None), rules.above_zero),
-        "n_step": rules.count(1),
+        "n_step": _n_step,
         "no_done_at_end": flag,
         "use_huber": flag,
         "huber_threshold": rules.above_zero,

@@ -128,6 +128,7 @@ class Algorithm(Trainable):
     def setup(self, config: Any) -> None:
         self._seed = int.from_bytes(os.urandom(4), "little") if config.seed is None else config.seed
         self._steps_sampled = self._steps_trained = self._episode_count = self._evaluations = 0
+        self._agent_steps = 0
         self._recent: deque[_results.Outcome] = deque(
             maxlen=config.metrics_num_episodes_for_smoothing
         )
@@ -169,7 +170,7 @@ class Algorithm(Trainable):
                 f"evaluation_config cannot change {', '.join(sorted(fixed))}, since evaluation "
                 f"uses the trained policy{' and a pinned worker' * self._is_pinned}. Remove that."
             )
-        return config
+        return config.training(in_evaluation=True)
 
     def _follow_config(self) -> None:
         """Put changes to `config` into force. Undo those that cannot be, and say so."""
@@ -250,6 +251,7 @@ class Algorithm(Trainable):
     def _count(self, rollout: RolloutResult) -> None:
         """Add a worker's steps, episodes and observations to the totals."""
         self._steps_sampled += rollout.steps
+        self._agent_steps += rollout.agent_steps
         self._episode_count += len(rollout.episodes)
         self._recent.extend(
             _outcome(each)
@@ -285,6 +287,7 @@ class Algorithm(Trainable):
             steps=self._steps_sampled - steps,
             steps_total=self._steps_sampled,
             steps_trained=self._steps_trained,
+            agent_steps=self._agent_steps,
             episodes=self._episode_count - episodes,
             episodes_total=self._episode_count,
             workers=self._env_runners.size,
@@ -294,7 +297,7 @@ class Algorithm(Trainable):
         result = _results.of_training(self._recent, counts, learners)
         self._hooks.describe(result)
         if config.evaluation_interval and (self.iteration + 1) % config.evaluation_interval == 0:
-            result["evaluation"] = self.evaluate()
+            result["evaluation"] = dict(self.evaluate())
         return result
 
     def cleanup(self) -> None:
@@ -414,6 +417,7 @@ class Algorithm(Trainable):
                 self._episode_count,
                 self._evaluations,
             ],
+            "agent_steps": self._agent_steps,
             "recent": list(self._recent),
             "random": self._rng.bit_generator.state,
         }
@@ -438,6 +442,7 @@ class Algorithm(Trainable):
                 array[...] = arrays.get(f"{group}/{name}", array)
         counts = about["counts"]
         self._steps_sampled, self._steps_trained, self._episode_count, self._evaluations = counts
+        self._agent_steps = about.get("agent_steps", self._steps_sampled)
         self._recent.clear()
         self._recent.extend(
             (each[0], each[1], each[2] if each[2:] else ()) for each in about["recent"]
@@ -461,9 +466,13 @@ class Algorithm(Trainable):
         return self.save(path).checkpoint.path
 
     @classmethod
-    def from_checkpoint(cls, path: Any, **settings: Any) -> Algorithm:
+    def from_checkpoint(
+        cls, path: Any = None, *, checkpoint: Any = None, **settings: Any
+    ) -> Algorithm:
         """Rebuild the algorithm that was saved, with any changes to its settings."""
-        with _checkpoints.located(path) as folder:
+        if (path is None) == (checkpoint is None):
+            raise TypeError("from_checkpoint() takes one checkpoint, as `path` or as `checkpoint`.")
+        with _checkpoints.located(checkpoint if path is None else path) as folder:
             return cls._from_folder(folder, settings)
 
     @classmethod

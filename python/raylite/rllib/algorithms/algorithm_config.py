@@ -216,6 +216,10 @@ class AlgorithmConfig:
             return f"raylite does not keep {key!r}: it can be set, and not read."
         if key in _table(kind, "_MODEL_RULES"):
             return f"{key!r} is a setting of the model. Write model={{{key!r}: ...}}."
+        if key in ("train", "evaluate", "save"):
+            return f"{key}() is a method of the algorithm. Make that with config.build()."
+        if key == "learning_rate":
+            return f"{owner} has no setting {key!r}. Did you mean 'lr'?"
         configs = {each: import_algorithm(each)._config_class for each in ALGORITHMS}
         if owners := [
             each for each, c in configs.items() if c._respelt(key) in _table(c, "_RULES")

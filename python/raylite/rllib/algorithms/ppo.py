@@ -81,6 +81,7 @@ class ProximalLoss(Loss):
             statistics.update(
                 policy_loss=-float(np.minimum(gain, ceiling).mean()),
                 mean_kl_loss=float(kl.mean()),
+                kl=float(kl.mean()),
                 cur_kl_coeff=self._kl_weight,
             )
         return gradient

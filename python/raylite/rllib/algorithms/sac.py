@@ -34,7 +34,6 @@ _RATES = {
 def _model(name: str, value: Any) -> rules.Converted:
     rules.mapping(name, value)
     given = {_LAYER_KEYS.get(key, key): part for key, part in value.items()}
-    given.update({k: "linear" for k, v in given.items() if v is None and k.endswith("activation")})
     checked = SACConfig._checked_model(name, given)
     if "custom_model" in checked:  # A model's name means nothing in another process.
         checked["custom_model"] = models._resolve(checked["custom_model"])

@@ -2,6 +2,7 @@
 
 ENV_RUNNER_RESULTS = "env_runners"
 EVALUATION_RESULTS = "evaluation"
+LEARNER_INFO = "learner"
 LEARNER_RESULTS = "learners"
 LEARNER_STATS_KEY = "learner_stats"
 

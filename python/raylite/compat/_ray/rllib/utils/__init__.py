@@ -9,13 +9,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from raylite._base.extras import import_extra
+from raylite.tune.utils import flatten_dict
 
 __all__ = [
     "FLOAT_MAX",
     "FLOAT_MIN",
+    "DeveloperAPI",
+    "PublicAPI",
+    "check_learning_achieved",
     "convert_to_numpy",
+    "convert_to_torch_tensor",
     "override",
     "softmax",
+    "try_import_tf",
     "try_import_torch",
     "unsquash_action",
 ]
@@ -36,6 +42,47 @@ def try_import_torch(error: bool = False) -> tuple[Any, Any]:
         return None, None
     torch = import_extra("torch", "A custom model", "torch")
     return torch, torch.nn
+
+
+def try_import_tf(error: bool = False) -> tuple[None, None, None]:
+    """Answer as RLlib does where TensorFlow is not installed."""
+    if error:
+        raise ImportError("raylite has no TensorFlow models. Write the model for PyTorch.")
+    return None, None, None
+
+
+def PublicAPI(member: Any = None, **options: Any) -> Any:
+    """Mark a class or function, with or without options. It has no effect."""
+    return PublicAPI if member is None else member
+
+
+DeveloperAPI = PublicAPI
+
+
+def check_learning_achieved(
+    tune_results: Any,
+    min_value: float,
+    evaluation: bool | None = None,
+    metric: str = "env_runners/episode_return_mean",
+) -> None:
+    """Raise unless a trial's last result has reached this. By default, evaluation's counts."""
+    values = []
+    for result in tune_results:
+        flat, evaluated = flatten_dict(result.metrics), f"evaluation/{metric}"
+        is_evaluated = evaluated in flat if evaluation is None else evaluation
+        values.append(flat.get(evaluated if is_evaluated else metric, np.nan))
+    if not any(value >= min_value for value in values):
+        raise ValueError(f"No trial's {metric} has reached {min_value}. They have {values}.")
+
+
+def convert_to_torch_tensor(x: Any, device: Any = None) -> Any:
+    if isinstance(x, dict):
+        return {key: convert_to_torch_tensor(value, device) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(convert_to_torch_tensor(each, device) for each in x)
+    torch = try_import_torch(error=True)[0]
+    tensor = torch.as_tensor(x, device=device)
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 def convert_to_numpy(x: Any) -> Any:
