@@ -177,5 +177,6 @@ def test_a_hook_that_would_never_be_called_is_refused():
 
 
 def test_spellings_from_tutorials_set_the_model():
+    assert PPOConfig().training(multiagent=None).policies is None
     model = PPOConfig().training(vf_share_layers=True, model={"head_fcnet_activation": None}).model
     assert (model["vf_share_layers"], model["post_fcnet_activation"]) == (True, "linear")

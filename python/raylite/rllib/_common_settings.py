@@ -147,7 +147,7 @@ RULES: dict[str, rules.Rule] = {
     "policies": lambda name, value: value is None or _policies(name, value),
     "policy_mapping_fn": optional(_mapping_function),
     "policies_to_train": lambda name, value: value is None or _policies_to_train(name, value),
-    "multiagent": _group,
+    "multiagent": optional(_group),
     "count_steps_by": refused("Steps are those of the environment.", "env_steps"),
     "policy_map_capacity": ignored("it keeps all policies in memory"),
 }
