@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy.testing import assert_allclose
 
 from raylite.rllib.algorithms import Algorithm
-from support.toy_envs import Bars
+from support.toy_envs import Bars, Counter
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "fcnet_hiddens": [16], "max_seq_len": 6}
 
@@ -157,3 +157,10 @@ def test_any_zeros_begin_an_episode(build):
     algorithm = build("PPO", "CartPole-v1", model=LSTM)
     states = algorithm.get_policy().get_initial_state(), [np.zeros(256)] * 2
     assert_allclose(*(algorithm.compute_single_action(np.ones(4), each)[1] for each in states))
+
+
+def test_memory_crosses_a_fragments_end_but_not_an_episodes(build):
+    settings = {"env_config": {"end": "truncated"}, "num_envs_per_worker": 1}
+    runner = build("PPO", Counter, model=LSTM, **settings).env_runner
+    for steps in (runner.sample(2) for _ in range(4)):
+        assert steps.memory.any(1).tolist() == (steps.observations[:, 0] > 0).tolist()

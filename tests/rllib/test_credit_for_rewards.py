@@ -9,7 +9,7 @@ from raylite.rllib._replay import Buffer
 from raylite.rllib._returns import Transitions, advantages, n_step, v_trace
 from raylite.rllib.algorithms._apex import noise_levels
 from raylite.rllib.algorithms.dqn import ApexDQNConfig
-from support.toy_envs import Counter
+from support.toy_envs import Aim, Counter
 
 
 @pytest.fixture
@@ -111,3 +111,18 @@ def test_moments_of_parts_merge_into_those_of_the_whole():
     for part in np.split(data, [1, 40]):
         moments.merge(RunningMeanStd.of(part))
     assert_allclose([moments.mean, moments.deviation], [data.mean(0), data.std(0)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["IMPALA", "APPO"])
+@pytest.mark.parametrize(("ratio", "weight", "reference"), [(0.25, 0.25, 2), (4, 1, 1)])
+def test_an_older_policys_step_counts_by_its_clipped_ratio(name, ratio, weight, reference, build):
+    """An episode of Aim has one step, so its advantage is its reward less its value."""
+    algorithm = build(name, Aim, num_workers=0)
+    policy, steps = algorithm._policy, algorithm.env_runner.sample(1)
+    _, now, values = policy.assess(steps)
+    batch = algorithm._corrected(policy, steps, now - np.log(ratio))
+    errors = steps.rewards.ravel() - values[: len(now)]
+    assert_allclose(batch.advantages, weight * errors, atol=1e-5)
+    assert_allclose(batch.returns, values[: len(now)] + weight * errors, atol=1e-5)
+    if name == "APPO":
+        assert_allclose(np.exp(batch.log_probabilities - now), reference, rtol=1e-5)
