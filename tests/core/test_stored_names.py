@@ -52,6 +52,14 @@ def test_classes_need_no_attribute_that_version_1_did_not_store():
         needed = {*stored_now.get(found, ()), *fields_of(found)}
         # An attribute with a default in its class can be missing from an instance.
         lacking = {name for name in needed if name not in row["attributes"]}
+        if "rllib" in row["name"] and "model" in row["attributes"]:
+            stored, old = (
+                found.__new__(found),
+                {key: vars(found())[key] for key in row["attributes"]},
+            )
+            stored.__setstate__({**old, "model": {"fcnet_hiddens": [8]}})
+            assert stored.to_dict() == found().training(model={"fcnet_hiddens": [8]}).to_dict()
+            continue
         is_tuple = hasattr(found, "_fields")
         defaults = found._field_defaults if is_tuple else dir(found)
         assert lacking <= set(defaults), row["name"]

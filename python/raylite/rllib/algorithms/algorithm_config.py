@@ -55,6 +55,11 @@ class AlgorithmConfig:
     def __init__(self) -> None:
         vars(self).update(copy.deepcopy(_table(type(self), "_DEFAULTS")))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A config that an earlier version pickled lacks the settings that have come since."""
+        AlgorithmConfig.__init__(self)
+        vars(self).update(state, model={**self.model, **state["model"]})
+
     def environment(self: _Config, env: Any = None, **settings: Any) -> _Config:
         """`env` is an id of gymnasium's, a registered name, or a class or function of a config.
 
