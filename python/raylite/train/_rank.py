@@ -13,7 +13,7 @@ import threading
 import time
 from _queue import SimpleQueue
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import raylite
@@ -51,6 +51,7 @@ class Status(NamedTuple):
 class Rank:
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        _lead_a_session()
         self._messages: SimpleQueue[Any] = SimpleQueue()
         self._answers: SimpleQueue[Any] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -176,6 +177,19 @@ class Rank:
             error.__cause__ = cause
         _flush()
         self._messages.put(error)
+
+
+def _lead_a_session() -> None:
+    """Linux shares CPUs out by session (autogroup, in sched(7)), and torchrun gives each rank one.
+
+    A worker leads a process group, which `setsid` forbids. It ends up leading that group again.
+    """
+    try:
+        os.setpgid(0, os.getsid(0))
+        os.setsid()
+    except OSError:  # It has a session of its own already, or a child that is in its group.
+        with suppress(OSError):
+            os.setpgid(0, 0)
 
 
 def _remove_leftovers(scratch: str) -> None:
