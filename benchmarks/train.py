@@ -70,7 +70,8 @@ def under_torchrun(folder):
         torch.distributed.barrier()
 
     steps(folder, lambda: path.exists() and torch.load(path), save)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads at times abort an interpreter that is finalising.
 
 
 def under_trainer(engine, folder):
