@@ -264,6 +264,12 @@ def test_an_agent_that_has_finished_learns_from_a_later_reward(length, build):
     assert [r for each in fragments if "a" in each for r in each["a"].rewards.ravel()] == [7] * 3
 
 
+def test_the_first_late_reward_is_not_lost_at_a_fragments_border(build):
+    runner = build("PPO", PaidAtTheEnd, num_envs_per_worker=1, **SEPARATE).env_runner
+    fragments = [runner.sample_all(1) for _ in range(3)]
+    assert [r for each in fragments if "a" in each for r in each["a"].rewards.ravel()] == [7]
+
+
 def test_a_policys_setting_that_stands_for_others_is_not_dropped(build):
     def built(name, **own):
         return build(

@@ -2,7 +2,7 @@
 
 An agent's step is complete when it next observes, or finishes. The rewards that come meanwhile,
 also in other agents' turns, are those of its action. So are those that come after it has finished.
-Once an environment has paid so late, finished runs wait for the episode's end.
+So a finished agent's last steps wait for the episode's end.
 """
 
 from __future__ import annotations
@@ -56,7 +56,6 @@ class AgentSampler:
         self._complete: list[_Run] = []
         self._last_rewards: list[dict[Any, list[float]]] = [{} for _ in copies]
         self._waiting: list[deque[tuple[int, _Run]]] = [deque() for _ in copies]
-        self._pays_late = False
         self.steps = 0
         for copy, seed in zip(copies, rng.integers(2**31, size=len(copies)).tolist(), strict=True):
             self._observe(copy, copy.reset_agents(seed), {})
@@ -141,7 +140,6 @@ class AgentSampler:
                 runs[agent].rewards[-1] += reward
             elif reward and finished.get(agent):
                 finished[agent][-1] += reward
-                self._pays_late = True
         self._observe(copy, observations, ends)
         for agent in [*runs] if is_over else [agent for agent in ends if agent in runs]:
             run = runs.pop(agent)
@@ -149,7 +147,7 @@ class AgentSampler:
                 run.observations.append(run.observations[-1])
             run.is_terminal = ends.get(agent, False)
             finished[agent] = run.rewards
-            waiting.append((copy.length + _LONGEST_WAIT * self._pays_late, run))
+            waiting.append((copy.length + _LONGEST_WAIT, run))
         while waiting and (is_over or waiting[0][0] <= copy.length):
             self._complete.append(waiting.popleft()[1])
         if is_over:
