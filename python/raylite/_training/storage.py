@@ -6,6 +6,7 @@ Every trial's process imports this module, so its imports must stay light.
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -67,6 +68,22 @@ def replacing(path: str, is_durable: bool = True, suffix: str = ".new") -> Itera
         raise
     if is_durable:
         sync([os.path.dirname(os.path.abspath(path))])
+
+
+def take_lock(fd: int) -> bool:
+    """Lock a run's open folder for one program, and return False if another has it."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Some network file systems have no locks.
+    return True
+
+
+def release_lock(fd: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)  # Closing would not do: a forked child may share `fd`.
 
 
 def tree(folder: str, skips: Callable[[str], bool] | None = None) -> Iterator[str]:

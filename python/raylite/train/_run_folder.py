@@ -7,7 +7,6 @@ which folders are leftovers, and no other is ever deleted.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
@@ -227,13 +226,9 @@ class RunFolder:
                 f"The run's folder cannot be made: {error}. {_TO_MOVE}"
             ) from None
         cleanup.callback(os.close, lock)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            cleanup.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A forked child may share it.
-        except BlockingIOError:
-            raise self._taken() from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+        if not storage.take_lock(lock):
+            raise self._taken()
+        cleanup.callback(storage.release_lock, lock)
         sync(parents(self._local))
         shutil.rmtree(os.path.join(self._local, storage.STAGING_FOLDER), ignore_errors=True)
 

@@ -6,7 +6,6 @@ import os
 import shutil
 import tempfile
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from raylite._training import storage
@@ -15,6 +14,7 @@ from raylite._training.checks import check_count
 from raylite.train import _session
 from raylite.train.collective import broadcast_from_rank_zero
 from raylite.train.torch import get_device
+from raylite.tune.integration._reporting import lightning_package
 from raylite.tune.utils import _optional
 
 __all__ = [
@@ -26,11 +26,9 @@ __all__ = [
     "prepare_trainer",
 ]
 
-# `lightning` installs `pytorch_lightning` too, and each has its own classes.
-_PACKAGE = "lightning.pytorch" if find_spec("lightning") else "pytorch_lightning"
-_lightning: Any = _optional(_PACKAGE, "raylite.train.lightning", "lightning")
+_lightning: Any = _optional(lightning_package(), "raylite.train.lightning", "lightning")
 _strategies: Any = _lightning.strategies
-_environments: Any = import_module(f"{_PACKAGE}.plugins.environments")
+_environments: Any = import_module(f"{_lightning.__name__}.plugins.environments")
 
 
 class _OnWorkers:

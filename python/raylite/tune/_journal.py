@@ -7,14 +7,12 @@ A power cut may also leave zeros for unsynced blocks. The journal ends before a 
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -102,16 +100,12 @@ class Journal:
                 f"The experiment's folder cannot be made: {str(error).rstrip('.')}. Give another "
                 "storage_path."
             ) from error
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not storage.take_lock(self._lock):
             self.close()
             raise TuneError(
                 f"Another program is running the experiment in {folder}. Wait for that, or give "
                 "this one another name."
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+            )
 
     def set_aside(self) -> str | None:
         """Rename the journal of an earlier experiment in this folder, and return its new path."""
@@ -164,8 +158,7 @@ class Journal:
 
     def close(self) -> None:
         if self._lock >= 0:
-            with suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+            storage.release_lock(self._lock)
         for fd in (self._file, self._lock):
             if fd >= 0:
                 os.close(fd)

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Any
 
 from raylite._base.validators import suggest
@@ -14,6 +15,11 @@ from raylite._training.checkpoint import Checkpoint
 from raylite.tune import _session
 
 Metrics = str | list[str] | dict[str, str] | None
+
+
+def lightning_package() -> str:
+    """`lightning` installs `pytorch_lightning` too, and each has its own classes."""
+    return "lightning.pytorch" if find_spec("lightning") else "pytorch_lightning"
 
 
 def metric_names(metrics: Metrics) -> dict[str, str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 from raylite._base.validators import suggest
@@ -12,6 +11,7 @@ from raylite.tune import _session
 from raylite.tune.integration._reporting import (
     Metrics,
     chosen_events,
+    lightning_package,
     metric_names,
     report_with_file,
 )
@@ -19,9 +19,9 @@ from raylite.tune.utils import _optional
 
 __all__ = ["TuneCallback", "TuneReportCallback", "TuneReportCheckpointCallback"]
 
-# `lightning` installs `pytorch_lightning` too, and each has its own classes.
-_PACKAGE = "lightning.pytorch" if find_spec("lightning") else "pytorch_lightning"
-_Callback: Any = _optional(_PACKAGE, "Tune's callback for Lightning", "lightning").Callback
+_Callback: Any = _optional(
+    lightning_package(), "Tune's callback for Lightning", "lightning"
+).Callback
 _EVENTS = [name.removeprefix("on_") for name in dir(_Callback) if name.startswith("on_")]
 
 
